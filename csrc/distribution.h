@@ -1,0 +1,269 @@
+// One row of logits as a distribution: its peak, its filters, its mass and draws from it.
+//
+// One pass over memory records each block's largest logit. Everything after that skips the
+// blocks that cannot matter and finds the others in the cache. NaN counts as -inf.
+
+constexpr int64_t kBlock = 512;
+constexpr int kThreadsPerRow = 8;
+
+template <class Body>
+ALWAYS_INLINE void for_each_block(int64_t blocks, bool threaded, Body body) {
+  if (!threaded) return body(0, blocks);
+#pragma omp parallel num_threads(std::min(omp_get_max_threads(), kThreadsPerRow))
+  {
+    const int64_t thread = omp_get_thread_num(), threads = omp_get_num_threads();
+    body(blocks * thread / threads, blocks * (thread + 1) / threads);
+  }
+}
+
+template <class T>
+ALWAYS_INLINE float block_peak(const T* from) {
+  Floats peaks[4] = {splat(-kInfinity), splat(-kInfinity), splat(-kInfinity), splat(-kInfinity)};
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < kBlock; i += 4 * kLanes) {
+    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from + i) + 2048));
+    Floats values[4];
+    load_pair(from + i, values[0], values[1]);
+    load_pair(from + i + 2 * kLanes, values[2], values[3]);
+#pragma GCC unroll 4
+    for (int v = 0; v < 4; ++v) peaks[v] = larger(values[v], peaks[v]);
+  }
+  return max_of_lanes(larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3])));
+}
+
+class Distribution {
+ public:
+  void open(const Matrix& logits, int64_t row, float temperature, bool threaded) {
+    logits_ = &logits;
+    row_ = row;
+    temperature_ = temperature;
+    blocks_ = ceil_div(logits.columns, kBlock);
+    threaded_ = threaded && blocks_ >= 64;
+    cutoff_ = -kInfinity;
+    peaks_.resize(blocks_);
+    const int64_t whole_blocks = logits.columns / kBlock;
+    with_type(logits.dtype, [&]<class T>(T) {
+      const T* from = row_of<T>(logits, row);
+      for_each_block(whole_blocks, threaded_, [&](int64_t begin, int64_t end) {
+        for (int64_t b = begin; b < end; ++b) peaks_[b] = block_peak(from + b * kBlock);
+      });
+    });
+    float values[kBlock];
+    if (whole_blocks < blocks_) {
+      read(whole_blocks, values);
+      peaks_[whole_blocks] = block_peak(values);
+    }
+    const int64_t best = std::max_element(peaks_.begin(), peaks_.end()) - peaks_.begin();
+    peak_ = peaks_[best];
+    read(best, values);
+    argmax_ = best * kBlock + (std::find(values, values + kBlock, peak_) - values);
+  }
+
+  bool usable() const { return std::isfinite(peak_); }
+  int64_t argmax() const { return argmax_; }
+
+  // Each filter only raises the smallest logit that survives, so ties stay together.
+  void filter(int64_t top_k, float top_p, float min_p) {
+    if (min_p > 0) cutoff_ = peak_ + temperature_ * std::log(min_p);
+    const bool by_count = top_k > 0 && top_k < logits_->columns;
+    if (by_count) keep_top_k(top_k);
+    if (top_p < 1) keep_top_p(top_p);
+  }
+
+  // Needed before any probability is asked for.
+  void normalize() {
+    log_total_ = float(std::log(sum_over_blocks([&](int64_t, const float* values) {
+      Floats sum{};
+      for (int64_t i = 0; i < kBlock; i += kLanes) sum += exp(relative(load(values + i)));
+      return sum;
+    })));
+  }
+
+  float log_probability(int64_t token) const {
+    float logit = 0;
+    with_type(logits_->dtype,
+              [&]<class T>(T) { logit = load_some(row_of<T>(*logits_, row_) + token, 1)[0]; });
+    return logit >= cutoff_ ? (logit - peak_) / temperature_ - log_total_ : -kInfinity;
+  }
+
+  // The sum over tokens of max(weight * this - other, 0).
+  float excess_over(const Distribution& other, float weight) {
+    return float(sum_over_blocks([&](int64_t block, const float* values) {
+      float others[kBlock];
+      other.read(block, others);
+      Floats sum{};
+      for (int64_t i = 0; i < kBlock; i += kLanes) {
+        const Floats p = exp(relative(load(values + i)) - log_total_);
+        const Floats q = exp(other.relative(load(others + i)) - other.log_total_);
+        sum += larger(weight * p - q, Floats{});
+      }
+      return sum;
+    }));
+  }
+
+  // Gumbel-max, with each token's probability scaled by exp(log_share(token)), at most 1.
+  template <class LogShare>
+  int64_t draw(const Noise& noise, LogShare log_share) const {
+    struct Draw {
+      float score;
+      int64_t token;
+      void consider(float other_score, int64_t other_token) {
+        if (other_score > score || (other_score == score && other_token < token))
+          if (other_score > -kInfinity) *this = {other_score, other_token};
+      }
+    };
+    const auto score = [&](float logit, int64_t token) {
+      return logit / temperature_ + log_share(token) + noise.at(token);
+    };
+    Draw start{-kInfinity, argmax_}, results[kThreadsPerRow];
+    start.consider(score(peak_, argmax_), argmax_);
+    std::fill_n(results, kThreadsPerRow, start);
+    const float inverse = 1 / temperature_;
+    const float rounding = std::abs(peak_ * inverse) * 0x1p-20f;
+    for_each_block(blocks_, threaded_, [&](int64_t begin, int64_t end) {
+      Draw best = start;
+      float values[kBlock], bounds[kBlock];
+      for (int64_t b = begin; b < end; ++b) {
+        if (peaks_[b] < cutoff_ || peaks_[b] * inverse + Noise::kLargest + rounding < best.score)
+          continue;
+        read(b, values);
+        Floats highest = splat(-kInfinity);
+        Words tokens = Words(lane_numbers()) + uint32_t(b * kBlock);
+        for (int64_t i = 0; i < kBlock; i += kLanes, tokens += kLanes) {
+          const Floats bound = load(values + i) * inverse + noise.bound(tokens);
+          store(bounds + i, bound);
+          highest = larger(bound, highest);
+        }
+        if (max_of_lanes(highest) + rounding < best.score) continue;
+        for (int64_t i = 0; i < kBlock; ++i)
+          if (bounds[i] + rounding >= best.score && values[i] > -kInfinity)
+            best.consider(score(values[i], b * kBlock + i), b * kBlock + i);
+      }
+      results[threaded_ ? omp_get_thread_num() : 0] = best;
+    });
+    for (const Draw& result : results) start.consider(result.score, result.token);
+    return start.token;
+  }
+
+ private:
+  ALWAYS_INLINE Floats relative(Floats logits) const {
+    return (logits - peak_) * (1 / temperature_);
+  }
+
+  // A block as floats; -inf stands for NaN, for what was filtered out and past the end.
+  void read(int64_t block, float* to) const {
+    const int64_t count = std::min(kBlock, logits_->columns - block * kBlock);
+    const float cutoff = cutoff_;
+    with_type(logits_->dtype, [&]<class T>(T) {
+      const T* from = row_of<T>(*logits_, row_) + block * kBlock;
+      for (int64_t i = 0; i < count; i += kLanes) {
+        const Floats values = load_some(from + i, count - i);
+        store(to + i, values >= cutoff ? values : splat(-kInfinity));
+      }
+    });
+    std::fill(to + count, to + kBlock, -kInfinity);
+  }
+
+  // Adds in block order, so that the total does not depend on the number of threads.
+  template <class Term>
+  double sum_over_blocks(Term term) {
+    sums_.assign(blocks_, 0.0f);
+    for_each_block(blocks_, threaded_, [&](int64_t begin, int64_t end) {
+      float values[kBlock];
+      for (int64_t b = begin; b < end; ++b)
+        if (peaks_[b] >= cutoff_) {
+          read(b, values);
+          sums_[b] = sum_of_lanes(term(b, values));
+        }
+    });
+    double total = 0;
+    for (const float sum : sums_) total += sum;
+    return total;
+  }
+
+  // Gathers the finite logits that are at least the cutoff, and returns how many there are.
+  int64_t gather_survivors() {
+    survivors_.resize(logits_->columns + kBlock);
+    float values[kBlock], *to = survivors_.data();
+    for (int64_t b = 0; b < blocks_; ++b) {
+      if (peaks_[b] < cutoff_) continue;
+      read(b, values);
+      for (int64_t first = 0; first < kBlock; first += 4 * kLanes) {
+        const float* part = values + first;
+        const Floats highest = larger(larger(load(part), load(part + kLanes)),
+                                      larger(load(part + 2 * kLanes), load(part + 3 * kLanes)));
+        if (max_of_lanes(highest) == -kInfinity) continue;
+        for (int i = 0; i < 4 * kLanes; ++i) {
+          *to = part[i];
+          to += part[i] > -kInfinity;
+        }
+      }
+    }
+    return to - survivors_.data();
+  }
+
+  void keep_top_k(int64_t k) {
+    if (k <= blocks_) {  // k blocks reach the k-th largest peak, so k logits do too
+      sums_ = peaks_;
+      std::nth_element(sums_.begin(), sums_.begin() + k - 1, sums_.end(), Descending{});
+      cutoff_ = std::max(cutoff_, sums_[k - 1]);
+    }
+    const int64_t count = gather_survivors();
+    if (count < k) return;
+    float* values = survivors_.data();
+    std::nth_element(values, values + k - 1, values + count, Descending{});
+    cutoff_ = values[k - 1];
+  }
+
+  // A logit survives while the mass above it is below top_p. Selects by halving; never sorts.
+  void keep_top_p(float top_p) {
+    normalize();
+    // Logits below this floor hold less than 1 - top_p between them.
+    const float floor = log_total_ + std::log((1 - top_p) / logits_->columns);
+    cutoff_ = std::max(cutoff_, std::min(peak_, peak_ + temperature_ * floor));
+    int64_t count = gather_survivors();
+    float* values = survivors_.data();
+    double wanted = top_p;
+    while (count > 1) {
+      const int64_t half = count / 2;
+      std::nth_element(values, values + half, values + count, Descending{});
+      Floats sum{};
+      for (int64_t i = 0; i < half; i += kLanes) {
+        const Floats mass = exp(relative(load(values + i)) - log_total_);
+        sum += lane_numbers() < int32_t(half - i) ? mass : Floats{};
+      }
+      const double upper_mass = sum_of_lanes(sum);
+      if (upper_mass >= wanted) {
+        count = half;
+      } else {
+        wanted -= upper_mass;
+        values += half;
+        count -= half;
+      }
+    }
+    cutoff_ = values[0];
+  }
+
+  const Matrix* logits_ = nullptr;
+  int64_t row_ = 0, blocks_ = 0, argmax_ = 0;
+  float temperature_ = 1, peak_ = 0, cutoff_ = 0, log_total_ = 0;
+  bool threaded_ = false;
+  std::vector<float> peaks_, sums_, survivors_;
+};
+
+// A plain read of whole blocks of some rows, threaded like verification: its speed limit.
+inline uint32_t read_rows(const Matrix& x, const int64_t* rows, int64_t count) {
+  const int64_t row_blocks = x.columns / kBlock;
+  uint32_t checksum = 0;
+  with_type(x.dtype, [&]<class T>(T) {
+#pragma omp parallel for reduction(^ : checksum)
+    for (int64_t block = 0; block < count * row_blocks; ++block) {
+      const T* from = row_of<T>(x, rows[block / row_blocks]) + block % row_blocks * kBlock;
+      Words bits{};
+      for (int64_t i = 0; i < kBlock; i += sizeof(Words) / sizeof(T))
+        bits ^= load_bits<Words>(from + i);
+      for (int lane = 0; lane < kLanes; ++lane) checksum ^= bits[lane];
+    }
+  });
+  return checksum;
+}

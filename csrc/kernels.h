@@ -1,0 +1,82 @@
+// What the torch operators (ops.cpp) hand to the kernels. Nothing here knows about torch.
+#pragma once
+
+// The standard library comes before any `#pragma GCC target`, so that its shared inline code
+// never holds instructions that the processor may lack.
+#include <omp.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+namespace ascend_spec {
+
+enum class DType { kFloat32, kFloat16, kBFloat16 };
+
+// Rows of floating-point values; the elements of a row are adjacent.
+struct Matrix {
+  void* data;
+  DType dtype;
+  int64_t rows, columns, stride;
+};
+
+struct Attention {
+  Matrix query, output;        // [tokens, heads * head_size]
+  Matrix keys, values;         // [blocks * block_size, kv_heads * head_size]
+  const int32_t* block_table;  // [requests, table_width]
+  const bool* hidden;          // [requests, mask_rows, mask_width]; null means causal
+  const int64_t *query_starts, *query_lens, *kv_lens;  // [requests]
+  int64_t requests, heads, kv_heads, head_size, block_size, table_width;
+  int64_t mask_rows, mask_width, look_back;
+  float scale;
+};
+
+enum class Rule { kMatch, kRatio, kBlock };
+
+struct Verification {
+  Matrix logits;                         // [rows, vocab]
+  Matrix draft_logits;                   // [slots * draft_steps, vocab]; no data means one-hot
+  const int32_t* inputs;                 // [rows]; a row's draft is the next row's input
+  const int64_t* positions;              // [rows]
+  const int32_t *first_rows, *end_rows;  // [requests]
+  const int64_t* slots;                  // [requests]; index the per-slot settings below
+  const float *temperature, *top_p, *min_p;
+  const int32_t* top_k;
+  const int64_t* seeds;
+  const bool* seeded;
+  int64_t requests, draft_steps, width;
+  Rule rule;
+  int64_t* tokens;                             // [requests, width]
+  int32_t *num_tokens, *unusable, *rows_read;  // [requests]
+};
+
+struct Descending {
+  bool operator()(float a, float b) const { return a > b; }
+};
+
+// One instruction set's kernels.
+struct Kernels {
+  const char* name;
+  int64_t panel_width;
+  void (*pack)(const Matrix& weight, void* packed);
+  void (*linear)(const Matrix& x, const void* packed, const void* bias, const Matrix& out);
+  void (*attention)(const Attention&);
+  void (*rms_norm)(const Matrix& x, const Matrix* residual, const void* gamma, float epsilon,
+                   const Matrix& out, const Matrix* sum);
+  void (*rotary)(const Matrix& x, const int64_t* positions, const Matrix& cos_sin,
+                 int64_t head_size, bool interleaved, const Matrix& out);
+  void (*swiglu)(const Matrix& x, const Matrix& out);
+  void (*verify)(const Verification&);
+  uint32_t (*read_rows)(const Matrix& x, const int64_t* rows, int64_t count);
+};
+
+// Fastest first; only those that this processor runs.
+std::vector<const Kernels*> available_kernels();
+
+}  // namespace ascend_spec

@@ -1,0 +1,59 @@
+// Counter-based random numbers, on the streams that vLLM's sampler uses.
+
+// MurmurHash3 (x86, 32 bits). Word is uint32_t or a vector of them.
+template <class Word>
+ALWAYS_INLINE Word murmur_absorb(Word state, Word word) {
+  word *= 0xcc9e2d51u;
+  state ^= ((word << 15) | (word >> 17)) * 0x1b873593u;
+  return ((state << 13) | (state >> 19)) * 5u + 0xe6546b64u;
+}
+
+// Gumbel noise for every token at one position of one request.
+class Noise {
+ public:
+  static constexpr float kLargest = 22.9f;  // 33 ln 2
+
+  Noise(int64_t seed, int64_t position) {
+    for (const int64_t word : {seed, seed >> 32, position})
+      state_ = murmur_absorb(state_, uint32_t(word));
+  }
+
+  float at(int64_t token) const {
+    const uint32_t bits = hash(uint32_t(token));
+    const float uniform = float(bits >> 16) * 0x1p-16f + (float(bits & 0xffff) + 0.5f) * 0x1p-32f;
+    return -std::log(-std::log1p(-std::min(uniform, 1 - 0x1p-24f)));
+  }
+
+  // At least at(token), without a logarithm: the noise is below -ln(uniform), and a float's bits
+  // read as an integer never exceed its logarithm.
+  ALWAYS_INLINE Floats bound(Words tokens) const {
+    const Floats scaled = __builtin_convertvector(Ints(hash(tokens) >> 1), Floats);
+    constexpr float kLn2 = 0.69314718f;
+    return (158 * kLn2 + 0.01f) - __builtin_convertvector(Ints(scaled), Floats) * (kLn2 * 0x1p-23f);
+  }
+
+ private:
+  template <class Word>
+  ALWAYS_INLINE Word hash(Word token) const {
+    Word bits = murmur_absorb<Word>(Word{} + state_, token) ^ 16u;
+    bits = (bits ^ (bits >> 16)) * 0x85ebca6bu;
+    bits = (bits ^ (bits >> 13)) * 0xc2b2ae35u;
+    return bits ^ (bits >> 16);
+  }
+
+  uint32_t state_ = 0;
+};
+
+// Philox 4x32-10, scaled into (0, 1) as Triton's `rand` scales it.
+inline float acceptance_uniform(int64_t seed, int64_t position) {
+  uint32_t a = uint32_t(position), b = 0, c = 0, d = 0;
+  uint32_t low_key = uint32_t(seed), high_key = uint32_t(seed >> 32);
+  for (int round = 0; round < 10; ++round, low_key += 0x9e3779b9u, high_key += 0xbb67ae85u) {
+    const uint64_t from_a = uint64_t(a) * 0xd2511f53u, from_c = uint64_t(c) * 0xcd9e8d57u;
+    a = uint32_t(from_c >> 32) ^ b ^ low_key;
+    c = uint32_t(from_a >> 32) ^ d ^ high_key;
+    b = uint32_t(from_c);
+    d = uint32_t(from_a);
+  }
+  return float(std::max(a >> 31 ? ~a : a, 1u)) * 4.6566127342e-10f;
+}

@@ -1,0 +1,106 @@
+"""vLLM's attention backend for Ascend."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl
+from vllm.v1.kv_cache_layout import KVCacheLayout
+
+from vllm_ascend_spec import device
+from vllm_ascend_spec.attention.metadata import AscendMetadata, AscendMetadataBuilder
+
+BLOCK_SIZES = (128, 256, 384, 512)
+
+
+class AscendAttention(AttentionImpl):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int | None = None,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = "decoder",
+        kv_sharing_target_layer_name: str | None = None,
+    ) -> None:
+        if alibi_slopes or logits_soft_cap or kv_sharing_target_layer_name or attn_type != "decoder":
+            raise ValueError(
+                "vllm-ascend-spec serves causal attention without ALiBi, soft caps or shared KV "
+                "layers. Use a dense Llama, Mistral, Qwen2 or Qwen3 model."
+            )
+        self.num_heads = num_heads
+        self.head_size = head_size
+        self.scale = scale
+        self.kv_cache_dtype = kv_cache_dtype
+        self.window = sliding_window
+        self.operators = device.operators()
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,  # [tokens, heads, head]
+        key: Tensor,  # [tokens, kv_heads, head]
+        value: Tensor,
+        kv_cache: Tensor,  # [blocks, 2, block, kv_heads * head]
+        attn_metadata: AscendMetadata | None,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        if attn_metadata is None:  # memory profiling
+            return output.zero_()
+        keys, values = kv_cache.unbind(1)
+        slots = attn_metadata.slots
+        by_head = (*keys.shape[:2], *key.shape[1:])
+        self.operators.write_kv(
+            key[: slots.shape[0]].contiguous(),
+            value[: slots.shape[0]].contiguous(),
+            keys.view(by_head),
+            values.view(by_head),
+            slots,
+        )
+        for group in attn_metadata.groups:
+            batch = group.batch(self.window)
+            result = self.operators.attention(group.pad(query), keys, values, batch, self.scale)
+            output[group.tokens] = group.unpad(result)
+        return output
+
+
+class AscendBackend(AttentionBackend):
+    supported_dtypes = [torch.bfloat16, torch.float16, torch.float32]
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type[AscendAttention]:
+        return AscendAttention
+
+    @staticmethod
+    def get_builder_cls() -> type[AscendMetadataBuilder]:
+        return AscendMetadataBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int]:
+        return list(BLOCK_SIZES)
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        """Ascend wants K and V apart: two slots a token, each holding every head."""
+        row_bytes = spec.num_kv_heads * spec.head_size * spec.dtype.itemsize
+        return replace(spec, num_head_slots=2, state_content_bytes=row_bytes)
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        # Slots outermost, so that a layer's K and its V are each contiguous.
+        return (KVCacheLayout.LHBNC,)

@@ -1,0 +1,63 @@
+"""The environment variables of this package."""
+
+import difflib
+import os
+
+PREFIX = "ASCEND_SPEC_"
+# The first choice is the default.
+CHOICES = {
+    "ASCEND_SPEC_DEVICE": ("auto", "npu", "host", "off"),
+    "ASCEND_SPEC_KERNELS": ("auto", "torch", "triton", "reference"),
+    "ASCEND_SPEC_CONTRACTS": ("0", "1"),
+}
+_BUILD_VARIABLE = "ASCEND_SPEC_CXXFLAGS"
+_QUOTE_PAIRS = ('""', "''", "\u201c\u201d", "\u2018\u2019")
+
+
+def tidy(text: str) -> str:
+    """Drops what typing and pasting leave around a value: a BOM, spaces, enclosing quotes."""
+    text = text.strip().removeprefix("\ufeff").strip()
+    if len(text) >= 2 and text[0] + text[-1] in _QUOTE_PAIRS:
+        return tidy(text[1:-1])
+    return text
+
+
+def read(name: str) -> str | None:
+    """A variable's value. An empty variable counts as unset."""
+    return tidy(os.environ.get(name, "")) or None
+
+
+def _choice(name: str) -> str:
+    choices = CHOICES[name]
+    value = (read(name) or choices[0]).lower()
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}. Set it to one of: {', '.join(choices)}.")
+    return value
+
+
+def device() -> str:
+    return _choice("ASCEND_SPEC_DEVICE")
+
+
+def kernels() -> str:
+    return _choice("ASCEND_SPEC_KERNELS")
+
+
+def contracts() -> bool:
+    return _choice("ASCEND_SPEC_CONTRACTS") == "1"
+
+
+def check() -> None:
+    for name in os.environ:
+        if name in CHOICES:
+            _choice(name)
+        elif name.startswith(PREFIX) and name != _BUILD_VARIABLE:
+            (nearest,) = difflib.get_close_matches(name, CHOICES, n=1, cutoff=0)
+            raise ValueError(f"{name} is not a setting. Did you mean {nearest}?")
+
+
+def ask_for_triton_interpreter() -> None:
+    """Must run before Triton is imported."""
+    os.environ["TRITON_INTERPRET"] = "1"
+    # vLLM turns Triton off when it finds no driver, unless this variable is empty.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""

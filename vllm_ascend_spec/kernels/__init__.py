@@ -1,0 +1,1 @@
+"""Verification, and stand-ins for the Triton kernels of vLLM's runner."""

@@ -1,0 +1,57 @@
+"""vLLM's block tables, with whole-batch operators in place of their kernels."""
+
+import torch
+from torch import Tensor
+from vllm.v1.attention.backends.utils import PAD_SLOT_ID
+from vllm.v1.worker.gpu.block_table import BlockTables
+
+from vllm_ascend_spec.kernels.rows import count_to, locate, read
+
+
+class TensorBlockTables(BlockTables):
+    def init_block_table_layout_tensors(self) -> None:
+        """Nothing here follows raw addresses."""
+
+    def apply_staged_writes(self) -> None:
+        for table in self.block_tables:
+            table.apply_write()
+
+    def gather_block_tables(
+        self,
+        idx_mapping: Tensor,
+        num_reqs_padded: int,
+        out: tuple[Tensor, ...] | None = None,
+        out_ptrs: Tensor | None = None,
+        num_computed_tokens: Tensor | None = None,
+    ) -> tuple[Tensor, ...]:
+        requests = len(idx_mapping)
+        out = out or tuple(self.input_block_tables)
+        groups = (self.block_tables, out, self.block_sizes, self._sliding_window_reach)
+        for table, gathered, block_size, reach in zip(*groups, strict=True):
+            rows = torch.index_select(table.gpu, 0, idx_mapping, out=gathered[:requests])
+            gathered[requests:num_reqs_padded].zero_()
+            if reach and num_computed_tokens is not None:
+                # Blocks below the window may already belong to another request.
+                freed = (num_computed_tokens[idx_mapping] - reach).clamp(min=0) // block_size
+                rows.masked_fill_(count_to(rows.shape[1], rows) < freed[:, None], 0)
+        return tuple(gathered[:num_reqs_padded] for gathered in out)
+
+    def compute_slot_mappings(
+        self,
+        idx_mapping: Tensor,
+        query_start_loc: Tensor,
+        positions: Tensor,
+        num_tokens_padded: int,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        mappings = (self.slot_mappings if out is None else out)[:, :num_tokens_padded]
+        positions = positions[:num_tokens_padded]
+        starts = query_start_loc[: len(idx_mapping) + 1]
+        request, offset = locate(starts, len(positions))
+        slots = idx_mapping[request]
+        padding = (slots < 0) | (offset >= starts.diff()[request])
+        mappings.fill_(PAD_SLOT_ID)
+        for table, mapping, size in zip(self.block_tables, mappings, self.block_sizes, strict=True):
+            places = read(table.gpu, slots, positions // size) * size + positions % size
+            mapping[: len(positions)] = places.masked_fill(padding, PAD_SLOT_ID)
+        return mappings

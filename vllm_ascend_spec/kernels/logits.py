@@ -1,0 +1,214 @@
+"""Stand-ins for the kernels that edit logits in place."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_ascend_spec.device.filters import top_k_top_p_by_sorting
+from vllm_ascend_spec.kernels.rows import Launchable, count_to, read, unpack_bits
+
+
+def _tally(token_ids: Tensor, amounts: Tensor, vocab: int) -> Tensor:
+    """[rows, vocab]: the amounts summed by token. An id with no amount may be out of range."""
+    totals = amounts.new_zeros((len(token_ids), vocab))
+    return totals.scatter_add_(1, token_ids.long().clamp(0, vocab - 1), amounts)
+
+
+def _listed(token_ids: Tensor, counts: Tensor, vocab: int) -> Tensor:
+    """[rows, vocab]: whether a token is among the first `counts` ids of its row."""
+    return _tally(token_ids, (count_to(token_ids.shape[1], counts) < counts).int(), vocab) > 0
+
+
+def history(
+    places: Tensor,  # [rows, n]
+    slots: Tensor,  # [rows]
+    all_token_ids: Tensor,
+    total_len: Tensor,
+    input_ids: Tensor,
+    steps: Tensor,
+) -> Tensor:
+    """Each row's tokens at `places`: the request's own, then the drafts before that row."""
+    past_end = places - total_len[slots, None]
+    first_draft = (count_to(len(slots), slots) - steps + 1)[:, None]
+    drafts = input_ids[(first_draft + past_end).clamp(0, len(input_ids) - 1)]
+    return torch.where(past_end >= 0, drafts, read(all_token_ids, slots[:, None], places))
+
+
+def apply_temperature(logits: Tensor, expanded_idx_mapping: Tensor, temperature: Tensor) -> None:
+    scale = temperature[expanded_idx_mapping, None]
+    logits /= torch.where(scale == 0, 1.0, scale)
+
+
+def apply_min_p(logits: Tensor, expanded_idx_mapping: Tensor, min_p: Tensor) -> None:
+    floor = logits.amax(dim=-1, keepdim=True) + min_p[expanded_idx_mapping, None].log()
+    logits.masked_fill_(logits < floor, -torch.inf)
+
+
+def apply_top_k_top_p(
+    logits: Tensor, k: Tensor | None, p: Tensor | None, has_topp_only_rows: bool = True
+) -> Tensor:
+    if k is None and p is None:
+        return logits
+    rows, vocab = logits.shape
+    k = logits.new_full((rows,), vocab, dtype=torch.int32) if k is None else k
+    return top_k_top_p_by_sorting(logits, logits.new_ones(rows) if p is None else p, k)
+
+
+def bincount(
+    expanded_idx_mapping: Tensor,
+    all_token_ids: Tensor,
+    prompt_len: Tensor,
+    prefill_len: Tensor,
+    prompt_bin_mask: Tensor,
+    output_bin_counts: Tensor,
+    max_prefill_len: int,
+) -> None:
+    slots = expanded_idx_mapping.long()
+    tokens, places = all_token_ids[slots, :max_prefill_len], count_to(max_prefill_len, slots)
+    in_output = (places >= prompt_len[slots, None]) & (places < prefill_len[slots, None])
+    counts = _tally(tokens, in_output.int(), output_bin_counts.shape[1])
+    output_bin_counts.index_copy_(0, slots, counts)
+    in_prompt = _listed(tokens, prompt_len[slots, None], prompt_bin_mask.shape[1] * 32)
+    bits = in_prompt.unflatten(1, (-1, 32)).int() << count_to(32, slots).int()
+    prompt_bin_mask.index_copy_(0, slots, bits.sum(dim=-1).int())
+
+
+def apply_penalties(
+    logits: Tensor,
+    expanded_idx_mapping: Tensor,
+    token_ids: Tensor,
+    expanded_local_pos: Tensor,
+    repetition_penalty: Tensor,
+    frequency_penalty: Tensor,
+    presence_penalty: Tensor,
+    prompt_bin_mask: Tensor,
+    output_bin_counts: Tensor,
+) -> None:
+    slots, (rows, vocab) = expanded_idx_mapping, logits.shape
+    # A row also counts the drafts up to its own input.
+    back = count_to(rows, slots)[:, None] - count_to(rows, slots)
+    earlier = (back >= 0) & (back < expanded_local_pos[:, None]) & (token_ids >= 0)
+    counts = output_bin_counts[slots] + _tally(token_ids.expand(rows, rows), earlier.int(), vocab)
+    seen = (counts > 0) | unpack_bits(prompt_bin_mask[slots], vocab)
+    scale = torch.where(seen, repetition_penalty[slots, None], 1.0)
+    logits *= torch.where(logits > 0, 1 / scale, scale)
+    logits -= frequency_penalty[slots, None] * counts
+    logits -= presence_penalty[slots, None] * (counts > 0)
+
+
+def apply_logit_bias(
+    logits: Tensor,
+    expanded_idx_mapping: Tensor,
+    pos: Tensor,
+    num_allowed_token_ids: Tensor,
+    allowed_token_ids: Tensor,
+    num_logit_bias: Tensor,
+    logit_bias_token_ids: Tensor,
+    logit_bias: Tensor,
+    min_lens: Tensor,
+    num_stop_token_ids: Tensor,
+    restore_when_all_masked: Tensor,
+    stop_token_ids: Tensor,
+    check_all_masked_rows: bool = False,
+) -> None:
+    slots, vocab = expanded_idx_mapping, logits.shape[1]
+    num_allowed = num_allowed_token_ids[slots, None]
+    allowed = _listed(allowed_token_ids[slots], num_allowed, vocab) | (num_allowed == 0)
+    logits.masked_fill_(~allowed, -torch.inf)
+
+    biased = count_to(logit_bias.shape[1], slots) < num_logit_bias[slots, None]
+    logits += _tally(logit_bias_token_ids[slots], logit_bias[slots].where(biased, 0), vocab)
+
+    too_short = (pos + 1 < min_lens[slots])[:, None]
+    stops = _listed(stop_token_ids[slots], num_stop_token_ids[slots, None] * too_short, vocab)
+    if check_all_masked_rows:  # a grammar may leave nothing but a stop token
+        dead_end = logits.masked_fill(stops, -torch.inf).amax(dim=-1, keepdim=True) == -torch.inf
+        stops &= ~(dead_end & (restore_when_all_masked[slots, None] != 0))
+    logits.masked_fill_(stops, -torch.inf)
+
+
+def apply_bad_words(
+    logits: Tensor,
+    expanded_idx_mapping: Tensor,
+    bad_word_token_ids: Tensor,
+    bad_word_offsets: Tensor,
+    num_bad_words: Tensor,
+    all_token_ids: Tensor,
+    prompt_len: Tensor,
+    total_len: Tensor,
+    input_ids: Tensor,
+    expanded_local_pos: Tensor,
+    max_num_bad_words: int,
+) -> None:
+    slots, steps = expanded_idx_mapping, expanded_local_pos
+    spelled = bad_word_token_ids[slots]  # [rows, the tokens of all words]
+    real = count_to(max_num_bad_words, slots) < num_bad_words[slots, None]  # [rows, words]
+    ends = bad_word_offsets[slots, 1 : max_num_bad_words + 1].long().where(real, spelled.shape[1])
+    index = count_to(spelled.shape[1], slots)
+    word = (index[:, None] >= ends[:, None]).sum(dim=-1)
+    # Each token but a word's last must stand that far before the end of the output.
+    distance = ends.gather(1, word.clamp(max=max_num_bad_words - 1)) - 1 - index
+    places = (total_len[slots] + steps)[:, None] - distance
+    found = history(places, slots, all_token_ids, total_len, input_ids, steps)
+    misses = (distance > 0) & ((found != spelled) | (places < prompt_len[slots, None]))
+    completes = real & (_tally(word, misses.int(), max_num_bad_words) == 0)
+    last_tokens = spelled.gather(1, (ends - 1).clamp(min=0))
+    logits.masked_fill_(_tally(last_tokens, completes.int(), logits.shape[1]) > 0, -torch.inf)
+
+
+def _last_start_of(marker: Tensor, tokens: Tensor, lengths: Tensor) -> Tensor:
+    starts = count_to(tokens.shape[1] - len(marker) + 1, tokens)
+    found = (tokens.unfold(1, len(marker), 1) == marker).all(dim=-1)
+    return torch.where(found & (starts + len(marker) <= lengths[:, None]), starts, -1).amax(dim=1)
+
+
+def apply_thinking_budget(
+    logits: Tensor,
+    req_ids: Tensor,
+    expanded_idx_mapping: Tensor,
+    thinking_token_budget: Tensor,
+    all_token_ids: Tensor,
+    total_len: Tensor,
+    input_ids: Tensor,
+    expanded_local_pos: Tensor,
+    cached_last_start: Tensor,  # unused, like the next two: the whole history is searched
+    cached_last_end: Tensor,
+    cached_scan_pos: Tensor,
+    reasoning_start_token_ids: Tensor,
+    natural_reasoning_end_token_ids: Tensor,
+    reasoning_end_token_ids: Tensor,
+) -> None:
+    slots, steps, closing = expanded_idx_mapping, expanded_local_pos, reasoning_end_token_ids
+    places = count_to(all_token_ids.shape[1], slots).expand(len(slots), -1)
+    tokens = history(places, slots, all_token_ids, total_len, input_ids, steps)
+    lengths, budget = total_len[slots] + steps, thinking_token_budget[slots]
+    opened = _last_start_of(reasoning_start_token_ids, tokens, lengths)
+    thinking = opened > _last_start_of(natural_reasoning_end_token_ids, tokens, lengths)
+    spent = (budget >= 0) & (lengths - opened - len(reasoning_start_token_ids) >= budget)
+    written = torch.zeros_like(slots)  # how much of the closing marker is already there
+    for size in range(1, len(closing)):
+        ends_so = _last_start_of(closing[:size], tokens, lengths) == lengths - size
+        written = written.masked_fill(ends_so & (lengths >= size), size)
+    forced = closing[written].long()[:, None]
+    logits.scatter_(1, forced, logits.gather(1, forced).masked_fill((thinking & spent)[:, None], 1e9))
+
+
+@Launchable
+def apply_grammar_bitmask(
+    grid: Any,
+    logits: Tensor,
+    logits_stride: int,
+    mask_places: Tensor,  # [masks]; request * MASK_STRIDE + step
+    cu_num_logits: Tensor,
+    bitmask: Tensor,
+    bitmask_stride: int,
+    vocab_size: int,
+    MASK_STRIDE: int,
+) -> None:
+    request, step = mask_places.long() // MASK_STRIDE, mask_places % MASK_STRIDE
+    # A mask past its request's last row repeats that row's, so both write the same values.
+    excess = (step + 1 - cu_num_logits.diff()[request]).clamp(min=0)
+    rows = (cu_num_logits[request] + step - excess).long()
+    allowed = unpack_bits(bitmask[count_to(len(rows), rows) - excess], vocab_size)
+    logits.index_copy_(0, rows, logits[rows].masked_fill(~allowed, -torch.inf))

@@ -1,0 +1,18 @@
+"""Verification: one function with three bodies, which give the same tokens."""
+
+from vllm_ascend_spec.kernels import choice
+from vllm_ascend_spec.kernels.verify import host_body, torch_body
+from vllm_ascend_spec.kernels.verify.batch import Rows, Rule, Sampling, Verdict
+
+__all__ = ["Rows", "Rule", "Sampling", "Verdict", "verify"]
+
+
+def verify(rows: Rows, sampling: Sampling) -> Verdict:
+    kernels = choice.current()
+    if kernels is choice.Kernels.CPP:
+        return host_body.verify(rows, sampling)
+    if kernels is choice.Kernels.TRITON:
+        from vllm_ascend_spec.kernels.verify import ascend_body  # needs Triton
+
+        return ascend_body.verify(rows, sampling)
+    return torch_body.verify(rows, sampling)

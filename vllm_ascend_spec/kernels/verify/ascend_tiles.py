@@ -1,0 +1,134 @@
+"""Triton helpers for ascend_kernels.py: tiles of logits, their noise and their filters.
+
+All integers are signed, as Ascend's are. The streams are those of noise.py.
+"""
+
+import triton
+import triton.language as tl
+
+INFINITY = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def load_tile(row: tl.tensor, tokens: tl.tensor, end: tl.tensor, cutoff: tl.tensor) -> tl.tensor:
+    """Float32 logits; -inf stands for NaN, for what is below the cutoff and past the end."""
+    values = tl.load(row + tokens, mask=tokens < end, other=-INFINITY).to(tl.float32)
+    return tl.where(values >= cutoff, values, -INFINITY)
+
+
+@triton.jit
+def keep_best(
+    scores: tl.tensor, first: tl.tensor, best: tl.tensor, pick: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Folds a tile into a running maximum and its token. The earliest of equals wins."""
+    top, lane = tl.max(scores, axis=0, return_indices=True)
+    return tl.maximum(top, best), tl.where(top > best, first + lane, pick)
+
+
+@triton.jit
+def add_mass(
+    values: tl.tensor, old_peak: tl.tensor, peak: tl.tensor, mass: tl.tensor, scale: tl.tensor
+) -> tl.tensor:
+    """Folds a tile into a running sum of exp((logit - peak) / scale)."""
+    base = tl.where(peak > -INFINITY, peak, 0.0)
+    return mass * tl.exp((old_peak - base) / scale) + tl.sum(tl.exp((values - base) / scale), 0)
+
+
+@triton.jit
+def _shift_right(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    return (words >> BITS) & ((1 << (32 - BITS)) - 1)
+
+
+@triton.jit
+def _absorb(state: tl.tensor, word: tl.tensor) -> tl.tensor:
+    word = word * -0x3361D2AF
+    mixed = state ^ (((word << 15) | _shift_right(word, 17)) * 0x1B873593)
+    return ((mixed << 13) | _shift_right(mixed, 19)) * 5 - 0x19AB949C
+
+
+@triton.jit
+def noise_state(seed: tl.tensor, position: tl.tensor) -> tl.tensor:
+    state = _absorb(0, seed.to(tl.int32))
+    return _absorb(_absorb(state, (seed >> 32).to(tl.int32)), position.to(tl.int32))
+
+
+@triton.jit
+def gumbel_noise(state: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    bits = _absorb(state, tokens) ^ 16
+    bits = (bits ^ _shift_right(bits, 16)) * -0x7A143595
+    bits = (bits ^ _shift_right(bits, 13)) * -0x3D4D51CB
+    bits = bits ^ _shift_right(bits, 16)
+    low = ((bits & 0xFFFF).to(tl.float32) + 0.5) / 65536.0
+    u = tl.minimum((_shift_right(bits, 16).to(tl.float32) + low) / 65536.0, 0.99999994)
+    # -ln(1 - u), by its series where 1 - u would lose the digits that decide a draw.
+    series = u * (1.0 + u * (0.5 + u * (1.0 / 3 + u * (0.25 + u * (0.2 + u / 6.0)))))
+    return -tl.log(tl.where(u < 0.0625, series, -tl.log(1.0 - u)))
+
+
+@triton.jit
+def acceptance_uniform(seed: tl.tensor, position: tl.tensor) -> tl.tensor:
+    zero = position * 0
+    low_word = ((zero + 1) << 32) - 1
+    a, b, c, d = position & low_word, zero, zero, zero
+    low_key, high_key = seed, seed >> 32
+    for _ in range(10):
+        from_a = a * ((zero - 0x2DAEE0AD) & low_word)
+        from_c = c * ((zero - 0x326172A9) & low_word)
+        a = ((from_c >> 32) ^ b ^ low_key) & low_word
+        c = ((from_a >> 32) ^ d ^ high_key) & low_word
+        b, d = from_c, from_a
+        low_key, high_key = low_key - 0x61C88647, high_key - 0x4498517B
+    folded = tl.where((a >> 31) != 0, low_word - a, a).to(tl.int32)
+    return tl.maximum(folded, 1).to(tl.float32) * 4.6566127342e-10
+
+
+@triton.jit
+def split_at(
+    row: tl.tensor,
+    vocab: tl.tensor,
+    pivot: tl.tensor,
+    peak: tl.tensor,
+    scale: tl.tensor,
+    BY_MASS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The count or mass of the finite logits from `pivot` up, and the logits either side of it."""
+    amount, above, below = 0.0, INFINITY, -INFINITY
+    for first in range(0, vocab, TILE):
+        values = load_tile(row, first + tl.arange(0, TILE), vocab, -INFINITY)
+        inside = (values >= pivot) & (values > -INFINITY)
+        if BY_MASS:
+            amount += tl.sum(tl.where(inside, tl.exp((values - peak) / scale), 0.0), 0)
+        else:
+            amount += tl.sum(tl.where(inside, 1.0, 0.0), 0)
+        above = tl.minimum(above, tl.min(tl.where(inside, values, INFINITY), 0))
+        below = tl.maximum(below, tl.max(tl.where(inside, -INFINITY, values), 0))
+    return amount, above, below
+
+
+@triton.jit
+def raise_cutoff(
+    row: tl.tensor,
+    vocab: tl.tensor,
+    cutoff: tl.tensor,
+    peak: tl.tensor,
+    scale: tl.tensor,
+    limit: tl.tensor,
+    BY_MASS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """The largest logit that keeps `limit`: a count, or a share of the mass.
+
+    Bisects, and moves each end onto a logit, so that it ends exactly and never sorts.
+    """
+    total, low, _ = split_at(row, vocab, cutoff, peak, scale, BY_MASS, TILE)
+    if BY_MASS:
+        limit *= total
+    high = peak
+    while low < high:
+        pivot = low * 0.5 + high * 0.5
+        pivot = tl.where(pivot > low, pivot, high)
+        amount, above, below = split_at(row, vocab, pivot, peak, scale, BY_MASS, TILE)
+        low = tl.where(amount >= limit, above, low)
+        high = tl.where(amount >= limit, high, below)
+    return low

@@ -1,0 +1,50 @@
+"""What verification takes and gives."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Rule(IntEnum):
+    """How a sampled request judges its drafts. Greedy and seeded requests always match."""
+
+    MATCH = 0  # draw as plain decoding does, and accept a draft that equals the draw
+    RATIO = 1  # accept with probability p / q (Leviathan et al. 2023, arXiv:2211.17192)
+    BLOCK = 2  # judge the drafts jointly (Sun et al. 2024, arXiv:2403.10444)
+
+
+class Rows(NamedTuple):
+    """A ragged batch. A request with n rows has n - 1 drafts; plain decoding is n = 1."""
+
+    logits: Tensor  # [rows, vocab]; bfloat16, float16 or float32
+    inputs: Tensor  # [rows], int32; a row's draft is the next row's input, and -1 is none
+    positions: Tensor  # [rows], int64
+    first_rows: Tensor  # [requests], int32
+    end_rows: Tensor  # [requests], int32
+    slots: Tensor  # [requests], int64; indexes Sampling's tensors
+    width: int  # no request has more rows
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    temperature: Tensor  # [slots], float32; 0 is greedy
+    top_k: Tensor  # [slots], int32; the vocabulary's size is off
+    top_p: Tensor  # [slots], float32
+    min_p: Tensor  # [slots], float32
+    seeds: Tensor  # [slots], int64
+    seeded: Tensor  # [slots], bool; the user chose the seed
+    rule: Rule = Rule.MATCH
+    draft_logits: Tensor | None = None  # [slots, k, vocab], before temperature; None is one-hot
+    # What the host knows about the batch, so that a body can leave work out.
+    any_sampled: bool = True
+    any_filtered: bool = True
+    largest_top_k: int | None = None
+
+
+class Verdict(NamedTuple):
+    tokens: Tensor  # [requests, width], int64; -1 past num_tokens
+    num_tokens: Tensor  # [requests], int32; accepted drafts, plus one
+    unusable: Tensor  # [requests], int32; 1 where the last row's largest logit is not finite
+    rows_read: Tensor  # [requests], int32

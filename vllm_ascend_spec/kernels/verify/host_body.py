@@ -1,0 +1,26 @@
+"""Verification in C++, for the host: csrc/verify.h."""
+
+from vllm_ascend_spec.device.host import native
+from vllm_ascend_spec.kernels.verify.batch import Rows, Sampling, Verdict
+
+
+def verify(rows: Rows, sampling: Sampling) -> Verdict:
+    return Verdict._make(
+        native().verify.default(
+            rows.logits,
+            sampling.draft_logits,
+            rows.inputs,
+            rows.positions,
+            rows.first_rows,
+            rows.end_rows,
+            rows.slots,
+            sampling.temperature,
+            sampling.top_k,
+            sampling.top_p,
+            sampling.min_p,
+            sampling.seeds,
+            sampling.seeded,
+            sampling.rule,
+            rows.width,
+        )
+    )

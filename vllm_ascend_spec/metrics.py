@@ -1,0 +1,60 @@
+"""Publishes the scheduler's report beside vLLM's own Prometheus metrics."""
+
+from functools import cache
+from typing import Any
+
+from prometheus_client import REGISTRY, Counter, Gauge
+from vllm.v1.metrics.loggers import StatLoggerBase
+
+from vllm_ascend_spec import upstream
+from vllm_ascend_spec.scheduling.report import SCALE, Reason
+
+PREFIX = "ascend_spec:"
+_LABELS = ("model_name", "engine")
+_COUNTERS = {
+    "steps": ("decode_steps", "Decode steps, counted once for each request in them."),
+    "tokens": ("decode_tokens", "Tokens that those steps delivered."),
+    "unusable": ("unusable_rows", "Rows of logits with no finite maximum."),
+}
+_GAUGES = {
+    "draft_length": ("draft_length", "Mean number of drafts planned for a request's next step."),
+    "speedup": ("estimated_speedup", "Recent decoding speed over plain decoding's, estimated."),
+}
+
+
+@cache
+def _metric(kind: type, name: str, meaning: str, *labels: str) -> Any:
+    """One for the process, however many engines it logs for."""
+    options = {"multiprocess_mode": "mostrecent"} if kind is Gauge else {}
+    return kind(PREFIX + name, meaning, (*_LABELS, *labels), registry=REGISTRY, **options)
+
+
+class SpeculationMetrics(StatLoggerBase):
+    def __init__(self, vllm_config: Any, engine_index: int = 0) -> None:
+        self._labels = (vllm_config.model_config.served_model_name, str(engine_index))
+        self._counters: dict[str, Any] = {}
+        if (spec := vllm_config.speculative_config) is None:
+            return
+        ceiling = _metric(Gauge, "max_draft_length", "The most drafts a step.", "method")
+        ceiling.labels(*self._labels, spec.custom_method or spec.method).set(
+            spec.num_speculative_tokens
+        )
+        for key, described in _COUNTERS.items():
+            self._counters[key] = _metric(Counter, *described).labels(*self._labels)
+        undrafted = _metric(
+            Counter, "undrafted_requests", "Requests with no drafts, once a decode step.", "reason"
+        )
+        for reason in Reason:
+            self._counters[reason] = undrafted.labels(*self._labels, reason)
+
+    def record(self, scheduler_stats: Any, iteration_stats: Any, *args: Any, **kwargs: Any) -> None:
+        if scheduler_stats is None:
+            return
+        for key, value in upstream.detach_report(scheduler_stats).items():
+            if key in _GAUGES:
+                _metric(Gauge, *_GAUGES[key]).labels(*self._labels).set(value / SCALE)
+            else:
+                self._counters[key].inc(value)
+
+    def log_engine_initialized(self) -> None:
+        pass

@@ -1,0 +1,34 @@
+"""The config.json of IBM's MLP speculator checkpoints."""
+
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+ARCHITECTURE = "MLPSpeculatorPreTrainedModel"
+
+
+class MlpSpeculatorConfig(PreTrainedConfig):
+    model_type = "mlp_speculator"
+    attribute_map = {"hidden_size": "emb_dim"}
+
+    def __init__(
+        self,
+        vocab_size: int = 32000,
+        emb_dim: int = 4096,  # the target's hidden size
+        inner_dim: int = 0,  # 0 means emb_dim
+        n_predict: int = 3,
+        tie_weights: bool = False,
+        scale_input: bool = False,
+        **others: Any,
+    ) -> None:
+        self.vocab_size = vocab_size
+        self.emb_dim = emb_dim
+        self.inner_dim = inner_dim
+        self.n_predict = n_predict
+        self.tie_weights = tie_weights
+        self.scale_input = scale_input
+        super().__init__(**others | {"architectures": [ARCHITECTURE]})
+
+    @property
+    def state_size(self) -> int:
+        return self.inner_dim or self.emb_dim

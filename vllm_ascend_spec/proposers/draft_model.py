@@ -1,0 +1,56 @@
+"""A smaller model of the target's family drafts, in k passes a step."""
+
+import torch
+from torch import Tensor
+from vllm.v1.worker.gpu.attn_utils import build_attn_metadata, build_slot_mappings_by_layer
+from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
+
+from vllm_ascend_spec.methods import Method
+from vllm_ascend_spec.proposers.drafter import Drafter
+from vllm_ascend_spec.proposers.interface import Step
+from vllm_ascend_spec.scheduling.drafter_cache import DrafterPlan
+
+
+class DraftModelProposer(Drafter, StandaloneARSpeculator):
+    name = Method.DRAFT_MODEL
+    first_pass_extra_rows = 2
+    plan = DrafterPlan()  # the runner hands on the scheduler's for each step
+
+    def generate_token_ids(self, step: Step) -> Tensor:
+        if self.plan.rests:
+            return self.no_drafts(step)
+        batch = step.input_batch
+        for request_id, start in self.plan.catch_up_from.items():
+            index = batch.req_ids.index(request_id)
+            # An upper bound: what it overshoots, this step's first pass writes again.
+            end = min(int(batch.num_computed_tokens_np[index]), self.max_model_len)
+            for first in range(start, end, self.max_num_tokens):
+                with self.parallelism.scope():
+                    self._fill_cache(step, index, first, min(end, first + self.max_num_tokens))
+        return super().generate_token_ids(step)
+
+    def _fill_cache(self, step: Step, index: int, start: int, end: int) -> None:
+        """Runs the drafter over tokens of one request that went by while it rested."""
+        batch, count, row = step.input_batch, end - start, slice(index, index + 1)
+        tokens = self.req_states.all_token_ids.gpu[int(batch.idx_mapping_np[index]), start:end]
+        positions = torch.arange(start, end, device=self.device)
+        starts = self.arange_gpu[:2] * count
+        slots = self.block_tables.compute_slot_mappings(
+            batch.idx_mapping[row], starts, positions, count, out=self.expanded_slot_mappings
+        )
+        metadata = build_attn_metadata(
+            attn_groups=self.attn_groups,
+            num_reqs=1,
+            num_tokens=count,
+            query_start_loc_gpu=starts,
+            query_start_loc_cpu=torch.tensor([0, count], dtype=torch.int32),
+            max_query_len=count,
+            seq_lens=starts[1:] + start,
+            seq_lens_cpu_upper_bound=torch.tensor([end], dtype=torch.int32),
+            max_seq_len=end,
+            block_tables=[table[row] for table in self.block_tables.input_block_tables],
+            slot_mappings=slots,
+            kv_cache_config=self.kv_cache_config,
+        )
+        slots_by_layer = build_slot_mappings_by_layer(slots, self.kv_cache_config)
+        self._run_model(tokens, positions, metadata, slots_by_layer, None)

@@ -1,0 +1,95 @@
+"""vLLM's model runner, with the device's layers, the fused sampler and a changing draft length."""
+
+from collections import deque
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
+
+from vllm_ascend_spec import device, environment, layers
+from vllm_ascend_spec.device import audit
+from vllm_ascend_spec.kernels import choice
+from vllm_ascend_spec.proposers.draft_model import DraftModelProposer
+from vllm_ascend_spec.proposers.drafter import Drafter
+from vllm_ascend_spec.sampler import FusedSampler
+from vllm_ascend_spec.scheduling.drafter_cache import DrafterPlan
+from vllm_ascend_spec.scheduling.lengths import graph_query_lens
+
+
+class AscendRunner(GPUModelRunner):
+    sampler: Any
+
+    def __init__(self, vllm_config: Any, where: torch.device) -> None:
+        super().__init__(vllm_config, where)
+        # Triton's interpreter copies tensors about, which would drown the counts.
+        compiled = choice.current() in (choice.Kernels.CPP, choice.Kernels.TORCH)
+        self.audits = environment.contracts() and device.current().name == "host" and compiled
+        self.step_counts: deque[audit.StepCounts] = deque(maxlen=256)
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        if self.speculator is not None and not isinstance(self.speculator, DraftModelSpeculator):
+            self.speculator.load_model(self.model)  # vLLM calls this for its own drafters only
+        for model in (self.model, self.get_draft_model()):
+            if model is not None:
+                layers.route_matrix_products(model)
+        if self.sampler is not None and choice.verifies_with_ours():
+            self.sampler = FusedSampler(self.vllm_config, self.sampler)
+            self.rejection_sampler = self.sampler
+            if isinstance(self.speculator, Drafter):
+                self.speculator.seeded = self.sampler.seeded
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError("vllm-ascend-spec cannot reload weights. Restart the engine.")
+
+    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        super().initialize_kv_cache(*args, **kwargs)
+        # Upstream captures the ceiling only, but the draft length changes.
+        self.cudagraph_manager = ModelCudaGraphManager(
+            self.vllm_config,
+            self.device,
+            self.compilation_config.cudagraph_mode,
+            decode_query_lens=graph_query_lens(self.vllm_config, extra_rows=1),
+        )
+
+    def prepare_inputs(
+        self, scheduler_output: Any, batch_req_state: Any, batch_desc: Any, num_active_loras: int
+    ) -> Any:
+        # Stand-ins work on all of a buffer, so they see only the part that this step uses.
+        buffers, tokens = self.input_buffers, max(batch_req_state.num_tokens, batch_desc.num_tokens)
+        whole = buffers.input_ids, buffers.positions
+        buffers.input_ids, buffers.positions = (buffer[:tokens] for buffer in whole)
+        try:
+            return super().prepare_inputs(
+                scheduler_output, batch_req_state, batch_desc, num_active_loras
+            )
+        finally:
+            buffers.input_ids, buffers.positions = whole
+
+    @torch.inference_mode()
+    def _dummy_sampler_run(self, hidden_states: Tensor) -> None:
+        super()._dummy_sampler_run(hidden_states)
+        if isinstance(self.sampler, FusedSampler):
+            draft_logits = self.speculator and self.speculator.draft_logits
+            self.sampler.dummy_run(self.model.compute_logits(hidden_states[:1]), draft_logits)
+
+    def _audited(self) -> AbstractContextManager[None]:
+        return audit.observe(self.step_counts[-1]) if self.audits else nullcontext()
+
+    def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("dummy_run"):
+            return super().execute_model(scheduler_output, *args, **kwargs)
+        if isinstance(self.speculator, DraftModelProposer):
+            self.speculator.plan = getattr(scheduler_output, "drafter_plan", DrafterPlan())
+        if self.audits:
+            self.step_counts.append(audit.StepCounts())
+        with self._audited():
+            return super().execute_model(scheduler_output, *args, **kwargs)
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        with self._audited():
+            return super().sample_tokens(grammar_output)

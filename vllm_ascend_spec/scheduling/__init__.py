@@ -1,0 +1,1 @@
+"""How many tokens to draft. One scheduler decides, so all ranks do alike."""

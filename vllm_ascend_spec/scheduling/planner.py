@@ -1,0 +1,99 @@
+"""Plans each step's drafts, and learns from its outcome."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm_ascend_spec import device
+from vllm_ascend_spec.kernels.choice import verifies_with_ours
+from vllm_ascend_spec.logs import logger
+from vllm_ascend_spec.scheduling.costs import Shape
+from vllm_ascend_spec.scheduling.lengths import batch_lengths, is_adaptive, request_cap
+from vllm_ascend_spec.scheduling.report import Reason, Report
+from vllm_ascend_spec.scheduling.tuner import Candidate, LengthTuner
+
+
+@dataclass
+class RequestPlan(Candidate):
+    own_cap: int | None = None
+    length: int = 0  # for its next step
+    reason: Reason | None = None  # if that length is 0
+
+
+@dataclass
+class StepRecord:
+    """A scheduled step, kept until its output arrives."""
+
+    shape: Shape | None  # None unless it only decodes, so that its time means something
+    context: int
+    undrafted: dict[str, Reason | None] = field(default_factory=dict)  # for those that decode
+    tokens: int = 0
+    seconds: float | None = None
+    finished: bool = False
+
+
+class Planner:
+    def __init__(self, vllm_config: Any) -> None:
+        spec = vllm_config.speculative_config
+        self.plans: dict[str, RequestPlan] = {}
+        self.tuner = LengthTuner(batch_lengths(vllm_config))
+        self.report = Report(spec.custom_method or spec.method)
+        self._context_limit = getattr(spec.speculator_config, "context_limit", None)
+        self._adaptive = is_adaptive(spec)
+        # Ranks that share expert layers must all run the same number of draft passes.
+        self.in_lockstep = vllm_config.parallel_config.data_parallel_size > 1
+        if self.in_lockstep:
+            logger.warning("The draft length is fixed: data-parallel ranks share expert layers.")
+        if not device.is_active():
+            length = f"{'up to' if self._adaptive else 'exactly'} {spec.num_speculative_tokens}"
+            logger.info(
+                "vllm-ascend-spec: device layer off; method %s; %s drafts a step; vLLM's kernels",
+                *(spec.custom_method or spec.method, length),
+            )
+
+    def admit(self, request: Any) -> RequestPlan:
+        if request.request_id not in self.plans:
+            params = request.sampling_params
+            try:
+                own_cap = request_cap(params)
+            except ValueError as error:  # only our own platform can refuse the request
+                logger.warning("Ignored in request %s: %s", request.request_id, error)
+                own_cap = None
+            # Under vLLM's rejection sampler, a seed's tokens depend on the draft lengths.
+            seeded = params is not None and params.seed is not None and params.temperature > 0
+            pinned = seeded and not verifies_with_ours()
+            self.plans[request.request_id] = RequestPlan(pinned=pinned, own_cap=own_cap)
+        return self.plans[request.request_id]
+
+    def plan(self, ends: dict[str, int], ceiling: int) -> int:
+        """Sets the next length of each request, given where its scheduled tokens end.
+
+        Returns how many drafts the proposer has to make.
+        """
+        plans = [self.plans[request_id] for request_id in ends]
+        for plan, end in zip(plans, ends.values(), strict=True):
+            limits = {Reason.NOT_WORTHWHILE: ceiling}
+            if self._context_limit:
+                limits[Reason.DRAFTER_CONTEXT] = max(self._context_limit - end, 0)
+            if plan.own_cap is not None:
+                limits[Reason.OPTED_OUT] = plan.own_cap
+            plan.cap = min(limits.values())
+            forbidding = [reason for reason, limit in limits.items() if limit == 0]
+            plan.reason = forbidding[-1] if forbidding else Reason.NOT_WORTHWHILE
+        lengths = [plan.cap for plan in plans]
+        if self._adaptive and not self.in_lockstep:
+            lengths = self.tuner.choose(list(plans), sum(ends.values()))
+        for plan, length in zip(plans, lengths, strict=True):
+            plan.length = length
+            plan.reason = None if length else plan.reason
+        self.report.draft_length = sum(lengths) / len(lengths)
+        return ceiling if self.in_lockstep else max(lengths)
+
+    def settle(self, record: StepRecord) -> None:
+        """Learns from a step once both its time and its tokens are known."""
+        if record.shape is None or not record.seconds or not record.finished:
+            return
+        costs, requests = self.tuner.costs, record.shape.requests
+        costs.record(record.shape, record.context, record.seconds)
+        if self._adaptive:  # a fixed length never measures a plain step
+            plain = float(costs.predict(Shape(requests, 0, 0, False), record.context)[0])
+            self.report.time_step(record.seconds, plain * record.tokens / requests)

@@ -1,0 +1,63 @@
+"""What speculation is achieving, as the scheduler counts it for the metrics."""
+
+from collections import Counter
+from enum import StrEnum
+
+from vllm_ascend_spec.logs import logger
+
+SCALE = 1000  # gauges travel as integers
+_FRUITLESS_STEPS = 200
+_SPEED_MEMORY = 0.99
+
+
+class Reason(StrEnum):
+    """Why a request went through a decode step with no drafts."""
+
+    OPTED_OUT = "opted_out"
+    DRAFTER_CONTEXT = "drafter_context"
+    NOT_WORTHWHILE = "not_worthwhile"
+    NO_MATCH = "no_match"
+
+
+class Report:
+    def __init__(self, method: str) -> None:
+        self._method = method
+        self._counts: Counter[str] = Counter()
+        self._fruitless_steps = 0
+        self._warned = False
+        self._plain_seconds = self._seconds = 0.0
+        self.draft_length = 0.0
+
+    def count_step(self, tokens: int, undrafted: Reason | None) -> None:
+        """One decode step of one request."""
+        self._counts.update(steps=1, tokens=tokens)
+        if undrafted:
+            self._counts[undrafted] += 1
+        if undrafted is not Reason.OPTED_OUT:
+            self._fruitless_steps = 0 if tokens > 1 else self._fruitless_steps + 1
+        if self._fruitless_steps >= _FRUITLESS_STEPS and not self._warned:
+            self._warned = True
+            logger.warning(
+                "Speculation (%s) is on, but no draft was accepted in the last %d decode steps "
+                "(the last: %s). Check that the drafter suits the model and the work: "
+                "`vllm-ascend-spec bench` compares methods on your prompts.",
+                *(self._method, _FRUITLESS_STEPS, undrafted or "drafts rejected"),
+            )
+
+    def count_unusable(self, rows: int) -> None:
+        if rows:
+            self._counts["unusable"] += rows
+            logger.warning_once("The model gave a row of logits with no finite maximum.")
+
+    def time_step(self, seconds: float, plain_seconds: float) -> None:
+        """`plain_seconds` is what plain decoding would have needed for the same tokens."""
+        self._seconds = self._seconds * _SPEED_MEMORY + seconds
+        self._plain_seconds = self._plain_seconds * _SPEED_MEMORY + plain_seconds
+
+    def drain(self) -> dict[str, int]:
+        """The counts since the last call, and the gauges."""
+        counts, self._counts = self._counts, Counter()
+        gauges = {"draft_length": round(SCALE * self.draft_length)}
+        if self._seconds:
+            gauges["speedup"] = round(SCALE * self._plain_seconds / self._seconds)
+        return {str(name): count for name, count in counts.items()} | gauges

@@ -1,0 +1,107 @@
+"""Turns settings as people type them into settings as vLLM takes them."""
+
+import argparse
+import ast
+import dataclasses
+import difflib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from vllm.config import SpeculativeConfig
+
+from vllm_ascend_spec.environment import tidy
+from vllm_ascend_spec.methods import ADAPTIVE_LENGTH
+
+EXAMPLE = '{"method": "ngram", "num_speculative_tokens": 4}'
+_FILLED_IN_BY_VLLM = {
+    "target_model_config",
+    "target_parallel_config",
+    "draft_model_config",
+    "draft_parallel_config",
+}
+_TYPES = {
+    field.name: field.type
+    for field in dataclasses.fields(SpeculativeConfig)
+    if field.init and field.name not in _FILLED_IN_BY_VLLM
+} | {ADAPTIVE_LENGTH: bool}
+_KEYWORDS = ("method", "rejection_sample_method", "draft_sample_method")
+_RENAMED = {"speculative_model": "model", "draft_model": "model"}
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
+_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for key, value in pairs:
+        if settings.setdefault(key, value) != value:
+            raise ValueError(f"The speculative setting {key!r} is given twice. Keep one value.")
+    return settings
+
+
+def parse_json(text: str, source: str) -> dict[str, Any]:
+    text = tidy(text)
+    try:
+        settings = json.loads(text, object_pairs_hook=_refuse_repeats)
+    except json.JSONDecodeError as error:
+        try:
+            settings = ast.literal_eval(text)  # a Python dict that was printed into a variable
+        except (ValueError, SyntaxError, TypeError):
+            near = text[max(error.pos - 20, 0) : error.pos + 20]
+            raise ValueError(
+                f"{source} is not valid JSON: {error.msg} at character {error.pos + 1}, near "
+                f"{near!r}. Write it like {EXAMPLE}, in single quotes in a shell."
+            ) from None
+    if not isinstance(settings, dict):
+        raise ValueError(f"{source} must be a JSON object, like {EXAMPLE}, not {text!r}.")
+    return settings
+
+
+def json_argument(text: str, source: str) -> dict[str, Any] | None:
+    if tidy(text) in ("", "None"):
+        return None
+    try:
+        return parse_json(text, source)
+    except ValueError as error:  # argparse would drop a ValueError's message
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def whole_number(name: str, value: Any) -> int:
+    text = tidy(str(value)).removesuffix(".0")
+    if not text.removeprefix("-").isdecimal():
+        raise ValueError(f"{name} is {value!r}. Give a whole number.")
+    return int(text)
+
+
+def _value(key: str, value: Any) -> Any:
+    if isinstance(value, str):
+        value = tidy(value)
+    if value is None or value == "":
+        return None
+    if _TYPES[key] in (int, int | None):
+        return whole_number(key, value)
+    if _TYPES[key] in (bool, bool | None):
+        if str(value).lower() not in _TRUTH:
+            raise ValueError(f"{key} is {value!r}. Give true or false.")
+        return _TRUTH[str(value).lower()]
+    if key in _KEYWORDS:
+        return str(value).lower().replace("-", "_")
+    return str(value) if key == "model" else value
+
+
+def normalize(settings: Mapping[str, Any] | str, source: str) -> dict[str, Any]:
+    if isinstance(settings, str):
+        settings = parse_json(settings, source)
+    if not isinstance(settings, Mapping):
+        raise ValueError(f"{source} must be a mapping, like {EXAMPLE}, not {settings!r}.")
+    pairs = []
+    for typed, value in settings.items():
+        key = tidy(str(typed)).lower().replace("-", "_")
+        if key in _FILLED_IN_BY_VLLM:
+            continue
+        if key not in _TYPES:
+            nearest = _RENAMED.get(key) or difflib.get_close_matches(key, _TYPES, 1, cutoff=0)[0]
+            raise ValueError(f"{source} has the unknown key {typed!r}. Did you mean {nearest!r}?")
+        if (value := _value(key, value)) is not None:
+            pairs.append((key, value))
+    return _refuse_repeats(pairs)

@@ -1,0 +1,83 @@
+"""Gathers the settings from vLLM's flags and from SageMaker's variables."""
+
+import difflib
+import os
+from typing import Any
+
+from vllm_ascend_spec import environment
+from vllm_ascend_spec.logs import logger
+from vllm_ascend_spec.methods import WEIGHT_FREE, Method
+from vllm_ascend_spec.settings.parsing import normalize, whole_number
+
+CONFIG = "OPTION_SPECULATIVE_CONFIG"
+DRAFT_MODEL = "OPTION_SPECULATIVE_DRAFT_MODEL"
+LENGTH = "OPTION_SPECULATIVE_LENGTH"
+VARIABLES = (CONFIG, DRAFT_MODEL, LENGTH)
+_DEFAULT_LENGTH = 5
+_SHORT_FLAGS = {
+    "spec_method": "method",
+    "spec_model": "model",
+    "spec_tokens": "num_speculative_tokens",
+}
+
+
+def gather(engine_args: Any) -> dict[str, Any] | None:
+    flags = _from_flags(engine_args)
+    if flags is None:
+        return from_environment()
+    if ignored := [name for name in VARIABLES if environment.read(name)]:
+        logger.warning("--speculative-config takes precedence over %s.", " and ".join(ignored))
+    return flags
+
+
+def _from_flags(engine_args: Any) -> dict[str, Any] | None:
+    given = engine_args.speculative_config
+    settings = None if given is None else normalize(given, "--speculative-config")
+    for attribute, key in _SHORT_FLAGS.items():
+        if (value := getattr(engine_args, attribute)) is not None:
+            flag, settings = "--" + attribute.replace("_", "-"), settings or {}
+            if key in settings:
+                raise ValueError(f"{flag} and --speculative-config both set {key}. Keep one.")
+            settings |= normalize({key: value}, flag)
+            setattr(engine_args, attribute, None)
+    return settings
+
+
+def _refuse_misspelt_variables() -> None:
+    for name in os.environ:
+        ours = name.upper().startswith("OPTION_SPECULATIVE")
+        if ours and name not in VARIABLES and environment.read(name):
+            (nearest,) = difflib.get_close_matches(name.upper(), VARIABLES, n=1, cutoff=0)
+            raise ValueError(f"{name} is set, but nothing reads it. Did you mean {nearest}?")
+
+
+def from_environment() -> dict[str, Any] | None:
+    _refuse_misspelt_variables()
+    config, model, length = map(environment.read, VARIABLES)
+    if config is None and model is None:
+        if length is not None:
+            raise ValueError(
+                f"{LENGTH} is set, but no drafter is. Set {DRAFT_MODEL} or {CONFIG}, or unset it."
+            )
+        return None
+    settings = normalize(config, CONFIG) if config else {"method": Method.DRAFT_MODEL.value}
+
+    def contradiction(variable: str, value: Any, key: str) -> ValueError:
+        return ValueError(
+            f"{variable} is {value!r}, but {CONFIG} has {key} {settings[key]!r}. "
+            "Make them agree, or unset one."
+        )
+
+    if model is not None:
+        if settings.get("method") in WEIGHT_FREE:
+            raise contradiction(DRAFT_MODEL, model, "method")
+        if os.path.realpath(settings.setdefault("model", model)) != os.path.realpath(model):
+            raise contradiction(DRAFT_MODEL, model, "model")
+    if length is not None:
+        count = whole_number(LENGTH, length)
+        if settings.setdefault("num_speculative_tokens", count) != count:
+            raise contradiction(LENGTH, count, "num_speculative_tokens")
+    if model is not None and settings.get("method") == Method.DRAFT_MODEL:
+        settings.setdefault("num_speculative_tokens", _DEFAULT_LENGTH)
+    logger.info("Speculative settings from the environment: %s", settings)
+    return settings

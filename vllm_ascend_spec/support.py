@@ -1,0 +1,87 @@
+"""What the device layer can serve. Anything else is refused by name at start-up."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from vllm_ascend_spec import device
+from vllm_ascend_spec.attention.backend import BLOCK_SIZES
+
+ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+_HEADS = (
+    "EagleLlamaForCausalLM",
+    "Eagle3LlamaForCausalLM",
+    "LlamaForCausalLMEagle3",
+    "Eagle3Qwen3ForCausalLM",
+    "MLPSpeculatorPreTrainedModel",
+)
+_MOST_KEYS = 262_144
+
+# Feature, as users ask for it -> whether a VllmConfig does.
+REFUSED: dict[str, Callable[[Any], Any]] = {
+    "LoRA (--enable-lora)": lambda c: c.lora_config,
+    "a quantized KV cache (--kv-cache-dtype)": lambda c: c.cache_config.cache_dtype != "auto",
+    "an extensible KV cache": lambda c: c.cache_config.enable_extensible_kv_cache,
+    "KV transfer and offloading (--kv-transfer-config)": lambda c: c.kv_transfer_config,
+    "weight offloading (--cpu-offload-gb)": lambda c: (
+        c.offload_config.uva.cpu_offload_gb or c.offload_config.prefetch.offload_group_size
+    ),
+    "context parallelism": lambda c: (
+        c.parallel_config.decode_context_parallel_size > 1
+        or c.parallel_config.prefill_context_parallel_size > 1
+    ),
+    "micro-batching (--enable-dbo)": lambda c: c.parallel_config.use_ubatching,
+    "batch-sharded sampling": lambda c: c.parallel_config.enable_batch_sharded_sampling,
+    "watermarking (--watermark-config)": lambda c: c.watermark_config,
+    "another attention backend (--attention-backend)": lambda c: (
+        c.attention_config.backend is not None and c.attention_config.backend.name != "CUSTOM"
+    ),
+    "--model-impl transformers": lambda c: c.model_config.model_impl == "transformers",
+    "pooling (--runner pooling)": lambda c: c.model_config.runner_type == "pooling",
+    "prompt embeddings (--enable-prompt-embeds)": lambda c: c.model_config.enable_prompt_embeds,
+    "float64 noise (--use-fp64-gumbel)": lambda c: c.model_config.use_fp64_gumbel,
+    "trace replay (--enable-trace-replay)": lambda c: c.model_config.enable_trace_replay,
+    "sampling masks (--return-sampling-mask)": lambda c: c.model_config.return_sampling_mask,
+}
+
+
+def check(config: Any) -> None:
+    _check_model(config.model_config, _HEADS if config.model_config.runner_type == "draft" else ())
+    spec = config.speculative_config
+    if spec is not None and spec.draft_model_config not in (None, config.model_config):
+        _check_model(spec.draft_model_config, _HEADS)
+    for feature, is_asked_for in REFUSED.items():
+        if is_asked_for(config):
+            raise ValueError(f"vllm-ascend-spec cannot serve {feature}. Start without it.")
+    if config.cache_config.block_size not in BLOCK_SIZES:
+        raise ValueError(
+            f"--block-size is {config.cache_config.block_size}, but Ascend's attention takes "
+            f"{', '.join(map(str, BLOCK_SIZES))}. Leave it out, or use one of those."
+        )
+    if config.model_config.max_model_len > _MOST_KEYS:
+        raise ValueError(
+            f"Ascend's attention reads at most {_MOST_KEYS:,} tokens a request. "
+            f"Set --max-model-len {_MOST_KEYS} or less."
+        )
+
+
+def _check_model(model: Any, also: tuple[str, ...]) -> None:
+    architecture = model.architectures[0]
+    if architecture not in (*ARCHITECTURES, *also):
+        raise ValueError(
+            f"vllm-ascend-spec cannot serve {architecture} ({model.model}). "
+            "It serves dense Llama, Mistral, Qwen2 and Qwen3 models."
+        )
+    if model.quantization:
+        raise ValueError(
+            f"vllm-ascend-spec cannot serve {model.quantization} quantization ({model.model}). "
+            "Use 16-bit weights."
+        )
+    if model.dtype == torch.float32 and device.current().name != "host":
+        raise ValueError("Ascend's attention has no float32. Use --dtype bfloat16 or float16.")
+    if model.get_head_size() % 32 or model.get_head_size() > 512:
+        raise ValueError(
+            f"{model.model} has head size {model.get_head_size()}, but Ascend's operators need "
+            "a multiple of 32, at most 512. Use another model."
+        )

@@ -1,0 +1,129 @@
+"""The only module that reaches past vLLM's extension points.
+
+Each function says why it must. tests/test_upstream.py fails when a reason stops holding.
+vLLM is imported late, because some of this runs while vLLM is still choosing its platform.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+_REPORT_PREFIX = "ascend_spec:"
+
+
+def wrap_speculative_config(create: Callable[..., Any]) -> None:
+    """No hook sees the speculative settings on every platform before vLLM acts on them.
+
+    `create(engine_args, original, target_model_config, target_parallel_config)` takes over.
+    """
+    from vllm.engine.arg_utils import EngineArgs
+
+    original = EngineArgs.create_speculative_config
+
+    @functools.wraps(original)
+    def wrapper(self: Any, target_model_config: Any, target_parallel_config: Any) -> Any:
+        return create(self, original, target_model_config, target_parallel_config)
+
+    EngineArgs.create_speculative_config = wrapper
+
+
+def replace_builtin_methods(config_classes: Mapping[str, str]) -> None:
+    """`register_speculative_method` refuses the built-in names that users already type."""
+    from vllm.v1.worker.gpu.spec_decode import speculator_config
+
+    speculator_config._CONFIG_BY_METHOD.update(config_classes)
+
+
+@contextmanager
+def tensor_parallel_group(group: Any) -> Iterator[None]:
+    """Layers find their tensor-parallel group in a global, and vLLM has no way to swap it."""
+    from vllm.distributed import parallel_state
+
+    outer, parallel_state._TP = parallel_state._TP, group
+    try:
+        yield
+    finally:
+        parallel_state._TP = outer
+
+
+def allow_lookup_speculators_without_triton() -> None:
+    """They demand Triton, and one of its helpers, even when their kernels have been replaced."""
+    from vllm.triton_utils import HAS_TRITON, triton
+    from vllm.utils.math_utils import next_power_of_2
+    from vllm.v1.worker.gpu.spec_decode.ngram import speculator as ngram
+    from vllm.v1.worker.gpu.spec_decode.suffix import speculator as suffix
+
+    if not HAS_TRITON:
+        ngram.HAS_TRITON = suffix.HAS_TRITON = True
+        triton.next_power_of_2 = next_power_of_2  # on vLLM's placeholder
+
+
+def redirect_torch(names: Mapping[str, Any]) -> None:
+    """The runner calls `torch.cuda` and `torch.accelerator` for streams, graphs and memory."""
+    import torch
+
+    for name, replacement in names.items():
+        *path, attribute = name.split(".")
+        setattr(functools.reduce(getattr, path, torch), attribute, replacement)
+
+
+def copy_instead_of_mapping_host_memory(buffer_class: type) -> None:
+    """The runner takes pinned memory for memory that the device reads in place. Ascend's is not."""
+    from vllm.v1.worker.gpu import buffer_utils
+
+    buffer_utils.is_uva_available = lambda: False
+    buffer_utils.NonUvaBuffer = buffer_class
+
+
+def replace_block_tables(block_tables_class: type) -> None:
+    """Their kernels take tensors of raw addresses, which no torch operator can follow."""
+    from vllm.v1.worker.gpu import model_runner
+
+    model_runner.BlockTables = block_tables_class
+
+
+def replace_graph_capture(capture: Callable[..., AbstractContextManager[Any]]) -> None:
+    """vLLM's capture context asserts that a parallel group's communicator is CUDA's or XPU's."""
+    from vllm.v1.worker.gpu import cudagraph_utils
+
+    cudagraph_utils.graph_capture = capture
+
+
+def uncompile_embedding_mask() -> None:
+    """A split embedding calls `torch.compile` in a request, whatever the compilation mode."""
+    from vllm.model_executor.layers import vocab_parallel_embedding as module
+
+    compiled = module.get_masked_input_and_mask
+    module.get_masked_input_and_mask = getattr(compiled, "__wrapped__", compiled)
+
+
+def complete_triton_ascend() -> None:
+    """vLLM imports parts of Triton that are newer than Triton-Ascend. No model of ours uses them."""
+    spec = find_spec("triton")
+    if spec is None or spec.origin is None or (Path(spec.origin).parent / "experimental").exists():
+        return
+    from triton.language import core
+
+    core._aggregate = lambda cls: cls
+    for name in ("experimental", "experimental.gluon", "experimental.gluon.language"):
+        module = sys.modules.setdefault(f"triton.{name}", ModuleType(f"triton.{name}"))
+        parent, _, child = module.__name__.rpartition(".")
+        setattr(sys.modules[parent], child, module)
+
+
+def attach_report(scheduler_stats: Any, report: Mapping[str, int]) -> None:
+    """The engine's statistics have no field for a plugin, so ours ride in a table of counts."""
+    scheduler_stats.waiting_lora_adapters.update(
+        {_REPORT_PREFIX + name: value for name, value in report.items()}
+    )
+
+
+def detach_report(scheduler_stats: Any) -> dict[str, int]:
+    table = scheduler_stats.waiting_lora_adapters
+    ours = [name for name in table if name.startswith(_REPORT_PREFIX)]
+    return {name.removeprefix(_REPORT_PREFIX): table.pop(name) for name in ours}

@@ -1,0 +1,124 @@
+"""The vLLM worker, for the NPU and for the host."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import psutil
+import torch
+from vllm.distributed.parallel_state import GraphCaptureContext
+from vllm.platforms import current_platform
+from vllm.platforms.interface import set_assigned_physical_gpu_ids
+from vllm.utils.gc_utils import freeze_gc_heap
+from vllm.utils.mem_utils import MemorySnapshot
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.gpu.warmup import warmup_kernels
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.utils import request_memory
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from vllm_ascend_spec import device, layers, upstream
+from vllm_ascend_spec.kernels import choice
+from vllm_ascend_spec.logs import logger
+from vllm_ascend_spec.runner import AscendRunner
+from vllm_ascend_spec.scheduling.lengths import is_adaptive
+
+
+class StagedBuffer:
+    """Host memory, and its copy on the device. The copy is queued and never waited for."""
+
+    def __init__(self, size: Any, dtype: torch.dtype) -> None:
+        here = device.current()
+        self.cpu = torch.zeros(size, dtype=dtype, device="cpu", pin_memory=here.can_pin_memory)
+        self.np = self.cpu.numpy()
+        self._copy = torch.zeros(size, dtype=dtype, device=torch.device(here.torch_type))
+
+    def uva(self, n: int | None = None) -> torch.Tensor:
+        return self._copy[:n].copy_(self.cpu[:n], non_blocking=True)
+
+
+@contextmanager
+def _on_capture_stream(where: torch.device, stream: Any = None) -> Iterator[GraphCaptureContext]:
+    stream = stream or torch.cuda.Stream(where)
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        yield GraphCaptureContext(stream)
+    torch.cuda.current_stream().wait_stream(stream)
+
+
+class AscendWorker(Worker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        upstream.redirect_torch(device.current().torch_names())
+        upstream.copy_instead_of_mapping_host_memory(StagedBuffer)
+        upstream.replace_graph_capture(_on_capture_stream)
+        upstream.uncompile_embedding_mask()
+        layers.register_custom_ops()
+        super().__init__(*args, **kwargs)
+
+    def _validate_triton(self) -> None:
+        """The stand-ins need none."""
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _make_model_runner(self) -> AscendRunner:
+        return AscendRunner(self.vllm_config, self.device)
+
+    def init_device(self) -> None:
+        parallel = self.parallel_config
+        self.local_rank: int = parallel.get_local_gpu_index(self.local_rank)
+        if parallel.assigned_physical_gpu_ids is not None:
+            set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)
+        index = current_platform.logical_device_id_to_visible_device_id(self.local_rank)
+        self.device = device.current().claim(index)
+        init_worker_distributed_environment(
+            *(self.vllm_config, self.rank, self.distributed_init_method, self.local_rank),
+            device.current().dist_backend,
+        )
+        set_random_seed(self.model_config.seed)
+        self.init_snapshot = MemorySnapshot(device=self.device)
+        if self._profiles_memory():
+            self.requested_memory = request_memory(self.init_snapshot, self.cache_config)
+        self._init_workspace_and_model_runner()
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        super().load_model(load_dummy_weights=load_dummy_weights)
+        device.current().start_serving(self.parallel_config.local_world_size)
+
+    def _profiles_memory(self) -> bool:
+        has_default = device.current().default_kv_cache_bytes is not None
+        return not has_default or self.cache_config.gpu_memory_utilization is not None
+
+    def determine_available_memory(self) -> int:
+        if self._profiles_memory():
+            return super().determine_available_memory()
+        if self.cache_config.kv_cache_memory_bytes:
+            return self.cache_config.kv_cache_memory_bytes
+        # The default, or more if one request of full length needs it and the machine can spare it.
+        specs = [layer.spec for layer in self.model_runner.get_kv_cache_layer_configs().values()]
+        blocks = self.model_config.max_model_len // self.cache_config.block_size + 3
+        one_request = blocks * sum(spec.page_size_bytes for spec in specs)
+        wanted = max(device.current().default_kv_cache_bytes or 0, one_request)
+        return min(wanted, psutil.virtual_memory().available // 2)
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        runner = self.model_runner
+        if self._profiles_memory():
+            # Requests of every kind, so that no kernel is first loaded or compiled in a real one.
+            warmup_kernels(runner, self.execute_model, self.sample_tokens)
+        if runner.needs_cudagraph_capture():
+            runner.capture_model()
+        # Ranks of one replica must go on drawing the same seeds.
+        set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
+        freeze_gc_heap()
+        if self.rank == 0:
+            logger.info("vllm-ascend-spec: %s", self._summary())
+        return CompilationTimes(0.0, 0.0)
+
+    def _summary(self) -> str:
+        spec, speculation = self.speculative_config, "speculation off"
+        if spec is not None:
+            bound = "up to" if is_adaptive(spec) else "exactly"
+            method = spec.custom_method or spec.method
+            speculation = f"method {method}; {bound} {spec.num_speculative_tokens} drafts a step"
+        return f"{device.current().description()}; {speculation}; {choice.describe()}"
