@@ -44,7 +44,9 @@ class AscendPlatform(Platform):
 
         compilation, parallel = vllm_config.compilation_config, vllm_config.parallel_config
         if compilation.mode not in (None, CompilationMode.NONE):
-            raise ValueError("vllm-ascend-spec cannot use torch.compile. Drop the compilation mode.")
+            raise ValueError(
+                "vllm-ascend-spec cannot use torch.compile. Drop the compilation mode."
+            )
         compilation.mode = CompilationMode.NONE
         if "none" not in compilation.custom_ops and "all" not in compilation.custom_ops:
             compilation.custom_ops.append("all")

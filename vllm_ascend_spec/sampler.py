@@ -160,14 +160,18 @@ class FusedSampler(Sampler):
             logits = processor.apply(logits, context)
         self.thinking_budget_state.apply(logits, context)
         first, end = part.starts[:-1], part.starts[1:]
-        return Rows(logits, context.input_ids, context.pos, first, end, context.idx_mapping, rows.width)
+        return Rows(
+            logits, context.input_ids, context.pos, first, end, context.idx_mapping, rows.width
+        )
 
     def _logprobs(self, rows: Rows, batch: Any, tokens: Tensor) -> Any:
         states, slots = self.sampling_states, batch.idx_mapping_np
         if (sizes := self.get_logprobs_dims(slots)) is None:
             return None
         chosen_ids = self.logprob_token_ids_state
-        wanted = (states.num_logprobs[slots] != NO_LOGPROBS) | (chosen_ids.num_token_ids.np[slots] > 0)
+        wanted = (states.num_logprobs[slots] != NO_LOGPROBS) | (
+            chosen_ids.num_token_ids.np[slots] > 0
+        )
         part = _Part(batch, wanted)
         if self.logprobs_mode in PROCESSED_LOGPROBS_MODES:
             logits = self._edit(rows, batch, part).logits

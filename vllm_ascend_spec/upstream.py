@@ -51,6 +51,19 @@ def tensor_parallel_group(group: Any) -> Iterator[None]:
         parallel_state._TP = outer
 
 
+@contextmanager
+def standing_in(replacements: Mapping[tuple[ModuleType, str], Any]) -> Iterator[None]:
+    """`register_kernels` cannot be undone, and a comparison needs the original afterwards."""
+    originals = {place: getattr(*place) for place in replacements}
+    try:
+        for place, replacement in replacements.items():
+            setattr(*place, replacement)
+        yield
+    finally:
+        for place, original in originals.items():
+            setattr(*place, original)
+
+
 def allow_lookup_speculators_without_triton() -> None:
     """They demand Triton, and one of its helpers, even when their kernels have been replaced."""
     from vllm.triton_utils import HAS_TRITON, triton

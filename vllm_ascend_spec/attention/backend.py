@@ -28,7 +28,12 @@ class AscendAttention(AttentionImpl):
         attn_type: str = "decoder",
         kv_sharing_target_layer_name: str | None = None,
     ) -> None:
-        if alibi_slopes or logits_soft_cap or kv_sharing_target_layer_name or attn_type != "decoder":
+        if (
+            alibi_slopes
+            or logits_soft_cap
+            or kv_sharing_target_layer_name
+            or attn_type != "decoder"
+        ):
             raise ValueError(
                 "vllm-ascend-spec serves causal attention without ALiBi, soft caps or shared KV "
                 "layers. Use a dense Llama, Mistral, Qwen2 or Qwen3 model."

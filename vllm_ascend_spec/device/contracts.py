@@ -200,8 +200,9 @@ CONTRACTS: dict[str, tuple[str, list[Contract]]] = {
             ),
             Contract(
                 "slots are int32 or int64, one a row",
-                lambda c: c.slots.dtype in (torch.int32, torch.int64)
-                and c.slots.shape == c.key.shape[:1],
+                lambda c: (
+                    c.slots.dtype in (torch.int32, torch.int64) and c.slots.shape == c.key.shape[:1]
+                ),
             ),
             Contract(
                 "slots are in the cache",
@@ -272,8 +273,9 @@ CONTRACTS: dict[str, tuple[str, list[Contract]]] = {
             ),
             Contract(
                 "logits have 2 dimensions, with a p and a k for each row",
-                lambda c: c.logits.dim() == 2
-                and c.top_p.shape == c.top_k.shape == c.logits.shape[:1],
+                lambda c: (
+                    c.logits.dim() == 2 and c.top_p.shape == c.top_k.shape == c.logits.shape[:1]
+                ),
             ),
             Contract("p is in [0, 1]", lambda c: _within(c.top_p, 0, 1), reads_values=True),
             Contract(

@@ -134,6 +134,9 @@ class NpuDevice(Device):
     def compute_units(self) -> int:
         return self._npu.get_device_properties(self._npu.current_device()).vector_core_num
 
+    def cann_version(self) -> str:
+        return self._npu.utils.get_cann_version()
+
     def description(self) -> str:
         return f"NPU ({self._npu.get_device_name(self._npu.current_device())})"
 

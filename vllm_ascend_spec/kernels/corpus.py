@@ -97,7 +97,9 @@ def ingest(
         put_where(corpus, head + offsets, tokens.where(offsets < size, -1), offsets <= size)
 
         recent = tokens[(offsets[:, None] - 1 - count_to(LONG_KEY, corpus)).clamp(min=0)]
-        cells = _buckets(recent, table.shape[1], HASH_MUL) * table.shape[2] + number % table.shape[2]
+        cells = (
+            _buckets(recent, table.shape[1], HASH_MUL) * table.shape[2] + number % table.shape[2]
+        )
         indexed = (offsets < size)[:, None] & (offsets[:, None] >= key_sizes)
         entries = torch.where(indexed, ((number << 32) | (head + offsets))[:, None], -1)
         table.view(-1).scatter_reduce_(0, cells.flatten(), entries.flatten(), "amax")

@@ -78,19 +78,6 @@ def expand_idx_mapping(
     return idx_mapping[request], step.int()
 
 
-def gather_draft_sampled(
-    input_ids: Tensor,
-    positions: Tensor,
-    logits_indices: Tensor,
-    expanded_idx_mapping: Tensor,
-    expanded_local_pos: Tensor,
-    prefill_len: Tensor,
-) -> tuple[Tensor, Tensor]:
-    position = positions[logits_indices]
-    in_prompt = position - expanded_local_pos < prefill_len[expanded_idx_mapping]
-    return input_ids[logits_indices].masked_fill(in_prompt & (expanded_local_pos > 0), -1), position
-
-
 def get_num_sampled_and_rejected(
     num_sampled: Tensor,
     seq_lens: Tensor,

@@ -191,7 +191,9 @@ def apply_thinking_budget(
         ends_so = _last_start_of(closing[:size], tokens, lengths) == lengths - size
         written = written.masked_fill(ends_so & (lengths >= size), size)
     forced = closing[written].long()[:, None]
-    logits.scatter_(1, forced, logits.gather(1, forced).masked_fill((thinking & spent)[:, None], 1e9))
+    logits.scatter_(
+        1, forced, logits.gather(1, forced).masked_fill((thinking & spent)[:, None], 1e9)
+    )
 
 
 @Launchable

@@ -1,6 +1,8 @@
 """The one table of stand-ins, and their registration with vLLM."""
 
 from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from vllm.triton_utils.dispatcher import register_kernels
@@ -67,7 +69,6 @@ STAND_INS = {
     "sample.states.apply_top_k_top_p": StandIn(logits.apply_top_k_top_p),
     "sample.thinking_budget.apply_thinking_budget": StandIn(logits.apply_thinking_budget),
     "structured_outputs._apply_grammar_bitmask_kernel": StandIn(logits.apply_grammar_bitmask),
-    "spec_decode.rejection_sampler.gather_draft_sampled": StandIn(input_batch.gather_draft_sampled),
     _DRAFT_MODEL + "prepare_prefill_inputs": StandIn(
         drafter_inputs.prepare_draft_model_inputs, True
     ),
@@ -84,6 +85,12 @@ STAND_INS = {
 }
 # Upstream's top-k and top-p kernel fails in Triton's interpreter, so reference mode lacks it too.
 _NEEDS_A_GPU = "sample.states.apply_top_k_top_p"
+
+
+def locate(name: str) -> tuple[ModuleType, str]:
+    """The module and attribute that a stand-in replaces."""
+    module, attribute = (RUNNER + name).rsplit(".", 1)
+    return import_module(module), attribute
 
 
 def register(kernels: Kernels) -> None:

@@ -31,7 +31,11 @@ class MlpSpeculator(nn.Module):
         super().__init__()
         self._source = vllm_config.speculative_config.model
         config = vllm_config.speculative_config.draft_model_config.hf_config
-        stages, size, vocab = vllm_config.num_speculative_tokens, config.state_size, config.vocab_size
+        stages, size, vocab = (
+            vllm_config.num_speculative_tokens,
+            config.state_size,
+            config.vocab_size,
+        )
 
         def per_stage(make: Callable[[], nn.Module], count: int = stages) -> list[nn.Module]:
             if config.tie_weights and count:

@@ -74,7 +74,9 @@ class Proposer(BaseSpeculator):
         """
 
     @torch.inference_mode()
-    def propose(self, *args: Any, num_speculative_tokens: int | None = None, **kwargs: Any) -> Tensor:
+    def propose(
+        self, *args: Any, num_speculative_tokens: int | None = None, **kwargs: Any
+    ) -> Tensor:
         wanted = self.most_drafts if num_speculative_tokens is None else num_speculative_tokens
         step = replace(Step(*args, **kwargs), num_speculative_tokens=wanted)
         shape = (step.input_batch.num_reqs, self.most_drafts)

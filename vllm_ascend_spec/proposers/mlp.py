@@ -65,7 +65,9 @@ class MlpProposer(Drafter, DraftModelSpeculator):
 
     def _run_stage(self, stage: int, requests: int, graph_mode: Any = None) -> None:
         tokens = self.input_buffers.input_ids[:requests]
-        state = self.model(input_ids=tokens, hidden_states=self._states[stage][:requests], stage=stage)
+        state = self.model(
+            input_ids=tokens, hidden_states=self._states[stage][:requests], stage=stage
+        )
         self._states[stage + 1][:requests] = state
         drafts = self.sample_draft(
             state,

@@ -25,7 +25,15 @@ class Shape(NamedTuple):
 def _features(shape: Shape, context: float) -> np.ndarray:
     requests, drafts, passes, irregular = np.broadcast_arrays(*map(np.atleast_1d, shape))
     ones = np.ones(len(requests))
-    others = (ones, requests, passes > 0, passes, passes * requests, irregular, ones * context / 1e3)
+    others = (
+        ones,
+        requests,
+        passes > 0,
+        passes,
+        passes * requests,
+        irregular,
+        ones * context / 1e3,
+    )
     rows = np.maximum((requests + drafts)[:, None] - _ROW_KNOTS, 0)
     return np.concatenate([np.stack(others, axis=1), rows], axis=1)
 

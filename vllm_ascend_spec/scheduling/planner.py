@@ -38,13 +38,13 @@ class Planner:
         self.tuner = LengthTuner(batch_lengths(vllm_config))
         self.report = Report(spec.custom_method or spec.method)
         self._context_limit = getattr(spec.speculator_config, "context_limit", None)
-        self._adaptive = is_adaptive(spec)
+        self.adaptive = is_adaptive(spec)
         # Ranks that share expert layers must all run the same number of draft passes.
         self.in_lockstep = vllm_config.parallel_config.data_parallel_size > 1
         if self.in_lockstep:
             logger.warning("The draft length is fixed: data-parallel ranks share expert layers.")
         if not device.is_active():
-            length = f"{'up to' if self._adaptive else 'exactly'} {spec.num_speculative_tokens}"
+            length = f"{'up to' if self.adaptive else 'exactly'} {spec.num_speculative_tokens}"
             logger.info(
                 "vllm-ascend-spec: device layer off; method %s; %s drafts a step; vLLM's kernels",
                 *(spec.custom_method or spec.method, length),
@@ -80,7 +80,7 @@ class Planner:
             forbidding = [reason for reason, limit in limits.items() if limit == 0]
             plan.reason = forbidding[-1] if forbidding else Reason.NOT_WORTHWHILE
         lengths = [plan.cap for plan in plans]
-        if self._adaptive and not self.in_lockstep:
+        if self.adaptive and not self.in_lockstep:
             lengths = self.tuner.choose(list(plans), sum(ends.values()))
         for plan, length in zip(plans, lengths, strict=True):
             plan.length = length
@@ -94,6 +94,6 @@ class Planner:
             return
         costs, requests = self.tuner.costs, record.shape.requests
         costs.record(record.shape, record.context, record.seconds)
-        if self._adaptive:  # a fixed length never measures a plain step
+        if self.adaptive:  # a fixed length never measures a plain step
             plain = float(costs.predict(Shape(requests, 0, 0, False), record.context)[0])
             self.report.time_step(record.seconds, plain * record.tokens / requests)

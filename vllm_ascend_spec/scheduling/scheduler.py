@@ -92,7 +92,9 @@ class SpeculationScheduler(Scheduler):
         self._in_flight.append(record)
         self._steps_since_output += 1
 
-    def _plan_drafter(self, cache: DrafterCache, ends: dict[str, int], new: set[str]) -> DrafterPlan:
+    def _plan_drafter(
+        self, cache: DrafterCache, ends: dict[str, int], new: set[str]
+    ) -> DrafterPlan:
         plans = self.planner.plans
         rests = not any(plans[request_id].length for request_id in ends)
         catch_up_from = {}

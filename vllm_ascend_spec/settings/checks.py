@@ -52,8 +52,7 @@ def unknown_method(method: str) -> ValueError:
     near = difflib.get_close_matches(method, METHODS, n=1)
     hint = f" Did you mean {near[0]!r}?" if near else ""
     return ValueError(
-        f"vllm-ascend-spec does not carry the method {method!r}.{hint} "
-        f"It has: {', '.join(Method)}."
+        f"vllm-ascend-spec does not carry the method {method!r}.{hint} It has: {', '.join(Method)}."
     )
 
 

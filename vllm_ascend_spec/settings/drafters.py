@@ -25,7 +25,7 @@ def _file(model: str, name: str, revision: str | None) -> Path | None:
         return None
 
 
-def _read_config(settings: dict[str, Any]) -> dict[str, Any]:
+def read_config(settings: dict[str, Any]) -> dict[str, Any]:
     model = settings["model"]
     if (path := _file(model, "config.json", settings.get("revision"))) is None:
         if os.path.exists(model):
@@ -74,7 +74,7 @@ def choose_method(settings: dict[str, Any]) -> str:
             f"Set 'method' to one of: {', '.join(Method)}."
         )
     settings["model"] = model = os.path.expanduser(model)
-    config = _read_config(settings)
+    config = read_config(settings)
     if declared := _declared_method(config):
         return declared
     if "draft_vocab_size" in config or "eagle3" in model.lower():
@@ -87,7 +87,7 @@ def fit_to_target(settings: dict[str, Any], target: Any, parallel: Any) -> None:
     if method not in METHODS or "model" not in settings:
         return
     settings["model"] = drafter = os.path.expanduser(settings["model"])
-    config = _read_config(settings)
+    config = read_config(settings)
     declared = _declared_method(config)
     if declared != method and (declared or method == Method.MLP_SPECULATOR):
         raise ValueError(
@@ -97,7 +97,9 @@ def fit_to_target(settings: dict[str, Any], target: Any, parallel: Any) -> None:
     layer = config.get("transformer_layer_config") or config.get("text_config") or config
     _check_vocabulary(settings, layer.get("vocab_size"), target)
     if method != Method.DRAFT_MODEL:
-        built_for = config.get("target_hidden_size") or layer.get("emb_dim", layer.get("hidden_size"))
+        built_for = config.get("target_hidden_size") or layer.get(
+            "emb_dim", layer.get("hidden_size")
+        )
         if built_for != target.get_hidden_size():
             raise ValueError(
                 f"The head {drafter} was built for hidden size {built_for}, but the target "

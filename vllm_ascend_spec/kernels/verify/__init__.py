@@ -1,5 +1,6 @@
 """Verification: one function with three bodies, which give the same tokens."""
 
+from vllm_ascend_spec import device
 from vllm_ascend_spec.kernels import choice
 from vllm_ascend_spec.kernels.verify import host_body, torch_body
 from vllm_ascend_spec.kernels.verify.batch import Rows, Rule, Sampling, Verdict
@@ -9,6 +10,8 @@ __all__ = ["Rows", "Rule", "Sampling", "Verdict", "verify"]
 
 def verify(rows: Rows, sampling: Sampling) -> Verdict:
     kernels = choice.current()
+    if rows.logits.device.type != device.current().torch_type:  # a reference run beside the device
+        return torch_body.verify(rows, sampling)
     if kernels is choice.Kernels.CPP:
         return host_body.verify(rows, sampling)
     if kernels is choice.Kernels.TRITON:

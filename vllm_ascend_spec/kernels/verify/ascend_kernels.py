@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 
 from vllm_ascend_spec.kernels.verify.ascend_tiles import (
-    INFINITY,
     acceptance_uniform,
     add_mass,
     gumbel_noise,
@@ -48,13 +47,13 @@ def _parts_of(note: T, parts: T, other: tl.constexpr) -> T:
 
 @triton.jit
 def _best_of(note: T, parts: T) -> tuple[T, T]:
-    best, part = tl.max(_parts_of(note, parts, -INFINITY), axis=0, return_indices=True)
+    best, part = tl.max(_parts_of(note, parts, float("-inf")), axis=0, return_indices=True)
     return best, tl.load(note + MOST_PARTS + part).to(tl.int32)
 
 
 @triton.jit
 def _normalizer(peak_note: T, mass_note: T, parts: T, scale: T) -> tuple[T, T]:
-    peaks = _parts_of(peak_note, parts, -INFINITY)
+    peaks = _parts_of(peak_note, parts, float("-inf"))
     peak = tl.max(peaks, axis=0)
     masses = _parts_of(mass_note, parts, 0.0) * tl.exp((peaks - peak) / scale)
     return peak, tl.log(tl.sum(masses, axis=0))
@@ -79,11 +78,11 @@ def _log_ratio(
     token = tl.maximum(draft, 0)
     peak, log_total = _normalizer(note + PEAK, note + MASS, parts, scale)
     logit = tl.load(row + token).to(tl.float32)
-    ratio = tl.where(logit >= tl.load(note + CUTOFF), (logit - peak) / scale - log_total, -INFINITY)
+    ratio = tl.where(logit >= tl.load(note + CUTOFF), (logit - peak) / scale - log_total, float("-inf"))
     if not ONE_HOT:
         peak, log_total = _normalizer(note + DRAFT_PEAK, note + DRAFT_MASS, parts, scale)
         ratio -= (tl.load(draft_row + token).to(tl.float32) - peak) / scale - log_total
-    return tl.where(ratio > -INFINITY, ratio, -INFINITY)
+    return tl.where(ratio > float("-inf"), ratio, float("-inf"))
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -99,14 +98,14 @@ def find_cutoffs(
         scale = tl.load(temperatures + slot)
         top_k, top_p, min_p = tl.load(top_ks + slot), tl.load(top_ps + slot), tl.load(min_ps + slot)
         filters = (top_k < vocab) | (top_p < 1.0) | (min_p > 0.0)
-        cutoff = -INFINITY
+        cutoff = float("-inf")
         if (index < tl.load(end_rows + request)) & (scale > 0.0) & filters:
             row = logits + index.to(tl.int64) * row_stride
-            peak = -INFINITY
+            peak = float("-inf")
             for first in range(0, vocab, TILE):
-                values = load_tile(row, first + tl.arange(0, TILE), vocab, -INFINITY)
+                values = load_tile(row, first + tl.arange(0, TILE), vocab, float("-inf"))
                 peak = tl.maximum(peak, tl.max(values, axis=0))
-            if (peak > -INFINITY) & (peak < INFINITY):
+            if (peak > float("-inf")) & (peak < float("inf")):
                 if min_p > 0.0:
                     cutoff = peak + scale * tl.log(min_p)
                 if top_k < vocab:
@@ -133,7 +132,7 @@ def scan_rows(
             slot = tl.load(slots + request)
             scale = tl.load(temperatures + slot)
             note = notes + place * FIELDS * MOST_PARTS
-            cutoff = -INFINITY
+            cutoff = float("-inf")
             if filtered != 0:
                 cutoff = tl.load(note + CUTOFF)
             elif part == 0:
@@ -141,7 +140,7 @@ def scan_rows(
             row = logits + index.to(tl.int64) * row_stride
             begin, end = _part_range(part, parts, vocab, TILE)
             state = noise_state(tl.load(seeds + slot), tl.load(positions + index))
-            peak, argmax, mass, score, draw = -INFINITY, 0, 0.0, -INFINITY, 0
+            peak, argmax, mass, score, draw = float("-inf"), 0, 0.0, float("-inf"), 0
             for first in range(begin, end, TILE):
                 tokens = first + tl.arange(0, TILE)
                 values = load_tile(row, tokens, end, cutoff)
@@ -153,16 +152,16 @@ def scan_rows(
                     if RULE != MATCH:
                         mass = add_mass(values, old_peak, peak, mass, scale)
             tl.store(note + PEAK + part, peak)
-            tl.store(note + ARGMAX + part, argmax.to(tl.float32))
+            tl.store(note + ARGMAX + part, tl.cast(argmax, tl.float32))
             tl.store(note + MASS + part, mass)
             tl.store(note + SCORE + part, score)
-            tl.store(note + DRAW + part, draw.to(tl.float32))
+            tl.store(note + DRAW + part, tl.cast(draw, tl.float32))
             if not ONE_HOT:
-                draft_peak, draft_mass = -INFINITY, 0.0
+                draft_peak, draft_mass = float("-inf"), 0.0
                 if (scale > 0.0) & (index + 1 < end_row):
                     draft_row = draft_logits + (slot * draft_steps + step) * vocab
                     for first in range(begin, end, TILE):
-                        guesses = load_tile(draft_row, first + tl.arange(0, TILE), end, -INFINITY)
+                        guesses = load_tile(draft_row, first + tl.arange(0, TILE), end, float("-inf"))
                         new_peak = tl.maximum(draft_peak, tl.max(guesses, axis=0))
                         draft_mass = add_mass(guesses, draft_peak, new_peak, draft_mass, scale)
                         draft_peak = new_peak
@@ -206,7 +205,7 @@ def scan_residuals(
             draft, cutoff = tl.load(inputs + index + 1), tl.load(note + CUTOFF)
             state = noise_state(tl.load(seeds + slot), tl.load(positions + index))
             begin, end = _part_range(part, parts, vocab, TILE)
-            score, draw, excess = -INFINITY, 0, 0.0
+            score, draw, excess = float("-inf"), 0, 0.0
             for first in range(begin, end, TILE):
                 tokens = first + tl.arange(0, TILE)
                 values = load_tile(row, tokens, end, cutoff)
@@ -214,14 +213,14 @@ def scan_residuals(
                 if ONE_HOT:
                     share = tl.where(tokens == draft, 0.0, 1.0)
                 else:
-                    guesses = load_tile(draft_row, tokens, end, -INFINITY)
+                    guesses = load_tile(draft_row, tokens, end, float("-inf"))
                     share = 1.0 - tl.exp((guesses - draft_peak) / scale - draft_total - log_p)
                     share = tl.where(share > 0.0, share, 0.0)
                 excess += tl.sum(share * tl.exp(log_p), axis=0)
                 noisy = values / scale + tl.log(share) + gumbel_noise(state, tokens)
                 score, draw = keep_best(noisy, first, score, draw)
             tl.store(note + RESIDUAL_SCORE + part, score)
-            tl.store(note + RESIDUAL_DRAW + part, draw.to(tl.float32))
+            tl.store(note + RESIDUAL_DRAW + part, tl.cast(draw, tl.float32))
             tl.store(note + EXCESS + part, excess)
 
 
@@ -245,7 +244,7 @@ def decide(
                 index = first_row + step
                 note = notes + (request * width + step) * FIELDS * MOST_PARTS
                 peak, argmax = _best_of(note + PEAK, parts)
-                usable = (peak > -INFINITY) & (peak < INFINITY)
+                usable = (peak > float("-inf")) & (peak < float("inf"))
                 _, draw = _best_of(note + SCORE, parts)
                 token = tl.where(usable & (scale > 0.0), draw, argmax)
                 draft = _draft_of(inputs, index, end_row)
@@ -254,7 +253,7 @@ def decide(
                 ends_here = 1
                 if RULE != MATCH:  # noqa: SIM102 (decided at compile time)
                     if uses_rule:
-                        ratio, excess = -INFINITY, 0.0
+                        ratio, excess = float("-inf"), 0.0
                         if judged:
                             ratio = _log_ratio(
                                 note, logits + index.to(tl.int64) * row_stride,
@@ -262,7 +261,7 @@ def decide(
                                 draft, parts, scale, ONE_HOT,
                             )  # fmt: skip
                             score, redraw = _best_of(note + RESIDUAL_SCORE, parts)
-                            token = tl.where(score > -INFINITY, redraw, argmax)
+                            token = tl.where(score > float("-inf"), redraw, argmax)
                             excess = tl.sum(_parts_of(note + EXCESS, parts, 0.0), axis=0)
                         if RULE == BLOCK:
                             weight = tl.exp(log_weight)
@@ -275,7 +274,7 @@ def decide(
                             passes = uniform <= tl.where(judged, threshold, weight)
                             ends_here = ((step == 0) | passes).to(tl.int32)
                             log_weight = tl.minimum(log_weight + ratio, 0.0)
-                            going = (log_weight > -INFINITY).to(tl.int32)
+                            going = (log_weight > float("-inf")).to(tl.int32)
                         else:
                             uniform = acceptance_uniform(seed, tl.load(positions + index))
                             going = (ratio > tl.log(uniform)).to(tl.int32)

@@ -6,14 +6,13 @@ All integers are signed, as Ascend's are. The streams are those of noise.py.
 import triton
 import triton.language as tl
 
-INFINITY = tl.constexpr(float("inf"))
 
 
 @triton.jit
 def load_tile(row: tl.tensor, tokens: tl.tensor, end: tl.tensor, cutoff: tl.tensor) -> tl.tensor:
     """Float32 logits; -inf stands for NaN, for what is below the cutoff and past the end."""
-    values = tl.load(row + tokens, mask=tokens < end, other=-INFINITY).to(tl.float32)
-    return tl.where(values >= cutoff, values, -INFINITY)
+    values = tl.load(row + tokens, mask=tokens < end, other=float("-inf")).to(tl.float32)
+    return tl.where(values >= cutoff, values, float("-inf"))
 
 
 @triton.jit
@@ -30,7 +29,7 @@ def add_mass(
     values: tl.tensor, old_peak: tl.tensor, peak: tl.tensor, mass: tl.tensor, scale: tl.tensor
 ) -> tl.tensor:
     """Folds a tile into a running sum of exp((logit - peak) / scale)."""
-    base = tl.where(peak > -INFINITY, peak, 0.0)
+    base = tl.where(peak > float("-inf"), peak, 0.0)
     return mass * tl.exp((old_peak - base) / scale) + tl.sum(tl.exp((values - base) / scale), 0)
 
 
@@ -48,7 +47,7 @@ def _absorb(state: tl.tensor, word: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def noise_state(seed: tl.tensor, position: tl.tensor) -> tl.tensor:
-    state = _absorb(0, seed.to(tl.int32))
+    state = _absorb(seed.to(tl.int32) * 0, seed.to(tl.int32))
     return _absorb(_absorb(state, (seed >> 32).to(tl.int32)), position.to(tl.int32))
 
 
@@ -93,16 +92,16 @@ def split_at(
     TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The count or mass of the finite logits from `pivot` up, and the logits either side of it."""
-    amount, above, below = 0.0, INFINITY, -INFINITY
+    amount, above, below = 0.0, float("inf"), float("-inf")
     for first in range(0, vocab, TILE):
-        values = load_tile(row, first + tl.arange(0, TILE), vocab, -INFINITY)
-        inside = (values >= pivot) & (values > -INFINITY)
+        values = load_tile(row, first + tl.arange(0, TILE), vocab, float("-inf"))
+        inside = (values >= pivot) & (values > float("-inf"))
         if BY_MASS:
             amount += tl.sum(tl.where(inside, tl.exp((values - peak) / scale), 0.0), 0)
         else:
             amount += tl.sum(tl.where(inside, 1.0, 0.0), 0)
-        above = tl.minimum(above, tl.min(tl.where(inside, values, INFINITY), 0))
-        below = tl.maximum(below, tl.max(tl.where(inside, -INFINITY, values), 0))
+        above = tl.minimum(above, tl.min(tl.where(inside, values, float("inf")), 0))
+        below = tl.maximum(below, tl.max(tl.where(inside, float("-inf"), values), 0))
     return amount, above, below
 
 
@@ -121,14 +120,16 @@ def raise_cutoff(
 
     Bisects, and moves each end onto a logit, so that it ends exactly and never sorts.
     """
-    total, low, _ = split_at(row, vocab, cutoff, peak, scale, BY_MASS, TILE)
+    total, low, _below = split_at(row, vocab, cutoff, peak, scale, BY_MASS, TILE)
     if BY_MASS:
         limit *= total
     high = peak
-    while low < high:
-        pivot = low * 0.5 + high * 0.5
-        pivot = tl.where(pivot > low, pivot, high)
-        amount, above, below = split_at(row, vocab, pivot, peak, scale, BY_MASS, TILE)
-        low = tl.where(amount >= limit, above, low)
-        high = tl.where(amount >= limit, high, below)
+    # Huawei's compiler fails on `while`. No float32 range takes more halvings than this.
+    for _ in range(280):
+        if low < high:
+            pivot = low * 0.5 + high * 0.5
+            pivot = tl.where(pivot > low, pivot, high)
+            amount, above, below = split_at(row, vocab, pivot, peak, scale, BY_MASS, TILE)
+            low = tl.where(amount >= limit, above, low)
+            high = tl.where(amount >= limit, high, below)
     return low

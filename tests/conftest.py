@@ -1,0 +1,67 @@
+"""Contracts are on everywhere. This process runs Triton kernels interpreted, unless it has a GPU."""
+
+import os
+from importlib.util import find_spec
+
+os.environ["ASCEND_SPEC_CONTRACTS"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin for a busy core stall each other
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available() and not find_spec("torch_npu"):
+    os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+from tests.support import methods
+from tests.support.checkpoints import smol
+from tests.support.engines import Engine
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def plain():
+    """SmolLM2-135M with speculation off."""
+    with Engine(smol("135M")) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session", params=methods.ALL)
+def method(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def engine(method):
+    """SmolLM2-135M with each method, at a fixed length. As a draft model it drafts for itself."""
+    with Engine(smol("135M"), methods.spec(method)) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def cramped(method):
+    """The same with four slots, synchronous scheduling and no graphs."""
+    options = {"max_num_seqs": 4, "async_scheduling": False, "enforce_eager": True}
+    options["max_num_batched_tokens"] = 128
+    with Engine(smol("135M"), methods.spec(method), **options) as engine:
+        yield engine
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share engines run in one process."""
+    for item in items:
+        if "method" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group(item.callspec.params["method"]))
+        elif not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))

@@ -1,0 +1,118 @@
+"""The joint distribution of a reply's first three tokens is the target's, whatever is drafted."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+from scipy.stats import chisquare
+
+from tests.support.verification import BODIES, even_rows, settings
+from vllm_ascend_spec.kernels.verify import Rule
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+VOCAB, DRAFTS = 3, 2
+# The next token's probabilities after each token. The drafter prefers what the target avoids.
+TARGET = torch.tensor([[0.5, 0.3, 0.2], [0.25, 0.2, 0.55], [0.31, 0.49, 0.2]])
+DRAFTER = (1 / TARGET) / (1 / TARGET).sum(dim=1, keepdim=True)
+SAMPLERS = {
+    "plain": {},
+    "temperature": {"temperature": 0.6},
+    "top-k": {"top_k": 2},
+    "top-p": {"top_p": 0.7},
+    "min-p": {"min_p": 0.45},
+}
+
+
+def transitions(temperature=1.0, top_k=None, top_p=1.0, min_p=0.0):
+    """Written out for this target, where each filter drops exactly the least likely token."""
+    probabilities = TARGET ** (1 / temperature)
+    if top_k or top_p < 1 or min_p:
+        probabilities = probabilities * (TARGET.amin(dim=1, keepdim=True) < TARGET)
+    return probabilities / probabilities.sum(dim=1, keepdim=True)
+
+
+def p_value(body, replies, rule, full_drafts, sampler):
+    torch.manual_seed(0)
+    texts = torch.zeros(replies, 8, dtype=torch.int64)  # each starts after token 0
+    lengths = torch.ones(replies, dtype=torch.int64)
+    sampling = settings(replies, VOCAB, rule=rule, any_filtered=bool(sampler), **sampler)
+    drafter = DRAFTER.log() / sampler.get("temperature", 1)
+    while len(active := (lengths < 4).nonzero()[:, 0]):
+        chain = [texts[active, lengths[active] - 1]]
+        for _ in range(DRAFTS):
+            # One-hot drafts may be anything that is fixed before verification.
+            chain.append(torch.multinomial(drafter[chain[-1]].softmax(dim=-1), 1)[:, 0])
+        chain = torch.stack(chain, dim=1)
+        rows = even_rows(TARGET.log()[chain], chain[:, 1:], lengths[active, None])
+        draft_logits = torch.zeros(replies, DRAFTS, VOCAB)
+        draft_logits[active] = DRAFTER.log()[chain[:, :-1]]
+        sampling = replace(sampling, draft_logits=draft_logits if full_drafts else None)
+        verdict = body(rows._replace(slots=active), sampling)
+        texts[active[:, None], lengths[active, None] + torch.arange(DRAFTS + 1)] = verdict.tokens
+        lengths[active] += verdict.num_tokens
+
+    step = transitions(**sampler).double()
+    outcomes = itertools.product(range(VOCAB), repeat=3)
+    expected = torch.stack([step[0, a] * step[a, b] * step[b, c] for a, b, c in outcomes])
+    seen = torch.bincount(texts[:, 1:4] @ torch.tensor([9, 3, 1]), minlength=27)
+    if seen[expected == 0].any():
+        return 0.0
+    possible = expected > 0
+    return chisquare(seen[possible], expected[possible] / expected.sum() * replies).pvalue
+
+
+def biased(body):
+    """Favours the drafts a little."""
+
+    def verify(rows, sampling):
+        drafts = rows.inputs.roll(-1).long()[:, None]
+        logits = rows.logits.scatter_add(1, drafts, torch.full(drafts.shape, 0.4))
+        return body(rows._replace(logits=logits), sampling)
+
+    return verify
+
+
+every_mode = pytest.mark.parametrize(
+    "rule, full_drafts",
+    [(Rule.MATCH, False), *itertools.product([Rule.RATIO, Rule.BLOCK], [False, True])],
+    ids=["match", "ratio-one-hot", "ratio-full", "block-one-hot", "block-full"],
+)
+
+
+@every_mode
+@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("body", ["torch", "cpp"])
+def test_the_first_three_tokens_follow_the_target(body, sampler, rule, full_drafts):
+    assert p_value(BODIES[body], 40_000, rule, full_drafts, SAMPLERS[sampler]) > 1e-3
+
+
+@every_mode
+@pytest.mark.parametrize("body", ["torch", "cpp"])
+def test_a_biased_verifier_fails_the_same_test(body, rule, full_drafts):
+    assert p_value(biased(BODIES[body]), 40_000, rule, full_drafts, {}) < 1e-6
+
+
+@pytest.mark.slow
+@every_mode
+def test_the_ascend_kernel_follows_the_target(rule, full_drafts):
+    """Few replies, since the interpreter is slow. Its tokens must also equal those of the C++
+    body, which carries the larger tests over to it."""
+
+    def both(rows, sampling):
+        verdict = BODIES["ascend"](rows, sampling)
+        assert torch.equal(verdict.tokens, BODIES["cpp"](rows, sampling).tokens)
+        return verdict
+
+    assert p_value(both, 120, rule, full_drafts, {"top_k": 2}) > 1e-3
+
+
+@pytest.mark.slow
+def test_the_ascend_kernel_fails_when_it_is_not_told_the_drafters_distribution():
+    def misinformed(rows, sampling):
+        unlikely = torch.full_like(sampling.draft_logits, 0.0)
+        drafts = rows.inputs.view(-1, DRAFTS + 1)[:, 1:, None].long()
+        unlikely[rows.slots] = unlikely[rows.slots].scatter(2, drafts, -9.0)
+        return BODIES["ascend"](rows, replace(sampling, draft_logits=unlikely))
+
+    assert p_value(misinformed, 120, Rule.RATIO, True, {"top_k": 2}) < 1e-3

@@ -1,0 +1,169 @@
+"""Real engines, each in a process of its own, started as a user's would be."""
+
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import traceback
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+
+import cloudpickle
+import psutil
+
+DEFAULTS = {
+    "dtype": "float32",
+    "max_model_len": 1024,
+    "max_num_seqs": 16,
+    "max_num_batched_tokens": 2048,
+    "num_gpu_blocks_override": 40,
+    "disable_log_stats": False,
+}
+# Forking from a process that has these saves most of an engine's start-up.
+_PRELOADED = [
+    "vllm.entrypoints.llm",
+    "vllm.v1.engine.core",
+    "vllm.model_executor.models.llama",
+    "vllm_ascend_spec.worker",
+    "vllm_ascend_spec.scheduling.scheduler",
+    "tests.support.inside",
+]
+
+
+def user_environment(**extra):
+    """Without what the test process sets for Triton's interpreter."""
+    hidden = (
+        ("TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES") if "TRITON_INTERPRET" in os.environ else ()
+    )
+    kept = {name: value for name, value in os.environ.items() if name not in hidden}
+    return kept | {"VLLM_NO_USAGE_STATS": "1"} | extra
+
+
+@contextmanager
+def _environment(values):
+    saved = dict(os.environ)
+    os.environ.clear()
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(saved)
+
+
+@cache
+def _forkserver():
+    multiprocessing.set_forkserver_preload(_PRELOADED)
+    with _environment(user_environment(VLLM_ENABLE_V1_MULTIPROCESSING="0")):
+        multiprocessing.forkserver.ensure_running()
+    return multiprocessing.get_context("forkserver")
+
+
+def _serve(pipe, payload):
+    model, options, before_start = cloudpickle.loads(payload)
+    llm = None
+    try:
+        from vllm import LLM
+
+        if before_start:
+            before_start()
+        llm = LLM(model, **options)
+        pipe.send_bytes(cloudpickle.dumps((True, None)))
+    except BaseException:
+        pipe.send_bytes(cloudpickle.dumps((False, traceback.format_exc())))
+    while llm and (message := pipe.recv_bytes()):
+        try:
+            function, args, kwargs = cloudpickle.loads(message)
+            pipe.send_bytes(cloudpickle.dumps((True, function(llm, *args, **kwargs))))
+        except Exception:
+            pipe.send_bytes(cloudpickle.dumps((False, traceback.format_exc())))
+
+
+def end_process_tree(pid):
+    try:
+        processes = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return
+    for process in processes:
+        if process.is_running():
+            process.kill()
+
+
+class EngineError(Exception):
+    pass
+
+
+class Engine:
+    def __init__(self, model, spec=None, *, env=None, before_start=None, **options):
+        """`env` needs a fresh interpreter; `before_start` runs in the engine's process."""
+        options = DEFAULTS | {"speculative_config": spec} | options
+        context = multiprocessing.get_context("spawn") if env else _forkserver()
+        self._pipe, theirs = context.Pipe()
+        payload = cloudpickle.dumps((model, options, before_start))
+        self._process = context.Process(target=_serve, args=(theirs, payload))
+        with _environment(user_environment(VLLM_ENABLE_V1_MULTIPROCESSING="0", **env or {})):
+            self._process.start()
+        theirs.close()
+        try:
+            self._answer()
+        except BaseException:
+            self.close()
+            raise
+
+    def _answer(self):
+        succeeded, value = cloudpickle.loads(self._pipe.recv_bytes())
+        if not succeeded:
+            raise EngineError(value)
+        return value
+
+    def run(self, function, *args, **kwargs):
+        """Calls `function(llm, ...)` in the engine's process."""
+        self._pipe.send_bytes(cloudpickle.dumps((function, args, kwargs)))
+        return self._answer()
+
+    def generate(self, prompts, params=None, **shared):
+        """`params` has one dict of SamplingParams for each prompt; `shared` applies to all."""
+        from tests.support import inside
+
+        params = [{"temperature": 0, **shared, **own} for own in params or [{}] * len(prompts)]
+        return self.run(inside.generate, prompts, params)
+
+    def close(self):
+        end_process_tree(self._process.pid)
+        self._process.join()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.close()
+
+
+@dataclass
+class Run:
+    outputs: list  # vLLM's RequestOutput for each prompt
+    drafts: list  # for each prompt: {its length when drafted for: the drafts}
+    counters: dict  # how much each of vLLM's counters rose
+    accepted_by_position: list
+    verified_by_position: list
+
+    @property
+    def tokens(self):
+        return [list(output.outputs[0].token_ids) for output in self.outputs]
+
+    @property
+    def endings(self):
+        replies = [output.outputs[0] for output in self.outputs]
+        return [(list(r.token_ids), r.text, r.finish_reason, r.stop_reason) for r in replies]
+
+    @property
+    def accepted(self):
+        return self.counters.get("spec_decode_num_accepted_tokens", 0)
+
+    @property
+    def drafted(self):
+        return self.counters.get("spec_decode_num_draft_tokens", 0)
+
+    @property
+    def tokens_a_step(self):
+        return 1 + self.accepted / self.counters["spec_decode_num_drafts"]

@@ -1,0 +1,65 @@
+"""EAGLE, EAGLE-3 and the MLP speculator as their papers give them: no cache, no vLLM.
+
+They work on a checkpoint's dict of weights, so they serve both to train and as references.
+"""
+
+import math
+
+import torch
+from torch.nn.functional import gelu, linear, rms_norm, scaled_dot_product_attention, silu
+
+HEAD_SIZE, EPSILON, THETA = 64, 1e-5, 1e5
+AUX_LAYERS = (2, 15, 27)
+
+
+def _norm(x, weight, epsilon=EPSILON):
+    return rms_norm(x, x.shape[-1:], weight, epsilon)
+
+
+def _rotate(x):
+    angles = torch.arange(x.shape[-2])[:, None] * THETA ** (-torch.arange(0, 64, 2) / HEAD_SIZE)
+    a, b = x.chunk(2, dim=-1)
+    return torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()], -1)
+
+
+def _decoder_layer(w, prefix, x, residual):
+    q, k, v = (
+        linear(x, w[f"{prefix}self_attn.{name}_proj.weight"])
+        .unflatten(-1, (-1, 64))
+        .transpose(1, 2)
+        for name in "qkv"
+    )
+    mixed = scaled_dot_product_attention(_rotate(q), _rotate(k), v, is_causal=True, enable_gqa=True)
+    x = residual + linear(mixed.transpose(1, 2).flatten(2), w[f"{prefix}self_attn.o_proj.weight"])
+    normed = _norm(x, w[f"{prefix}post_attention_layernorm.weight"])
+    gate, up = (linear(normed, w[f"{prefix}mlp.{name}_proj.weight"]) for name in ("gate", "up"))
+    return x + linear(silu(gate) * up, w[f"{prefix}mlp.down_proj.weight"])
+
+
+def eagle(w, features, next_embeddings):
+    """The next feature at each place."""
+    x = linear(torch.cat([next_embeddings, features], dim=-1), w["fc.weight"])
+    return _decoder_layer(w, "layers.0.", x, x)
+
+
+def eagle3(w, states, next_embeddings):
+    """The next state at each place, and its logits over the draft vocabulary."""
+    embeddings = _norm(next_embeddings, w["midlayer.input_layernorm.weight"])
+    x = torch.cat([embeddings, _norm(states, w["midlayer.hidden_norm.weight"])], dim=-1)
+    states = _decoder_layer(w, "midlayer.", x, states)
+    return states, linear(_norm(states, w["norm.weight"]), w["lm_head.weight"])
+
+
+def mlp_stage(w, config, stage, state, tokens):
+    """The next state, and its logits."""
+    own = 0 if config["tie_weights"] else stage
+    projection = min(stage, 1) if config["tie_weights"] else stage
+    if stage == 0 and config["scale_input"]:
+        state = _norm(state, None, 1e-6) / math.sqrt(2)
+    size = config["inner_dim"] or config["emb_dim"]
+    state_weight = 0.5 ** (0.5 / config["n_predict"])
+    token_weight = math.sqrt((1 - state_weight**2) * size / 2)
+    mixed = state_weight * linear(state, w[f"speculator.proj.{projection}.weight"])
+    mixed = mixed + token_weight * w[f"speculator.emb.{own}.weight"][tokens]
+    state = _norm(mixed, w[f"speculator.ln.{own}.weight"], 1e-6) + w[f"speculator.ln.{own}.bias"]
+    return gelu(state), linear(gelu(state), w[f"speculator.head.{own}.weight"])

@@ -1,0 +1,143 @@
+"""Functions that run in an engine's process."""
+
+from collections import Counter, defaultdict
+from contextlib import contextmanager
+
+import numpy as np
+from vllm import SamplingParams
+
+from tests.support.engines import Run
+from vllm_ascend_spec.device.contracts import unobserved
+
+
+def scheduler(llm):
+    return llm.llm_engine.engine_core.engine_core.scheduler
+
+
+def runner(llm):
+    """None where the workers are other processes."""
+    executor = llm.llm_engine.engine_core.engine_core.model_executor
+    return executor.driver_worker.model_runner if hasattr(executor, "driver_worker") else None
+
+
+def record_drafts(model_runner, log):
+    """Notes what the proposer returns, in `log[request][length]`, and changes nothing."""
+    propose, states = model_runner.speculator.propose, model_runner.req_states
+
+    def recording(batch, *args, **kwargs):
+        drafts = propose(batch, *args, **kwargs)
+        with unobserved():
+            lengths = states.total_len.gpu[batch.idx_mapping].tolist()
+            for request, length, row in zip(batch.req_ids, lengths, drafts.tolist(), strict=True):
+                if found := [token for token in row if token >= 0]:
+                    log[request.split("-")[0]][length] = found
+        return drafts
+
+    model_runner.speculator.propose = recording
+
+
+@contextmanager
+def recorded_drafts(llm):
+    log, model_runner = defaultdict(dict), runner(llm)
+    if model_runner is None or model_runner.speculator is None:
+        yield log
+        return
+    record_drafts(model_runner, log)
+    try:
+        yield log
+    finally:
+        del model_runner.speculator.propose
+
+
+def _counters(llm):
+    counters, by_position = Counter(), defaultdict(lambda: np.zeros(16, dtype=int))
+    for metric in llm.get_metrics():
+        name = metric.name.removeprefix("vllm:")
+        if "position" in metric.labels:
+            by_position[name][int(metric.labels["position"])] = metric.value
+        elif hasattr(metric, "values"):
+            by_position[name][: len(metric.values)] = metric.values
+        elif hasattr(metric, "value"):
+            counters[name] += metric.value
+    return counters, by_position
+
+
+def generate(llm, prompts, params):
+    prompts = [p if isinstance(p, str) else {"prompt_token_ids": p} for p in prompts]
+    before, positions_before = _counters(llm)
+    with recorded_drafts(llm) as log:
+        outputs = llm.generate(prompts, [SamplingParams(**own) for own in params], use_tqdm=False)
+        drain(llm)
+    after, positions = _counters(llm)
+    names = ("spec_decode_num_accepted_tokens_per_pos", "spec_decode_num_verified_tokens_per_pos")
+    by_position = [(positions[name] - positions_before[name]).tolist() for name in names]
+    drafts = [dict(log[output.request_id]) for output in outputs]
+    return Run(outputs, drafts, dict(after - before), *by_position)
+
+
+def drain(llm):
+    """Finishes the steps that asynchronous scheduling still has in flight."""
+    while llm.llm_engine.engine_core.engine_core.batch_queue:
+        llm.llm_engine.step()
+
+
+def forget_prefixes(llm):
+    drain(llm)
+    assert llm.reset_prefix_cache()
+
+
+def set_token_budget(llm, tokens):
+    scheduler(llm).max_num_scheduled_tokens = tokens
+
+
+def count_reports(llm, work):
+    """What the scheduler reports to the metrics while `work(llm)` runs."""
+    report, total = scheduler(llm).planner.report, Counter()
+    drain_report = report.drain
+
+    def keeping():
+        total.update(counts := drain_report())
+        return counts
+
+    report.drain = keeping
+    try:
+        return work(llm), total
+    finally:
+        del report.drain
+
+
+def use_corpus(llm, wanted):
+    """Suffix decoding drafts from earlier replies too, which makes its drafts depend on them."""
+    speculator = runner(llm).speculator
+    if hasattr(speculator, "has_corpus"):
+        speculator.reset_state()
+        speculator.has_corpus = wanted
+
+
+def generate_in_few_blocks(llm, blocks, prompts, params):
+    forget_prefixes(llm)
+    pool = scheduler(llm).kv_cache_manager.block_pool
+    held = pool.get_new_blocks(pool.get_num_free_blocks() - blocks)
+    try:
+        return generate(llm, prompts, params)
+    finally:
+        pool.free_blocks(held)
+
+
+def steady_step_counts(llm, prompts):
+    """The audit's counts for each step in which every request decodes."""
+    steps, model_runner = [], runner(llm)
+    sample = model_runner.sample_tokens
+
+    def noting(*args):
+        batch = model_runner.execute_model_state.input_batch
+        if batch.num_reqs == len(prompts) and not batch.has_prefill:
+            steps.append(model_runner.step_counts[-1])
+        return sample(*args)
+
+    model_runner.sample_tokens = noting
+    try:
+        generate(llm, prompts, [{"temperature": 0, "max_tokens": 22, "ignore_eos": True}] * len(prompts))
+    finally:
+        del model_runner.sample_tokens
+    return steps[:3]

@@ -1,0 +1,141 @@
+"""Lowers every Triton kernel that we launch on an NPU with Huawei's compiler, and prints JSON.
+
+Runs with Triton-Ascend in place of Triton. It stops at the memory plan: only CANN makes objects.
+"""
+
+import json
+import math
+import re
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
+from pathlib import Path
+
+import ascendnpuir
+import torch
+from triton._C.libtriton import ir
+from triton.backends.ascend import compiler
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction, mangle_type
+
+CHIPS = {"A2": "Ascend910B3", "A3": "Ascend910_9382"}
+VOCABULARIES = (32_000, 49_152, 151_936)
+OPTIONS = ("auto-multi-buffer", "auto-bind-sub-block", "hfusion-compile", "hivm-compile")
+
+
+def record_launches(work):
+    """[(kernel, argument types, constants)] for what `work` launches, which does not run."""
+    launches = []
+
+    def record(kernel, *args, grid, warmup, num_warps=None, num_stages=None, **kwargs):
+        bound = kernel.signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        constexprs = {p.name for p in kernel.params if p.is_constexpr}
+        constants = {k: v for k, v in bound.arguments.items() if k in constexprs or v is None}
+        types = {k: mangle_type(v) for k, v in bound.arguments.items() if k not in constants}
+        launches.append((kernel, types, constants))
+
+    JITFunction.run = record
+    work()
+    return launches
+
+
+def to_linalg(kernel, types, constants, chip):
+    backend = compiler.AscendBackend(GPUTarget("npu", chip, 0))
+    options, context = backend.parse_options({}), ir.context()
+    ir.load_dialects(context)
+    source = ASTSource(kernel, types, constants)
+    code = source.make_ir(
+        options, backend.get_codegen_implementation(), backend.get_module_map(), context
+    )
+    facts = dict(vars(options))
+    code = compiler.ttir_to_linalg(compiler.make_ttir(code, facts, options), facts, options, named_ops=True)
+    return compiler._parse_linalg_metadata(code, facts)[0]
+
+
+def plan_memory(linalg, chip):
+    program = Path(ascendnpuir.__file__).parent / "bin/bishengir-compile"
+    flags = [f"--enable-{option}=true" for option in (*OPTIONS, "triton-kernel-compile")]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.mlir").write_text(linalg)
+        # Tuning mode stops the compiler from retrying an overflow with its optimisations off.
+        command = [program, "kernel.mlir", f"--target={chip}", "--enable-tuning-mode", *flags]
+        command += [f"--save-temps={folder}", "-o", "kernel"]
+        log = subprocess.run(command, cwd=folder, capture_output=True, text=True).stderr
+        errors = [line for line in log.splitlines() if "error:" in line and "hivmc" not in line]
+        planned = Path(folder, "module.hivm.opt.mlir")
+        if errors or not planned.exists():
+            return {"error": "\n".join(errors)[:600] or log[:600]}
+        code = planned.read_text()
+    addresses = dict(re.findall(r"(%\S+) = arith.constant (\d+) : i64", code))
+    buffers = re.findall(r"pointer_cast\((.*?)\) : memref<([\dx]*)[a-z]+(\d+), \S+<ub>", code)
+    ends = [
+        int(addresses[start]) + math.prod(map(int, filter(None, shape.split("x")))) * int(bits) // 8
+        for starts, shape, bits in buffers
+        for start in starts.split(", ")
+    ]
+    capacity = int(re.search(r'"UB_SIZE", (\d+)', code)[1]) // 8
+    return {"used": max(ends, default=0), "capacity": capacity}
+
+
+def verification():
+    from tests.support.verification import random_batch
+    from vllm_ascend_spec.kernels.verify import Rule, ascend_body
+
+    for vocab in VOCABULARIES:
+        for rule, full, dtype in [
+            (Rule.MATCH, False, torch.bfloat16),
+            (Rule.MATCH, False, torch.float32),
+            (Rule.RATIO, True, torch.float16),
+            (Rule.BLOCK, True, torch.float32),
+            (Rule.BLOCK, False, torch.bfloat16),
+        ]:
+            ascend_body.verify(*random_batch(0, rule, full, vocab, dtype), cores=40)
+
+
+def bookkeeping():
+    from vllm_ascend_spec.selfcheck.cases import CASES, World
+    from vllm_ascend_spec.kernels.table import STAND_INS, locate
+
+    for name, row in STAND_INS.items():
+        if row.fused_on_ascend:
+            for seed in range(3):
+                CASES[name](World(seed), getattr(*locate(name)))
+
+
+def oversized():
+    from vllm_ascend_spec.kernels.verify import ascend_body
+
+    ascend_body.TILE = 32_768
+    verification()
+
+
+def describe(error):
+    while error.__cause__:
+        error = error.__cause__
+    return str(getattr(error, "stderr", None) or error)[:600]
+
+
+def main(work, limit):
+    distinct = {repr(launch): launch for launch in record_launches(work)}
+    jobs = {}
+    with ThreadPoolExecutor(2) as pool:
+        for kernel, types, constants in list(distinct.values())[:limit]:
+            for name, chip in CHIPS.items():
+                label = f"{name} {kernel.fn.__module__}.{kernel.__name__} {constants}"
+                label += f" {types.get('logits', '')}"
+                try:
+                    linalg = to_linalg(kernel, types, constants, chip)
+                except Exception as error:
+                    jobs[label] = pool.submit(dict, error=describe(error))
+                else:
+                    jobs[label] = pool.submit(plan_memory, linalg, chip)
+    print(json.dumps({label: job.result() for label, job in jobs.items()}))
+
+
+if __name__ == "__main__":
+    work = {"verification": verification, "bookkeeping": bookkeeping, "oversized": oversized}
+    main(work[sys.argv[1]], 2 if sys.argv[1] == "oversized" else None)

@@ -1,0 +1,21 @@
+"""The prompts that the tests share. No head is trained on them."""
+
+
+def chat(question):
+    return f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+
+
+LOOP = "one two three four five six " * 8
+# Plain decoding carries this on as it stands, so every method drafts it well.
+CYCLE = "red green blue yellow " * 8 + "red green"
+
+EIGHT = [
+    chat("Why do leaves change colour in autumn?"),
+    chat("I have an interview tomorrow. Any advice?"),
+    chat("Could you tell me what a compiler does?"),
+    chat("My basil keeps wilting. What am I doing wrong?"),
+    chat("Sum up the causes of the French Revolution."),
+    chat("Is it better to rent or to buy a home, and why?"),
+    chat("Repeat exactly: The ferry leaves at nine, and the last one returns at half past six."),
+    CYCLE,
+]

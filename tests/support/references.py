@@ -1,0 +1,88 @@
+"""What transformers decodes, and what each method should draft. Nothing here uses vLLM."""
+
+from functools import cache, lru_cache
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support import checkpoints, heads
+from tests.support.checkpoints import smol
+
+
+@cache
+def tokenizer():
+    return AutoTokenizer.from_pretrained(smol("135M"), padding_side="left")
+
+
+@lru_cache(2)
+def model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+
+
+@cache
+def _greedy(folder, prompts, count):
+    batch = tokenizer().pad({"input_ids": list(map(list, prompts))}, return_tensors="pt")
+    options = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    return model(folder).generate(**batch, max_new_tokens=count, **options)[:, -count:].tolist()
+
+
+def greedy(folder, prompts, count):
+    """Runs on past the end-of-text token."""
+    ids = (tuple(tokenizer().encode(p) if isinstance(p, str) else p) for p in prompts)
+    return _greedy(folder, tuple(ids), count)
+
+
+def log_probabilities(folder, tokens):
+    return model(folder)(torch.tensor([tokens])).logits[0].log_softmax(dim=-1)
+
+
+@lru_cache(16)
+def _states(tokens):
+    body = model(smol("135M")).model
+    return body(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+
+
+def _lookup(known, count, shortest, longest):
+    for size in range(min(longest, len(known) - 1), shortest - 1, -1):
+        for end in range(len(known) - 1, size - 1, -1):
+            if known[end - size : end] == known[-size:]:
+                return known[end : end + count]
+    return []
+
+
+_checkpoint = lru_cache(2)(checkpoints.read)
+
+
+def _by_head(method, folder, text, length, count):
+    config, w = _checkpoint(folder)
+    embedding = model(smol("135M")).model.embed_tokens.weight
+    # The target has seen every known token but the last.
+    states = [state[:, : length - 1] for state in _states(tuple(text))]
+    tokens, state = text[1:length], states[-1]
+    if method == "eagle3":
+        state = torch.cat([states[layer] for layer in heads.AUX_LAYERS], -1) @ w["fc.weight"].T
+    for stage in range(count):
+        if method == "mlp_speculator":
+            state, logits = heads.mlp_stage(w, config, stage, state[:, -1:], tokens[-1:])
+            tokens.append(int(logits.argmax()))
+            continue
+        if method == "eagle":
+            following = heads.eagle(w, state, embedding[None, tokens])
+            tokens.append(int((embedding @ following[0, -1]).argmax()))
+        else:
+            following, logits = heads.eagle3(w, state, embedding[None, tokens])
+            tokens.append(int(best := logits[0, -1].argmax()) + int(w["d2t"][best]))
+        state = torch.cat([state, following[:, -1:]], dim=1)
+    return tokens[-count:]
+
+
+def drafts(spec, text, length):
+    """For the first `length` tokens of `text`, which SmolLM2-135M wrote greedily."""
+    method, count = spec["method"], spec["num_speculative_tokens"]
+    if method == "ngram":
+        return _lookup(text[:length], count, spec["prompt_lookup_min"], spec["prompt_lookup_max"])
+    if method == "suffix":
+        return _lookup(text[:length], count, 1, 24)
+    if method == "draft_model":  # it drafts for itself
+        return text[length : length + count]
+    return _by_head(method, spec["model"], text, length, count)

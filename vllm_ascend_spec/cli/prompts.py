@@ -1,0 +1,91 @@
+"""Reads prompt files as people save them: plain text, JSONL, a JSON list, or Spec-Bench's format."""
+
+import codecs
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+LARGEST_FILE = 32 * 2**20
+Conversation = list[dict[str, str]]
+
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_KEYS = ("messages", "turns", "prompt", "question", "text")
+_TABLES = (".csv", ".tsv", ".xlsx", ".parquet")
+_FORMATS = "Give one prompt a line, as plain text or JSONL."
+
+
+def _decode(data: bytes, path: Path) -> str:
+    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8")
+    if encoding == "utf-8" and 0 in data[:2]:  # UTF-16 with no BOM
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].count(b"\n") + 1
+        raise ValueError(f"{path}, line {line}, is not UTF-8 or UTF-16. Save it as UTF-8.") from None
+    if "\0" in text:
+        raise ValueError(f"{path} is not a text file. {_FORMATS}")
+    # Joined files carry a BOM each, and old Windows tools end a file with Ctrl-Z.
+    return re.sub(r"\r\n?", "\n", text.replace("\ufeff", "")).rstrip("\x1a")
+
+
+def _conversation(record: Any, where: str) -> Conversation:
+    if isinstance(record, dict):
+        fields = {key.strip().lower(): value for key, value in record.items()}
+        record = next((fields[key] for key in _KEYS if fields.get(key)), None)
+    if isinstance(record, list) and record and isinstance(record[0], str):
+        record = record[0]  # Spec-Bench: later turns would need the model's replies
+    if isinstance(record, str) and record.strip():
+        return [{"role": "user", "content": record}]
+    if isinstance(record, list) and all(
+        isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in record
+    ):
+        while record and record[-1]["role"] == "assistant":
+            record = record[:-1]
+        if record:
+            return record
+    raise ValueError(f"{where} holds no prompt. Put one under a key of: {', '.join(_KEYS)}.")
+
+
+def _json_records(text: str, path: Path) -> list[Conversation]:
+    decoder, place, line, found = json.JSONDecoder(), 0, 1, []
+    while start := re.compile(r"[^\s,]").search(text, place):
+        line += text.count("\n", place, start.start())
+        try:
+            record, place = decoder.raw_decode(text, start.start())
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"{path}, line {error.lineno}, is not valid JSON: {error.msg}. Fix that line."
+            ) from None
+        where = f"{path}, line {line},"
+        line += text.count("\n", start.start(), place)
+        is_list_of_prompts = isinstance(record, list) and not found and not text[place:].strip()
+        found += [_conversation(item, where) for item in (record if is_list_of_prompts else [record])]
+    return found
+
+
+def read_prompts(path: Path) -> list[Conversation]:
+    if path.suffix.lower() in _TABLES:
+        raise ValueError(f"{path} is a table. {_FORMATS}")
+    try:
+        with path.open("rb") as file:
+            data = file.read(LARGEST_FILE + 1)
+    except OSError as error:
+        raise ValueError(f"Cannot read {path}: {error.strerror}. Check --prompts.") from None
+    if len(data) > LARGEST_FILE:
+        raise ValueError(f"{path} is over 32 MiB. A few dozen prompts are enough: take a sample.")
+    text = _decode(data, path)
+    if path.suffix.lower() in (".json", ".jsonl") or re.match(r'\s*(\[\s*)?\{\s*"', text):
+        prompts = _json_records(text, path)
+    else:
+        lines = filter(None, map(str.strip, text.split("\n")))
+        prompts = [_conversation(line, str(path)) for line in lines]
+    if not prompts:
+        raise ValueError(f"{path} has no prompts. {_FORMATS}")
+    return prompts
