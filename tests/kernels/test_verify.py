@@ -69,7 +69,9 @@ def test_a_seeded_request_gets_plain_decodings_tokens_whatever_is_drafted(body, 
     rows, sampling = random_batch(5, rule, full_drafts=True)
     sampling = replace(sampling, seeded=torch.ones_like(sampling.seeded))
     alone = [
-        rows._replace(first_rows=rows.first_rows[:1] + step, end_rows=rows.first_rows[:1] + step + 1)
+        rows._replace(
+            first_rows=rows.first_rows[:1] + step, end_rows=rows.first_rows[:1] + step + 1
+        )
         for step in range(4)
     ]
     plain = [int(body(row._replace(slots=rows.slots[:1]), sampling).tokens[0, 0]) for row in alone]

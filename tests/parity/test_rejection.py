@@ -11,7 +11,6 @@ from vllm.v1.worker.gpu.sample.gumbel import apply_temperature, gumbel_sample
 from vllm.v1.worker.gpu.sample.min_p import apply_min_p
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
 
-
 from tests.support.verification import BODIES, DEVICE, delivered, random_batch
 from vllm_ascend_spec.kernels.verify import Rows, Rule
 
@@ -34,7 +33,9 @@ def batch(seed, rule, full_drafts, device):
         if isinstance(value := getattr(sampling, name), torch.Tensor)
     }
     tensors["seeded"] = torch.zeros_like(tensors["seeded"])
-    return Rows(*(tensor.to(device) for tensor in rows[:-1]), rows.width), replace(sampling, **tensors)
+    return Rows(*(tensor.to(device) for tensor in rows[:-1]), rows.width), replace(
+        sampling, **tensors
+    )
 
 
 def upstream(rows, sampling):

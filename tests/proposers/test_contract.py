@@ -89,7 +89,10 @@ def generate_between_dummy_runs(llm, prompts):
 
 def test_dummy_run_leaves_no_state_behind(cramped):
     prompts, runs = [CYCLE, EIGHT[6]], []
-    for generate in (generate_between_dummy_runs, lambda llm, p: inside.generate(llm, p, [GREEDY] * 2)):
+    for generate in (
+        generate_between_dummy_runs,
+        lambda llm, p: inside.generate(llm, p, [GREEDY] * 2),
+    ):
         cramped.run(inside.use_corpus, True)
         runs.append(cramped.run(generate, prompts))
     assert (runs[0].tokens, runs[0].drafts) == (runs[1].tokens, runs[1].drafts)

@@ -96,6 +96,7 @@ TINY = {
     "mistral": ("mistral", {"sliding_window": 40, "head_dim": 128}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 128}),
+    "small-vocabulary": ("llama", {"vocab_size": 512}),
 }
 
 
@@ -104,7 +105,6 @@ def tiny(name):
         model_type, own = TINY[name]
         config = transformers.AutoConfig.for_model(
             model_type,
-            vocab_size=49152,
             hidden_size=128,
             intermediate_size=256,
             num_hidden_layers=2,
@@ -112,7 +112,7 @@ def tiny(name):
             num_key_value_heads=2,
             max_position_embeddings=1024,
             initializer_range=0.1,
-            **own,
+            **{"vocab_size": 49152} | own,
         )
         torch.manual_seed(list(TINY).index(name))
         model = transformers.AutoModelForCausalLM.from_config(config)

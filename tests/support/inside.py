@@ -24,8 +24,11 @@ def record_drafts(model_runner, log):
     """Notes what the proposer returns, in `log[request][length]`, and changes nothing."""
     propose, states = model_runner.speculator.propose, model_runner.req_states
 
-    def recording(batch, *args, **kwargs):
-        drafts = propose(batch, *args, **kwargs)
+    def recording(*args, **kwargs):
+        drafts = propose(*args, **kwargs)
+        if kwargs.get("dummy_run"):
+            return drafts
+        batch = args[0]
         with unobserved():
             lengths = states.total_len.gpu[batch.idx_mapping].tolist()
             for request, length, row in zip(batch.req_ids, lengths, drafts.tolist(), strict=True):
@@ -137,7 +140,9 @@ def steady_step_counts(llm, prompts):
 
     model_runner.sample_tokens = noting
     try:
-        generate(llm, prompts, [{"temperature": 0, "max_tokens": 22, "ignore_eos": True}] * len(prompts))
+        generate(
+            llm, prompts, [{"temperature": 0, "max_tokens": 22, "ignore_eos": True}] * len(prompts)
+        )
     finally:
         del model_runner.sample_tokens
     return steps[:3]

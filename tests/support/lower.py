@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from importlib import import_module
 from pathlib import Path
 
 import ascendnpuir
@@ -52,7 +51,9 @@ def to_linalg(kernel, types, constants, chip):
         options, backend.get_codegen_implementation(), backend.get_module_map(), context
     )
     facts = dict(vars(options))
-    code = compiler.ttir_to_linalg(compiler.make_ttir(code, facts, options), facts, options, named_ops=True)
+    code = compiler.ttir_to_linalg(
+        compiler.make_ttir(code, facts, options), facts, options, named_ops=True
+    )
     return compiler._parse_linalg_metadata(code, facts)[0]
 
 
@@ -97,8 +98,8 @@ def verification():
 
 
 def bookkeeping():
-    from vllm_ascend_spec.selfcheck.cases import CASES, World
     from vllm_ascend_spec.kernels.table import STAND_INS, locate
+    from vllm_ascend_spec.selfcheck.cases import CASES, World
 
     for name, row in STAND_INS.items():
         if row.fused_on_ascend:

@@ -86,3 +86,7 @@ def drafts(spec, text, length):
     if method == "draft_model":  # it drafts for itself
         return text[length : length + count]
     return _by_head(method, spec["model"], text, length, count)
+
+
+def last_hidden_states(folder, tokens):
+    return model(folder).model(torch.tensor([tokens])).last_hidden_state

@@ -32,7 +32,9 @@ def even_rows(logits, drafts, first_position=0):
     requests, width, _ = logits.shape
     first = torch.arange(requests, dtype=torch.int32) * width
     inputs = torch.nn.functional.pad(drafts, (1, 0)).flatten().int()
-    positions = (torch.arange(width) + first_position).expand(requests, width).flatten().contiguous()
+    positions = (
+        (torch.arange(width) + first_position).expand(requests, width).flatten().contiguous()
+    )
     slots = torch.arange(requests)
     return Rows(logits.flatten(0, 1), inputs, positions, first, first + width, slots, width)
 

@@ -146,7 +146,9 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _print(results: list[Result], best: Result | None, plain: float, prompts: int, plot: Path) -> None:
+def _print(
+    results: list[Result], best: Result | None, plain: float, prompts: int, plot: Path
+) -> None:
     headings = ("Method", "Length", "Speed-up", "Tokens/s", "Tokens/step", "Matched")
     table = Table(*headings, "Accepted by position, %", box=None)
     table.add_row("plain", "", "1.00", str(plain), "1.00")
@@ -158,7 +160,9 @@ def _print(results: list[Result], best: Result | None, plain: float, prompts: in
         )
     Console(width=110).print(table)
     if any(r.outputs_matched < prompts for r in results):
-        print("\nSome replies differ from plain decoding's. In 16 bits, rounding can flip a near tie.")
+        print(
+            "\nSome replies differ from plain decoding's. In 16 bits, rounding can flip a near tie."
+        )
     print(f"\nPlot: {plot}")
     if best is None:
         print("No method beat plain decoding on these prompts. Serve without speculation.")

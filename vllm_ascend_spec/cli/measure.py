@@ -34,7 +34,9 @@ def check_settings(work: Work, specs: list[dict[str, Any]]) -> list[tuple[str, i
     from vllm import EngineArgs
 
     configs = [
-        EngineArgs(work.model, speculative_config=spec, **work.engine_options).create_engine_config()
+        EngineArgs(
+            work.model, speculative_config=spec, **work.engine_options
+        ).create_engine_config()
         for spec in specs
     ]
     return [

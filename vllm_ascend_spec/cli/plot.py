@@ -15,9 +15,13 @@ def draw(results: list["Result"], model: str, path: Path) -> None:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     speed, acceptance = figure.subplots(1, 2)
     speed.axhline(1, color="grey", linewidth=1, label="plain decoding")
-    for (method, _), group in groupby(results, lambda r: (r.method, r.speculative_config.get("model"))):
+    for (method, _), group in groupby(
+        results, lambda r: (r.method, r.speculative_config.get("model"))
+    ):
         *fixed, tuned = group
-        (line,) = speed.plot([r.length for r in fixed], [r.speedup for r in fixed], "o-", label=method)
+        (line,) = speed.plot(
+            [r.length for r in fixed], [r.speedup for r in fixed], "o-", label=method
+        )
         speed.axhline(tuned.speedup, color=line.get_color(), linestyle="--", linewidth=1)
         rates = fixed[-1].acceptance_by_position
         acceptance.plot(range(1, len(rates) + 1), rates, "o-", color=line.get_color())

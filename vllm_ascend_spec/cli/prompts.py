@@ -28,7 +28,9 @@ def _decode(data: bytes, path: Path) -> str:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data[: error.start].count(b"\n") + 1
-        raise ValueError(f"{path}, line {line}, is not UTF-8 or UTF-16. Save it as UTF-8.") from None
+        raise ValueError(
+            f"{path}, line {line}, is not UTF-8 or UTF-16. Save it as UTF-8."
+        ) from None
     if "\0" in text:
         raise ValueError(f"{path} is not a text file. {_FORMATS}")
     # Joined files carry a BOM each, and old Windows tools end a file with Ctrl-Z.
@@ -66,7 +68,9 @@ def _json_records(text: str, path: Path) -> list[Conversation]:
         where = f"{path}, line {line},"
         line += text.count("\n", start.start(), place)
         is_list_of_prompts = isinstance(record, list) and not found and not text[place:].strip()
-        found += [_conversation(item, where) for item in (record if is_list_of_prompts else [record])]
+        found += [
+            _conversation(item, where) for item in (record if is_list_of_prompts else [record])
+        ]
     return found
 
 

@@ -77,7 +77,9 @@ def run(options: argparse.Namespace) -> int:
         print(json.dumps(summary, indent=2))
     else:
         print(summary["verdict"])
-        rows = {k: v for k, v in summary.items() if k not in ("speculating", "verdict", "undrafted")}
+        rows = {
+            k: v for k, v in summary.items() if k not in ("speculating", "verdict", "undrafted")
+        }
         rows |= {f"undrafted: {reason}": n for reason, n in summary["undrafted"].items() if n}
         for name, value in rows.items():
             if value is not None:

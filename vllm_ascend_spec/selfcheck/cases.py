@@ -43,7 +43,10 @@ class World:
         self.seq_lens = self.computed[self.slots] + lens
         self.num_tokens, self.rows = int(lens.sum()), int(self.cu_logits[-1])
         self.positions = torch.cat(
-            [torch.arange(end - size, end) for end, size in torch.stack([self.seq_lens, lens], 1).tolist()]
+            [
+                torch.arange(end - size, end)
+                for end, size in torch.stack([self.seq_lens, lens], 1).tolist()
+            ]
         )
         self.input_ids = ints(4, self.num_tokens)
         self.row_slots = self.slots.repeat_interleave(drafts + 1)
@@ -71,7 +74,9 @@ class World:
         )
 
     def buffers(self) -> SimpleNamespace:
-        buffers = SimpleNamespace(**vars(InputBuffers(SLOTS, TOKENS + 32, torch.get_default_device())))
+        buffers = SimpleNamespace(
+            **vars(InputBuffers(SLOTS, TOKENS + 32, torch.get_default_device()))
+        )
         buffers.seq_lens += 7
         buffers.positions += ints(LENGTH, len(buffers.positions))
         return buffers
@@ -96,14 +101,30 @@ def _(w: World, kernel: Any) -> Any:
     ends, columns = sizes.cumsum(0).int(), ints(30, w.requests)
     contents = ints(99, int(ends[-1]))
     kernel[w.requests, 1](
-        output, LENGTH, w.slots.int(), columns, contents, ends, None, BLOCK_SIZE=16, MULTI_GROUP=False
+        output,
+        LENGTH,
+        w.slots.int(),
+        columns,
+        contents,
+        ends,
+        None,
+        BLOCK_SIZE=16,
+        MULTI_GROUP=False,
     )
     return output
 
 
 @arguments("input_batch.prepare_prefill_inputs")
 def _(w: World) -> tuple[Any, ...]:
-    return ints(9, TOKENS + 32), ints(9, 2, SLOTS), w.slots, w.starts, w.tokens, w.prefill_len, w.computed
+    return (
+        ints(9, TOKENS + 32),
+        ints(9, 2, SLOTS),
+        w.slots,
+        w.starts,
+        w.tokens,
+        w.prefill_len,
+        w.computed,
+    )
 
 
 @arguments("input_batch.prepare_pos_seq_lens")
@@ -135,7 +156,17 @@ def _(w: World) -> tuple[Any, ...]:
     counts, starts = (None, None) if pipelined else (ints(3, SLOTS, VOCAB), w.starts)
     drafts = (ints(9, w.requests, K).long(), ints(9, SLOTS, K).long()) if pipelined else ()
     outcome = (ints(4, w.requests, K + 1).long(), w.num_sampled, w.num_rejected)
-    return slots, w.computed, w.last_sampled, counts, *outcome, starts, w.tokens, w.total_len, *drafts
+    return (
+        slots,
+        w.computed,
+        w.last_sampled,
+        counts,
+        *outcome,
+        starts,
+        w.tokens,
+        w.total_len,
+        *drafts,
+    )
 
 
 @arguments("input_batch.post_update_num_computed_tokens")
@@ -152,7 +183,17 @@ def _(w: World) -> tuple[Any, ...]:
 def _(w: World) -> tuple[Any, ...]:
     offsets = torch.nn.functional.pad(ints(4, SLOTS, 5, low=1).cumsum(1), (1, 0)).int()
     words = (ints(4, SLOTS, 20), offsets, ints(5, SLOTS))
-    return w.logits, w.row_slots, *words, w.tokens, w.prompt_len, w.total_len, w.row_inputs, w.steps, 4
+    return (
+        w.logits,
+        w.row_slots,
+        *words,
+        w.tokens,
+        w.prompt_len,
+        w.total_len,
+        w.row_inputs,
+        w.steps,
+        4,
+    )
 
 
 @arguments("sample.greedy_argmax.greedy_argmax")
@@ -169,7 +210,11 @@ def _(w: World) -> tuple[Any, ...]:
 def _(w: World, function: Any) -> Any:
     slots = torch.nn.functional.pad(w.slots, (0, 2), value=-1)
     cache = torch.zeros(SLOTS, K, VOCAB) if ints(2) else None
-    given = (choice(0.0, 0.7, 1.0), ints(2**62, SLOTS, dtype=torch.int64), ints(99, len(slots)).long())
+    given = (
+        choice(0.0, 0.7, 1.0),
+        ints(2**62, SLOTS, dtype=torch.int64),
+        ints(99, len(slots)).long(),
+    )
     tokens = function(
         *(torch.randn(len(slots), VOCAB), slots, *given, bool(ints(2)), bool(ints(2))),
         logits_cache=cache,

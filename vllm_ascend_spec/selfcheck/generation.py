@@ -49,7 +49,9 @@ def findings() -> Iterator[Finding]:
     torch.manual_seed(0)
     sizes: Any = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
     heads: Any = {"num_attention_heads": 2, "num_key_value_heads": 1}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=_VOCAB, initializer_range=0.05, **sizes, **heads))
+    model = LlamaForCausalLM(
+        LlamaConfig(vocab_size=_VOCAB, initializer_range=0.05, **sizes, **heads)
+    )
     with tempfile.TemporaryDirectory() as folder:
         model.bfloat16().save_pretrained(folder)
         model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)

@@ -99,7 +99,14 @@ def _verification(rule: Rule, where: torch.device) -> str:
     logits = (guesses + 0.5 * torch.randn(guesses.shape)).flatten(0, 1).bfloat16()
     first = torch.arange(requests, dtype=torch.int32) * width
     inputs = guesses.argmax(dim=-1).flatten().roll(1).int()
-    given = (logits, inputs, torch.arange(len(logits)), first, first + width, torch.arange(requests))
+    given = (
+        logits,
+        inputs,
+        torch.arange(len(logits)),
+        first,
+        first + width,
+        torch.arange(requests),
+    )
     settings = (
         torch.tensor([0, 1, 0.7, 0.5]),
         torch.tensor([vocab, vocab, 50, vocab], dtype=torch.int32),

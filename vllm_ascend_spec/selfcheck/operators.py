@@ -43,14 +43,18 @@ def linear(t: Trial, rows: int = 5, inputs: int = 576, outputs: int = 200) -> Pa
 def rms_norm(t: Trial, rows: int = 5, size: int = 128) -> Pair:
     x, gamma = t.random(rows, 3, size), t.random(size)
     there = t.put(x, gamma)
-    return t.operators.rms_norm(there[0], there[1], 1e-5), functional.rms_norm(x, [size], gamma, 1e-5)
+    return t.operators.rms_norm(there[0], there[1], 1e-5), functional.rms_norm(
+        x, [size], gamma, 1e-5
+    )
 
 
 def add_rms_norm(t: Trial, rows: int = 5, size: int = 576) -> Pair:
     x, residual, gamma = t.random(rows, size), t.random(rows, size), t.random(size)
     there = t.put(x, residual, gamma)
     got = t.operators.add_rms_norm(there[0], there[1], there[2], 1e-5)
-    return torch.cat(got), torch.cat([functional.rms_norm(x + residual, [size], gamma, 1e-5), x + residual])
+    return torch.cat(got), torch.cat(
+        [functional.rms_norm(x + residual, [size], gamma, 1e-5), x + residual]
+    )
 
 
 def rotary(t: Trial, size: int = 64, rotated: int = 64, interleaved: bool = False) -> Pair:

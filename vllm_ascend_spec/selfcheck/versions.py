@@ -9,7 +9,7 @@ from vllm_ascend_spec.device import detect
 from vllm_ascend_spec.selfcheck import Finding, attempt, require
 
 TORCH_VERSION = "2.14.0"
-OLDEST_CANN = (9, 0)
+OLDEST_CANN = (9, 1)
 
 
 def _pinned(package: str) -> str:

@@ -78,7 +78,9 @@ def _log_ratio(
     token = tl.maximum(draft, 0)
     peak, log_total = _normalizer(note + PEAK, note + MASS, parts, scale)
     logit = tl.load(row + token).to(tl.float32)
-    ratio = tl.where(logit >= tl.load(note + CUTOFF), (logit - peak) / scale - log_total, float("-inf"))
+    ratio = tl.where(
+        logit >= tl.load(note + CUTOFF), (logit - peak) / scale - log_total, float("-inf")
+    )
     if not ONE_HOT:
         peak, log_total = _normalizer(note + DRAFT_PEAK, note + DRAFT_MASS, parts, scale)
         ratio -= (tl.load(draft_row + token).to(tl.float32) - peak) / scale - log_total
@@ -161,7 +163,9 @@ def scan_rows(
                 if (scale > 0.0) & (index + 1 < end_row):
                     draft_row = draft_logits + (slot * draft_steps + step) * vocab
                     for first in range(begin, end, TILE):
-                        guesses = load_tile(draft_row, first + tl.arange(0, TILE), end, float("-inf"))
+                        guesses = load_tile(
+                            draft_row, first + tl.arange(0, TILE), end, float("-inf")
+                        )
                         new_peak = tl.maximum(draft_peak, tl.max(guesses, axis=0))
                         draft_mass = add_mass(guesses, draft_peak, new_peak, draft_mass, scale)
                         draft_peak = new_peak
@@ -189,7 +193,7 @@ def scan_residuals(
             draft_row = draft_logits + (slot * draft_steps + step) * vocab
             log_weight = 0.0
             if RULE == BLOCK:
-                for earlier in range(0, step):
+                for earlier in range(step):
                     ratio = _log_ratio(
                         notes + (request * width + earlier) * FIELDS * MOST_PARTS,
                         logits + (first_row + earlier).to(tl.int64) * row_stride,
@@ -239,7 +243,7 @@ def decide(
         uses_rule = (scale > 0.0) & (tl.load(seeded + slot) == 0)
         accepted, last_token, last_unusable, log_weight = 0, 0, 0, 0.0
         going = 1  # Triton has no `break`
-        for step in range(0, end_row - first_row):
+        for step in range(end_row - first_row):
             if going != 0:
                 index = first_row + step
                 note = notes + (request * width + step) * FIELDS * MOST_PARTS
@@ -281,7 +285,7 @@ def decide(
                 accepted = tl.where(ends_here != 0, step, accepted)
                 last_token = tl.where(ends_here != 0, token, last_token)
                 last_unusable = tl.where(ends_here != 0, 1 - usable.to(tl.int32), last_unusable)
-        for step in range(0, width):
+        for step in range(width):
             kept = tl.where(step < accepted, _draft_of(inputs, first_row + step, end_row), -1)
             kept = tl.where(step == accepted, last_token, kept)
             tl.store(tokens + request * width + step, kept.to(tl.int64))

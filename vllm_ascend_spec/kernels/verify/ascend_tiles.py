@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 
 
-
 @triton.jit
 def load_tile(row: tl.tensor, tokens: tl.tensor, end: tl.tensor, cutoff: tl.tensor) -> tl.tensor:
     """Float32 logits; -inf stands for NaN, for what is below the cutoff and past the end."""

@@ -1,0 +1,1 @@
+"""Run each as a module from the checkout: `python -m benchmarks.verification`."""

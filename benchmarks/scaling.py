@@ -1,0 +1,55 @@
+"""Step time and memory at ten times the context and the batch: SmolLM2-135M, n-gram, k = 4."""
+
+import re
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from vllm import SamplingParams
+
+from tests.support import inside, methods
+from tests.support.checkpoints import smol
+from tests.support.engines import Engine
+from tests.support.prompts import CYCLE
+from tests.support.references import tokenizer
+
+SHAPES = ((4, 300), (40, 300), (4, 3000))  # requests, tokens of context
+
+
+def _resident_megabytes(field: str) -> float:
+    found = re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
+    assert found
+    return int(found[1]) / 1024
+
+
+def measure(llm: Any, prompt: list[int], requests: int) -> tuple[float, float]:
+    """The median step's seconds, and how far the steps raise the peak of memory."""
+    engine, seconds = llm.llm_engine, []
+    llm.generate({"prompt_token_ids": prompt}, SamplingParams(max_tokens=1), use_tqdm=False)
+    params = SamplingParams(temperature=0, max_tokens=200, ignore_eos=True)
+    names = [str(index) for index in range(requests)]
+    for name in names:
+        engine.add_request(name, {"prompt_token_ids": prompt}, params)
+    for _ in range(4):  # prefill
+        engine.step()
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = _resident_megabytes("VmRSS")
+    for _ in range(9):
+        start = time.perf_counter()
+        engine.step()
+        seconds.append(time.perf_counter() - start)
+    peak = _resident_megabytes("VmHWM") - before
+    engine.abort_request(names)
+    inside.drain(llm)
+    return median(seconds), peak
+
+
+if __name__ == "__main__":
+    options = {"max_model_len": 4096, "max_num_seqs": 40, "num_gpu_blocks_override": 160}
+    text = tokenizer().encode(CYCLE + " blue yellow" + " red green blue yellow" * 800)
+    print("| Requests | Context | Step, ms | Extra memory, MiB |\n" + "|---" * 4 + "|")
+    with Engine(smol("135M"), methods.spec("ngram"), dtype="bfloat16", **options) as engine:
+        for count, context in SHAPES:
+            step, memory = engine.run(measure, text[:context], count)
+            print(f"| {count} | {context} | {1e3 * step:.0f} | {memory:.0f} |", flush=True)

@@ -1,0 +1,84 @@
+"""The fused kernel beside plain torch operators, and beside a plain read of the same bytes."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+
+from tests.support.verification import even_rows, settings
+from vllm_ascend_spec.device.host import native
+from vllm_ascend_spec.kernels.verify import Rows, Rule, Sampling, host_body, torch_body
+
+VOCAB, DRAFTS = 151_936, 4
+GOOD_DRAFTS = 0.87  # each one's chance, so that about 70% of all are accepted
+POOL = 384  # requests: 580 MB of logits, so that no call finds its rows in a cache
+MODES: dict[str, dict[str, Any]] = {
+    "greedy": {"temperature": 0, "any_sampled": False, "any_filtered": False},
+    "temperature 1": {"any_filtered": False},
+    "top-k 50, top-p 0.9": {"top_k": 50, "top_p": 0.9, "largest_top_k": 50},
+}
+
+
+def model_like_logits() -> torch.Tensor:
+    """A broad floor, and a few tokens that hold most of the mass."""
+    logits = torch.empty(POOL, DRAFTS + 1, VOCAB, dtype=torch.bfloat16)
+    for request in logits:
+        request.copy_(2 * torch.randn(request.shape))
+    likely = torch.randint(VOCAB, (POOL, DRAFTS + 1, 20))
+    return logits.scatter_(2, likely, (13 + 2 * torch.randn(likely.shape)).bfloat16())
+
+
+def batches(logits: torch.Tensor, requests: int, sampling: Sampling) -> list[Rows]:
+    found = []
+    for part in logits.split(requests):
+        drafts = torch.zeros(requests, DRAFTS, dtype=torch.int64)
+        for step in range(DRAFTS):
+            drafts[:, step] = host_body.verify(even_rows(part, drafts), sampling).tokens[:, step]
+        spoilt = torch.rand(drafts.shape) > GOOD_DRAFTS
+        found.append(even_rows(part, (drafts + spoilt) % VOCAB))
+    return found
+
+
+def seconds_a_call(calls: list[Callable[[], Any]]) -> float:
+    start = time.perf_counter()
+    for call in calls:
+        call()
+    return (time.perf_counter() - start) / len(calls)
+
+
+def compare(logits: torch.Tensor, requests: int, mode: str) -> str:
+    sampling = replace(settings(requests, VOCAB, **MODES[mode]), rule=Rule.MATCH)
+    pool = batches(logits, requests, sampling)
+    verdicts = [host_body.verify(rows, sampling) for rows in pool]
+    assert torch.equal(verdicts[0].tokens, torch_body.verify(pool[0], sampling).tokens)
+    accepted = sum(int(v.num_tokens.sum()) - requests for v in verdicts) / (POOL * DRAFTS)
+    needed = [
+        (torch.arange(DRAFTS + 1) < verdict.rows_read[:, None]).flatten().nonzero()[:, 0]
+        for verdict in verdicts
+    ]
+    calls: list[list[Callable[[], Any]]] = [
+        [partial(torch_body.verify, rows, sampling) for rows in pool[: 16 // requests + 1]],
+        [partial(host_body.verify, rows, sampling) for rows in pool],
+        [partial(native().read_rows, r.logits, n) for r, n in zip(pool, needed, strict=True)],
+    ]
+    rounds = [[seconds_a_call(each) for each in calls] for _ in range(5)]
+    plain, fused, read = map(median, zip(*rounds, strict=True))
+    return (
+        f"| {mode} | {requests} | {accepted:.0%} | {1e3 * fused:.3f} | {1e3 * plain:.1f} "
+        f"| {plain / fused:.0f} | {read / fused:.0%} |"
+    )
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    print(f"{native().instruction_sets()[0]}, {torch.get_num_threads()} threads\n")
+    print("| Mode | Requests | Accepted | Fused, ms | Torch, ms | Times faster | Of read speed |")
+    print("|---" * 7 + "|")
+    shared = model_like_logits()
+    for name in MODES:
+        for count in (1, 64):
+            print(compare(shared, count, name), flush=True)

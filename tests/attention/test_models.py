@@ -1,0 +1,22 @@
+"""Each architecture, with sliding windows and both layouts, against transformers."""
+
+import pytest
+
+from tests.support import inside, references
+from tests.support.checkpoints import tiny
+from tests.support.engines import Engine
+from tests.support.prompts import CYCLE, EIGHT
+
+PROMPTS = [CYCLE * 4, EIGHT[0], CYCLE * 4 + " again", "Zq"]
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3"])
+def test_prefill_chunks_cache_hits_and_verification_mix_in_one_batch(name):
+    spec = {"model": tiny(name), "num_speculative_tokens": 3, "adaptive_length": False}
+    with Engine(tiny(name), spec) as engine:
+        engine.run(inside.set_token_budget, 70)
+        run = engine.generate(PROMPTS, max_tokens=30, ignore_eos=True)
+        alone = engine.generate(PROMPTS[:1], max_tokens=30, ignore_eos=True)  # in graphs
+    assert run.tokens == references.greedy(tiny(name), PROMPTS, 30)
+    assert alone.tokens == run.tokens[:1] and alone.outputs[0].num_cached_tokens == 128
+    assert run.accepted == run.drafted > 60 and alone.accepted == alone.drafted

@@ -1,0 +1,51 @@
+import codecs
+import json
+
+import pytest
+
+from vllm_ascend_spec.cli.prompts import LARGEST_FILE, read_prompts
+
+PROMPTS = ["Où est la gare ?", "二 and two"]
+FORMS = {
+    "plain.txt": "\n\n".join(PROMPTS) + "\n \n",
+    "prompt.jsonl": "\n\n".join(json.dumps({"prompt": p}, ensure_ascii=False) for p in PROMPTS),
+    "spec-bench.jsonl": "\n".join(json.dumps({"id": 1, "turns": [p, "More"]}) for p in PROMPTS),
+    "chat.txt": "\n".join(
+        json.dumps({"messages": [{"role": "user", "content": p}]}) for p in PROMPTS
+    ),
+    "list.json": json.dumps(PROMPTS, indent=2),
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_each_format_as_people_save_it(tmp_path, encoding, newline):
+    for name, text in FORMS.items():
+        (tmp_path / name).write_bytes(text.replace("\n", newline).encode(encoding))
+        assert read_prompts(tmp_path / name) == [[{"role": "user", "content": p}] for p in PROMPTS]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "words"),
+    [
+        ("empty.txt", codecs.BOM_UTF8 + b"\n", "no prompts"),
+        ("latin.txt", b"fine\ncaf\xe9", "line 2, is not UTF-8"),
+        ("cut.jsonl", b'{"prompt": "a"}\n{"prompt": "b', "line 2, is not valid JSON"),
+        ("keys.jsonl", b'{"prompt": "a"}\n\n{"input": "b"}', "line 3, holds no prompt"),
+        ("table.csv", b"a,b", "is a table"),
+        ("binary", b"PK\x03\x04\x00\x00", "not a text file"),
+        ("missing.txt", None, "Cannot read"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_place(tmp_path, name, data, words):
+    if data is not None:
+        (tmp_path / name).write_bytes(data)
+    with pytest.raises(ValueError, match=words):
+        read_prompts(tmp_path / name)
+
+
+def test_a_huge_file_is_refused(tmp_path):
+    with (tmp_path / "huge.txt").open("wb") as file:
+        file.truncate(100 * LARGEST_FILE)
+    with pytest.raises(ValueError, match="over 32 MiB"):
+        read_prompts(tmp_path / "huge.txt")

@@ -1,0 +1,134 @@
+"""The C++ operators: right on every instruction set, and closed to wrong arguments."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.verification import even_rows, random_batch, settings
+from vllm_ascend_spec.device.host import HostOperators, native
+from vllm_ascend_spec.kernels.verify import Rule, host_body, torch_body
+from vllm_ascend_spec.selfcheck import operators
+from vllm_ascend_spec.selfcheck.operators import TOLERANCES, Trial, compare
+
+OPS = native()
+sizes = st.integers(1, 70)
+SHAPES = {
+    "linear": {"rows": st.integers(1, 17) | st.just(200), "inputs": sizes, "outputs": sizes},
+    "rms_norm": {"rows": sizes, "size": sizes},
+    "add_rms_norm": {"rows": sizes, "size": sizes},
+    "swiglu": {"rows": sizes, "size": sizes},
+    "rotary": {
+        "size": st.sampled_from([64, 96, 128]),
+        "rotated": st.sampled_from([32, 64]),
+        "interleaved": st.booleans(),
+    },
+    "write_kv": {},
+    "attention": {
+        "query_lens": st.lists(st.integers(1, 40), min_size=1, max_size=3),
+        "masked": st.booleans(),
+        "size": st.sampled_from([32, 64, 96, 128]),
+        "window": st.none() | st.integers(1, 200),
+        "heads": st.sampled_from([(1, 1), (9, 3), (4, 4)]),
+    },
+}
+
+
+@pytest.fixture(params=OPS.instruction_sets())
+def instruction_set(request):
+    OPS.use_instruction_set(request.param)
+    yield
+    OPS.use_instruction_set(OPS.instruction_sets()[0])
+
+
+@pytest.mark.parametrize("name", SHAPES)
+@given(st.data(), st.sampled_from(list(TOLERANCES)), st.integers(0, 99))
+def test_an_operator_gives_its_formula(instruction_set, name, data, dtype, seed):
+    shape = data.draw(st.fixed_dictionaries(SHAPES[name]))
+    torch.manual_seed(seed)
+    setting = Trial(HostOperators(), torch.device("cpu"), dtype)
+    assert compare(getattr(operators, name), setting, **shape) <= TOLERANCES[dtype]
+
+
+@given(st.integers(0, 999), st.sampled_from(Rule), st.booleans(), st.integers(2, 1100))
+def test_verification_gives_its_definition(instruction_set, seed, rule, full_drafts, vocab):
+    batch = random_batch(seed, rule, full_drafts, vocab, list(TOLERANCES)[seed % 3])
+    assert torch.equal(host_body.verify(*batch).tokens, torch_body.verify(*batch).tokens)
+
+
+def test_a_row_gets_the_same_bits_alone_and_among_others(instruction_set):
+    torch.manual_seed(0)
+    x, packed = torch.randn(16, 300), OPS.pack(torch.randn(70, 300))
+    alone = torch.cat([OPS.linear(row, packed, 70, None) for row in x.split(1)])
+    assert torch.equal(OPS.linear(x, packed, 70, None), alone)
+
+
+@pytest.mark.parametrize("requests", [1, 64])
+def test_verification_allocates_only_its_verdict(requests):
+    rows = even_rows(torch.randn(requests, 5, 4000).bfloat16(), torch.zeros(requests, 4))
+    sampling = settings(requests, 4000, top_k=50, top_p=0.9)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        verdict = host_body.verify(rows, sampling)
+    allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+    assert allocated == sum(tensor.nbytes for tensor in verdict)
+
+
+def valid_calls():
+    x, cache, ids = torch.ones(2, 64), torch.ones(2, 128, 64), torch.arange(2)
+    table, mask = torch.tensor([[1]]).int(), torch.zeros(1, 1, 2, 128, dtype=torch.bool)
+    rows, s = even_rows(torch.ones(2, 2, 8), torch.ones(2, 1)), settings(2, 8)
+    per_slot = [s.temperature, s.top_k, s.top_p, s.min_p, s.seeds, s.seeded]
+    return {
+        "linear": [x, OPS.pack(torch.ones(40, 64)), 40, torch.ones(40)],
+        "attention": [x.view(1, 2, 1, 64), cache, cache, table, mask, [2], 1.0, 9, [5]],
+        "write_kv": [x[:, None], x[:, None], cache[:, :, None], cache[:, :, None], ids],
+        "rms_norm": [x, x[0], 1e-5],
+        "add_rms_norm": [x, x, x[0], 1e-5],
+        "rotary": [ids, x, x, x, 64, False],
+        "swiglu": [x],
+        "verify": [rows.logits, torch.ones(2, 1, 8), *rows[1:6], *per_slot, 1, 2],
+    }
+
+
+def call(name, arguments):
+    if name == "attention":
+        return OPS.attention(*arguments[:-1], actual_seq_lengths_kv=arguments[-1])
+    return getattr(OPS, name)(*arguments)
+
+
+SPOILERS = {
+    "type": lambda t: t.double(),
+    "shape": lambda t: t[..., 1:].contiguous(),
+    "stride": lambda t: t.repeat_interleave(2, dim=-1)[..., ::2] if t.numel() > 1 else t.double(),
+}
+TENSORS = [
+    (name, place)
+    for name, arguments in valid_calls().items()
+    for place, argument in enumerate(arguments)
+    if isinstance(argument, torch.Tensor)
+]
+
+
+@pytest.mark.parametrize("spoiler", SPOILERS)
+def test_a_wrong_tensor_in_any_place_is_refused(spoiler):
+    for name, place in TENSORS:
+        arguments = valid_calls()[name]
+        call(name, arguments)
+        arguments[place] = SPOILERS[spoiler](arguments[place])
+        with pytest.raises(RuntimeError, match="must"):
+            call(name, arguments)
+
+
+@pytest.mark.parametrize("index", [-2, 1000])
+@pytest.mark.parametrize(
+    ("name", "place"),
+    [("attention", place) for place in (3, 5, 8)]
+    + [("verify", place) for place in (2, 4, 5, 6)]
+    + [("write_kv", 4), ("rotary", 0)],
+)
+def test_an_index_out_of_range_is_refused(name, place, index):
+    arguments = valid_calls()[name]
+    old = arguments[place]
+    arguments[place] = [index] if isinstance(old, list) else torch.full_like(old, index)
+    with pytest.raises(RuntimeError, match="out of the range"):
+        call(name, arguments)

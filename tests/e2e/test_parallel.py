@@ -1,0 +1,167 @@
+"""Two real processes over gloo."""
+
+import json
+import os
+import signal
+import subprocess
+import tempfile
+from collections import Counter, defaultdict
+
+import psutil
+import pytest
+import requests
+
+from tests.support import inside, methods, references, tiny_heads
+from tests.support.checkpoints import smol, splittable, tiny
+from tests.support.engines import Engine, end_process_tree, user_environment
+from tests.support.prompts import EIGHT
+from tests.support.servers import BIN, free_port, serving
+
+slow = pytest.mark.slow
+TARGET = "small-vocabulary"
+PROMPTS = [[3, 4, 5, 6] * 5, [9, 8, 7]]
+
+
+def watch(worker):
+    """Notes this rank's drafts, and the collective calls made while drafting."""
+    from vllm.distributed import get_tp_group
+
+    worker.drafts, worker.collectives = defaultdict(dict), 0
+    speculator, group, calls = worker.model_runner.speculator, get_tp_group(), Counter()
+    for name in ("all_reduce", "all_gather", "gather", "broadcast"):
+
+        def counted(*args, original=getattr(group, name), **kwargs):  # noqa: B008
+            calls["any"] += 1
+            return original(*args, **kwargs)
+
+        setattr(group, name, counted)
+    generate = speculator.generate_token_ids
+
+    def counting(step):
+        before, drafts = calls["any"], generate(step)
+        worker.collectives += calls["any"] - before
+        return drafts
+
+    speculator.generate_token_ids = counting
+    inside.record_drafts(worker.model_runner, worker.drafts)
+
+
+def on_two_ranks(target, spec, prompts, sampled_tokens=0, **options):
+    """The greedy run, rank 0's drafts for its first prompt, and its collective calls."""
+    with Engine(target, spec, tensor_parallel_size=2, **options) as engine:
+        engine.run(lambda llm: llm.collective_rpc(watch))
+        run = engine.generate(prompts, max_tokens=16, ignore_eos=True)
+        if sampled_tokens:
+            free = engine.generate(prompts, temperature=1, max_tokens=200, ignore_eos=True)
+            assert set(map(len, free.tokens)) == {200}
+        first, second = engine.run(
+            lambda llm: llm.collective_rpc(lambda w: (dict(w.drafts), w.collectives))
+        )
+    assert first == second and run.tokens == references.greedy(target, prompts, 16)
+    return run, first[0]["0"], first[1]
+
+
+@pytest.mark.parametrize(
+    ("size", "env"),
+    [(1, None), (2, None), pytest.param(1, {"ASCEND_SPEC_KERNELS": "reference"}, marks=slow)],
+)
+def test_a_draft_model_runs_whole_or_split_and_the_ranks_stay_in_step(size, env):
+    spec = tiny_heads.spec("draft_model") | {"draft_tensor_parallel_size": size}
+    spec |= {"draft_sample_method": "probabilistic"}
+    run, _, collectives = on_two_ranks(tiny(TARGET), spec, PROMPTS, not env, env=env)
+    assert run.accepted == run.drafted > 0 and (collectives == 0) == (size == 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        ("eagle", 1),
+        ("mlp_speculator", 1),
+        pytest.param("eagle3", 1, marks=slow),
+        pytest.param("eagle", 2, marks=slow),
+        pytest.param("mlp_speculator", 2, marks=slow),
+    ],
+)
+def test_a_head_runs_whole_or_split_and_gives_the_references_drafts(name, size):
+    whole = methods.spec(name, draft_tensor_parallel_size=size)
+    needs_padding = (name, size) == ("eagle", 2)
+    spec = whole | ({"model": splittable(whole["model"], name)} if needs_padding else {})
+    run, drafts, collectives = on_two_ranks(splittable(smol("135M"), "135M"), spec, EIGHT[:2])
+    text = run.outputs[0].prompt_token_ids + run.tokens[0]
+    assert run.accepted and (collectives == 0) == (size == 1)
+    for length in sorted(drafts)[:4]:
+        assert drafts[length] == references.drafts(whole, text, length)
+
+
+@slow
+def test_a_1_7b_target_is_split_and_its_135m_drafter_is_not():
+    spec = methods.spec("draft_model", draft_tensor_parallel_size=1)
+    run, _, collectives = on_two_ranks(smol("1.7B"), spec, EIGHT[:2], num_gpu_blocks_override=10)
+    assert run.tokens_a_step > 1.5 and collectives == 0
+
+
+@pytest.mark.parametrize("name", ["draft_model", pytest.param("eagle3", marks=slow)])
+def test_two_pipeline_stages(name):
+    with Engine(tiny(TARGET), tiny_heads.spec(name), pipeline_parallel_size=2) as engine:
+        run = engine.generate(PROMPTS, max_tokens=16, ignore_eos=True)
+    assert run.tokens == references.greedy(tiny(TARGET), PROMPTS, 16) and run.drafted
+    assert name != "draft_model" or run.accepted == run.drafted
+
+
+@slow
+def test_the_ray_executor():
+    port = free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        command = [BIN / "ray", "start", "--head", "--block", "--num-gpus=2", f"--port={port}"]
+        command += ["--node-ip-address=127.0.0.1", "--include-dashboard=false"]
+        command += ["--disable-usage-stats", f"--temp-dir={folder}"]
+        env = {"RAY_ADDRESS": f"127.0.0.1:{port}", "RAY_USAGE_STATS_ENABLED": "0"}
+        head = subprocess.Popen(command, env=user_environment(), stdout=subprocess.DEVNULL)
+        try:
+            spec = tiny_heads.spec("draft_model") | {"draft_tensor_parallel_size": 1}
+            options = {"tensor_parallel_size": 2, "distributed_executor_backend": "ray"}
+            with Engine(tiny(TARGET), spec, env=env, **options) as engine:
+                run = engine.generate(PROMPTS, max_tokens=16, ignore_eos=True)
+        finally:
+            end_process_tree(head.pid)
+            head.wait()
+    assert run.tokens == references.greedy(tiny(TARGET), PROMPTS, 16)
+    assert run.accepted == run.drafted > 0
+
+
+def self_drafting(*flags):
+    spec = {"model": tiny("llama"), "num_speculative_tokens": 4, "adaptive_length": False}
+    blocks = "--num-gpu-blocks-override=20"
+    return serving(tiny("llama"), f"--speculative-config={json.dumps(spec)}", blocks, *flags)
+
+
+@slow
+def test_an_idle_data_parallel_rank_does_not_hang():
+    with self_drafting("--data-parallel-size=2", "--api-server-count=1") as server:
+
+        def finish(rank, tokens):
+            request = {"model": "m", "prompt": [5] * 400, "max_tokens": tokens, "temperature": 0}
+            request |= {"extra_headers": {"X-data-parallel-rank": str(rank)}, "timeout": 120}
+            reply = server.client.completions.create(**request, extra_body={"ignore_eos": True})
+            return reply.usage.total_tokens, reply.choices[0].text
+
+        assert finish(0, 112)[0] == 512
+        assert finish(1, 8) == finish(0, 8)
+        lines = server.metrics().splitlines()
+        accepted = [n for n in lines if n.startswith("vllm:spec_decode_num_accepted_tokens_total")]
+        assert len(accepted) == 2 and all(float(line.split()[-1]) > 0 for line in accepted)
+
+
+@slow
+def test_a_killed_worker_ends_the_server_with_an_error():
+    with self_drafting("--tensor-parallel-size=2") as server:
+        body = {"prompt": "Hi", "max_tokens": 500, "ignore_eos": True, "stream": True}
+        stream = requests.post(f"{server.url}/v1/completions", json=body, stream=True, timeout=30)
+        lines = stream.iter_lines()
+        next(lines)
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        os.kill([child for child in children if "Worker" in child.name()][-1].pid, signal.SIGKILL)
+        assert any(b'"error"' in line for line in lines)
+        server.process.wait(timeout=30)
+        assert "died unexpectedly" in server.log
+        print(f"exit status {server.process.returncode}")

@@ -1,0 +1,83 @@
+"""Drafters that differ from their target, or come in another layout."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support import checkpoints, inside, methods, references
+from tests.support.checkpoints import smol, tiny, with_padded_vocabulary
+from tests.support.engines import Engine
+from tests.support.prompts import CYCLE, EIGHT
+
+FIXED = {"num_speculative_tokens": 3, "adaptive_length": False}
+GREEDY = {"temperature": 0, "max_tokens": 17, "ignore_eos": True}
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["larger-drafter", "larger-target"])
+def test_vocabularies_may_differ_by_padding(order):
+    target, drafter = (tiny("llama"), with_padded_vocabulary(tiny("llama"), "llama"))[::order]
+    spec = FIXED | {"model": drafter, "draft_sample_method": "probabilistic"}
+    with Engine(target, spec, enforce_eager=True) as engine:
+        run = engine.generate(EIGHT[:2], **GREEDY)
+        assert engine.generate(EIGHT[:2], temperature=1, max_tokens=20).accepted > 10
+        if order == -1:  # the target may pick a token that the drafter has no row for
+            assert engine.generate(["Hi"], logit_bias={49200: 100}).tokens == [[49200] * 16]
+    assert run.tokens == references.greedy(target, EIGHT[:2], 17) and run.accepted == run.drafted
+
+
+def test_a_short_context_stops_the_drafts_of_the_long_request_alone(tmp_path):
+    config, weights = checkpoints.read(tiny("other-llama"))
+    checkpoints.write(tmp_path, config | {"max_position_embeddings": 64}, weights)
+    prompts = [CYCLE * 5, "Hi", [7] * 55]
+    with Engine(tiny("other-llama"), FIXED | {"model": str(tmp_path)}) as engine:
+        run, counts = engine.run(
+            inside.count_reports, lambda llm: inside.generate(llm, prompts, [GREEDY] * 3)
+        )
+    assert run.tokens == references.greedy(tiny("other-llama"), prompts, 17)
+    assert not run.drafts[0] and run.drafts[1] and 56 <= max(run.drafts[2]) <= 64
+    assert run.accepted == run.drafted >= 15 and counts["drafter_context"] > 16
+
+
+def test_eagle3_in_the_speculators_layout(tmp_path):
+    config, weights = checkpoints.read(methods.spec("eagle3")["model"])
+    declared = {"proposal_methods": [{"speculative_tokens": 4}], "verifier": {"name_or_path": "x"}}
+    layout = {
+        "architectures": ["Eagle3Speculator"],
+        "speculators_model_type": "eagle3",
+        "speculators_config": declared,
+        "draft_vocab_size": config.pop("draft_vocab_size"),
+        "norm_before_residual": False,
+        "transformer_layer_config": config,
+    }
+    renamed = {name.replace("midlayer.", "layers.0."): w for name, w in weights.items()}
+    checkpoints.write(tmp_path, layout, renamed)
+    spec = FIXED | {"model": str(tmp_path), "num_speculative_tokens": 4}
+    with Engine(smol("135M"), spec, enforce_eager=True) as engine:
+        run = engine.generate(EIGHT[:1], **GREEDY)
+    text = run.outputs[0].prompt_token_ids + run.tokens[0]
+    for length in sorted(run.drafts[0])[:4]:
+        assert run.drafts[0][length] == references.drafts(methods.spec("eagle3"), text, length)
+    assert run.accepted
+
+
+def test_another_package_adds_the_method_in_the_docs(tmp_path):
+    page = (Path(__file__).parents[2] / "docs/adding-a-method.md").read_text()
+    code = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    group, entry = re.search(r'entry-points\."(.*)"\]\n(.*)', page).groups()
+    assert len(code.splitlines()) < 40
+    (tmp_path / "repeat.py").write_text(code)
+    (metadata := tmp_path / "repeat-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: repeat\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(f"[{group}]\n" + entry.replace('"', ""))
+
+    def install():
+        import sys
+
+        sys.path.append(str(tmp_path))
+
+    env = {"ASCEND_SPEC_CONTRACTS": "1"}  # a fresh interpreter, which has loaded no plugin yet
+    spec = FIXED | {"method": "repeat"}
+    with Engine(tiny("llama"), spec, env=env, before_start=install) as engine:
+        run = engine.generate(["Hi"], logit_bias={5: 100}, max_tokens=13)
+    assert run.tokens == [[5] * 13] and run.accepted == run.drafted == 9

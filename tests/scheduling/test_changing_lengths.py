@@ -1,0 +1,42 @@
+"""Whatever lengths the tuner picks, replies and drafts stay right."""
+
+import itertools
+
+import pytest
+
+from tests.support import inside, references, tiny_heads
+from tests.support.checkpoints import tiny
+from tests.support.engines import Engine
+
+TARGET = "small-vocabulary"
+PROMPTS = [[3, 4, 5, 6] * 33, [9, 8, 7]]
+
+
+def dictate(llm, lengths):
+    """Each request takes the next of these lengths, round and round."""
+    turns = itertools.cycle(lengths)
+    tuner = inside.scheduler(llm).planner.tuner
+    tuner.choose = lambda requests, context: [min(next(turns), r.cap) for r in requests]
+
+
+@pytest.mark.parametrize("name", ["draft_model", "eagle"])
+def test_a_drafter_that_rested_drafts_as_if_it_had_not(name):
+    spec = tiny_heads.spec(name) | {"adaptive_length": True}
+    with Engine(tiny(TARGET), spec) as engine:
+
+        def run_with(lengths, count, **params):
+            engine.run(dictate, lengths)
+            return engine.generate(PROMPTS[:count], max_tokens=40, ignore_eos=True, **params)
+
+        run_with([0], 1)  # leaves blocks in the prefix cache that a draft model never filled
+        steady, sampled = run_with([4], 2), run_with([4], 2, temperature=1, seed=3)
+        assert steady.outputs[0].num_cached_tokens == 128
+        assert steady.tokens == references.greedy(tiny(TARGET), PROMPTS, 40)
+        assert name == "eagle" or steady.accepted == steady.drafted
+        for count in (1, 2):
+            run = run_with([0] * 7 + [4, 1, 0, 3, 2, 4], count)
+            assert run.tokens == steady.tokens[:count] and run.drafted > 8
+            assert name == "eagle" or run.accepted == run.drafted
+            for length, drafts in run.drafts[0].items():
+                assert steady.drafts[0].get(length, drafts)[: len(drafts)] == drafts
+        assert run_with([0, 3, 1], 2, temperature=1, seed=3).tokens == sampled.tokens

@@ -1,0 +1,80 @@
+"""The tuner against a simulated device, whose costs and acceptance are known."""
+
+import logging
+import random
+
+import pytest
+
+from vllm_ascend_spec.methods import draft_lengths
+from vllm_ascend_spec.scheduling.report import Reason, Report
+from vllm_ascend_spec.scheduling.tuner import Candidate, LengthTuner
+
+CEILING = 7
+
+
+def cost(requests, drafts, passes):
+    """Bound by memory up to 6 rows and by arithmetic after that; a drafter pass is a fifth."""
+    return max(1, (requests + drafts) / 6) + 0.2 * passes
+
+
+class Simulation:
+    def __init__(self, requests):
+        self.tuner, self.rng = LengthTuner(draft_lengths(CEILING)), random.Random(0)
+        self.requests = [Candidate(cap=CEILING) for _ in range(requests)]
+
+    def speedup(self, rates, steps):
+        tokens = seconds = 0
+        self.totals = [0] * len(rates)
+        for _ in range(steps):
+            lengths = self.tuner.choose(self.requests, 100)
+            shape = self.tuner.shape_of(lengths, max(lengths))
+            seconds += (taken := cost(*shape[:3]))
+            self.tuner.costs.record(shape, 100, taken * self.rng.uniform(0.95, 1.05))
+            for index, (length, rate) in enumerate(zip(lengths, rates, strict=True)):
+                kept = next((i for i in range(length) if self.rng.random() > rate), length)
+                tokens += 1 + kept
+                self.totals[index] += length
+                if length:
+                    self.tuner.observe(self.requests[index], length, kept)
+        return tokens / seconds / (len(rates) / cost(len(rates), 0, 0))
+
+
+@pytest.mark.parametrize("rate", [0.5, 0.7, 0.9, 1.0])
+def test_it_comes_close_to_the_best_fixed_length(rate):
+    best = max(sum(rate**i for i in range(k + 1)) / cost(1, k, k) for k in range(CEILING + 1))
+    assert Simulation(1).speedup([rate], 1500) > 0.92 * best
+
+
+@pytest.mark.parametrize("requests", [1, 8, 32])
+def test_useless_drafts_cost_under_three_percent_and_good_ones_bring_it_back(requests):
+    simulation = Simulation(requests)
+    assert simulation.speedup([0] * requests, 400) > 0.97
+    if requests == 1:  # larger batches are bound by arithmetic, and never gain
+        simulation.speedup([0.9], 100)
+        assert simulation.speedup([0.9], 200) > 2
+
+
+def test_drafts_go_to_the_requests_that_accept_them():
+    simulation = Simulation(3)
+    simulation.speedup([0.95, 0, 0], 400)
+    assert simulation.totals[0] > 4 * max(simulation.totals[1:])
+
+
+def test_a_cap_holds_and_a_pinned_request_keeps_its_length():
+    simulation = Simulation(2)
+    simulation.requests = [Candidate(cap=2), Candidate(cap=3, pinned=True)]
+    simulation.speedup([1, 0], 100)
+    assert simulation.totals[0] <= 200 and simulation.totals[1] == 300
+
+
+def test_fruitless_speculation_warns_once(monkeypatch):
+    warnings, report = [], Report("ngram")
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = warnings.append
+    monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [handler])
+    for _ in range(500):
+        report.count_step(1, Reason.OPTED_OUT)
+    assert not warnings
+    for _ in range(500):
+        report.count_step(1, Reason.NO_MATCH)
+    assert len(warnings) == 1 and "no_match" in warnings[0].getMessage()

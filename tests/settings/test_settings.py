@@ -1,0 +1,177 @@
+"""Every way to ask works, and every setting acts or is refused, before any weights load."""
+
+import json
+import os
+import re
+
+import pytest
+
+from tests.support import checkpoints, tiny_heads
+from tests.support.checkpoints import smol, tiny
+from tests.support.engines import Engine
+
+NGRAM = {"method": "ngram", "num_speculative_tokens": 5}
+CONFIG, DRAFTER, LENGTH = (f"OPTION_SPECULATIVE_{n}" for n in ("CONFIG", "DRAFT_MODEL", "LENGTH"))
+
+
+def configure(llm, model, flags, env, options):
+    """(method, length, drafter) as `vllm serve` or `vllm.LLM` would have them, or the refusal."""
+    import contextlib
+    import io
+    import logging
+
+    from vllm import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    printed = io.StringIO()
+    logging.getLogger("vllm").addHandler(handler := logging.StreamHandler(printed))
+    os.environ.update(env)
+    try:
+        args = EngineArgs(model, **options)
+        if flags:
+            parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+            parser.add_argument("--config")
+            with contextlib.redirect_stderr(printed):
+                args = EngineArgs.from_cli_args(parser.parse_args(["--model", model, *flags]))
+        spec = args.create_engine_config().speculative_config
+        found = spec and (spec.custom_method or spec.method, spec.num_speculative_tokens)
+        return found, printed.getvalue()
+    except (ValueError, SystemExit) as error:
+        return "refused", f"{error} {printed.getvalue()}"
+    finally:
+        logging.getLogger("vllm").removeHandler(handler)
+        for name in env:
+            del os.environ[name]
+
+
+@pytest.fixture(scope="module")
+def ask():
+    with Engine(tiny("small-vocabulary"), enforce_eager=True) as engine:
+
+        def ask(spec=None, *flags, env=None, model=None, **options):
+            options |= {"speculative_config": spec}
+            return engine.run(configure, model or smol("135M"), flags, env or {}, options)
+
+        yield ask
+
+
+def assert_refused(outcome, *words):
+    assert outcome[0] == "refused", outcome
+    for word in words:
+        assert word in outcome[1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps(NGRAM),
+        f" '{json.dumps(NGRAM)}' \r\n",
+        "\ufeff" + json.dumps(NGRAM),
+        str(NGRAM),
+        '{"Method": " NGram ", "num-speculative-tokens": "5"}',
+        '{"model": "[ngram]", "num_speculative_tokens": 5.0}',
+    ],
+)
+def test_settings_as_people_type_them(ask, text):
+    assert ask(None, "--speculative-config", text)[0] == ("ngram", 5)
+    assert ask(env={CONFIG: text})[0] == ask(text)[0] == ("ngram", 5)
+
+
+def test_yaml_dotted_and_short_flags(ask, tmp_path):
+    nested = "speculative-config:\r\n  method: ngram\r\n  num_speculative_tokens: 5\r\n"
+    for text in (nested, f"speculative_config: '{json.dumps(NGRAM)}'"):
+        (tmp_path / "serve.yaml").write_text(text)
+        assert ask(None, "--config", str(tmp_path / "serve.yaml"))[0] == ("ngram", 5)
+    dotted = [f"--speculative-config.{key}={value}" for key, value in NGRAM.items()]
+    assert ask(None, *dotted)[0] == ("ngram", 5)
+    assert ask(None, "--spec-method=ngram", "--spec-tokens=5")[0] == ("ngram", 5)
+
+
+def test_sagemakers_variables(ask):
+    path = smol("135M")
+    config = json.dumps({"model": path, "num_speculative_tokens": 3})
+    assert ask(env={DRAFTER: f'"{path}" '})[0] == ("draft_model", 5)
+    assert ask(env={DRAFTER: path, LENGTH: " 2", CONFIG: ""})[0] == ("draft_model", 2)
+    assert ask(env={DRAFTER: path + "/", CONFIG: config, LENGTH: "3"})[0] == ("draft_model", 3)
+    assert ask(env={DRAFTER: "", CONFIG: " "})[0] is None
+    found, log = ask(NGRAM, env={DRAFTER: path})
+    assert found == ("ngram", 5) and f"takes precedence over {DRAFTER}" in log
+    assert_refused(ask(env={DRAFTER: tiny("llama"), CONFIG: config}), DRAFTER, CONFIG, "agree")
+    assert_refused(ask(env={LENGTH: "4", CONFIG: config}), LENGTH, "agree")
+    assert_refused(ask(env={DRAFTER: path, CONFIG: json.dumps(NGRAM)}), "agree")
+    assert_refused(ask(env={LENGTH: "4"}), "no drafter")
+    assert_refused(ask(env={"OPTION_SPECULATIVE_DRAFTMODEL": path}), f"Did you mean {DRAFTER}")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"num_speculative_token": 3}, "Did you mean 'num_speculative_tokens'"),
+        ({"num_speculative_tokens": 0}, "at least 1"),
+        ({"num_speculative_tokens": 16}, "at most 15"),
+        ({"num_speculative_tokens": "five"}, "whole number"),
+        ({"num_speculative_tokens": None}, "needs num_speculative_tokens"),
+        ({"method": "egale"}, "Did you mean 'eagle'"),
+        ({"method": "mtp"}, "does not carry the method 'mtp'"),
+        ({"method": None}, "no method and no model"),
+        ({"method": "eagle"}, "needs a drafter"),
+        ({"method": "draft_model", "model": "/no/such/folder"}, "'/no/such/folder' is neither"),
+        ({"suffix_decoding_max_tree_depth": 3}, "no effect with method 'ngram'"),
+        ({"rejection_sample_method": "synthetic"}, "lossless"),
+        ({"adaptive_length": "perhaps"}, "true or false"),
+    ],
+)
+def test_a_setting_that_cannot_act_is_refused_by_name(ask, change, words):
+    assert_refused(ask(NGRAM | change), words)
+
+
+def test_broken_json_is_shown_where_it_breaks(ask):
+    broken = '{"method": ngram}'
+    assert_refused(ask(None, "--speculative-config", broken), "character 12")
+    assert_refused(ask(env={CONFIG: broken}), CONFIG, "character 12")
+
+
+def test_a_drafter_for_another_model_is_refused_with_both_names(ask, tmp_path):
+    def drafter(model, **own):
+        return {"model": model, "num_speculative_tokens": 2} | own
+
+    small, head = tiny("small-vocabulary"), tiny_heads.head("mlp_speculator")
+    assert_refused(ask(drafter(small)), "vocabulary", small, smol("135M"))
+    config, _ = checkpoints.read(head)
+    (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": 49152}))
+    assert_refused(ask(drafter(str(tmp_path))), "hidden size 128", str(tmp_path), smol("135M"))
+    assert_refused(ask(drafter(head, method="eagle"), model=small), "checkpoint for mlp_speculator")
+    assert_refused(ask(drafter(head, num_speculative_tokens=5), model=small), "4 stages")
+    split = {"model": tiny("llama"), "tensor_parallel_size": 2}
+    assert_refused(ask(drafter(smol("135M"), draft_tensor_parallel_size=4), **split), "whole (1)")
+    assert_refused(ask(drafter(smol("135M"), draft_tensor_parallel_size=2), **split), "9 heads")
+    assert "runs whole" in ask(drafter(smol("135M")), **split)[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"enable_lora": True}, "LoRA"),
+        ({"kv_cache_dtype": "fp8"}, "quantized KV cache"),
+        ({"block_size": 16}, "--block-size"),
+        ({"cpu_offload_gb": 1}, "offloading"),
+        ({"hf_overrides": {"architectures": ["GemmaForCausalLM"]}}, "GemmaForCausalLM"),
+    ],
+)
+def test_what_the_device_cannot_serve_is_refused_by_name(ask, options, words):
+    assert_refused(ask(**options), words)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("ASCEND_SPEC_KERNEL", "torch", "Did you mean ASCEND_SPEC_KERNELS"),
+        ("ASCEND_SPEC_DEVICE", "gpu", "auto, npu, host, off"),
+    ],
+)
+def test_our_own_variables_are_checked(monkeypatch, name, value, words):
+    from vllm_ascend_spec import environment
+
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match=re.escape(words)):
+        environment.check()

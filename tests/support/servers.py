@@ -1,0 +1,71 @@
+"""Real servers on the loopback interface."""
+
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import openai
+import requests
+
+from tests.support.engines import end_process_tree, user_environment
+from vllm_ascend_spec.cli.status import summarize
+
+BIN = Path(sys.executable).parent
+SMALL = ["--dtype=float32", "--max-model-len=512", "--max-num-seqs=32", "--served-model-name=m"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@dataclass
+class Server:
+    url: str
+    process: subprocess.Popen
+    log_file: Path
+
+    @property
+    def client(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    @property
+    def log(self):
+        return self.log_file.read_text()
+
+    def metrics(self):
+        return requests.get(f"{self.url}/metrics", timeout=30).text
+
+    def status(self):
+        return summarize(self.metrics())
+
+    def is_up(self):
+        with suppress(requests.ConnectionError):
+            return requests.get(f"{self.url}/health", timeout=30).ok
+
+
+@contextmanager
+def running(command, port, cwd=None, **env):
+    with tempfile.NamedTemporaryFile() as log:
+        output = {"stdout": log, "stderr": subprocess.STDOUT}
+        process = subprocess.Popen(command, env=user_environment(**env), cwd=cwd, **output)
+        server = Server(f"http://127.0.0.1:{port}", process, Path(log.name))
+        try:
+            while not server.is_up():
+                assert process.poll() is None, server.log[-6000:]
+                time.sleep(0.5)
+            yield server
+        finally:
+            end_process_tree(process.pid)
+            process.wait()
+
+
+def serving(model, *flags, program=BIN / "vllm", cwd=None, **env):
+    port = free_port()
+    command = [program, "serve", model, "--host=127.0.0.1", f"--port={port}", *SMALL, *flags]
+    return running(command, port, cwd, **env)

@@ -1,0 +1,99 @@
+"""Puts the host's kernels behind torch-npu's real schemas, so that device/npu.py itself runs.
+
+Each kernel reads its arguments as the vendor's documents define them, defaults included. Every
+result must have the shape and type that the vendor's own shape function gives.
+"""
+
+from collections import Counter
+from functools import cache
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from tests.support import vendor
+from vllm_ascend_spec import device
+from vllm_ascend_spec.device.audit import tensors_in
+from vllm_ascend_spec.device.base import NO_WINDOW, PagedBatch, SparseMode
+from vllm_ascend_spec.device.host import HostOperators
+from vllm_ascend_spec.device.npu import NpuOperators
+
+HOST = HostOperators()
+calls = Counter()
+
+
+def npu_fused_infer_attention_score(query, key, value, **named):
+    mode = SparseMode(named.get("sparse_mode", 0))
+    assert named["num_heads"] == query.shape[-2] and named["block_size"] == key.shape[1]
+    assert named["num_key_value_heads"] * query.shape[-1] == key.shape[-1]
+    if mode == SparseMode.BAND:
+        assert named["next_tokens"] == 0
+    if mode != SparseMode.MASK:
+        assert torch.equal(named["atten_mask"][:2, :2], torch.ones(2, 2).triu(1).bool())
+    lengths = named["actual_seq_lengths"], named["actual_seq_lengths_kv"]
+    batch = PagedBatch(
+        *(named["input_layout"], *lengths, named["block_table"], mode, named["atten_mask"]),
+        look_back=named.get("pre_tokens", NO_WINDOW) if mode == SparseMode.BAND else NO_WINDOW,
+    )
+    return (HOST.attention(query, key, value, batch, named.get("scale", 1.0)),)
+
+
+def npu_scatter_pa_kv_cache(*tensors, cache_mode="PA_NZ"):
+    assert cache_mode == "Norm"
+    HOST.write_kv(*tensors)
+
+
+def npu_rms_norm(x, gamma, epsilon=1e-6):
+    return (HOST.rms_norm(x, gamma, epsilon),)
+
+
+def npu_add_rms_norm(x1, x2, gamma, epsilon=1e-6):
+    normed, total = HOST.add_rms_norm(x1, x2, gamma, epsilon)
+    return normed, None, total
+
+
+def npu_mrope(*args, mrope_section=None, rotary_mode="half"):
+    assert mrope_section == [0, 0, 0]
+    return HOST.rotary(*args, {"half": False, "interleaved": True}[rotary_mode])
+
+
+def npu_swiglu(x):
+    return HOST.swiglu(x)
+
+
+def npu_top_k_top_p(logits, p, k):
+    return HOST.top_k_top_p(logits, p, k)
+
+
+KERNELS = {name: kernel for name, kernel in globals().items() if name.startswith("npu_")}
+
+
+def _held_to_its_shape_function(name, kernel):
+    def run(*args, **kwargs):
+        calls[name] += 1
+        result = kernel(*args, **kwargs)
+        args, kwargs = tree_map_only(torch.Tensor, lambda t: t.to("meta"), (args, kwargs))
+        wanted = getattr(torch.ops.npu, name)(*args, **kwargs)
+        if isinstance(result, tuple):  # outputs that we do not use are left as zeros
+            given = dict(enumerate(result))
+            result = tuple(
+                torch.zeros_like(shape, device="cpu") if given.get(i) is None else given[i]
+                for i, shape in enumerate(wanted)
+            )
+        described = [[(t.shape, t.dtype) for t in tensors_in(each)] for each in (result, wanted)]
+        assert described[0] == described[1], name
+        return result
+
+    return run
+
+
+@cache
+def define():
+    library, _ = vendor.define_operators()
+    for name, kernel in KERNELS.items():
+        library.impl(name, _held_to_its_shape_function(name, kernel), "CPU")
+
+
+def serve_through_npu_py():
+    define()
+    device.current().operators = NpuOperators()
+    device.operators.cache_clear()
