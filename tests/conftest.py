@@ -1,4 +1,4 @@
-"""Contracts are on everywhere. This process runs Triton kernels interpreted, unless it has a GPU."""
+"""Contracts are on everywhere. Without a GPU, this process interprets Triton kernels."""
 
 import os
 from importlib.util import find_spec

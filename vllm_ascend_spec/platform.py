@@ -71,6 +71,12 @@ class AscendPlatform(Platform):
                 compilation.decode_cudagraph_capture_request_sizes = defaults
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = 128
+        spec = vllm_config.speculative_config
+        if spec is not None and spec.draft_model_config not in (None, vllm_config.model_config):
+            # A drafter's pages may have another size. vLLM allows our layout only among equal
+            # pages, which its groups of layers share. In one group, no page is shared.
+            vllm_config.scheduler_config.disable_hybrid_kv_cache_manager = True
+            vllm_config.cache_config.kv_cache_layout = "LHBNC"
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_ascend_spec.worker.AscendWorker"
         parallel.disable_custom_all_reduce = True

@@ -56,7 +56,7 @@ class FusedSampler(Sampler):
         self.seeded = UvaBackedTensor(states.max_num_reqs, dtype=torch.bool)
         self._needs_editing = np.zeros(states.max_num_reqs, dtype=bool)
         spec = vllm_config.speculative_config
-        # For a one-hot draft, matching accepts as often as any rule and keeps plain decoding's draw.
+        # Matching accepts a one-hot draft as often as any rule, and keeps plain decoding's draw.
         self._rule = Rule.MATCH
         if spec is not None and spec.rejection_sample_method == "block":
             self._rule = Rule.BLOCK

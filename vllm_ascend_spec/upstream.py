@@ -116,7 +116,7 @@ def uncompile_embedding_mask() -> None:
 
 
 def complete_triton_ascend() -> None:
-    """vLLM imports parts of Triton that are newer than Triton-Ascend. No model of ours uses them."""
+    """vLLM imports parts of Triton that are newer than Triton-Ascend. Our models use none."""
     spec = find_spec("triton")
     if spec is None or spec.origin is None or (Path(spec.origin).parent / "experimental").exists():
         return

@@ -20,3 +20,16 @@ def test_prefill_chunks_cache_hits_and_verification_mix_in_one_batch(name):
     assert run.tokens == references.greedy(tiny(name), PROMPTS, 30)
     assert alone.tokens == run.tokens[:1] and alone.outputs[0].num_cached_tokens == 128
     assert run.accepted == run.drafted > 60 and alone.accepted == alone.drafted
+
+
+@pytest.mark.parametrize("drafter", [None, "mistral"])
+def test_mixed_windows_alone_and_beside_a_drafter_with_other_pages(drafter):
+    spec = {"model": tiny(drafter)} if drafter else {"method": "suffix"}
+    spec |= {"num_speculative_tokens": 3, "adaptive_length": False}
+    with Engine(tiny("qwen2"), spec, enforce_eager=True) as engine:
+        run = engine.generate(PROMPTS, max_tokens=12, ignore_eos=True)
+    assert run.tokens == references.greedy(tiny("qwen2"), PROMPTS, 12)
+    if drafter:
+        text = run.outputs[0].prompt_token_ids + run.tokens[0]
+        known = [text[:length] for length in run.drafts[0]]
+        assert list(run.drafts[0].values()) == references.greedy(tiny(drafter), known, 3)

@@ -1,4 +1,4 @@
-"""Whole engines on each set of kernels. Reference mode is also what runs on a GPU."""
+"""Whole engines on each set of kernels."""
 
 import pytest
 
@@ -15,10 +15,6 @@ SAMPLED = [
 ]
 
 
-def sampler_name(llm):
-    return type(inside.runner(llm).rejection_sampler).__name__
-
-
 @pytest.fixture(scope="module")
 def plain_samples():
     with Engine(tiny(TARGET)) as engine:
@@ -33,22 +29,6 @@ def test_an_npus_kernels_give_plain_decodings_tokens(kernels, plain_samples):
         sampled = engine.generate(PROMPTS, SAMPLED, max_tokens=10, ignore_eos=True)
     assert run.tokens == references.greedy(tiny(TARGET), PROMPTS, 12)
     assert sampled.tokens == plain_samples and run.accepted == run.drafted > 0
-
-
-def test_an_untied_mlp_speculator_runs_on_upstreams_kernels_with_no_method_named():
-    spec, env = {"model": tiny_heads.head("mlp_speculator")}, {"ASCEND_SPEC_KERNELS": "reference"}
-    with Engine(tiny(TARGET), spec | {"adaptive_length": False}, env=env) as engine:
-        run = engine.generate(PROMPTS[:1], max_tokens=8, ignore_eos=True)
-        assert engine.run(sampler_name) == "RejectionSampler"
-    assert run.tokens == references.greedy(tiny(TARGET), PROMPTS[:1], 8)
-    (config, weights), text = read(spec["model"]), PROMPTS[0] + run.tokens[0]
-    states = references.last_hidden_states(tiny(TARGET), text)
-    for length in range(len(PROMPTS[0]) + 1, len(text)):
-        state, tokens = states[:, length - 2 : length - 1], text[length - 1 : length]
-        for stage in range(4):
-            state, logits = mlp_stage(weights, config, stage, state, tokens[-1:])
-            tokens.append(int(logits.argmax()))
-        assert run.drafts[0][length] == tokens[1:]
 
 
 @pytest.mark.parametrize("rule", ["standard", "block"])

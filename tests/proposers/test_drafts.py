@@ -7,7 +7,7 @@ from tests.support.checkpoints import smol
 from tests.support.methods import K
 from tests.support.prompts import CYCLE, EIGHT, chat
 
-LONG = chat("Repeat: " + "The old lighthouse keeper climbed the stairs and lit the lamp. " * 9)
+LONG = chat("The old keeper lit the lamp. " * 16 + "What is a lighthouse? It is a what?")
 
 
 @pytest.fixture(autouse=True)

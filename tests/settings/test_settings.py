@@ -118,6 +118,7 @@ def test_sagemakers_variables(ask):
         ({"method": "draft_model", "model": "/no/such/folder"}, "'/no/such/folder' is neither"),
         ({"suffix_decoding_max_tree_depth": 3}, "no effect with method 'ngram'"),
         ({"rejection_sample_method": "synthetic"}, "lossless"),
+        ({"enable_adaptive_verification": True}, "cannot honour enable_adaptive_verification"),
         ({"adaptive_length": "perhaps"}, "true or false"),
     ],
 )

@@ -116,7 +116,7 @@ def tiny(name):
         )
         torch.manual_seed(list(TINY).index(name))
         model = transformers.AutoModelForCausalLM.from_config(config)
-        for key, parameter in model.named_parameters():
+        for parameter in model.parameters():
             if parameter.dim() == 1:  # norms and biases, which start out neutral
                 parameter.data += 0.2 * torch.randn_like(parameter)
         model.save_pretrained(folder)

@@ -1,4 +1,4 @@
-"""Reads prompt files as people save them: plain text, JSONL, a JSON list, or Spec-Bench's format."""
+"""Reads prompt files as people save them: plain text, JSONL, a JSON list or Spec-Bench's."""
 
 import codecs
 import json

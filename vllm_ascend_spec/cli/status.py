@@ -22,7 +22,7 @@ def _fetch(url: str) -> str:
         response = requests.get(address, timeout=_TIMEOUT_SECONDS)
     except requests.RequestException as error:
         raise ValueError(
-            f"{address} does not answer ({type(error).__name__}). Is the server up, at this address?"
+            f"{address} does not answer ({type(error).__name__}). Is the server up there?"
         ) from None
     if not response.ok or "vllm:" not in response.text:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Each method's vLLM `SpeculatorConfig`. Every process imports these, so none imports a proposer."""
+"""Each method's vLLM `SpeculatorConfig`. Every process imports these, so they stay light."""
 
 from typing import Any
 

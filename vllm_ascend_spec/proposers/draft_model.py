@@ -1,5 +1,7 @@
 """A smaller model of the target's family drafts, in k passes a step."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from vllm.v1.worker.gpu.attn_utils import build_attn_metadata, build_slot_mappings_by_layer
@@ -15,6 +17,16 @@ class DraftModelProposer(Drafter, StandaloneARSpeculator):
     name = Method.DRAFT_MODEL
     first_pass_extra_rows = 2
     plan = DrafterPlan()  # the runner hands on the scheduler's for each step
+
+    def dummy_run(self, step: Step) -> None:
+        if step.skip_attn_for_dummy_run:
+            # A real first pass has one more row for each request, which upstream does not profile.
+            batch = step.input_batch
+            rows = batch.num_tokens + batch.num_reqs
+            ids, positions = batch.input_ids.new_zeros(rows), batch.positions.new_zeros(rows)
+            batch = replace(batch, num_tokens=rows, input_ids=ids, positions=positions)
+            step = replace(step, input_batch=batch)
+        super().dummy_run(step)
 
     def generate_token_ids(self, step: Step) -> Tensor:
         if self.plan.rests:

@@ -99,6 +99,7 @@ class Proposer(BaseSpeculator):
         return step.last_sampled.new_empty((step.input_batch.num_reqs, 0))
 
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
+        """Only a method with graphs of its own needs this and `capture`."""
         super().init_cudagraph_manager(cudagraph_mode)
 
     def capture(self) -> None:

@@ -1,0 +1,95 @@
+"""Fails when vLLM launches a kernel that we have not replaced, or changes what we subclass.
+
+Once the code is adapted, `python -m tests.parity.test_interfaces` rewrites signatures.txt.
+"""
+
+import ast
+import inspect
+import pkgutil
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+from vllm.v1.worker import gpu
+
+import vllm_ascend_spec
+from vllm_ascend_spec.kernels.table import STAND_INS, locate
+from vllm_ascend_spec.proposers import Step
+
+pytestmark = pytest.mark.parity
+SIGNATURES = Path(__file__).with_name("signatures.txt")
+# Start of a kernel's name -> why it never runs on our device.
+UNREACHED = {
+    "block_table.": "TensorBlockTables replaces the class",
+    "spec_decode.rejection_sampler": "FusedSampler replaces the class",
+    "cp_utils.": "context parallelism is refused",
+    "mm.": "multimodal models are refused",
+    "model_states.mamba_hybrid.": "state-space models are refused",
+    "model_states.recoverssm.": "state-space models are refused",
+    "model_states.prompt_embeds.": "prompt embeddings are refused",
+    "sample.batch_shard.": "batch-sharded sampling is refused",
+    "spec_decode.draft_logits.": "batch-sharded sampling is refused",
+    "sample.output._compact_sampling_mask": "sampling masks are refused",
+    "sample.trace_replay.": "trace replay is refused",
+    "sample.watermark.": "watermarking is refused",
+    "spec_decode.acceptance_estimator.": "enable_adaptive_verification is refused",
+    "spec_decode.adaptive_verification.": "enable_adaptive_verification is refused",
+    "spec_decode.suffix.speculator._suffix_observe": "enable_adaptive_verification is refused",
+    "spec_decode.dflash": "the method is refused",
+    "spec_decode.multi_module_mtp.": "the method is refused",
+    "spec_decode.xpress.": "the method is refused",
+}
+
+
+def launches():
+    """(the launching function, the kernel), by their names under the runner's package."""
+    root = Path(gpu.__file__).parent
+    for path in root.rglob("*.py"):
+        module = ".".join(path.relative_to(root).with_suffix("").parts)
+        for function in ast.walk(ast.parse(path.read_text())):
+            for call in ast.walk(function) if isinstance(function, ast.FunctionDef) else ():
+                if isinstance(call, ast.Call) and isinstance(call.func, ast.Subscript):
+                    name = ast.unparse(call.func.value)
+                    if name not in ("list", "deque"):  # generic types look the same
+                        yield f"{module}.{function.name}", f"{module}.{name}"
+
+
+def test_every_launch_is_replaced_or_out_of_reach():
+    left = {kernel for launcher, kernel in launches() if not {launcher, kernel} & {*STAND_INS}}
+    assert not {name for name in left if not name.startswith(tuple(UNREACHED))}
+    assert all(any(name.startswith(start) for name in left) for start in UNREACHED)
+
+
+def our_classes():
+    for found in pkgutil.walk_packages(vllm_ascend_spec.__path__, "vllm_ascend_spec."):
+        if not found.name.endswith("_host_kernels"):
+            members = vars(import_module(found.name)).values()
+            yield from (m for m in members if inspect.isclass(m) and m.__module__ == found.name)
+
+
+def signatures():
+    functions = {name: getattr(*locate(name)) for name in STAND_INS}
+    for cls in our_classes():
+        ours = {n for c in cls.__mro__ if c.__module__.startswith("vllm_ascend") for n in vars(c)}
+        for base in (base for base in cls.__mro__ if base.__module__.startswith("vllm.")):
+            for name in ours & vars(base).keys():
+                if inspect.isroutine(member := getattr(base, name)):
+                    functions[f"{base.__name__}.{name}"] = member
+    return sorted(
+        f"{name}({', '.join(inspect.signature(getattr(function, 'fn', function)).parameters)})"
+        for name, function in functions.items()
+    )
+
+
+def test_what_we_override_or_replace_has_the_signature_that_we_know():
+    assert signatures() == SIGNATURES.read_text().splitlines()
+
+
+def test_a_step_holds_the_arguments_of_propose_in_order():
+    from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
+
+    assert list(inspect.signature(BaseSpeculator.propose).parameters)[1:] == [*Step.__annotations__]
+
+
+if __name__ == "__main__":
+    SIGNATURES.write_text("\n".join(signatures()) + "\n")
