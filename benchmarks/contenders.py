@@ -19,6 +19,7 @@ class Timing(NamedTuple):
     seconds: float  # prefill included
     replies: list[list[int]]
     tokens_a_step: float | None = None
+    decode_seconds: float = 0.0  # after the first token
 
     @property
     def tokens(self) -> int:
@@ -44,7 +45,8 @@ def _timed(llm: Any, prompts: list[list[int]], max_tokens: int, ignore_eos: bool
     inside.drain(llm)
     replies = [list(output.outputs[0].token_ids) for output in outputs]
     decoded = sum(len(reply) - 1 for reply in replies)
-    return Timing(seconds, replies, decoded / max(decoded - (accepted() - before), 1))
+    steps, times = max(decoded - (accepted() - before), 1), outputs[0].metrics
+    return Timing(seconds, replies, decoded / steps, times.last_token_ts - times.first_token_ts)
 
 
 @contextmanager
@@ -52,7 +54,7 @@ def ours(
     model: str, spec: dict[str, Any] | None = None, ignore_eos: bool = False, **own: Any
 ) -> Iterator[Generate]:
     options = {"dtype": "bfloat16", "enable_prefix_caching": False, "max_num_seqs": 32} | own
-    with Engine(model, spec, **options) as engine:
+    with Engine(model, spec, async_scheduling=None, **options) as engine:
         yield lambda prompts, max_tokens: engine.run(_timed, prompts, max_tokens, ignore_eos)
 
 

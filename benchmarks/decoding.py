@@ -45,6 +45,10 @@ def speed(timings: list[Timing]) -> float:
     return sum(t.tokens for t in timings) / sum(t.seconds for t in timings)
 
 
+def decode_speed(timings: list[Timing]) -> float:
+    return sum(t.tokens - 1 for t in timings) / sum(t.decode_seconds for t in timings)
+
+
 def draw(results: dict[str, dict[str, list[Timing]]], path: Path) -> None:
     figure = Figure(figsize=(9, 2.8), layout="constrained")
     for axes, (kind, timings) in zip(figure.subplots(1, 2), results.items(), strict=True):
@@ -64,19 +68,20 @@ def main() -> None:
     parser.add_argument("--plot", type=Path)
     options, encode = parser.parse_args(), tokenizer().encode
     results: dict[str, dict[str, list[Timing]]] = {kind: {} for kind in WORK}
-    print("| Work | Contender | Tokens/s | Times plain | Tokens a step | Replies as plain's |")
-    print("|---" * 6 + "|")
+    print("| Work | Contender | Tokens/s | Times plain | Decoding only | Tokens a step | Same |")
+    print("|---" * 7 + "|")
     for name, (contender, kinds) in entries(options).items():
         with contender as generate:
             generate([encode(work.FRESH[0])], 24)  # warm-up
             for kind in kinds:
                 prompts, most = WORK[kind]
                 timings = results[kind][name] = [generate([encode(p)], most) for p in prompts]
-                plain, steps = results[kind]["plain"], ""
+                plain, steps = results[kind]["plain"], "|"
                 same = sum(a.replies == b.replies for a, b in zip(timings, plain, strict=True))
                 if timings[0].tokens_a_step:
                     count = sum(t.tokens / t.tokens_a_step for t in timings)
-                    steps = f"{sum(t.tokens for t in timings) / count:.1f}"
+                    steps = f"{decode_speed(timings) / decode_speed(plain):.2f} | "
+                    steps += f"{sum(t.tokens for t in timings) / count:.1f}"
                 print(
                     f"| {kind} | {name} | {speed(timings):.1f} "
                     f"| {speed(timings) / speed(plain):.2f} | {steps} | {same} of {len(plain)} |",

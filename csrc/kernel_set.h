@@ -12,5 +12,5 @@
 // clang-format on
 
 extern const Kernels kKernels;
-const Kernels kKernels{kName,  kPanel, pack,   linear,   attention, rms_norm,
-                       rotary, swiglu, verify, read_rows};
+const Kernels kKernels{kName,    kPanel, pack,   linear, attention,
+                       rms_norm, rotary, swiglu, verify, read_rows};

@@ -76,7 +76,8 @@ void expect_within(const T* indices, int64_t count, int64_t begin, int64_t end, 
 Tensor pack(const Tensor& weight) {
   const Matrix from = matrix(weight, "weight");
   const int64_t width = kernels->panel_width;
-  Tensor packed = at::empty({(from.rows + width - 1) / width, from.columns, width}, weight.options());
+  Tensor packed =
+      at::empty({(from.rows + width - 1) / width, from.columns, width}, weight.options());
   kernels->pack(from, packed.data_ptr());
   return packed;
 }
@@ -108,7 +109,8 @@ Tensor attention(const Tensor& query, const Tensor& keys, const Tensor& values,
   a.block_size = keys.size(1);
   a.table_width = block_table.size(1);
   TORCH_CHECK(a.head_size > 0 && a.head_size % 32 == 0, "the head size must be a multiple of 32");
-  TORCH_CHECK(a.block_size > 0 && a.block_size % 32 == 0, "the block size must be a multiple of 32");
+  TORCH_CHECK(a.block_size > 0 && a.block_size % 32 == 0,
+              "the block size must be a multiple of 32");
   a.kv_heads = keys.size(2) / a.head_size;
   TORCH_CHECK(a.kv_heads > 0 && a.heads % a.kv_heads == 0, "KV heads must divide the query heads");
   const int64_t cache_shape[] = {keys.size(0), a.block_size, a.kv_heads * a.head_size};
@@ -258,9 +260,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> verify(
     const int64_t first = v.first_rows[i], slot = v.slots[i];
     expect_within(v.end_rows + i, 1, first + 1, first + std::min(rows - first, width) + 1,
                   "end_rows");
-    TORCH_CHECK(v.temperature[slot] == 0 ||
-                    (v.temperature[slot] > 0 && std::isnormal(v.temperature[slot])),
-                "temperature must be finite and not negative");
+    TORCH_CHECK(
+        v.temperature[slot] == 0 || (v.temperature[slot] > 0 && std::isnormal(v.temperature[slot])),
+        "temperature must be finite and not negative");
     TORCH_CHECK(v.top_p[slot] >= 0 && v.top_p[slot] <= 1, "top_p must be in [0, 1]");
     TORCH_CHECK(v.min_p[slot] >= 0 && v.min_p[slot] <= 1, "min_p must be in [0, 1]");
   }

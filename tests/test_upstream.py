@@ -30,6 +30,10 @@ REASONS = {
         "vllm.model_executor.layers.vocab_parallel_embedding",
         "@torch.compile(",
     ),
+    "allow_mixed_pages_in_one_group": (
+        "vllm.v1.core.kv_cache_planning",
+        "if not layout.is_block_compact or",
+    ),
     "complete_triton_ascend": ("vllm.triton_utils", "triton.experimental"),
     "attach_report": ("vllm.v1.metrics.stats", "waiting_lora_adapters"),
     "detach_report": ("vllm.v1.metrics.stats", "waiting_lora_adapters"),

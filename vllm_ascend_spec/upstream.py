@@ -115,6 +115,19 @@ def uncompile_embedding_mask() -> None:
     module.get_masked_input_and_mask = getattr(compiled, "__wrapped__", compiled)
 
 
+def allow_mixed_pages_in_one_group() -> None:
+    """vLLM refuses K and V apart when a drafter's pages have another size than the target's.
+
+    That guards pages that several groups share. In one group, each layer has its own memory.
+    """
+    from vllm.v1.core import kv_cache_planning as module
+
+    validate = module.validate_kv_cache_layout
+    module.validate_kv_cache_layout = lambda layout, groups: (
+        validate(layout, groups) if len(groups) > 1 else None
+    )
+
+
 def complete_triton_ascend() -> None:
     """vLLM imports parts of Triton that are newer than Triton-Ascend. Our models use none."""
     spec = find_spec("triton")

@@ -99,7 +99,7 @@ BROKEN = {
         "int32": {"top_k": torch.tensor([1])},
         "each row": {"top_p": torch.ones(2)},
         "p is in": {"top_p": torch.tensor([1.5])},
-        "k is in": {"top_k": torch.tensor([1025]).int()},
+        "k is in [": {"top_k": torch.tensor([1025]).int()},
     },
 }
 RULES = [(name, each.rule) for name, (_, contracts) in CONTRACTS.items() for each in contracts]

@@ -115,7 +115,7 @@ def test_a_wrong_tensor_in_any_place_is_refused(spoiler):
         arguments = valid_calls()[name]
         call(name, arguments)
         arguments[place] = SPOILERS[spoiler](arguments[place])
-        with pytest.raises(RuntimeError, match="must"):
+        with pytest.raises(RuntimeError, match=r"must|out of the range"):
             call(name, arguments)
 
 

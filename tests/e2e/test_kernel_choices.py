@@ -2,10 +2,9 @@
 
 import pytest
 
-from tests.support import inside, references, tiny_heads
-from tests.support.checkpoints import read, tiny
+from tests.support import references, tiny_heads
+from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
-from tests.support.heads import mlp_stage
 
 TARGET = "small-vocabulary"
 PROMPTS = [[3, 4, 5, 6] * 5, [9, 8, 7]]

@@ -47,7 +47,8 @@ def operators_of_every_feature(llm):
 
 
 def test_torch_npu_has_every_plain_operator_of_a_step(padded):
-    listed = {name.removesuffix(".out") for name in vendor.operator_table()["supported"]}
+    entries = vendor.operator_table()["supported"]
+    listed = {(e if isinstance(e, str) else e["func"]).partition("(")[0] for e in entries}
     launched = padded.run(operators_of_every_feature)
     plain = {name[6:].removesuffix(".default") for name in launched if name.startswith("aten::")}
     rewritten = {
@@ -84,7 +85,8 @@ def run_and_live_kv(llm, count, use_graphs):
         manager._graphs_captured = use_graphs
     runner.step_counts.clear()
     try:
-        params = [{"temperature": 0, "max_tokens": 12, "ignore_eos": True}] * count
+        few = {"allowed_token_ids": [3, 4, 5, 6]}  # so that lookups find something
+        params = [{"temperature": 0, "max_tokens": 12, "ignore_eos": True} | few] * count
         run = inside.generate(llm, prompts(count), params)
     finally:
         del runner.execute_model

@@ -40,3 +40,22 @@ def test_a_drafter_that_rested_drafts_as_if_it_had_not(name):
             for length, drafts in run.drafts[0].items():
                 assert steady.drafts[0].get(length, drafts)[: len(drafts)] == drafts
         assert run_with([0, 3, 1], 2, temperature=1, seed=3).tokens == sampled.tokens
+
+
+def test_the_host_verifies_no_row_for_a_draft_that_was_not_found():
+    def rows_of_each_step(llm, prompt):
+        rows, runner = [], inside.runner(llm)
+        execute = runner.execute_model
+
+        def noting(output, **kwargs):
+            rows.append(output.total_num_scheduled_tokens)
+            return execute(output, **kwargs)
+
+        runner.execute_model = noting
+        inside.generate(llm, [prompt], [{"max_tokens": 9, "logit_bias": {5: 100}}])
+        return rows
+
+    spec = tiny_heads.spec("ngram")
+    with Engine(tiny(TARGET), spec, async_scheduling=None) as engine:
+        # No earlier 5 at first, and then one token follows the latest one.
+        assert engine.run(rows_of_each_step, [7, 8, 9])[:3] == [3, 1, 2]

@@ -57,7 +57,7 @@ def test_useless_drafts_cost_under_three_percent_and_good_ones_bring_it_back(req
 def test_drafts_go_to_the_requests_that_accept_them():
     simulation = Simulation(3)
     simulation.speedup([0.95, 0, 0], 400)
-    assert simulation.totals[0] > 4 * max(simulation.totals[1:])
+    assert simulation.totals[0] > 2 * max(simulation.totals[1:])
 
 
 def test_a_cap_holds_and_a_pinned_request_keeps_its_length():

@@ -20,7 +20,7 @@ def configure(llm, model, flags, env, options):
     import io
     import logging
 
-    from vllm import EngineArgs
+    from vllm import AsyncEngineArgs as EngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     printed = io.StringIO()

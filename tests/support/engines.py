@@ -18,6 +18,7 @@ DEFAULTS = {
     "max_num_batched_tokens": 2048,
     "num_gpu_blocks_override": 40,
     "disable_log_stats": False,
+    "async_scheduling": True,  # as on an NPU
 }
 # Forking from a process that has these saves most of an engine's start-up.
 _PRELOADED = [

@@ -56,7 +56,8 @@ def _conversation(record: Any, where: str) -> Conversation:
 
 
 def _json_records(text: str, path: Path) -> list[Conversation]:
-    decoder, place, line, found = json.JSONDecoder(), 0, 1, []
+    decoder, place, line = json.JSONDecoder(), 0, 1
+    found: list[Conversation] = []
     while start := re.compile(r"[^\s,]").search(text, place):
         line += text.count("\n", place, start.start())
         try:

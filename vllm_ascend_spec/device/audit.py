@@ -44,6 +44,7 @@ REFUSED: dict[str, tuple[Callable[[list[Tensor]], bool], str]] = {
         (lambda inputs: True, _SHAPE),
     ),
     "repeat_interleave": (lambda inputs: len(inputs) > 1, _SHAPE),
+    "repeat_interleave.Tensor": (lambda inputs: True, _SHAPE),
     **dict.fromkeys(_INDEXING, (_by_mask, _SHAPE)),
     **dict.fromkeys(("sort", "argsort", "cumsum"), (_on_integers, _CONTROL_CPU)),
 }
@@ -154,7 +155,8 @@ class _Operators(TorchDispatchMode):
             _place(inputs, on_host=True)
             return func(*args, **kwargs)
         if not host_only:
-            self._check(name, inputs, on_host, args, kwargs)
+            known_as = func.__name__ if func.__name__ in REFUSED else name
+            self._check(known_as, inputs, on_host, args, kwargs)
         result = func(*args, **kwargs)
         outputs = tensors_in(result)
         works = does_work(func, inputs, outputs)

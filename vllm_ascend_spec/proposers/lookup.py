@@ -16,7 +16,7 @@ from vllm_ascend_spec.proposers.interface import NO_DRAFT, Proposer, Step
 class LookupProposer(Proposer):
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         super().__init__(vllm_config, device, req_states)
-        self._all_blocks: int = self.n_blocks  # type: ignore[has-type]
+        self._all_blocks: int = self.n_blocks
         # Upstream's kernels would be compiled anew for each number of blocks.
         self._narrows_search = choice.verifies_with_ours()
 

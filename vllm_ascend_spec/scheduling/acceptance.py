@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 _PRIOR_TRIALS = 2.0
+_SUREST = 0.96  # every run ends, however long it has lasted
 
 
 @dataclass
@@ -33,4 +34,4 @@ class Acceptance:
 
     def rates(self, prior: tuple[float, float]) -> tuple[float, float]:
         """The chance of the first draft, and of each later one given those before it."""
-        return self.first.estimate(prior[0]), self.later.estimate(prior[1])
+        return self.first.estimate(prior[0]), min(self.later.estimate(prior[1]), _SUREST)

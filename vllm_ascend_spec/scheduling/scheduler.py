@@ -159,7 +159,7 @@ class SpeculationScheduler(Scheduler):
             record.tokens += sampled
             if offered:
                 self.planner.tuner.observe(self.planner.plans[request_id], offered, sampled - 1)
-            reason = Reason.NO_MATCH if offered and not verified else record.undrafted[request_id]
+            reason = None if verified else record.undrafted[request_id] or Reason.NO_MATCH
             self.planner.report.count_step(len(delivered), reason)
         return delivered, stopped
 

@@ -1,5 +1,6 @@
 """Chooses each step's draft lengths, for the most tokens a second."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,7 +11,9 @@ from vllm_ascend_spec.scheduling.costs import Shape, StepCosts
 _HOPEFUL = (0.7, 0.8)  # the rates assumed before anything is known
 _EXPLORE_EVERY = 24
 _WORTH_EXPLORING = 0.8  # of the best plan's predicted speed
-_BASELINE_AFTER, _BASELINE_STEPS = 8, 2
+# The longest drafts of the first steps at each size of batch. Plain steps measure what speculation
+# has to beat, and growing from there keeps a useless drafter cheap to find out.
+_RAMP = (0, 0, 0, 1, 1, 3, 3, 7)
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 4, 64
 _CATCH_UP_TOKENS_A_STEP = 1.5  # what probing may spend on a draft model that has rested
 
@@ -32,7 +35,7 @@ class LengthTuner:
         self._lengths = np.array(lengths)
         self._overall = Acceptance(memory=0.98)
         self._steps = 0
-        self._steps_by_size: dict[int, int] = {}
+        self._ramps: dict[int, Iterator[int]] = {}
         self._undrafted_steps = 0
         self._pause = _SHORTEST_PAUSE
 
@@ -49,23 +52,18 @@ class LengthTuner:
     def choose(self, requests: list[Candidate], context: int) -> list[int]:
         self._steps += 1
         caps = np.array([request.cap for request in requests])
+        floors = caps * [request.pinned for request in requests]
+        if caps.any():
+            ramp = self._ramps.setdefault(len(requests).bit_length(), iter(_RAMP))
+            caps = np.clip(next(ramp, caps), floors, caps)
         if not self.costs.ready or not caps.any():
             return caps.tolist()
-        floors = caps * [request.pinned for request in requests]
-        if self._needs_baseline(len(requests)):
-            return floors.tolist()
         lengths = self._fastest(requests, floors, caps, context)
         if (lengths > floors).any():
             self._undrafted_steps = 0
         else:
             self._probe(requests, lengths)
         return lengths.tolist()
-
-    def _needs_baseline(self, requests: int) -> bool:
-        """Once for each size of batch, a few plain steps measure what speculation has to beat."""
-        size = requests.bit_length()
-        self._steps_by_size[size] = self._steps_by_size.get(size, 0) + 1
-        return 0 < self._steps_by_size[size] - _BASELINE_AFTER <= _BASELINE_STEPS
 
     def _fastest(
         self, requests: list[Candidate], floors: np.ndarray, caps: np.ndarray, context: int

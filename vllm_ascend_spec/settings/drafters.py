@@ -128,7 +128,7 @@ def _check_vocabulary(settings: dict[str, Any], size: int | None, target: Any) -
     theirs = _tokens(drafter, settings.get("revision"))
     if theirs or size < target_size:
         ours = _tokens(target.tokenizer, target.tokenizer_revision) or {}
-        differs |= max(ours.values(), default=0) >= size
+        differs |= size < target_size and size <= max(ours.values(), default=0)
         if theirs and ours:
             moved = sum(theirs.get(token) != i for token, i in ours.items())
             differs |= moved > len(ours) // 1000  # a few may be special in one and not the other

@@ -60,7 +60,7 @@ def from_environment() -> dict[str, Any] | None:
                 f"{LENGTH} is set, but no drafter is. Set {DRAFT_MODEL} or {CONFIG}, or unset it."
             )
         return None
-    settings = normalize(config, CONFIG) if config else {"method": Method.DRAFT_MODEL.value}
+    settings = normalize(config or {"method": Method.DRAFT_MODEL.value}, CONFIG)
 
     def contradiction(variable: str, value: Any, key: str) -> ValueError:
         return ValueError(

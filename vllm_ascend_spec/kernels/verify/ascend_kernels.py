@@ -5,6 +5,8 @@ over the work, since Ascend runs one program a vector core. Kernels pass their f
 `notes`, [places, FIELDS, MOST_PARTS], where tokens are floats: exact below 2^24.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
@@ -34,7 +36,7 @@ RESIDUAL_DRAW = tl.constexpr(9 * 64)
 EXCESS = tl.constexpr(10 * 64)
 MATCH, BLOCK = tl.constexpr(0), tl.constexpr(2)
 
-T = tl.tensor
+T: TypeAlias = tl.tensor
 # These change from step to step, and must not cause another compilation.
 _VARYING = ["requests", "width", "first_rows", "end_rows"]
 
