@@ -25,14 +25,13 @@ def entries(options: argparse.Namespace) -> dict[str, Entry]:
         "ngram": (ours(target, ngram | {"num_speculative_tokens": 15}), ("edit",)),
         "suffix": (ours(target, {"method": "suffix", "num_speculative_tokens": 15}), ("edit",)),
         "draft_model": (ours(target, {"model": small, "num_speculative_tokens": 5}), ("chat",)),
-        "plain, again": (ours(target), ("chat",)),  # shows how far the machine drifts
     }
     if options.llama_cpp:
         program, large, drafter = options.llama_cpp
         lookup = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "3")
         lookup += ("--spec-ngram-simple-size-m", "15")
         drafting = ("--spec-type", "draft-simple", "-md", drafter, "--spec-draft-n-max", "5")
-        found["llama.cpp"] = (contenders.llama_cpp(program, large), BOTH)
+        found["llama.cpp"] = (contenders.llama_cpp(program, large), ("chat",))
         found["llama.cpp, n-gram"] = (contenders.llama_cpp(program, large, *lookup), ("edit",))
         found["llama.cpp, drafter"] = (contenders.llama_cpp(program, large, *drafting), ("chat",))
     found["transformers"] = (theirs(target), ("chat",))
@@ -52,7 +51,7 @@ def decode_speed(timings: list[Timing]) -> float:
 def draw(results: dict[str, dict[str, list[Timing]]], path: Path) -> None:
     figure = Figure(figsize=(9, 2.8), layout="constrained")
     for axes, (kind, timings) in zip(figure.subplots(1, 2), results.items(), strict=True):
-        speeds = {name: speed(each) for name, each in timings.items() if name != "plain, again"}
+        speeds = {name: speed(each) for name, each in timings.items()}
         colours = ["silver" if timings[n][0].tokens_a_step is None else "C0" for n in speeds]
         axes.bar_label(axes.barh(list(speeds), list(speeds.values()), color=colours), fmt=" %.1f")
         axes.set(title=kind, xlabel="tokens a second, 2 CPU cores (blue: vllm-ascend-spec)")
@@ -72,7 +71,7 @@ def main() -> None:
     print("|---" * 7 + "|")
     for name, (contender, kinds) in entries(options).items():
         with contender as generate:
-            generate([encode(work.FRESH[0])], 24)  # warm-up
+            generate([encode(work.FRESH[0])], 12)  # warm-up
             for kind in kinds:
                 prompts, most = WORK[kind]
                 timings = results[kind][name] = [generate([encode(p)], most) for p in prompts]

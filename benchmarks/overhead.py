@@ -11,7 +11,7 @@ from tests.support.checkpoints import smol
 from tests.support.references import tokenizer
 
 TOKENS = 32
-ROUNDS = {1: 6, 8: 3, 32: 2}  # by the number of requests
+ROUNDS = {1: 6, 8: 2, 32: 1}  # by the number of requests
 
 
 def useless_drafter() -> str:

@@ -62,6 +62,10 @@ def pytest_collection_modifyitems(items):
     """Tests that share engines run in one process."""
     for item in items:
         if "method" in item.fixturenames:
-            item.add_marker(pytest.mark.xdist_group(item.callspec.params["method"]))
+            method = item.callspec.params["method"]
+            item.add_marker(pytest.mark.xdist_group(method))
+            in_ci = item.get_closest_marker("in_ci_for")
+            if in_ci and method not in in_ci.args:
+                item.add_marker(pytest.mark.slow)
         elif not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))

@@ -41,6 +41,8 @@ class _Part:
 
 
 class FusedSampler(Sampler):
+    enable_adaptive_verification = False  # vLLM's warm-up asks its rejection sampler
+
     def __init__(self, vllm_config: Any, replaced: Sampler) -> None:
         states = replaced.req_states
         super().__init__(

@@ -1,5 +1,6 @@
 """The vLLM worker, for the NPU and for the host."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -36,6 +37,7 @@ def _on_capture_stream(where: torch.device, stream: Any = None) -> Iterator[Grap
 
 class AscendWorker(Worker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        gc.freeze()  # start-up collects a dozen times, and need not walk every module each time
         upstream.redirect_torch(device.current().torch_names())
         upstream.copy_instead_of_mapping_host_memory(StagedBuffer)
         upstream.replace_graph_capture(_on_capture_stream)

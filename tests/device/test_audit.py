@@ -1,5 +1,7 @@
 """The host's model of an NPU: what counts as a wait or a launch, and what a graph may do."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from vllm_ascend_spec.device import audit, host_runtime
 from vllm_ascend_spec.device.contracts import ContractError
 from vllm_ascend_spec.device.detect import choose
 from vllm_ascend_spec.device.host import HostDevice
+from vllm_ascend_spec.device.npu import RUNTIME_NAMES, NpuDevice
 from vllm_ascend_spec.kernels import choice
 
 DEVICE = torch.device("cpu")
@@ -65,7 +68,7 @@ def test_an_operator_that_ascend_handles_badly_is_refused(work, why):
 
 
 def test_a_graph_replays_on_its_captured_addresses_and_reads_nothing_from_python():
-    graph, x, factor = host_runtime.Graph(HostDevice()), torch.ones(2), 3
+    graph, x, factor = host_runtime.Graph(), torch.ones(2), 3
     with host_runtime.capture(graph):
         y = x * factor
     x.fill_(2)
@@ -74,6 +77,15 @@ def test_a_graph_replays_on_its_captured_addresses_and_reads_nothing_from_python
     assert y.tolist() == [6, 6]
     with pytest.raises(ContractError, match="under capture"), host_runtime.capture(graph):
         y.tolist()
+
+
+def test_a_class_of_torch_is_replaced_by_a_class():
+    """Libraries that are imported later use these names in annotations."""
+    npu = object.__new__(NpuDevice)
+    npu._npu = SimpleNamespace(**dict.fromkeys(RUNTIME_NAMES.values(), object))
+    for names in (HostDevice().torch_names(), npu.torch_names()):
+        classes = [name for name in names if name.rpartition(".")[2][0].isupper()]
+        assert classes and all(isinstance(names[name], type) for name in classes)
 
 
 def test_the_device_layer_gives_way_unless_it_is_forced():

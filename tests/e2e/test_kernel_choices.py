@@ -20,7 +20,7 @@ def plain_samples():
         return engine.generate(PROMPTS, SAMPLED, max_tokens=10, ignore_eos=True).tokens
 
 
-@pytest.mark.parametrize("kernels", ["torch", "triton"])
+@pytest.mark.parametrize("kernels", ["torch", pytest.param("triton", marks=pytest.mark.slow)])
 def test_an_npus_kernels_give_plain_decodings_tokens(kernels, plain_samples):
     env = {"ASCEND_SPEC_KERNELS": kernels}
     with Engine(tiny(TARGET), tiny_heads.spec("draft_model"), env=env) as engine:

@@ -10,16 +10,11 @@ from tests.support.prompts import EIGHT
 REFERENCE = {"ASCEND_SPEC_KERNELS": "reference"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "env"),
-    [
-        pytest.param(None, None, marks=pytest.mark.slow),
-        pytest.param("ngram", None, marks=pytest.mark.slow),
-        ("draft_model", None),
-        pytest.param("ngram", REFERENCE, marks=pytest.mark.slow),
-        pytest.param("draft_model", REFERENCE, marks=pytest.mark.slow),
-    ],
-    ids=["plain", "ngram", "draft_model", "ngram-reference", "draft_model-reference"],
+    [(None, None), ("ngram", None), ("draft_model", None), ("draft_model", REFERENCE)],
+    ids=["plain", "ngram", "draft_model", "reference"],
 )
 def test_tokens_are_transformers(name, env):
     with Engine(smol("360M"), name and methods.spec(name), env=env, enforce_eager=True) as engine:

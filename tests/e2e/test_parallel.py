@@ -63,7 +63,11 @@ def on_two_ranks(target, spec, prompts, sampled_tokens=0, **options):
 
 @pytest.mark.parametrize(
     ("size", "env"),
-    [(1, None), (2, None), pytest.param(1, {"ASCEND_SPEC_KERNELS": "reference"}, marks=slow)],
+    [
+        (1, None),
+        pytest.param(2, None, marks=slow),
+        pytest.param(1, {"ASCEND_SPEC_KERNELS": "reference"}, marks=slow),
+    ],
 )
 def test_a_draft_model_runs_whole_or_split_and_the_ranks_stay_in_step(size, env):
     spec = tiny_heads.spec("draft_model") | {"draft_tensor_parallel_size": size}
@@ -75,7 +79,7 @@ def test_a_draft_model_runs_whole_or_split_and_the_ranks_stay_in_step(size, env)
 @pytest.mark.parametrize(
     ("name", "size"),
     [
-        ("eagle", 1),
+        pytest.param("eagle", 1, marks=slow),
         ("mlp_speculator", 1),
         pytest.param("eagle3", 1, marks=slow),
         pytest.param("eagle", 2, marks=slow),

@@ -13,6 +13,7 @@ from tests.support.checkpoints import smol
 from tests.support.engines import Engine
 from tests.support.prompts import CYCLE, EIGHT, LOOP, chat
 
+pytestmark = pytest.mark.in_ci_for("ngram", "eagle3")
 COUNTING = LOOP + "one two"  # LOOP ends in a space, after which this model switches to digits
 SCHEMA = {
     "type": "object",

@@ -81,6 +81,7 @@ def test_drafts_survive_chunked_prefill(method, engine, budget):
     assert_reference_drafts(method, run)
 
 
+@pytest.mark.in_ci_for("draft_model", "eagle3")
 def test_drafts_and_the_prefix_cache_survive_each_other(method, engine):
     prompt = references.tokenizer().encode(CYCLE + " blue yellow" + " red green blue yellow" * 141)
     cold, warm = (engine.generate([prompt], max_tokens=16, ignore_eos=True) for _ in range(2))
@@ -90,6 +91,7 @@ def test_drafts_and_the_prefix_cache_survive_each_other(method, engine):
     assert_reference_drafts(method, warm)
 
 
+@pytest.mark.in_ci_for("draft_model", "eagle3", "ngram")
 def test_drafts_survive_preemption(method, engine):
     prompts = [references.tokenizer().encode(LONG)[start:][-118:] for start in (0, 12)]
     prompts[1] = prompts[1][1:]

@@ -7,8 +7,6 @@ from tests.support import inside, methods, tiny_heads, vendor
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
 
-# torch-npu lists these under another name, or torch rewrites them before any device sees them.
-NOT_IN_THE_TABLE = {"_to_copy"}
 
 
 @pytest.fixture(scope="module", params=methods.ALL)
@@ -33,7 +31,8 @@ def test_a_steady_step_never_waits_and_its_launches_do_not_grow_with_the_batch(p
     print(f"launches: {one[-1].launches.total()}")
     assert len(one) == len(many) == 3
     assert not any(step.waits for step in one + many)
-    assert one[-1].launches == many[-1].launches
+    few, more = one[-1].launches, many[-1].launches
+    assert few == more, str((few - more, more - few, few["graph"]))
 
 
 def operators_of_every_feature(llm):
@@ -57,7 +56,10 @@ def test_torch_npu_has_every_plain_operator_of_a_step(padded):
         for key in ("CompositeExplicitAutograd", "CompositeImplicitAutograd")
         if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key)
     }
-    assert len(plain) > 20 and not plain - listed - rewritten - NOT_IN_THE_TABLE
+    # torch runs these through their `out` form.
+    by_out = {name for name in plain if f"{name.removesuffix('_')}.out" in listed}
+    missing = plain - listed - rewritten - by_out
+    assert len(plain) > 20 and not missing, missing
 
 
 def run_and_live_kv(llm, count, use_graphs):

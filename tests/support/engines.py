@@ -23,6 +23,8 @@ DEFAULTS = {
 # Forking from a process that has these saves most of an engine's start-up.
 _PRELOADED = [
     "vllm.entrypoints.llm",
+    "vllm.entrypoints.common.cli_args",
+    "compressed_tensors",
     "vllm.v1.engine.core",
     "vllm.model_executor.models.llama",
     "vllm_ascend_spec.worker",

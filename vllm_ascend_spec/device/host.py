@@ -1,7 +1,7 @@
 """The host device: the seam's operators on the CPU, from csrc/."""
 
 import os
-from functools import cache, partial
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -84,7 +84,7 @@ class HostDevice(Device):
             torch.set_num_threads(max(1, _usable_cores() // local_workers))
 
     def torch_names(self) -> dict[str, Any]:
-        return host_runtime.TORCH_NAMES | {"cuda.CUDAGraph": partial(host_runtime.Graph, self)}
+        return host_runtime.TORCH_NAMES
 
     def compute_units(self) -> int:
         return torch.get_num_threads()

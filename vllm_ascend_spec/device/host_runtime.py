@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from vllm_ascend_spec import device
 from vllm_ascend_spec.device import audit
-from vllm_ascend_spec.device.base import Device
 from vllm_ascend_spec.device.contracts import ContractError
 
 
@@ -46,12 +46,11 @@ class Graph:
     """Holds to an ACL graph's rules: replay repeats the captured operators on the captured
     addresses and shapes, runs none of the model's Python, and changes only the KV lengths."""
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self) -> None:
         self.calls: list[_Call] = []  # operator, arguments, keywords, where its results live
 
     def replay(self) -> None:
-        (update,) = self._device.kv_lens_update()
+        (update,) = device.current().kv_lens_update()
         with audit.one_launch("graph"):
             for operator, args, kwargs, outputs in self.calls:
                 if kwargs and kwargs.keys() >= update.keys():
@@ -114,6 +113,7 @@ TORCH_NAMES: dict[str, Any] = {
     "cuda.current_stream": lambda device=None: _STREAM,
     "cuda.set_stream": _nothing,
     "cuda.stream": nullcontext,
+    "cuda.CUDAGraph": Graph,
     "cuda.graph": capture,
     "cuda.graph_pool_handle": _nothing,
     "accelerator.current_stream": lambda device=None: _STREAM,

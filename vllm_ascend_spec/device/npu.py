@@ -1,11 +1,12 @@
 """The Ascend NPU: the seam's operators and runtime, forwarded to torch_npu."""
 
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from vllm_ascend_spec.device import current
 from vllm_ascend_spec.device.base import NO_WINDOW, Device, PagedBatch, SparseMode
 
 # vLLM calls these under the left name; torch_npu has them under `torch.npu`.
@@ -129,7 +130,7 @@ class NpuDevice(Device):
 
     def torch_names(self) -> dict[str, Any]:
         names = {theirs: getattr(self._npu, ours) for theirs, ours in RUNTIME_NAMES.items()}
-        return names | {"cuda.CUDAGraph": lambda: _Graph(self), "cuda.graph": _Graph.capture}
+        return names | {"cuda.CUDAGraph": _Graph, "cuda.graph": _Graph.capture}
 
     def compute_units(self) -> int:
         return self._npu.get_device_properties(self._npu.current_device()).vector_core_num
@@ -144,9 +145,9 @@ class NpuDevice(Device):
 class _Graph:
     """An ACL graph whose attention calls take the step's host lengths before each replay."""
 
-    def __init__(self, device: NpuDevice) -> None:
-        self._device = device
-        self._npu = device._npu
+    def __init__(self) -> None:
+        self._device = cast(NpuDevice, current())
+        self._npu = self._device._npu
         self._graph = self._npu.NPUGraph()
 
     def capture(self, pool: Any = None, stream: Any = None) -> AbstractContextManager[None]:

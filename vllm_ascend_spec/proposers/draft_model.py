@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.v1.worker.gpu.attn_utils import build_attn_metadata, build_slot_mappings_by_layer
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 
@@ -17,6 +17,17 @@ class DraftModelProposer(Drafter, StandaloneARSpeculator):
     name = Method.DRAFT_MODEL
     first_pass_extra_rows = 2
     plan = DrafterPlan()  # the runner hands on the scheduler's for each step
+
+    def load_model(self, target_model: nn.Module) -> None:
+        # Layers take their window from the cache's config, which holds the target's.
+        cache, own = self.vllm_config.cache_config, self.draft_model_config
+        per_layer = "full_attention" in (getattr(own.hf_text_config, "layer_types", None) or ())
+        targets = cache.sliding_window
+        cache.sliding_window = None if per_layer else own.get_sliding_window()
+        try:
+            super().load_model(target_model)
+        finally:
+            cache.sliding_window = targets
 
     def dummy_run(self, step: Step) -> None:
         if step.skip_attn_for_dummy_run:

@@ -84,6 +84,10 @@ class Drafter(Proposer):
             self.prefill_cudagraph_manager = SpeculatorCudaGraphManager(
                 self.vllm_config, self.device, mode, query_lens
             )
+            # Upstream would ignore the sizes that the user chose.
+            self.decode_cudagraph_manager = SpeculatorCudaGraphManager(
+                self.vllm_config, self.device, mode, {1: self.max_num_reqs}
+            )
 
     def capture(self) -> None:
         with self.parallelism.scope():
