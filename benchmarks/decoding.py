@@ -12,6 +12,7 @@ from tests.support.checkpoints import smol
 from tests.support.references import tokenizer
 
 WORK = {"edit": (work.EDIT, 160), "chat": (work.CHAT, 64)}
+BRIEF_WORK = {kind: (prompts[:1], 48) for kind, (prompts, _) in WORK.items()}  # peers are slow
 BOTH = tuple(WORK)
 Entry = tuple[AbstractContextManager[Generate], tuple[str, ...]]
 
@@ -26,6 +27,8 @@ def entries(options: argparse.Namespace) -> dict[str, Entry]:
         "suffix": (ours(target, {"method": "suffix", "num_speculative_tokens": 15}), ("edit",)),
         "draft_model": (ours(target, {"model": small, "num_speculative_tokens": 5}), ("chat",)),
     }
+    if not options.peers:
+        return found
     if options.llama_cpp:
         program, large, drafter = options.llama_cpp
         lookup = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "3")
@@ -37,7 +40,7 @@ def entries(options: argparse.Namespace) -> dict[str, Entry]:
     found["transformers"] = (theirs(target), ("chat",))
     found["transformers, lookup"] = (theirs(target, prompt_lookup_num_tokens=10), ("edit",))
     found["transformers, assisted"] = (theirs(target, small), ("chat",))
-    return {name: entry for name, entry in found.items() if name in (options.only or found)}
+    return found
 
 
 def speed(timings: list[Timing]) -> float:
@@ -63,7 +66,7 @@ def draw(results: dict[str, dict[str, list[Timing]]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--llama-cpp", nargs=3, metavar=("SERVER", "TARGET.gguf", "DRAFTER.gguf"))
-    parser.add_argument("--only", nargs="+", help="contenders to run; the first must be plain")
+    parser.add_argument("--peers", action="store_true", help="add them, on briefer work")
     parser.add_argument("--plot", type=Path)
     options, encode = parser.parse_args(), tokenizer().encode
     results: dict[str, dict[str, list[Timing]]] = {kind: {} for kind in WORK}
@@ -73,7 +76,7 @@ def main() -> None:
         with contender as generate:
             generate([encode(work.FRESH[0])], 12)  # warm-up
             for kind in kinds:
-                prompts, most = WORK[kind]
+                prompts, most = (BRIEF_WORK if options.peers else WORK)[kind]
                 timings = results[kind][name] = [generate([encode(p)], most) for p in prompts]
                 plain, steps = results[kind]["plain"], "|"
                 same = sum(a.replies == b.replies for a, b in zip(timings, plain, strict=True))

@@ -8,7 +8,6 @@ from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
 
 
-
 @pytest.fixture(scope="module", params=methods.ALL)
 def padded(request):
     """Has graphs for 4 and 64 requests only."""

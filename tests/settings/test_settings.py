@@ -130,6 +130,8 @@ def test_broken_json_is_shown_where_it_breaks(ask):
     broken = '{"method": ngram}'
     assert_refused(ask(None, "--speculative-config", broken), "character 12")
     assert_refused(ask(env={CONFIG: broken}), CONFIG, "character 12")
+    assert_refused(ask('{"num_speculative_tokens": NaN}'), "whole number")
+    assert_refused(ask('{"method": "ngram", "method": "suffix"}'), "given twice")
 
 
 def test_a_drafter_for_another_model_is_refused_with_both_names(ask, tmp_path):
@@ -139,6 +141,8 @@ def test_a_drafter_for_another_model_is_refused_with_both_names(ask, tmp_path):
     small, head = tiny("small-vocabulary"), tiny_heads.head("mlp_speculator")
     assert_refused(ask(drafter(small)), "vocabulary", small, smol("135M"))
     config, _ = checkpoints.read(head)
+    (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": "49152"}))
+    assert_refused(ask(drafter(str(tmp_path))), "Give an integer")
     (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": 49152}))
     assert_refused(ask(drafter(str(tmp_path))), "hidden size 128", str(tmp_path), smol("135M"))
     assert_refused(ask(drafter(head, method="eagle"), model=small), "checkpoint for mlp_speculator")

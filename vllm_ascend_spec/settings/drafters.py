@@ -122,8 +122,8 @@ def _tokens(model: str, revision: str | None) -> dict[str, int] | None:
 
 def _check_vocabulary(settings: dict[str, Any], size: int | None, target: Any) -> None:
     drafter, target_size = settings["model"], target.get_vocab_size()
-    if size is None:
-        raise ValueError(f"The config.json of {drafter} has no vocab_size. Add it.")
+    if not isinstance(size, int):
+        raise ValueError(f"The config.json of {drafter} has vocab_size {size!r}. Give an integer.")
     differs = abs(size - target_size) > _MOST_PADDING
     theirs = _tokens(drafter, settings.get("revision"))
     if theirs or size < target_size:

@@ -34,8 +34,9 @@ _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for key, value in pairs:
-        if settings.setdefault(key, value) != value:
+        if key in settings and settings[key] != value:
             raise ValueError(f"The speculative setting {key!r} is given twice. Keep one value.")
+        settings[key] = value
     return settings
 
 
