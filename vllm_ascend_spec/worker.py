@@ -57,8 +57,9 @@ class AscendWorker(Worker):
     def init_device(self) -> None:
         parallel = self.parallel_config
         self.local_rank: int = parallel.get_local_gpu_index(self.local_rank)
-        if parallel.assigned_physical_gpu_ids is not None:
-            set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)
+        if (assigned := parallel.assigned_physical_gpu_ids) is not None:
+            set_assigned_physical_gpu_ids(assigned)
+            self.local_rank %= len(assigned)  # a data-parallel rank is given only its own devices
         index = current_platform.logical_device_id_to_visible_device_id(self.local_rank)
         self.device = device.current().claim(index)
         init_worker_distributed_environment(

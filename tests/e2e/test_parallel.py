@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import signal
 import subprocess
 import tempfile
@@ -120,7 +121,8 @@ def test_the_ray_executor():
         command += ["--node-ip-address=127.0.0.1", "--include-dashboard=false"]
         command += ["--disable-usage-stats", f"--temp-dir={folder}"]
         env = {"RAY_ADDRESS": f"127.0.0.1:{port}", "RAY_USAGE_STATS_ENABLED": "0"}
-        head = subprocess.Popen(command, env=user_environment(), stdout=subprocess.DEVNULL)
+        env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        head = subprocess.Popen(command, env=user_environment(**env), stdout=subprocess.DEVNULL)
         try:
             spec = tiny_heads.spec("draft_model") | {"draft_tensor_parallel_size": 1}
             options = {"tensor_parallel_size": 2, "distributed_executor_backend": "ray"}
@@ -168,4 +170,3 @@ def test_a_killed_worker_ends_the_server_with_an_error():
         assert any(b'"error"' in line for line in lines)
         server.process.wait(timeout=30)
         assert "died unexpectedly" in server.log
-        print(f"exit status {server.process.returncode}")

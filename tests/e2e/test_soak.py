@@ -29,14 +29,17 @@ def resident_bytes(server):
 
 
 @pytest.mark.slow
-def test_soak():
+@pytest.mark.parametrize("adaptive", [False, True], ids=["fixed", "self-tuning"])
+def test_soak(adaptive):
     rng = random.Random(0)
     greedy = [
         {"prompt": rng.choices(range(20, 9000), k=rng.randint(105, 127)), "temperature": 0}
         | {"max_tokens": rng.randint(1, 30), **rng.choice(FEATURES)}
         for _ in range(60)
     ]
-    spec = json.dumps({"model": tiny("llama"), "num_speculative_tokens": 4})
+    spec = json.dumps(
+        {"model": tiny("llama"), "num_speculative_tokens": 4, "adaptive_length": adaptive}
+    )
     flags = f"--speculative-config={spec}", "--num-gpu-blocks-override=16"
     with serving(tiny("llama"), *flags, ASCEND_SPEC_CONTRACTS="0") as server:
 

@@ -95,5 +95,9 @@ class Planner:
         costs, requests = self.tuner.costs, record.shape.requests
         costs.record(record.shape, record.context, record.seconds)
         if self.adaptive:  # a fixed length never measures a plain step
-            plain = float(costs.predict(Shape(requests, 0, 0, False), record.context)[0])
-            self.report.time_step(record.seconds, plain * record.tokens / requests)
+            # Both from the fit, so that a pause of the machine is not blamed on speculation.
+            taken, plain = (
+                float(costs.predict(shape, record.context)[0])
+                for shape in (record.shape, Shape(requests, 0, 0, False))
+            )
+            self.report.time_step(taken, plain * record.tokens / requests)
