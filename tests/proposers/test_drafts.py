@@ -93,7 +93,7 @@ def test_drafts_and_the_prefix_cache_survive_each_other(method, engine):
 
 @pytest.mark.in_ci_for("draft_model", "eagle3", "ngram")
 def test_drafts_survive_preemption(method, engine):
-    prompts = [references.tokenizer().encode(LONG)[start:][-118:] for start in (0, 12)]
+    prompts = [references.tokenizer().encode(text)[-118:] for text in (LONG, CYCLE * 4)]
     prompts[1] = prompts[1][1:]
     params = [{"temperature": 0, "max_tokens": 24, "ignore_eos": True}] * 2
     run = engine.run(inside.generate_in_few_blocks, 2, prompts, params)

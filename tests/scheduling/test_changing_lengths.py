@@ -47,9 +47,9 @@ def test_the_host_verifies_no_row_for_a_draft_that_was_not_found():
         rows, runner = [], inside.runner(llm)
         execute = runner.execute_model
 
-        def noting(output, **kwargs):
+        def noting(output, *args, **kwargs):
             rows.append(output.total_num_scheduled_tokens)
-            return execute(output, **kwargs)
+            return execute(output, *args, **kwargs)
 
         runner.execute_model = noting
         inside.generate(llm, [prompt], [{"max_tokens": 9, "logit_bias": {5: 100}}])

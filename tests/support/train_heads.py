@@ -154,7 +154,9 @@ def _build(folder):
         return loss
 
     _fit(w, mlp_loss, len(tokens), epochs=5, rate=4e-3)
-    head = torch.zeros_like(embedding).index_copy(0, vocab, w["speculator.head.0.weight"])
+    # Centred, so that the best trained token beats the untrained ones, whose logits are 0.
+    head = w["speculator.head.0.weight"] - w["speculator.head.0.weight"].mean(dim=0)
+    head = torch.zeros_like(embedding).index_copy(0, vocab, head)
     checkpoints.write(
         folders["mlp_speculator"], config, w | frozen | {"speculator.head.0.weight": head}
     )

@@ -1,11 +1,13 @@
 """What the methods with weights share: parallelism, graphs, and a drafter unlike its target."""
 
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm.config import CUDAGraphMode
+from vllm.v1.worker.gpu.cudagraph_utils import decode_cudagraph_capture_max_tokens
 from vllm.v1.worker.gpu.spec_decode.autoregressive.cudagraph_utils import (
     SpeculatorCudaGraphManager,
 )
@@ -82,12 +84,21 @@ class Drafter(Proposer):
             # Upstream captures the ceiling only, but the draft length changes.
             query_lens = graph_query_lens(self.vllm_config, self.first_pass_extra_rows)
             self.prefill_cudagraph_manager = SpeculatorCudaGraphManager(
-                self.vllm_config, self.device, mode, query_lens
+                self._with_room_for(max(query_lens)), self.device, mode, query_lens
             )
             # Upstream would ignore the sizes that the user chose.
             self.decode_cudagraph_manager = SpeculatorCudaGraphManager(
                 self.vllm_config, self.device, mode, {1: self.max_num_reqs}
             )
+
+    def _with_room_for(self, rows: int) -> Any:
+        """vLLM caps a graph at the target's tokens, and a first pass may have more rows."""
+        config = copy(self.vllm_config)
+        limits = config.compilation_config = copy(config.compilation_config)
+        requests = decode_cudagraph_capture_max_tokens(limits) // (self.most_drafts + 1)
+        tokens = min(requests * rows, self.max_num_tokens)
+        limits.max_cudagraph_capture_size = limits.max_decode_cudagraph_capture_tokens = tokens
+        return config
 
     def capture(self) -> None:
         with self.parallelism.scope():
