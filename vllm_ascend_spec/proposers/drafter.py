@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.config import CUDAGraphMode
-from vllm.v1.worker.gpu.cudagraph_utils import decode_cudagraph_capture_max_tokens
+from vllm.config.compilation import decode_cudagraph_capture_max_tokens
 from vllm.v1.worker.gpu.spec_decode.autoregressive.cudagraph_utils import (
     SpeculatorCudaGraphManager,
 )
