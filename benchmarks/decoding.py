@@ -57,7 +57,7 @@ def draw(results: dict[str, dict[str, list[Timing]]], path: Path) -> None:
         speeds = {name: speed(each) for name, each in timings.items()}
         colours = ["silver" if timings[n][0].tokens_a_step is None else "C0" for n in speeds]
         axes.bar_label(axes.barh(list(speeds), list(speeds.values()), color=colours), fmt=" %.1f")
-        axes.set(title=kind, xlabel="tokens a second, 2 CPU cores (blue: vllm-ascend-spec)")
+        axes.set(title=kind, xlabel="tokens a second (blue: ours)")
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
