@@ -10,9 +10,9 @@ from tests.support.engines import Engine
 
 @pytest.fixture(scope="module", params=methods.ALL)
 def padded(request):
-    """Has graphs for 4 and 64 requests only."""
-    graphs = {"decode_cudagraph_capture_request_sizes": [4, 64]}
-    options = {"max_num_seqs": 64, "num_gpu_blocks_override": 80, "enable_prefix_caching": False}
+    """Has graphs for 4 and 68 requests only, so that 1 and 64 are both padded."""
+    graphs = {"decode_cudagraph_capture_request_sizes": [4, 68]}
+    options = {"max_num_seqs": 68, "num_gpu_blocks_override": 80, "enable_prefix_caching": False}
     spec = tiny_heads.spec(request.param)
     with Engine(tiny("small-vocabulary"), spec, compilation_config=graphs, **options) as engine:
         engine.run(inside.use_corpus, False)
