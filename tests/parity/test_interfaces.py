@@ -67,18 +67,24 @@ def our_classes():
             yield from (m for m in members if inspect.isclass(m) and m.__module__ == found.name)
 
 
+def replaced_parameters(name):
+    """From the source, since what wraps a kernel depends on whether Triton is at hand."""
+    module, attribute = locate(name)
+    for node in ast.parse(inspect.getsource(module)).body:
+        if isinstance(node, ast.FunctionDef) and node.name == attribute:
+            return [argument.arg for argument in node.args.args + node.args.kwonlyargs]
+    return inspect.signature(getattr(module, attribute)).parameters  # it is imported there
+
+
 def signatures():
-    functions = {name: getattr(*locate(name)) for name in STAND_INS}
+    found = {name: replaced_parameters(name) for name in STAND_INS}
     for cls in our_classes():
         ours = {n for c in cls.__mro__ if c.__module__.startswith("vllm_ascend") for n in vars(c)}
         for base in (base for base in cls.__mro__ if base.__module__.startswith("vllm.")):
             for name in ours & vars(base).keys():
                 if inspect.isroutine(member := getattr(base, name)):
-                    functions[f"{base.__name__}.{name}"] = member
-    return sorted(
-        f"{name}({', '.join(inspect.signature(getattr(function, 'fn', function)).parameters)})"
-        for name, function in functions.items()
-    )
+                    found[f"{base.__name__}.{name}"] = inspect.signature(member).parameters
+    return sorted(f"{name}({', '.join(parameters)})" for name, parameters in found.items())
 
 
 def test_what_we_override_or_replace_has_the_signature_that_we_know():
