@@ -7,7 +7,7 @@
 constexpr int kPanel = 2 * kLanes;
 constexpr int kTileRows = kRegisters >= 32 ? 12 : 6;
 constexpr int64_t kRowsAtOnce = 192;
-constexpr int64_t kPrefetchBytes = 2048;
+constexpr int64_t kPrefetchBytes = 2048;  // in flight, over all the panels that a tile reads
 
 inline void pack(const Matrix& weight, void* packed) {
   with_type(weight.dtype, [&]<class T>(T) {
@@ -71,7 +71,7 @@ void multiply_tile(const Tile<T>& tile) {
 }
 
 // With few rows, several panels at once give enough independent sums to hide their latency.
-constexpr int panels_at_once(int64_t rows) { return rows == 1 ? 4 : rows <= kTileRows / 2 ? 2 : 1; }
+constexpr int panels_at_once(int64_t rows) { return rows == 1 ? 4 : rows < kTileRows / 2 ? 2 : 1; }
 
 template <class T, int kRows = kTileRows>
 void multiply(const Tile<T>& tile, int64_t rows, bool several_panels) {
@@ -96,36 +96,50 @@ template <class T>
 void linear_rows(const Matrix& x, int64_t first_row, int64_t rows, const T* packed, const T* bias,
                  const Matrix& out) {
   const int64_t depth = x.columns, panels = ceil_div(out.columns, kPanel);
-  const int64_t tiles = ceil_div(rows, kTileRows), group = panels_at_once(rows);
+  // Two half-empty tiles would both wait for their sums. So a few rows, alone or after one full
+  // tile, make a thin tile that spans a group of panels. Otherwise the tiles share the rows evenly.
+  const int64_t rest = rows % kTileRows;
+  const int64_t group = rest && rows < 2 * kTileRows ? panels_at_once(rest) : 1;
+  const int64_t wide_rows = group > 1 ? rows - rest : rows, tiles = ceil_div(wide_rows, kTileRows);
+  const auto tile_start = [&](int64_t t) {
+    return t < tiles ? t * wide_rows / tiles : t == tiles ? wide_rows : rows;
+  };
   const int64_t step_bytes = kPanel * sizeof(T), panel_bytes = depth * step_bytes;
-  const auto tile_start = [&](int64_t tile) { return tile * rows / tiles; };
 #pragma omp parallel if (depth * out.columns * rows > 1 << 16)
   {
     // Each thread has its own copy: fetching one from another core's cache costs more.
     thread_local std::vector<float> inputs;
     if (int64_t(inputs.size()) < rows * depth) inputs.resize(rows * depth);
-    for (int64_t t = 0; t < tiles; ++t)
+    for (int64_t t = 0; t <= tiles; ++t)
       transpose_to_floats<T>(x, first_row + tile_start(t), tile_start(t + 1) - tile_start(t),
                              inputs.data() + tile_start(t) * depth);
+
+    const auto run = [&](int64_t p, int64_t t, bool whole_group) {
+      const T* panel = packed + p * depth * kPanel;
+      // Several tiles reread this panel from the cache while they share fetching the next.
+      const int64_t ahead = tiles > 1 ? panel_bytes + t * panel_bytes / tiles
+                                      : kPrefetchBytes / (whole_group ? group : 1);
+      const Tile<T> tile{inputs.data() + tile_start(t) * depth,
+                         panel,
+                         bias ? bias + p * kPanel : nullptr,
+                         row_of<T>(out, first_row + tile_start(t)) + p * kPanel,
+                         depth,
+                         out.stride,
+                         out.columns - p * kPanel,
+                         reinterpret_cast<uintptr_t>(panel) + ahead,
+                         uintptr_t(tiles > 1 ? ceil_div(step_bytes, tiles) : step_bytes)};
+      multiply(tile, tile_start(t + 1) - tile_start(t), whole_group);
+    };
 #pragma omp for schedule(guided, 2) nowait
     for (int64_t first = 0; first < panels; first += group) {
-      const bool whole = first + group <= panels;
-      for (int64_t p = first; p < (whole ? first + 1 : panels); ++p)
-        for (int64_t t = 0; t < tiles; ++t) {
-          const T* panel = packed + p * depth * kPanel;
-          // Several tiles reread this panel from the cache while they share fetching the next.
-          const int64_t ahead = tiles > 1 ? panel_bytes + t * panel_bytes / tiles : kPrefetchBytes;
-          const Tile<T> tile{inputs.data() + tile_start(t) * depth,
-                             panel,
-                             bias ? bias + p * kPanel : nullptr,
-                             row_of<T>(out, first_row + tile_start(t)) + p * kPanel,
-                             depth,
-                             out.stride,
-                             out.columns - p * kPanel,
-                             reinterpret_cast<uintptr_t>(panel) + ahead,
-                             uintptr_t(ceil_div(step_bytes, tiles))};
-          multiply(tile, tile_start(t + 1) - tile_start(t), whole && group > 1);
-        }
+      const int64_t end = std::min(first + group, panels);
+      for (int64_t p = first; p < end; ++p)
+        for (int64_t t = 0; t < tiles; ++t) run(p, t, false);
+      if (group == 1) continue;
+      if (end - first == group)
+        run(first, tiles, true);
+      else
+        for (int64_t p = first; p < end; ++p) run(p, tiles, false);
     }
   }
 }

@@ -1,7 +1,10 @@
 // The operators torch.ops.ascend_spec.*. Kernels trust their arguments, so all checks are here.
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
+#include <sys/mman.h>
 #include <torch/library.h>
+
+#include <memory>
 
 #include "kernels.h"
 
@@ -73,11 +76,21 @@ void expect_within(const T* indices, int64_t count, int64_t begin, int64_t end, 
                 ", out of the range [", begin, ", ", end, ")");
 }
 
+// Every step streams the weights, and small pages cost it a page walk every 4 KiB. Only a hint.
+void prefer_huge_pages(const Tensor& untouched) {
+  constexpr size_t kHugePage = 2 << 20;
+  void* start = untouched.data_ptr();
+  size_t bytes = untouched.nbytes();
+  if (std::align(kHugePage, kHugePage, start, bytes))
+    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
+
 Tensor pack(const Tensor& weight) {
   const Matrix from = matrix(weight, "weight");
   const int64_t width = kernels->panel_width;
   Tensor packed =
       at::empty({(from.rows + width - 1) / width, from.columns, width}, weight.options());
+  prefer_huge_pages(packed);
   kernels->pack(from, packed.data_ptr());
   return packed;
 }

@@ -60,7 +60,8 @@ def test_a_row_gets_the_same_bits_alone_and_among_others(instruction_set):
     torch.manual_seed(0)
     x, packed = torch.randn(16, 300), OPS.pack(torch.randn(70, 300))
     alone = torch.cat([OPS.linear(row, packed, 70, None) for row in x.split(1)])
-    assert torch.equal(OPS.linear(x, packed, 70, None), alone)
+    for rows in range(2, 17):  # each count is cut into tiles in its own way
+        assert torch.equal(OPS.linear(x[:rows], packed, 70, None), alone[:rows])
 
 
 @pytest.mark.parametrize("requests", [1, 64])

@@ -2,6 +2,7 @@
 
 import logging
 import random
+from statistics import harmonic_mean
 
 import pytest
 
@@ -18,7 +19,9 @@ def cost(requests, drafts, passes):
 
 
 class Simulation:
-    def __init__(self, requests):
+    def __init__(self, requests, catch_up=0.0):
+        """`catch_up` is what a rested draft model takes for each token that it missed."""
+        self.catch_up = catch_up
         self.tuner, self.rng = LengthTuner(draft_lengths(CEILING)), random.Random(0)
         self.requests = [Candidate(cap=CEILING) for _ in range(requests)]
 
@@ -27,8 +30,9 @@ class Simulation:
         self.totals = [0] * len(rates)
         for _ in range(steps):
             lengths = self.tuner.choose(self.requests, 100)
-            shape = self.tuner.shape_of(lengths, max(lengths))
-            seconds += (taken := cost(*shape[:3]))
+            missed = sum(r.behind for r, n in zip(self.requests, lengths, strict=True) if n)
+            shape = self.tuner.shape_of(lengths, max(lengths), missed)
+            seconds += (taken := cost(*shape[:3]) + self.catch_up * missed)
             self.tuner.costs.record(shape, 100, taken * self.rng.uniform(0.95, 1.05))
             for index, (length, rate) in enumerate(zip(lengths, rates, strict=True)):
                 kept = next((i for i in range(length) if self.rng.random() > rate), length)
@@ -36,6 +40,9 @@ class Simulation:
                 self.totals[index] += length
                 if length:
                     self.tuner.observe(self.requests[index], length, kept)
+                    self.requests[index].behind = 0
+                elif self.catch_up:
+                    self.requests[index].behind += 1
         return tokens / seconds / (len(rates) / cost(len(rates), 0, 0))
 
 
@@ -52,6 +59,27 @@ def test_useless_drafts_cost_under_three_percent_and_good_ones_bring_it_back(req
     if requests == 1:  # larger batches are bound by arithmetic, and never gain
         simulation.speedup([0.9], 100)
         assert simulation.speedup([0.9], 200) > 2
+
+
+@pytest.mark.parametrize("requests", [1, 8, 32])
+@pytest.mark.parametrize("catch_up", [0.001, 0.016, 0.1])
+def test_probing_stays_cheap_whatever_a_rested_drafter_costs_to_wake(requests, catch_up):
+    simulation = Simulation(requests, catch_up)
+    simulation.speedup([0] * requests, 100)
+    speedups = []
+    for _ in range(10):
+        simulation.requests = [Candidate(cap=CEILING, behind=50) for _ in range(requests)]
+        speedups.append(simulation.speedup([0] * requests, 100))
+    assert harmonic_mean(speedups) > 0.975
+
+
+@pytest.mark.parametrize("catch_up, prompt", [(0.0002, 4000), (0.016, 50)])
+def test_a_rested_drafter_comes_back_once_its_catching_up_is_affordable(catch_up, prompt):
+    simulation = Simulation(1, catch_up)
+    simulation.speedup([0], 400)
+    simulation.requests = [Candidate(cap=CEILING, behind=prompt)]
+    simulation.speedup([0.9], 300)
+    assert simulation.speedup([0.9], 200) > 2
 
 
 def test_drafts_go_to_the_requests_that_accept_them():

@@ -20,10 +20,11 @@ class Shape(NamedTuple):
     drafts: Any  # verified, over all requests
     passes: Any  # of the drafter
     irregular: Any  # has no graph, because the requests' lengths differ or are unusual
+    caught_up: Any = 0  # tokens that a rested draft model reads first
 
 
 def _features(shape: Shape, context: float) -> np.ndarray:
-    requests, drafts, passes, irregular = np.broadcast_arrays(*map(np.atleast_1d, shape))
+    requests, drafts, passes, irregular, caught_up = np.broadcast_arrays(*map(np.atleast_1d, shape))
     ones = np.ones(len(requests))
     others = (
         ones,
@@ -32,6 +33,8 @@ def _features(shape: Shape, context: float) -> np.ndarray:
         passes,
         passes * requests,
         irregular,
+        caught_up > 0,
+        caught_up / 100,
         ones * context / 1e3,
     )
     rows = np.maximum((requests + drafts)[:, None] - _ROW_KNOTS, 0)
@@ -79,3 +82,10 @@ class StepCosts:
     def predict(self, shape: Shape, context: int) -> np.ndarray:
         assert self._weights is not None
         return np.maximum(_features(shape, context) @ self._weights, 1e-9)
+
+    def catching_up(self, tokens: np.ndarray) -> np.ndarray:
+        """The seconds that it adds to a step, for each of these counts."""
+        if not tokens.any():
+            return np.zeros(len(tokens))
+        seconds = self.predict(Shape(0, 0, 0, False, np.r_[0, tokens]), 0)
+        return seconds[1:] - seconds[0]

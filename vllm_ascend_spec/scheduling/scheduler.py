@@ -35,7 +35,7 @@ class SpeculationScheduler(Scheduler):
         self._in_flight: deque[StepRecord] = deque()
         self._steps_since_output = 0
         self._last_output_time = 0.0
-        self._last_passes = 0
+        self._last_drafting = (0, 0)  # the drafter's passes, and the tokens that it caught up on
         self._verified: tuple[Any, int] | None = None
         self._scheduled_drafts: dict[str, list[int]] = {}
 
@@ -82,13 +82,14 @@ class SpeculationScheduler(Scheduler):
         output.num_spec_tokens_to_schedule = passes
         output.drafter_plan = self._plan_drafter(cache, ends, new) if cache else DrafterPlan()
 
-        only_decodes = len(record.undrafted) == len(ends) and not output.skip_drafts
-        if only_decodes and not output.drafter_plan.catch_up_from:
+        catching_up = output.drafter_plan.catch_up_from
+        drafting = passes, sum(planner.plans[request_id].behind for request_id in catching_up)
+        if len(record.undrafted) == len(ends) and not output.skip_drafts:
             # An accelerator hands over a step's output before it drafts for the next.
-            timed_passes = passes if self._on_cpu else self._last_passes
-            record.shape = planner.tuner.shape_of(lengths, timed_passes)
+            timed = drafting if self._on_cpu else self._last_drafting
+            record.shape = planner.tuner.shape_of(lengths, *timed)
             record.context = sum(ends.values())
-        self._last_passes = passes
+        self._last_drafting = drafting
         self._in_flight.append(record)
         self._steps_since_output += 1
 

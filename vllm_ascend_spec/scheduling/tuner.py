@@ -1,6 +1,6 @@
 """Chooses each step's draft lengths, for the most tokens a second."""
 
-from collections.abc import Iterator
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,10 +12,14 @@ _HOPEFUL = (0.7, 0.8)  # the rates assumed before anything is known
 _EXPLORE_EVERY = 24
 _WORTH_EXPLORING = 0.8  # of the best plan's predicted speed
 # The longest drafts of the first steps at each size of batch. Plain steps measure what speculation
-# has to beat, and growing from there keeps a useless drafter cheap to find out.
+# has to beat, and growing from there keeps a useless drafter cheap to find out. Each limit holds
+# until a step has reached it.
 _RAMP = (0, 0, 0, 1, 1, 3, 3, 7)
+_STEPS_TO_REPAY_CATCHING_UP = 32
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 4, 64
-_CATCH_UP_TOKENS_A_STEP = 1.5  # what probing may spend on a draft model that has rested
+# Probes are paid from savings, counted in plain steps, to which every step adds its share.
+_PROBING_SHARE = 0.02
+_SAVINGS_WHILE_DRAFTING = 1.0  # the most; enough for a quick look after a run of bad luck
 
 
 @dataclass
@@ -35,9 +39,10 @@ class LengthTuner:
         self._lengths = np.array(lengths)
         self._overall = Acceptance(memory=0.98)
         self._steps = 0
-        self._ramps: dict[int, Iterator[int]] = {}
+        self._ramps: dict[int, list[int]] = defaultdict(lambda: list(_RAMP))
         self._undrafted_steps = 0
         self._pause = _SHORTEST_PAUSE
+        self._savings = _SAVINGS_WHILE_DRAFTING
 
     def observe(self, request: Candidate, offered: int, accepted: int) -> None:
         request.acceptance.observe(offered, accepted)
@@ -45,25 +50,36 @@ class LengthTuner:
         if accepted:
             self._pause = 0  # if that was a probe, the next follows at once
 
-    def shape_of(self, lengths: list[int], passes: int) -> Shape:
+    def shape_of(self, lengths: list[int], passes: int, caught_up: int = 0) -> Shape:
         regular = min(lengths) == max(lengths) and lengths[0] in self._lengths
-        return Shape(len(lengths), sum(lengths), passes, not regular)
+        return Shape(len(lengths), sum(lengths), passes, not regular, caught_up)
 
     def choose(self, requests: list[Candidate], context: int) -> list[int]:
         self._steps += 1
         caps = np.array([request.cap for request in requests])
         floors = caps * [request.pinned for request in requests]
-        if caps.any():
-            ramp = self._ramps.setdefault(len(requests).bit_length(), iter(_RAMP))
-            caps = np.clip(next(ramp, caps), floors, caps)
-        if not self.costs.ready or not caps.any():
+        if not caps.any():
             return caps.tolist()
+        if ramp := self._ramps[len(requests).bit_length()]:
+            caps = np.clip(ramp[0], floors, caps)
+        lengths = caps
+        if self.costs.ready and caps.any():
+            lengths = self._fastest_or_probe(requests, floors, caps, context)
+        if ramp and lengths.max() == caps.max():
+            del ramp[0]
+        return lengths.tolist()
+
+    def _fastest_or_probe(
+        self, requests: list[Candidate], floors: np.ndarray, caps: np.ndarray, context: int
+    ) -> np.ndarray:
         lengths = self._fastest(requests, floors, caps, context)
+        self._savings += _PROBING_SHARE
         if (lengths > floors).any():
             self._undrafted_steps = 0
+            self._savings = min(self._savings, _SAVINGS_WHILE_DRAFTING)
         else:
-            self._probe(requests, lengths)
-        return lengths.tolist()
+            self._probe(requests, lengths, context)
+        return lengths
 
     def _fastest(
         self, requests: list[Candidate], floors: np.ndarray, caps: np.ndarray, context: int
@@ -72,13 +88,16 @@ class LengthTuner:
         prior = self._overall.rates(_HOPEFUL)
         first, later = np.array([request.acceptance.rates(prior) for request in requests]).T
         gains = first[:, None] * later[:, None] ** steps  # the chance that each draft is kept
+        behind = np.array([request.behind for request in requests])
+        waking = self.costs.catching_up(behind) / _STEPS_TO_REPAY_CATCHING_UP
 
         # Plans with one length for everyone.
         even = np.clip(self._lengths[:, None], floors, caps)
         tokens = count + (gains * (steps < even[..., None])).sum(axis=(1, 2))
         longest = even.max(axis=1)
         irregular = (even.min(axis=1) < longest) | (longest != self._lengths)
-        speeds = tokens / self.costs.predict(Shape(count, even.sum(1), longest, irregular), context)
+        seconds = self.costs.predict(Shape(count, even.sum(1), longest, irregular), context)
+        speeds = tokens / (seconds + (even > 0) @ waking)
         best = int(speeds.argmax())
         if best and self._steps % _EXPLORE_EVERY == 0:
             # Try the neighbours in turn, so that no estimate of their cost or gain goes stale.
@@ -94,26 +113,41 @@ class LengthTuner:
         owners, places = owners[order], places[order]
         passes = np.maximum(np.maximum.accumulate(places + 1), floors.max())
         shape = Shape(count, floors.sum() + np.arange(1, len(order) + 1), passes, True)
-        uneven = (tokens[0] + gains[owners, places].cumsum()) / self.costs.predict(shape, context)
+        seconds = self.costs.predict(shape, context) + (waking[owners] * (places == 0)).cumsum()
+        uneven = (tokens[0] + gains[owners, places].cumsum()) / seconds
         if uneven.max() <= speeds[best]:
             return even[best]
         return floors + np.bincount(owners[: uneven.argmax() + 1], minlength=count)
 
-    def _probe(self, requests: list[Candidate], lengths: np.ndarray) -> None:
+    def _probe(self, requests: list[Candidate], lengths: np.ndarray, context: int) -> None:
         """While nothing is worth drafting, now and then gives one request one draft."""
         self._undrafted_steps += 1
         if self._undrafted_steps <= self._pause:
             return
-        affordable = max(self._undrafted_steps, _SHORTEST_PAUSE) * _CATCH_UP_TOKENS_A_STEP
+        prices = self._probe_prices(requests, lengths, context)
+        succeeded = self._pause == 0
         ready = [
             index
             for index, request in enumerate(requests)
-            if lengths[index] < request.cap and request.behind <= affordable
+            if lengths[index] < request.cap
+            # A success is followed up on credit, but a long catch-up never is.
+            and prices[index] <= self._savings + succeeded * _SAVINGS_WHILE_DRAFTING
         ]
         if ready:
             # After a success, stay with that request; otherwise take turns.
-            pick = max if self._pause == 0 else min
+            pick = max if succeeded else min
             index = pick(ready, key=lambda index: requests[index].last_probed)
             lengths[index], requests[index].last_probed = 1, self._steps
+            self._savings -= prices[index]
             self._undrafted_steps = 0
             self._pause = min(max(2 * self._pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+
+    def _probe_prices(
+        self, requests: list[Candidate], lengths: np.ndarray, context: int
+    ) -> np.ndarray:
+        """What one draft for each request would add to this step, as a share of it."""
+        without = self.shape_of(lengths.tolist(), lengths.max())
+        behind = np.array([request.behind for request in requests])
+        count, passes = len(requests), max(without.passes, 1)
+        probing = Shape(count, without.drafts + 1, passes, count > 1, behind)
+        return self.costs.predict(probing, context) / self.costs.predict(without, context) - 1
