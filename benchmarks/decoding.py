@@ -1,96 +1,63 @@
-"""One request at a time on SmolLM2-1.7B in 16 bits: our methods and their peers, in one run."""
+"""One request at a time on SmolLM2-1.7B in 16 bits: our methods beside plain decoding."""
 
-import argparse
-from contextlib import AbstractContextManager
-from pathlib import Path
+from contextlib import ExitStack
+from typing import Any
 
-from matplotlib.figure import Figure
-
-from benchmarks import contenders, work
-from benchmarks.contenders import Generate, Timing
+from benchmarks import turns, work
+from benchmarks.turns import Timing
 from tests.support.checkpoints import smol
 from tests.support.references import tokenizer
 
-WORK = {"edit": (work.EDIT, 160), "chat": (work.CHAT, 64)}
-BRIEF_WORK = {kind: (prompts[:1], 48) for kind, (prompts, _) in WORK.items()}  # peers are slow
-BOTH = tuple(WORK)
-Entry = tuple[AbstractContextManager[Generate], tuple[str, ...]]
+ROUNDS = 3
+WORK = {"edit": (work.EDIT, 160), "chat": (work.CHAT, 64)}  # prompts, the most tokens of a reply
+_MATCHES = {"prompt_lookup_min": 2, "prompt_lookup_max": 5}
 
 
-def entries(options: argparse.Namespace) -> dict[str, Entry]:
-    target, small = smol("1.7B"), smol("135M")
-    ours, theirs = contenders.ours, contenders.transformers
-    ngram = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 5}
-    found: dict[str, Entry] = {
-        "plain": (ours(target), BOTH),
-        "ngram": (ours(target, ngram | {"num_speculative_tokens": 15}), ("edit",)),
-        "suffix": (ours(target, {"method": "suffix", "num_speculative_tokens": 15}), ("edit",)),
-        "draft_model": (ours(target, {"model": small, "num_speculative_tokens": 5}), ("chat",)),
+def methods(kind: str) -> dict[str, dict[str, Any]]:
+    if kind == "chat":
+        return {"draft_model": {"model": smol("135M"), "num_speculative_tokens": 5}}
+    return {
+        "ngram": {"method": "ngram", "num_speculative_tokens": 15} | _MATCHES,
+        "suffix": {"method": "suffix", "num_speculative_tokens": 15},
     }
-    if not options.peers:
-        return found
-    if options.llama_cpp:
-        program, large, drafter = options.llama_cpp
-        lookup = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "3")
-        lookup += ("--spec-ngram-simple-size-m", "15")
-        drafting = ("--spec-type", "draft-simple", "-md", drafter, "--spec-draft-n-max", "5")
-        found["llama.cpp"] = (contenders.llama_cpp(program, large), ("chat",))
-        found["llama.cpp, n-gram"] = (contenders.llama_cpp(program, large, *lookup), ("edit",))
-        found["llama.cpp, drafter"] = (contenders.llama_cpp(program, large, *drafting), ("chat",))
-    found["transformers"] = (theirs(target), ("chat",))
-    found["transformers, lookup"] = (theirs(target, prompt_lookup_num_tokens=10), ("edit",))
-    found["transformers, assisted"] = (theirs(target, small), ("chat",))
-    return found
 
 
-def speed(timings: list[Timing]) -> float:
-    return sum(t.tokens for t in timings) / sum(t.seconds for t in timings)
+def measure(kind: str) -> dict[str, list[Timing]]:
+    (prompts, most), encode = WORK[kind], tokenizer().encode
+    with ExitStack() as stack:
+        engines = {
+            name: stack.enter_context(turns.start(smol("1.7B"), spec))
+            for name, spec in {"plain": None, **methods(kind)}.items()
+        }
+        turns.take_turns(engines, [encode(work.FRESH[0])], max_tokens=12)  # warm-up
+        runs = [turns.take_turns(engines, [encode(p)], max_tokens=most) for p in prompts * ROUNDS]
+    return {name: [run[name] for run in runs] for name in engines}
+
+
+def decoded(timings: list[Timing]) -> int:
+    return sum(timing.tokens - 1 for timing in timings)
 
 
 def decode_speed(timings: list[Timing]) -> float:
-    return sum(t.tokens - 1 for t in timings) / sum(t.decode_seconds for t in timings)
-
-
-def draw(results: dict[str, dict[str, list[Timing]]], path: Path) -> None:
-    figure = Figure(figsize=(9, 2.8), layout="constrained")
-    for axes, (kind, timings) in zip(figure.subplots(1, 2), results.items(), strict=True):
-        speeds = {name: speed(each) for name, each in timings.items()}
-        colours = ["silver" if timings[n][0].tokens_a_step is None else "C0" for n in speeds]
-        axes.bar_label(axes.barh(list(speeds), list(speeds.values()), color=colours), fmt=" %.1f")
-        axes.set(title=kind, xlabel="tokens a second (blue: ours)")
-        axes.invert_yaxis()
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=110)
+    return decoded(timings) / sum(timing.decode_seconds for timing in timings)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama-cpp", nargs=3, metavar=("SERVER", "TARGET.gguf", "DRAFTER.gguf"))
-    parser.add_argument("--peers", action="store_true", help="add them, on briefer work")
-    parser.add_argument("--plot", type=Path)
-    options, encode = parser.parse_args(), tokenizer().encode
-    results: dict[str, dict[str, list[Timing]]] = {kind: {} for kind in WORK}
-    print("| Work | Contender | Tokens/s | Times plain | Decoding only | Tokens a step | Same |")
+    print("| Work | Method | Tokens/s | Times plain | Decoding only | Tokens a step | Same |")
     print("|---" * 7 + "|")
-    for name, (contender, kinds) in entries(options).items():
-        with contender as generate:
-            generate([encode(work.FRESH[0])], 12)  # warm-up
-            for kind in kinds:
-                prompts, most = (BRIEF_WORK if options.peers else WORK)[kind]
-                timings = results[kind][name] = [generate([encode(p)], most) for p in prompts]
-                plain, steps = results[kind]["plain"], "|"
-                same = sum(a.replies == b.replies for a, b in zip(timings, plain, strict=True))
-                if timings[0].tokens_a_step:
-                    count = sum(t.tokens / t.tokens_a_step for t in timings)
-                    steps = f"{decode_speed(timings) / decode_speed(plain):.2f} | "
-                    steps += f"{sum(t.tokens for t in timings) / count:.1f}"
-                print(
-                    f"| {kind} | {name} | {speed(timings):.1f} "
-                    f"| {speed(timings) / speed(plain):.2f} | {steps} | {same} of {len(plain)} |",
-                    flush=True,
-                )
-    if options.plot:
-        draw(results, options.plot)
+    for kind in WORK:
+        results = measure(kind)
+        plain = results["plain"]
+        for name, timings in results.items():
+            same = sum(a.replies == b.replies for a, b in zip(timings, plain, strict=True))
+            print(
+                f"| {kind} | {name} | {turns.speed(timings):.1f} "
+                f"| {turns.ratio(timings, plain, ROUNDS)} "
+                f"| {decode_speed(timings) / decode_speed(plain):.2f} "
+                f"| {decoded(timings) / sum(t.decode_steps for t in timings):.1f} "
+                f"| {same} of {len(plain)} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

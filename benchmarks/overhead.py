@@ -1,17 +1,15 @@
-"""What speculation costs when it cannot help. The engines take turns, so that drift cancels."""
+"""What speculation costs when it cannot help."""
 
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks import contenders, work
-from benchmarks.contenders import Timing
-from benchmarks.decoding import speed
+from benchmarks import turns, work
 from tests.support import checkpoints
 from tests.support.checkpoints import smol
 from tests.support.references import tokenizer
 
-TOKENS = 32
-ROUNDS = {1: 6, 8: 2, 32: 1}  # by the number of requests
+REPLIES = {"max_tokens": 32, "ignore_eos": True}
+ROUNDS = {1: 12, 8: 6, 32: 3}  # by the number of requests
 
 
 def useless_drafter() -> str:
@@ -34,22 +32,18 @@ def main() -> None:
     prompts = [tokenizer().encode(prompt) for prompt in work.FRESH]
     with ExitStack() as stack:
         engines = {
-            name: stack.enter_context(contenders.ours(smol("1.7B"), spec, ignore_eos=True))
+            name: stack.enter_context(turns.start(smol("1.7B"), spec))
             for name, spec in specs.items()
         }
-        for generate in engines.values():
-            generate(prompts[-1:], TOKENS)  # warm-up
-        print("| Requests | Plain, tokens/s | Useless drafter | N-gram, no repeats |")
-        print("|---" * 4 + "|")
+        turns.take_turns(engines, prompts[-1:], **REPLIES)  # warm-up
+        print("| Requests | Rounds | Plain, tokens/s | Useless drafter | N-gram, no repeats |")
+        print("|---" * 5 + "|")
         for count, rounds in ROUNDS.items():
-            timings: dict[str, list[Timing]] = {name: [] for name in engines}
-            for turn in range(rounds):
-                batch = (prompts * rounds)[turn * count : (turn + 1) * count]
-                for name in list(engines)[:: -1 if turn % 2 else 1]:
-                    timings[name].append(engines[name](batch, TOKENS))
-            plain, *others = map(speed, timings.values())
-            ratios = " | ".join(f"{other / plain:.2f}" for other in others)
-            print(f"| {count} | {plain:.1f} | {ratios} |", flush=True)
+            batches = [(prompts * rounds)[i * count : (i + 1) * count] for i in range(rounds)]
+            runs = [turns.take_turns(engines, batch, **REPLIES) for batch in batches]
+            plain, *others = ([run[name] for run in runs] for name in engines)
+            ratios = " | ".join(turns.ratio(other, plain, rounds) for other in others)
+            print(f"| {count} | {rounds} | {turns.speed(plain):.1f} | {ratios} |", flush=True)
 
 
 if __name__ == "__main__":

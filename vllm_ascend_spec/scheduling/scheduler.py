@@ -34,7 +34,7 @@ class SpeculationScheduler(Scheduler):
         self._inline = self._on_cpu and self.parallel_config.distributed_executor_backend == "uni"
         self._in_flight: deque[StepRecord] = deque()
         self._steps_since_output = 0
-        self._last_output_time = 0.0
+        self._step_began = 0.0
         self._last_drafting = (0, 0)  # the drafter's passes, and the tokens that it caught up on
         self._verified: tuple[Any, int] | None = None
         self._scheduled_drafts: dict[str, list[int]] = {}
@@ -51,6 +51,8 @@ class SpeculationScheduler(Scheduler):
 
     def _update_after_schedule(self, scheduler_output: Any) -> None:
         if scheduler_output.num_scheduled_tokens:
+            if self._inline:  # the caller may have paused since the last step
+                self._step_began = time.perf_counter()
             self._plan(scheduler_output)
         super()._update_after_schedule(scheduler_output)
         self._cut_drafts(scheduler_output.num_scheduled_tokens)
@@ -118,8 +120,8 @@ class SpeculationScheduler(Scheduler):
         now, record = time.perf_counter(), self._in_flight[0]
         timed = self._in_flight[-1] if self._inline else record
         if not self._inline or self._steps_since_output == 1:
-            timed.seconds = now - self._last_output_time
-        self._last_output_time, self._steps_since_output = now, 0
+            timed.seconds = now - self._step_began
+        self._step_began, self._steps_since_output = now, 0
 
         self._scheduled_drafts = scheduler_output.scheduled_spec_decode_tokens
         nans = model_runner_output.num_nans_in_logits or {}
