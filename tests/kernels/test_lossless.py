@@ -12,6 +12,7 @@ from vllm_ascend_spec.kernels.verify import Rule
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 VOCAB, DRAFTS = 3, 2
+FEW_REPLIES = 120
 # The next token's probabilities after each token. The drafter prefers what the target avoids.
 TARGET = torch.tensor([[0.5, 0.3, 0.2], [0.25, 0.2, 0.55], [0.31, 0.49, 0.2]])
 DRAFTER = (1 / TARGET) / (1 / TARGET).sum(dim=1, keepdim=True)
@@ -58,26 +59,32 @@ def p_value(body, replies, rule, full_drafts, sampler):
     seen = torch.bincount(texts[:, 1:4] @ torch.tensor([9, 3, 1]), minlength=27)
     if seen[expected == 0].any():
         return 0.0
-    possible = expected > 0
-    return chisquare(seen[possible], expected[possible] / expected.sum() * replies).pvalue
+    expected *= replies / expected.sum()
+    # The statistic needs about five replies in a cell, so the rarer outcomes share one.
+    cells = torch.arange(1, 28) * (expected >= 5)
+    seen, expected = (torch.bincount(cells, counts.double()) for counts in (seen, expected))
+    return chisquare(seen[expected > 0], expected[expected > 0]).pvalue
 
 
-def biased(body):
-    """Favours the drafts a little."""
+def biased(body, by=0.4):
+    """Raises the drafts' logits."""
 
     def verify(rows, sampling):
         drafts = rows.inputs.roll(-1).long()[:, None]
-        logits = rows.logits.scatter_add(1, drafts, torch.full(drafts.shape, 0.4))
+        logits = rows.logits.scatter_add(1, drafts, torch.full(drafts.shape, by))
         return body(rows._replace(logits=logits), sampling)
 
     return verify
 
 
-every_mode = pytest.mark.parametrize(
-    "rule, full_drafts",
-    [(Rule.MATCH, False), *itertools.product([Rule.RATIO, Rule.BLOCK], [False, True])],
-    ids=["match", "ratio-one-hot", "ratio-full", "block-one-hot", "block-full"],
-)
+MODES = {
+    "match": (Rule.MATCH, False),
+    "ratio-one-hot": (Rule.RATIO, False),
+    "ratio-full": (Rule.RATIO, True),
+    "block-one-hot": (Rule.BLOCK, False),
+    "block-full": (Rule.BLOCK, True),
+}
+every_mode = pytest.mark.parametrize("rule, full_drafts", MODES.values(), ids=MODES)
 
 
 @every_mode
@@ -93,26 +100,26 @@ def test_a_biased_verifier_fails_the_same_test(body, rule, full_drafts):
     assert p_value(biased(BODIES[body]), 40_000, rule, full_drafts, {}) < 1e-6
 
 
-@pytest.mark.slow
-@every_mode
-def test_the_ascend_kernel_follows_the_target(rule, full_drafts):
-    """Few replies, since the interpreter is slow. Its tokens must also equal those of the C++
-    body, which carries the larger tests over to it."""
+def interpreted(*cases):
+    """The interpreter takes about half a second a reply, so CI runs one of the cases."""
+    in_ci = ("ratio-full", "plain")
+    return [pytest.param(*case, marks=() if case == in_ci else pytest.mark.slow) for case in cases]
+
+
+@pytest.mark.parametrize("mode, sampler", interpreted(*itertools.product(MODES, SAMPLERS)))
+def test_the_ascend_kernel_follows_the_target(mode, sampler):
+    """So few replies show only a gross bias. A slight one fails the comparison with the C++ body,
+    which carries the larger tests over."""
 
     def both(rows, sampling):
         verdict = BODIES["ascend"](rows, sampling)
         assert torch.equal(verdict.tokens, BODIES["cpp"](rows, sampling).tokens)
         return verdict
 
-    assert p_value(both, 120, rule, full_drafts, {"top_k": 2}) > 1e-3
+    assert p_value(both, FEW_REPLIES, *MODES[mode], SAMPLERS[sampler]) > 1e-3
 
 
-@pytest.mark.slow
-def test_the_ascend_kernel_fails_when_it_is_not_told_the_drafters_distribution():
-    def misinformed(rows, sampling):
-        unlikely = torch.full_like(sampling.draft_logits, 0.0)
-        drafts = rows.inputs.view(-1, DRAFTS + 1)[:, 1:, None].long()
-        unlikely[rows.slots] = unlikely[rows.slots].scatter(2, drafts, -9.0)
-        return BODIES["ascend"](rows, replace(sampling, draft_logits=unlikely))
-
-    assert p_value(misinformed, 120, Rule.RATIO, True, {"top_k": 2}) < 1e-3
+@pytest.mark.parametrize("mode, sampler", interpreted(*itertools.product(MODES, ["plain"])))
+def test_a_biased_ascend_kernel_fails_the_same_test(mode, sampler):
+    body = biased(BODIES["ascend"], by=2.0)
+    assert p_value(body, FEW_REPLIES, *MODES[mode], SAMPLERS[sampler]) < 1e-6
