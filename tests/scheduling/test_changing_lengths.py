@@ -1,6 +1,8 @@
 """Whatever lengths the tuner picks, replies and drafts stay right."""
 
 import itertools
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -59,3 +61,25 @@ def test_the_host_verifies_no_row_for_a_draft_that_was_not_found():
     with Engine(tiny(TARGET), spec, async_scheduling=None) as engine:
         # No earlier 5 at first, and then one token follows the latest one.
         assert engine.run(rows_of_each_step, [7, 8, 9])[:3] == [3, 1, 2]
+
+
+def test_a_pause_between_steps_is_not_taken_for_their_cost():
+    def seconds_of_steps_an_hour_apart(llm):
+        from vllm import SamplingParams
+
+        from vllm_ascend_spec.scheduling import scheduler
+
+        now, seconds = [0], []
+        scheduler.time = SimpleNamespace(perf_counter=lambda: now[0] + time.perf_counter())
+        costs = inside.scheduler(llm).planner.tuner.costs
+        record = costs.record
+        costs.record = lambda *args: (seconds.append(args[-1]), record(*args))
+        params = SamplingParams(max_tokens=8, ignore_eos=True)
+        llm.llm_engine.add_request("0", {"prompt_token_ids": [7, 8, 9]}, params)
+        while llm.llm_engine.has_unfinished_requests():
+            llm.llm_engine.step()
+            now[0] += 3600
+        return seconds
+
+    with Engine(tiny(TARGET), tiny_heads.spec("ngram"), async_scheduling=None) as engine:
+        assert max(engine.run(seconds_of_steps_an_hour_apart)) < 3600

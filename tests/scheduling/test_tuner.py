@@ -21,7 +21,7 @@ def cost(requests, drafts, passes):
 class Simulation:
     def __init__(self, requests, catch_up=0.0):
         """`catch_up` is what a rested draft model takes for each token that it missed."""
-        self.catch_up = catch_up
+        self.catch_up, self.stalls = catch_up, iter(())
         self.tuner, self.rng = LengthTuner(draft_lengths(CEILING)), random.Random(0)
         self.requests = [Candidate(cap=CEILING) for _ in range(requests)]
 
@@ -33,7 +33,8 @@ class Simulation:
             missed = sum(r.behind for r, n in zip(self.requests, lengths, strict=True) if n)
             shape = self.tuner.shape_of(lengths, max(lengths), missed)
             seconds += (taken := cost(*shape[:3]) + self.catch_up * missed)
-            self.tuner.costs.record(shape, 100, taken * self.rng.uniform(0.95, 1.05))
+            measured = taken * self.rng.uniform(0.95, 1.05) + next(self.stalls, 0)
+            self.tuner.costs.record(shape, 100, measured)
             for index, (length, rate) in enumerate(zip(lengths, rates, strict=True)):
                 kept = next((i for i in range(length) if self.rng.random() > rate), length)
                 tokens += 1 + kept
@@ -79,6 +80,15 @@ def test_a_rested_drafter_comes_back_once_its_catching_up_is_affordable(catch_up
     simulation.speedup([0], 400)
     simulation.requests = [Candidate(cap=CEILING, behind=prompt)]
     simulation.speedup([0.9], 300)
+    assert simulation.speedup([0.9], 200) > 2
+
+
+@pytest.mark.parametrize("step", range(12))
+def test_one_stalled_step_does_not_end_speculation(step):
+    """The first step of a kind may compile a kernel, and is then the only evidence of its cost."""
+    simulation = Simulation(1, catch_up=0.016)
+    simulation.stalls = iter([0] * step + [1000])
+    simulation.speedup([0.9], 100)
     assert simulation.speedup([0.9], 200) > 2
 
 

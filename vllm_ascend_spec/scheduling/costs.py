@@ -71,8 +71,11 @@ class StepCosts:
             sorted(samples, key=lambda sample: sample[1])[(len(samples) - 1) // 2]
             for samples in self._samples.values()
         ]
-        trust = np.sqrt([len(samples) for samples in self._samples.values()])
+        counts = np.array([len(samples) for samples in self._samples.values()])
+        trust = np.sqrt(counts)
         relative = np.array([features / seconds for features, seconds in medians]) * trust[:, None]
+        # A cost seen once may have been a stall, such as a first compilation. It has to recur.
+        relative[:, 1:] *= counts @ (relative[:, 1:] > 0) > 1
         # Of equally good fits, a slight penalty picks the one that blames the fixed cost.
         penalty = np.diag(np.r_[0, np.full(relative.shape[1] - 1, 0.02)]) * relative[:, 0].min()
         wanted = np.r_[trust, np.zeros(len(penalty))]
