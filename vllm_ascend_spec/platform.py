@@ -40,6 +40,8 @@ class AscendPlatform(Platform):
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 
+        from vllm_ascend_spec import support
+        from vllm_ascend_spec.attention.backend import AscendBackend
         from vllm_ascend_spec.kernels import choice
 
         compilation, parallel = vllm_config.compilation_config, vllm_config.parallel_config
@@ -71,12 +73,12 @@ class AscendPlatform(Platform):
                 compilation.decode_cudagraph_capture_request_sizes = defaults
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = 128
-        spec = vllm_config.speculative_config
-        if spec is not None and spec.draft_model_config not in (None, vllm_config.model_config):
+        if support.has_draft_weights(vllm_config):
             # A drafter's pages may have another size. vLLM allows our layout only among equal
             # pages, which its groups of layers share. In one group, no page is shared.
             vllm_config.scheduler_config.disable_hybrid_kv_cache_manager = True
-            vllm_config.cache_config.kv_cache_layout = "LHBNC"
+            (layout,) = AscendBackend.supported_kv_cache_layouts()
+            vllm_config.cache_config.kv_cache_layout = layout.name
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_ascend_spec.worker.AscendWorker"
         parallel.disable_custom_all_reduce = True

@@ -80,8 +80,8 @@ class AscendRunner(GPUModelRunner):
     def take_draft_token_ids(self) -> Any:
         drafts = super().take_draft_token_ids()
         ahead = self.scheduler_config.async_scheduling or self.speculator is None
-        if drafts is not None and self.device.type == "cpu" and not ahead:
-            # On the host, reading the drafts is free, and verifying a missing one is not.
+        if drafts is not None and device.current().is_synchronous and not ahead:
+            # Reading the drafts is free, and verifying a missing one is not.
             counts = (self.req_states.draft_tokens >= 0).cumprod(dim=1).sum(dim=1).tolist()
             for request_id, tokens in zip(drafts.req_ids, drafts.draft_token_ids, strict=True):
                 del tokens[counts[self.req_states.req_id_to_index[request_id]] :]

@@ -46,11 +46,15 @@ REFUSED: dict[str, Callable[[Any], Any]] = {
 }
 
 
+def has_draft_weights(config: Any) -> bool:
+    spec = config.speculative_config
+    return spec is not None and spec.draft_model_config not in (None, config.model_config)
+
+
 def check(config: Any) -> None:
     _check_model(config.model_config, _HEADS if config.model_config.runner_type == "draft" else ())
-    spec = config.speculative_config
-    if spec is not None and spec.draft_model_config not in (None, config.model_config):
-        _check_model(spec.draft_model_config, _HEADS)
+    if has_draft_weights(config):
+        _check_model(config.speculative_config.draft_model_config, _HEADS)
     for feature, is_asked_for in REFUSED.items():
         if is_asked_for(config):
             raise ValueError(f"vllm-ascend-spec cannot serve {feature}. Start without it.")

@@ -5,9 +5,9 @@ import pytest
 from tests.support import references, tiny_heads
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
+from tests.support.prompts import TINY_PROMPTS
 
 TARGET = "small-vocabulary"
-PROMPTS = [[3, 4, 5, 6] * 5, [9, 8, 7]]
 SAMPLED = [
     {"temperature": 1, "seed": 5},
     {"temperature": 0.7, "top_k": 20, "top_p": 0.9, "seed": 6},
@@ -17,16 +17,16 @@ SAMPLED = [
 @pytest.fixture(scope="module")
 def plain_samples():
     with Engine(tiny(TARGET)) as engine:
-        return engine.generate(PROMPTS, SAMPLED, max_tokens=10, ignore_eos=True).tokens
+        return engine.generate(TINY_PROMPTS, SAMPLED, max_tokens=10, ignore_eos=True).tokens
 
 
 @pytest.mark.parametrize("kernels", ["torch", pytest.param("triton", marks=pytest.mark.slow)])
 def test_an_npus_kernels_give_plain_decodings_tokens(kernels, plain_samples):
     env = {"ASCEND_SPEC_KERNELS": kernels}
     with Engine(tiny(TARGET), tiny_heads.spec("draft_model"), env=env) as engine:
-        run = engine.generate(PROMPTS, max_tokens=12, ignore_eos=True)
-        sampled = engine.generate(PROMPTS, SAMPLED, max_tokens=10, ignore_eos=True)
-    assert run.tokens == references.greedy(tiny(TARGET), PROMPTS, 12)
+        run = engine.generate(TINY_PROMPTS, max_tokens=12, ignore_eos=True)
+        sampled = engine.generate(TINY_PROMPTS, SAMPLED, max_tokens=10, ignore_eos=True)
+    assert run.tokens == references.greedy(tiny(TARGET), TINY_PROMPTS, 12)
     assert sampled.tokens == plain_samples and run.accepted == run.drafted > 0
 
 
@@ -36,8 +36,8 @@ def test_a_model_accepts_its_own_sampled_drafts(rule, plain_samples):
     spec |= {"draft_sample_method": "probabilistic", "rejection_sample_method": rule}
     # This also sizes the cache by profiling and warms every kernel up, as an NPU does.
     with Engine(tiny(TARGET), spec, gpu_memory_utilization=0.3) as engine:
-        run = engine.generate(PROMPTS, temperature=1, max_tokens=40, ignore_eos=True)
-        seeded = engine.generate(PROMPTS, SAMPLED, max_tokens=10, ignore_eos=True)
+        run = engine.generate(TINY_PROMPTS, temperature=1, max_tokens=40, ignore_eos=True)
+        seeded = engine.generate(TINY_PROMPTS, SAMPLED, max_tokens=10, ignore_eos=True)
     assert run.accepted >= 0.99 * run.drafted > 40
-    assert run.tokens != references.greedy(tiny(TARGET), PROMPTS, 40)
+    assert run.tokens != references.greedy(tiny(TARGET), TINY_PROMPTS, 40)
     assert seeded.tokens == plain_samples

@@ -15,12 +15,11 @@ import requests
 from tests.support import inside, methods, references, tiny_heads
 from tests.support.checkpoints import smol, splittable, tiny
 from tests.support.engines import Engine, end_process_tree, user_environment
-from tests.support.prompts import EIGHT
+from tests.support.prompts import EIGHT, TINY_PROMPTS
 from tests.support.servers import BIN, free_port, serving
 
 slow = pytest.mark.slow
 TARGET = "small-vocabulary"
-PROMPTS = [[3, 4, 5, 6] * 5, [9, 8, 7]]
 
 
 def watch(worker):
@@ -73,7 +72,7 @@ def on_two_ranks(target, spec, prompts, sampled_tokens=0, **options):
 def test_a_draft_model_runs_whole_or_split_and_the_ranks_stay_in_step(size, env):
     spec = tiny_heads.spec("draft_model") | {"draft_tensor_parallel_size": size}
     spec |= {"draft_sample_method": "probabilistic"}
-    run, _, collectives = on_two_ranks(tiny(TARGET), spec, PROMPTS, not env, env=env)
+    run, _, collectives = on_two_ranks(tiny(TARGET), spec, TINY_PROMPTS, not env, env=env)
     assert run.accepted == run.drafted > 0 and (collectives == 0) == (size == 1)
 
 
@@ -108,8 +107,8 @@ def test_a_1_7b_target_is_split_and_its_135m_drafter_is_not():
 @pytest.mark.parametrize("name", ["draft_model", pytest.param("eagle3", marks=slow)])
 def test_two_pipeline_stages(name):
     with Engine(tiny(TARGET), tiny_heads.spec(name), pipeline_parallel_size=2) as engine:
-        run = engine.generate(PROMPTS, max_tokens=16, ignore_eos=True)
-    assert run.tokens == references.greedy(tiny(TARGET), PROMPTS, 16) and run.drafted
+        run = engine.generate(TINY_PROMPTS, max_tokens=16, ignore_eos=True)
+    assert run.tokens == references.greedy(tiny(TARGET), TINY_PROMPTS, 16) and run.drafted
     assert name != "draft_model" or run.accepted == run.drafted
 
 
@@ -127,11 +126,11 @@ def test_the_ray_executor():
             spec = tiny_heads.spec("draft_model") | {"draft_tensor_parallel_size": 1}
             options = {"tensor_parallel_size": 2, "distributed_executor_backend": "ray"}
             with Engine(tiny(TARGET), spec, env=env, **options) as engine:
-                run = engine.generate(PROMPTS, max_tokens=16, ignore_eos=True)
+                run = engine.generate(TINY_PROMPTS, max_tokens=16, ignore_eos=True)
         finally:
             end_process_tree(head.pid)
             head.wait()
-    assert run.tokens == references.greedy(tiny(TARGET), PROMPTS, 16)
+    assert run.tokens == references.greedy(tiny(TARGET), TINY_PROMPTS, 16)
     assert run.accepted == run.drafted > 0
 
 

@@ -9,6 +9,9 @@ LOOP = "one two three four five six " * 8
 # Plain decoding carries this on as it stands, so every method drafts it well.
 CYCLE = "red green blue yellow " * 8 + "red green"
 
+# Token ids for the tiny models: one that repeats, and one that does not.
+TINY_PROMPTS = [[3, 4, 5, 6] * 5, [9, 8, 7]]
+
 EIGHT = [
     chat("Why do leaves change colour in autumn?"),
     chat("I have an interview tomorrow. Any advice?"),

@@ -84,6 +84,7 @@ class Device(ABC):
     default_kv_cache_bytes: int | None  # None: size it by profiling
     can_pin_memory: bool
     captures_collectives: bool
+    is_synchronous: bool  # an operator's work is done when it returns, so reading back is free
     operators: Operators
 
     # Attention metadata leaves its host lengths here, for the graph that replays next.

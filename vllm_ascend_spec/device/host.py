@@ -71,6 +71,7 @@ class HostDevice(Device):
     default_kv_cache_bytes = 2 * 2**30
     can_pin_memory = False
     captures_collectives = False
+    is_synchronous = True
 
     def __init__(self) -> None:
         self.operators = HostOperators()

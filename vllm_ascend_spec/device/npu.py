@@ -103,6 +103,7 @@ class NpuDevice(Device):
     default_kv_cache_bytes = None
     can_pin_memory = True
     captures_collectives = True
+    is_synchronous = False
 
     def __init__(self) -> None:
         try:

@@ -10,7 +10,6 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import (
 )
 
 from vllm_ascend_spec import device, models, upstream
-from vllm_ascend_spec.device import detect
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.methods import ADAPTIVE_LENGTH, METHODS, Method
 from vllm_ascend_spec.settings import checks, drafters, sources
@@ -43,8 +42,8 @@ def _is_ours(method: str) -> bool:
 
 
 def _create(args: Any, create: Callable[..., Any], target: Any, parallel: Any) -> Any:
-    if args.async_scheduling is None and detect.device_name() == "host":
-        # The host has nothing to overlap a step with, and a step scheduled ahead may be wasted.
+    if args.async_scheduling is None and device.is_active() and device.current().is_synchronous:
+        # There is nothing to overlap a step with, and a step scheduled ahead may be wasted.
         # This is the one place that still sees whether the user chose.
         args.async_scheduling = False
     settings = sources.gather(args)
