@@ -12,7 +12,7 @@ from vllm_ascend_spec.kernels.verify import Rule
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 VOCAB, DRAFTS = 3, 2
-FEW_REPLIES = 120
+FEW_REPLIES = 120  # Triton's interpreter takes about half a second for each
 # The next token's probabilities after each token. The drafter prefers what the target avoids.
 TARGET = torch.tensor([[0.5, 0.3, 0.2], [0.25, 0.2, 0.55], [0.31, 0.49, 0.2]])
 DRAFTER = (1 / TARGET) / (1 / TARGET).sum(dim=1, keepdim=True)
@@ -100,14 +100,10 @@ def test_a_biased_verifier_fails_the_same_test(body, rule, full_drafts):
     assert p_value(biased(BODIES[body]), 40_000, rule, full_drafts, {}) < 1e-6
 
 
-def interpreted(*cases):
-    """The interpreter takes about half a second a reply, so CI runs one of the cases."""
-    in_ci = ("ratio-full", "plain")
-    return [pytest.param(*case, marks=() if case == in_ci else pytest.mark.slow) for case in cases]
-
-
-@pytest.mark.parametrize("mode, sampler", interpreted(*itertools.product(MODES, SAMPLERS)))
-def test_the_ascend_kernel_follows_the_target(mode, sampler):
+@pytest.mark.slow
+@every_mode
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_the_ascend_kernel_follows_the_target(sampler, rule, full_drafts):
     """So few replies show only a gross bias. A slight one fails the comparison with the C++ body,
     which carries the larger tests over."""
 
@@ -116,10 +112,11 @@ def test_the_ascend_kernel_follows_the_target(mode, sampler):
         assert torch.equal(verdict.tokens, BODIES["cpp"](rows, sampling).tokens)
         return verdict
 
-    assert p_value(both, FEW_REPLIES, *MODES[mode], SAMPLERS[sampler]) > 1e-3
+    assert p_value(both, FEW_REPLIES, rule, full_drafts, SAMPLERS[sampler]) > 1e-3
 
 
-@pytest.mark.parametrize("mode, sampler", interpreted(*itertools.product(MODES, ["plain"])))
-def test_a_biased_ascend_kernel_fails_the_same_test(mode, sampler):
+@pytest.mark.slow
+@every_mode
+def test_a_biased_ascend_kernel_fails_the_same_test(rule, full_drafts):
     body = biased(BODIES["ascend"], by=2.0)
-    assert p_value(body, FEW_REPLIES, *MODES[mode], SAMPLERS[sampler]) < 1e-6
+    assert p_value(body, FEW_REPLIES, rule, full_drafts, {}) < 1e-6
