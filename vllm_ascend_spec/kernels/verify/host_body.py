@@ -20,7 +20,7 @@ def verify(rows: Rows, sampling: Sampling) -> Verdict:
             sampling.min_p,
             sampling.seeds,
             sampling.seeded,
-            sampling.rule,
+            int(sampling.rule),  # torch takes an enum by a slower path
             rows.width,
         )
     )
