@@ -1,6 +1,5 @@
 """One request at a time on SmolLM2-1.7B in 16 bits: our methods beside plain decoding."""
 
-from contextlib import ExitStack
 from typing import Any
 
 from benchmarks import turns, work
@@ -24,11 +23,7 @@ def methods(kind: str) -> dict[str, dict[str, Any]]:
 
 def measure(kind: str) -> dict[str, list[Timing]]:
     (prompts, most), encode = WORK[kind], tokenizer().encode
-    with ExitStack() as stack:
-        engines = {
-            name: stack.enter_context(turns.start(smol("1.7B"), spec))
-            for name, spec in {"plain": None, **methods(kind)}.items()
-        }
+    with turns.start(smol("1.7B"), {"plain": None, **methods(kind)}) as engines:
         turns.take_turns(engines, [encode(work.FRESH[0])], max_tokens=12)  # warm-up
         runs = [turns.take_turns(engines, [encode(p)], max_tokens=most) for p in prompts * ROUNDS]
     return {name: [run[name] for run in runs] for name in engines}

@@ -1,6 +1,5 @@
 """What speculation costs when it cannot help."""
 
-from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks import turns, work
@@ -30,11 +29,7 @@ def main() -> None:
         "n-gram, no repeats": {"method": "ngram", "num_speculative_tokens": 5},
     }
     prompts = [tokenizer().encode(prompt) for prompt in work.FRESH]
-    with ExitStack() as stack:
-        engines = {
-            name: stack.enter_context(turns.start(smol("1.7B"), spec))
-            for name, spec in specs.items()
-        }
+    with turns.start(smol("1.7B"), specs) as engines:
         turns.take_turns(engines, prompts[-1:], **REPLIES)  # warm-up
         print("| Requests | Rounds | Plain, tokens/s | Useless drafter | N-gram, no repeats |")
         print("|---" * 5 + "|")

@@ -27,8 +27,8 @@ Contenders = dict[tuple[str, str], AbstractContextManager[Generate]]  # by work 
 
 @contextmanager
 def ours(model: str, spec: dict[str, Any] | None = None) -> Iterator[Generate]:
-    with turns.start(model, spec) as engine:
-        yield lambda prompts, most: turns.take_turns({"": engine}, prompts, max_tokens=most)[""]
+    with turns.start(model, {"ours": spec}) as engines:
+        yield lambda prompts, most: turns.take_turns(engines, prompts, max_tokens=most)["ours"]
 
 
 @contextmanager

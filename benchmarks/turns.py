@@ -5,6 +5,8 @@ advance together meet the same drift.
 """
 
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,10 +28,15 @@ class Timing:
         return sum(map(len, self.replies))
 
 
-def start(model: str, spec: dict[str, Any] | None = None) -> Engine:
-    """As users get it, but without the prefix cache, which would answer repeated prompts."""
+@contextmanager
+def start(model: str, specs: dict[str, Any]) -> Iterator[dict[str, Engine]]:
+    """An engine for each spec, without the prefix cache, which would answer repeated prompts."""
     options = {"dtype": "bfloat16", "enable_prefix_caching": False, "max_num_seqs": 32}
-    return Engine(model, spec, async_scheduling=None, **options)
+    with ExitStack() as stack:
+        yield {
+            name: stack.enter_context(Engine(model, spec, async_scheduling=None, **options))
+            for name, spec in specs.items()
+        }
 
 
 def _submit(llm: Any, prompts: list[list[int]], options: dict[str, Any]) -> None:
