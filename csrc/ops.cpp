@@ -1,17 +1,13 @@
 // The operators torch.ops.ascend_spec.*. Kernels trust their arguments, so all checks are here.
-#include <ATen/core/Tensor.h>
-#include <ATen/ops/empty.h>
 #include <sys/mman.h>
-#include <torch/library.h>
-
-#include <memory>
 
 #include "kernels.h"
+#include "torch_abi.h"
 
 namespace ascend_spec {
 namespace {
 
-using at::Tensor;
+using torch_abi::Integers, torch_abi::Tensor, torch_abi::Type, torch_abi::types;
 using OptionalTensor = std::optional<Tensor>;
 
 const Kernels* kernels = available_kernels().front();
@@ -28,58 +24,66 @@ void use_instruction_set(std::string name) {
       kernels = set;
       return;
     }
-  TORCH_CHECK(false, "this processor has no instruction set named ", name);
+  torch_abi::fail("this processor has no instruction set named ", name);
 }
 
 DType float_type(const Tensor& tensor, const char* name) {
-  switch (tensor.scalar_type()) {
-    case at::kFloat: return DType::kFloat32;
-    case at::kHalf: return DType::kFloat16;
-    case at::kBFloat16: return DType::kBFloat16;
-    default:
-      TORCH_CHECK(false, name, " must be float32, float16 or bfloat16, not ", tensor.scalar_type());
-  }
+  const Type type = tensor.type();
+  if (type == types().float32) return DType::kFloat32;
+  if (type == types().float16) return DType::kFloat16;
+  REQUIRE(type == types().bfloat16, name, " must be float32, float16 or bfloat16, not ", type.name);
+  return DType::kBFloat16;
 }
 
 Matrix matrix(const Tensor& tensor, const char* name) {
-  TORCH_CHECK(tensor.dim() == 2, name, " must have 2 dimensions, not shape ", tensor.sizes());
-  TORCH_CHECK(tensor.stride(1) == 1 || tensor.size(1) <= 1 || tensor.size(0) == 0, name,
-              " must have stride 1 along its rows");
-  return {tensor.data_ptr(), float_type(tensor, name), tensor.size(0), tensor.size(1),
+  REQUIRE(tensor.dim() == 2, name, " must have 2 dimensions, not shape ", tensor.sizes());
+  REQUIRE(tensor.stride(1) == 1 || tensor.size(1) <= 1 || tensor.size(0) == 0, name,
+          " must have stride 1 along its rows");
+  return {tensor.data(), float_type(tensor, name), tensor.size(0), tensor.size(1),
           tensor.stride(0)};
 }
 
 // A contiguous tensor as rows of `columns` values.
 Matrix flat(const Tensor& tensor, int64_t columns, const char* name) {
-  TORCH_CHECK(tensor.is_contiguous(), name, " must be contiguous");
-  TORCH_CHECK(columns > 0, name, " must not have empty rows");
-  return {tensor.data_ptr(), float_type(tensor, name), tensor.numel() / columns, columns, columns};
+  REQUIRE(tensor.is_contiguous(), name, " must be contiguous");
+  REQUIRE(columns > 0, name, " must not have empty rows");
+  return {tensor.data(), float_type(tensor, name), tensor.numel() / columns, columns, columns};
 }
 
-void expect(const Tensor& tensor, at::IntArrayRef shape, at::ScalarType type, const char* name) {
-  TORCH_CHECK(tensor.sizes() == shape, name, " must have shape ", shape, ", not ", tensor.sizes());
-  TORCH_CHECK(tensor.scalar_type() == type, name, " must be ", type, ", not ",
-              tensor.scalar_type());
-  TORCH_CHECK(tensor.is_contiguous(), name, " must be contiguous");
+void expect(const Tensor& tensor, Integers shape, Type type, const char* name) {
+  REQUIRE(std::ranges::equal(tensor.sizes(), shape), name, " must have shape ", shape, ", not ",
+          tensor.sizes());
+  REQUIRE(tensor.type() == type, name, " must be ", type.name, ", not ", tensor.type().name);
+  REQUIRE(tensor.is_contiguous(), name, " must be contiguous");
 }
+
+void expect(const Tensor& tensor, std::initializer_list<int64_t> shape, Type type,
+            const char* name) {
+  expect(tensor, Integers(shape), type, name);
+}
+
+Type type_of(float) { return types().float32; }
+Type type_of(int32_t) { return types().int32; }
+Type type_of(int64_t) { return types().int64; }
+Type type_of(bool) { return types().boolean; }
 
 template <class T>
 const T* values(const Tensor& tensor, int64_t length, const char* name) {
-  expect(tensor, {length}, c10::CppTypeToScalarType<T>::value, name);
-  return tensor.const_data_ptr<T>();
+  expect(tensor, {length}, type_of(T{}), name);
+  return tensor.data<T>();
 }
 
 template <class T>
 void expect_within(const T* indices, int64_t count, int64_t begin, int64_t end, const char* name) {
   for (int64_t i = 0; i < count; ++i)
-    TORCH_CHECK(begin <= indices[i] && indices[i] < end, name, " holds ", indices[i],
-                ", out of the range [", begin, ", ", end, ")");
+    REQUIRE(begin <= indices[i] && indices[i] < end, name, " holds ", indices[i],
+            ", out of the range [", begin, ", ", end, ")");
 }
 
 // Every step streams the weights, and small pages cost it a page walk every 4 KiB. Only a hint.
 void prefer_huge_pages(const Tensor& untouched) {
   constexpr size_t kHugePage = 2 << 20;
-  void* start = untouched.data_ptr();
+  void* start = untouched.data();
   size_t bytes = untouched.nbytes();
   if (std::align(kHugePage, kHugePage, start, bytes))
     madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
@@ -89,31 +93,32 @@ Tensor pack(const Tensor& weight) {
   const Matrix from = matrix(weight, "weight");
   const int64_t width = kernels->panel_width;
   Tensor packed =
-      at::empty({(from.rows + width - 1) / width, from.columns, width}, weight.options());
+      Tensor::empty({(from.rows + width - 1) / width, from.columns, width}, weight.type());
   prefer_huge_pages(packed);
-  kernels->pack(from, packed.data_ptr());
+  kernels->pack(from, packed.data());
   return packed;
 }
 
 Tensor linear(const Tensor& x, const Tensor& packed, int64_t outputs, const OptionalTensor& bias) {
   const Matrix inputs = matrix(x, "x");
   const int64_t width = kernels->panel_width;
-  TORCH_CHECK(outputs >= 0, "outputs must not be negative");
-  expect(packed, {(outputs + width - 1) / width, inputs.columns, width}, x.scalar_type(), "packed");
-  if (bias) expect(*bias, {outputs}, x.scalar_type(), "bias");
-  Tensor out = at::empty({inputs.rows, outputs}, x.options());
-  kernels->linear(inputs, packed.data_ptr(), bias ? bias->data_ptr() : nullptr, matrix(out, "out"));
+  REQUIRE(outputs >= 0, "outputs must not be negative");
+  expect(packed, {(outputs + width - 1) / width, inputs.columns, width}, x.type(), "packed");
+  if (bias) expect(*bias, {outputs}, x.type(), "bias");
+  Tensor out = Tensor::empty({inputs.rows, outputs}, x.type());
+  kernels->linear(inputs, packed.data(), bias ? bias->data() : nullptr, matrix(out, "out"));
   return out;
 }
 
 // The query is [requests, rows, heads, head] with plain lengths, or [tokens, heads, head] with
 // cumulative ones. Without a mask it is causal and sees `look_back` earlier tokens.
 Tensor attention(const Tensor& query, const Tensor& keys, const Tensor& values,
-                 const Tensor& block_table, const OptionalTensor& hidden, at::IntArrayRef lengths,
-                 double scale, int64_t look_back, at::IntArrayRef kv_lens) {
-  TORCH_CHECK(query.dim() == 3 || query.dim() == 4, "query must have 3 or 4 dimensions");
-  TORCH_CHECK(keys.dim() == 3, "keys must be [blocks, block, kv_heads * head]");
-  TORCH_CHECK(block_table.dim() == 2, "block_table must have 2 dimensions");
+                 const Tensor& block_table, const OptionalTensor& hidden,
+                 const std::vector<int64_t>& lengths, double scale, int64_t look_back,
+                 const std::vector<int64_t>& kv_lens) {
+  REQUIRE(query.dim() == 3 || query.dim() == 4, "query must have 3 or 4 dimensions");
+  REQUIRE(keys.dim() == 3, "keys must be [blocks, block, kv_heads * head]");
+  REQUIRE(block_table.dim() == 2, "block_table must have 2 dimensions");
   const bool padded = query.dim() == 4;
   Attention a{};
   a.requests = kv_lens.size();
@@ -121,19 +126,18 @@ Tensor attention(const Tensor& query, const Tensor& keys, const Tensor& values,
   a.head_size = query.size(-1);
   a.block_size = keys.size(1);
   a.table_width = block_table.size(1);
-  TORCH_CHECK(a.head_size > 0 && a.head_size % 32 == 0, "the head size must be a multiple of 32");
-  TORCH_CHECK(a.block_size > 0 && a.block_size % 32 == 0,
-              "the block size must be a multiple of 32");
+  REQUIRE(a.head_size > 0 && a.head_size % 32 == 0, "the head size must be a multiple of 32");
+  REQUIRE(a.block_size > 0 && a.block_size % 32 == 0, "the block size must be a multiple of 32");
   a.kv_heads = keys.size(2) / a.head_size;
-  TORCH_CHECK(a.kv_heads > 0 && a.heads % a.kv_heads == 0, "KV heads must divide the query heads");
+  REQUIRE(a.kv_heads > 0 && a.heads % a.kv_heads == 0, "KV heads must divide the query heads");
   const int64_t cache_shape[] = {keys.size(0), a.block_size, a.kv_heads * a.head_size};
-  expect(keys, cache_shape, query.scalar_type(), "keys");
-  expect(values, cache_shape, query.scalar_type(), "values");
-  expect(block_table, {a.requests, a.table_width}, at::kInt, "block_table");
-  TORCH_CHECK(int64_t(lengths.size()) == a.requests && (!padded || query.size(0) == a.requests),
-              "query and both lists of lengths must have one entry for each request");
-  TORCH_CHECK(look_back >= 0, "look_back must not be negative");
-  a.block_table = block_table.const_data_ptr<int32_t>();
+  expect(keys, cache_shape, query.type(), "keys");
+  expect(values, cache_shape, query.type(), "values");
+  expect(block_table, {a.requests, a.table_width}, types().int32, "block_table");
+  REQUIRE(int64_t(lengths.size()) == a.requests && (!padded || query.size(0) == a.requests),
+          "query and both lists of lengths must have one entry for each request");
+  REQUIRE(look_back >= 0, "look_back must not be negative");
+  a.block_table = block_table.data<int32_t>();
   a.query = flat(query, a.heads * a.head_size, "query");
   expect_within(kv_lens.data(), a.requests, 0, a.table_width * a.block_size + 1, "KV lengths");
   expect_within(lengths.data(), a.requests, 0, query.size(padded) + 1, "query lengths");
@@ -143,19 +147,19 @@ Tensor attention(const Tensor& query, const Tensor& keys, const Tensor& values,
   for (int64_t i = 0; i < a.requests; ++i) {
     starts[i] = padded ? i * query.size(1) : live_rows;
     live_rows += query_lens[i] = padded ? lengths[i] : lengths[i] - live_rows;
-    TORCH_CHECK(query_lens[i] >= 0, "cumulative query lengths must not fall");
+    REQUIRE(query_lens[i] >= 0, "cumulative query lengths must not fall");
     expect_within(a.block_table + i * a.table_width, (kv_lens[i] + a.block_size - 1) / a.block_size,
                   0, keys.size(0), "block_table");
   }
   if (hidden) {
-    TORCH_CHECK(padded && hidden->dim() == 4, "a mask and its query must have 4 dimensions");
+    REQUIRE(padded && hidden->dim() == 4, "a mask and its query must have 4 dimensions");
     a.mask_rows = query.size(1);
     a.mask_width = std::max(hidden->size(3), a.table_width * a.block_size);
-    expect(*hidden, {a.requests, 1, a.mask_rows, a.mask_width}, at::kBool, "mask");
-    a.hidden = hidden->const_data_ptr<bool>();
+    expect(*hidden, {a.requests, 1, a.mask_rows, a.mask_width}, types().boolean, "mask");
+    a.hidden = hidden->data<bool>();
   }
-  Tensor output = at::empty(query.sizes(), query.options());
-  if (live_rows < a.query.rows) std::memset(output.data_ptr(), 0, output.nbytes());
+  Tensor output = Tensor::empty(query.sizes(), query.type());
+  if (live_rows < a.query.rows) std::memset(output.data(), 0, output.nbytes());
   a.output = flat(output, a.query.columns, "output");
   a.keys = flat(keys, keys.size(2), "keys");
   a.values = flat(values, keys.size(2), "values");
@@ -170,56 +174,55 @@ Tensor attention(const Tensor& query, const Tensor& keys, const Tensor& values,
 
 void write_kv(const Tensor& key, const Tensor& value, const Tensor& key_cache,
               const Tensor& value_cache, const Tensor& slots) {
-  TORCH_CHECK(key.dim() == 3 && key_cache.dim() == 4,
-              "key must be [tokens, heads, head] and its cache [blocks, block, heads, head]");
+  REQUIRE(key.dim() == 3 && key_cache.dim() == 4,
+          "key must be [tokens, heads, head] and its cache [blocks, block, heads, head]");
   const int64_t tokens = key.size(0), blocks = key_cache.size(0), block_size = key_cache.size(1);
   const int64_t* slot = values<int64_t>(slots, tokens, "slots");
   expect_within(slot, tokens, 0, blocks * block_size, "slots");
-  for (const Tensor* rows : {&key, &value})
-    expect(*rows, key.sizes(), key.scalar_type(), "key and value");
+  for (const Tensor* rows : {&key, &value}) expect(*rows, key.sizes(), key.type(), "key and value");
   for (const Tensor* cache : {&key_cache, &value_cache})
-    expect(*cache, {blocks, block_size, key.size(1), key.size(2)}, key.scalar_type(), "each cache");
-  const int64_t bytes = key.size(1) * key.size(2) * key.element_size();
+    expect(*cache, {blocks, block_size, key.size(1), key.size(2)}, key.type(), "each cache");
+  const int64_t bytes = key.size(1) * key.size(2) * key.type().bytes;
   for (const auto& [from, to] : {std::pair(&key, &key_cache), std::pair(&value, &value_cache)})
     for (int64_t i = 0; i < tokens && bytes > 0; ++i)
-      std::memmove(static_cast<char*>(to->data_ptr()) + slot[i] * bytes,
-                   static_cast<const char*>(from->data_ptr()) + i * bytes, bytes);
+      std::memmove(static_cast<char*>(to->data()) + slot[i] * bytes,
+                   static_cast<const char*>(from->data()) + i * bytes, bytes);
 }
 
 Tensor rms_norm(const Tensor& x, const Tensor& gamma, double epsilon) {
-  TORCH_CHECK(x.dim() >= 1, "x must have a dimension");
-  expect(gamma, {x.size(-1)}, x.scalar_type(), "gamma");
-  Tensor out = at::empty(x.sizes(), x.options());
-  kernels->rms_norm(flat(x, x.size(-1), "x"), nullptr, gamma.data_ptr(), float(epsilon),
+  REQUIRE(x.dim() >= 1, "x must have a dimension");
+  expect(gamma, {x.size(-1)}, x.type(), "gamma");
+  Tensor out = Tensor::empty(x.sizes(), x.type());
+  kernels->rms_norm(flat(x, x.size(-1), "x"), nullptr, gamma.data(), float(epsilon),
                     flat(out, x.size(-1), "out"), nullptr);
   return out;
 }
 
 std::tuple<Tensor, Tensor> add_rms_norm(const Tensor& x, const Tensor& residual,
                                         const Tensor& gamma, double epsilon) {
-  TORCH_CHECK(x.dim() >= 1, "x must have a dimension");
+  REQUIRE(x.dim() >= 1, "x must have a dimension");
   const int64_t size = x.size(-1);
-  expect(gamma, {size}, x.scalar_type(), "gamma");
-  expect(residual, x.sizes(), x.scalar_type(), "residual");
-  Tensor out = at::empty(x.sizes(), x.options()), sum = at::empty(x.sizes(), x.options());
+  expect(gamma, {size}, x.type(), "gamma");
+  expect(residual, x.sizes(), x.type(), "residual");
+  Tensor out = Tensor::empty(x.sizes(), x.type()), sum = Tensor::empty(x.sizes(), x.type());
   const Matrix residuals = flat(residual, size, "residual"), sums = flat(sum, size, "sum");
-  kernels->rms_norm(flat(x, size, "x"), &residuals, gamma.data_ptr(), float(epsilon),
+  kernels->rms_norm(flat(x, size, "x"), &residuals, gamma.data(), float(epsilon),
                     flat(out, size, "out"), &sums);
-  return {out, sum};
+  return {std::move(out), std::move(sum)};
 }
 
 std::tuple<Tensor, Tensor> rotary(const Tensor& positions, const Tensor& query, const Tensor& key,
                                   const Tensor& cos_sin, int64_t head_size, bool interleaved) {
   const Matrix table = matrix(cos_sin, "cos_sin");
-  TORCH_CHECK(table.columns > 0 && table.columns % 32 == 0 && table.columns <= head_size,
-              "the rotary size must be a multiple of 32, at most the head size");
+  REQUIRE(table.columns > 0 && table.columns % 32 == 0 && table.columns <= head_size,
+          "the rotary size must be a multiple of 32, at most the head size");
   const auto rotate = [&](const Tensor& tensor, const char* name) {
     const Matrix x = matrix(tensor, name);
-    TORCH_CHECK(x.dtype == table.dtype, name, " must have the type of cos_sin");
-    TORCH_CHECK(x.columns % head_size == 0, name, " must hold whole heads");
+    REQUIRE(x.dtype == table.dtype, name, " must have the type of cos_sin");
+    REQUIRE(x.columns % head_size == 0, name, " must hold whole heads");
     const int64_t* position = values<int64_t>(positions, x.rows, "positions");
     expect_within(position, x.rows, 0, table.rows, "positions");
-    Tensor out = at::empty(tensor.sizes(), tensor.options());
+    Tensor out = Tensor::empty(tensor.sizes(), tensor.type());
     kernels->rotary(x, position, table, head_size, interleaved, matrix(out, "out"));
     return out;
   };
@@ -228,8 +231,8 @@ std::tuple<Tensor, Tensor> rotary(const Tensor& positions, const Tensor& query, 
 
 Tensor swiglu(const Tensor& x) {
   const Matrix inputs = matrix(x, "x");
-  TORCH_CHECK(inputs.columns % 2 == 0, "x must have an even number of columns");
-  Tensor out = at::empty({inputs.rows, inputs.columns / 2}, x.options());
+  REQUIRE(inputs.columns % 2 == 0, "x must have an even number of columns");
+  Tensor out = Tensor::empty({inputs.rows, inputs.columns / 2}, x.type());
   kernels->swiglu(inputs, matrix(out, "out"));
   return out;
 }
@@ -242,9 +245,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> verify(
   Verification v{};
   v.logits = matrix(logits, "logits");
   const int64_t rows = v.logits.rows, vocab = v.logits.columns, num_slots = temperature.numel();
-  TORCH_CHECK(0 < vocab && vocab < int64_t(1) << 30, "logits must have 1 to 2^30 - 1 columns");
-  TORCH_CHECK(0 <= rule && rule <= int64_t(Rule::kBlock), "rule must be 0, 1 or 2");
-  TORCH_CHECK(width > 0, "width must be positive");
+  REQUIRE(0 < vocab && vocab < int64_t(1) << 30, "logits must have 1 to 2^30 - 1 columns");
+  REQUIRE(0 <= rule && rule <= int64_t(Rule::kBlock), "rule must be 0, 1 or 2");
+  REQUIRE(width > 0, "width must be positive");
   v.requests = slots.numel();
   v.rule = Rule(rule);
   v.width = width;
@@ -260,10 +263,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> verify(
   v.seeds = values<int64_t>(seeds, num_slots, "seeds");
   v.seeded = values<bool>(seeded, num_slots, "seeded");
   if (draft_logits) {
-    TORCH_CHECK(draft_logits->dim() == 3, "draft_logits must be [slots, steps, vocab]");
+    REQUIRE(draft_logits->dim() == 3, "draft_logits must be [slots, steps, vocab]");
     v.draft_steps = std::max(draft_logits->size(1), width - 1);
-    expect(*draft_logits, {num_slots, v.draft_steps, vocab}, draft_logits->scalar_type(),
-           "draft_logits");
+    expect(*draft_logits, {num_slots, v.draft_steps, vocab}, draft_logits->type(), "draft_logits");
     v.draft_logits = flat(*draft_logits, vocab, "draft_logits");
   }
   expect_within(v.inputs, rows, -1, vocab, "inputs");
@@ -273,21 +275,21 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> verify(
     const int64_t first = v.first_rows[i], slot = v.slots[i];
     expect_within(v.end_rows + i, 1, first + 1, first + std::min(rows - first, width) + 1,
                   "end_rows");
-    TORCH_CHECK(
+    REQUIRE(
         v.temperature[slot] == 0 || (v.temperature[slot] > 0 && std::isnormal(v.temperature[slot])),
         "temperature must be finite and not negative");
-    TORCH_CHECK(v.top_p[slot] >= 0 && v.top_p[slot] <= 1, "top_p must be in [0, 1]");
-    TORCH_CHECK(v.min_p[slot] >= 0 && v.min_p[slot] <= 1, "min_p must be in [0, 1]");
+    REQUIRE(v.top_p[slot] >= 0 && v.top_p[slot] <= 1, "top_p must be in [0, 1]");
+    REQUIRE(v.min_p[slot] >= 0 && v.min_p[slot] <= 1, "min_p must be in [0, 1]");
   }
-  const auto per_request = [&] { return at::empty({v.requests}, inputs.options()); };
-  Tensor tokens = at::empty({v.requests, width}, slots.options());
+  const auto per_request = [&] { return Tensor::empty({v.requests}, inputs.type()); };
+  Tensor tokens = Tensor::empty({v.requests, width}, slots.type());
   Tensor num_tokens = per_request(), unusable = per_request(), rows_read = per_request();
-  v.tokens = tokens.data_ptr<int64_t>();
-  v.num_tokens = num_tokens.data_ptr<int32_t>();
-  v.unusable = unusable.data_ptr<int32_t>();
-  v.rows_read = rows_read.data_ptr<int32_t>();
+  v.tokens = tokens.data<int64_t>();
+  v.num_tokens = num_tokens.data<int32_t>();
+  v.unusable = unusable.data<int32_t>();
+  v.rows_read = rows_read.data<int32_t>();
   kernels->verify(v);
-  return {tokens, num_tokens, unusable, rows_read};
+  return {std::move(tokens), std::move(num_tokens), std::move(unusable), std::move(rows_read)};
 }
 
 int64_t read_rows(const Tensor& x, const Tensor& rows) {
@@ -297,40 +299,44 @@ int64_t read_rows(const Tensor& x, const Tensor& rows) {
   return kernels->read_rows(from, row, rows.numel());
 }
 
-}  // namespace
-
-TORCH_LIBRARY(ascend_spec, library) {
-  library.def("instruction_sets() -> str[]", instruction_sets);
-  library.def("use_instruction_set(str name) -> ()", use_instruction_set);
-  const auto define = [&](const char* schema, auto function) {
-    library.def(schema, torch::dispatch(c10::DispatchKey::CPU, function));
-  };
-  define("pack(Tensor weight) -> Tensor", pack);
-  define("linear(Tensor x, Tensor packed, int outputs, Tensor? bias) -> Tensor", linear);
+void define_operators() {
+  torch_abi::Library library("ascend_spec");
+  library.define<instruction_sets>("instruction_sets() -> str[]");
+  library.define<use_instruction_set>("use_instruction_set(str name) -> ()");
+  library.define<pack>("pack(Tensor weight) -> Tensor");
+  library.define<linear>("linear(Tensor x, Tensor packed, int outputs, Tensor? bias) -> Tensor");
   // The last argument has torch_npu's name, because a graph updates it by name.
-  define(
+  library.define<attention>(
       "attention(Tensor query, Tensor keys, Tensor values, Tensor block_table, Tensor? hidden, "
-      "int[] lengths, float scale, int look_back, *, int[] actual_seq_lengths_kv) -> Tensor",
-      attention);
-  define(
+      "int[] lengths, float scale, int look_back, *, int[] actual_seq_lengths_kv) -> Tensor");
+  library.define<write_kv>(
       "write_kv(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, "
-      "Tensor slots) -> ()",
-      write_kv);
-  define("rms_norm(Tensor x, Tensor gamma, float epsilon) -> Tensor", rms_norm);
-  define("add_rms_norm(Tensor x, Tensor residual, Tensor gamma, float epsilon) -> (Tensor, Tensor)",
-         add_rms_norm);
-  define(
+      "Tensor slots) -> ()");
+  library.define<rms_norm>("rms_norm(Tensor x, Tensor gamma, float epsilon) -> Tensor");
+  library.define<add_rms_norm>(
+      "add_rms_norm(Tensor x, Tensor residual, Tensor gamma, float epsilon) -> (Tensor, Tensor)");
+  library.define<rotary>(
       "rotary(Tensor positions, Tensor query, Tensor key, Tensor cos_sin, int head_size, "
-      "bool interleaved) -> (Tensor, Tensor)",
-      rotary);
-  define("swiglu(Tensor x) -> Tensor", swiglu);
-  define(
+      "bool interleaved) -> (Tensor, Tensor)");
+  library.define<swiglu>("swiglu(Tensor x) -> Tensor");
+  library.define<verify>(
       "verify(Tensor logits, Tensor? draft_logits, Tensor inputs, Tensor positions, "
       "Tensor first_rows, Tensor end_rows, Tensor slots, Tensor temperature, Tensor top_k, "
       "Tensor top_p, Tensor min_p, Tensor seeds, Tensor seeded, int rule, int width) "
-      "-> (Tensor, Tensor, Tensor, Tensor)",
-      verify);
-  define("read_rows(Tensor x, Tensor rows) -> int", read_rows);
+      "-> (Tensor, Tensor, Tensor, Tensor)");
+  library.define<read_rows>("read_rows(Tensor x, Tensor rows) -> int");
 }
 
+}  // namespace
 }  // namespace ascend_spec
+
+// Returns null, or what went wrong.
+extern "C" const char* ascend_spec_define_operators() {
+  static std::string problem;
+  try {
+    ascend_spec::define_operators();
+    return nullptr;
+  } catch (const std::exception& error) {
+    return (problem = error.what()).c_str();
+  }
+}

@@ -1,5 +1,6 @@
 """The host device: the seam's operators on the CPU, from csrc/."""
 
+import ctypes
 import os
 from functools import cache
 from importlib.util import find_spec
@@ -20,10 +21,13 @@ def native() -> Any:
     spec = find_spec("vllm_ascend_spec.device._host_kernels")
     if spec is None:
         raise ImportError(
-            "The C++ kernels of vllm-ascend-spec are not built. Install the package with pip; "
-            "in a checkout, run `make setup`."
+            "The C++ kernels of vllm-ascend-spec, which only a CPU needs, were not built. Install "
+            "g++ 11 or later, then the package again; `pip install -v` shows the compiler's errors."
         )
-    torch.ops.load_library(spec.origin)
+    define = ctypes.CDLL(spec.origin).ascend_spec_define_operators
+    define.restype = ctypes.c_char_p
+    if problem := define():
+        raise ImportError(f"The C++ kernels of vllm-ascend-spec do not load: {problem.decode()}.")
     return torch.ops.ascend_spec
 
 
