@@ -14,7 +14,10 @@ from vllm_ascend_spec import upstream
 RUNNER = "vllm.v1.worker.gpu."
 # Function -> (a vLLM module, words in it that show the reason).
 REASONS = {
-    "wrap_speculative_config": ("vllm.engine.arg_utils", "self.create_speculative_config("),
+    "wrap_decode_query_lens": ("vllm.config.vllm", "k + num_new_sampled_tokens: batch_size"),
+    "decorate": (RUNNER + "model_runner", "(draft_tokens != -1).sum("),
+    "choose_graph_shapes": (RUNNER + "cudagraph_utils", "decode_cudagraph_capture_shapes("),
+    "wrap_engine_args": ("vllm.engine.arg_utils", "self.create_speculative_config("),
     "replace_builtin_methods": (RUNNER + "spec_decode.speculator_config", "_CONFIG_BY_METHOD"),
     "tensor_parallel_group": ("vllm.distributed.parallel_state", "return _TP"),
     "standing_in": ("vllm.triton_utils.dispatcher", "setattr("),
@@ -77,3 +80,13 @@ def test_another_vllm_version_gets_one_line(monkeypatch):
     monkeypatch.setattr(vllm_ascend_spec, "VLLM_VERSION", "0.1.0")
     with pytest.raises(SystemExit, match=r"\A.* needs vLLM 0\.1\.0 and found 0\.35\.0.*\Z"):
         vllm_ascend_spec.register_speculation()
+
+
+def test_a_guest_on_another_vllm_version_stands_aside(monkeypatch):
+    from vllm_ascend_spec import settings
+    from vllm_ascend_spec.device import detect
+
+    monkeypatch.setattr(vllm_ascend_spec, "VLLM_VERSION", "0.1.0")
+    monkeypatch.setattr(detect, "rival_platforms", lambda: {"ascend": True})
+    monkeypatch.setattr(settings, "install", pytest.fail)
+    assert vllm_ascend_spec.register_speculation() is vllm_ascend_spec.register_platform() is None

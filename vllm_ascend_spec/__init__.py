@@ -38,11 +38,16 @@ def register_platform() -> str | None:
 
 
 def register_speculation() -> None:
-    """Installs the settings and the proposers, on any platform."""
+    """Installs the settings and the scheduler, on our devices or as a guest."""
     from vllm_ascend_spec.device import detect
 
     if problem := vllm_version_problem():
-        raise SystemExit(problem)
+        if not detect.rival_platforms():
+            raise SystemExit(problem)
+        from vllm_ascend_spec.logs import logger
+
+        logger.warning("%s Until then it stands aside.", problem)
+        return
     environment.check()
     detect.device_name()
 

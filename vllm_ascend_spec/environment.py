@@ -58,6 +58,6 @@ def check() -> None:
 
 def ask_for_triton_interpreter() -> None:
     """Must run before Triton is imported."""
-    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ.setdefault("TRITON_INTERPRET", "1")
     # vLLM turns Triton off when it finds no driver, unless this variable is empty.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -1,9 +1,11 @@
 """The one table of methods. Imports nothing heavy, since every process reads it."""
 
 from enum import StrEnum
+from typing import Any
 
 MOST_DRAFTS = 15  # Ascend's decode attention is known to work up to 16 query tokens
 ADAPTIVE_LENGTH = "adaptive_length"
+LOSSLESS_RULES = ("standard", "block")
 
 
 class Method(StrEnum):
@@ -28,6 +30,15 @@ METHODS: dict[str, str] = {
     Method.MLP_SPECULATOR.value: _CONFIGS + "MlpConfig",
 }
 WEIGHT_FREE = (Method.NGRAM, "ngram_gpu", Method.SUFFIX)
+# A guest leaves vLLM's names alone, so there our drafters go by these.
+_ALIAS = "ascend_spec_"
+OUR_DRAFTERS: dict[str, str] = {
+    method: _ALIAS + method for method in (Method.DRAFT_MODEL, Method.EAGLE, Method.EAGLE3)
+}
+
+
+def method_of(speculative_config: Any) -> str:
+    return (speculative_config.custom_method or speculative_config.method).removeprefix(_ALIAS)
 
 
 def draft_lengths(ceiling: int) -> list[int]:

@@ -6,7 +6,8 @@ from typing import Any
 from prometheus_client import REGISTRY, Counter, Gauge
 from vllm.v1.metrics.loggers import StatLoggerBase
 
-from vllm_ascend_spec import upstream
+from vllm_ascend_spec import upstream, vllm_version_problem
+from vllm_ascend_spec.methods import method_of
 from vllm_ascend_spec.scheduling.report import SCALE, Reason
 
 PREFIX = "ascend_spec:"
@@ -33,12 +34,10 @@ class SpeculationMetrics(StatLoggerBase):
     def __init__(self, vllm_config: Any, engine_index: int = 0) -> None:
         self._labels = (vllm_config.model_config.served_model_name, str(engine_index))
         self._counters: dict[str, Any] = {}
-        if (spec := vllm_config.speculative_config) is None:
+        if (spec := vllm_config.speculative_config) is None or vllm_version_problem():
             return
         ceiling = _metric(Gauge, "max_draft_length", "The most drafts a step.", "method")
-        ceiling.labels(*self._labels, spec.custom_method or spec.method).set(
-            spec.num_speculative_tokens
-        )
+        ceiling.labels(*self._labels, method_of(spec)).set(spec.num_speculative_tokens)
         for key, described in _COUNTERS.items():
             self._counters[key] = _metric(Counter, *described).labels(*self._labels)
         undrafted = _metric(
@@ -48,7 +47,7 @@ class SpeculationMetrics(StatLoggerBase):
             self._counters[reason] = undrafted.labels(*self._labels, reason)
 
     def record(self, scheduler_stats: Any, iteration_stats: Any, *args: Any, **kwargs: Any) -> None:
-        if scheduler_stats is None:
+        if scheduler_stats is None or not self._counters:
             return
         for key, value in upstream.detach_report(scheduler_stats).items():
             if key in _GAUGES:

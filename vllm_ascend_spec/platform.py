@@ -25,7 +25,7 @@ class AscendPlatform(Platform):
         "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES",
         "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES",
     ]
-    additional_env_vars = list(environment.CHOICES)
+    additional_env_vars = [*environment.CHOICES, *_DEVICE.runtime_variables]
     simple_compile_backend = "eager"
 
     @classmethod
@@ -52,10 +52,7 @@ class AscendPlatform(Platform):
         compilation.mode = CompilationMode.NONE
         if "none" not in compilation.custom_ops and "all" not in compilation.custom_ops:
             compilation.custom_ops.append("all")
-        interpreted = os.environ.get("TRITON_INTERPRET") == "1" and choice.current() in (
-            choice.Kernels.TRITON,
-            choice.Kernels.REFERENCE,
-        )
+        interpreted = os.environ.get("TRITON_INTERPRET") == "1" and choice.wants_triton()
         uncapturable = parallel.tensor_parallel_size > 1 and not _DEVICE.captures_collectives
         if interpreted or uncapturable or compilation.cudagraph_mode == CUDAGraphMode.NONE:
             compilation.cudagraph_mode = CUDAGraphMode.NONE
@@ -86,9 +83,13 @@ class AscendPlatform(Platform):
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         from vllm_ascend_spec import support
+        from vllm_ascend_spec.logs import logger
 
         if vllm_config.model_config is not None:
             support.check(vllm_config)
+            captures_graphs = vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+            for change in _DEVICE.prepare_process(captures_graphs):
+                logger.warning(change)
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
@@ -100,12 +101,6 @@ class AscendPlatform(Platform):
             request_cap(params)
         except ValueError as error:
             raise VLLMValidationError(str(error), parameter="vllm_xargs") from None
-
-    @classmethod
-    def register_triton_kernel_overrides(cls) -> None:
-        from vllm_ascend_spec.kernels import choice, table
-
-        table.register(choice.current())
 
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:

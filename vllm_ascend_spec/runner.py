@@ -75,7 +75,20 @@ class AscendRunner(GPUModelRunner):
         super()._dummy_sampler_run(hidden_states)
         if isinstance(self.sampler, FusedSampler):
             draft_logits = self.speculator and self.speculator.draft_logits
-            self.sampler.dummy_run(self.model.compute_logits(hidden_states[:1]), draft_logits)
+            rows = self.sampler.most_rows(self.max_num_tokens)
+            logits = self.model.compute_logits(hidden_states[:1].repeat(rows, 1))
+            self.sampler.dummy_run(logits, draft_logits)
+
+    def capture_model(self, *, profile_only: bool = False) -> int:
+        try:
+            return super().capture_model(profile_only=profile_only)
+        except RuntimeError as error:
+            error.add_note(
+                "Each graph takes memory and, on an NPU, a stream. If either ran out, capture "
+                "fewer, as with -cc.decode_cudagraph_capture_request_sizes='[1,8]', or pass "
+                "--enforce-eager."
+            )
+            raise
 
     def take_draft_token_ids(self) -> Any:
         drafts = super().take_draft_token_ids()

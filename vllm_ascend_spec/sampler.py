@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.config.model import PROCESSED_LOGPROBS_MODES
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
@@ -14,12 +15,15 @@ from vllm.v1.worker.gpu.metrics.logits import get_num_nans
 from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsContext
 from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
+from vllm.v1.worker.gpu.sample.prompt_logprob import CHUNK_SIZE as PROMPT_LOGPROB_ROWS
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.sample.states import NO_LOGPROBS
 
+from vllm_ascend_spec.kernels import workspace
 from vllm_ascend_spec.kernels.verify import Rows, Rule, Sampling, Verdict, verify
 
 _BUILT_IN_PROCESSORS = 3  # bias, penalties, bad words
+_BYTES_A_LOGPROB = 48  # an id and a value, in each of the copies on their way to the host
 
 
 class _Part:
@@ -57,7 +61,11 @@ class FusedSampler(Sampler):
         )
         self.seeded = UvaBackedTensor(states.max_num_reqs, dtype=torch.bool)
         self._needs_editing = np.zeros(states.max_num_reqs, dtype=bool)
-        spec = vllm_config.speculative_config
+        model, spec = vllm_config.model_config, vllm_config.speculative_config
+        self._most_logprobs = max(model.max_logprobs, 0)
+        bad_word_pairs = envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS * envs.VLLM_MAX_NUM_BAD_WORDS
+        # Editing a row makes temporaries as long as any of these.
+        self._longest_row = max(states.vocab_size, model.max_model_len, bad_word_pairs)
         # Matching accepts a one-hot draft as often as any rule, and keeps plain decoding's draw.
         self._rule = Rule.MATCH
         if spec is not None and spec.rejection_sample_method == "block":
@@ -130,18 +138,21 @@ class FusedSampler(Sampler):
             largest_top_k=int(top_k.max()),
         )
 
+    def _parts(self, batch: Any, chosen: np.ndarray, width: int) -> list[_Part]:
+        indices, everyone = np.flatnonzero(chosen), np.arange(len(chosen))
+        parts = workspace.parts(len(indices), width * self._longest_row)
+        return [_Part(batch, np.isin(everyone, indices[part])) for part in parts]
+
     def _verify(self, rows: Rows, sampling: Sampling, batch: Any, edits: np.ndarray) -> Verdict:
         if not edits.any():
             return verify(rows, sampling)
-        part = _Part(batch, edits)
-        edited = verify(self._edit(rows, batch, part), sampling)
+        parts = self._parts(batch, edits, rows.width)
+        verdicts = [verify(self._edit(rows, batch, part), sampling) for part in parts]
         if edits.all():
-            return edited
+            return Verdict.joined(verdicts)
         others = async_tensor_h2d(np.flatnonzero(~edits), device=rows.slots.device)
-        first, end, slots = (t[others] for t in (rows.first_rows, rows.end_rows, rows.slots))
-        plain = verify(rows._replace(first_rows=first, end_rows=end, slots=slots), sampling)
-        order = torch.cat([part.requests, others])
-        merged = (torch.cat(pair) for pair in zip(edited, plain, strict=True))
+        merged = Verdict.joined([*verdicts, verify(rows.of_requests(others), sampling)])
+        order = torch.cat([*(part.requests for part in parts), others])
         return Verdict._make(torch.empty_like(t).index_copy_(0, order, t) for t in merged)
 
     def _edit(self, rows: Rows, batch: Any, part: _Part) -> Rows:
@@ -170,50 +181,62 @@ class FusedSampler(Sampler):
         states, slots = self.sampling_states, batch.idx_mapping_np
         if (sizes := self.get_logprobs_dims(slots)) is None:
             return None
-        chosen_ids = self.logprob_token_ids_state
         wanted = (states.num_logprobs[slots] != NO_LOGPROBS) | (
-            chosen_ids.num_token_ids.np[slots] > 0
+            self.logprob_token_ids_state.num_token_ids.np[slots] > 0
         )
-        part = _Part(batch, wanted)
+        every_row: dict[str, Tensor] = {}
+        for part in self._parts(batch, wanted, rows.width):
+            scores = self._scores(rows, batch, part, tokens, sizes)
+            for name in ("logprob_token_ids", "logprobs", "selected_token_ranks"):
+                values = getattr(scores, name)
+                if name not in every_row:
+                    every_row[name] = values.new_zeros((len(rows.logits), *values.shape[1:]))
+                every_row[name].index_copy_(0, part.rows, values)
+        return scores._replace(**every_row)
+
+    def _scores(
+        self, rows: Rows, batch: Any, part: _Part, tokens: Tensor, sizes: tuple[int, int]
+    ) -> Any:
         if self.logprobs_mode in PROCESSED_LOGPROBS_MODES:
-            logits = self._edit(rows, batch, part).logits
+            states, logits = self.sampling_states, self._edit(rows, batch, part).logits
             states.apply_temperature(logits, part.row_slots, part.slots_np)
             states.apply_min_p(logits, part.row_slots, part.slots_np)
             logits = states.apply_top_k_top_p(logits, part.row_slots, part.slots_np)
         else:
             logits = rows.logits[part.rows]
-        scores = compute_topk_scores(
+        return compute_topk_scores(
             logits,
             sizes[0],
             tokens[part.owners, part.steps].clamp(min=0),
             batch.cu_num_logits_np.tolist() if batch.num_draft_tokens else None,
-            logprob_token_ids_state=chosen_ids,
+            logprob_token_ids_state=self.logprob_token_ids_state,
             expanded_idx_mapping=part.row_slots,
             max_per_req_token_ids=sizes[1],
             logits_mode=self.logprobs_mode in ("raw_logits", "processed_logits"),
         )
 
-        def every_row(name: str) -> Tensor:
-            values = getattr(scores, name)
-            spread = values.new_zeros((len(rows.logits), *values.shape[1:]))
-            return spread.index_copy_(0, part.rows, values)
-
-        names = ("logprob_token_ids", "logprobs", "selected_token_ranks")
-        return scores._replace(**{name: every_row(name) for name in names})
+    def most_rows(self, most_tokens: int) -> int:
+        """Of logits, in a step of at most so many tokens."""
+        verified = self.req_states.max_num_reqs * self.num_speculative_tokens
+        return min(max(verified, PROMPT_LOGPROB_ROWS), most_tokens)
 
     def dummy_run(self, logits: Tensor, draft_logits: Any) -> None:
-        """Verifies the largest batch in its costliest way, for profiling and compilation."""
-        slots = torch.arange(self.req_states.max_num_reqs, device=logits.device)
-        width = self.num_speculative_tokens
-        first = (slots * width).int()
-        sampling = self._sampling(np.arange(len(slots)), draft_logits)
+        """Compiles the kernels, and shows the profiler what any feature needs beside `logits`."""
+        width = min(self.num_speculative_tokens, len(logits))
+        requests = min(self.req_states.max_num_reqs, len(logits) // width)
+        sampling = self._sampling(np.arange(requests), draft_logits)
         sampling = replace(sampling, any_sampled=True, any_filtered=True, largest_top_k=None)
+        slots = torch.arange(requests, device=logits.device)
+        slots = slots[workspace.parts(requests, width * logits.shape[1])[0]]
+        first, zeros = (slots * width).int(), slots.new_zeros(len(slots) * width)
         for dtype in (logits.dtype, torch.float32):  # edited rows are float32
-            spread = logits[:1].to(dtype).repeat(len(slots) * width, 1)
-            zeros = slots.new_zeros(len(spread))
-            rows = Rows(spread, zeros.int(), zeros, first, first + width, slots, width)
+            some = logits[: len(zeros)].to(dtype)
+            rows = Rows(some, zeros.int(), zeros, first, first + width, slots, width)
             for rule in {Rule.MATCH, self._rule}:
                 verify(rows, replace(sampling, rule=rule))
+        del some, rows
+        reserve = workspace.BYTES + len(logits) * self._most_logprobs * _BYTES_A_LOGPROB
+        torch.empty(reserve, dtype=torch.uint8, device=logits.device)
 
 
 def _sum_by_request(values: Tensor, starts: Tensor) -> Tensor:

@@ -16,20 +16,62 @@ from typing import Any
 _REPORT_PREFIX = "ascend_spec:"
 
 
-def wrap_speculative_config(create: Callable[..., Any]) -> None:
-    """No hook sees the speculative settings on every platform before vLLM acts on them.
+def wrap_engine_args(create: Callable[..., Any], finish: Callable[[Any, Any], None]) -> None:
+    """No hook sees the speculative settings, or the resolved configuration, on every platform.
 
-    `create(engine_args, original, target_model_config, target_parallel_config)` takes over.
+    `create(engine_args, original, target_model_config, target_parallel_config)` takes over the
+    first, and `finish(engine_args, vllm_config)` gets the second.
     """
     from vllm.engine.arg_utils import EngineArgs
 
-    original = EngineArgs.create_speculative_config
+    speculative, engine = EngineArgs.create_speculative_config, EngineArgs.create_engine_config
+
+    @functools.wraps(speculative)
+    def create_speculative_config(
+        self: Any, target_model_config: Any, target_parallel_config: Any
+    ) -> Any:
+        return create(self, speculative, target_model_config, target_parallel_config)
+
+    @functools.wraps(engine)
+    def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
+        config = engine(self, *args, **kwargs)
+        finish(self, config)
+        return config
+
+    EngineArgs.create_speculative_config = create_speculative_config
+    EngineArgs.create_engine_config = create_engine_config
+
+
+def wrap_decode_query_lens(widen: Callable[[Any, int, dict[int, int]], dict[int, int]]) -> None:
+    """vLLM gives each size of batch graphs for one draft length only."""
+    from vllm.config import VllmConfig
+
+    original = VllmConfig.get_decode_cudagraph_query_lens
 
     @functools.wraps(original)
-    def wrapper(self: Any, target_model_config: Any, target_parallel_config: Any) -> Any:
-        return create(self, original, target_model_config, target_parallel_config)
+    def wrapper(self: Any, decode_query_len: int) -> dict[int, int]:
+        return widen(self, decode_query_len, original(self, decode_query_len))
 
-    EngineArgs.create_speculative_config = wrapper
+    VllmConfig.get_decode_cudagraph_query_lens = wrapper
+
+
+def decorate(instance: Any, method: str, around: Callable[..., Any]) -> None:
+    """A guest cannot subclass the runner or the speculator: their platform builds them.
+
+    `around(original, ...)` takes the method's calls, for this one object.
+    """
+    setattr(instance, method, functools.partial(around, getattr(instance, method)))
+
+
+def choose_graph_shapes(runner: Any, shapes: Callable[..., Any]) -> None:
+    """A graph manager takes one grid of batch sizes for all its lengths."""
+    from vllm.v1.worker.gpu import cudagraph_utils
+
+    def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with standing_in({(cudagraph_utils, "decode_cudagraph_capture_shapes"): shapes}):
+            return original(*args, **kwargs)
+
+    decorate(runner, "initialize_kv_cache", initialize)  # which builds all the managers
 
 
 def replace_builtin_methods(config_classes: Mapping[str, str]) -> None:
@@ -133,7 +175,10 @@ def complete_triton_ascend() -> None:
     spec = find_spec("triton")
     if spec is None or spec.origin is None or (Path(spec.origin).parent / "experimental").exists():
         return
-    from triton.language import core
+    try:
+        from triton.language import core
+    except Exception:  # vLLM then finds no Triton, and the trial of kernels says so
+        return
 
     core._aggregate = lambda cls: cls
     for name in ("experimental", "experimental.gluon", "experimental.gluon.language"):

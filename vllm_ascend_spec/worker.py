@@ -7,7 +7,8 @@ from typing import Any
 
 import psutil
 import torch
-from vllm.distributed.parallel_state import GraphCaptureContext
+from vllm import envs
+from vllm.distributed.parallel_state import GraphCaptureContext, get_world_group
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.gc_utils import freeze_gc_heap
@@ -19,10 +20,11 @@ from vllm.v1.worker.utils import request_memory
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_ascend_spec import device, layers, upstream
-from vllm_ascend_spec.kernels import choice
+from vllm_ascend_spec.kernels import choice, table, trial
 from vllm_ascend_spec.logs import logger
+from vllm_ascend_spec.methods import method_of
 from vllm_ascend_spec.runner import AscendRunner
-from vllm_ascend_spec.scheduling.lengths import is_adaptive
+from vllm_ascend_spec.scheduling.control import SEVERAL_SCHEDULERS, describe_length, first_hazard
 from vllm_ascend_spec.staging import StagedBuffer
 
 
@@ -66,11 +68,25 @@ class AscendWorker(Worker):
             *(self.vllm_config, self.rank, self.distributed_init_method, self.local_rank),
             device.current().dist_backend,
         )
+        self._choose_kernels()
         set_random_seed(self.model_config.seed)
         self.init_snapshot = MemorySnapshot(device=self.device)
         if self._profiles_memory():
             self.requested_memory = request_memory(self.init_snapshot, self.cache_config)
         self._init_workspace_and_model_runner()
+
+    def _choose_kernels(self) -> None:
+        if choice.wants_triton():
+            # All ranks or none: each samples for itself, and the bodies may round differently.
+            world = get_world_group()
+            problems = [trial.triton_problem(self.device, self.model_config.dtype)]
+            if world.world_size > 1:
+                problems *= world.world_size
+                torch.distributed.all_gather_object(problems, problems[0], world.cpu_group)
+            if problem := next(filter(None, problems), None):
+                choice.give_up_triton(problem)
+                logger.warning_once("vllm-ascend-spec runs %s.", choice.describe())
+        table.register(choice.current())
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         super().load_model(load_dummy_weights=load_dummy_weights)
@@ -80,9 +96,18 @@ class AscendWorker(Worker):
         has_default = device.current().default_kv_cache_bytes is not None
         return not has_default or self.cache_config.gpu_memory_utilization is not None
 
+    def _memory_for_graphs(self) -> int:
+        """vLLM measures it only on CUDA and XPU."""
+        sized_by_user = self.cache_config.kv_cache_memory_bytes
+        if sized_by_user or not envs.VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS:
+            return 0
+        needed = self.model_runner.profile_cudagraph_memory()
+        logger.info("Of that memory, %d MiB is kept for graphs.", needed >> 20)
+        return needed
+
     def determine_available_memory(self) -> int:
         if self._profiles_memory():
-            return super().determine_available_memory()
+            return super().determine_available_memory() - self._memory_for_graphs()
         if self.cache_config.kv_cache_memory_bytes:
             return self.cache_config.kv_cache_memory_bytes
         # The default, or more if one request of full length needs it and the machine can spare it.
@@ -109,7 +134,6 @@ class AscendWorker(Worker):
     def _summary(self) -> str:
         spec, speculation = self.speculative_config, "speculation off"
         if spec is not None:
-            bound = "up to" if is_adaptive(spec) else "exactly"
-            method = spec.custom_method or spec.method
-            speculation = f"method {method}; {bound} {spec.num_speculative_tokens} drafts a step"
-        return f"{device.current().description()}; {speculation}; {choice.describe()}"
+            hazard = first_hazard(SEVERAL_SCHEDULERS, self.vllm_config)
+            speculation = f"method {method_of(spec)}; {describe_length(self.vllm_config, hazard)}"
+        return f"{device.current().description()}; {speculation}; {choice.current().value}"

@@ -32,7 +32,24 @@ def test_check_passes_and_shows_no_secret():
     report = json.loads(result.stdout)
     names = {check["name"] for check in report["checks"]}
     assert {"vLLM", "operator swiglu", "kernel verify (block)", "graph against eager"} <= names
+    assert report["mode"] == "alone" and not any("collectives" in name for name in names)
     assert report["passed"] and "hf_secret" not in result.stdout + result.stderr
+
+
+@pytest.mark.slow
+def test_check_covers_the_link_between_two_devices():
+    result = run(BIN / "vllm-ascend-spec", "check", "--json", HOST_VISIBLE_DEVICES="0,1")
+    assert result.returncode == 0, result.stdout + result.stderr
+    names = {check["name"] for check in json.loads(result.stdout)["checks"]}
+    assert {"collectives (gloo)", "generation on two devices"} <= names
+
+
+@pytest.mark.slow
+def test_check_names_a_link_that_is_broken():
+    broken = {"HOST_VISIBLE_DEVICES": "0,1", "GLOO_SOCKET_IFNAME": "missing0"}
+    result = run(BIN / "vllm-ascend-spec", "check", "--quick", **broken)
+    assert result.returncode == 1 and "missing0" in result.stdout
+    assert result.stdout.endswith("checks passed.\nFailed: collectives (gloo)\n")
 
 
 def test_check_names_an_operator_that_is_wrong():

@@ -10,7 +10,6 @@ from vllm_ascend_spec.device.contracts import ContractError
 from vllm_ascend_spec.device.detect import choose
 from vllm_ascend_spec.device.host import HostDevice
 from vllm_ascend_spec.device.npu import RUNTIME_NAMES, NpuDevice
-from vllm_ascend_spec.kernels import choice
 
 DEVICE = torch.device("cpu")
 
@@ -108,10 +107,3 @@ def test_the_device_layer_gives_way_unless_it_is_forced():
 def test_an_npu_never_silently_becomes_the_cpu(facts, remedy):
     with pytest.raises(ValueError, match=remedy):
         choose(*facts)
-
-
-def test_an_npu_without_triton_ascend_gets_plain_operators():
-    assert choice.choose("auto", False, has_triton_ascend=True) is choice.Kernels.TRITON
-    assert choice.choose("auto", False, has_triton_ascend=False) is choice.Kernels.TORCH
-    with pytest.raises(ValueError, match="Install triton-ascend"):
-        choice.choose("triton", False, has_triton_ascend=False)

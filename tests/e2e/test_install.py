@@ -9,12 +9,23 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.checkpoints import tiny
+from tests.support import references
+from tests.support.checkpoints import smol, tiny
 from tests.support.engines import user_environment
+from tests.support.prompts import EIGHT
 from tests.support.servers import BIN, serving
 
 ROOT = Path(__file__).parents[2]
 SPEC = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+VLLM_BUILD_TOOLS = [
+    "setuptools>=77,<81",
+    "setuptools-scm",
+    "setuptools-rust",
+    "wheel",
+    "ninja",
+    "cmake",
+    "numpy",
+]
 OFFLINE = f"""
 import sys, vllm, vllm_ascend_spec
 llm = vllm.LLM(sys.argv[1], speculative_config={SPEC}, disable_log_stats=False)
@@ -24,18 +35,19 @@ assert vllm_ascend_spec.__file__.startswith(sys.prefix)
 """
 
 
-def uv(*arguments):
-    env = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"}
+def uv(*arguments, **env):
+    env = os.environ | env | {"PATH": f"{BIN}:{os.environ['PATH']}"}
     subprocess.run(["uv", "--quiet", *arguments], check=True, env=env)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_serve_and_llm(tmp_path, source):
-    requirement, venv = f"git+file://{ROOT}", tmp_path / "venv"
-    if source == "wheel":
-        uv("build", "--python", sys.executable, "--out-dir", tmp_path, ROOT)
-        (requirement,) = tmp_path.glob("*.whl")
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    uv("build", "--python", sys.executable, "--out-dir", folder, ROOT)
+    return next(folder.glob("*.whl"))
+
+
+def beside_our_dependencies(venv, requirement):
     uv("venv", "--python", sys.executable, venv)
     uv("pip", "install", "--no-deps", "--python", venv, requirement)
     # The dependencies are borrowed. A plain path does not bring the editable install along.
@@ -45,9 +57,55 @@ def test_serve_and_llm(tmp_path, source):
     program.write_text(f'#!/bin/sh\nexec {venv}/bin/python {BIN}/vllm "$@"\n')
     program.chmod(0o755)
 
+
+def into_vllm_ascends_versions(venv, requirement):
+    def pip(*arguments, **env):
+        command = [venv / "bin/python", "-m", "pip", *arguments]
+        return subprocess.check_output(command, env=os.environ | env, text=True)
+
+    subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    pip("install", "torch==2.13.0", *VLLM_BUILD_TOOLS)
+    empty = {"VLLM_TARGET_DEVICE": "empty", "VLLM_VERSION_OVERRIDE": "0.35.0"}
+    from_source = ("--no-build-isolation", "--no-binary", "vllm")
+    pip("install", *from_source, "vllm==0.35.0", "transformers==5.19.0", "torch==2.13.0", **empty)
+    before = set(pip("freeze", "--all").splitlines())
+    pip("install", requirement)
+    assert before < set(pip("freeze", "--all").splitlines())
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("install", [into_vllm_ascends_versions, beside_our_dependencies])
+def test_one_wheel_serves_under_either_torch(tmp_path, wheel, install):
+    install(venv := tmp_path / "venv", wheel)
+    prompts, right = [EIGHT[0], EIGHT[6]], references.greedy(smol("360M"), [EIGHT[0], EIGHT[6]], 32)
+    for spec in ({"method": "suffix"}, {"model": smol("135M")}):
+        flag = f"--speculative-config={json.dumps(spec | {'num_speculative_tokens': 4})}"
+        with serving(smol("360M"), flag, program=venv / "bin/vllm", cwd=tmp_path) as server:
+            request = {"model": "m", "temperature": 0, "max_tokens": 32}
+            extra = {"ignore_eos": True, "return_token_ids": True}
+            for prompt, tokens in zip(prompts, right, strict=True):
+                reply = server.client.completions.create(prompt=prompt, **request, extra_body=extra)
+                assert reply.choices[0].token_ids == tokens
+            assert server.status()["speculating"] and "fused C++ verification" in server.log
+    check = [venv / "bin/vllm-ascend-spec", "check"]
+    subprocess.run(check, check=True, cwd=tmp_path, env=user_environment())
+
+
+@pytest.mark.slow
+def test_it_installs_where_nothing_compiles(tmp_path):
+    venv, env = tmp_path / "venv", {"CC": "false", "CXX": "false", "ASCEND_SPEC_CXXFLAGS": ""}
+    uv("venv", "--python", sys.executable, venv)
+    uv("pip", "install", "--no-cache", "--no-deps", "--python", venv, f"git+file://{ROOT}", **env)
+    assert list(venv.rglob("device/npu.py")) and not list(venv.rglob("_host_kernels*"))
+
+
+@pytest.mark.slow
+def test_an_install_from_git_serves_and_runs_offline(tmp_path):
+    beside_our_dependencies(venv := tmp_path / "venv", f"git+file://{ROOT}")
     offline = [venv / "bin/python", "-c", OFFLINE, tiny("llama")]
     subprocess.run(offline, check=True, cwd=tmp_path, env=user_environment())
     flag = f"--speculative-config={json.dumps(SPEC)}"
-    with serving(tiny("llama"), flag, program=program, cwd=tmp_path) as server:
+    with serving(tiny("llama"), flag, program=venv / "bin/vllm", cwd=tmp_path) as server:
         server.client.completions.create(model="m", prompt="Hi", logit_bias={"5": 100})
         assert server.status()["speculating"]

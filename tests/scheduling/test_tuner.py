@@ -19,10 +19,11 @@ def cost(requests, drafts, passes):
 
 
 class Simulation:
-    def __init__(self, requests, catch_up=0.0):
+    def __init__(self, requests, catch_up=0.0, keeps_even=False):
         """`catch_up` is what a rested draft model takes for each token that it missed."""
         self.catch_up, self.stalls = catch_up, iter(())
-        self.tuner, self.rng = LengthTuner(draft_lengths(CEILING)), random.Random(0)
+        self.tuner, self.rng = LengthTuner(draft_lengths(CEILING), keeps_even), random.Random(0)
+        self.plans = set()
         self.requests = [Candidate(cap=CEILING) for _ in range(requests)]
 
     def speedup(self, rates, steps):
@@ -30,6 +31,7 @@ class Simulation:
         self.totals = [0] * len(rates)
         for _ in range(steps):
             lengths = self.tuner.choose(self.requests, 100)
+            self.plans.add(tuple(lengths))
             missed = sum(r.behind for r, n in zip(self.requests, lengths, strict=True) if n)
             shape = self.tuner.shape_of(lengths, max(lengths), missed)
             seconds += (taken := cost(*shape[:3]) + self.catch_up * missed)
@@ -116,3 +118,13 @@ def test_fruitless_speculation_warns_once(monkeypatch):
     for _ in range(500):
         report.count_step(1, Reason.NO_MATCH)
     assert len(warnings) == 1 and "no_match" in warnings[0].getMessage()
+
+
+def test_kept_even_every_plan_has_a_graph_and_speculation_still_ends_and_returns():
+    simulation = Simulation(2, keeps_even=True)
+    assert simulation.speedup([0, 0], 400) > 0.97
+    simulation.speedup([0.95, 0.6], 200)
+    assert simulation.speedup([0.95, 0.6], 200) > 1.5
+    simulation.requests[0].pinned = True
+    simulation.speedup([0, 0], 50)
+    assert simulation.plans <= {(length, length) for length in draft_lengths(CEILING)}

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from contextlib import contextmanager
+from itertools import cycle
 
 import numpy as np
 from vllm import SamplingParams
@@ -91,6 +92,12 @@ def forget_prefixes(llm):
 
 def set_token_budget(llm, tokens):
     scheduler(llm).max_num_scheduled_tokens = tokens
+
+
+def dictate_steps(llm, lengths):
+    """Each step takes the next of these lengths, round and round."""
+    turns = cycle(lengths)
+    scheduler(llm).planner.tuner.choose = lambda requests, context: [next(turns)] * len(requests)
 
 
 def count_reports(llm, work):

@@ -33,6 +33,10 @@ def compiler_folder():
     return _installed("compiler", "triton-ascend==3.2.0", "ascendnpu-ir==1.2.0", "pybind11")
 
 
+def vllm_ascend_folder():
+    return _installed("vllm-ascend", "vllm-ascend==0.35.0rc1")
+
+
 @cache
 def operator_table():
     path = torch_npu_folder() / "csrc/aten/npu_native_functions_by_codegen.yaml"

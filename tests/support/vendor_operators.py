@@ -53,7 +53,8 @@ def npu_add_rms_norm(x1, x2, gamma, epsilon=1e-6):
 
 def npu_mrope(*args, mrope_section=None, rotary_mode="half"):
     assert mrope_section == [0, 0, 0]
-    return HOST.rotary(*args, {"half": False, "interleaved": True}[rotary_mode])
+    # As op-plugin's RopeWithSinCosCacheKernelNpuOpApi.cpp spells them; its page is wrong.
+    return HOST.rotary(*args, {"half": False, "interleave": True}[rotary_mode])
 
 
 def npu_swiglu(x):

@@ -55,8 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL")
     add("--prompts", type=Path, default=_SAMPLE_PROMPTS, help="text, JSONL or Spec-Bench file")
     add("--drafter", action="append", default=[], help="a draft model or head; may be repeated")
-    add("--methods", nargs="*", choices=list(map(str, _LOOKUPS)), default=list(_LOOKUPS),
-        help="weight-free methods to try (default: both)")  # fmt: skip
+    add("--methods", nargs="*", default=list(_LOOKUPS), metavar="METHOD",
+        help="with no drafter: ngram and suffix (default), or a guest's mtp")  # fmt: skip
     add("--lengths", type=_lengths, default=[2, 4, 7], help="draft lengths (default: 2,4,7)")
     add("--limit", type=_positive, default=16, help="prompts to use, evenly spread (default: 16)")
     add("--max-tokens", type=_positive, default=128, help="of each reply (default: 128)")
@@ -120,7 +120,8 @@ def run(options: argparse.Namespace) -> int:
     if not options.plot.parent.is_dir() or options.plot.suffix not in (".png", ".svg", ".pdf"):
         raise ValueError(f"Cannot draw to {options.plot}. Name a .png, .svg or .pdf in a folder.")
     work, longest = _work(options), options.lengths[-1]
-    specs = [_LOOKUPS[name] | {"num_speculative_tokens": longest} for name in options.methods]
+    specs = [_LOOKUPS.get(name, {"method": name}) for name in options.methods]
+    specs = [spec | {"num_speculative_tokens": longest} for spec in specs]
     specs += [_drafter_spec(drafter, longest) for drafter in options.drafter]
     if not specs:
         raise ValueError("There is nothing to compare. Give --methods or --drafter.")
@@ -128,9 +129,13 @@ def run(options: argparse.Namespace) -> int:
 
     (plain,) = run_isolated(measure.measure, work, None, [None], "plain decoding")
     results = []
-    for spec, (method, ceiling) in zip(specs, resolved, strict=True):
-        lengths = [*sorted({min(length, ceiling) for length in options.lengths}), None]
-        runs = run_isolated(measure.measure, work, spec, lengths, method)
+    for spec, (method, ceiling, tunes) in zip(specs, resolved, strict=True):
+        lengths = sorted({min(length, ceiling) for length in options.lengths})
+        if tunes:
+            runs = run_isolated(measure.measure, work, spec, [*lengths, None], method)
+        else:  # each length takes an engine of its own
+            fixed = [(spec | {"num_speculative_tokens": length}, [length]) for length in lengths]
+            runs = [run_isolated(measure.measure, work, *each, method)[0] for each in fixed]
         results += [_result(method, spec, each, plain) for each in runs]
 
     best, plain_speed = recommend(results), round(sum(map(len, plain.replies)) / plain.seconds, 1)

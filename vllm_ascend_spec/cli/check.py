@@ -1,8 +1,9 @@
-"""Check the versions, every operator and kernel, and a short generation on this machine."""
+"""Check the versions, the operators and kernels, and a short generation on this machine."""
 
 import argparse
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 
 from rich.console import Console
@@ -11,24 +12,57 @@ from rich.table import Table
 
 from vllm_ascend_spec import device, environment
 from vllm_ascend_spec.device import detect
-from vllm_ascend_spec.selfcheck import Finding, versions
+from vllm_ascend_spec.selfcheck import Finding, attempt, versions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quick", action="store_true", help="start no engine")
 
 
+def _mode() -> str | None:
+    with suppress(Exception):  # the finding named "platform" says what is wrong
+        return "alone" if device.is_active() else "guest"
+    return None
+
+
 def _findings(quick: bool) -> Iterator[Finding]:
-    if not detect.npu_is_present():
+    if _mode() == "alone" and detect.device_name() == "host":
         environment.ask_for_triton_interpreter()  # for vLLM's own kernels, the references
     fit = list(versions.findings())
     yield from fit
+    yield from versions.pairings(fit)
     if not all(finding.passed for finding in fit):
         return
 
+    from vllm_ascend_spec.selfcheck import collectives, generation
+
+    if device.is_active():
+        yield (opened := attempt("device", "Mend that, and check again.", _open_device))
+        if not opened.passed:
+            return
+        yield from _device_findings()
+    links = list(collectives.findings()) if collectives.has_two_devices() else []
+    yield from links
+    if not quick:
+        yield from generation.findings(on_two_devices=any(link.passed for link in links))
+
+
+def _open_device() -> str:
+    """As a worker does."""
+    import torch
+
+    from vllm_ascend_spec.kernels import choice, trial
+
+    where = device.current().claim(0)
+    if choice.wants_triton() and (problem := trial.triton_problem(where, torch.bfloat16)):
+        choice.give_up_triton(problem)
+    return str(where)
+
+
+def _device_findings() -> Iterator[Finding]:
     from vllm_ascend_spec import upstream
     from vllm_ascend_spec.kernels import choice
-    from vllm_ascend_spec.selfcheck import generation, kernels, operators
+    from vllm_ascend_spec.selfcheck import kernels, operators
     from vllm_ascend_spec.staging import StagedBuffer
 
     where = device.current().claim(0)
@@ -37,8 +71,6 @@ def _findings(quick: bool) -> Iterator[Finding]:
     if where.type != "cpu":
         upstream.copy_instead_of_mapping_host_memory(StagedBuffer)
     yield from kernels.findings(where)
-    if not quick:
-        yield from generation.findings()
 
 
 def run(options: argparse.Namespace) -> int:
@@ -49,14 +81,15 @@ def run(options: argparse.Namespace) -> int:
             progress.update(f"Checking; done with {escape(finding.name)}")
     failures = [finding for finding in findings if not finding.passed]
     if options.json:
-        print(json.dumps({"passed": not failures, "checks": list(map(asdict, findings))}, indent=2))
+        report = {"passed": not failures, "mode": _mode(), "checks": list(map(asdict, findings))}
+        print(json.dumps(report, indent=2))
         return int(bool(failures))
     table = Table(box=None)
     for heading in ("Check", "Result", "Found"):
         table.add_column(heading, overflow="fold", no_wrap=heading == "Result")
     for finding in findings:
         found = escape(finding.detail + (f"\nRemedy: {finding.remedy}" if finding.remedy else ""))
-        table.add_row(finding.name, "[green]ok" if finding.passed else "[red]FAILED", found)
+        table.add_row(escape(finding.name), "[green]ok" if finding.passed else "[red]FAILED", found)
     Console().print(table)
     failed = "".join(f"\nFailed: {finding.name}" for finding in failures)
     print(f"\n{len(findings) - len(failures)} of {len(findings)} checks passed.{failed}")

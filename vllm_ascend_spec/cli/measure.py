@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from vllm_ascend_spec.cli.prompts import Conversation
+from vllm_ascend_spec.methods import method_of
+from vllm_ascend_spec.scheduling.control import Control, control_of
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,8 @@ class Measurement:
     verified: list[int]
 
 
-def check_settings(work: Work, specs: list[dict[str, Any]]) -> list[tuple[str, int]]:
-    """Each one's method and ceiling. Raises before any weights load."""
+def check_settings(work: Work, specs: list[dict[str, Any]]) -> list[tuple[str, int, bool]]:
+    """Each one's method, its ceiling, and whether its length can change. Loads no weights."""
     from vllm import EngineArgs
 
     configs = [
@@ -40,8 +42,8 @@ def check_settings(work: Work, specs: list[dict[str, Any]]) -> list[tuple[str, i
         for spec in specs
     ]
     return [
-        (spec.custom_method or spec.method, spec.num_speculative_tokens)
-        for spec in (config.speculative_config for config in configs)
+        (method_of(c.speculative_config), c.num_speculative_tokens, control_of(c) is Control.TUNES)
+        for c in configs
     ]
 
 
@@ -73,7 +75,7 @@ def measure(work: Work, spec: Any, lengths: list[int | None], label: str) -> lis
     prompts = work.prompts if chats else [prompt[-1]["content"] for prompt in work.prompts]
 
     def generate(some: list[Any], length: int | None, max_tokens: int) -> list[list[int]]:
-        cap = None if length is None else {"num_speculative_tokens": length}
+        cap = None if length in (None, ceiling) else {"num_speculative_tokens": length}
         params = SamplingParams(
             temperature=work.temperature, seed=0, max_tokens=max_tokens, extra_args=cap
         )
@@ -83,7 +85,7 @@ def measure(work: Work, spec: Any, lengths: list[int | None], label: str) -> lis
     generate(prompts[:1], None, 16)  # warm-up
     measurements, at_once = [], work.engine_options["max_num_seqs"]
     for length in lengths:
-        if spec is not None:
+        if control_of(engine.vllm_config) is Control.TUNES:
             core.scheduler.planner.adaptive = length is None
         # Suffix decoding must not learn the answers from an earlier round. It takes a reply in
         # at the step after its end.

@@ -80,6 +80,7 @@ class Device(ABC):
     dist_backend: str
     visible_devices_variable: str
     ray_resource: str
+    runtime_variables: Sequence[str] = ()  # which Ray must hand on to its workers
     graph_sizes: Sequence[int]  # the request counts that get a graph by default
     default_kv_cache_bytes: int | None  # None: size it by profiling
     can_pin_memory: bool
@@ -89,6 +90,10 @@ class Device(ABC):
 
     # Attention metadata leaves its host lengths here, for the graph that replays next.
     staged_kv_lens: list[int] = []
+
+    def prepare_process(self, captures_graphs: bool) -> list[str]:
+        """Runs before the workers start. Returns what the user should be told."""
+        return []
 
     @abstractmethod
     def claim(self, index: int) -> torch.device:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from vllm_ascend_spec import environment
 
+VLLM_ASCEND = "vllm-ascend"
 _DRIVER = Path("/dev/davinci_manager")
 
 
@@ -62,3 +63,12 @@ def device_name() -> str | None:
     """Is "npu" or "host", or None where another platform runs."""
     has_torch_npu = find_spec("torch_npu") is not None
     return choose(environment.device(), rival_platforms(), npu_is_present(), has_torch_npu)
+
+
+def landlord() -> str:
+    """The platform that holds the device while we are a guest."""
+    from vllm.platforms import current_platform
+
+    if type(current_platform).__module__.startswith("vllm_ascend."):
+        return VLLM_ASCEND
+    return type(current_platform).__name__

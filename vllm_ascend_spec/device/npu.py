@@ -1,13 +1,14 @@
 """The Ascend NPU: the seam's operators and runtime, forwarded to torch_npu."""
 
+import os
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from vllm_ascend_spec.device import current
-from vllm_ascend_spec.device.base import NO_WINDOW, Device, PagedBatch, SparseMode
+from vllm_ascend_spec.device import current, npu_process
+from vllm_ascend_spec.device.base import NO_WINDOW, Device, Operators, PagedBatch, SparseMode
 
 # vLLM calls these under the left name; torch_npu has them under `torch.npu`.
 RUNTIME_NAMES = {
@@ -82,7 +83,7 @@ class NpuOperators:
         return torch.ops.npu.npu_mrope(
             *(positions, query.contiguous(), key.contiguous(), cos_sin, head_size),
             mrope_section=[0, 0, 0],
-            rotary_mode="interleaved" if interleaved else "half",
+            rotary_mode="interleave" if interleaved else "half",  # the page's spelling raises
         )
 
     def swiglu(self, x: Tensor) -> Tensor:
@@ -92,6 +93,19 @@ class NpuOperators:
         return torch.ops.npu.npu_top_k_top_p(logits, top_p, top_k)
 
 
+def require_operator_package(operators: Operators, where: torch.device) -> None:
+    """Without it torch-npu loads, and fails at its first operator, minutes into a start."""
+    row = torch.ones(1, 32, dtype=torch.float16).to(where)
+    try:
+        operators.rms_norm(row, row[0], 1e-6).cpu()  # the copy waits for a queued failure
+    except RuntimeError as error:
+        raise RuntimeError(
+            "The NPU cannot run an operator. CANN's operators are a package of their own for each "
+            "chip, such as Ascend-cann-910b-ops for an A2: install the one for your chip and "
+            f"CANN's version, and source set_env.sh again. torch-npu said: {error}"
+        ) from error
+
+
 class NpuDevice(Device):
     name = "npu"
     torch_type = "npu"
@@ -99,6 +113,7 @@ class NpuDevice(Device):
     dist_backend = "hccl"
     visible_devices_variable = "ASCEND_RT_VISIBLE_DEVICES"
     ray_resource = "NPU"
+    runtime_variables = npu_process.VARIABLES
     graph_sizes = (1, 2, 4, 8, 16, 32, 64)
     default_kv_cache_bytes = None
     can_pin_memory = True
@@ -116,6 +131,9 @@ class NpuDevice(Device):
         self._npu = torch_npu.npu
         self.operators = NpuOperators()
 
+    def prepare_process(self, captures_graphs: bool) -> list[str]:
+        return list(npu_process.prepare(os.environ, captures_graphs, self._npu.is_initialized()))
+
     def claim(self, index: int) -> torch.device:
         if index >= self._npu.device_count():
             raise ValueError(
@@ -124,6 +142,7 @@ class NpuDevice(Device):
             )
         device = torch.device("npu", index)
         self._npu.set_device(device)
+        require_operator_package(self.operators, device)
         return device
 
     def start_serving(self, local_workers: int) -> None:

@@ -2,8 +2,6 @@
 
 from enum import Enum
 from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 
 from vllm_ascend_spec import device, environment
 
@@ -15,36 +13,40 @@ class Kernels(Enum):
     REFERENCE = "vLLM's own Triton kernels"
 
 
-def triton_ascend_is_installed() -> bool:
-    spec = find_spec("triton")
-    return bool(spec and spec.origin and (Path(spec.origin).parent / "backends/ascend").is_dir())
-
-
-def choose(wanted: str, on_host: bool, has_triton_ascend: bool) -> Kernels:
-    if wanted == "auto":
-        if on_host:
-            return Kernels.CPP
-        return Kernels.TRITON if has_triton_ascend else Kernels.TORCH
-    if wanted != "torch" and not on_host and not has_triton_ascend:
-        raise ValueError(
-            f"ASCEND_SPEC_KERNELS is {wanted!r}, which needs Triton-Ascend on an NPU. "
-            "Install triton-ascend, or unset the variable."
-        )
-    return Kernels[wanted.upper()]
+_triton_problem: str | None = None
 
 
 @cache
+def wanted() -> Kernels:
+    if environment.kernels() != "auto":
+        return Kernels[environment.kernels().upper()]
+    return Kernels.CPP if device.current().name == "host" else Kernels.TRITON
+
+
+def wants_triton() -> bool:
+    return wanted() in (Kernels.TRITON, Kernels.REFERENCE)
+
+
+def give_up_triton(problem: str) -> None:
+    global _triton_problem
+    if wanted() is Kernels.REFERENCE:
+        raise ValueError(
+            f"ASCEND_SPEC_KERNELS is 'reference', which needs Triton, but {problem}. "
+            "Mend that, or unset the variable."
+        )
+    _triton_problem = problem
+
+
 def current() -> Kernels:
-    on_host = device.current().name == "host"
-    return choose(environment.kernels(), on_host, triton_ascend_is_installed())
+    """Holds once the process has tried Triton on its device: see trial.py."""
+    return Kernels.TORCH if _triton_problem else wanted()
 
 
 def describe() -> str:
-    if current() is Kernels.TORCH and environment.kernels() == "auto":
-        return f"{current().value} (install triton-ascend for the fused kernels)"
-    return current().value
+    reason = f" in place of the fused kernels, because {_triton_problem}" if _triton_problem else ""
+    return current().value + reason
 
 
 def verifies_with_ours() -> bool:
-    """False where vLLM's own rejection sampler runs: in reference mode and on other platforms."""
-    return device.is_active() and current() is not Kernels.REFERENCE
+    """False where vLLM's own rejection sampler runs: in reference mode, and for a guest."""
+    return device.is_active() and wanted() is not Kernels.REFERENCE

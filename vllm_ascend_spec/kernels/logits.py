@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_spec.device.filters import top_k_top_p_by_sorting
+from vllm_ascend_spec.kernels import workspace
 from vllm_ascend_spec.kernels.rows import Launchable, count_to, read, unpack_bits
 
 
@@ -64,14 +65,16 @@ def bincount(
     output_bin_counts: Tensor,
     max_prefill_len: int,
 ) -> None:
-    slots = expanded_idx_mapping.long()
-    tokens, places = all_token_ids[slots, :max_prefill_len], count_to(max_prefill_len, slots)
-    in_output = (places >= prompt_len[slots, None]) & (places < prefill_len[slots, None])
-    counts = _tally(tokens, in_output.int(), output_bin_counts.shape[1])
-    output_bin_counts.index_copy_(0, slots, counts)
-    in_prompt = _listed(tokens, prompt_len[slots, None], prompt_bin_mask.shape[1] * 32)
-    bits = in_prompt.unflatten(1, (-1, 32)).int() << count_to(32, slots).int()
-    prompt_bin_mask.index_copy_(0, slots, bits.sum(dim=-1).int())
+    widest = max(output_bin_counts.shape[1], max_prefill_len)
+    for part in workspace.parts(len(expanded_idx_mapping), widest):
+        slots = expanded_idx_mapping[part].long()
+        tokens, places = all_token_ids[slots, :max_prefill_len], count_to(max_prefill_len, slots)
+        in_output = (places >= prompt_len[slots, None]) & (places < prefill_len[slots, None])
+        counts = _tally(tokens, in_output.int(), output_bin_counts.shape[1])
+        output_bin_counts.index_copy_(0, slots, counts)
+        in_prompt = _listed(tokens, prompt_len[slots, None], prompt_bin_mask.shape[1] * 32)
+        bits = in_prompt.unflatten(1, (-1, 32)).int() << count_to(32, slots).int()
+        prompt_bin_mask.index_copy_(0, slots, bits.sum(dim=-1).int())
 
 
 def apply_penalties(
@@ -212,5 +215,7 @@ def apply_grammar_bitmask(
     # A mask past its request's last row repeats that row's, so both write the same values.
     excess = (step + 1 - cu_num_logits.diff()[request]).clamp(min=0)
     rows = (cu_num_logits[request] + step - excess).long()
-    allowed = unpack_bits(bitmask[count_to(len(rows), rows) - excess], vocab_size)
-    logits.index_copy_(0, rows, logits[rows].masked_fill(~allowed, -torch.inf))
+    masks = count_to(len(rows), rows) - excess
+    for part in workspace.parts(len(rows), vocab_size):
+        allowed = unpack_bits(bitmask[masks[part]], vocab_size)
+        logits.index_copy_(0, rows[part], logits[rows[part]].masked_fill(~allowed, -torch.inf))

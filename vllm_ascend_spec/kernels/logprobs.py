@@ -1,16 +1,34 @@
 """Stand-ins for the kernels behind logprobs."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from vllm_ascend_spec.kernels import workspace
 from vllm_ascend_spec.kernels.rows import Launchable, count_to, locate, read
 
 
-def compute_token_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
+def _by_parts(compute: Callable[..., Tensor], logits: Tensor, *others: Tensor) -> Tensor:
+    results = [
+        compute(*(rows[part] for rows in (logits, *others)))
+        for part in workspace.parts(*logits.shape)
+    ]
+    return results[0] if len(results) == 1 else torch.cat(results)
+
+
+def _token_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
     logits = logits.float()
     return logits.gather(1, token_ids.long()) - logits.logsumexp(dim=-1, keepdim=True)
+
+
+def compute_token_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
+    return _by_parts(_token_logprobs, logits, token_ids)
+
+
+def _ranks(logits: Tensor, token_ids: Tensor) -> Tensor:
+    return (logits >= logits.gather(1, token_ids.long()[:, None])).sum(dim=-1)
 
 
 @Launchable
@@ -23,7 +41,7 @@ def ranks(
     vocab_size: int,
     **constants: Any,
 ) -> None:
-    output.copy_((logits >= logits.gather(1, token_ids.long()[:, None])).sum(dim=-1))
+    output.copy_(_by_parts(_ranks, logits, token_ids))
 
 
 @Launchable
@@ -67,4 +85,4 @@ def get_prompt_logprobs_token_ids(
 
 
 def get_num_nans(logits: Tensor) -> Tensor:
-    return logits.isnan().sum(dim=-1).int()
+    return _by_parts(lambda rows: rows.isnan().sum(dim=-1).int(), logits)

@@ -9,23 +9,19 @@ from vllm.v1.worker.gpu.spec_decode.standalone_ar.config import StandaloneARSpec
 from vllm.v1.worker.gpu.spec_decode.suffix.config import SuffixSpeculatorConfig
 
 _PROPOSERS = "vllm_ascend_spec.proposers."
-_OPTIONS = frozenset({"speculator_options"})
 
 
 class NgramConfig(NgramSpeculatorConfig):
     speculator_class = _PROPOSERS + "ngram.NgramProposer"
-    supported_options = _OPTIONS
 
 
 class SuffixConfig(SuffixSpeculatorConfig):
     speculator_class = _PROPOSERS + "suffix.SuffixProposer"
-    supported_options = _OPTIONS
 
 
 class DrafterConfig(DraftModelSpeculatorConfig):
     """A method with weights."""
 
-    supported_options = _OPTIONS
     draft_has_own_vocab = False  # settings/drafters.py compares them, and allows for padding
 
     @property
@@ -46,12 +42,10 @@ class DraftModelConfig(DrafterConfig, StandaloneARSpeculatorConfig):
 
 class EagleConfig(DrafterConfig, eagle.EagleSpeculatorConfig):
     speculator_class = _PROPOSERS + "eagle.EagleProposer"
-    supported_options = _OPTIONS | eagle.EagleSpeculatorConfig.supported_options
 
 
 class Eagle3Config(DrafterConfig, eagle.Eagle3SpeculatorConfig):
     speculator_class = _PROPOSERS + "eagle.Eagle3Proposer"
-    supported_options = EagleConfig.supported_options
 
 
 class MlpConfig(DrafterConfig):

@@ -89,7 +89,10 @@ class Proposer(BaseSpeculator):
         found = self.generate_token_ids(step)[:, :wanted]
         if found.shape[1]:
             drafts[:, : found.shape[1]] = found.where(step.num_sampled[:, None] > 0, NO_DRAFT)
-        return drafts if self._marks_missing_drafts else drafts.clamp_(min=0)
+        if not self._marks_missing_drafts:
+            self.num_found = (drafts != NO_DRAFT).sum(dim=1)  # [requests], for the metrics
+            drafts.clamp_(min=0)
+        return drafts
 
     def upstream_propose(self, step: Step) -> Tensor:
         """The drafts of the vLLM speculator that this class extends."""

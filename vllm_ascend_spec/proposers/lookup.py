@@ -21,7 +21,7 @@ class LookupProposer(Proposer):
         self._narrows_search = choice.verifies_with_ours()
 
     @abstractmethod
-    def count_found(self, step: Step) -> Tensor:
+    def count_found(self, batch: Any) -> Tensor:
         """[requests]: how many of upstream's drafts come from a match, and are not filler."""
 
     def dummy_run(self, step: Step) -> None:
@@ -36,5 +36,5 @@ class LookupProposer(Proposer):
             longest = int(step.input_batch.seq_lens_cpu_upper_bound.max()) + 1
             self.n_blocks = min(self._all_blocks, cdiv(longest, self.block_l))
         drafts = self.upstream_propose(step)
-        found = count_to(drafts.shape[1], drafts) < self.count_found(step)[:, None]
+        found = count_to(drafts.shape[1], drafts) < self.count_found(step.input_batch)[:, None]
         return drafts.where(found, NO_DRAFT)

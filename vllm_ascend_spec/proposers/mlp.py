@@ -11,6 +11,7 @@ from vllm.model_executor.model_loader.utils import get_draft_load_config
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
+from vllm_ascend_spec.device import detect
 from vllm_ascend_spec.methods import Method
 from vllm_ascend_spec.proposers.drafter import Drafter
 from vllm_ascend_spec.proposers.interface import Step
@@ -83,7 +84,8 @@ class MlpProposer(Drafter, DraftModelSpeculator):
         self.draft_tokens[:requests, stage] = drafts
 
     def init_graphs(self, mode: Any) -> None:
-        if mode.decode_mode() == CUDAGraphMode.FULL:
+        # vllm-ascend's graphs need its own managers.
+        if mode.decode_mode() == CUDAGraphMode.FULL and detect.landlord() != detect.VLLM_ASCEND:
             shape = (CUDAGraphMode.FULL_DECODE_ONLY, {1: self.max_num_reqs})
             self._graphs = [
                 CudaGraphManager(self.vllm_config, self.device, *shape) for _ in self._states[1:]

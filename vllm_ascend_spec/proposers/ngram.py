@@ -1,18 +1,18 @@
 """N-gram: continues the latest earlier occurrence of a request's last few tokens."""
 
+from typing import Any
+
 from torch import Tensor
 from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 
 from vllm_ascend_spec.kernels.lookup import ngram_match
 from vllm_ascend_spec.methods import Method
-from vllm_ascend_spec.proposers.interface import Step
 from vllm_ascend_spec.proposers.lookup import LookupProposer
 
 
 class NgramProposer(LookupProposer, NgramGPUSpeculator):
     name = Method.NGRAM
 
-    def count_found(self, step: Step) -> Tensor:
-        batch = step.input_batch
+    def count_found(self, batch: Any) -> Tensor:
         starts = ngram_match(self.scratch[: batch.num_reqs, : self.n_blocks], self.max_model_len)
         return (self.req_states.total_len.gpu[batch.idx_mapping] - starts) * (starts > 0)

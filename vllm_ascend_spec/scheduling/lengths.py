@@ -2,23 +2,28 @@
 
 from typing import Any
 
-from vllm_ascend_spec.methods import ADAPTIVE_LENGTH, draft_lengths
+from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
+
+from vllm_ascend_spec.methods import draft_lengths
+from vllm_ascend_spec.scheduling.control import Control, control_of
 
 REQUEST_CAP = "num_speculative_tokens"
 
 
-def is_adaptive(speculative_config: Any) -> bool:
-    return (speculative_config.speculator_options or {}).get(ADAPTIVE_LENGTH, True)
+def scheduled_ceilings(vllm_config: Any) -> set[int]:
+    """The most drafts a step, which the user may have set by the size of the batch."""
+    spec, ceiling = vllm_config.speculative_config, vllm_config.num_speculative_tokens
+    if spec is None or not (schedule := spec.num_speculative_tokens_per_batch_size):
+        return {ceiling}
+    most_requests = vllm_config.scheduler_config.max_num_seqs
+    return set(build_dynamic_sd_schedule_lookup(schedule, most_requests, ceiling)[1:])
 
 
 def batch_lengths(vllm_config: Any) -> list[int]:
     """The lengths that a whole batch is expected to take."""
-    spec = vllm_config.speculative_config
-    if spec is None:
-        return [0]
-    ceiling = spec.num_speculative_tokens
-    scheduled = (min(row[2], ceiling) for row in spec.num_speculative_tokens_per_batch_size or ())
-    return sorted({*scheduled, *(draft_lengths(ceiling) if is_adaptive(spec) else [ceiling])})
+    ceilings = scheduled_ceilings(vllm_config)
+    tunes = control_of(vllm_config) is Control.TUNES
+    return sorted({*ceilings, *(draft_lengths(max(ceilings)) if tunes else ())})
 
 
 def graph_query_lens(vllm_config: Any, extra_rows: int) -> dict[int, int]:

@@ -6,8 +6,10 @@ from typing import Any
 from vllm_ascend_spec import device
 from vllm_ascend_spec.kernels.choice import verifies_with_ours
 from vllm_ascend_spec.logs import logger
+from vllm_ascend_spec.methods import method_of
+from vllm_ascend_spec.scheduling.control import Control, control_of
 from vllm_ascend_spec.scheduling.costs import Shape
-from vllm_ascend_spec.scheduling.lengths import batch_lengths, is_adaptive, request_cap
+from vllm_ascend_spec.scheduling.lengths import batch_lengths, request_cap
 from vllm_ascend_spec.scheduling.report import Reason, Report
 from vllm_ascend_spec.scheduling.tuner import Candidate, LengthTuner
 
@@ -35,20 +37,15 @@ class Planner:
     def __init__(self, vllm_config: Any) -> None:
         spec = vllm_config.speculative_config
         self.plans: dict[str, RequestPlan] = {}
-        self.tuner = LengthTuner(batch_lengths(vllm_config))
-        self.report = Report(spec.custom_method or spec.method)
-        self._context_limit = getattr(spec.speculator_config, "context_limit", None)
-        self.adaptive = is_adaptive(spec)
-        # Ranks that share expert layers must all run the same number of draft passes.
-        self.in_lockstep = vllm_config.parallel_config.data_parallel_size > 1
-        if self.in_lockstep:
-            logger.warning("The draft length is fixed: data-parallel ranks share expert layers.")
-        if not device.is_active():
-            length = f"{'up to' if self.adaptive else 'exactly'} {spec.num_speculative_tokens}"
-            logger.info(
-                "vllm-ascend-spec: device layer off; method %s; %s drafts a step; vLLM's kernels",
-                *(spec.custom_method or spec.method, length),
-            )
+        # Another platform's step outside its graphs is too slow to be worth trying.
+        graphed = vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+        self.tuner = LengthTuner(
+            batch_lengths(vllm_config), keeps_even=graphed and not device.is_active()
+        )
+        self.report = Report(method_of(spec))
+        self.adaptive = control_of(vllm_config) is Control.TUNES
+        self._caps = control_of(vllm_config) is not Control.COUNTS
+        self._context_limit = self._caps and getattr(spec.speculator_config, "context_limit", None)
 
     def admit(self, request: Any) -> RequestPlan:
         if request.request_id not in self.plans:
@@ -57,6 +54,9 @@ class Planner:
                 own_cap = request_cap(params)
             except ValueError as error:  # only our own platform can refuse the request
                 logger.warning("Ignored in request %s: %s", request.request_id, error)
+                own_cap = None
+            if own_cap is not None and not self._caps:
+                logger.warning_once("A request's cap on drafts is ignored: start-up said why.")
                 own_cap = None
             # Under vLLM's rejection sampler, a seed's tokens depend on the draft lengths.
             seeded = params is not None and params.seed is not None and params.temperature > 0
@@ -80,13 +80,13 @@ class Planner:
             forbidding = [reason for reason, limit in limits.items() if limit == 0]
             plan.reason = forbidding[-1] if forbidding else Reason.NOT_WORTHWHILE
         lengths = [plan.cap for plan in plans]
-        if self.adaptive and not self.in_lockstep:
+        if self.adaptive:
             lengths = self.tuner.choose(list(plans), sum(ends.values()))
         for plan, length in zip(plans, lengths, strict=True):
             plan.length = length
             plan.reason = None if length else plan.reason
         self.report.draft_length = sum(lengths) / len(lengths)
-        return ceiling if self.in_lockstep else max(lengths)
+        return max(lengths)
 
     def settle(self, record: StepRecord) -> None:
         """Learns from a step once both its time and its tokens are known."""

@@ -9,7 +9,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
 from vllm_ascend_spec import device, upstream
-from vllm_ascend_spec.methods import Method
+from vllm_ascend_spec.methods import Method, method_of
 from vllm_ascend_spec.scheduling.drafter_cache import DrafterCache, DrafterPlan
 from vllm_ascend_spec.scheduling.planner import Planner, StepRecord
 from vllm_ascend_spec.scheduling.report import Reason
@@ -17,17 +17,18 @@ from vllm_ascend_spec.scheduling.report import Reason
 
 class SpeculationScheduler(Scheduler):
     def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> "SpeculationScheduler":
-        # The class is named before vLLM decides whether scheduling is asynchronous.
-        asynchronous = vllm_config.scheduler_config.async_scheduling
-        return super().__new__(AsyncSpeculationScheduler if asynchronous else cls)
+        if vllm_config.scheduler_config.async_scheduling:
+            return super().__new__(type(f"Async{cls.__name__}", (cls, AsyncScheduler), {}))
+        return super().__new__(cls)
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(vllm_config, *args, **kwargs)
         self.planner = Planner(vllm_config)
-        # With a schedule of lengths, vLLM stops padding new requests with drafts that do not exist.
-        self.dynamic_sd_lookup: list[int] = self.dynamic_sd_lookup or (
-            [self.num_spec_tokens] * (self.scheduler_config.max_num_seqs + 1)
-        )
+        if device.is_active() or self.planner.adaptive:
+            # Given a schedule of lengths, vLLM stops padding new requests to the ceiling.
+            self.dynamic_sd_lookup: list[int] = self.dynamic_sd_lookup or (
+                [self.num_spec_tokens] * (self.scheduler_config.max_num_seqs + 1)
+            )
         self._drafter_cache = DrafterCache(self.block_size) if self._drafter_can_rest() else None
         self._on_cpu = vllm_config.device_config.device_type == "cpu"
         # An executor in this process runs a CPU step to its end as soon as it is scheduled.
@@ -45,7 +46,7 @@ class SpeculationScheduler(Scheduler):
         models = (spec.target_model_config, spec.draft_model_config)
         return (
             device.is_active()
-            and (spec.custom_method or spec.method) == Method.DRAFT_MODEL
+            and method_of(spec) == Method.DRAFT_MODEL
             and not any(model.get_sliding_window() for model in models)
         )
 
@@ -149,15 +150,17 @@ class SpeculationScheduler(Scheduler):
     ) -> tuple[list[int], bool]:
         sampled, request_id = len(new_token_ids), request.request_id
         delivered, stopped = super()._update_request_with_output(request, new_token_ids, is_stale)
-        (stats, verified), self._verified = self._verified or (None, 0), None
+        (stats, reported), self._verified = self._verified or (None, 0), None
+        record, offered = self._in_flight[0], len(self._scheduled_drafts.get(request_id, ()))
+        # Padding and filler are no drafts, unless they turn out to be right.
+        verified = max(reported if request_id in record.undrafted else 0, sampled - 1)
         accepted = len(delivered) - 1
         # Drafts past the end of a reply were neither accepted nor rejected.
         judged = accepted if len(delivered) < sampled else verified
         if verified and stats is not None:
             stats.observe_draft_stats_per_req(judged, accepted, judged)
-        record, offered = self._in_flight[0], len(self._scheduled_drafts.get(request_id, ()))
         if offered and request.spec_decode_metrics is not None:
-            _recount(request.spec_decode_metrics, sampled - 1, verified, accepted, judged)
+            _recount(request.spec_decode_metrics, sampled - 1, reported, accepted, judged)
         if request_id in record.undrafted:
             record.tokens += sampled
             if offered:
@@ -179,8 +182,12 @@ class SpeculationScheduler(Scheduler):
         return stats
 
 
-class AsyncSpeculationScheduler(SpeculationScheduler, AsyncScheduler):
-    pass
+class FixedLengthScheduler(SpeculationScheduler):
+    """Its name tells the planner and the workers how much to do: see control.py."""
+
+
+class CountingScheduler(SpeculationScheduler):
+    """Likewise."""
 
 
 def _recount(metrics: Any, counted: int, verified: int, accepted: int, judged: int) -> None:

@@ -34,7 +34,9 @@ class Candidate:
 
 
 class LengthTuner:
-    def __init__(self, lengths: list[int]) -> None:
+    def __init__(self, lengths: list[int], keeps_even: bool = False) -> None:
+        """If it `keeps_even`, only the requests' own caps make their lengths differ."""
+        self._keeps_even = keeps_even
         self.costs = StepCosts()
         self._lengths = np.array(lengths)
         self._overall = Acceptance(memory=0.98)
@@ -58,6 +60,8 @@ class LengthTuner:
         self._steps += 1
         caps = np.array([request.cap for request in requests])
         floors = caps * [request.pinned for request in requests]
+        if self._keeps_even:
+            floors = np.minimum(caps, floors.max())
         if not caps.any():
             return caps.tolist()
         if ramp := self._ramps[len(requests).bit_length()]:
@@ -105,7 +109,7 @@ class LengthTuner:
             if other < len(even) and speeds[other] >= _WORTH_EXPLORING * speeds[best]:
                 return even[other]
         owners, places = np.nonzero((steps >= floors[:, None]) & (steps < caps[:, None]))
-        if count == 1 or not len(owners):
+        if count == 1 or self._keeps_even or not len(owners):
             return even[best]
 
         # Plans that take the likeliest drafts first, whoever they belong to.
@@ -120,7 +124,10 @@ class LengthTuner:
         return floors + np.bincount(owners[: uneven.argmax() + 1], minlength=count)
 
     def _probe(self, requests: list[Candidate], lengths: np.ndarray, context: int) -> None:
-        """While nothing is worth drafting, now and then gives one request one draft."""
+        """While nothing is worth drafting, now and then gives one request one draft.
+
+        If lengths are to stay even, that request's neighbours get one too.
+        """
         self._undrafted_steps += 1
         if self._undrafted_steps <= self._pause:
             return
@@ -137,7 +144,9 @@ class LengthTuner:
             # After a success, stay with that request; otherwise take turns.
             pick = max if succeeded else min
             index = pick(ready, key=lambda index: requests[index].last_probed)
-            lengths[index], requests[index].last_probed = 1, self._steps
+            for probed in range(len(requests)) if self._keeps_even else [index]:
+                lengths[probed] = max(lengths[probed], min(requests[probed].cap, 1))
+                requests[probed].last_probed = self._steps
             self._savings -= prices[index]
             self._undrafted_steps = 0
             self._pause = min(max(2 * self._pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
@@ -149,5 +158,6 @@ class LengthTuner:
         without = self.shape_of(lengths.tolist(), lengths.max())
         behind = np.array([request.behind for request in requests])
         count, passes = len(requests), max(without.passes, 1)
-        probing = Shape(count, without.drafts + 1, passes, count > 1, behind)
+        added = count if self._keeps_even else 1
+        probing = Shape(count, without.drafts + added, passes, count > added, behind)
         return self.costs.predict(probing, context) / self.costs.predict(without, context) - 1

@@ -141,6 +141,7 @@ TRIALS: dict[str, Callable[[Trial], Pair]] = {
     "rms_norm": rms_norm,
     "add_rms_norm": add_rms_norm,
     "rotary": rotary,
+    "rotary (interleaved)": partial(rotary, interleaved=True),
     "swiglu": swiglu,
     "write_kv": write_kv,
     "top_k_top_p": top_k_top_p,

@@ -1,29 +1,26 @@
-"""Whether the installed pieces fit together. Works when torch itself does not import."""
+"""Where we are, and whether the installed pieces fit. Works when torch itself does not import."""
 
 from collections.abc import Iterator
-from importlib.metadata import PackageNotFoundError, version
-from typing import Any
 
 from vllm_ascend_spec import VLLM_VERSION, device, environment, vllm_version_problem
 from vllm_ascend_spec.device import detect
-from vllm_ascend_spec.selfcheck import Finding, attempt, require
+from vllm_ascend_spec.selfcheck import Finding, attempt, require, stacks
 
-TORCH_VERSION = "2.14.0"
+TORCH_RELEASES = ("2.13", "2.14")
 OLDEST_CANN = (9, 1)
+_PLUGIN = "ascend_spec"
 
 
-def _pinned(package: str) -> str:
-    try:
-        found = version(package)
-    except PackageNotFoundError:
-        raise RuntimeError("not installed") from None
-    require(found.startswith(TORCH_VERSION), f"found {found}, need {TORCH_VERSION}")
-    return found
+def _supported(found: str | None) -> str:
+    require(found, "not installed")
+    need = " or ".join(TORCH_RELEASES)
+    require(stacks.release(found) in TORCH_RELEASES, f"found {found}, need {need}")
+    return str(found)
 
 
-def _vllm() -> str:
-    require(not vllm_version_problem(), f"found {version('vllm')}, need {VLLM_VERSION}")
-    return version("vllm")
+def _vllm(found: str | None) -> str:
+    require(not vllm_version_problem(), f"found {found}, need {VLLM_VERSION}")
+    return str(found)
 
 
 def _cpu_build_of_torch() -> str:
@@ -34,35 +31,50 @@ def _cpu_build_of_torch() -> str:
 
 
 def _platform() -> str:
+    from vllm import envs
+
     environment.check()
-    rivals = ", ".join(detect.rival_platforms()) or "ASCEND_SPEC_DEVICE=off"
-    require(device.is_active(), f"the device layer gives way to: {rivals}")
-    return device.current().description()
+    allowed = envs.VLLM_PLUGINS
+    require(allowed is None or _PLUGIN in allowed, f"VLLM_PLUGINS leaves out {_PLUGIN}")
+    if device.is_active():
+        return f"alone, on our own device: {device.current().description()}"
+    require(detect.rival_platforms(), "ASCEND_SPEC_DEVICE is off, and no other platform is here")
+    return f"guest of {detect.landlord()}, which keeps the device and its speculators"
 
 
 def _cann() -> str:
-    npu: Any = device.current()
-    found = npu.cann_version()
-    numbers = tuple(int(part) for part in found.split(".")[:2] if part.isdecimal())
-    require(numbers >= OLDEST_CANN, f"found {found or 'none'}")
+    from vllm_ascend_spec.device.npu import NpuDevice
+
+    found = NpuDevice().cann_version()
+    require(stacks.numbers(found) >= OLDEST_CANN, f"found {found or 'none'}")
     return found
 
 
 def findings() -> Iterator[Finding]:
-    yield attempt("vLLM", f"Install vllm=={VLLM_VERSION}.", _vllm)
-    yield attempt("torch", f"Install torch=={TORCH_VERSION}.", lambda: _pinned("torch"))
+    """Nothing else can be tried unless these pass."""
+    found = stacks.installed()
+    yield Finding("stack", True, stacks.describe(found))
+    yield attempt("vLLM", f"Install vllm=={VLLM_VERSION}.", lambda: _vllm(found.get("vllm")))
+    remedy = f"Install torch {' or '.join(TORCH_RELEASES)}."
+    yield attempt("torch", remedy, lambda: _supported(found.get("torch")))
     on_ascend = detect.npu_is_present() and environment.read("ASCEND_SPEC_DEVICE") != "host"
     if on_ascend:
-        remedy = f"Install torch-npu=={TORCH_VERSION}."
-        yield attempt("torch-npu", remedy, lambda: _pinned("torch-npu"))
+        remedy = "Install the torch-npu of your torch's release."
+        yield attempt("torch-npu", remedy, lambda: _supported(found.get("torch-npu")))
         remedy = "torch-npu refuses a CUDA build of torch: see docs/install.md."
         yield attempt("torch build", remedy, _cpu_build_of_torch)
     remedy = (
-        "Source CANN's set_env.sh. To run beside another platform plugin's package, set "
-        "VLLM_PLUGINS=ascend_spec; to choose a device, set ASCEND_SPEC_DEVICE."
+        f"Source CANN's set_env.sh. If you set VLLM_PLUGINS, list {_PLUGIN} in it; to choose a "
+        "device, set ASCEND_SPEC_DEVICE."
     )
     platform = attempt("platform", remedy, _platform)
     yield platform
     if on_ascend and platform.passed:
         oldest = ".".join(map(str, OLDEST_CANN))
         yield attempt("CANN", f"Install CANN {oldest} or later, and source its set_env.sh.", _cann)
+
+
+def pairings(earlier: list[Finding]) -> Iterator[Finding]:
+    cann = {each.name: each.detail for each in earlier if each.name == "CANN" and each.passed}
+    for pairing, why, remedy in stacks.conflicts(stacks.installed() | cann):
+        yield Finding(f"pairing of {pairing}", False, f"cannot work: {why}", remedy)

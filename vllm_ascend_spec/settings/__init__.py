@@ -9,23 +9,56 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import (
     register_speculative_method,
 )
 
-from vllm_ascend_spec import device, models, upstream
-from vllm_ascend_spec.logs import logger
-from vllm_ascend_spec.methods import ADAPTIVE_LENGTH, METHODS, Method
-from vllm_ascend_spec.settings import checks, drafters, sources
-
-SCHEDULER = "vllm_ascend_spec.scheduling.scheduler.SpeculationScheduler"
+from vllm_ascend_spec import device, guest, models, upstream
+from vllm_ascend_spec.methods import ADAPTIVE_LENGTH, METHODS, OUR_DRAFTERS, Method
+from vllm_ascend_spec.scheduling.control import (
+    SEVERAL_SCHEDULERS,
+    Control,
+    first_hazard,
+    take_control,
+)
+from vllm_ascend_spec.settings import as_guest, checks, drafters, sources
 
 
 @cache
 def install() -> None:
     builtin = dict(METHODS)
     register_speculative_method(Method.MLP_SPECULATOR.value, builtin.pop(Method.MLP_SPECULATOR))
-    upstream.replace_builtin_methods(builtin)
-    upstream.wrap_speculative_config(_create)
+    upstream.wrap_engine_args(_create_speculative_config, _place_scheduler)
     models.register(on_our_device=device.is_active())
     if device.is_active():
+        upstream.replace_builtin_methods(builtin)
         upstream.allow_mixed_pages_in_one_group()
+    else:
+        for method, alias in OUR_DRAFTERS.items():
+            register_speculative_method(alias, METHODS[method])
+        guest.install()
+
+
+def _create_speculative_config(
+    args: Any, original: Callable[..., Any], target: Any, parallel: Any
+) -> Any:
+    def create(settings: dict[str, Any] | None = None) -> Any:
+        if settings is None:
+            return original(args, target, parallel)
+        sources.hand_over(args, {k: v for k, v in settings.items() if k != ADAPTIVE_LENGTH})
+        try:
+            return original(args, target, parallel)
+        finally:
+            sources.hand_over(args, settings)  # with our own key, for `_place_scheduler`
+
+    settle = _settle if device.is_active() else as_guest.settle
+    return settle(args, create, target, parallel)
+
+
+def _place_scheduler(args: Any, vllm_config: Any) -> None:
+    if vllm_config.speculative_config is None:
+        return
+    adaptive = args.speculative_config.get(ADAPTIVE_LENGTH, True)
+    if device.is_active():
+        take_control(vllm_config, adaptive, first_hazard(SEVERAL_SCHEDULERS, vllm_config))
+    else:
+        guest.join(vllm_config, adaptive)
 
 
 def _is_ours(method: str) -> bool:
@@ -41,8 +74,8 @@ def _is_ours(method: str) -> bool:
     return issubclass(resolve_obj_by_qualname(config.speculator_class), Proposer)
 
 
-def _create(args: Any, create: Callable[..., Any], target: Any, parallel: Any) -> Any:
-    if args.async_scheduling is None and device.is_active() and device.current().is_synchronous:
+def _settle(args: Any, create: Callable[..., Any], target: Any, parallel: Any) -> Any:
+    if args.async_scheduling is None and device.current().is_synchronous:
         # There is nothing to overlap a step with, and a step scheduled ahead may be wasted.
         # This is the one place that still sees whether the user chose.
         args.async_scheduling = False
@@ -51,24 +84,15 @@ def _create(args: Any, create: Callable[..., Any], target: Any, parallel: Any) -
         return None
     method = settings["method"] = drafters.choose_method(settings)
     if not _is_ours(method):
-        if device.is_active() or not checks.vllm_has(method):
-            raise checks.unknown_method(method)
-        logger.info("vllm-ascend-spec does not carry method %r, and leaves it to vLLM.", method)
-        args.speculative_config = settings
-        return create(args, target, parallel)
-
-    checks.check(settings, on_our_device=device.is_active())
+        raise checks.unknown_method(method, on_our_device=True)
+    checks.check(settings, on_our_device=True)
     drafters.fit_to_target(settings, target, parallel)
-    if args.scheduler_cls not in (None, SCHEDULER):
+    if args.scheduler_cls not in (None, *(control.value for control in Control)):
         raise ValueError(
             "--scheduler-cls cannot be combined with speculation, which needs its own scheduler "
             "for the draft length and the metrics. Drop one of the two."
         )
-    if ADAPTIVE_LENGTH in settings:
-        own = {ADAPTIVE_LENGTH: settings.pop(ADAPTIVE_LENGTH)}
-        settings["speculator_options"] = settings.get("speculator_options", {}) | own
-    args.speculative_config, args.scheduler_cls = settings, SCHEDULER
-    config = create(args, target, parallel)
+    config = create(settings)
     # The checkpoint may have supplied the length.
-    checks.check_length(config.num_speculative_tokens, on_our_device=device.is_active())
+    checks.check_length(config.num_speculative_tokens, on_our_device=True)
     return config

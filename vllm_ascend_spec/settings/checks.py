@@ -8,7 +8,14 @@ from vllm.config import SpeculativeConfig
 from vllm.config.speculative import SpeculativeMethod
 from vllm.v1.worker.gpu.spec_decode.speculator_config import registered_speculative_methods
 
-from vllm_ascend_spec.methods import ADAPTIVE_LENGTH, METHODS, MOST_DRAFTS, WEIGHT_FREE, Method
+from vllm_ascend_spec.methods import (
+    ADAPTIVE_LENGTH,
+    LOSSLESS_RULES,
+    METHODS,
+    MOST_DRAFTS,
+    WEIGHT_FREE,
+    Method,
+)
 
 _DEFAULTS = {
     field.name: getattr(field.default, "default", field.default)
@@ -41,18 +48,22 @@ _WEIGHTS = {
 _OWN_KEYS: dict[str, set[str]] = {"ngram": _NGRAM, "ngram_gpu": _NGRAM, "suffix": _SUFFIX}
 # vLLM 0.35 accepts these and reads them nowhere.
 _DEAD = {"suffix_decoding_max_spec_factor", "suffix_decoding_min_token_prob", "parallel_drafting"}
-_LOSSLESS_RULES = ("standard", "block")
 
 
 def vllm_has(method: str) -> bool:
     return method in get_args(SpeculativeMethod) or method in registered_speculative_methods()
 
 
-def unknown_method(method: str) -> ValueError:
-    near = difflib.get_close_matches(method, METHODS, n=1)
+def unknown_method(method: str, on_our_device: bool) -> ValueError:
+    known = METHODS if on_our_device else {*METHODS, *get_args(SpeculativeMethod)}
+    near = difflib.get_close_matches(method, known, n=1)
     hint = f" Did you mean {near[0]!r}?" if near else ""
+    if not on_our_device:
+        return ValueError(f"Neither vLLM nor vllm-ascend-spec has the method {method!r}.{hint}")
+    if vllm_has(method):
+        hint = " Beside vllm-ascend, it steers any method of that platform's: see docs/guest.md."
     return ValueError(
-        f"vllm-ascend-spec does not carry the method {method!r}.{hint} It has: {', '.join(Method)}."
+        f"vllm-ascend-spec does not carry the method {method!r}. It has: {', '.join(Method)}.{hint}"
     )
 
 
@@ -87,7 +98,7 @@ def check(settings: dict[str, Any], on_our_device: bool) -> None:
     for key, value in settings.items():
         if key in _ALWAYS | own or value == _DEFAULTS[key]:
             continue
-        if key == "speculator_options" and value.keys() <= {ADAPTIVE_LENGTH}:
+        if key == "speculator_options" and not value:
             continue
         if key in _NGRAM | _SUFFIX | _WEIGHTS | _DEAD | {"speculator_options"}:
             raise ValueError(f"{key} would have no effect with method {method!r}. Remove it.")
@@ -95,8 +106,8 @@ def check(settings: dict[str, Any], on_our_device: bool) -> None:
             raise ValueError(f"vllm-ascend-spec cannot honour {key} on this device. Remove it.")
 
     rule = settings.get("rejection_sample_method", "standard")
-    if on_our_device and rule not in _LOSSLESS_RULES:
+    if on_our_device and rule not in LOSSLESS_RULES:
         raise ValueError(
             f"rejection_sample_method is {rule!r}, but vllm-ascend-spec has only the lossless "
-            f"ones. Use {' or '.join(map(repr, _LOSSLESS_RULES))}."
+            f"ones. Use {' or '.join(map(repr, LOSSLESS_RULES))}."
         )

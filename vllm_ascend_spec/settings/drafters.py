@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from vllm_ascend_spec.methods import METHODS, WEIGHT_FREE, Method
 
 _MOST_PADDING = 1024  # rows; Qwen2.5's sizes differ by 128
 _LARGEST_CONFIG = 2**20
+_PLAIN_LLAMA = ["LlamaForCausalLM"]  # as EAGLE-3's authors label their heads
 _REMEDY = 'Use a drafter made for the target, or method "ngram".'
 
 
@@ -73,7 +75,6 @@ def choose_method(settings: dict[str, Any]) -> str:
             "The speculative settings name no method and no model. "
             f"Set 'method' to one of: {', '.join(Method)}."
         )
-    settings["model"] = model = os.path.expanduser(model)
     config = read_config(settings)
     if declared := _declared_method(config):
         return declared
@@ -82,19 +83,46 @@ def choose_method(settings: dict[str, Any]) -> str:
     return Method.EAGLE.value if "eagle-" in model.lower() else Method.DRAFT_MODEL.value
 
 
+def method_that_vllm_misses(settings: dict[str, Any]) -> str | None:
+    """vLLM recognises the others, its own kinds of head included."""
+    with suppress(ValueError):
+        method = choose_method(settings)
+        if method in (*WEIGHT_FREE, Method.MLP_SPECULATOR):
+            return method
+        if method == Method.EAGLE3 and read_config(settings).get("architectures") == _PLAIN_LLAMA:
+            return method
+    return None
+
+
+def _layer_config(config: dict[str, Any]) -> dict[str, Any]:
+    return config.get("transformer_layer_config") or config.get("text_config") or config
+
+
+def is_unlike_target(settings: dict[str, Any], target: Any, parallel: Any) -> bool:
+    """Whether vLLM's own speculator would refuse the drafter, or cut the server's context."""
+    if "model" not in settings:
+        return False
+    layer, context = _layer_config(read_config(settings)), settings.get("max_model_len")
+    if settings["method"] == Method.DRAFT_MODEL:
+        if layer.get("vocab_size") != target.get_vocab_size():
+            return True
+        context = context or layer.get("max_position_embeddings")
+    is_shorter = bool(context and context < target.max_model_len)
+    return is_shorter or not _splits(layer, parallel.tensor_parallel_size)
+
+
 def fit_to_target(settings: dict[str, Any], target: Any, parallel: Any) -> None:
     method = settings["method"]
     if method not in METHODS or "model" not in settings:
         return
-    settings["model"] = drafter = os.path.expanduser(settings["model"])
-    config = read_config(settings)
+    drafter, config = settings["model"], read_config(settings)
     declared = _declared_method(config)
     if declared != method and (declared or method == Method.MLP_SPECULATOR):
         raise ValueError(
             f"The method is {method!r}, but {drafter} is a checkpoint for "
             f"{declared or 'another method'}. Set the method to match, or leave it out."
         )
-    layer = config.get("transformer_layer_config") or config.get("text_config") or config
+    layer = _layer_config(config)
     _check_vocabulary(settings, layer.get("vocab_size"), target)
     if method != Method.DRAFT_MODEL:
         built_for = config.get("target_hidden_size") or layer.get(
@@ -139,6 +167,16 @@ def _check_vocabulary(settings: dict[str, Any], size: int | None, target: Any) -
         )
 
 
+def _heads(config: dict[str, Any], default: int) -> tuple[int, int]:
+    heads = config.get("num_attention_heads") or default
+    return heads, config.get("num_key_value_heads") or heads
+
+
+def _splits(config: dict[str, Any], ways: int) -> bool:
+    heads, kv_heads = _heads(config, ways)
+    return heads % ways == 0 and (kv_heads % ways == 0 or ways % kv_heads == 0)
+
+
 def _choose_tensor_parallel_size(settings: dict[str, Any], config: Any, target_size: int) -> None:
     key, drafter = "draft_tensor_parallel_size", settings["model"]
     if settings.get(key, 1) not in (1, target_size):
@@ -146,10 +184,9 @@ def _choose_tensor_parallel_size(settings: dict[str, Any], config: Any, target_s
             f"{key} is {settings[key]}. A drafter runs whole (1) or split like the target "
             f"({target_size})."
         )
-    heads = config.get("num_attention_heads") or target_size
-    kv_heads = config.get("num_key_value_heads") or heads
-    if heads % target_size == 0 and (kv_heads % target_size == 0 or target_size % kv_heads == 0):
+    if _splits(config, target_size):
         return
+    heads, kv_heads = _heads(config, target_size)
     if settings.setdefault(key, 1) != 1:
         raise ValueError(
             f"The {heads} heads ({kv_heads} for KV) of {drafter} cannot be split {target_size} "

@@ -5,10 +5,12 @@ import ast
 import dataclasses
 import difflib
 import json
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from vllm.config import SpeculativeConfig
+from vllm.v1.worker.gpu.spec_decode.speculator_config import registered_speculative_methods
 
 from vllm_ascend_spec.environment import tidy
 from vllm_ascend_spec.methods import ADAPTIVE_LENGTH
@@ -85,9 +87,9 @@ def _value(key: str, value: Any) -> Any:
         if str(value).lower() not in _TRUTH:
             raise ValueError(f"{key} is {value!r}. Give true or false.")
         return _TRUTH[str(value).lower()]
-    if key in _KEYWORDS:
+    if key in _KEYWORDS and value not in registered_speculative_methods():
         return str(value).lower().replace("-", "_")
-    return str(value) if key == "model" else value
+    return os.path.expanduser(str(value)) if key == "model" else value
 
 
 def normalize(settings: Mapping[str, Any] | str, source: str) -> dict[str, Any]:
@@ -99,10 +101,19 @@ def normalize(settings: Mapping[str, Any] | str, source: str) -> dict[str, Any]:
     for typed, value in settings.items():
         key = tidy(str(typed)).lower().replace("-", "_")
         if key in _FILLED_IN_BY_VLLM:
+            if isinstance(value, Mapping):  # as extract_hidden_states takes its layers
+                pairs.append((key, value))
             continue
         if key not in _TYPES:
             nearest = _RENAMED.get(key) or difflib.get_close_matches(key, _TYPES, 1, cutoff=0)[0]
             raise ValueError(f"{source} has the unknown key {typed!r}. Did you mean {nearest!r}?")
         if (value := _value(key, value)) is not None:
             pairs.append((key, value))
-    return _refuse_repeats(pairs)
+    found = _refuse_repeats(pairs)
+    options = found.get("speculator_options")
+    if isinstance(options, Mapping) and ADAPTIVE_LENGTH in options:  # vLLM's methods refuse it
+        found.setdefault(ADAPTIVE_LENGTH, _value(ADAPTIVE_LENGTH, options[ADAPTIVE_LENGTH]))
+        del found["speculator_options"]
+        if others := {key: value for key, value in options.items() if key != ADAPTIVE_LENGTH}:
+            found["speculator_options"] = others
+    return found

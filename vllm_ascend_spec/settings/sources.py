@@ -2,6 +2,7 @@
 
 import difflib
 import os
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from vllm_ascend_spec import environment
@@ -21,10 +22,18 @@ _SHORT_FLAGS = {
 }
 
 
-def gather(engine_args: Any) -> dict[str, Any] | None:
+def _refuse(problem: str) -> None:
+    raise ValueError(problem)
+
+
+def gather(
+    engine_args: Any, on_stray_variable: Callable[[str], None] = _refuse
+) -> dict[str, Any] | None:
     flags = _from_flags(engine_args)
     if flags is None:
-        return from_environment()
+        for problem in _stray_variables():
+            on_stray_variable(problem)
+        return _from_environment()
     if ignored := [name for name in VARIABLES if environment.read(name)]:
         logger.warning("--speculative-config takes precedence over %s.", " and ".join(ignored))
     return flags
@@ -39,20 +48,25 @@ def _from_flags(engine_args: Any) -> dict[str, Any] | None:
             if key in settings:
                 raise ValueError(f"{flag} and --speculative-config both set {key}. Keep one.")
             settings |= normalize({key: value}, flag)
-            setattr(engine_args, attribute, None)
     return settings
 
 
-def _refuse_misspelt_variables() -> None:
+def hand_over(engine_args: Any, settings: dict[str, Any]) -> None:
+    """Puts the gathered settings where vLLM reads them, and nowhere else."""
+    engine_args.speculative_config = settings
+    for attribute in _SHORT_FLAGS:
+        setattr(engine_args, attribute, None)
+
+
+def _stray_variables() -> Iterator[str]:
     for name in os.environ:
         ours = name.upper().startswith("OPTION_SPECULATIVE")
         if ours and name not in VARIABLES and environment.read(name):
             (nearest,) = difflib.get_close_matches(name.upper(), VARIABLES, n=1, cutoff=0)
-            raise ValueError(f"{name} is set, but nothing reads it. Did you mean {nearest}?")
+            yield f"{name} is set, but nothing reads it. Did you mean {nearest}?"
 
 
-def from_environment() -> dict[str, Any] | None:
-    _refuse_misspelt_variables()
+def _from_environment() -> dict[str, Any] | None:
     config, model, length = map(environment.read, VARIABLES)
     if config is None and model is None:
         if length is not None:
@@ -69,6 +83,7 @@ def from_environment() -> dict[str, Any] | None:
         )
 
     if model is not None:
+        model = os.path.expanduser(model)
         if settings.get("method") in WEIGHT_FREE:
             raise contradiction(DRAFT_MODEL, model, "method")
         if os.path.realpath(settings.setdefault("model", model)) != os.path.realpath(model):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -25,6 +26,10 @@ class Rows(NamedTuple):
     end_rows: Tensor  # [requests], int32
     slots: Tensor  # [requests], int64; indexes Sampling's tensors
     width: int  # no request has more rows
+
+    def of_requests(self, chosen: slice | Tensor) -> "Rows":
+        first, end, slots = (t[chosen] for t in (self.first_rows, self.end_rows, self.slots))
+        return self._replace(first_rows=first, end_rows=end, slots=slots)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,3 +53,9 @@ class Verdict(NamedTuple):
     num_tokens: Tensor  # [requests], int32; accepted drafts, plus one
     unusable: Tensor  # [requests], int32; 1 where the last row's largest logit is not finite
     rows_read: Tensor  # [requests], int32
+
+    @classmethod
+    def joined(cls, verdicts: "list[Verdict]") -> "Verdict":
+        if len(verdicts) == 1:
+            return verdicts[0]
+        return cls._make(map(torch.cat, zip(*verdicts, strict=True)))

@@ -2,27 +2,24 @@
 
 import torch
 from torch import Tensor
+from vllm.utils.math_utils import cdiv
 
 from vllm_ascend_spec import device
 from vllm_ascend_spec.device.base import LARGEST_TOP_K
 from vllm_ascend_spec.device.filters import top_k_top_p_by_sorting
+from vllm_ascend_spec.kernels import workspace
 from vllm_ascend_spec.kernels.rows import leading_count
 from vllm_ascend_spec.kernels.verify.batch import Rows, Rule, Sampling, Verdict
 from vllm_ascend_spec.kernels.verify.noise import acceptance_uniform, gumbel_noise
 
-_LOGITS_AT_ONCE = 2**26  # bounds the float32 temporaries
+_GREEDY_THRIFT = 4  # greedy work keeps so many times fewer temporaries
 
 
 def verify(rows: Rows, sampling: Sampling) -> Verdict:
-    size = max(1, _LOGITS_AT_ONCE // (rows.width * rows.logits.shape[1]))
-    parts = zip(*(t.split(size) for t in (rows.first_rows, rows.end_rows, rows.slots)), strict=True)
-    verdicts = [
-        _verify(rows._replace(first_rows=first, end_rows=end, slots=slots), sampling)
-        for first, end, slots in parts
-    ]
-    if len(verdicts) == 1:
-        return verdicts[0]
-    return Verdict._make(map(torch.cat, zip(*verdicts, strict=True)))
+    logits_each = rows.width * rows.logits.shape[1]
+    logits_each = logits_each if sampling.any_sampled else cdiv(logits_each, _GREEDY_THRIFT)
+    parts = workspace.parts(len(rows.slots), logits_each)
+    return Verdict.joined([_verify(rows.of_requests(part), sampling) for part in parts])
 
 
 def _without_nan(logits: Tensor) -> Tensor:
@@ -35,8 +32,8 @@ def _verify(rows: Rows, sampling: Sampling) -> Verdict:
     last_row = rows.end_rows[:, None] - 1
     row = torch.minimum(rows.first_rows[:, None] + steps, last_row)
     drafts = torch.where(row < last_row, rows.inputs[torch.minimum(row + 1, last_row)], -1).long()
-    logits = _without_nan(rows.logits)
-    peak, picks = (values[row] for values in logits.max(dim=-1))
+    logits = _without_nan(rows.logits[row])
+    peak, picks = logits.max(dim=-1)
     usable = peak.abs() < torch.inf
     judged = steps < leading_count((drafts >= 0) & usable)[:, None]
 
@@ -44,7 +41,7 @@ def _verify(rows: Rows, sampling: Sampling) -> Verdict:
         temperature = sampling.temperature[rows.slots, None]
         sampled = (temperature > 0) & usable
         scale = torch.where(temperature > 0, temperature, 1.0)[..., None]
-        scores = logits[row].float().masked_fill(~usable[..., None], 0)
+        scores = logits.float().masked_fill(~usable[..., None], 0)
         scores = _filter(scores / scale, rows.slots, sampling)
         seeds, positions = sampling.seeds[rows.slots, None], rows.positions[row]
         noisy = scores + gumbel_noise(seeds, positions, scores.shape[-1])

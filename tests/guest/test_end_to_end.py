@@ -1,0 +1,184 @@
+"""Guest mode on vLLM's own speculators and rejection sampler, under another package's platform."""
+
+import json
+import subprocess
+from enum import StrEnum
+
+import pytest
+
+from tests.support import checkpoints, inside, other_platform, references, tiny_heads
+from tests.support.checkpoints import tiny
+from tests.support.engines import Engine, user_environment
+from tests.support.prompts import TINY_PROMPTS
+from tests.support.servers import BIN, serving
+from vllm_ascend_spec.proposers import NO_DRAFT, Proposer, register_proposer
+
+TARGET = "small-vocabulary"
+GRAPHS = {"decode_cudagraph_capture_request_sizes": [1, 2]}
+slow = pytest.mark.slow
+
+
+def guest(spec, **options):
+    options = {"env": other_platform.ENVIRONMENT, "compilation_config": GRAPHS} | options
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(other_platform.FOLDER)  # a spawned process takes its parent's path
+        return Engine(tiny(TARGET), spec, **options)
+
+
+def tuned(method):
+    return tiny_heads.spec(method) | {"adaptive_length": True}
+
+
+def whose(llm):
+    runner = inside.runner(llm)
+    parts = runner.speculator, runner.rejection_sampler, inside.scheduler(llm).planner
+    return [type(part).__module__.partition(".")[0] for part in parts]
+
+
+def run_noting_graphs(llm, prompts, params):
+    """The run, and the rows a request of each graph that the target replayed."""
+    manager, rows = inside.runner(llm).cudagraph_manager, set()
+    replay = manager.run_fullgraph
+    manager.run_fullgraph = lambda graph: (rows.add(graph.uniform_token_count), replay(graph))[1]
+    try:
+        return inside.generate(llm, prompts, [params] * len(prompts)), rows
+    finally:
+        del manager.run_fullgraph
+
+
+@pytest.mark.parametrize(
+    ("name", "asynchronous"),
+    [
+        ("draft_model", True),
+        *[pytest.param(name, True, marks=slow) for name in ("ngram", "suffix", "eagle", "eagle3")],
+        *[pytest.param(name, False, marks=slow) for name in ("ngram", "eagle")],
+        pytest.param("mlp_speculator", True, marks=slow),
+    ],
+)
+def test_replies_are_plain_decodings_while_the_length_changes(name, asynchronous):
+    greedy = {"temperature": 0, "max_tokens": 24, "ignore_eos": True}
+    with guest(tuned(name), async_scheduling=asynchronous) as engine:
+        speculator = "vllm_ascend_spec" if name == "mlp_speculator" else "vllm"
+        assert engine.run(whose) == [speculator, "vllm", "vllm_ascend_spec"]
+        by_tuner, rows = engine.run(run_noting_graphs, TINY_PROMPTS, greedy)
+        assert {1, 2} <= rows
+        engine.run(inside.dictate_steps, [4, 1, 0, 3, 2, 0, 0])
+        dictated, rows = engine.run(run_noting_graphs, TINY_PROMPTS, greedy)
+        assert rows == {1, 2, 3, 4, 5}
+    assert by_tuner.tokens == dictated.tokens == references.greedy(tiny(TARGET), TINY_PROMPTS, 24)
+    if name == "draft_model":  # it drafts for itself
+        assert dictated.accepted == dictated.drafted > 20
+
+
+class Extension:
+    def init_worker_extension(self):
+        self.greeting = "hello"
+
+    def greet(self):
+        return self.greeting
+
+
+@pytest.mark.parametrize("name", ["ngram", pytest.param("suffix", marks=slow)])
+def test_filler_is_not_counted_and_a_request_caps_its_drafts(name):
+    spec, prompt, count = tiny_heads.spec(name), [9, 8, 7], 12
+    extension = f"{__name__}.Extension"  # the user's own, which ours must not displace
+    with guest(spec, worker_extension_cls=extension) as engine:
+        engine.run(inside.use_corpus, False)
+        assert engine.run(lambda llm: llm.collective_rpc("greet")) == ["hello"]
+
+        def counted(prompt, **params):
+            params = [{"temperature": 0, "max_tokens": count, "ignore_eos": True} | params]
+            return engine.run(
+                inside.count_reports, lambda llm: inside.generate(llm, [prompt], params)
+            )
+
+        run, report = counted(prompt)
+        looping = {"prompt": [5, 6] * 9, "logit_bias": {5: 100}}
+        capped, _ = counted(**looping, extra_args={"num_speculative_tokens": 1})
+        opted_out, refusals = counted(**looping, extra_args={"num_speculative_tokens": 0})
+    text = prompt + run.tokens[0]
+    found = [references.drafts(spec, text, end) for end in range(len(prompt) + 1, len(text))]
+    assert run.accepted == 0 and len(run.drafts[0]) >= count - 1  # each step verified filler
+    assert run.drafted == sum(map(len, found))
+    assert report["no_match"] == found.count([]) > count // 2
+    assert capped.accepted > 0 == sum(capped.verified_by_position[1:])
+    assert opted_out.drafted == 0 and refusals["opted_out"] == count - 1
+
+
+class Name(StrEnum):
+    ONCE = "Repeat-Once"
+
+
+class RepeatOnce(Proposer):
+    name = Name.ONCE
+
+    def load_model(self, target_model):
+        self.missing = NO_DRAFT
+
+    def dummy_run(self, step):
+        self.generate_token_ids(step)
+
+    def generate_token_ids(self, step):
+        drafts = step.last_sampled[step.input_batch.idx_mapping].repeat(1, 3)
+        drafts[:, 1:] = self.missing
+        return drafts
+
+
+@slow
+def test_another_packages_proposer_loads_and_its_missing_drafts_are_not_counted():
+    spec = {"method": "Repeat-Once", "num_speculative_tokens": 3, "adaptive_length": False}
+    with guest(spec, before_start=lambda: register_proposer(RepeatOnce)) as engine:
+        run = engine.generate([[7]], logit_bias={5: 100}, max_tokens=13)
+    assert run.tokens == [[5] * 13] and run.accepted == run.drafted == 6
+
+
+@slow
+def test_a_drafter_that_vllm_would_refuse_is_served_by_our_proposer():
+    padded = checkpoints.with_padded_vocabulary(tiny(TARGET), TARGET)
+    spec = tiny_heads.spec("draft_model") | {"model": padded, "max_model_len": 30}
+    with guest(spec) as engine:
+        assert engine.run(whose)[:2] == ["vllm_ascend_spec", "vllm"]
+        run = engine.generate(TINY_PROMPTS[:1], max_tokens=20, ignore_eos=True)
+    assert run.tokens == references.greedy(tiny(TARGET), TINY_PROMPTS[:1], 20)
+    assert 5 < run.accepted <= 10  # drafts end at the drafter's context, and the reply does not
+
+
+def test_sagemakers_variable_starts_a_guest_that_status_sees():
+    spec = json.dumps({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1})
+    env = other_platform.ENVIRONMENT | {"OPTION_SPECULATIVE_CONFIG": spec}
+    with serving(tiny(TARGET), "--enforce-eager", **env) as server:
+        request = {"prompt": [7], "max_tokens": 16, "logit_bias": {"5": 100}}
+        server.client.completions.create(model="m", **request)
+        status = server.status()
+        assert "guest of OtherPlatform; method ngram; up to 3 drafts a step" in server.log
+    assert status["speculating"] and status["method"] == "ngram"
+    assert status["accepted_tokens"] == status["drafted_tokens"] and status["tokens_a_step"] > 1
+
+
+def command(*arguments):
+    env = user_environment(**other_platform.ENVIRONMENT)
+    result = subprocess.run(
+        [BIN / "vllm-ascend-spec", *arguments, "--json"], env=env, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return json.loads(result.stdout)
+
+
+@slow
+def test_check_knows_that_it_is_a_guest():
+    report = command("check")
+    found = {check["name"]: check["detail"] for check in report["checks"]}
+    assert report["mode"] == "guest" and "guest of OtherPlatform" in found["platform"]
+    assert "graph against eager" in found and not any(n.startswith("operator") for n in found)
+
+
+@slow
+def test_bench_measures_a_guests_lengths(tmp_path):
+    flags = ["--methods", "--drafter", tiny("llama"), "--lengths=1,3", "--max-tokens=9"]
+    results = command("bench", tiny("llama"), *flags, "--limit=1", "--plot", tmp_path / "a.png")
+    assert [(r["length"], r["outputs_matched"]) for r in results["results"]] == [
+        (1, 1),
+        (3, 1),
+        (None, 1),
+    ]
+    assert [r["tokens_a_step"] for r in results["results"][:2]] == [2, 4]

@@ -1,0 +1,40 @@
+"""What a process must have set before it starts torch-npu's runtime. docs/install.md lists it."""
+
+from collections.abc import Iterator, MutableMapping
+
+TASK_QUEUE = "TASK_QUEUE_ENABLE"
+ALLOCATOR = "PYTORCH_NPU_ALLOC_CONF"
+_ANY_ALLOCATOR = "PYTORCH_ALLOC_CONF"  # torch-npu refuses to find both
+_START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+VARIABLES = (TASK_QUEUE, ALLOCATOR, _ANY_ALLOCATOR)
+# The user has decided, or has set what torch-npu cannot combine with expandable segments.
+_DECIDING_OPTIONS = {"expandable_segments", "max_split_size_mb", "garbage_collection_threshold"}
+
+
+def prepare(
+    environ: MutableMapping[str, str], captures_graphs: bool, npu_in_use: bool
+) -> Iterator[str]:
+    """Changes `environ`, and says so wherever that overrules the user."""
+    if captures_graphs and environ.get(TASK_QUEUE, "").strip() == "2":
+        environ[TASK_QUEUE] = "1"
+        yield f"{TASK_QUEUE}=2 cannot capture graphs, so it is now 1. --enforce-eager keeps it."
+    if npu_in_use and environ.get(_START_METHOD) != "spawn":
+        environ[_START_METHOD] = "spawn"
+        yield (
+            "This process has used the NPU and cannot fork, so the engine is spawned. A script "
+            "must then start it under `if __name__ == '__main__':`."
+        )
+    _configure_allocator(environ, captures_graphs)
+
+
+def _configure_allocator(environ: MutableMapping[str, str], captures_graphs: bool) -> None:
+    name = _ANY_ALLOCATOR if _ANY_ALLOCATOR in environ else ALLOCATOR
+    options = [option for option in environ.get(name, "").replace(" ", "").split(",") if option]
+    if captures_graphs and "pin_memory_expandable_segments:True" in options:
+        raise ValueError(
+            f"{name} has pin_memory_expandable_segments:True, under which torch-npu cannot "
+            "capture graphs. Remove it, or pass --enforce-eager."
+        )
+    # The steps' temporaries change size with the draft length, and would fragment fixed segments.
+    if not _DECIDING_OPTIONS & {option.partition(":")[0] for option in options}:
+        environ[name] = ",".join([*options, "expandable_segments:True"])

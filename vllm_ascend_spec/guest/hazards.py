@@ -1,0 +1,107 @@
+"""Where a guest cannot show that a changing draft length is safe. docs/guest.md has the sources."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vllm.platforms import current_platform
+
+from vllm_ascend_spec.device import detect
+from vllm_ascend_spec.methods import LOSSLESS_RULES
+from vllm_ascend_spec.scheduling.control import (
+    SEVERAL_SCHEDULERS,
+    Hazards,
+    control_of,
+    first_hazard,
+)
+
+# Their runners are vLLM's own, or subclass it.
+KNOWN_WORKERS = {"vllm.v1.worker.gpu_worker.Worker", "vllm_ascend.worker.worker.NPUWorker"}
+# Code that one platform keeps for one model is often built around the ceiling's rows.
+_SPECIALISED_MODELS = ("vllm.models.", "vllm_ascend.")
+# Options of vllm-ascend that do not bear on a step's shape. A dotted name is a nested one.
+_HARMLESS_OPTIONS = (
+    "ascend_compilation_config.",
+    "ascend_fusion_config.",
+    "ascend_log_path",
+    "ascend_warmup_config.",
+    "enable_cpu_binding",
+    "multistream_overlap_shared_expert",
+    "npu_op_timeout_seconds",
+    "refresh",
+    "weight_nz_mode",
+)
+_STATIC_KERNELS = "ascend_compilation_config.enable_static_kernel"
+
+
+def has_known_worker(config: Any) -> bool:
+    return config.parallel_config.worker_cls in KNOWN_WORKERS
+
+
+def _has_specialised_code(model: Any) -> bool:
+    entry = model.registry.models.get(model.architecture)
+    module = getattr(entry, "module_name", None) or getattr(entry, "model_cls", type).__module__
+    return module.startswith(_SPECIALISED_MODELS)
+
+
+_ANYWHERE: Hazards = {
+    **SEVERAL_SCHEDULERS,
+    "the model keeps a recurrent state, which a shorter draft can corrupt": lambda c: (
+        c.model_config.is_hybrid or c.model_config.is_attention_free
+    ),
+    "adaptive verification chooses the length": lambda c: (
+        c.speculative_config.enable_adaptive_verification
+    ),
+    "under this rejection_sample_method, replies depend on the length": lambda c: (
+        c.speculative_config.rejection_sample_method not in LOSSLESS_RULES
+    ),
+    "a changing length is untried under pipeline, context or sequence parallelism": lambda c: (
+        c.parallel_config.pipeline_parallel_size > 1
+        or c.parallel_config.decode_context_parallel_size > 1
+        or c.parallel_config.prefill_context_parallel_size > 1
+        or c.parallel_config.use_sequence_parallel_moe
+    ),
+    "a changing length is untried on this platform's worker": lambda c: (
+        not has_known_worker(c) or current_platform.is_rocm()
+    ),
+    "the platform has code of its own for this model, which may assume one length": lambda c: (
+        _has_specialised_code(c.model_config)
+    ),
+}
+
+
+def _options_in_use(options: Mapping[str, Any], prefix: str = "") -> list[str]:
+    names = []
+    for key, value in options.items():
+        if isinstance(value, Mapping):
+            names += _options_in_use(value, f"{prefix}{key}.")
+        elif value:
+            names.append(prefix + key)
+    return names
+
+
+def _on_vllm_ascend(config: Any) -> str | None:
+    if config.model_config.use_mla:
+        return "its graphs for latent attention (MLA) assume one length"
+    for name in _options_in_use(config.additional_config):
+        if name == _STATIC_KERNELS or not name.startswith(_HARMLESS_OPTIONS):
+            return f"a changing length is untried with {name} in --additional-config"
+    return None
+
+
+def reason_to_keep_the_length(config: Any) -> str | None:
+    reason = first_hazard(_ANYWHERE, config)
+    if reason is None and detect.landlord() == detect.VLLM_ASCEND:
+        return _on_vllm_ascend(config)
+    return reason
+
+
+def reason_to_stand_aside(config: Any) -> str | None:
+    scheduler, speculator = (
+        config.scheduler_config.scheduler_cls,
+        config.speculative_config.speculator_config,
+    )
+    if scheduler is not None and control_of(config) is None:
+        return f"the scheduler is {getattr(scheduler, '__name__', scheduler)}"
+    if not speculator.proposes_draft_tokens or not speculator.num_scheduled_spec_tokens:
+        return "this engine verifies no drafts"
+    return None

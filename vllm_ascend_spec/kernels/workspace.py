@@ -1,0 +1,14 @@
+"""Bounds the memory of work on logits, so that start-up can reserve it.
+
+Whole-batch operators make several temporaries as large as their input, so they take the rows in
+parts. tests/kernels/test_memory.py holds every sampling feature to the reserve.
+"""
+
+LOGITS_AT_ONCE = 2**24
+BYTES = 64 * LOGITS_AT_ONCE
+
+
+def parts(count: int, logits_each: int) -> list[slice]:
+    """Splits `count` rows or requests. There is always a part, and each has at least one."""
+    size = max(1, LOGITS_AT_ONCE // logits_each)
+    return [slice(first, first + size) for first in range(0, max(count, 1), size)]

@@ -1,0 +1,52 @@
+"""How much say our scheduler has over the draft length, and puts it in place.
+
+The scheduler's name carries the choice to the engine and the workers. No other field would do:
+vLLM's own methods refuse `speculator_options`, and vllm-ascend refuses a stranger's key in
+`additional_config`.
+"""
+
+from collections.abc import Callable, Mapping
+from enum import Enum
+from typing import Any
+
+_SCHEDULERS = "vllm_ascend_spec.scheduling.scheduler."
+
+
+class Control(Enum):
+    TUNES = _SCHEDULERS + "SpeculationScheduler"
+    CAPS = _SCHEDULERS + "FixedLengthScheduler"  # the ceiling, unless a request asks for less
+    COUNTS = _SCHEDULERS + "CountingScheduler"  # schedules just what vLLM's would
+
+
+# Why the length must not change -> whether that holds for a VllmConfig.
+Hazards = Mapping[str, Callable[[Any], Any]]
+
+SEVERAL_SCHEDULERS: Hazards = {
+    "data-parallel ranks share the model's experts, and must make the same passes": lambda c: (
+        c.parallel_config.data_parallel_size > 1 and c.model_config.is_moe
+    ),
+    "each rank of an external launcher has a scheduler of its own": lambda c: (
+        c.parallel_config.distributed_executor_backend == "external_launcher"
+    ),
+}
+
+
+def first_hazard(hazards: Hazards, vllm_config: Any) -> str | None:
+    return next((reason for reason, holds in hazards.items() if holds(vllm_config)), None)
+
+
+def control_of(vllm_config: Any) -> Control | None:
+    """None where the scheduler is not ours."""
+    chosen = vllm_config.scheduler_config.scheduler_cls
+    return next((control for control in Control if control.value == chosen), None)
+
+
+def take_control(vllm_config: Any, adaptive: bool, hazard: str | None) -> None:
+    control = Control.COUNTS if hazard else Control.TUNES if adaptive else Control.CAPS
+    vllm_config.scheduler_config.scheduler_cls = control.value
+
+
+def describe_length(vllm_config: Any, hazard: str | None) -> str:
+    bound = "up to" if control_of(vllm_config) is Control.TUNES else "exactly"
+    length = f"{bound} {vllm_config.num_speculative_tokens} drafts a step"
+    return f"{length}, with no tuning and no per-request cap: {hazard}" if hazard else length
