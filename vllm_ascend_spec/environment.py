@@ -61,3 +61,7 @@ def ask_for_triton_interpreter() -> None:
     os.environ.setdefault("TRITON_INTERPRET", "1")
     # vLLM turns Triton off when it finds no driver, unless this variable is empty.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def triton_interprets() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"

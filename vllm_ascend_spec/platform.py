@@ -1,6 +1,5 @@
 """The vLLM platform, for the NPU and for the host."""
 
-import os
 from functools import partial
 from typing import Any
 
@@ -52,7 +51,7 @@ class AscendPlatform(Platform):
         compilation.mode = CompilationMode.NONE
         if "none" not in compilation.custom_ops and "all" not in compilation.custom_ops:
             compilation.custom_ops.append("all")
-        interpreted = os.environ.get("TRITON_INTERPRET") == "1" and choice.wants_triton()
+        interpreted = environment.triton_interprets() and choice.wants_triton()
         uncapturable = parallel.tensor_parallel_size > 1 and not _DEVICE.captures_collectives
         if interpreted or uncapturable or compilation.cudagraph_mode == CUDAGraphMode.NONE:
             compilation.cudagraph_mode = CUDAGraphMode.NONE

@@ -155,8 +155,8 @@ def test_sagemakers_variable_starts_a_guest_that_status_sees():
     assert status["accepted_tokens"] == status["drafted_tokens"] and status["tokens_a_step"] > 1
 
 
-def command(*arguments):
-    env = user_environment(**other_platform.ENVIRONMENT)
+def command(*arguments, **env):
+    env = user_environment(**other_platform.ENVIRONMENT, **env)
     result = subprocess.run(
         [BIN / "vllm-ascend-spec", *arguments, "--json"], env=env, capture_output=True, text=True
     )
@@ -173,12 +173,14 @@ def test_check_knows_that_it_is_a_guest():
 
 
 @slow
-def test_bench_measures_a_guests_lengths(tmp_path):
+@pytest.mark.parametrize(
+    ("env", "lengths"),
+    [({}, [1, 3, None]), ({"OTHER_PLATFORM_IS_UNKNOWN": "1"}, [1, 3])],
+    ids=["tuned", "fixed"],
+)
+def test_bench_measures_a_guests_lengths(tmp_path, env, lengths):
     flags = ["--methods", "--drafter", tiny("llama"), "--lengths=1,3", "--max-tokens=9"]
-    results = command("bench", tiny("llama"), *flags, "--limit=1", "--plot", tmp_path / "a.png")
-    assert [(r["length"], r["outputs_matched"]) for r in results["results"]] == [
-        (1, 1),
-        (3, 1),
-        (None, 1),
-    ]
-    assert [r["tokens_a_step"] for r in results["results"][:2]] == [2, 4]
+    flags += ["--limit=1", "--plot", tmp_path / "a.png"]
+    results = command("bench", tiny("llama"), *flags, **env)["results"]
+    assert [(r["length"], r["outputs_matched"]) for r in results] == [(n, 1) for n in lengths]
+    assert [r["tokens_a_step"] for r in results[:2]] == [2, 4]

@@ -16,6 +16,7 @@ from torch import Tensor
 from vllm.triton_utils import HAS_TRITON
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
+from vllm_ascend_spec import environment
 from vllm_ascend_spec.kernels import choice
 from vllm_ascend_spec.kernels.table import STAND_INS, locate
 from vllm_ascend_spec.kernels.verify import Rows, Rule, Sampling, torch_body, verify
@@ -133,7 +134,7 @@ def findings(where: torch.device) -> Iterator[Finding]:
         name = f"kernel verify ({rule.name.lower()})"
         yield attempt(name, remedy, partial(_verification, rule, where))
     interprets = where.type == "cpu"
-    if interprets and not HAS_TRITON:
+    if interprets and not (HAS_TRITON and environment.triton_interprets()):
         return  # the stand-ins would be compared with themselves
     for name in CASES:
         yield attempt(f"kernel {name}", remedy, partial(_stand_in, name, where, interprets))

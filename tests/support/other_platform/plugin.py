@@ -1,3 +1,5 @@
+import os
+
 from vllm.platforms.interface import Platform
 
 from vllm_ascend_spec.platform import AscendPlatform
@@ -14,7 +16,8 @@ class OtherPlatform(AscendPlatform):
         from vllm_ascend_spec.guest import hazards
 
         models.register(on_our_device=True)
-        hazards.KNOWN_WORKERS.add(WORKER)
+        if "OTHER_PLATFORM_IS_UNKNOWN" not in os.environ:
+            hazards.KNOWN_WORKERS.add(WORKER)
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config):
