@@ -82,13 +82,9 @@ class AscendPlatform(Platform):
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         from vllm_ascend_spec import support
-        from vllm_ascend_spec.logs import logger
 
         if vllm_config.model_config is not None:
             support.check(vllm_config)
-            captures_graphs = vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
-            for change in _DEVICE.prepare_process(captures_graphs):
-                logger.warning(change)
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:

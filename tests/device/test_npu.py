@@ -40,6 +40,7 @@ def test_the_runtime_names_exist_in_torch_npu():
         if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__"
     )
     used = {"NPUGraph", "graph", "device_count", "set_device", "get_device_properties"}
+    used |= {"is_initialized"}
     assert {*RUNTIME_NAMES.values(), *used} <= set(public)
     for name in ("graph_dispatch_records", "update_stream", "cpu_update_input"):
         assert re.search(rf"\b{name}\b", source("npu/graphs.py"))

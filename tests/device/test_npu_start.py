@@ -10,6 +10,7 @@ from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
 from tests.support.prompts import TINY_PROMPTS
 from tests.support.servers import serving
+from vllm_ascend_spec import device
 from vllm_ascend_spec.device import npu_process
 from vllm_ascend_spec.device.host import HostOperators
 from vllm_ascend_spec.device.npu import require_operator_package
@@ -59,6 +60,18 @@ def test_an_allocator_that_cannot_capture_is_refused_only_with_graphs():
     with pytest.raises(ValueError, match="--enforce-eager"):
         prepared(given)
     assert prepared(given, graphs=False)[0] == {OWN: f"pin_memory_{EXPAND},{EXPAND}"}
+
+
+def test_the_engines_arguments_prepare_the_process_for_their_graphs(monkeypatch):
+    from vllm import EngineArgs
+
+    asked = []
+    monkeypatch.setattr(
+        device.current(), "prepare_process", lambda graphs: asked.append(graphs) or []
+    )
+    for eager in (False, True):
+        EngineArgs(tiny(TARGET), enforce_eager=eager).create_engine_config()
+    assert asked == [True, False]
 
 
 def test_a_missing_operator_package_is_named():

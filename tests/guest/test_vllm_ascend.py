@@ -61,6 +61,10 @@ def test_the_cases_reach_every_speculator_in_its_table(with_us):
     )
 
 
+def test_we_import_none_of_the_runner_before_its_worker_patches_it(alone, with_us):
+    assert with_us["imports"] == alone["imports"]
+
+
 def test_our_scheduler_is_in_place_or_one_line_says_why_not(alone, with_us):
     for name in cases.TUNED:
         assert with_us[name]["scheduler"] == Control.TUNES.value, name

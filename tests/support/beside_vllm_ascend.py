@@ -11,6 +11,7 @@ import sys
 import tempfile
 import traceback
 from copy import deepcopy
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -174,11 +175,15 @@ def main(cases, outcomes):
     from vllm.plugins import load_general_plugins
 
     load_general_plugins()
+    if "VLLM_PLUGINS" not in os.environ:
+        import_module("vllm_ascend_spec.guest.worker")  # as vLLM does before it makes a worker
+    unpatched = [name for name in sys.modules if name.startswith("vllm.v1.worker.")]
     registry._run_in_subprocess = lambda inspect: inspect()  # a new process would lack the stubs
     join_a_world_of_one()
     from vllm_ascend.worker.v2.spec_decode import _UPSTREAM_TO_ASCEND_SPECULATOR
 
     found = {"table": {"classes": list(_UPSTREAM_TO_ASCEND_SPECULATOR.values())}}
+    found["imports"] = {"modules": sorted(unpatched)}
     resolve({"model": "dense"})  # the first configuration sets logging up anew
     for name, case in json.loads(Path(cases).read_text()).items():
         handler = logging.StreamHandler(log := io.StringIO())

@@ -43,7 +43,7 @@ class Planner:
             batch_lengths(vllm_config), keeps_even=graphed and not device.is_active()
         )
         self.report = Report(method_of(spec))
-        self.adaptive = control_of(vllm_config) is Control.TUNES
+        self.adaptive = self._learns = control_of(vllm_config) is Control.TUNES
         self._caps = control_of(vllm_config) is not Control.COUNTS
         self._context_limit = self._caps and getattr(spec.speculator_config, "context_limit", None)
 
@@ -90,7 +90,7 @@ class Planner:
 
     def settle(self, record: StepRecord) -> None:
         """Learns from a step once both its time and its tokens are known."""
-        if record.shape is None or not record.seconds or not record.finished:
+        if not self._learns or record.shape is None or not record.seconds or not record.finished:
             return
         costs, requests = self.tuner.costs, record.shape.requests
         costs.record(record.shape, record.context, record.seconds)

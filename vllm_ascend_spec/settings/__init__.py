@@ -10,6 +10,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import (
 )
 
 from vllm_ascend_spec import device, guest, models, upstream
+from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.methods import ADAPTIVE_LENGTH, METHODS, OUR_DRAFTERS, Method
 from vllm_ascend_spec.scheduling.control import (
     SEVERAL_SCHEDULERS,
@@ -24,7 +25,7 @@ from vllm_ascend_spec.settings import as_guest, checks, drafters, sources
 def install() -> None:
     builtin = dict(METHODS)
     register_speculative_method(Method.MLP_SPECULATOR.value, builtin.pop(Method.MLP_SPECULATOR))
-    upstream.wrap_engine_args(_create_speculative_config, _place_scheduler)
+    upstream.wrap_engine_args(_create_speculative_config, _finish)
     models.register(on_our_device=device.is_active())
     if device.is_active():
         upstream.replace_builtin_methods(builtin)
@@ -51,9 +52,17 @@ def _create_speculative_config(
     return settle(args, create, target, parallel)
 
 
+def _finish(args: Any, vllm_config: Any) -> None:
+    """Runs once, in the user's process. A platform's hooks run again in every worker."""
+    if device.is_active():
+        captures_graphs = vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+        for change in device.current().prepare_process(captures_graphs):
+            logger.warning(change)
+    if vllm_config.speculative_config is not None:
+        _place_scheduler(args, vllm_config)
+
+
 def _place_scheduler(args: Any, vllm_config: Any) -> None:
-    if vllm_config.speculative_config is None:
-        return
     adaptive = args.speculative_config.get(ADAPTIVE_LENGTH, True)
     if device.is_active():
         take_control(vllm_config, adaptive, first_hazard(SEVERAL_SCHEDULERS, vllm_config))
