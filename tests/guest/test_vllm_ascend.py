@@ -75,7 +75,8 @@ def test_our_scheduler_is_in_place_or_one_line_says_why_not(alone, with_us):
     for name, (_, reason) in cases.ASIDE.items():
         assert with_us[name] | {"log": ""} == alone[name]
         assert "standing aside" in with_us[name]["log"] and reason in with_us[name]["log"]
-    assert all(with_us[name]["log"].count("\n") == 1 for name in THEIRS)
+    (later,) = (line for name in THEIRS for line in with_us[name]["log"].splitlines()[1:])
+    assert "cap on drafts is ignored" in later
 
 
 def most_requests(shapes, rows):
