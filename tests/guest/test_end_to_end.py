@@ -70,6 +70,18 @@ def test_replies_are_plain_decodings_while_the_length_changes(name, asynchronous
         assert dictated.accepted == dictated.drafted > 20
 
 
+@slow
+def test_a_seeded_reply_is_the_one_that_the_platforms_own_schedule_gives():
+    def replies(**env):
+        with guest(tuned("eagle"), env=other_platform.ENVIRONMENT | env) as engine:
+            params = [{"temperature": 1, "seed": 3}, {}]
+            run = engine.generate(TINY_PROMPTS, params, max_tokens=16, ignore_eos=True)
+            return run.tokens, engine.run(lambda llm: inside.scheduler(llm).planner.adaptive)
+
+    (steered, tunes), (fixed, still_tunes) = replies(), replies(OTHER_PLATFORM_IS_UNKNOWN="1")
+    assert steered == fixed and tunes and not still_tunes
+
+
 class Extension:
     def init_worker_extension(self):
         self.greeting = "hello"
@@ -143,6 +155,7 @@ def test_a_drafter_that_vllm_would_refuse_is_served_by_our_proposer():
     assert 5 < run.accepted <= 10  # drafts end at the drafter's context, and the reply does not
 
 
+@slow
 def test_sagemakers_variable_starts_a_guest_that_status_sees():
     spec = json.dumps({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1})
     env = other_platform.ENVIRONMENT | {"OPTION_SPECULATIVE_CONFIG": spec}

@@ -81,5 +81,6 @@ def test_a_pause_between_steps_is_not_taken_for_their_cost():
             now[0] += 3600
         return seconds
 
-    with Engine(tiny(TARGET), tiny_heads.spec("ngram"), async_scheduling=None) as engine:
+    spec = tiny_heads.spec("ngram") | {"adaptive_length": True}
+    with Engine(tiny(TARGET), spec, async_scheduling=None) as engine:
         assert max(engine.run(seconds_of_steps_an_hour_apart)) < 3600

@@ -34,10 +34,10 @@ _PRELOADED = [
 
 
 def user_environment(**extra):
-    """Without what the test process sets for Triton's interpreter."""
-    hidden = (
-        ("TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES") if "TRITON_INTERPRET" in os.environ else ()
-    )
+    """Without what the test process sets for Triton's interpreter, and our command for its logs."""
+    hidden = {"VLLM_LOGGING_LEVEL", "VLLM_LOGGING_STREAM"}
+    if "TRITON_INTERPRET" in os.environ:
+        hidden |= {"TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES"}
     kept = {name: value for name, value in os.environ.items() if name not in hidden}
     return kept | {"VLLM_NO_USAGE_STATS": "1"} | extra
 
