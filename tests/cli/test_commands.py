@@ -32,6 +32,7 @@ def test_check_passes_and_shows_no_secret():
     report = json.loads(result.stdout)
     names = {check["name"] for check in report["checks"]}
     assert {"vLLM", "operator swiglu", "kernel verify (block)", "graph against eager"} <= names
+    assert "not compared" not in result.stdout
     assert report["mode"] == "alone" and not any("collectives" in name for name in names)
     assert report["passed"] and "hf_secret" not in result.stdout + result.stderr
 

@@ -120,6 +120,7 @@ TORCH_NAMES: dict[str, Any] = {
     "accelerator.set_stream": _nothing,
     "accelerator.synchronize": _wait,
     "accelerator.empty_cache": _nothing,
+    "accelerator.empty_host_cache": _nothing,
     "accelerator.get_memory_info": _memory_info,
     "accelerator.memory_reserved": _resident_bytes,
     "accelerator.memory_stats": lambda device=None: {},
