@@ -34,7 +34,7 @@ def register_platform() -> str | None:
     if interpreted:
         environment.ask_for_triton_interpreter()
     upstream.complete_triton_ascend()
-    return "vllm_ascend_spec.platform.AscendPlatform"
+    return "vllm_ascend_spec.engine.platform.AscendPlatform"
 
 
 def register_speculation() -> None:

@@ -14,8 +14,7 @@ from vllm_ascend_spec import device
 from vllm_ascend_spec.device import npu_process
 from vllm_ascend_spec.device.host import HostOperators
 from vllm_ascend_spec.device.npu import require_operator_package
-from vllm_ascend_spec.kernels import trial
-from vllm_ascend_spec.kernels.verify import ascend_body
+from vllm_ascend_spec.kernels.verify import ascend_body, trial
 
 TARGET, CPU = "small-vocabulary", torch.device("cpu")
 OWN, SHARED, EXPAND = npu_process.ALLOCATOR, "PYTORCH_ALLOC_CONF", "expandable_segments:True"
@@ -114,8 +113,8 @@ def test_start_up_profiles_every_verified_row_and_sets_memory_aside_for_graphs(n
     def take_notes():
         from vllm.v1.worker.gpu_worker import Worker
 
-        from vllm_ascend_spec.runner import AscendRunner
-        from vllm_ascend_spec.sampler import FusedSampler
+        from vllm_ascend_spec.engine.runner import AscendRunner
+        from vllm_ascend_spec.engine.sampler import FusedSampler
 
         Worker.notes = notes = {}
 

@@ -13,7 +13,7 @@ import pytest
 from vllm.v1.worker import gpu
 
 import vllm_ascend_spec
-from vllm_ascend_spec.kernels.table import STAND_INS, locate
+from vllm_ascend_spec.kernels.bookkeeping.table import STAND_INS, locate
 from vllm_ascend_spec.proposers import Step
 
 pytestmark = pytest.mark.parity

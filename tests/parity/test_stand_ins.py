@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from tests.support.verification import DEVICE
 from vllm_ascend_spec.device import audit
-from vllm_ascend_spec.kernels.table import STAND_INS, locate
-from vllm_ascend_spec.selfcheck.cases import CASES, World
+from vllm_ascend_spec.kernels.bookkeeping.table import STAND_INS, locate
+from vllm_ascend_spec.kernels.bookkeeping.world import CASES, World
 from vllm_ascend_spec.selfcheck.families import FAMILIES, LOOKUP
 from vllm_ascend_spec.selfcheck.kernels import assert_same, interpretable
 

@@ -27,7 +27,7 @@ _PRELOADED = [
     "compressed_tensors",
     "vllm.v1.engine.core",
     "vllm.model_executor.models.llama",
-    "vllm_ascend_spec.worker",
+    "vllm_ascend_spec.engine.worker",
     "vllm_ascend_spec.scheduling.scheduler",
     "tests.support.inside",
 ]

@@ -98,8 +98,8 @@ def verification():
 
 
 def bookkeeping():
-    from vllm_ascend_spec.kernels.table import STAND_INS, locate
-    from vllm_ascend_spec.selfcheck.cases import CASES, World
+    from vllm_ascend_spec.kernels.bookkeeping.table import STAND_INS, locate
+    from vllm_ascend_spec.kernels.bookkeeping.world import CASES, World
 
     for name, row in STAND_INS.items():
         if row.fused_on_ascend:

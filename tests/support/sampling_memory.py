@@ -21,8 +21,9 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.states import RequestState
 
 from vllm_ascend_spec import upstream
-from vllm_ascend_spec.kernels import choice, logits, table
-from vllm_ascend_spec.sampler import FusedSampler
+from vllm_ascend_spec.engine.sampler import FusedSampler
+from vllm_ascend_spec.kernels import choice
+from vllm_ascend_spec.kernels.bookkeeping import logits, table
 
 REQUESTS, VOCAB, CONTEXT, STEP_TOKENS = 256, 151_936, 40_960, 8192
 META = torch.device("meta")

@@ -1,1 +1,1 @@
-"""Paged attention in Ascend's layout."""
+"""One folder for each kind of attention."""

@@ -5,8 +5,8 @@ import os
 import sys
 from importlib.metadata import version
 
-from vllm_ascend_spec import isolation  # noqa: F401 (notes the environment before it changes)
 from vllm_ascend_spec.cli import bench, check, status
+from vllm_ascend_spec.selfcheck import isolation  # noqa: F401 (notes the environment before it changes)
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -11,10 +11,10 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
+from vllm_ascend_spec.catalog.methods import ADAPTIVE_LENGTH, MOST_DRAFTS, Method
 from vllm_ascend_spec.cli import measure
 from vllm_ascend_spec.cli.prompts import read_prompts
-from vllm_ascend_spec.isolation import run_isolated
-from vllm_ascend_spec.methods import ADAPTIVE_LENGTH, MOST_DRAFTS, Method
+from vllm_ascend_spec.selfcheck.isolation import run_isolated
 
 _SAMPLE_PROMPTS = Path(__file__).with_name("sample_prompts.txt")
 _LOOKUPS: dict[str, dict[str, Any]] = {

@@ -51,7 +51,8 @@ def _open_device() -> str:
     """As a worker does."""
     import torch
 
-    from vllm_ascend_spec.kernels import choice, trial
+    from vllm_ascend_spec.kernels import choice
+    from vllm_ascend_spec.kernels.verify import trial
 
     where = device.current().claim(0)
     if choice.wants_triton() and (problem := trial.triton_problem(where, torch.bfloat16)):

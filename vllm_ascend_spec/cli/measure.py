@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from vllm_ascend_spec.catalog.control import Control, control_of
+from vllm_ascend_spec.catalog.methods import method_of
 from vllm_ascend_spec.cli.prompts import Conversation
-from vllm_ascend_spec.methods import method_of
-from vllm_ascend_spec.scheduling.control import Control, control_of
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vllm_ascend_spec.device import host_runtime
 from vllm_ascend_spec.device.base import Device, PagedBatch, SparseMode
-from vllm_ascend_spec.device.filters import top_k_top_p_by_sorting
+from vllm_ascend_spec.operators.top_k_top_p import top_k_top_p_by_sorting
 
 
 @cache

@@ -7,11 +7,12 @@ result, so nothing that we add can make it refuse.
 from typing import Any
 
 from vllm_ascend_spec import upstream
+from vllm_ascend_spec.catalog.control import Control, control_of, describe_length, take_control
+from vllm_ascend_spec.catalog.methods import method_of
 from vllm_ascend_spec.device import detect
-from vllm_ascend_spec.guest import graphs, hazards
+from vllm_ascend_spec.graphs import lengths as graphs
+from vllm_ascend_spec.guest import hazards
 from vllm_ascend_spec.logs import logger
-from vllm_ascend_spec.methods import method_of
-from vllm_ascend_spec.scheduling.control import Control, control_of, describe_length, take_control
 
 _WORKER_EXTENSION = "vllm_ascend_spec.guest.worker.GuestExtension"
 

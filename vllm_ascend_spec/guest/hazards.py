@@ -5,14 +5,14 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
-from vllm_ascend_spec.device import detect
-from vllm_ascend_spec.methods import LOSSLESS_RULES
-from vllm_ascend_spec.scheduling.control import (
+from vllm_ascend_spec.catalog.control import (
     SEVERAL_SCHEDULERS,
     Hazards,
     control_of,
     first_hazard,
 )
+from vllm_ascend_spec.catalog.methods import LOSSLESS_RULES
+from vllm_ascend_spec.device import detect
 
 # Their runners are vLLM's own, or subclass it.
 KNOWN_WORKERS = {"vllm.v1.worker.gpu_worker.Worker", "vllm_ascend.worker.worker.NPUWorker"}

@@ -10,8 +10,8 @@ from typing import Any
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from vllm_ascend_spec import upstream
-from vllm_ascend_spec.guest import graphs
-from vllm_ascend_spec.scheduling.control import Control, control_of
+from vllm_ascend_spec.catalog.control import Control, control_of
+from vllm_ascend_spec.graphs import lengths as graphs
 
 
 class GuestExtension:

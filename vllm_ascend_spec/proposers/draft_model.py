@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from vllm.v1.worker.gpu.attn_utils import build_attn_metadata, build_slot_mappings_by_layer
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 
-from vllm_ascend_spec.methods import Method
+from vllm_ascend_spec.cache.drafter import DrafterPlan
+from vllm_ascend_spec.catalog.methods import Method
 from vllm_ascend_spec.proposers.drafter import Drafter
 from vllm_ascend_spec.proposers.interface import Step
-from vllm_ascend_spec.scheduling.drafter_cache import DrafterPlan
 
 
 class DraftModelProposer(Drafter, StandaloneARSpeculator):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from torch import nn
 from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 
-from vllm_ascend_spec.methods import Method
+from vllm_ascend_spec.catalog.methods import Method
 from vllm_ascend_spec.proposers.drafter import Drafter
 
 

@@ -11,8 +11,8 @@ from vllm.model_executor.model_loader.utils import get_draft_load_config
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
+from vllm_ascend_spec.catalog.methods import Method
 from vllm_ascend_spec.device import detect
-from vllm_ascend_spec.methods import Method
 from vllm_ascend_spec.proposers.drafter import Drafter
 from vllm_ascend_spec.proposers.interface import Step
 

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 
-from vllm_ascend_spec.kernels.lookup import ngram_match
-from vllm_ascend_spec.methods import Method
+from vllm_ascend_spec.catalog.methods import Method
+from vllm_ascend_spec.kernels.bookkeeping.lookup import ngram_match
 from vllm_ascend_spec.proposers.lookup import LookupProposer
 
 

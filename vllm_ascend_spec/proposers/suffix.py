@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from vllm.v1.worker.gpu.spec_decode.suffix.speculator import SuffixSpeculator
 
-from vllm_ascend_spec.methods import Method
+from vllm_ascend_spec.catalog.methods import Method
 from vllm_ascend_spec.proposers.lookup import LookupProposer
 
 

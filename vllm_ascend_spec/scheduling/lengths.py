@@ -4,8 +4,8 @@ from typing import Any
 
 from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
-from vllm_ascend_spec.methods import draft_lengths
-from vllm_ascend_spec.scheduling.control import Control, control_of
+from vllm_ascend_spec.catalog.control import Control, control_of
+from vllm_ascend_spec.catalog.methods import draft_lengths
 
 REQUEST_CAP = "num_speculative_tokens"
 

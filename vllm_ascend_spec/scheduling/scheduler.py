@@ -9,8 +9,8 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
 from vllm_ascend_spec import device, upstream
-from vllm_ascend_spec.methods import Method, method_of
-from vllm_ascend_spec.scheduling.drafter_cache import DrafterCache, DrafterPlan
+from vllm_ascend_spec.cache.drafter import DrafterCache, DrafterPlan
+from vllm_ascend_spec.catalog.methods import Method, method_of
 from vllm_ascend_spec.scheduling.planner import Planner, StepRecord
 from vllm_ascend_spec.scheduling.report import Reason
 

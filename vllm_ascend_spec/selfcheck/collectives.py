@@ -10,8 +10,8 @@ import torch
 from torch import distributed, multiprocessing
 from vllm.platforms import current_platform
 
-from vllm_ascend_spec.isolation import run_isolated
 from vllm_ascend_spec.selfcheck import Finding, attempt, require
+from vllm_ascend_spec.selfcheck.isolation import run_isolated
 
 _DEADLINE_SECONDS = 300  # a broken link hangs; HCCL's own limit is half an hour
 

@@ -11,9 +11,9 @@ from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 from vllm.v1.worker.gpu.spec_decode.suffix.speculator import SuffixSpeculator
 
 from vllm_ascend_spec import upstream
-from vllm_ascend_spec.kernels.block_tables import TensorBlockTables
-from vllm_ascend_spec.kernels.table import STAND_INS, locate
-from vllm_ascend_spec.selfcheck.cases import LENGTH, SLOTS, K, World, ints
+from vllm_ascend_spec.kernels.bookkeeping.block_tables import TensorBlockTables
+from vllm_ascend_spec.kernels.bookkeeping.table import STAND_INS, locate
+from vllm_ascend_spec.kernels.bookkeeping.world import LENGTH, SLOTS, K, World, ints
 
 LOOKUP = [name for name in STAND_INS if ".ngram." in name or ".suffix." in name]
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from vllm_ascend_spec.isolation import run_isolated
-from vllm_ascend_spec.scheduling.control import Control, control_of
+from vllm_ascend_spec.catalog.control import Control, control_of
 from vllm_ascend_spec.selfcheck import Finding, attempt, require
+from vllm_ascend_spec.selfcheck.isolation import run_isolated
 
 _VOCAB, _TOKENS, _DRAFTS = 512, 24, 3
 _LENGTHS = (3, 1, 0, 2, 3, 0, 0)  # of one step after another

@@ -18,10 +18,10 @@ from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
 from vllm_ascend_spec import environment
 from vllm_ascend_spec.kernels import choice
-from vllm_ascend_spec.kernels.table import STAND_INS, locate
+from vllm_ascend_spec.kernels.bookkeeping.table import STAND_INS, locate
+from vllm_ascend_spec.kernels.bookkeeping.world import CASES, World
 from vllm_ascend_spec.kernels.verify import Rows, Rule, Sampling, torch_body, verify
 from vllm_ascend_spec.selfcheck import Finding, attempt, require
-from vllm_ascend_spec.selfcheck.cases import CASES, World
 from vllm_ascend_spec.selfcheck.families import FAMILIES
 
 _CPU = torch.device("cpu")

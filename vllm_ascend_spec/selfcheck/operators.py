@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_ascend_spec.attention.metadata import Group
+from vllm_ascend_spec.attention.paged.metadata import Group
 from vllm_ascend_spec.device.base import PACKED_HEAD_SIZE, Operators
-from vllm_ascend_spec.device.filters import top_k_top_p_by_sorting
+from vllm_ascend_spec.operators.top_k_top_p import top_k_top_p_by_sorting
 from vllm_ascend_spec.selfcheck import Finding, attempt, require
 
 BLOCK = 128

@@ -10,14 +10,14 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import (
 )
 
 from vllm_ascend_spec import device, guest, models, upstream
-from vllm_ascend_spec.logs import logger
-from vllm_ascend_spec.methods import ADAPTIVE_LENGTH, METHODS, OUR_DRAFTERS, Method
-from vllm_ascend_spec.scheduling.control import (
+from vllm_ascend_spec.catalog.control import (
     SEVERAL_SCHEDULERS,
     Control,
     first_hazard,
     take_control,
 )
+from vllm_ascend_spec.catalog.methods import ADAPTIVE_LENGTH, METHODS, OUR_DRAFTERS, Method
+from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.settings import as_guest, checks, drafters, sources
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from vllm_ascend_spec.catalog.methods import OUR_DRAFTERS, Method
 from vllm_ascend_spec.device import detect
 from vllm_ascend_spec.logs import logger
-from vllm_ascend_spec.methods import OUR_DRAFTERS, Method
 from vllm_ascend_spec.settings import checks, drafters, sources
 
 

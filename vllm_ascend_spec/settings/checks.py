@@ -8,7 +8,7 @@ from vllm.config import SpeculativeConfig
 from vllm.config.speculative import SpeculativeMethod
 from vllm.v1.worker.gpu.spec_decode.speculator_config import registered_speculative_methods
 
-from vllm_ascend_spec.methods import (
+from vllm_ascend_spec.catalog.methods import (
     ADAPTIVE_LENGTH,
     LOSSLESS_RULES,
     METHODS,

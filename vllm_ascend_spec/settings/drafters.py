@@ -9,8 +9,8 @@ from typing import Any
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
+from vllm_ascend_spec.catalog.methods import METHODS, WEIGHT_FREE, Method
 from vllm_ascend_spec.logs import logger
-from vllm_ascend_spec.methods import METHODS, WEIGHT_FREE, Method
 
 _MOST_PADDING = 1024  # rows; Qwen2.5's sizes differ by 128
 _LARGEST_CONFIG = 2**20

@@ -12,8 +12,8 @@ from typing import Any
 from vllm.config import SpeculativeConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import registered_speculative_methods
 
+from vllm_ascend_spec.catalog.methods import ADAPTIVE_LENGTH
 from vllm_ascend_spec.environment import tidy
-from vllm_ascend_spec.methods import ADAPTIVE_LENGTH
 
 EXAMPLE = '{"method": "ngram", "num_speculative_tokens": 4}'
 _FILLED_IN_BY_VLLM = {

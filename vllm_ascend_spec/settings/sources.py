@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from vllm_ascend_spec import environment
+from vllm_ascend_spec.catalog.methods import WEIGHT_FREE, Method
 from vllm_ascend_spec.logs import logger
-from vllm_ascend_spec.methods import WEIGHT_FREE, Method
 from vllm_ascend_spec.settings.parsing import normalize, whole_number
 
 CONFIG = "OPTION_SPECULATIVE_CONFIG"

@@ -2,7 +2,7 @@ import os
 
 from vllm.platforms.interface import Platform
 
-from vllm_ascend_spec.platform import AscendPlatform
+from vllm_ascend_spec.engine.platform import AscendPlatform
 
 WORKER = "tests.support.other_platform.worker.OtherWorker"
 

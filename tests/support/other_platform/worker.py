@@ -1,8 +1,8 @@
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_ascend_spec import layers, models
-from vllm_ascend_spec.runner import AscendRunner
-from vllm_ascend_spec.worker import AscendWorker
+from vllm_ascend_spec.engine.runner import AscendRunner
+from vllm_ascend_spec.engine.worker import AscendWorker
 
 
 class OtherRunner(AscendRunner):

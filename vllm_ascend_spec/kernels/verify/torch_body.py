@@ -6,11 +6,11 @@ from vllm.utils.math_utils import cdiv
 
 from vllm_ascend_spec import device
 from vllm_ascend_spec.device.base import LARGEST_TOP_K
-from vllm_ascend_spec.device.filters import top_k_top_p_by_sorting
 from vllm_ascend_spec.kernels import workspace
 from vllm_ascend_spec.kernels.rows import leading_count
 from vllm_ascend_spec.kernels.verify.batch import Rows, Rule, Sampling, Verdict
 from vllm_ascend_spec.kernels.verify.noise import acceptance_uniform, gumbel_noise
+from vllm_ascend_spec.operators.top_k_top_p import top_k_top_p_by_sorting
 
 _GREEDY_THRIFT = 4  # greedy work keeps so many times fewer temporaries
 

@@ -8,7 +8,7 @@ from typing import Any
 from vllm.triton_utils.dispatcher import register_kernels
 
 from vllm_ascend_spec import upstream
-from vllm_ascend_spec.kernels import (
+from vllm_ascend_spec.kernels.bookkeeping import (
     corpus,
     drafter_inputs,
     input_batch,
@@ -17,7 +17,7 @@ from vllm_ascend_spec.kernels import (
     lookup,
     sampling,
 )
-from vllm_ascend_spec.kernels.block_tables import TensorBlockTables
+from vllm_ascend_spec.kernels.bookkeeping.block_tables import TensorBlockTables
 from vllm_ascend_spec.kernels.choice import Kernels
 
 RUNNER = "vllm.v1.worker.gpu."

@@ -11,12 +11,12 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
 from vllm_ascend_spec import device, environment, layers
+from vllm_ascend_spec.cache.drafter import DrafterPlan
 from vllm_ascend_spec.device import audit
+from vllm_ascend_spec.engine.sampler import FusedSampler
 from vllm_ascend_spec.kernels import choice
 from vllm_ascend_spec.proposers.draft_model import DraftModelProposer
 from vllm_ascend_spec.proposers.drafter import Drafter
-from vllm_ascend_spec.sampler import FusedSampler
-from vllm_ascend_spec.scheduling.drafter_cache import DrafterPlan
 from vllm_ascend_spec.scheduling.lengths import graph_query_lens
 
 

@@ -34,6 +34,6 @@ def test_the_operators_run_clean(tmp_path, flags):
     assert str(tmp_path) in found
     preload = f"{runtime('libasan.so')} {runtime('libstdc++.so')}"
     env |= {"LD_PRELOAD": preload, "ASAN_OPTIONS": "detect_leaks=0"}  # Python keeps its objects
-    tests = [sys.executable, "-m", "pytest", "-q", "tests/device/test_host_operators.py"]
+    tests = [sys.executable, "-m", "pytest", "-q", "tests/operators/test_host.py"]
     result = subprocess.run(tests, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]

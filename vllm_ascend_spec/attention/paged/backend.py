@@ -9,7 +9,7 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionImpl
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from vllm_ascend_spec import device
-from vllm_ascend_spec.attention.metadata import AscendMetadata, AscendMetadataBuilder
+from vllm_ascend_spec.attention.paged.metadata import AscendMetadata, AscendMetadataBuilder
 
 BLOCK_SIZES = (128, 256, 384, 512)
 

@@ -39,9 +39,9 @@ class AscendPlatform(Platform):
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 
-        from vllm_ascend_spec import support
-        from vllm_ascend_spec.attention.backend import AscendBackend
+        from vllm_ascend_spec.attention.paged.backend import AscendBackend
         from vllm_ascend_spec.kernels import choice
+        from vllm_ascend_spec.settings import refusals as support
 
         compilation, parallel = vllm_config.compilation_config, vllm_config.parallel_config
         if compilation.mode not in (None, CompilationMode.NONE):
@@ -76,12 +76,12 @@ class AscendPlatform(Platform):
             (layout,) = AscendBackend.supported_kv_cache_layouts()
             vllm_config.cache_config.kv_cache_layout = layout.name
         if parallel.worker_cls == "auto":
-            parallel.worker_cls = "vllm_ascend_spec.worker.AscendWorker"
+            parallel.worker_cls = "vllm_ascend_spec.engine.worker.AscendWorker"
         parallel.disable_custom_all_reduce = True
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
-        from vllm_ascend_spec import support
+        from vllm_ascend_spec.settings import refusals as support
 
         if vllm_config.model_config is not None:
             support.check(vllm_config)
@@ -99,7 +99,7 @@ class AscendPlatform(Platform):
 
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
-        return "vllm_ascend_spec.attention.backend.AscendBackend"
+        return "vllm_ascend_spec.attention.paged.backend.AscendBackend"
 
     @classmethod
     def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:

@@ -20,11 +20,13 @@ from vllm.v1.worker.utils import request_memory
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_ascend_spec import device, layers, upstream
-from vllm_ascend_spec.kernels import choice, table, trial
+from vllm_ascend_spec.catalog.control import SEVERAL_SCHEDULERS, describe_length, first_hazard
+from vllm_ascend_spec.catalog.methods import method_of
+from vllm_ascend_spec.engine.runner import AscendRunner
+from vllm_ascend_spec.kernels import choice
+from vllm_ascend_spec.kernels.bookkeeping import table
+from vllm_ascend_spec.kernels.verify import trial
 from vllm_ascend_spec.logs import logger
-from vllm_ascend_spec.methods import method_of
-from vllm_ascend_spec.runner import AscendRunner
-from vllm_ascend_spec.scheduling.control import SEVERAL_SCHEDULERS, describe_length, first_hazard
 from vllm_ascend_spec.staging import StagedBuffer
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from vllm_ascend_spec import device
-from vllm_ascend_spec.attention.backend import BLOCK_SIZES
+from vllm_ascend_spec.attention.paged.backend import BLOCK_SIZES
 
 ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 _HEADS = (

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_ascend_spec.device.filters import top_k_top_p_by_sorting
 from vllm_ascend_spec.kernels import workspace
 from vllm_ascend_spec.kernels.rows import Launchable, count_to, read, unpack_bits
+from vllm_ascend_spec.operators.top_k_top_p import top_k_top_p_by_sorting
 
 
 def _tally(token_ids: Tensor, amounts: Tensor, vocab: int) -> Tensor:

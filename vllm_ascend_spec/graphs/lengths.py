@@ -13,7 +13,7 @@ from vllm.config.compilation import (
     decode_cudagraph_capture_shapes,
 )
 
-from vllm_ascend_spec.scheduling.control import Control, control_of
+from vllm_ascend_spec.catalog.control import Control, control_of
 from vllm_ascend_spec.scheduling.lengths import batch_lengths, scheduled_ceilings
 
 Shapes = list[tuple[int, int]]  # requests, and rows of each

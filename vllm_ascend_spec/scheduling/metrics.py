@@ -7,7 +7,7 @@ from prometheus_client import REGISTRY, Counter, Gauge
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 from vllm_ascend_spec import upstream, vllm_version_problem
-from vllm_ascend_spec.methods import method_of
+from vllm_ascend_spec.catalog.methods import method_of
 from vllm_ascend_spec.scheduling.report import SCALE, Reason
 
 PREFIX = "ascend_spec:"

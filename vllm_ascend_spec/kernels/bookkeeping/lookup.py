@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_ascend_spec.kernels import corpus
+from vllm_ascend_spec.kernels.bookkeeping import corpus
 from vllm_ascend_spec.kernels.rows import Launchable, count_to, read
 
 

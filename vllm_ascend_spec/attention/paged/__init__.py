@@ -1,0 +1,1 @@
+"""Paged attention in Ascend's layout."""

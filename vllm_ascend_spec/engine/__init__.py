@@ -1,0 +1,1 @@
+"""vLLM's platform, worker, runner and sampler, for the NPU and for the host."""

@@ -1,0 +1,1 @@
+"""Which batches get a graph."""
