@@ -47,6 +47,8 @@ def measure(llm: Any, prompt: list[int], requests: int) -> tuple[float, float]:
 
 if __name__ == "__main__":
     options = {"max_model_len": 4096, "max_num_seqs": 40, "num_gpu_blocks_override": 160}
+    options["max_num_batched_tokens"] = 2048
+    options["async_scheduling"] = True  # so that every step verifies k drafts
     text = tokenizer().encode(CYCLE + " blue yellow" + " red green blue yellow" * 800)
     print("| Requests | Context | Step, ms | Extra memory, MiB |\n" + "|---" * 4 + "|")
     with Engine(smol("135M"), methods.spec("ngram"), dtype="bfloat16", **options) as engine:

@@ -32,9 +32,10 @@ class Timing:
 def start(model: str, specs: dict[str, Any]) -> Iterator[dict[str, Engine]]:
     """An engine for each spec, without the prefix cache, which would answer repeated prompts."""
     options = {"dtype": "bfloat16", "enable_prefix_caching": False, "max_num_seqs": 32}
+    options["max_num_batched_tokens"] = 2048
     with ExitStack() as stack:
         yield {
-            name: stack.enter_context(Engine(model, spec, async_scheduling=None, **options))
+            name: stack.enter_context(Engine(model, spec, **options))
             for name, spec in specs.items()
         }
 

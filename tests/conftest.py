@@ -1,9 +1,12 @@
-"""Contracts are on everywhere. Without a GPU, this process interprets Triton kernels."""
+"""Every engine rehearses an NPU, unless it says otherwise.
+
+Without a GPU, this process interprets Triton kernels.
+"""
 
 import os
 from importlib.util import find_spec
 
-os.environ["ASCEND_SPEC_CONTRACTS"] = "1"
+os.environ["ASCEND_SPEC_REHEARSAL"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin for a busy core stall each other
     os.environ["OMP_NUM_THREADS"] = "1"
 

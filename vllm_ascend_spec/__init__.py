@@ -1,28 +1,12 @@
 """Speculative decoding for vLLM on Ascend NPUs. vLLM calls the two entry points below."""
 
-from importlib.metadata import version
-
-from vllm_ascend_spec import environment
-
-VLLM_VERSION = "0.35.0"
-
-
-def vllm_version_problem() -> str | None:
-    found = version("vllm")
-    if found.partition("+")[0] == VLLM_VERSION:
-        return None
-    return (
-        f"vllm-ascend-spec needs vLLM {VLLM_VERSION} and found {found}: "
-        f"install vllm=={VLLM_VERSION}, or uninstall vllm-ascend-spec."
-    )
+from vllm_ascend_spec import environment, upstream
+from vllm_ascend_spec.device import detect
 
 
 def register_platform() -> str | None:
     """Claims the machine for the device layer, unless another platform does."""
-    from vllm_ascend_spec import upstream
-    from vllm_ascend_spec.device import detect
-
-    if vllm_version_problem():
+    if upstream.vllm_version_problem():
         return None
     try:
         name = detect.device_name()
@@ -39,9 +23,7 @@ def register_platform() -> str | None:
 
 def register_speculation() -> None:
     """Installs the settings and the scheduler, on our devices or as a guest."""
-    from vllm_ascend_spec.device import detect
-
-    if problem := vllm_version_problem():
+    if problem := upstream.vllm_version_problem():
         if not detect.rival_platforms():
             raise SystemExit(problem)
         from vllm_ascend_spec.logs import logger

@@ -8,7 +8,8 @@ PREFIX = "ASCEND_SPEC_"
 CHOICES = {
     "ASCEND_SPEC_DEVICE": ("auto", "npu", "host", "off"),
     "ASCEND_SPEC_KERNELS": ("auto", "torch", "triton", "reference"),
-    "ASCEND_SPEC_CONTRACTS": ("0", "1"),
+    "ASCEND_SPEC_REHEARSAL": ("0", "1"),
+    "ASCEND_SPEC_CONTRACTS": ("auto", "0", "1"),
 }
 _BUILD_VARIABLE = "ASCEND_SPEC_CXXFLAGS"
 _QUOTE_PAIRS = ('""', "''", "\u201c\u201d", "\u2018\u2019")
@@ -43,8 +44,12 @@ def kernels() -> str:
     return _choice("ASCEND_SPEC_KERNELS")
 
 
+def rehearsal() -> bool:
+    return _choice("ASCEND_SPEC_REHEARSAL") == "1"
+
+
 def contracts() -> bool:
-    return _choice("ASCEND_SPEC_CONTRACTS") == "1"
+    return {"auto": rehearsal(), "0": False, "1": True}[_choice("ASCEND_SPEC_CONTRACTS")]
 
 
 def check() -> None:

@@ -6,11 +6,12 @@ from tests.support import inside, references
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
 from tests.support.prompts import CYCLE, EIGHT
+from vllm_ascend_spec.catalog.families import FAMILIES
 
 PROMPTS = [CYCLE * 4, EIGHT[0], CYCLE * 4 + " again", "Zq"]
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("name", [family.name.lower() for family in FAMILIES.values()])
 def test_prefill_chunks_cache_hits_and_verification_mix_in_one_batch(name):
     spec = {"model": tiny(name), "num_speculative_tokens": 3, "adaptive_length": False}
     with Engine(tiny(name), spec) as engine:

@@ -10,14 +10,17 @@ import pytest
 from tests.support.checkpoints import tiny
 from tests.support.engines import user_environment
 from tests.support.servers import BIN
+from vllm_ascend_spec.catalog.families import FAMILIES
+from vllm_ascend_spec.catalog.methods import Method
 from vllm_ascend_spec.cli import bench
+from vllm_ascend_spec.operators.table import OPERATORS
 
 SPOILT_CHECK = """
 import sys
 from vllm_ascend_spec.cli import main
-from vllm_ascend_spec.device.host import HostOperators
-right = HostOperators.rms_norm
-HostOperators.rms_norm = lambda *args: right(*args) * 1.05
+from vllm_ascend_spec.operators.rms_norm import rms_norm
+right = rms_norm.on_host
+rms_norm.on_host = lambda *args: right(*args) * 1.05
 sys.exit(main(["check", "--quick"]))
 """
 
@@ -31,7 +34,10 @@ def test_check_passes_and_shows_no_secret():
     assert result.returncode == 0, result.stdout + result.stderr
     report = json.loads(result.stdout)
     names = {check["name"] for check in report["checks"]}
-    assert {"vLLM", "operator swiglu", "kernel verify (block)", "graph against eager"} <= names
+    assert {"vLLM", "kernel verify (block)", "graph against eager"} <= names
+    assert {name.split()[1] for name in names if name.startswith("operator")} == set(OPERATORS)
+    assert {f"method {method}" for method in Method} <= names
+    assert {f"family {family.name}" for family in FAMILIES.values()} <= names
     assert "not compared" not in result.stdout
     assert report["mode"] == "alone" and not any("collectives" in name for name in names)
     assert report["passed"] and "hf_secret" not in result.stdout + result.stderr

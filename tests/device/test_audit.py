@@ -1,15 +1,10 @@
-"""The host's model of an NPU: what counts as a wait or a launch, and what a graph may do."""
-
-from types import SimpleNamespace
+"""The host's model of an NPU: what counts as a wait or a launch, and what is refused."""
 
 import pytest
 import torch
 
-from vllm_ascend_spec.device import audit, host_runtime
-from vllm_ascend_spec.device.contracts import ContractError
-from vllm_ascend_spec.device.detect import choose
-from vllm_ascend_spec.device.host import HostDevice
-from vllm_ascend_spec.device.npu import RUNTIME_NAMES, NpuDevice
+from vllm_ascend_spec.device import audit, host_runtime, plain_operators
+from vllm_ascend_spec.device.audit import ContractError
 
 DEVICE = torch.device("cpu")
 
@@ -45,65 +40,72 @@ def test_views_and_host_work_are_free_and_a_queued_copy_is_one_launch():
     assert counted(lambda x: x.to("cpu", non_blocking=True).tolist()) == (1, 0)
 
 
-@pytest.mark.parametrize(
-    ("work", "why"),
-    [
-        (lambda x: x.nonzero(), "shape"),
-        (lambda x: x[x > 1], "shape"),
-        (lambda x: x.masked_select(x > 1), "shape"),
-        (lambda x: x.unique(), "shape"),
-        (lambda x: x.unique_consecutive(), "shape"),
-        (lambda x: x.bincount(), "shape"),
-        (lambda x: x.repeat_interleave(x), "shape"),
-        (lambda x: x.sort(), "control CPU"),
-        (lambda x: x.cumsum(0), "control CPU"),
-        (lambda x: x.double(), "float64"),
-        (lambda x: x + torch.ones(4), "mixes host and device"),
-    ],
-)
-def test_an_operator_that_ascend_handles_badly_is_refused(work, why):
-    with pytest.raises(ContractError, match=why):
-        counted(work)
+def table(x):
+    return x.repeat(4, 4, 1)
 
 
-def test_a_graph_replays_on_its_captured_addresses_and_reads_nothing_from_python():
-    graph, x, factor = host_runtime.Graph(), torch.ones(2), 3
-    with host_runtime.capture(graph):
-        y = x * factor
-    x.fill_(2)
-    x, factor = torch.zeros(2), 100
-    assert counted(lambda _: graph.replay()) == (1, 0)
-    assert y.tolist() == [6, 6]
-    with pytest.raises(ContractError, match="under capture"), host_runtime.capture(graph):
-        y.tolist()
+REFUSED = [
+    (lambda x: x.nonzero(), "shape"),
+    (lambda x: x[x > 1], "shape"),
+    (lambda x: x.masked_select(x > 1), "shape"),
+    (lambda x: x.unique(), "shape"),
+    (lambda x: x.unique_consecutive(), "shape"),
+    (lambda x: x.bincount(), "shape"),
+    (lambda x: x.repeat_interleave(x), "shape"),
+    (lambda x: x.sort(), "control CPU"),
+    (lambda x: x.argsort(), "control CPU"),
+    (lambda x: x.cumsum(0), "control CPU"),
+    (lambda x: x >> 1, "right_shift"),
+    (lambda x: x.int() << x.int(), "left_shift"),
+    (lambda x: x.clone().__irshift__(1), "right_shift"),
+    (lambda x: ~x, "control CPU"),
+    (lambda x: x.index_add(0, x, x), "control CPU"),
+    (lambda x: x.clone().scatter_(0, x, x), "control CPU"),
+    (lambda x: x.masked_fill(x > 1, 0), "control CPU"),
+    (lambda x: torch.searchsorted(x, x), "control CPU"),
+    (lambda x: x.scatter_reduce(0, x, x, "sum"), "to the host and back"),
+    (lambda x: x.float().scatter_reduce_(0, x, x.float(), "amax"), "to the host and back"),
+    (lambda x: table(x)[x[:, None], x], "unlike or parted indices"),
+    (lambda x: table(x)[x, :, x], "unlike or parted indices"),
+    (lambda x: table(x)[x, :2], "copies all of a strided view"),
+    (lambda x: x.index_fill(0, x, 0), "rewrites the whole tensor"),
+    (lambda x: x.float() > -torch.inf, "infinite or rounded bound"),
+    (lambda x: x.bfloat16() >= 0.1, "infinite or rounded bound"),
+    (lambda x: x.int().add(x.int(), alpha=3), "wrong above"),
+    (lambda x: x.int() // (x.int() + 1), "wrong above"),
+    (lambda x: x.int() % 3, "wrong above"),
+    (lambda x: torch.nn.functional.gelu(x.half()), "tanh"),
+    (lambda x: x.double(), "float64"),
+]
 
 
-def test_a_class_of_torch_is_replaced_by_a_class():
-    """Libraries that are imported later use these names in annotations."""
-    npu = object.__new__(NpuDevice)
-    npu._npu = SimpleNamespace(**dict.fromkeys(RUNTIME_NAMES.values(), object))
-    for names in (HostDevice().torch_names(), npu.torch_names()):
-        classes = [name for name in names if name.rpartition(".")[2][0].isupper()]
-        assert classes and all(isinstance(names[name], type) for name in classes)
+@pytest.mark.parametrize("inference", [True, False])  # torch takes fewer operators apart under it
+@pytest.mark.parametrize(("work", "why"), REFUSED)
+def test_what_ascend_handles_badly_is_refused_in_a_step_and_in_a_graph(work, why, inference):
+    x = torch.arange(4)
+    with torch.inference_mode(inference):
+        with pytest.raises(ContractError, match=why):
+            counted(work)
+        with pytest.raises(ContractError, match=why), host_runtime.graph(host_runtime.NPUGraph()):
+            work(x)
 
 
-def test_the_device_layer_gives_way_unless_it_is_forced():
-    assert choose("auto", {}, has_npu=True, has_torch_npu=True) == "npu"
-    assert choose("auto", {}, has_npu=False, has_torch_npu=True) == "host"
-    assert choose("auto", {"cuda": False}, has_npu=False, has_torch_npu=False) is None
-    assert choose("auto", {"ascend": True}, has_npu=True, has_torch_npu=True) is None
-    assert choose("host", {"cuda": False}, has_npu=False, has_torch_npu=False) == "host"
-    assert choose("off", {}, has_npu=True, has_torch_npu=True) is None
+def test_their_neighbours_on_the_vector_cores_pass():
+    def work(x):
+        x.int().index_add(0, x, x.int()), x.repeat_interleave(x, output_size=6)
+        table(x)[torch.broadcast_tensors(x[:, None], x)], table(x)[:, x, x], table(x)[x][:, :2]
+        x.float().argsort(), x.float() > 0.5, x.int() // 3, x // (x + 1), x % 3, ~(x > 1)
+
+    with torch.inference_mode():
+        assert counted(work)[1] == 0
 
 
-@pytest.mark.parametrize(
-    ("facts", "remedy"),
-    [
-        (("auto", {}, True, False), "torch-npu is not installed"),
-        (("npu", {}, False, True), "Install the Ascend driver"),
-        (("npu", {"ascend": True}, True, True), "VLLM_PLUGINS"),
-    ],
-)
-def test_an_npu_never_silently_becomes_the_cpu(facts, remedy):
-    with pytest.raises(ValueError, match=remedy):
-        choose(*facts)
+def test_host_and_device_tensors_do_not_mix():
+    with pytest.raises(ContractError, match="mixes host and device"):
+        counted(lambda x: x + torch.ones(4))
+
+
+def test_an_operator_with_no_verdict_is_noted_and_runs(monkeypatch):
+    monkeypatch.setattr(plain_operators, "unjudged", set())
+    assert counted(lambda x: (x.float().sin(), x.abs())) == (3, 0)
+    assert plain_operators.unjudged == {("sin", torch.float32), ("abs", torch.int64)}

@@ -5,14 +5,13 @@ import json
 import pytest
 import torch
 
-from tests.support import inside, references, tiny_heads, vendor
+from tests.support import inside, references, tiny_heads, vendor, vendor_operators
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
 from tests.support.prompts import TINY_PROMPTS
 from tests.support.servers import serving
 from vllm_ascend_spec import device
 from vllm_ascend_spec.device import npu_process
-from vllm_ascend_spec.device.host import HostOperators
 from vllm_ascend_spec.device.npu import require_operator_package
 from vllm_ascend_spec.kernels.verify import ascend_body, trial
 
@@ -74,13 +73,11 @@ def test_the_engines_arguments_prepare_the_process_for_their_graphs(monkeypatch)
 
 
 def test_a_missing_operator_package_is_named():
-    class Missing:
-        def rms_norm(self, *args):
-            raise RuntimeError("aclnnRmsNorm not in libopapi.so")
-
-    require_operator_package(HostOperators(), CPU)
-    with pytest.raises(RuntimeError, match=r"Ascend-cann-910b-ops.*libopapi"):
-        require_operator_package(Missing(), CPU)
+    vendor_operators.define()
+    require_operator_package(CPU)
+    # On this device the operator is known, and yields no result.
+    with pytest.raises(RuntimeError, match=r"Ascend-cann-910b-ops.*torch-npu said: .*meta"):
+        require_operator_package(torch.device("meta"))
 
 
 def test_the_trial_passes_a_right_kernel_and_fails_a_wrong_one(monkeypatch):
@@ -143,6 +140,8 @@ def test_start_up_profiles_every_verified_row_and_sets_memory_aside_for_graphs(n
 
     spec = tiny_heads.spec(name) | {"adaptive_length": True}
     options = {"gpu_memory_utilization": 0.3, "max_num_seqs": 256, "before_start": take_notes}
+    options["max_num_batched_tokens"] = 2048
+    options["compilation_config"] = {"decode_cudagraph_capture_request_sizes": [1]}
     with Engine(tiny(TARGET), spec, **options) as engine:
         notes, for_the_cache, graphs = engine.run(read_notes)
         run = engine.generate(TINY_PROMPTS[:1], max_tokens=12, ignore_eos=True)

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import references
 from tests.support.checkpoints import smol, tiny
-from tests.support.engines import user_environment
+from tests.support.engines import AS_USERS_RUN_THE_HOST, user_environment
 from tests.support.prompts import EIGHT
 from tests.support.servers import BIN, serving
 
@@ -81,7 +81,9 @@ def test_one_wheel_serves_under_either_torch(tmp_path, wheel, install):
     prompts, right = [EIGHT[0], EIGHT[6]], references.greedy(smol("360M"), [EIGHT[0], EIGHT[6]], 32)
     for spec in ({"method": "suffix"}, {"model": smol("135M")}):
         flag = f"--speculative-config={json.dumps(spec | {'num_speculative_tokens': 4})}"
-        with serving(smol("360M"), flag, program=venv / "bin/vllm", cwd=tmp_path) as server:
+        with serving(
+            smol("360M"), flag, program=venv / "bin/vllm", cwd=tmp_path, **AS_USERS_RUN_THE_HOST
+        ) as server:
             request = {"model": "m", "temperature": 0, "max_tokens": 32}
             extra = {"ignore_eos": True, "return_token_ids": True}
             for prompt, tokens in zip(prompts, right, strict=True):
@@ -107,6 +109,8 @@ def test_an_install_from_git_serves_and_runs_offline(tmp_path):
     offline = [venv / "bin/python", "-c", OFFLINE, tiny("llama")]
     subprocess.run(offline, check=True, cwd=tmp_path, env=user_environment())
     flag = f"--speculative-config={json.dumps(SPEC)}"
-    with serving(tiny("llama"), flag, program=venv / "bin/vllm", cwd=tmp_path) as server:
+    with serving(
+        tiny("llama"), flag, program=venv / "bin/vllm", cwd=tmp_path, **AS_USERS_RUN_THE_HOST
+    ) as server:
         server.client.completions.create(model="m", prompt="Hi", logit_bias={"5": 100})
         assert server.status()["speculating"]

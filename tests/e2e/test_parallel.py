@@ -141,8 +141,11 @@ def self_drafting(*flags):
 
 
 @slow
-def test_an_idle_data_parallel_rank_does_not_hang():
-    with self_drafting("--data-parallel-size=2", "--api-server-count=1") as server:
+def test_an_idle_data_parallel_rank_keeps_step_with_a_busy_one():
+    # Only for a model with experts do the ranks meet in every pass, so that one can hang another.
+    in_lockstep = '--hf-overrides={"num_local_experts": 2}'
+    with self_drafting("--data-parallel-size=2", "--api-server-count=1", in_lockstep) as server:
+        assert "must make the same passes" in server.log
 
         def finish(rank, tokens):
             request = {"model": "m", "prompt": [5] * 400, "max_tokens": tokens, "temperature": 0}

@@ -46,7 +46,7 @@ def test_drafts_past_the_context_end_the_reply_at_its_limit(method, plain):
     wanted = plain.generate(
         prompts, [{"max_tokens": 64 - len(p)} for p in prompts], ignore_eos=True
     )
-    options = {"max_model_len": 64, "max_num_batched_tokens": 512, "enforce_eager": True}
+    options = {"max_model_len": 64, "enforce_eager": True}
     with Engine(smol("135M"), methods.spec(method), **options) as engine:
         run = engine.generate(prompts, max_tokens=99, ignore_eos=True)
         assert run.endings == wanted.endings and run.accepted
@@ -181,7 +181,7 @@ def test_neighbours_do_not_change_a_reply(engine, plain):
     try:
         run = engine.generate(prompts, params, max_tokens=14)
     finally:
-        engine.run(inside.set_token_budget, 2048)
+        engine.run(inside.set_token_budget)
     assert run.accepted
     for index in (0, 1, 3):
         assert (

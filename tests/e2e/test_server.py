@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import references
 from tests.support.checkpoints import smol
+from tests.support.engines import AS_USERS_RUN_THE_HOST
 from tests.support.prompts import EIGHT
 from tests.support.servers import free_port, serving
 from vllm_ascend_spec.cli import main
@@ -17,7 +18,9 @@ QUESTION = [{"role": "user", "content": "What is a cat?"}]
 @pytest.fixture(scope="module")
 def server():
     blocks = "--num-gpu-blocks-override=20"
-    with serving(smol("360M"), blocks, OPTION_SPECULATIVE_DRAFT_MODEL=smol("135M")) as server:
+    with serving(
+        smol("360M"), blocks, OPTION_SPECULATIVE_DRAFT_MODEL=smol("135M"), **AS_USERS_RUN_THE_HOST
+    ) as server:
         yield server
 
 

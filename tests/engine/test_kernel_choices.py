@@ -16,14 +16,14 @@ SAMPLED = [
 
 @pytest.fixture(scope="module")
 def plain_samples():
-    with Engine(tiny(TARGET)) as engine:
+    with Engine(tiny(TARGET), short_cuts=True) as engine:
         return engine.generate(TINY_PROMPTS, SAMPLED, max_tokens=10, ignore_eos=True).tokens
 
 
 @pytest.mark.parametrize("kernels", ["torch", pytest.param("triton", marks=pytest.mark.slow)])
 def test_an_npus_kernels_give_plain_decodings_tokens(kernels, plain_samples):
-    env = {"ASCEND_SPEC_KERNELS": kernels}
-    with Engine(tiny(TARGET), tiny_heads.spec("draft_model"), env=env) as engine:
+    env = None if kernels == "torch" else {"ASCEND_SPEC_KERNELS": kernels}
+    with Engine(tiny(TARGET), tiny_heads.spec("draft_model"), env=env, max_num_seqs=2) as engine:
         run = engine.generate(TINY_PROMPTS, max_tokens=12, ignore_eos=True)
         sampled = engine.generate(TINY_PROMPTS, SAMPLED, max_tokens=10, ignore_eos=True)
     assert run.tokens == references.greedy(tiny(TARGET), TINY_PROMPTS, 12)
@@ -34,8 +34,7 @@ def test_an_npus_kernels_give_plain_decodings_tokens(kernels, plain_samples):
 def test_a_model_accepts_its_own_sampled_drafts(rule, plain_samples):
     spec = tiny_heads.spec("draft_model")
     spec |= {"draft_sample_method": "probabilistic", "rejection_sample_method": rule}
-    # This also sizes the cache by profiling and warms every kernel up, as an NPU does.
-    with Engine(tiny(TARGET), spec, gpu_memory_utilization=0.3) as engine:
+    with Engine(tiny(TARGET), spec) as engine:
         run = engine.generate(TINY_PROMPTS, temperature=1, max_tokens=40, ignore_eos=True)
         seeded = engine.generate(TINY_PROMPTS, SAMPLED, max_tokens=10, ignore_eos=True)
     assert run.accepted >= 0.99 * run.drafted > 40

@@ -20,6 +20,7 @@ slow = pytest.mark.slow
 
 def guest(spec, **options):
     options = {"env": other_platform.ENVIRONMENT, "compilation_config": GRAPHS} | options
+    options.setdefault("async_scheduling", True)
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(other_platform.FOLDER)  # a spawned process takes its parent's path
         return Engine(tiny(TARGET), spec, **options)
@@ -33,17 +34,6 @@ def whose(llm):
     runner = inside.runner(llm)
     parts = runner.speculator, runner.rejection_sampler, inside.scheduler(llm).planner
     return [type(part).__module__.partition(".")[0] for part in parts]
-
-
-def run_noting_graphs(llm, prompts, params):
-    """The run, and the rows a request of each graph that the target replayed."""
-    manager, rows = inside.runner(llm).cudagraph_manager, set()
-    replay = manager.run_fullgraph
-    manager.run_fullgraph = lambda graph: (rows.add(graph.uniform_token_count), replay(graph))[1]
-    try:
-        return inside.generate(llm, prompts, [params] * len(prompts)), rows
-    finally:
-        del manager.run_fullgraph
 
 
 @pytest.mark.parametrize(
@@ -60,11 +50,11 @@ def test_replies_are_plain_decodings_while_the_length_changes(name, asynchronous
     with guest(tuned(name), async_scheduling=asynchronous) as engine:
         speculator = "vllm_ascend_spec" if name == "mlp_speculator" else "vllm"
         assert engine.run(whose) == [speculator, "vllm", "vllm_ascend_spec"]
-        by_tuner, rows = engine.run(run_noting_graphs, TINY_PROMPTS, greedy)
-        assert {1, 2} <= rows
+        by_tuner, shapes = engine.run(inside.generate_noting_graphs, TINY_PROMPTS, greedy)
+        assert {1, 2} <= {rows for _, rows in shapes}
         engine.run(inside.dictate_steps, [4, 1, 0, 3, 2, 0, 0])
-        dictated, rows = engine.run(run_noting_graphs, TINY_PROMPTS, greedy)
-        assert rows == {1, 2, 3, 4, 5}
+        dictated, shapes = engine.run(inside.generate_noting_graphs, TINY_PROMPTS, greedy)
+        assert {rows for _, rows in shapes} == {1, 2, 3, 4, 5}
     assert by_tuner.tokens == dictated.tokens == references.greedy(tiny(TARGET), TINY_PROMPTS, 24)
     if name == "draft_model":  # it drafts for itself
         assert dictated.accepted == dictated.drafted > 20

@@ -77,6 +77,13 @@ def biased(body, by=0.4):
     return verify
 
 
+def misinformed(body):
+    """Takes the drafter for a little less sure of itself than it is."""
+    return lambda rows, sampling: body(
+        rows, replace(sampling, draft_logits=0.7 * sampling.draft_logits)
+    )
+
+
 MODES = {
     "match": (Rule.MATCH, False),
     "ratio-one-hot": (Rule.RATIO, False),
@@ -100,23 +107,39 @@ def test_a_biased_verifier_fails_the_same_test(body, rule, full_drafts):
     assert p_value(biased(BODIES[body]), 40_000, rule, full_drafts, {}) < 1e-6
 
 
-@pytest.mark.slow
-@every_mode
-@pytest.mark.parametrize("sampler", SAMPLERS)
-def test_the_ascend_kernel_follows_the_target(sampler, rule, full_drafts):
+@pytest.mark.parametrize("rule", [Rule.RATIO, Rule.BLOCK], ids=["ratio", "block"])
+@pytest.mark.parametrize("body", ["torch", "cpp"])
+def test_wrong_draft_probabilities_fail_the_same_test(body, rule):
+    assert p_value(misinformed(BODIES[body]), 40_000, rule, True, {}) < 1e-6
+
+
+def follows_the_target(body, *case):
     """So few replies show only a gross bias. A slight one fails the comparison with the C++ body,
     which carries the larger tests over."""
 
     def both(rows, sampling):
-        verdict = BODIES["ascend"](rows, sampling)
-        assert torch.equal(verdict.tokens, BODIES["cpp"](rows, sampling).tokens)
+        verdict = body(rows, sampling)
+        assert torch.equal(verdict.tokens, BODIES["cpp"](rows, sampling).tokens), "other tokens"
         return verdict
 
-    assert p_value(both, FEW_REPLIES, rule, full_drafts, SAMPLERS[sampler]) > 1e-3
+    assert p_value(both, FEW_REPLIES, *case) > 1e-3, "another distribution"
 
 
 @pytest.mark.slow
 @every_mode
-def test_a_biased_ascend_kernel_fails_the_same_test(rule, full_drafts):
-    body = biased(BODIES["ascend"], by=2.0)
-    assert p_value(body, FEW_REPLIES, rule, full_drafts, {}) < 1e-6
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_the_ascend_kernel_follows_the_target(sampler, rule, full_drafts):
+    follows_the_target(BODIES["ascend"], rule, full_drafts, SAMPLERS[sampler])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", [Rule.RATIO, Rule.BLOCK], ids=["ratio", "block"])
+def test_an_ascend_kernel_with_wrong_draft_probabilities_fails_the_same_test(rule):
+    with pytest.raises(AssertionError, match="other tokens"):
+        follows_the_target(misinformed(BODIES["ascend"]), rule, True, {})
+
+
+@pytest.mark.slow
+@every_mode
+def test_a_grossly_biased_ascend_kernel_fails_on_its_distribution_alone(rule, full_drafts):
+    assert p_value(biased(BODIES["ascend"], by=2.0), FEW_REPLIES, rule, full_drafts, {}) < 1e-6

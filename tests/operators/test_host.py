@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.verification import even_rows, random_batch, settings
-from vllm_ascend_spec.device.host import HostOperators, native
+from vllm_ascend_spec.device.host import native
 from vllm_ascend_spec.kernels.verify import Rule, host_body, torch_body
-from vllm_ascend_spec.selfcheck import operators
-from vllm_ascend_spec.selfcheck.operators import TOLERANCES, Trial, compare
+from vllm_ascend_spec.operators.table import OPERATORS
+from vllm_ascend_spec.selfcheck.operators import TOLERANCES, error_of
 
 OPS = native()
 sizes = st.integers(1, 70)
@@ -23,7 +23,6 @@ SHAPES = {
         "rotated": st.sampled_from([32, 64]),
         "interleaved": st.booleans(),
     },
-    "write_kv": {},
     "attention": {
         "query_lens": st.lists(st.integers(1, 40), min_size=1, max_size=3),
         "masked": st.booleans(),
@@ -41,13 +40,13 @@ def instruction_set(request):
     OPS.use_instruction_set(OPS.instruction_sets()[0])
 
 
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("name", [name for name, each in OPERATORS.items() if each.on_host])
 @given(st.data(), st.sampled_from(list(TOLERANCES)), st.integers(0, 99))
 def test_an_operator_gives_its_formula(instruction_set, name, data, dtype, seed):
-    shape = data.draw(st.fixed_dictionaries(SHAPES[name]))
+    operator, shape = OPERATORS[name], data.draw(st.fixed_dictionaries(SHAPES.get(name, {})))
     torch.manual_seed(seed)
-    setting = Trial(HostOperators(), torch.device("cpu"), dtype)
-    assert compare(getattr(operators, name), setting, **shape) <= TOLERANCES[dtype]
+    call = data.draw(st.sampled_from(list(operator.trials.values())))(dtype, **shape)
+    assert error_of(operator, call, torch.device("cpu")) <= TOLERANCES[dtype]
 
 
 @given(st.integers(0, 999), st.sampled_from(Rule), st.booleans(), st.integers(2, 1100))

@@ -6,14 +6,18 @@ Once the code is adapted, `python -m tests.parity.test_interfaces` rewrites sign
 import ast
 import inspect
 import pkgutil
+import textwrap
 from importlib import import_module
 from pathlib import Path
 
 import pytest
+from vllm.platforms.interface import Platform
+from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker import gpu
 
 import vllm_ascend_spec
-from vllm_ascend_spec.kernels.bookkeeping.table import STAND_INS, locate
+from vllm_ascend_spec.catalog.methods import Method, config_class_of
+from vllm_ascend_spec.kernels.bookkeeping.table import STAND_INS
 from vllm_ascend_spec.proposers import Step
 
 pytestmark = pytest.mark.parity
@@ -61,6 +65,7 @@ def test_every_launch_is_replaced_or_out_of_reach():
 
 
 def our_classes():
+    yield from (resolve_obj_by_qualname(config_class_of(method)) for method in Method)
     for found in pkgutil.walk_packages(vllm_ascend_spec.__path__, "vllm_ascend_spec."):
         if not found.name.endswith("_host_kernels"):
             members = vars(import_module(found.name)).values()
@@ -69,7 +74,7 @@ def our_classes():
 
 def replaced_parameters(name):
     """From the source, since what wraps a kernel depends on whether Triton is at hand."""
-    module, attribute = locate(name)
+    module, attribute = STAND_INS[name].place
     for node in ast.parse(inspect.getsource(module)).body:
         if isinstance(node, ast.FunctionDef) and node.name == attribute:
             return [argument.arg for argument in node.args.args + node.args.kwonlyargs]
@@ -84,7 +89,10 @@ def signatures():
             for name in ours & vars(base).keys():
                 if inspect.isroutine(member := getattr(base, name)):
                     found[f"{base.__name__}.{name}"] = inspect.signature(member).parameters
-    return sorted(f"{name}({', '.join(parameters)})" for name, parameters in found.items())
+    # A new hook may make a reach in upstream/ needless.
+    hooks = [name for name in vars(Platform) if not name.startswith("_")]
+    lines = [f"{name}({', '.join(parameters)})" for name, parameters in found.items()]
+    return [*sorted(lines), *textwrap.wrap(f"Platform: {' '.join(sorted(hooks))}", 100)]
 
 
 def test_what_we_override_or_replace_has_the_signature_that_we_know():

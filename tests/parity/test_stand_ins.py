@@ -6,22 +6,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.verification import DEVICE
-from vllm_ascend_spec.device import audit
-from vllm_ascend_spec.kernels.bookkeeping.table import STAND_INS, locate
-from vllm_ascend_spec.kernels.bookkeeping.world import CASES, World
-from vllm_ascend_spec.selfcheck.families import FAMILIES, LOOKUP
+from vllm_ascend_spec.device import audit, plain_operators
+from vllm_ascend_spec.kernels.bookkeeping.table import JOINT_TRIALS, STAND_INS
+from vllm_ascend_spec.kernels.bookkeeping.world import World
 from vllm_ascend_spec.selfcheck.kernels import assert_same, interpretable
 
 pytestmark = [pytest.mark.parity, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 seeds = st.integers(0, 2**31)
+CASES = {name: each.trial for name, each in STAND_INS.items() if each.trial}
 
 
 def upstream_of(name):
-    return getattr(*locate(name)) if DEVICE.type == "cuda" else interpretable(name)
+    return getattr(*STAND_INS[name].place) if DEVICE.type == "cuda" else interpretable(name)
 
 
-def test_every_stand_in_has_a_case():
-    assert {*CASES, *LOOKUP} == set(STAND_INS)
+def test_every_stand_in_has_a_trial_of_its_own_or_its_methods():
+    assert {name.split(".")[1] for name in STAND_INS.keys() - CASES} <= set(JOINT_TRIALS)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -29,25 +29,26 @@ def test_every_stand_in_has_a_case():
 @given(seeds)
 def test_stand_in_matches_upstream(name, seed):
     with torch.device(DEVICE):
-        ours = CASES[name](World(seed), STAND_INS[name].function)
+        ours = CASES[name](World(seed), STAND_INS[name])
         assert_same(ours, CASES[name](World(seed), upstream_of(name)))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", JOINT_TRIALS)
 @settings(max_examples=15)
 @given(seeds)
 def test_family_of_stand_ins_matches_upstream(name, seed):
-    assert_same(FAMILIES[name](seed, DEVICE, True), FAMILIES[name](seed, DEVICE, False))
+    assert_same(JOINT_TRIALS[name](seed, DEVICE, True), JOINT_TRIALS[name](seed, DEVICE, False))
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="the audit models an NPU on the host")
 @pytest.mark.parametrize("name", CASES)
-def test_stand_in_never_waits_and_keeps_to_ascends_operators(name):
-    counts, function = audit.StepCounts(), STAND_INS[name].function
+def test_stand_in_never_waits_and_keeps_to_ascends_operators(name, monkeypatch):
+    monkeypatch.setattr(plain_operators, "unjudged", set())
+    counts, function = audit.StepCounts(), STAND_INS[name]
 
     class Audited:
         def __call__(self, *args, function=function, **kwargs):
-            with audit.observe(counts):
+            with torch.inference_mode(), audit.observe(counts):
                 return function(*args, **kwargs)
 
         def __getitem__(self, grid):
@@ -55,4 +56,4 @@ def test_stand_in_never_waits_and_keeps_to_ascends_operators(name):
 
     for seed in range(3):
         CASES[name](World(seed), Audited())
-    assert counts.launches and not counts.waits
+    assert counts.launches and not counts.waits and not plain_operators.unjudged

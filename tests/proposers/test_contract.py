@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.support import inside
 from tests.support.methods import K
 from tests.support.prompts import CYCLE, EIGHT
-from vllm_ascend_spec.device.audit import tensors_in
+from vllm_ascend_spec.device.audit import Call
 from vllm_ascend_spec.proposers import NO_DRAFT, Proposer
 
 GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
@@ -29,12 +29,12 @@ class LargestAllocation(TorchDispatchMode):
     bytes = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        given = {id(tensor.untyped_storage()) for tensor in tensors_in(args, kwargs)}
-        for tensor in tensors_in(result):
+        call = Call(func, args, kwargs or {})
+        given = {id(tensor.untyped_storage()) for tensor in call.inputs}
+        for tensor in call.outputs:
             if id(tensor.untyped_storage()) not in given:
                 self.bytes = max(self.bytes, tensor.nbytes)
-        return result
+        return call.result
 
 
 def largest_allocations(llm):
@@ -116,7 +116,7 @@ def proposals(llm):
         llm.generate([CYCLE, CYCLE * 4], inside.SamplingParams(**GREEDY), use_tqdm=False)
     finally:
         del proposer.propose
-        inside.set_token_budget(llm, 2048)
+        inside.set_token_budget(llm)
     return seen, set(empty)
 
 

@@ -70,13 +70,13 @@ def test_a_trained_head_gives_1_3_tokens_a_step_on_new_prompts(method, engine):
     assert run.tokens_a_step >= 1.3
 
 
-@pytest.mark.parametrize("budget", [16, 33, 2048])
+@pytest.mark.parametrize("budget", [16, 33, None])
 def test_drafts_survive_chunked_prefill(method, engine, budget):
     engine.run(inside.set_token_budget, budget)
     try:
         run = engine.generate([EIGHT[6], CYCLE], max_tokens=16, ignore_eos=True)
     finally:
-        engine.run(inside.set_token_budget, 2048)
+        engine.run(inside.set_token_budget)
     assert run.tokens == [reply[:16] for reply in references.greedy(smol("135M"), EIGHT, 32)[6:]]
     assert_reference_drafts(method, run)
 

@@ -13,6 +13,7 @@ def padded(request):
     """Has graphs for 4 and 68 requests only, so that 1 and 64 are both padded."""
     graphs = {"decode_cudagraph_capture_request_sizes": [4, 68]}
     options = {"max_num_seqs": 68, "num_gpu_blocks_override": 80, "enable_prefix_caching": False}
+    options["max_num_batched_tokens"] = 2048
     spec = tiny_heads.spec(request.param)
     with Engine(tiny("small-vocabulary"), spec, compilation_config=graphs, **options) as engine:
         engine.run(inside.use_corpus, False)

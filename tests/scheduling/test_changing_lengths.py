@@ -1,66 +1,74 @@
 """Whatever lengths the tuner picks, replies and drafts stay right."""
 
-import itertools
 import time
 from types import SimpleNamespace
 
 import pytest
 
-from tests.support import inside, references, tiny_heads
-from tests.support.checkpoints import tiny
+from tests.support import inside, methods, references, tiny_heads
+from tests.support.checkpoints import smol, tiny
 from tests.support.engines import Engine
+from tests.support.prompts import CYCLE, EIGHT
 
 TARGET = "small-vocabulary"
-PROMPTS = [[3, 4, 5, 6] * 33, [9, 8, 7]]
+PROMPTS = [[3, 4, 5, 6] * 33, [9, 8, 7], [9, 4, 9, 4, 9]]
+GREEDY = {"temperature": 0, "max_tokens": 24, "ignore_eos": True}
+RESTS_AND_RETURNS = [0] * 7 + [4, 1, 0, 3, 2, 4]
 
 
-def dictate(llm, lengths):
-    """Each request takes the next of these lengths, round and round."""
-    turns = itertools.cycle(lengths)
-    tuner = inside.scheduler(llm).planner.tuner
-    tuner.choose = lambda requests, context: [min(next(turns), r.cap) for r in requests]
+def count_reference_drafts(spec, target, run):
+    """Each draft must be the reference's, which keeps no state that a rest could spoil."""
+    compared = 0
+    for output, reply, drafts in zip(run.outputs, run.tokens, run.drafts, strict=True):
+        text = output.prompt_token_ids + reply
+        for length, found in drafts.items():
+            if length + methods.K <= len(text):
+                assert found == references.drafts(spec, text, length, target)[: len(found)], length
+                compared += len(found)
+    return compared
 
 
-@pytest.mark.parametrize("name", ["draft_model", "eagle"])
-def test_a_drafter_that_rested_drafts_as_if_it_had_not(name):
-    spec = tiny_heads.spec(name) | {"adaptive_length": True}
-    with Engine(tiny(TARGET), spec) as engine:
+@pytest.mark.parametrize("name", methods.ALL)
+def test_the_real_tuner_and_then_any_lengths_give_the_references_replies_and_drafts(name):
+    spec, target = tiny_heads.spec(name) | {"adaptive_length": True}, tiny(TARGET)
+    right = references.greedy(target, PROMPTS, 24)
+    with Engine(target, spec, max_num_seqs=4) as engine:
+        engine.run(inside.use_corpus, False)
+        tuned, shapes = engine.run(inside.generate_noting_graphs, PROMPTS, GREEDY)
+        assert tuned.tokens == right and {(4, 1), (4, 2)} <= shapes
+        count_reference_drafts(spec, target, tuned)
 
-        def run_with(lengths, count, **params):
-            engine.run(dictate, lengths)
-            return engine.generate(PROMPTS[:count], max_tokens=40, ignore_eos=True, **params)
+        engine.run(inside.forget_prefixes)
+        engine.run(inside.dictate_steps, [0])
+        engine.generate(PROMPTS[:1], max_tokens=2)  # caches a block that a drafter never filled
+        compared = 0
+        for dictate, count in [(inside.dictate_steps, 1), (inside.dictate_requests, 3)]:
+            engine.run(dictate, RESTS_AND_RETURNS)
+            run = engine.generate(PROMPTS[:count], **GREEDY)
+            assert run.tokens == right[:count] and run.outputs[0].num_cached_tokens == 128
+            compared += count_reference_drafts(spec, target, run)
+        assert compared > (20 if "model" in spec else 0)
 
-        run_with([0], 1)  # leaves blocks in the prefix cache that a draft model never filled
-        steady, sampled = run_with([4], 2), run_with([4], 2, temperature=1, seed=3)
-        assert steady.outputs[0].num_cached_tokens == 128
-        assert steady.tokens == references.greedy(tiny(TARGET), PROMPTS, 40)
-        assert name == "eagle" or steady.accepted == steady.drafted
-        for count in (1, 2):
-            run = run_with([0] * 7 + [4, 1, 0, 3, 2, 4], count)
-            assert run.tokens == steady.tokens[:count] and run.drafted > 8
-            assert name == "eagle" or run.accepted == run.drafted
-            for length, drafts in run.drafts[0].items():
-                assert steady.drafts[0].get(length, drafts)[: len(drafts)] == drafts
-        assert run_with([0, 3, 1], 2, temperature=1, seed=3).tokens == sampled.tokens
+        seeded = []
+        for lengths in ([0], [0, 3, 1, 4]):
+            engine.run(inside.dictate_requests, lengths)
+            seeded.append(engine.generate(PROMPTS, temperature=1, seed=3, max_tokens=12).tokens)
+        assert seeded[0] == seeded[1]
 
 
-def test_the_host_verifies_no_row_for_a_draft_that_was_not_found():
-    def rows_of_each_step(llm, prompt):
-        rows, runner = [], inside.runner(llm)
-        execute = runner.execute_model
+@pytest.mark.parametrize("method", ["eagle", "eagle3"], indirect=True)
+def test_a_head_whose_drafts_are_accepted_keeps_its_state_while_lengths_change(method, engine):
+    def generate_dictated(llm, prompts):
+        planner = inside.scheduler(llm).planner
+        inside.dictate_requests(llm, [4, 0, 0, 1, 4, 2, 0])
+        planner.adaptive = True
+        try:
+            return inside.generate(llm, prompts, [GREEDY] * len(prompts))
+        finally:
+            planner.adaptive = False
 
-        def noting(output, *args, **kwargs):
-            rows.append(output.total_num_scheduled_tokens)
-            return execute(output, *args, **kwargs)
-
-        runner.execute_model = noting
-        inside.generate(llm, [prompt], [{"max_tokens": 9, "logit_bias": {5: 100}}])
-        return rows
-
-    spec = tiny_heads.spec("ngram")
-    with Engine(tiny(TARGET), spec, async_scheduling=None) as engine:
-        # No earlier 5 at first, and then one token follows the latest one.
-        assert engine.run(rows_of_each_step, [7, 8, 9])[:3] == [3, 1, 2]
+    run = engine.run(generate_dictated, [CYCLE, EIGHT[0]])
+    assert count_reference_drafts(methods.spec(method), smol("135M"), run) > 20 and run.accepted > 8
 
 
 def test_a_pause_between_steps_is_not_taken_for_their_cost():
@@ -82,5 +90,5 @@ def test_a_pause_between_steps_is_not_taken_for_their_cost():
         return seconds
 
     spec = tiny_heads.spec("ngram") | {"adaptive_length": True}
-    with Engine(tiny(TARGET), spec, async_scheduling=None) as engine:
+    with Engine(tiny(TARGET), spec, short_cuts=True) as engine:
         assert max(engine.run(seconds_of_steps_an_hour_apart)) < 3600

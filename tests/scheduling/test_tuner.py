@@ -6,7 +6,7 @@ from statistics import harmonic_mean
 
 import pytest
 
-from vllm_ascend_spec.catalog.methods import draft_lengths
+from vllm_ascend_spec.graphs.lengths import draft_lengths
 from vllm_ascend_spec.scheduling.report import Reason, Report
 from vllm_ascend_spec.scheduling.tuner import Candidate, LengthTuner
 

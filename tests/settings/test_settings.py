@@ -115,7 +115,10 @@ def test_sagemakers_variables(ask):
         ({"method": "mtp"}, "does not carry the method 'mtp'"),
         ({"method": None}, "no method and no model"),
         ({"method": "eagle"}, "needs a drafter"),
-        ({"method": "draft_model", "model": "/no/such/folder"}, "'/no/such/folder' is neither"),
+        (
+            {"method": "draft_model", "model": "/no/such/folder"},
+            "for the drafter '/no/such/folder'",
+        ),
         ({"suffix_decoding_max_tree_depth": 3}, "no effect with method 'ngram'"),
         ({"rejection_sample_method": "synthetic"}, "lossless"),
         ({"enable_adaptive_verification": True}, "cannot honour enable_adaptive_verification"),

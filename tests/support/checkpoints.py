@@ -48,6 +48,14 @@ def _copy_tokenizer(folder):
         shutil.copyfile(Path(smol("135M"), name), Path(folder, name))
 
 
+def _cut_tokenizer(folder, size):
+    """Which also makes an engine start a second sooner."""
+    whole = json.loads((path := Path(folder, "tokenizer.json")).read_text())
+    vocab = whole["model"]["vocab"] = {t: i for t, i in whole["model"]["vocab"].items() if i < size}
+    whole["model"]["merges"] = [m for m in whole["model"]["merges"] if m.replace(" ", "") in vocab]
+    path.write_text(json.dumps(whole))
+
+
 def _pad(weight, dim, size):
     shape = list(weight.shape)
     shape[dim] = size - shape[dim]
@@ -121,5 +129,6 @@ def tiny(name):
                 parameter.data += 0.2 * torch.randn_like(parameter)
         model.save_pretrained(folder)
         _copy_tokenizer(folder)
+        _cut_tokenizer(folder, config.vocab_size)
 
     return cached_folder(f"tiny-{name}", build)

@@ -11,15 +11,17 @@ from functools import cache
 import cloudpickle
 import psutil
 
+from vllm_ascend_spec.catalog.methods import Method
+
 DEFAULTS = {
     "dtype": "float32",
     "max_model_len": 1024,
     "max_num_seqs": 16,
-    "max_num_batched_tokens": 2048,
+    "max_num_batched_tokens": 512,  # start-up profiles a step of so many
     "num_gpu_blocks_override": 40,
     "disable_log_stats": False,
-    "async_scheduling": True,  # as on an NPU
 }
+AS_USERS_RUN_THE_HOST = {"ASCEND_SPEC_REHEARSAL": "0"}
 # Forking from a process that has these saves most of an engine's start-up.
 _PRELOADED = [
     "vllm.entrypoints.llm",
@@ -28,6 +30,7 @@ _PRELOADED = [
     "vllm.v1.engine.core",
     "vllm.model_executor.models.llama",
     "vllm_ascend_spec.engine.worker",
+    *(f"vllm_ascend_spec.proposers.{m.record.proposer.partition('.')[0]}" for m in Method),
     "vllm_ascend_spec.scheduling.scheduler",
     "tests.support.inside",
 ]
@@ -39,7 +42,8 @@ def user_environment(**extra):
     if "TRITON_INTERPRET" in os.environ:
         hidden |= {"TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES"}
     kept = {name: value for name, value in os.environ.items() if name not in hidden}
-    return kept | {"VLLM_NO_USAGE_STATS": "1"} | extra
+    # Otherwise each capture thaws the collector's frozen heap, which then takes seconds to walk.
+    return kept | {"VLLM_NO_USAGE_STATS": "1", "VLLM_ENABLE_CUDAGRAPH_GC": "1"} | extra
 
 
 @contextmanager
@@ -63,7 +67,8 @@ def _forkserver():
 
 
 def _serve(pipe, payload):
-    model, options, before_start = cloudpickle.loads(payload)
+    model, options, before_start, short_cuts = cloudpickle.loads(payload)
+    os.environ.update(AS_USERS_RUN_THE_HOST if short_cuts else {})
     llm = None
     try:
         from vllm import LLM
@@ -97,12 +102,14 @@ class EngineError(Exception):
 
 
 class Engine:
-    def __init__(self, model, spec=None, *, env=None, before_start=None, **options):
+    def __init__(
+        self, model, spec=None, *, env=None, before_start=None, short_cuts=False, **options
+    ):
         """`env` needs a fresh interpreter; `before_start` runs in the engine's process."""
         options = DEFAULTS | {"speculative_config": spec} | options
         context = multiprocessing.get_context("spawn") if env else _forkserver()
         self._pipe, theirs = context.Pipe()
-        payload = cloudpickle.dumps((model, options, before_start))
+        payload = cloudpickle.dumps((model, options, before_start, short_cuts))
         self._process = context.Process(target=_serve, args=(theirs, payload))
         with _environment(user_environment(VLLM_ENABLE_V1_MULTIPROCESSING="0", **env or {})):
             self._process.start()

@@ -4,50 +4,63 @@ They work on a checkpoint's dict of weights, so they serve both to train and as 
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch.nn.functional import gelu, linear, rms_norm, scaled_dot_product_attention, silu
 
-HEAD_SIZE, EPSILON, THETA = 64, 1e-5, 1e5
 AUX_LAYERS = (2, 15, 27)
 
 
-def _norm(x, weight, epsilon=EPSILON):
+class Shape(NamedTuple):
+    head_size: int = 64
+    epsilon: float = 1e-5
+    theta: float = 1e5
+
+
+SMOL = Shape()
+
+
+def _norm(x, weight, epsilon):
     return rms_norm(x, x.shape[-1:], weight, epsilon)
 
 
-def _rotate(x):
-    angles = torch.arange(x.shape[-2])[:, None] * THETA ** (-torch.arange(0, 64, 2) / HEAD_SIZE)
+def _rotate(x, theta):
+    places, size = x.shape[-2:]
+    angles = torch.arange(places)[:, None] * theta ** (-torch.arange(0, size, 2) / size)
     a, b = x.chunk(2, dim=-1)
     return torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()], -1)
 
 
-def _decoder_layer(w, prefix, x, residual):
+def _decoder_layer(w, prefix, x, residual, shape):
     q, k, v = (
         linear(x, w[f"{prefix}self_attn.{name}_proj.weight"])
-        .unflatten(-1, (-1, 64))
+        .unflatten(-1, (-1, shape.head_size))
         .transpose(1, 2)
         for name in "qkv"
     )
-    mixed = scaled_dot_product_attention(_rotate(q), _rotate(k), v, is_causal=True, enable_gqa=True)
+    q, k = _rotate(q, shape.theta), _rotate(k, shape.theta)
+    mixed = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
     x = residual + linear(mixed.transpose(1, 2).flatten(2), w[f"{prefix}self_attn.o_proj.weight"])
-    normed = _norm(x, w[f"{prefix}post_attention_layernorm.weight"])
+    normed = _norm(x, w[f"{prefix}post_attention_layernorm.weight"], shape.epsilon)
     gate, up = (linear(normed, w[f"{prefix}mlp.{name}_proj.weight"]) for name in ("gate", "up"))
     return x + linear(silu(gate) * up, w[f"{prefix}mlp.down_proj.weight"])
 
 
-def eagle(w, features, next_embeddings):
+def eagle(w, features, next_embeddings, shape=SMOL):
     """The next feature at each place."""
     x = linear(torch.cat([next_embeddings, features], dim=-1), w["fc.weight"])
-    return _decoder_layer(w, "layers.0.", x, x)
+    return _decoder_layer(w, "layers.0.", x, x, shape)
 
 
-def eagle3(w, states, next_embeddings):
+def eagle3(w, states, next_embeddings, shape=SMOL):
     """The next state at each place, and its logits over the draft vocabulary."""
-    embeddings = _norm(next_embeddings, w["midlayer.input_layernorm.weight"])
-    x = torch.cat([embeddings, _norm(states, w["midlayer.hidden_norm.weight"])], dim=-1)
-    states = _decoder_layer(w, "midlayer.", x, states)
-    return states, linear(_norm(states, w["norm.weight"]), w["lm_head.weight"])
+    embeddings = _norm(next_embeddings, w["midlayer.input_layernorm.weight"], shape.epsilon)
+    x = torch.cat(
+        [embeddings, _norm(states, w["midlayer.hidden_norm.weight"], shape.epsilon)], dim=-1
+    )
+    states = _decoder_layer(w, "midlayer.", x, states, shape)
+    return states, linear(_norm(states, w["norm.weight"], shape.epsilon), w["lm_head.weight"])
 
 
 def mlp_stage(w, config, stage, state, tokens):

@@ -8,7 +8,8 @@ import numpy as np
 from vllm import SamplingParams
 
 from tests.support.engines import Run
-from vllm_ascend_spec.device.contracts import unobserved
+from vllm_ascend_spec.device import plain_operators
+from vllm_ascend_spec.device.audit import unobserved
 
 
 def scheduler(llm):
@@ -72,6 +73,7 @@ def generate(llm, prompts, params):
     with recorded_drafts(llm) as log:
         outputs = llm.generate(prompts, [SamplingParams(**own) for own in params], use_tqdm=False)
         drain(llm)
+    assert not plain_operators.unjudged, f"Read CANN's source for {plain_operators.unjudged}."
     after, positions = _counters(llm)
     names = ("spec_decode_num_accepted_tokens_per_pos", "spec_decode_num_verified_tokens_per_pos")
     by_position = [(positions[name] - positions_before[name]).tolist() for name in names]
@@ -90,14 +92,38 @@ def forget_prefixes(llm):
     assert llm.reset_prefix_cache()
 
 
-def set_token_budget(llm, tokens):
-    scheduler(llm).max_num_scheduled_tokens = tokens
+def set_token_budget(llm, tokens=None):
+    """None restores the engine's own."""
+    own = llm.llm_engine.vllm_config.scheduler_config
+    most = own.max_num_scheduled_tokens or own.max_num_batched_tokens
+    scheduler(llm).max_num_scheduled_tokens = tokens or most
 
 
 def dictate_steps(llm, lengths):
     """Each step takes the next of these lengths, round and round."""
     turns = cycle(lengths)
     scheduler(llm).planner.tuner.choose = lambda requests, context: [next(turns)] * len(requests)
+
+
+def dictate_requests(llm, lengths):
+    """Each request takes the next of these lengths, round and round."""
+    turns, tuner = cycle(lengths), scheduler(llm).planner.tuner
+    tuner.choose = lambda requests, context: [min(next(turns), each.cap) for each in requests]
+
+
+def generate_noting_graphs(llm, prompts, params):
+    """The run, and the requests and rows of each graph that the target replayed."""
+    manager, shapes = runner(llm).cudagraph_manager, set()
+
+    def replay(graph, original=manager.run_fullgraph):
+        shapes.add((graph.num_reqs, graph.uniform_token_count))
+        return original(graph)
+
+    manager.run_fullgraph = replay
+    try:
+        return generate(llm, prompts, [params] * len(prompts)), shapes
+    finally:
+        del manager.run_fullgraph
 
 
 def count_reports(llm, work):

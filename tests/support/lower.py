@@ -98,13 +98,13 @@ def verification():
 
 
 def bookkeeping():
-    from vllm_ascend_spec.kernels.bookkeeping.table import STAND_INS, locate
-    from vllm_ascend_spec.kernels.bookkeeping.world import CASES, World
+    from vllm_ascend_spec.kernels.bookkeeping.table import STAND_INS
+    from vllm_ascend_spec.kernels.bookkeeping.world import World
 
-    for name, row in STAND_INS.items():
-        if row.fused_on_ascend:
+    for stand_in in STAND_INS.values():
+        if stand_in.fused_on_ascend:
             for seed in range(3):
-                CASES[name](World(seed), getattr(*locate(name)))
+                stand_in.trial(World(seed), getattr(*stand_in.place))
 
 
 def oversized():

@@ -1,10 +1,11 @@
 """Each method's settings for SmolLM2-135M."""
 
 from tests.support.checkpoints import smol
+from vllm_ascend_spec.catalog.methods import METHODS, Method
 
 K = 4
-ALL = ["ngram", "suffix", "draft_model", "eagle", "eagle3", "mlp_speculator"]
-HEADS = ALL[3:]
+ALL = [method.value for method in Method]
+HEADS = [method.value for method in Method if method.record.heads]
 
 
 def spec(method, **own):
@@ -13,6 +14,6 @@ def spec(method, **own):
     settings = {"method": method, "num_speculative_tokens": K, "adaptive_length": False}
     if method == "ngram":
         settings |= {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
-    elif method != "suffix":
-        settings["model"] = smol("135M") if method == "draft_model" else trained(method)
+    elif METHODS[method].record.has_weights:
+        settings["model"] = trained(method) if method in HEADS else smol("135M")
     return settings | own

@@ -37,9 +37,12 @@ def log_probabilities(folder, tokens):
 
 
 @lru_cache(16)
-def _states(tokens):
-    body = model(smol("135M")).model
-    return body(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+def _states(target, tokens):
+    """Before each layer and after the last, and then after the final norm."""
+    body, unnormed = model(target).model, []
+    with body.norm.register_forward_pre_hook(lambda norm, inputs: unnormed.extend(inputs)):
+        *states, normed = body(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+    return [*states, *unnormed, normed]
 
 
 def _lookup(known, count, shortest, longest):
@@ -53,31 +56,33 @@ def _lookup(known, count, shortest, longest):
 _checkpoint = lru_cache(2)(checkpoints.read)
 
 
-def _by_head(method, folder, text, length, count):
-    config, w = _checkpoint(folder)
-    embedding = model(smol("135M")).model.embed_tokens.weight
+def _by_head(method, folder, target, text, length, count):
+    (config, w), own = _checkpoint(folder), model(target).config
+    embedding = model(target).model.embed_tokens.weight
+    shape = heads.Shape(own.head_dim, own.rms_norm_eps, own.rope_parameters["rope_theta"])
     # The target has seen every known token but the last.
-    states = [state[:, : length - 1] for state in _states(tuple(text))]
+    states = [state[:, : length - 1] for state in _states(target, tuple(text))]
     tokens, state = text[1:length], states[-1]
     if method == "eagle3":
-        state = torch.cat([states[layer] for layer in heads.AUX_LAYERS], -1) @ w["fc.weight"].T
+        layers = config.get("eagle_aux_hidden_state_layer_ids", heads.AUX_LAYERS)
+        state = torch.cat([states[layer] for layer in layers], -1) @ w["fc.weight"].T
     for stage in range(count):
         if method == "mlp_speculator":
             state, logits = heads.mlp_stage(w, config, stage, state[:, -1:], tokens[-1:])
             tokens.append(int(logits.argmax()))
             continue
         if method == "eagle":
-            following = heads.eagle(w, state, embedding[None, tokens])
-            tokens.append(int((embedding @ following[0, -1]).argmax()))
+            following = heads.eagle(w, state, embedding[None, tokens], shape)
+            tokens.append(int(model(target).lm_head(following[0, -1]).argmax()))
         else:
-            following, logits = heads.eagle3(w, state, embedding[None, tokens])
+            following, logits = heads.eagle3(w, state, embedding[None, tokens], shape)
             tokens.append(int(best := logits[0, -1].argmax()) + int(w["d2t"][best]))
         state = torch.cat([state, following[:, -1:]], dim=1)
     return tokens[-count:]
 
 
-def drafts(spec, text, length):
-    """For the first `length` tokens of `text`, which SmolLM2-135M wrote greedily."""
+def drafts(spec, text, length, target=None):
+    """For the first `length` tokens of `text`, which SmolLM2-135M or `target` wrote greedily."""
     method, count = spec["method"], spec["num_speculative_tokens"]
     if method == "ngram":
         return _lookup(text[:length], count, spec["prompt_lookup_min"], spec["prompt_lookup_max"])
@@ -85,7 +90,7 @@ def drafts(spec, text, length):
         return _lookup(text[:length], count, 1, 24)
     if method == "draft_model":  # it drafts for itself
         return text[length : length + count]
-    return _by_head(method, spec["model"], text, length, count)
+    return _by_head(method, spec["model"], target or smol("135M"), text, length, count)
 
 
 def last_hidden_states(folder, tokens):

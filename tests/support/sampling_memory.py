@@ -15,12 +15,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from vllm import SamplingParams
+from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
 from vllm.v1.worker.gpu.sample import prompt_logprob
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.states import RequestState
 
-from vllm_ascend_spec import upstream
 from vllm_ascend_spec.engine.sampler import FusedSampler
 from vllm_ascend_spec.kernels import choice
 from vllm_ascend_spec.kernels.bookkeeping import logits, table
@@ -74,15 +74,6 @@ class Peak(TorchDispatchMode):
                     weakref.finalize(storage, self._free, storage.nbytes())
         self.bytes = max(self.bytes, self.now)
         return result
-
-
-class MetaBuffer:
-    def __init__(self, size, dtype):
-        self.cpu = torch.zeros(size, dtype=dtype)
-        self.np, self._there = self.cpu.numpy(), self.cpu.to(META)
-
-    def uva(self, n=None):
-        return self._there[:n]
 
 
 def make_sampler(k, logprobs_mode="raw_logprobs", compute_nans=False, **spec):
@@ -152,7 +143,7 @@ def prompt_logprobs_peak():
 
 
 def measure(k, names):
-    upstream.copy_instead_of_mapping_host_memory(MetaBuffer)
+    type(current_platform).device_type = META.type  # where vLLM keeps its small tables
     table.register(choice.Kernels.TORCH)
     sampler, _ = make_sampler(k)
     rows = sampler.most_rows(STEP_TOKENS)

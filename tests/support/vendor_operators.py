@@ -1,4 +1,4 @@
-"""Puts the host's kernels behind torch-npu's real schemas, so that device/npu.py itself runs.
+"""Puts the host's kernels behind torch-npu's real schemas, so that each `on_npu` itself runs.
 
 Each kernel reads its arguments as the vendor's documents define them, defaults included. Every
 result must have the shape and type that the vendor's own shape function gives.
@@ -6,35 +6,35 @@ result must have the shape and type that the vendor's own shape function gives.
 
 from collections import Counter
 from functools import cache
+from types import SimpleNamespace
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.support import vendor
-from vllm_ascend_spec import device
-from vllm_ascend_spec.device.audit import tensors_in
-from vllm_ascend_spec.device.base import NO_WINDOW, PagedBatch, SparseMode
-from vllm_ascend_spec.device.host import HostOperators
-from vllm_ascend_spec.device.npu import NpuOperators
+from vllm_ascend_spec.operators.attention import BAND, NO_WINDOW, OWN_MASK
+from vllm_ascend_spec.operators.table import OPERATORS
 
-HOST = HostOperators()
+HOST = SimpleNamespace(**{name: operator.host_body for name, operator in OPERATORS.items()})
 calls = Counter()
 
 
 def npu_fused_infer_attention_score(query, key, value, **named):
-    mode = SparseMode(named.get("sparse_mode", 0))
+    mode = named.get("sparse_mode", 0)
     assert named["num_heads"] == query.shape[-2] and named["block_size"] == key.shape[1]
     assert named["num_key_value_heads"] * query.shape[-1] == key.shape[-1]
-    if mode == SparseMode.BAND:
+    if mode == BAND:
         assert named["next_tokens"] == 0
-    if mode != SparseMode.MASK:
+    if mode != OWN_MASK:
         assert torch.equal(named["atten_mask"][:2, :2], torch.ones(2, 2).triu(1).bool())
-    lengths = named["actual_seq_lengths"], named["actual_seq_lengths_kv"]
-    batch = PagedBatch(
-        *(named["input_layout"], *lengths, named["block_table"], mode, named["atten_mask"]),
-        look_back=named.get("pre_tokens", NO_WINDOW) if mode == SparseMode.BAND else NO_WINDOW,
+    assert query.dim() == len(named["input_layout"])
+    look_back = named.get("pre_tokens", NO_WINDOW) if mode == BAND else NO_WINDOW
+    output = HOST.attention(
+        *(query, key, value, named["block_table"], named["atten_mask"], mode, look_back),
+        *(named["actual_seq_lengths"], named.get("scale", 1.0)),
+        actual_seq_lengths_kv=named["actual_seq_lengths_kv"],
     )
-    return (HOST.attention(query, key, value, batch, named.get("scale", 1.0)),)
+    return (output,)
 
 
 def npu_scatter_pa_kv_cache(*tensors, cache_mode="PA_NZ"):
@@ -80,7 +80,10 @@ def _held_to_its_shape_function(name, kernel):
                 torch.zeros_like(shape, device="cpu") if given.get(i) is None else given[i]
                 for i, shape in enumerate(wanted)
             )
-        described = [[(t.shape, t.dtype) for t in tensors_in(each)] for each in (result, wanted)]
+        described = [
+            [(t.shape, t.dtype) for t in tree_leaves(each) if t is not None]
+            for each in (result, wanted)
+        ]
         assert described[0] == described[1], name
         return result
 
@@ -94,7 +97,8 @@ def define():
         library.impl(name, _held_to_its_shape_function(name, kernel), "CPU")
 
 
-def serve_through_npu_py():
+def serve_through_the_schemas():
     define()
-    device.current().operators = NpuOperators()
-    device.operators.cache_clear()
+    for operator in OPERATORS.values():
+        if operator.page in KERNELS:
+            operator.body = operator.on_npu

@@ -1,92 +1,187 @@
-"""upstream.py reaches past vLLM's extension points. Each test holds while its reason does."""
+"""Each reach past vLLM's extension points has a test that holds only while vLLM needs it.
 
-import ast
-import dataclasses
+Most leave the reach out and watch an engine go wrong. Only a new release can change their outcome,
+so those are slow tests.
+"""
+
 import inspect
-from importlib import import_module
-from pathlib import Path
+import subprocess
+import sys
+from contextlib import nullcontext
 
 import pytest
+import torch
 
-import vllm_ascend_spec
+from tests.guest.test_end_to_end import guest
+from tests.support import inside, tiny_heads, vendor
+from tests.support.checkpoints import tiny
+from tests.support.engines import Engine, EngineError, user_environment
 from vllm_ascend_spec import upstream
 
-RUNNER = "vllm.v1.worker.gpu."
-# Function -> (a vLLM module, words in it that show the reason).
-REASONS = {
-    "wrap_decode_query_lens": ("vllm.config.vllm", "k + num_new_sampled_tokens: batch_size"),
-    "decorate": (RUNNER + "model_runner", "(draft_tokens != -1).sum("),
-    "choose_graph_shapes": (RUNNER + "cudagraph_utils", "decode_cudagraph_capture_shapes("),
-    "wrap_engine_args": ("vllm.engine.arg_utils", "self.create_speculative_config("),
-    "replace_builtin_methods": (RUNNER + "spec_decode.speculator_config", "_CONFIG_BY_METHOD"),
-    "tensor_parallel_group": ("vllm.distributed.parallel_state", "return _TP"),
-    "standing_in": ("vllm.triton_utils.dispatcher", "setattr("),
-    "allow_lookup_speculators_without_triton": (
-        RUNNER + "spec_decode.ngram.speculator",
-        "if not HAS_TRITON",
-    ),
-    "redirect_torch": (RUNNER + "cudagraph_utils", "torch.cuda.CUDAGraph()"),
-    "copy_instead_of_mapping_host_memory": (RUNNER + "buffer_utils", "is_uva_available()"),
-    "replace_block_tables": (RUNNER + "block_table", "data_ptr()"),
-    "replace_graph_capture": ("vllm.distributed.parallel_state", "CudaCommunicator"),
-    "uncompile_embedding_mask": (
-        "vllm.model_executor.layers.vocab_parallel_embedding",
-        "@torch.compile(",
-    ),
-    "allow_mixed_pages_in_one_group": (
-        "vllm.v1.core.kv_cache_planning",
-        "if not layout.is_block_compact or",
-    ),
-    "complete_triton_ascend": ("vllm.triton_utils", "triton.experimental"),
-    "attach_report": ("vllm.v1.metrics.stats", "waiting_lora_adapters"),
-    "detach_report": ("vllm.v1.metrics.stats", "waiting_lora_adapters"),
+TARGET, NGRAM = "small-vocabulary", tiny_heads.spec("ngram")
+TESTED = {"vllm_version_problem"}  # which reaches for nothing
+slow = pytest.mark.slow
+
+
+def reason_for(*names):
+    TESTED.update(names)
+    return lambda test: test
+
+
+def without(name):
+    return lambda: setattr(upstream, name, lambda *args: nullcontext())
+
+
+# Reach -> what the engine needs to show it, and words of its failure.
+FAILURES = {
+    "wrap_engine_args": ({}, "adaptive_length"),
+    "allow_lookup_speculators_without_triton": ({}, "Triton"),
+    "replace_block_tables": ({}, "block_table.py"),
+    "redirect_torch": ({}, "accelerator|CUDA|NVIDIA"),
+    "replace_graph_capture": ({"tensor_parallel_size": 2}, "WorkerProc|Worker failed"),
+    "around_interpreted_launches": ({"env": {"ASCEND_SPEC_KERNELS": "triton"}}, "ContractError"),
 }
 
 
-def test_every_reach_has_its_reason_in_vllms_source():
-    defined = inspect.getmembers(upstream, inspect.isfunction)
-    assert {name for name, f in defined if f.__module__ == upstream.__name__} == set(REASONS)
-    for name, (module, words) in REASONS.items():
-        assert words in inspect.getsource(import_module(module)), name
+@slow
+@reason_for(*FAILURES)
+@pytest.mark.parametrize("name", FAILURES)
+def test_no_engine_serves_without(name):
+    options, words = FAILURES[name]
+    with (
+        pytest.raises(EngineError, match=words),
+        Engine(tiny(TARGET), NGRAM, before_start=without(name), **options) as engine,
+    ):
+        engine.generate([[7, 8, 9]])
 
 
-def test_vllm_still_refuses_to_register_a_built_in_name():
+@slow
+@reason_for("allow_mixed_pages_in_one_group")
+def test_vllm_refuses_our_layout_beside_a_drafter_with_other_pages():
+    spec = {"model": tiny("mistral"), "num_speculative_tokens": 2}
+    with pytest.raises(EngineError, match="LHBNC"):
+        Engine(tiny("llama"), spec, before_start=without("allow_mixed_pages_in_one_group"))
+
+
+def graph_shapes(llm):
+    return {
+        (g.num_reqs, g.uniform_token_count) for g in inside.runner(llm).cudagraph_manager.graphs
+    }
+
+
+@slow
+@reason_for("wrap_decode_query_lens")
+def test_vllm_captures_one_length():
+    spec, start = NGRAM | {"adaptive_length": True}, without("wrap_decode_query_lens")
+    with Engine(tiny(TARGET), spec, before_start=start) as engine:
+        assert {rows for _, rows in engine.run(graph_shapes)} == {5}
+
+
+@slow
+@reason_for("choose_graph_shapes")
+def test_vllm_gives_every_length_the_same_sizes():
+    sizes = {"decode_cudagraph_capture_request_sizes": [5, 6, 7]}
+    with Engine(
+        tiny(TARGET), NGRAM | {"adaptive_length": True}, compilation_config=sizes
+    ) as engine:
+        assert engine.run(graph_shapes) >= {(n, rows) for n in (5, 6, 7) for rows in range(1, 6)}
+
+
+@slow
+@reason_for("decorate")
+def test_vllms_runner_counts_filler_as_drafts():
+    with guest(NGRAM, before_start=without("decorate")) as engine:
+        run = engine.generate([[9, 8, 7]], max_tokens=2)
+    assert run.tokens[0][0] not in (9, 8, 7) and run.drafted == 4
+
+
+@slow
+@reason_for("tensor_parallel_group")
+def test_vllm_splits_a_drafter_like_its_target_whatever_was_asked():
+    def parts(worker):
+        return worker.model_runner.speculator.model.model.layers[0].self_attn.qkv_proj.tp_size
+
+    spec = tiny_heads.spec("draft_model") | {"draft_tensor_parallel_size": 1}
+    options = {"tensor_parallel_size": 2, "before_start": without("tensor_parallel_group")}
+    with Engine(tiny(TARGET), spec, **options) as engine:
+        assert engine.run(lambda llm: llm.collective_rpc(parts)) == [2, 2]
+
+
+@slow
+@reason_for("complete_triton_ascend")
+def test_vllm_does_not_import_beside_triton_ascend():
+    env = user_environment(PYTHONPATH=str(vendor.compiler_folder()), CUDA_VISIBLE_DEVICES="")
+    command = [sys.executable, "-c", "import vllm.triton_utils"]
+    subprocess.run(
+        [*command[:2], "import vllm.platforms as p; p.current_platform; " + command[2]],
+        env=env,
+        check=True,
+    )
+    alone = subprocess.run(command, env=env | {"VLLM_PLUGINS": ""}, capture_output=True, text=True)
+    assert "triton.experimental" in alone.stderr and alone.returncode
+
+
+@reason_for("replace_builtin_method")
+def test_vllm_refuses_to_register_a_built_in_name():
     from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
     with pytest.raises(ValueError, match="ngram"):
         register_speculative_method("ngram", "some.Config")
 
 
-def test_the_statistics_still_have_no_field_for_a_plugin():
-    from vllm.v1.metrics.stats import SchedulerStats
+@slow
+@reason_for("standing_in")
+def test_a_registered_kernel_cannot_be_taken_back():
+    def rebinds_for_good(llm):
+        from vllm.triton_utils.dispatcher import register_kernels
+        from vllm.v1.worker.gpu.sample import output
 
-    assert not [f for f in dataclasses.fields(SchedulerStats) if "plugin" in f.name]
+        original = output._compact_sampling_mask_kernel
+        handle = register_kernels({f"{output.__name__}.{original.__name__}": lambda: None})
+        return handle, output._compact_sampling_mask_kernel is original
+
+    with Engine(tiny(TARGET)) as engine:
+        assert engine.run(rebinds_for_good) == (None, False)
+
+
+@reason_for("copy_instead_of_mapping_host_memory")
+def test_vllm_takes_a_platform_that_pins_for_one_that_reads_host_memory(monkeypatch):
+    from vllm.utils import platform_utils
+
+    from vllm_ascend_spec import device
+
+    monkeypatch.setattr(device.current(), "can_pin_memory", True)
+    platform_utils.is_pin_memory_available.cache_clear()
+    try:
+        assert platform_utils.is_uva_available.__wrapped__()
+    finally:
+        platform_utils.is_pin_memory_available.cache_clear()
+
+
+@reason_for("uncompile_embedding_mask")
+def test_a_split_embedding_compiles_when_it_is_first_called():
+    from vllm.model_executor.layers.vocab_parallel_embedding import get_masked_input_and_mask
+
+    with (
+        torch.compiler.set_stance("fail_on_recompile"),
+        pytest.raises(RuntimeError, match="compil"),
+    ):
+        get_masked_input_and_mask(torch.arange(4), 0, 2, 0, 4, 4)
+
+
+@reason_for("attach_report", "detach_report")
+def test_the_statistics_take_no_new_field_and_our_counts_leave_the_engine_all_the_same():
+    from vllm.v1.metrics.stats import SchedulerStats
+    from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+
     stats = SchedulerStats(waiting_lora_adapters={"theirs": 1})
     upstream.attach_report(stats, {"steps": 2})
-    assert upstream.detach_report(stats) == {"steps": 2}
-    assert stats.waiting_lora_adapters == {"theirs": 1}
+    with pytest.raises(AttributeError):
+        stats.of_a_plugin = {"steps": 2}
+    arrived = MsgpackDecoder(SchedulerStats).decode(MsgpackEncoder().encode(stats))
+    assert upstream.detach_report(arrived) == {"steps": 2}
+    assert arrived.waiting_lora_adapters == {"theirs": 1}
 
 
-def test_only_the_device_package_imports_torch_npu():
-    root, importers = Path(vllm_ascend_spec.__file__).parent, set()
-    for path in root.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom) and "torch_npu" in ast.unparse(node):
-                importers.add(str(path.relative_to(root)))
-    assert importers == {"device/npu.py"}
-
-
-def test_another_vllm_version_gets_one_line(monkeypatch):
-    monkeypatch.setattr(vllm_ascend_spec, "VLLM_VERSION", "0.1.0")
-    with pytest.raises(SystemExit, match=r"\A.* needs vLLM 0\.1\.0 and found 0\.35\.0.*\Z"):
-        vllm_ascend_spec.register_speculation()
-
-
-def test_a_guest_on_another_vllm_version_stands_aside(monkeypatch):
-    from vllm_ascend_spec import settings
-    from vllm_ascend_spec.device import detect
-
-    monkeypatch.setattr(vllm_ascend_spec, "VLLM_VERSION", "0.1.0")
-    monkeypatch.setattr(detect, "rival_platforms", lambda: {"ascend": True})
-    monkeypatch.setattr(settings, "install", pytest.fail)
-    assert vllm_ascend_spec.register_speculation() is vllm_ascend_spec.register_platform() is None
+def test_every_reach_has_its_test():
+    assert {name for name, _ in inspect.getmembers(upstream, callable)} == TESTED

@@ -1,46 +1,116 @@
-"""The one table of methods. Imports nothing heavy, since every process reads it."""
+"""One record a method. docs/adding-a-method.md says what each field decides."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-MOST_DRAFTS = 15  # Ascend's decode attention is known to work up to 16 query tokens
 ADAPTIVE_LENGTH = "adaptive_length"
 LOSSLESS_RULES = ("standard", "block")
+DRAFTER_KEYS = (
+    "model",
+    "subfolder",
+    "revision",
+    "code_revision",
+    "draft_load_config",
+    "draft_sample_method",
+    "draft_tensor_parallel_size",
+    "enforce_eager",
+    "max_model_len",
+)
+
+
+@dataclass(frozen=True)
+class Record:
+    proposer: str  # its class, under proposers/
+    config: str  # the `SpeculatorConfig` that it behaves like, under vLLM's spec_decode/
+    keys: tuple[str, ...] = DRAFTER_KEYS  # the settings that it reads, beside every method's
+    spellings: tuple[str, ...] = ()  # other names that users type
+    needs_length: bool = True  # num_speculative_tokens has no default
+    heads: tuple[str, ...] = ()  # architectures of checkpoints that read the target's states
+    head_mark: str | None = None  # a key of config.json that only its heads have
+    stages: str | None = None  # the key of config.json that holds the most that it can draft
+    can_rest: bool = False  # skips its passes while no draft is wanted, and catches up later
+    suggested: Mapping[str, Any] = field(default_factory=dict)  # settings for `bench` and `check`
+    trial_head: Mapping[str, Any] = field(default_factory=dict)  # its config, over the target's
+
+    @property
+    def has_weights(self) -> bool:
+        return "model" in self.keys
 
 
 class Method(StrEnum):
-    NGRAM = "ngram"
-    SUFFIX = "suffix"
-    DRAFT_MODEL = "draft_model"
-    EAGLE = "eagle"
-    EAGLE3 = "eagle3"
-    MLP_SPECULATOR = "mlp_speculator"
+    record: Record
+
+    def __new__(cls, name: str, record: Record | None = None) -> "Method":
+        member: Any = str.__new__(cls, name)
+        member._value_, member.record = name, record
+        return member
+
+    NGRAM = "ngram", Record(
+        "ngram.NgramProposer",
+        "ngram.config.NgramSpeculatorConfig",
+        keys=("prompt_lookup_min", "prompt_lookup_max"),
+        spellings=("ngram_gpu",),
+        suggested={"prompt_lookup_min": 2, "prompt_lookup_max": 5},
+    )  # fmt: skip
+    SUFFIX = "suffix", Record(
+        "suffix.SuffixProposer",
+        "suffix.config.SuffixSpeculatorConfig",
+        keys=(
+            "suffix_decoding_max_tree_depth",
+            "suffix_decoding_max_cached_requests",
+            "suffix_decoding_corpus_tokens",
+        ),
+        needs_length=False,
+    )  # fmt: skip
+    DRAFT_MODEL = "draft_model", Record(
+        "draft_model.DraftModelProposer",
+        "standalone_ar.config.StandaloneARSpeculatorConfig",
+        can_rest=True,
+    )  # fmt: skip
+    EAGLE = "eagle", Record(
+        "eagle.EagleProposer",
+        "eagle.config.EagleSpeculatorConfig",
+        heads=("EagleLlamaForCausalLM",),
+        trial_head={"num_hidden_layers": 1},
+    )  # fmt: skip
+    EAGLE3 = "eagle3", Record(
+        "eagle.Eagle3Proposer",
+        "eagle.config.Eagle3SpeculatorConfig",
+        heads=("Eagle3LlamaForCausalLM", "LlamaForCausalLMEagle3", "Eagle3Qwen3ForCausalLM"),
+        head_mark="draft_vocab_size",  # its authors label their heads as plain Llama
+        trial_head={
+            "num_hidden_layers": 1,
+            "draft_vocab_size": 128,
+            "eagle_aux_hidden_state_layer_ids": [0, 1, 2],
+        },
+    )  # fmt: skip
+    MLP_SPECULATOR = "mlp_speculator", Record(
+        "mlp.MlpProposer",
+        "speculator_config.DraftModelSpeculatorConfig",
+        needs_length=False,
+        heads=("MLPSpeculatorPreTrainedModel",),
+        stages="n_predict",
+        trial_head={"model_type": "mlp_speculator"},
+    )  # fmt: skip
 
 
-_CONFIGS = "vllm_ascend_spec.proposers.configs."
+# What users type -> the method.
+METHODS = {name: method for method in Method for name in (method.value, *method.record.spellings)}
+HEADS = {architecture: method for method in Method for architecture in method.record.heads}
+# A guest leaves vLLM's names alone, so there our drafters go by this and their own.
+ALIAS = "ascend_spec_"
 
-# What users type -> its vLLM `SpeculatorConfig`, which names the proposer.
-METHODS: dict[str, str] = {
-    Method.NGRAM.value: _CONFIGS + "NgramConfig",
-    "ngram_gpu": _CONFIGS + "NgramConfig",
-    Method.SUFFIX.value: _CONFIGS + "SuffixConfig",
-    Method.DRAFT_MODEL.value: _CONFIGS + "DraftModelConfig",
-    Method.EAGLE.value: _CONFIGS + "EagleConfig",
-    Method.EAGLE3.value: _CONFIGS + "Eagle3Config",
-    Method.MLP_SPECULATOR.value: _CONFIGS + "MlpConfig",
-}
-WEIGHT_FREE = (Method.NGRAM, "ngram_gpu", Method.SUFFIX)
-# A guest leaves vLLM's names alone, so there our drafters go by these.
-_ALIAS = "ascend_spec_"
-OUR_DRAFTERS: dict[str, str] = {
-    method: _ALIAS + method for method in (Method.DRAFT_MODEL, Method.EAGLE, Method.EAGLE3)
-}
+
+def config_class_of(method: Method) -> str:
+    return f"vllm_ascend_spec.proposers.configs.{method.name}"
 
 
 def method_of(speculative_config: Any) -> str:
-    return (speculative_config.custom_method or speculative_config.method).removeprefix(_ALIAS)
+    return (speculative_config.custom_method or speculative_config.method).removeprefix(ALIAS)
 
 
-def draft_lengths(ceiling: int) -> list[int]:
-    """The lengths that a whole batch may take. Each gets its own graphs."""
-    return [length for length in (0, 1, 2, 3, 4, 5, 7, 11) if length < ceiling] + [ceiling]
+def record_of(method: str | None) -> Record | None:
+    """None for a method that is not in this package."""
+    return METHODS[method].record if method in METHODS else None

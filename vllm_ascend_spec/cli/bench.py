@@ -4,37 +4,24 @@ import argparse
 import json
 import shlex
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 
-from vllm_ascend_spec.catalog.methods import ADAPTIVE_LENGTH, MOST_DRAFTS, Method
+from vllm_ascend_spec.catalog.methods import ADAPTIVE_LENGTH, METHODS, Method
 from vllm_ascend_spec.cli import measure
+from vllm_ascend_spec.cli.measure import Result
 from vllm_ascend_spec.cli.prompts import read_prompts
+from vllm_ascend_spec.operators.limits import MOST_DRAFTS
 from vllm_ascend_spec.selfcheck.isolation import run_isolated
 
 _SAMPLE_PROMPTS = Path(__file__).with_name("sample_prompts.txt")
-_LOOKUPS: dict[str, dict[str, Any]] = {
-    Method.NGRAM: {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 5},
-    Method.SUFFIX: {"method": "suffix"},
-}
+_LOOKUPS = [method.value for method in Method if not method.record.has_weights]
 # A fixed length must beat the self-tuning one by more than noise to be recommended.
 _CLEAR_LEAD = 1.05
-
-
-@dataclass(frozen=True)
-class Result:
-    method: str
-    length: int | None  # None: it tunes itself
-    speedup: float
-    tokens_a_second: float
-    tokens_a_step: float
-    acceptance_by_position: list[float]
-    outputs_matched: int
-    speculative_config: dict[str, Any]
 
 
 def _positive(text: str) -> int:
@@ -55,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL")
     add("--prompts", type=Path, default=_SAMPLE_PROMPTS, help="text, JSONL or Spec-Bench file")
     add("--drafter", action="append", default=[], help="a draft model or head; may be repeated")
-    add("--methods", nargs="*", default=list(_LOOKUPS), metavar="METHOD",
+    add("--methods", nargs="*", default=_LOOKUPS, metavar="METHOD",
         help="with no drafter: ngram and suffix (default), or a guest's mtp")  # fmt: skip
     add("--lengths", type=_lengths, default=[2, 4, 7], help="draft lengths (default: 2,4,7)")
     add("--limit", type=_positive, default=16, help="prompts to use, evenly spread (default: 16)")
@@ -81,13 +68,6 @@ def _work(options: argparse.Namespace) -> measure.Work:
         options.temperature,
         engine | {"max_num_seqs": options.concurrency},
     )
-
-
-def _drafter_spec(drafter: str, longest: int) -> dict[str, Any]:
-    from vllm_ascend_spec.settings.drafters import read_config
-
-    stages = read_config({"model": drafter}).get("n_predict", longest)
-    return {"model": drafter, "num_speculative_tokens": min(longest, stages)}
 
 
 def _result(method: str, spec: Any, run: measure.Measurement, plain: measure.Measurement) -> Result:
@@ -120,16 +100,17 @@ def run(options: argparse.Namespace) -> int:
     if not options.plot.parent.is_dir() or options.plot.suffix not in (".png", ".svg", ".pdf"):
         raise ValueError(f"Cannot draw to {options.plot}. Name a .png, .svg or .pdf in a folder.")
     work, longest = _work(options), options.lengths[-1]
-    specs = [_LOOKUPS.get(name, {"method": name}) for name in options.methods]
-    specs = [spec | {"num_speculative_tokens": longest} for spec in specs]
-    specs += [_drafter_spec(drafter, longest) for drafter in options.drafter]
+    suggested = {name: method.record.suggested for name, method in METHODS.items()}
+    specs = [{"method": name, **suggested.get(name, {})} for name in options.methods]
+    specs += [{"model": drafter} for drafter in options.drafter]
     if not specs:
         raise ValueError("There is nothing to compare. Give --methods or --drafter.")
-    resolved = run_isolated(measure.check_settings, work, specs)
+    resolved = run_isolated(measure.check_settings, work, specs, longest)
 
     (plain,) = run_isolated(measure.measure, work, None, [None], "plain decoding")
     results = []
     for spec, (method, ceiling, tunes) in zip(specs, resolved, strict=True):
+        spec["num_speculative_tokens"] = ceiling
         lengths = sorted({min(length, ceiling) for length in options.lengths})
         if tunes:
             runs = run_isolated(measure.measure, work, spec, [*lengths, None], method)

@@ -64,13 +64,12 @@ def _device_findings() -> Iterator[Finding]:
     from vllm_ascend_spec import upstream
     from vllm_ascend_spec.kernels import choice
     from vllm_ascend_spec.selfcheck import kernels, operators
-    from vllm_ascend_spec.staging import StagedBuffer
 
     where = device.current().claim(0)
     yield Finding("kernels in use", True, choice.describe())
-    yield from operators.findings(device.operators(), where)
+    yield from operators.findings(where)
     if where.type != "cpu":
-        upstream.copy_instead_of_mapping_host_memory(StagedBuffer)
+        upstream.copy_instead_of_mapping_host_memory()
     yield from kernels.findings(where)
 
 

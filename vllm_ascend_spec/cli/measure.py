@@ -31,20 +31,33 @@ class Measurement:
     verified: list[int]
 
 
-def check_settings(work: Work, specs: list[dict[str, Any]]) -> list[tuple[str, int, bool]]:
+@dataclass(frozen=True)
+class Result:
+    method: str
+    length: int | None  # None: it tunes itself
+    speedup: float
+    tokens_a_second: float
+    tokens_a_step: float
+    acceptance_by_position: list[float]
+    outputs_matched: int
+    speculative_config: dict[str, Any]
+
+
+def check_settings(work: Work, specs: list[Any], longest: int) -> list[tuple[str, int, bool]]:
     """Each one's method, its ceiling, and whether its length can change. Loads no weights."""
     from vllm import EngineArgs
 
-    configs = [
-        EngineArgs(
-            work.model, speculative_config=spec, **work.engine_options
-        ).create_engine_config()
-        for spec in specs
-    ]
-    return [
-        (method_of(c.speculative_config), c.num_speculative_tokens, control_of(c) is Control.TUNES)
-        for c in configs
-    ]
+    from vllm_ascend_spec.settings.drafters import most_drafts
+
+    found = []
+    for spec in specs:
+        arguments = EngineArgs(work.model, **work.engine_options)
+        ceiling = min(longest, most_drafts(spec, arguments) or longest)
+        arguments.speculative_config = spec | {"num_speculative_tokens": ceiling}
+        config = arguments.create_engine_config()
+        tunes = control_of(config) is Control.TUNES
+        found.append((method_of(config.speculative_config), ceiling, tunes))
+    return found
 
 
 def _by_position(llm: Any, ceiling: int) -> np.ndarray:

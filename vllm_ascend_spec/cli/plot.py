@@ -2,16 +2,14 @@
 
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-if TYPE_CHECKING:
-    from vllm_ascend_spec.cli.bench import Result
+from vllm_ascend_spec.cli.measure import Result
 
 
-def draw(results: list["Result"], model: str, path: Path) -> None:
+def draw(results: list[Result], model: str, path: Path) -> None:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     speed, acceptance = figure.subplots(1, 2)
     speed.axhline(1, color="grey", linewidth=1, label="plain decoding")

@@ -1,13 +1,12 @@
-"""The seam between the Ascend code path and the device that runs it."""
+"""The runtime under the Ascend code path: an NPU's, or the host's imitation of it."""
 
 from functools import cache
 from typing import TYPE_CHECKING
 
-from vllm_ascend_spec import environment
 from vllm_ascend_spec.device import detect
 
 if TYPE_CHECKING:
-    from vllm_ascend_spec.device.base import Device, Operators
+    from vllm_ascend_spec.device.base import Device
 
 
 def is_active() -> bool:
@@ -24,11 +23,3 @@ def current() -> "Device":
     from vllm_ascend_spec.device.host import HostDevice
 
     return HostDevice()
-
-
-@cache
-def operators() -> "Operators":
-    """The device's operators, behind their contracts when checking is on."""
-    from vllm_ascend_spec.device.contracts import checked
-
-    return checked(current().operators) if environment.contracts() else current().operators

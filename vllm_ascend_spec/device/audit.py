@@ -1,53 +1,40 @@
 """Counts what would be a launch or a wait on an NPU, and holds plain operators to its rules.
 
 On the host every tensor is a CPU tensor, so the audit tracks where each would live. As in vLLM's
-runner, the string "cpu" or no device means the host and a `torch.device` means the device.
+runner, a plain "cpu" or no device means the host and a `torch.device` means the device.
 Memory shared with NumPy is the host's, and results live where their inputs do.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
-from vllm_ascend_spec.device.contracts import ContractError, unobserved
+from vllm_ascend_spec.device import plain_operators
 
 READS_VALUES = frozenset(
     getattr(Tensor, name)
     for name in ("item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__")
 )
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
+_RETURNS_VALUES = ("_local_scalar_dense", "item", "is_nonzero", "equal")
 
 
-def _on_integers(inputs: list[Tensor]) -> bool:
-    return not inputs[0].is_floating_point()
+class ContractError(RuntimeError):
+    """A call that an NPU would refuse, get wrong, or stall on."""
 
 
-def _by_mask(inputs: list[Tensor]) -> bool:
-    return any(index.dtype == torch.bool for index in inputs[1:])
-
-
-_SHAPE = "its result's shape depends on the data, so the host would wait"
-_CONTROL_CPU = "on integers it runs on Ascend's slow control CPU"
-
-# Operator -> (when it is refused, why). docs/ascend.md has the sources.
-REFUSED: dict[str, tuple[Callable[[list[Tensor]], bool], str]] = {
-    **dict.fromkeys(
-        ("nonzero", "masked_select", "_unique2", "unique_consecutive", "bincount"),
-        (lambda inputs: True, _SHAPE),
-    ),
-    "repeat_interleave": (lambda inputs: len(inputs) > 1, _SHAPE),
-    "repeat_interleave.Tensor": (lambda inputs: True, _SHAPE),
-    **dict.fromkeys(_INDEXING, (_by_mask, _SHAPE)),
-    **dict.fromkeys(("sort", "argsort", "cumsum"), (_on_integers, _CONTROL_CPU)),
-}
+class Place(StrEnum):
+    DEVICE = "cpu"  # the platform's type of device, which vLLM also passes as text
 
 
 @dataclass
@@ -65,35 +52,53 @@ def note_wait(cause: str) -> None:
 
 
 @contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides the enclosed operators from the audit and from graph capture."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+@contextmanager
 def one_launch(name: str) -> Iterator[None]:
     """The enclosed work stands for a single launch."""
-    if (counts := _counts.get()) is None:
-        yield
-        return
-    counts.launches[name] += 1
+    if (counts := _counts.get()) is not None:
+        counts.launches[name] += 1
     with unobserved():
         yield
 
 
-def tensors_in(*values: Any) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += tensors_in(*value)
-        elif isinstance(value, dict):
-            found += tensors_in(*value.values())
-    return found
+class Call:
+    """An operator that has just run."""
 
+    def __init__(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        self.operator, self.args, self.kwargs = operator, args, kwargs
+        self.name: str = operator.overloadpacket.__name__
+        self.result = operator(*args, **kwargs)
+        self.inputs, self.outputs = (
+            [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+            for tree in ((*args, *kwargs.values()), self.result)
+        )
+        self.in_place = operator._schema.is_mutable or operator.namespace == "c10d"
 
-def does_work(operator: Any, inputs: list[Tensor], outputs: list[Tensor]) -> bool:
-    """False for a view or a bare allocation."""
-    if operator._schema.is_mutable or not outputs:
-        return True
-    if "empty" in operator.__name__:
-        return False
-    return not inputs or outputs[0].untyped_storage() is not inputs[0].untyped_storage()
+    @property
+    def does_work(self) -> bool:
+        """False for a view or a bare allocation."""
+        if self.in_place or not self.outputs:
+            return True
+        storages = (tensors[0].untyped_storage() for tensors in (self.inputs, self.outputs))
+        return "empty" not in self.name and (
+            not self.inputs or next(storages) is not next(storages)
+        )
+
+    def judge(self) -> None:
+        """Raises ContractError for a launch that an NPU handles badly."""
+        if self.operator.namespace != "aten" or not self.outputs:
+            return
+        # The result has the type that was worked in, unless it is a test's or a place.
+        from_input = self.inputs and (self.outputs[0].dtype == torch.bool or "arg" in self.name)
+        dtype = (self.inputs[self.name == "where"] if from_input else self.outputs[0]).dtype
+        if why := plain_operators.objection(self.name, dtype, self.args, self.kwargs):
+            raise ContractError(f"A step must not call {self.name}: {why}.")
 
 
 def _on_host(tensor: Tensor) -> bool:
@@ -123,7 +128,7 @@ class _Transfers(TorchFunctionMode):
         place = "cpu" if func is Tensor.cpu else kwargs.get("device")
         if func is Tensor.to and len(args) > 1 and isinstance(args[1], str | torch.device):
             place = args[1]
-        wants_host = not isinstance(place, torch.device)
+        wants_host = not isinstance(place, torch.device | Place)
         moves = func in (Tensor.to, Tensor.cpu) and place and _on_host(args[0]) != wants_host
         if moves or (func is torch.tensor and not wants_host):
             if not kwargs.get("non_blocking"):
@@ -136,7 +141,13 @@ class _Transfers(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class _Operators(TorchDispatchMode):
+class Watcher(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled here, and guarding against it slows every operator
+
+
+class _Operators(Watcher):
     def __init__(self, counts: StepCounts) -> None:
         super().__init__()
         self._counts = counts
@@ -144,44 +155,30 @@ class _Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():
-            return self._run(func, args, kwargs or {})
+            call = Call(func, args, kwargs or {})
+            self._note(call)
+            return call.result
 
-    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name = func.overloadpacket.__name__
-        inputs = tensors_in(args, kwargs)
-        on_host = [_on_host(tensor) for tensor in inputs]
-        host_only = all(on_host) if inputs else self.new_tensors_on_host
-        if name == "lift_fresh":  # a Python value that has just become a tensor
-            _place(inputs, on_host=True)
-            return func(*args, **kwargs)
-        if not host_only:
-            known_as = func.__name__ if func.__name__ in REFUSED else name
-            self._check(known_as, inputs, on_host, args, kwargs)
-        result = func(*args, **kwargs)
-        outputs = tensors_in(result)
-        works = does_work(func, inputs, outputs)
-        if not func._schema.is_mutable and (works or "empty" in name):
-            _place(outputs, host_only)
-        if works and not host_only:
-            self._counts.launches[f"{func.namespace}::{func.__name__}"] += 1
-            if any(output.dtype == torch.float64 for output in outputs):
-                raise ContractError(f"{name} computes in float64, which Ascend lacks.")
-        return result
-
-    def _check(
-        self, name: str, inputs: list[Tensor], on_host: list[bool], args: Any, kwargs: Any
-    ) -> None:
-        if name in REFUSED and REFUSED[name][0](inputs):
-            raise ContractError(f"A step must not call {name}: {REFUSED[name][1]}.")
-        if name in ("_local_scalar_dense", "item", "is_nonzero", "equal"):
-            note_wait(name)
-        if not any(host and tensor.dim() for host, tensor in zip(on_host, inputs, strict=True)):
+    def _note(self, call: Call) -> None:
+        if call.name == "lift_fresh":  # a Python value that has just become a tensor
+            return _place(call.inputs, on_host=True)
+        on_host, works = list(map(_on_host, call.inputs)), call.does_work
+        host_only = all(on_host) if on_host else self.new_tensors_on_host
+        if not call.in_place and (works or "empty" in call.name):
+            _place(call.outputs, host_only)
+        if host_only or not works:
             return
-        if name == "copy_" or name in _INDEXING:
-            if not (name == "copy_" and (any(args[2:]) or kwargs.get("non_blocking"))):
+        call.judge()
+        self._counts.launches[f"{call.operator.namespace}::{call.operator.__name__}"] += 1
+        if call.name in _RETURNS_VALUES:
+            note_wait(call.name)
+        if any(host and tensor.dim() for host, tensor in zip(on_host, call.inputs, strict=True)):
+            if call.name != "copy_" and call.name not in _INDEXING:
+                raise ContractError(
+                    f"{call.name} mixes host and device tensors. Copy them to one side first."
+                )
+            if call.name != "copy_" or not (any(call.args[2:]) or call.kwargs.get("non_blocking")):
                 note_wait("blocking copy")
-            return
-        raise ContractError(f"{name} mixes host and device tensors. Copy them to one side first.")
 
 
 @contextmanager

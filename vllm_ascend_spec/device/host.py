@@ -1,18 +1,18 @@
-"""The host device: the seam's operators on the CPU, from csrc/."""
+"""The host device: the CPU, and the kernels of csrc/."""
 
 import ctypes
 import os
+from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
 import psutil
 import torch
-from torch import Tensor
 
-from vllm_ascend_spec.device import host_runtime
-from vllm_ascend_spec.device.base import Device, PagedBatch, SparseMode
-from vllm_ascend_spec.operators.top_k_top_p import top_k_top_p_by_sorting
+from vllm_ascend_spec import environment, upstream
+from vllm_ascend_spec.device import audit, host_runtime
+from vllm_ascend_spec.device.base import Device
 
 
 @cache
@@ -31,31 +31,9 @@ def native() -> Any:
     return torch.ops.ascend_spec
 
 
-class HostOperators:
-    def __init__(self) -> None:
-        # Bound directly: these run hundreds of times a step.
-        self.pack_weight = native().pack.default
-        self.linear = native().linear.default
-        self.write_kv = native().write_kv.default
-        self.add_rms_norm = native().add_rms_norm.default
-        self.rotary = native().rotary.default
-        self.swiglu = native().swiglu.default
-        self.top_k_top_p = top_k_top_p_by_sorting
-        self._rms_norm = native().rms_norm.default
-        self._attention = native().attention.default
-
-    def rms_norm(self, x: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
-        return self._rms_norm(x.contiguous(), gamma, epsilon)
-
-    def attention(
-        self, query: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, scale: float
-    ) -> Tensor:
-        mask = batch.mask if batch.sparse_mode == SparseMode.MASK else None
-        return self._attention(
-            *(query, keys, values, batch.block_table, mask, batch.query_lens),
-            *(scale, batch.look_back),
-            actual_seq_lengths_kv=batch.kv_lens,
-        )
+def native_operator(name: str) -> Callable[..., Any]:
+    """Loads nothing until it is called, which on an NPU it never is."""
+    return lambda *args: getattr(native(), name).default(*args)
 
 
 def _usable_cores() -> int:
@@ -65,22 +43,28 @@ def _usable_cores() -> int:
 
 class HostDevice(Device):
     name = "host"
-    torch_type = "cpu"
+    torch_type = audit.Place.DEVICE
     dispatch_key = "CPU"
     dist_backend = "gloo"
     visible_devices_variable = "HOST_VISIBLE_DEVICES"
     ray_resource = "GPU"  # Ray counts only accelerators as worker slots: `ray start --num-gpus`
-    # A larger batch hides the Python time that a graph saves, and capturing costs real passes.
-    graph_sizes = (1,)
+    runtime = host_runtime
     default_kv_cache_bytes = 2 * 2**30
     can_pin_memory = False
-    captures_collectives = False
-    is_synchronous = True
 
     def __init__(self) -> None:
-        self.operators = HostOperators()
+        native()
+
+    @property
+    def takes_short_cuts(self) -> bool:
+        return not environment.rehearsal()
+
+    def torch_names(self) -> dict[str, Any]:
+        return super().torch_names() | host_runtime.ACCELERATOR_NAMES
 
     def claim(self, index: int) -> torch.device:
+        if environment.triton_interprets() and find_spec("triton"):
+            upstream.around_interpreted_launches(host_runtime.launch_interpreted)
         return torch.device("cpu")
 
     def start_serving(self, local_workers: int) -> None:
@@ -88,11 +72,9 @@ class HostDevice(Device):
         if "OMP_NUM_THREADS" not in os.environ or "VLLM_OMP_NUM_THREADS_SET_BY_VLLM" in os.environ:
             torch.set_num_threads(max(1, _usable_cores() // local_workers))
 
-    def torch_names(self) -> dict[str, Any]:
-        return host_runtime.TORCH_NAMES
-
     def compute_units(self) -> int:
         return torch.get_num_threads()
 
     def description(self) -> str:
-        return f"host CPU ({native().instruction_sets()[0]}, {self.compute_units()} threads)"
+        processor = f"{native().instruction_sets()[0]}, {self.compute_units()} threads"
+        return f"host CPU ({processor}){'' if self.takes_short_cuts else ', rehearsing an NPU'}"

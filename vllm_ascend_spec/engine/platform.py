@@ -40,8 +40,7 @@ class AscendPlatform(Platform):
         from vllm.config import CompilationMode, CUDAGraphMode
 
         from vllm_ascend_spec.attention.paged.backend import AscendBackend
-        from vllm_ascend_spec.kernels import choice
-        from vllm_ascend_spec.settings import refusals as support
+        from vllm_ascend_spec.settings import refusals
 
         compilation, parallel = vllm_config.compilation_config, vllm_config.parallel_config
         if compilation.mode not in (None, CompilationMode.NONE):
@@ -51,11 +50,7 @@ class AscendPlatform(Platform):
         compilation.mode = CompilationMode.NONE
         if "none" not in compilation.custom_ops and "all" not in compilation.custom_ops:
             compilation.custom_ops.append("all")
-        interpreted = environment.triton_interprets() and choice.wants_triton()
-        uncapturable = parallel.tensor_parallel_size > 1 and not _DEVICE.captures_collectives
-        if interpreted or uncapturable or compilation.cudagraph_mode == CUDAGraphMode.NONE:
-            compilation.cudagraph_mode = CUDAGraphMode.NONE
-        else:
+        if compilation.cudagraph_mode != CUDAGraphMode.NONE:
             compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
             sizes = (
                 compilation.decode_cudagraph_capture_request_sizes,
@@ -69,7 +64,7 @@ class AscendPlatform(Platform):
                 compilation.decode_cudagraph_capture_request_sizes = defaults
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = 128
-        if support.has_draft_weights(vllm_config):
+        if refusals.has_draft_weights(vllm_config):
             # A drafter's pages may have another size. vLLM allows our layout only among equal
             # pages, which its groups of layers share. In one group, no page is shared.
             vllm_config.scheduler_config.disable_hybrid_kv_cache_manager = True
@@ -81,16 +76,16 @@ class AscendPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
-        from vllm_ascend_spec.settings import refusals as support
+        from vllm_ascend_spec.settings import refusals
 
         if vllm_config.model_config is not None:
-            support.check(vllm_config)
+            refusals.check(vllm_config)
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
         from vllm.exceptions import VLLMValidationError
 
-        from vllm_ascend_spec.scheduling.lengths import request_cap
+        from vllm_ascend_spec.scheduling.cap import request_cap
 
         try:
             request_cap(params)
@@ -100,6 +95,10 @@ class AscendPlatform(Platform):
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
         return "vllm_ascend_spec.attention.paged.backend.AscendBackend"
+
+    @classmethod
+    def get_kv_cache_config_builder_cls(cls, vllm_config: Any) -> str:
+        return "vllm_ascend_spec.cache.zeroing.ZeroingCacheBuilder"
 
     @classmethod
     def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
@@ -140,7 +139,7 @@ class AscendPlatform(Platform):
 
     @classmethod
     def check_if_supports_dtype(cls, dtype: torch.dtype) -> None:
-        """support.py has checked it."""
+        """settings/refusals.py has checked it."""
 
     def current_stream(self) -> Any:
         return torch.cuda.current_stream()

@@ -6,18 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
-from vllm_ascend_spec import device, environment, layers
+from vllm_ascend_spec import device, environment
 from vllm_ascend_spec.cache.drafter import DrafterPlan
+from vllm_ascend_spec.cache.zeroing import BlockZeroer
 from vllm_ascend_spec.device import audit
 from vllm_ascend_spec.engine.sampler import FusedSampler
 from vllm_ascend_spec.kernels import choice
-from vllm_ascend_spec.proposers.draft_model import DraftModelProposer
+from vllm_ascend_spec.layers.linear import route_matrix_products
 from vllm_ascend_spec.proposers.drafter import Drafter
-from vllm_ascend_spec.scheduling.lengths import graph_query_lens
 
 
 class AscendRunner(GPUModelRunner):
@@ -25,9 +24,8 @@ class AscendRunner(GPUModelRunner):
 
     def __init__(self, vllm_config: Any, where: torch.device) -> None:
         super().__init__(vllm_config, where)
-        # Triton's interpreter copies tensors about, which would drown the counts.
-        compiled = choice.current() in (choice.Kernels.CPP, choice.Kernels.TORCH)
-        self.audits = environment.contracts() and device.current().name == "host" and compiled
+        on_host = device.current().name == "host"
+        self.audits = on_host and environment.contracts() and choice.verifies_with_ours()
         self.step_counts: deque[audit.StepCounts] = deque(maxlen=256)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
@@ -36,7 +34,7 @@ class AscendRunner(GPUModelRunner):
             self.speculator.load_model(self.model)  # vLLM calls this for its own drafters only
         for model in (self.model, self.get_draft_model()):
             if model is not None:
-                layers.route_matrix_products(model)
+                route_matrix_products(model)
         if self.sampler is not None and choice.verifies_with_ours():
             self.sampler = FusedSampler(self.vllm_config, self.sampler)
             self.rejection_sampler = self.sampler
@@ -46,15 +44,8 @@ class AscendRunner(GPUModelRunner):
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError("vllm-ascend-spec cannot reload weights. Restart the engine.")
 
-    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
-        super().initialize_kv_cache(*args, **kwargs)
-        # Upstream captures the ceiling only, but the draft length changes.
-        self.cudagraph_manager = ModelCudaGraphManager(
-            self.vllm_config,
-            self.device,
-            self.compilation_config.cudagraph_mode,
-            decode_query_lens=graph_query_lens(self.vllm_config, extra_rows=1),
-        )
+    def _init_kv_zero_meta(self) -> None:
+        self.kv_block_zeroer = BlockZeroer(self.kv_cache_config, self.kv_caches_by_layer)
 
     def prepare_inputs(
         self, scheduler_output: Any, batch_req_state: Any, batch_desc: Any, num_active_loras: int
@@ -93,7 +84,7 @@ class AscendRunner(GPUModelRunner):
     def take_draft_token_ids(self) -> Any:
         drafts = super().take_draft_token_ids()
         ahead = self.scheduler_config.async_scheduling or self.speculator is None
-        if drafts is not None and device.current().is_synchronous and not ahead:
+        if drafts is not None and device.current().takes_short_cuts and not ahead:
             # Reading the drafts is free, and verifying a missing one is not.
             counts = (self.req_states.draft_tokens >= 0).cumprod(dim=1).sum(dim=1).tolist()
             for request_id, tokens in zip(drafts.req_ids, drafts.draft_token_ids, strict=True):
@@ -106,7 +97,7 @@ class AscendRunner(GPUModelRunner):
     def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("dummy_run"):
             return super().execute_model(scheduler_output, *args, **kwargs)
-        if isinstance(self.speculator, DraftModelProposer):
+        if isinstance(self.speculator, Drafter):
             self.speculator.plan = getattr(scheduler_output, "drafter_plan", DrafterPlan())
         if self.audits:
             self.step_counts.append(audit.StepCounts())

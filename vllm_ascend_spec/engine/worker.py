@@ -1,6 +1,7 @@
 """The vLLM worker, for the NPU and for the host."""
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -19,15 +20,15 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.utils import request_memory
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_ascend_spec import device, layers, upstream
+from vllm_ascend_spec import device, upstream
 from vllm_ascend_spec.catalog.control import SEVERAL_SCHEDULERS, describe_length, first_hazard
 from vllm_ascend_spec.catalog.methods import method_of
 from vllm_ascend_spec.engine.runner import AscendRunner
 from vllm_ascend_spec.kernels import choice
 from vllm_ascend_spec.kernels.bookkeeping import table
 from vllm_ascend_spec.kernels.verify import trial
+from vllm_ascend_spec.layers.custom_ops import register_custom_ops
 from vllm_ascend_spec.logs import logger
-from vllm_ascend_spec.staging import StagedBuffer
 
 
 @contextmanager
@@ -43,10 +44,10 @@ class AscendWorker(Worker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         gc.freeze()  # start-up collects a dozen times, and need not walk every module each time
         upstream.redirect_torch(device.current().torch_names())
-        upstream.copy_instead_of_mapping_host_memory(StagedBuffer)
+        upstream.copy_instead_of_mapping_host_memory()
         upstream.replace_graph_capture(_on_capture_stream)
         upstream.uncompile_embedding_mask()
-        layers.register_custom_ops()
+        register_custom_ops()
         super().__init__(*args, **kwargs)
 
     def _validate_triton(self) -> None:
@@ -95,8 +96,8 @@ class AscendWorker(Worker):
         device.current().start_serving(self.parallel_config.local_world_size)
 
     def _profiles_memory(self) -> bool:
-        has_default = device.current().default_kv_cache_bytes is not None
-        return not has_default or self.cache_config.gpu_memory_utilization is not None
+        asked = self.cache_config.gpu_memory_utilization is not None
+        return asked or not device.current().takes_short_cuts
 
     def _memory_for_graphs(self) -> int:
         """vLLM measures it only on CUDA and XPU."""
@@ -108,16 +109,18 @@ class AscendWorker(Worker):
         return needed
 
     def determine_available_memory(self) -> int:
+        cache, default = self.cache_config, device.current().default_kv_cache_bytes
         if self._profiles_memory():
-            return super().determine_available_memory() - self._memory_for_graphs()
-        if self.cache_config.kv_cache_memory_bytes:
-            return self.cache_config.kv_cache_memory_bytes
+            available = super().determine_available_memory() - self._memory_for_graphs()
+        else:
+            available = cache.kv_cache_memory_bytes or sys.maxsize
+        if default is None or cache.kv_cache_memory_bytes or cache.gpu_memory_utilization:
+            return available
         # The default, or more if one request of full length needs it and the machine can spare it.
         specs = [layer.spec for layer in self.model_runner.get_kv_cache_layer_configs().values()]
-        blocks = self.model_config.max_model_len // self.cache_config.block_size + 3
+        blocks = self.model_config.max_model_len // cache.block_size + 3
         one_request = blocks * sum(spec.page_size_bytes for spec in specs)
-        wanted = max(device.current().default_kv_cache_bytes or 0, one_request)
-        return min(wanted, psutil.virtual_memory().available // 2)
+        return min(max(default, one_request), psutil.virtual_memory().available // 2, available)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         runner = self.model_runner

@@ -1,23 +1,42 @@
-"""Gives each length that the tuner may pick its graphs, and leaves the platform's own as they are.
+"""The lengths that a whole batch may take, and graphs for each of them.
 
-vLLM's schedule of lengths cannot do it: there a batch size has one length, and a length has graphs
-only up to its last batch size.
+vLLM's schedule of lengths cannot give those: there a batch size has one length, and a length has
+graphs only up to its last batch size.
 """
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from copy import copy
 from typing import Any
 
 from vllm.config.compilation import (
     decode_cudagraph_capture_max_tokens,
     decode_cudagraph_capture_shapes,
 )
+from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
 from vllm_ascend_spec.catalog.control import Control, control_of
-from vllm_ascend_spec.scheduling.lengths import batch_lengths, scheduled_ceilings
 
 Shapes = list[tuple[int, int]]  # requests, and rows of each
 _SIZES_AN_OCTAVE = 2
+
+
+def draft_lengths(ceiling: int) -> list[int]:
+    return [length for length in (0, 1, 2, 3, 4, 5, 7, 11) if length < ceiling] + [ceiling]
+
+
+def scheduled_ceilings(config: Any) -> set[int]:
+    """The most drafts a step, which the user may have set by the size of the batch."""
+    spec, ceiling = config.speculative_config, config.num_speculative_tokens
+    if spec is None or not (schedule := spec.num_speculative_tokens_per_batch_size):
+        return {ceiling}
+    most_requests = config.scheduler_config.max_num_seqs
+    return set(build_dynamic_sd_schedule_lookup(schedule, most_requests, ceiling)[1:])
+
+
+def batch_lengths(config: Any) -> list[int]:
+    ceilings, tunes = scheduled_ceilings(config), control_of(config) is Control.TUNES
+    return sorted({*ceilings, *(draft_lengths(max(ceilings)) if tunes else ())})
 
 
 def with_each_length(config: Any, widest: int, own: dict[int, int]) -> dict[int, int]:
@@ -33,6 +52,21 @@ def with_each_length(config: Any, widest: int, own: dict[int, int]) -> dict[int,
         if requests := min(allowed, most_tokens // rows):
             query_lens[rows] = max(own.get(rows, 0), requests)
     return query_lens
+
+
+def for_a_drafter(config: Any, first_pass_rows: int) -> Any:
+    """A copy under which a drafter gets graphs for just the batches that the target has them for.
+
+    vLLM would cap a first pass at the target's tokens, though it may have more rows, and would give
+    later passes the platform's sizes, whatever the user chose.
+    """
+    own = copy(config)
+    limits = own.compilation_config = copy(config.compilation_config)
+    requests = decode_cudagraph_capture_max_tokens(limits) // config.uniform_decode_query_len
+    tokens = min(requests * first_pass_rows, config.scheduler_config.max_num_batched_tokens)
+    limits.max_cudagraph_capture_size = limits.max_decode_cudagraph_capture_tokens = tokens
+    own.get_draft_decode_cudagraph_request_sizes = lambda: None
+    return own
 
 
 def record_sizes(config: Any) -> None:

@@ -11,7 +11,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from vllm_ascend_spec import upstream
 from vllm_ascend_spec.catalog.control import Control, control_of
-from vllm_ascend_spec.graphs import lengths as graphs
+from vllm_ascend_spec.graphs.lengths import fewer_shapes
 
 
 class GuestExtension:
@@ -23,7 +23,7 @@ class GuestExtension:
 
         runner, speculator = self.model_runner, self.model_runner.speculator
         if control_of(self.vllm_config) is Control.TUNES:
-            upstream.choose_graph_shapes(runner, graphs.fewer_shapes(self.vllm_config))
+            upstream.choose_graph_shapes(runner, fewer_shapes(self.vllm_config))
         if isinstance(speculator, Proposer) and not isinstance(speculator, DraftModelSpeculator):
             upstream.decorate(runner, "load_model", partial(_load_proposer_too, runner))
         count_real_drafts(runner)

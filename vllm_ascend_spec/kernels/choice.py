@@ -20,7 +20,10 @@ _triton_problem: str | None = None
 def wanted() -> Kernels:
     if environment.kernels() != "auto":
         return Kernels[environment.kernels().upper()]
-    return Kernels.CPP if device.current().name == "host" else Kernels.TRITON
+    if device.current().name != "host":
+        return Kernels.TRITON
+    # Triton's interpreter takes seconds for a step, so a rehearsal is of an NPU without Triton.
+    return Kernels.CPP if device.current().takes_short_cuts else Kernels.TORCH
 
 
 def wants_triton() -> bool:
@@ -38,7 +41,7 @@ def give_up_triton(problem: str) -> None:
 
 
 def current() -> Kernels:
-    """Holds once the process has tried Triton on its device: see trial.py."""
+    """Holds once the process has tried Triton on its device: see verify/trial.py."""
     return Kernels.TORCH if _triton_problem else wanted()
 
 

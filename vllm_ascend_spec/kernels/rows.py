@@ -1,24 +1,25 @@
 """Whole-batch building blocks of the stand-ins. None makes a shape that depends on the data."""
 
-from collections.abc import Callable
-from typing import Any
+from functools import cache
 
 import torch
 from torch import Tensor
+from vllm.utils.torch_utils import async_tensor_h2d
 
 
 def count_to(end: int, like: Tensor) -> Tensor:
     return torch.arange(end, device=like.device)
 
 
-def locate(starts: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+def spread(starts: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     """Each row's request and its place in that request, from [requests + 1] offsets.
 
     Rows past the end count as the last request's.
     """
-    row = count_to(rows, starts)
-    request = (row[:, None] >= starts[1:-1]).sum(dim=1)
-    return request, row - starts[request]
+    sizes = torch.nn.functional.pad(starts[:-1].int(), (0, 1), value=rows).diff()
+    # Not searchsorted, which runs on Ascend's control CPU.
+    request = count_to(len(sizes), starts).repeat_interleave(sizes, output_size=rows)
+    return request, count_to(rows, starts) - starts[request]
 
 
 def leading_count(flags: Tensor) -> Tensor:
@@ -29,31 +30,35 @@ def leading_count(flags: Tensor) -> Tensor:
 
 def read(table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """`table[rows, columns]`, where the caller ignores what is out of range."""
-    return table[rows, columns.clamp(0, table.shape[1] - 1)]
+    return table[torch.broadcast_tensors(rows, columns.clamp(0, table.shape[1] - 1))]
+
+
+def shift_right(words: Tensor, bits: int) -> Tensor:
+    """`>>`, which runs on Ascend's control CPU. Nothing is left for the division to round."""
+    return (words & -(2**bits)) // 2**bits
 
 
 def add_where(target: Tensor, index: Tensor, amounts: Tensor | int, wanted: Tensor) -> None:
-    """Adds integers at flat indices. The others may be out of range."""
-    amounts = (wanted * amounts).to(target.dtype)
-    target.view(-1).index_add_(0, (wanted * index).flatten(), amounts.flatten())
+    """Adds to int32 at flat indices. The others may be out of range."""
+    target.view(-1).index_add_(0, (wanted * index).flatten(), (wanted * amounts).int().flatten())
 
 
 def put_where(target: Tensor, index: Tensor, values: Tensor, wanted: Tensor) -> None:
-    """Writes integers at distinct flat indices. By adding, so unwanted writes cannot collide."""
-    add_where(target, index, values - target.view(-1)[wanted * index], wanted)
+    """Writes integers at distinct flat indices. By adding, so unwanted writes cannot collide, and
+    in words of 32 bits, as the vector cores add."""
+    words, new = (
+        t.view(-1, 1).view(torch.int32) for t in (target, values.to(target.dtype).contiguous())
+    )
+    index = (wanted * index).flatten()
+    words.index_add_(0, index, (new - words[index]) * wanted.reshape(-1, 1))
+
+
+@cache
+def bit_masks(where: torch.device) -> Tensor:
+    """[32] of int32, lowest bit first."""
+    return async_tensor_h2d([*(2**bit for bit in range(31)), -(2**31)], where, torch.int32)
 
 
 def unpack_bits(words: Tensor, count: int) -> Tensor:
-    """[..., words] of int32 as [..., count] of bool, lowest bit first."""
-    masks = torch.ones(32, dtype=torch.int32, device=words.device) << count_to(32, words).int()
-    return ((words[..., None] & masks) != 0).flatten(-2)[..., :count]
-
-
-class Launchable:
-    """Lets a function stand in for a bare kernel: `kernel[grid](...)` calls it with the grid."""
-
-    def __init__(self, function: Callable[..., None]) -> None:
-        self._function = function
-
-    def __getitem__(self, grid: Any) -> Callable[..., None]:
-        return lambda *args, **kwargs: self._function(grid, *args, **kwargs)
+    """[..., words] of int32 as [..., count] of bool."""
+    return ((words[..., None] & bit_masks(words.device)) != 0).flatten(-2)[..., :count]

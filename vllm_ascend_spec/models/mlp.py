@@ -71,7 +71,8 @@ class MlpSpeculator(nn.Module):
             hidden_states = self.input_norm(hidden_states) * math.sqrt(0.5)
         token = self.embed_input_ids(input_ids, stage)
         mixed = self.proj[stage](hidden_states).add(token, alpha=self._token_weight)
-        return nn.functional.gelu(self.ln[stage](mixed))
+        normed = self.ln[stage](mixed)
+        return normed * ((normed * math.sqrt(0.5)).erf() * 0.5 + 0.5)  # Ascend's gelu approximates
 
     def compute_logits(self, hidden_states: Tensor, stage: int = 0) -> Tensor:
         return self.logits_processor(self.head[stage], hidden_states)

@@ -1,27 +1,18 @@
-"""Each method's vLLM `SpeculatorConfig`. Every process imports these, so they stay light."""
+"""Each method's vLLM `SpeculatorConfig`, made from its record when vLLM first asks for it."""
 
-from typing import Any
+from functools import cache
+from typing import Any, ClassVar
 
-from vllm.v1.worker.gpu.spec_decode.eagle import config as eagle
-from vllm.v1.worker.gpu.spec_decode.ngram.config import NgramSpeculatorConfig
+from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
-from vllm.v1.worker.gpu.spec_decode.standalone_ar.config import StandaloneARSpeculatorConfig
-from vllm.v1.worker.gpu.spec_decode.suffix.config import SuffixSpeculatorConfig
 
-_PROPOSERS = "vllm_ascend_spec.proposers."
-
-
-class NgramConfig(NgramSpeculatorConfig):
-    speculator_class = _PROPOSERS + "ngram.NgramProposer"
-
-
-class SuffixConfig(SuffixSpeculatorConfig):
-    speculator_class = _PROPOSERS + "suffix.SuffixProposer"
+from vllm_ascend_spec.catalog.methods import Method, Record
 
 
 class DrafterConfig(DraftModelSpeculatorConfig):
     """A method with weights."""
 
+    record: ClassVar[Record]
     draft_has_own_vocab = False  # settings/drafters.py compares them, and allows for padding
 
     @property
@@ -35,28 +26,25 @@ class DrafterConfig(DraftModelSpeculatorConfig):
         limit = spec.max_model_len or super().max_model_len
         return limit if limit and limit < spec.target_model_config.max_model_len else None
 
-
-class DraftModelConfig(DrafterConfig, StandaloneARSpeculatorConfig):
-    speculator_class = _PROPOSERS + "draft_model.DraftModelProposer"
-
-
-class EagleConfig(DrafterConfig, eagle.EagleSpeculatorConfig):
-    speculator_class = _PROPOSERS + "eagle.EagleProposer"
-
-
-class Eagle3Config(DrafterConfig, eagle.Eagle3SpeculatorConfig):
-    speculator_class = _PROPOSERS + "eagle.Eagle3Proposer"
-
-
-class MlpConfig(DrafterConfig):
-    speculator_class = _PROPOSERS + "mlp.MlpProposer"
-
     @classmethod
     def resolve_num_speculative_tokens(cls, spec: Any) -> None:
-        stages = spec.draft_model_config.hf_config.n_predict
+        if cls.record.stages is None:
+            return super().resolve_num_speculative_tokens(spec)
+        stages = getattr(spec.draft_model_config.hf_config, cls.record.stages)
         spec.num_speculative_tokens = spec.num_speculative_tokens or stages
         if spec.num_speculative_tokens > stages:
             raise ValueError(
-                f"num_speculative_tokens is {spec.num_speculative_tokens}, but the MLP speculator "
+                f"num_speculative_tokens is {spec.num_speculative_tokens}, but the drafter "
                 f"{spec.model} has {stages} stages. Ask for at most {stages}."
             )
+
+
+@cache
+def __getattr__(name: str) -> type:
+    if name not in Method.__members__:
+        raise AttributeError(name)
+    record = Method[name].record
+    theirs = resolve_obj_by_qualname(f"vllm.v1.worker.gpu.spec_decode.{record.config}")
+    members = {"speculator_class": f"{__package__}.{record.proposer}", "record": record}
+    bases = (DrafterConfig, theirs) if record.has_weights else (theirs,)
+    return type(name, bases, members | {"__module__": __name__})

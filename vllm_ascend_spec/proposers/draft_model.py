@@ -1,13 +1,13 @@
 """A smaller model of the target's family drafts, in k passes a step."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm.v1.worker.gpu.attn_utils import build_attn_metadata, build_slot_mappings_by_layer
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 
-from vllm_ascend_spec.cache.drafter import DrafterPlan
 from vllm_ascend_spec.catalog.methods import Method
 from vllm_ascend_spec.proposers.drafter import Drafter
 from vllm_ascend_spec.proposers.interface import Step
@@ -16,7 +16,14 @@ from vllm_ascend_spec.proposers.interface import Step
 class DraftModelProposer(Drafter, StandaloneARSpeculator):
     name = Method.DRAFT_MODEL
     first_pass_extra_rows = 2
-    plan = DrafterPlan()  # the runner hands on the scheduler's for each step
+
+    def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
+        super().__init__(vllm_config, device, req_states)
+        # Each pass scatters its drafts, which in int64 would take Ascend's control CPU.
+        self.draft_tokens: Tensor = self.draft_tokens.int()
+
+    def sample_draft(self, *args: Any, **kwargs: Any) -> Tensor:
+        return super().sample_draft(*args, **kwargs).int()
 
     def load_model(self, target_model: nn.Module) -> None:
         # Layers take their window from the cache's config, which holds the target's.

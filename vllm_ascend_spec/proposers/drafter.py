@@ -1,26 +1,23 @@
 """What the methods with weights share: parallelism, graphs, and a drafter unlike its target."""
 
-from copy import copy
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm.config import CUDAGraphMode
-from vllm.config.compilation import decode_cudagraph_capture_max_tokens
-from vllm.v1.worker.gpu.spec_decode.autoregressive.cudagraph_utils import (
-    SpeculatorCudaGraphManager,
-)
 
 from vllm_ascend_spec import device as seam
+from vllm_ascend_spec.cache.drafter import DrafterPlan
+from vllm_ascend_spec.graphs.lengths import for_a_drafter
 from vllm_ascend_spec.proposers.interface import NO_DRAFT, Proposer, Step
 from vllm_ascend_spec.proposers.parallel import DraftParallelism
-from vllm_ascend_spec.scheduling.lengths import graph_query_lens
 
 
 class Drafter(Proposer):
-    # Rows that the first pass has beyond a request's drafts; None if it needs no such graphs.
-    first_pass_extra_rows: int | None = None
+    first_pass_extra_rows = 1  # beyond a request's drafts
+    plan = DrafterPlan()  # the scheduler's for this step, if the method can rest
+    vllm_config: Any
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         super().__init__(vllm_config, device, req_states)
@@ -79,26 +76,11 @@ class Drafter(Proposer):
         self.init_graphs(cudagraph_mode)
 
     def init_graphs(self, mode: Any) -> None:
+        engines = self.vllm_config
+        if seam.is_active():
+            self.vllm_config = for_a_drafter(engines, self.most_drafts + self.first_pass_extra_rows)
         super().init_cudagraph_manager(mode)
-        if seam.is_active() and self.first_pass_extra_rows is not None:
-            # Upstream captures the ceiling only, but the draft length changes.
-            query_lens = graph_query_lens(self.vllm_config, self.first_pass_extra_rows)
-            self.prefill_cudagraph_manager = SpeculatorCudaGraphManager(
-                self._with_room_for(max(query_lens)), self.device, mode, query_lens
-            )
-            # Upstream would ignore the sizes that the user chose.
-            self.decode_cudagraph_manager = SpeculatorCudaGraphManager(
-                self.vllm_config, self.device, mode, {1: self.max_num_reqs}
-            )
-
-    def _with_room_for(self, rows: int) -> Any:
-        """vLLM caps a graph at the target's tokens, and a first pass may have more rows."""
-        config = copy(self.vllm_config)
-        limits = config.compilation_config = copy(config.compilation_config)
-        requests = decode_cudagraph_capture_max_tokens(limits) // (self.most_drafts + 1)
-        tokens = min(requests * rows, self.max_num_tokens)
-        limits.max_cudagraph_capture_size = limits.max_decode_cudagraph_capture_tokens = tokens
-        return config
+        self.vllm_config = engines
 
     def capture(self) -> None:
         with self.parallelism.scope():

@@ -11,7 +11,6 @@ from vllm_ascend_spec.proposers.drafter import Drafter
 
 class EagleProposer(Drafter, EagleSpeculator):
     name = Method.EAGLE
-    first_pass_extra_rows = 1
 
     def load_draft_model(
         self, target_model: nn.Module, target_attn_layer_names: set[str]

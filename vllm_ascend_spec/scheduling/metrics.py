@@ -6,7 +6,7 @@ from typing import Any
 from prometheus_client import REGISTRY, Counter, Gauge
 from vllm.v1.metrics.loggers import StatLoggerBase
 
-from vllm_ascend_spec import upstream, vllm_version_problem
+from vllm_ascend_spec import upstream
 from vllm_ascend_spec.catalog.methods import method_of
 from vllm_ascend_spec.scheduling.report import SCALE, Reason
 
@@ -34,7 +34,7 @@ class SpeculationMetrics(StatLoggerBase):
     def __init__(self, vllm_config: Any, engine_index: int = 0) -> None:
         self._labels = (vllm_config.model_config.served_model_name, str(engine_index))
         self._counters: dict[str, Any] = {}
-        if (spec := vllm_config.speculative_config) is None or vllm_version_problem():
+        if (spec := vllm_config.speculative_config) is None or upstream.vllm_version_problem():
             return
         ceiling = _metric(Gauge, "max_draft_length", "The most drafts a step.", "method")
         ceiling.labels(*self._labels, method_of(spec)).set(spec.num_speculative_tokens)

@@ -6,10 +6,11 @@ from typing import Any
 from vllm_ascend_spec import device
 from vllm_ascend_spec.catalog.control import Control, control_of
 from vllm_ascend_spec.catalog.methods import method_of
+from vllm_ascend_spec.graphs.lengths import batch_lengths
 from vllm_ascend_spec.kernels.choice import verifies_with_ours
 from vllm_ascend_spec.logs import logger
+from vllm_ascend_spec.scheduling.cap import request_cap
 from vllm_ascend_spec.scheduling.costs import Shape
-from vllm_ascend_spec.scheduling.lengths import batch_lengths, request_cap
 from vllm_ascend_spec.scheduling.report import Reason, Report
 from vllm_ascend_spec.scheduling.tuner import Candidate, LengthTuner
 

@@ -10,7 +10,7 @@ from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
 from vllm_ascend_spec import device, upstream
 from vllm_ascend_spec.cache.drafter import DrafterCache, DrafterPlan
-from vllm_ascend_spec.catalog.methods import Method, method_of
+from vllm_ascend_spec.catalog.methods import method_of, record_of
 from vllm_ascend_spec.scheduling.planner import Planner, StepRecord
 from vllm_ascend_spec.scheduling.report import Reason
 
@@ -44,9 +44,10 @@ class SpeculationScheduler(Scheduler):
         spec = self.vllm_config.speculative_config
         # A sliding window frees blocks that catching up would write to.
         models = (spec.target_model_config, spec.draft_model_config)
+        record = record_of(method_of(spec))
         return (
             device.is_active()
-            and method_of(spec) == Method.DRAFT_MODEL
+            and bool(record and record.can_rest)
             and not any(model.get_sliding_window() for model in models)
         )
 

@@ -1,35 +1,45 @@
-"""Short generations by real engines, on a random model that needs no download."""
+"""Short generations by real engines, on random models that need no download."""
 
+import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from itertools import cycle
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+import transformers
 
+from vllm_ascend_spec import device
 from vllm_ascend_spec.catalog.control import Control, control_of
+from vllm_ascend_spec.catalog.families import FAMILIES
+from vllm_ascend_spec.catalog.methods import Method
 from vllm_ascend_spec.selfcheck import Finding, attempt, require
-from vllm_ascend_spec.selfcheck.isolation import run_isolated
+from vllm_ascend_spec.selfcheck.isolation import forking_from
 
-_VOCAB, _TOKENS, _DRAFTS = 512, 24, 3
+_SIZES = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 512, "head_dim": 128}
+_SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+_TOKENS, _DRAFTS = 24, 3
 _LENGTHS = (3, 1, 0, 2, 3, 0, 0)  # of one step after another
-_PROMPTS = [[(7 * i + request) % _VOCAB for i in range(120 + request)] for request in range(3)]
+_PROMPTS = [[(7 * i + request) % 512 for i in range(120 + request)] for request in range(3)]
 # In 16 bits, the engine and a float32 reference may order logits this close differently.
 _ROUNDING = 0.15
+_REMEDY = "Do not serve. Report this with `check --json`."
 
 
-def _generate(
-    folder: str, eager: bool, devices: int
-) -> tuple[list[list[tuple[int, float]]], float]:
-    """Each reply's tokens with their logprobs, and the share of drafts accepted."""
+class Outcome(NamedTuple):
+    replies: list[list[tuple[int, float]]]  # each token, with its logprob
+    acceptance: float
+    drafted: int  # with a reply that repeats itself, so that a lookup finds something
+
+
+def _generate(folder: str, spec: dict[str, Any], eager: bool, devices: int) -> Outcome:
     from vllm import LLM, SamplingParams
 
-    spec = {"model": folder, "num_speculative_tokens": _DRAFTS}
     llm = LLM(
         folder,
-        speculative_config=spec,
+        speculative_config=spec | {"num_speculative_tokens": _DRAFTS},
         skip_tokenizer_init=True,
         enforce_eager=eager,
         tensor_parallel_size=devices,
@@ -45,53 +55,92 @@ def _generate(
     tunes = control_of(llm.llm_engine.vllm_config) is Control.TUNES
     require(tunes, "the length cannot tune itself here; `vllm serve` logs why")
     scheduler.planner.tuner.choose = lambda requests, context: [next(lengths)] * len(requests)
-    params = SamplingParams(temperature=0, max_tokens=_TOKENS, ignore_eos=True, logprobs=0)
-    outputs = llm.generate([{"prompt_token_ids": p} for p in _PROMPTS], params, use_tqdm=False)
+
+    def run(**own: Any) -> tuple[list[Any], int, int]:
+        params = SamplingParams(temperature=0, max_tokens=_TOKENS, ignore_eos=True, **own)
+        outputs = llm.generate([{"prompt_token_ids": p} for p in _PROMPTS], params, use_tqdm=False)
+        counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
+        hits, tries = (counts[f"vllm:spec_decode_num_{n}_tokens"] for n in ("accepted", "draft"))
+        return [output.outputs[0] for output in outputs], hits, tries
+
+    outputs, accepted, drafted = run(logprobs=0)
     replies = [
         [(t, entry[t].logprob) for t, entry in zip(reply.token_ids, reply.logprobs, strict=True)]
-        for reply in (output.outputs[0] for output in outputs)
+        for reply in outputs
     ]
-    counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
-    accepted, drafted = (counts[f"vllm:spec_decode_num_{n}_tokens"] for n in ("accepted", "draft"))
-    return replies, accepted / max(drafted, 1)
+    return Outcome(replies, accepted / max(drafted, 1), drafted or run(logit_bias={5: 100})[2])
+
+
+class _Trials:
+    def __init__(self, folder: Path, run: Callable[..., Any]) -> None:
+        self._folder, self._run = folder, run
+        self.outcome = cache(self._outcome)
+
+    def _target(self, architecture: str) -> Any:
+        kind, folder = getattr(transformers, architecture), self._folder / architecture
+        if not folder.exists():
+            torch.manual_seed(0)
+            model = kind(kind.config_class(initializer_range=0.05, **_SIZES))
+            model.bfloat16().save_pretrained(folder)
+        return kind.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+
+    def _outcome(self, architecture: str, method: Method, eager: bool, devices: int) -> Outcome:
+        target, record = self._target(architecture), method.record
+        spec = {"method": method.value, **record.suggested}
+        if record.trial_head:
+            (head := self._folder / method).mkdir()
+            config = target.config.to_diff_dict() | dict(record.trial_head)
+            (head / "config.json").write_text(json.dumps(config))
+            spec |= {"model": str(head), "draft_load_config": {"load_format": "dummy"}}
+        elif record.has_weights:
+            spec["model"] = target.name_or_path
+        return self._run(_generate, target.name_or_path, spec, eager, devices)
+
+    def lossless(self, architecture: str, method: Method, eager: bool, devices: int = 1) -> str:
+        outcome, model = (
+            self.outcome(architecture, method, eager, devices),
+            self._target(architecture),
+        )
+        for prompt, reply in zip(_PROMPTS, outcome.replies, strict=True):
+            tokens = torch.tensor([prompt + [token for token, _ in reply]])
+            rows = model(tokens).logits[0, len(prompt) - 1 : -1]
+            gap = float((rows.amax(1) - rows.gather(1, tokens[:, len(prompt) :].T)[:, 0]).max())
+            require(gap <= _ROUNDING, f"a token's logit is {gap:.2f} below the best")
+        require(outcome.drafted, "nothing was drafted")
+        if method is not Method.DRAFT_MODEL:
+            return f"transformers' tokens at changing lengths; {outcome.drafted} drafts verified"
+        share = f"{outcome.acceptance:.0%}"
+        require(outcome.acceptance >= 0.7, f"a model accepted {share} of its own drafts")
+        return f"transformers' tokens at changing lengths; {share} of drafts accepted"
+
+    def graphs_match(self, architecture: str, method: Method) -> str:
+        self.lossless(architecture, method, eager=False)
+        gaps = []
+        both = (self.outcome(architecture, method, eager, 1).replies for eager in (False, True))
+        for graph, eager in zip(*both, strict=True):
+            for (token, logprob), (other, other_logprob) in zip(graph, eager, strict=True):
+                gaps.append(abs(logprob - other_logprob))
+                if token != other:  # a near tie; the replies now differ for good reason
+                    break
+        require(max(gaps) <= _ROUNDING, f"logprobs differ by {max(gaps):.2f}")
+        return f"logprobs differ by {max(gaps):.1g}"
 
 
 def findings(on_two_devices: bool) -> Iterator[Finding]:
-    torch.manual_seed(0)
-    sizes: Any = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
-    heads: Any = {"num_attention_heads": 2, "num_key_value_heads": 1}
-    model = LlamaForCausalLM(
-        LlamaConfig(vocab_size=_VOCAB, initializer_range=0.05, **sizes, **heads)
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        model.bfloat16().save_pretrained(folder)
-        model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
-        generate = cache(partial(run_isolated, _generate, folder))
-
-        def lossless(eager: bool, devices: int = 1) -> str:
-            replies, acceptance = generate(eager, devices)
-            for prompt, reply in zip(_PROMPTS, replies, strict=True):
-                tokens = torch.tensor([prompt + [token for token, _ in reply]])
-                rows = model(tokens).logits[0, len(prompt) - 1 : -1]
-                gap = float((rows.amax(1) - rows.gather(1, tokens[:, len(prompt) :].T)[:, 0]).max())
-                require(gap <= _ROUNDING, f"a token's logit is {gap:.2f} below the best")
-            require(acceptance >= 0.7, f"a model accepted {acceptance:.0%} of its own drafts")
-            return f"transformers' tokens at changing lengths; {acceptance:.0%} of drafts accepted"
-
-        def graphs_match() -> str:
-            lossless(eager=False)
-            gaps = []
-            for graph, eager in zip(generate(False, 1)[0], generate(True, 1)[0], strict=True):
-                for (token, logprob), (other, other_logprob) in zip(graph, eager, strict=True):
-                    gaps.append(abs(logprob - other_logprob))
-                    if token != other:  # a near tie; the replies now differ for good reason
-                        break
-            require(max(gaps) <= _ROUNDING, f"logprobs differ by {max(gaps):.2f}")
-            return f"logprobs differ by {max(gaps):.1g}"
-
-        remedy = "Do not serve. Report this with `check --json`."
-        yield attempt("lossless generation", remedy, lambda: lossless(eager=True))
-        yield attempt("graph against eager", "Serve with --enforce-eager.", graphs_match)
+    first, itself = next(iter(FAMILIES)), Method.DRAFT_MODEL
+    with tempfile.TemporaryDirectory() as folder, forking_from("vllm.entrypoints.llm") as run:
+        trials = _Trials(Path(folder), run)
+        lossless = partial(trials.lossless, first, itself)
+        yield attempt("lossless generation", _REMEDY, partial(lossless, eager=True))
+        remedy = "Serve with --enforce-eager."
+        yield attempt("graph against eager", remedy, partial(trials.graphs_match, first, itself))
         if on_two_devices:
             remedy = "Serve on one device, or try --enforce-eager."
-            yield attempt("generation on two devices", remedy, lambda: lossless(False, devices=2))
+            yield attempt("generation on two devices", remedy, partial(lossless, False, devices=2))
+        if not device.is_active():  # the models and the methods are then the platform's
+            return
+        cases = {f"family {each.name}": (name, itself) for name, each in FAMILIES.items()}
+        cases |= {f"method {method}": (first, method) for method in Method}
+        for name, case in cases.items():
+            remedy = f"Do not serve with the {name}. Report this with `check --json`."
+            yield attempt(name, remedy, partial(trials.lossless, *case, eager=False))

@@ -3,8 +3,9 @@
 import multiprocessing
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from pkgutil import resolve_name
 from typing import Any, TypeVar
 
@@ -19,13 +20,35 @@ def _prepare(environment: dict[str, str]) -> None:
     os.dup2(sys.stderr.fileno(), 1)  # standard output is for the results
 
 
-def run_isolated(function: Callable[..., Result], *args: Any) -> Result:
+def _fresh_process() -> ProcessPoolExecutor:
     """With the environment that the command was started in."""
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, _prepare, (_AT_START,)) as pool:
-        return pool.submit(_call, f"{function.__module__}:{function.__name__}", args).result()
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare, (_AT_START,))
+
+
+def run_isolated(function: Callable[..., Result], *args: Any) -> Result:
+    with _fresh_process() as process:
+        return process.submit(_call, _name_of(function), args).result()
+
+
+@contextmanager
+def forking_from(module: str) -> Iterator[Callable[..., Any]]:
+    """Gives a `run_isolated` that imports `module` only once, since that takes most of the time."""
+    with _fresh_process() as parent:
+        yield lambda function, *args: parent.submit(
+            _fork, module, _name_of(function), args
+        ).result()
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    # By name, so that nothing is imported before the environment is in place.
+    return f"{function.__module__}:{function.__name__}"
 
 
 def _call(name: str, args: tuple[Any, ...]) -> Any:
-    # By name, so that nothing is imported before the environment is in place.
     return resolve_name(name)(*args)
+
+
+def _fork(module: str, name: str, args: tuple[Any, ...]) -> Any:
+    resolve_name(module), resolve_name(name)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+        return child.submit(_call, name, args).result()

@@ -5,7 +5,6 @@ the stand-in on the CPU, which the test suite holds to vLLM's.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -18,11 +17,11 @@ from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
 from vllm_ascend_spec import environment
 from vllm_ascend_spec.kernels import choice
-from vllm_ascend_spec.kernels.bookkeeping.table import STAND_INS, locate
-from vllm_ascend_spec.kernels.bookkeeping.world import CASES, World
-from vllm_ascend_spec.kernels.verify import Rows, Rule, Sampling, torch_body, verify
+from vllm_ascend_spec.kernels.bookkeeping.table import JOINT_TRIALS, STAND_INS
+from vllm_ascend_spec.kernels.bookkeeping.world import World
+from vllm_ascend_spec.kernels.verify import Rule, torch_body, verify
+from vllm_ascend_spec.kernels.verify.trial import mixed_batch
 from vllm_ascend_spec.selfcheck import Finding, attempt, require
-from vllm_ascend_spec.selfcheck.families import FAMILIES
 
 _CPU = torch.device("cpu")
 _SEEDS = range(3)
@@ -35,7 +34,7 @@ _PLAIN_REFERENCES: dict[str, Any] = {
 
 def interpretable(name: str) -> Any:
     """Upstream's version of a kernel, in a form that runs on the CPU."""
-    return _PLAIN_REFERENCES.get(name) or getattr(*locate(name))
+    return _PLAIN_REFERENCES.get(name) or getattr(*STAND_INS[name].place)
 
 
 def assert_same(got: Any, wanted: Any) -> None:
@@ -77,19 +76,19 @@ class _OnDevice:
         return result
 
 
-def _stand_in(name: str, where: torch.device, interprets: bool) -> str:
-    row = STAND_INS[name]
-    fused = row.fused_on_ascend and choice.current() is choice.Kernels.TRITON
-    served = _OnDevice(getattr(*locate(name)) if fused else row.function, where)
-    reference = interpretable(name) if interprets and not fused else row.function
+def _stand_in(name: str, trial: Any, where: torch.device, interprets: bool) -> str:
+    ours = STAND_INS[name]
+    fused = ours.fused_on_ascend and choice.current() is choice.Kernels.TRITON
+    served = _OnDevice(getattr(*ours.place) if fused else ours, where)
+    reference = interpretable(name) if interprets and not fused else ours
     return _compare(
-        lambda seed: CASES[name](World(seed), served),
-        lambda seed: CASES[name](World(seed), reference),
-        reference_is_interpreted=reference is not row.function,
+        lambda seed: trial(World(seed), served),
+        lambda seed: trial(World(seed), reference),
+        reference_is_interpreted=reference is not ours,
     )
 
 
-def _family(run: Callable[..., Any], where: torch.device, interprets: bool) -> str:
+def _joint(run: Callable[..., Any], where: torch.device, interprets: bool) -> str:
     return _compare(
         lambda seed: run(seed, where, True),
         lambda seed: run(seed, _CPU, not interprets),
@@ -114,37 +113,9 @@ def _compare(
 
 
 def _verification(rule: Rule, where: torch.device) -> str:
-    torch.manual_seed(0)
-    requests, width, vocab = 4, 4, 49_152
-    guesses = 4 * torch.randn(requests, width, vocab)
-    logits = (guesses + 0.5 * torch.randn(guesses.shape)).flatten(0, 1).bfloat16()
-    first = torch.arange(requests, dtype=torch.int32) * width
-    inputs = guesses.argmax(dim=-1).flatten().roll(1).int()
-    given = (
-        logits,
-        inputs,
-        torch.arange(len(logits)),
-        first,
-        first + width,
-        torch.arange(requests),
+    assert_same(
+        verify(*mixed_batch(rule, where))[:3], torch_body.verify(*mixed_batch(rule, _CPU))[:3]
     )
-    settings = (
-        torch.tensor([0, 1, 0.7, 0.5]),
-        torch.tensor([vocab, vocab, 50, vocab], dtype=torch.int32),
-        torch.tensor([1, 1, 0.9, 1]),
-        torch.tensor([0, 0, 0, 0.05]),
-        torch.randint(2**62, (requests,)),
-        torch.zeros(requests, dtype=torch.bool),
-    )
-
-    def run(body: Callable[..., Any], side: torch.device) -> Any:
-        rows: Any = [tensor.to(side) for tensor in given]
-        values: Any = [tensor.to(side) for tensor in settings]
-        draft_logits = guesses[:, :-1].contiguous().bfloat16().to(side)
-        sampling = replace(Sampling(*values), rule=rule, draft_logits=draft_logits)
-        return body(Rows._make([*rows, width]), sampling)[:3]
-
-    assert_same(run(verify, where), run(torch_body.verify, _CPU))
     return "equal"
 
 
@@ -156,7 +127,9 @@ def findings(where: torch.device) -> Iterator[Finding]:
     interprets = where.type == "cpu"
     if interprets and not (HAS_TRITON and environment.triton_interprets()):
         return  # the stand-ins would be compared with themselves
-    for name in CASES:
-        yield attempt(f"kernel {name}", remedy, partial(_stand_in, name, where, interprets))
-    for name, run in FAMILIES.items():
-        yield attempt(f"kernel {name}", remedy, partial(_family, run, where, interprets))
+    for name, each in STAND_INS.items():
+        if each.trial:
+            check = partial(_stand_in, name, each.trial, where, interprets)
+            yield attempt(f"kernel {name}", remedy, check)
+    for name, run in JOINT_TRIALS.items():
+        yield attempt(f"kernel {name}", remedy, partial(_joint, run, where, interprets))

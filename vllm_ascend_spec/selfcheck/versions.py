@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from vllm_ascend_spec import VLLM_VERSION, device, environment, vllm_version_problem
+from vllm_ascend_spec import device, environment
 from vllm_ascend_spec.device import detect
 from vllm_ascend_spec.selfcheck import Finding, attempt, require, stacks
+from vllm_ascend_spec.upstream import VLLM_VERSION, vllm_version_problem
 
 TORCH_RELEASES = ("2.13", "2.14")
 OLDEST_CANN = (9, 1)

@@ -16,24 +16,33 @@ from vllm_ascend_spec.catalog.control import (
     first_hazard,
     take_control,
 )
-from vllm_ascend_spec.catalog.methods import ADAPTIVE_LENGTH, METHODS, OUR_DRAFTERS, Method
+from vllm_ascend_spec.catalog.methods import (
+    ADAPTIVE_LENGTH,
+    ALIAS,
+    METHODS,
+    Method,
+    config_class_of,
+    method_of,
+)
+from vllm_ascend_spec.graphs.lengths import with_each_length
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.settings import as_guest, checks, drafters, sources
 
 
 @cache
 def install() -> None:
-    builtin = dict(METHODS)
-    register_speculative_method(Method.MLP_SPECULATOR.value, builtin.pop(Method.MLP_SPECULATOR))
     upstream.wrap_engine_args(_create_speculative_config, _finish)
+    upstream.wrap_decode_query_lens(with_each_length)
     models.register(on_our_device=device.is_active())
+    for name, method in METHODS.items():
+        if not checks.vllm_has(name):
+            register_speculative_method(name, config_class_of(method))
+        elif device.is_active():
+            upstream.replace_builtin_method(name, config_class_of(method))
+        elif method.record.has_weights:
+            register_speculative_method(ALIAS + name, config_class_of(method))
     if device.is_active():
-        upstream.replace_builtin_methods(builtin)
         upstream.allow_mixed_pages_in_one_group()
-    else:
-        for method, alias in OUR_DRAFTERS.items():
-            register_speculative_method(alias, METHODS[method])
-        guest.install()
 
 
 def _create_speculative_config(
@@ -70,38 +79,39 @@ def _place_scheduler(args: Any, vllm_config: Any) -> None:
         guest.join(vllm_config, adaptive)
 
 
-def _is_ours(method: str) -> bool:
+def _require_ours(method: str) -> None:
     if method in METHODS:
-        return True
-    config = get_custom_speculator_config_class(method)
-    if config is None:
-        return False
+        return
     from vllm.utils.import_utils import resolve_obj_by_qualname
 
     from vllm_ascend_spec.proposers import Proposer
 
-    return issubclass(resolve_obj_by_qualname(config.speculator_class), Proposer)
+    config = get_custom_speculator_config_class(method)
+    if config is None or not issubclass(resolve_obj_by_qualname(config.speculator_class), Proposer):
+        raise checks.unknown_method(method, on_our_device=True)
 
 
 def _settle(args: Any, create: Callable[..., Any], target: Any, parallel: Any) -> Any:
-    if args.async_scheduling is None and device.current().is_synchronous:
+    if args.async_scheduling is None and device.current().takes_short_cuts:
         # There is nothing to overlap a step with, and a step scheduled ahead may be wasted.
         # This is the one place that still sees whether the user chose.
         args.async_scheduling = False
     settings = sources.gather(args)
     if settings is None:
         return None
-    method = settings["method"] = drafters.choose_method(settings)
-    if not _is_ours(method):
-        raise checks.unknown_method(method, on_our_device=True)
+    method = settings.get("method", Method.DRAFT_MODEL)  # or what vLLM finds the drafter to be
+    _require_ours(method)
+    if "model" in settings and method in METHODS and METHODS[method].record.has_weights:
+        drafters.prepare(settings, target, parallel)
     checks.check(settings, on_our_device=True)
-    drafters.fit_to_target(settings, target, parallel)
     if args.scheduler_cls not in (None, *(control.value for control in Control)):
         raise ValueError(
             "--scheduler-cls cannot be combined with speculation, which needs its own scheduler "
             "for the draft length and the metrics. Drop one of the two."
         )
     config = create(settings)
-    # The checkpoint may have supplied the length.
+    # The checkpoint may have supplied the method and the length.
+    _require_ours(method_of(config))
     checks.check_length(config.num_speculative_tokens, on_our_device=True)
+    drafters.check_fit(config)
     return config

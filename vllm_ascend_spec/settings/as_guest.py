@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from vllm_ascend_spec.catalog.methods import OUR_DRAFTERS, Method
+from vllm_ascend_spec.catalog.methods import ALIAS, Method, record_of
 from vllm_ascend_spec.device import detect
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.settings import checks, drafters, sources
@@ -24,15 +24,20 @@ def settle(args: Any, create: Callable[..., Any], target: Any, parallel: Any) ->
         return config
     if settings is None:
         return None
-    if "method" not in settings and (method := drafters.method_that_vllm_misses(settings)):
-        settings["method"] = method
+    if "method" not in settings and "model" in settings:
+        with suppress(ValueError):
+            if head := drafters.method_of_head(drafters.read_config(settings, target)):
+                settings["method"] = head
     method = settings.get("method")
     if method == Method.MLP_SPECULATOR:
         checks.check(settings, on_our_device=False)
-        drafters.fit_to_target(settings, target, parallel)
-    elif detect.landlord() != detect.VLLM_ASCEND:  # its attention serves only its own drafters
+        return _with_our_drafter(settings, "", create, target, parallel)
+    # The attention of vllm-ascend serves only its own drafters.
+    if "model" in settings and detect.landlord() != detect.VLLM_ASCEND:
         with suppress(ValueError):
-            settings = _with_our_drafter_if_needed(dict(settings), target, parallel) or settings
+            if needed := _method_for_our_drafter(settings, create, target, parallel):
+                own = settings | {"method": needed}
+                return _with_our_drafter(own, ALIAS, create, target, parallel)
     try:
         return create(settings)
     except ValueError:
@@ -41,11 +46,28 @@ def settle(args: Any, create: Callable[..., Any], target: Any, parallel: Any) ->
         raise checks.unknown_method(method, on_our_device=False) from None
 
 
-def _with_our_drafter_if_needed(
-    settings: dict[str, Any], target: Any, parallel: Any
-) -> dict[str, Any] | None:
-    method = settings["method"] = drafters.choose_method(settings)
-    if method not in OUR_DRAFTERS or not drafters.is_unlike_target(settings, target, parallel):
-        return None
-    drafters.fit_to_target(settings, target, parallel)
-    return settings | {"method": OUR_DRAFTERS[method]}
+def _method_for_our_drafter(
+    settings: dict[str, Any], create: Callable[..., Any], target: Any, parallel: Any
+) -> str | None:
+    """The method, if vLLM's own speculator would refuse the drafter or cut the server's context."""
+    try:
+        theirs = create(settings | {"draft_tensor_parallel_size": 1})
+    except ValueError:  # as it does a vocabulary that differs by padding
+        method, fits = settings.get("method", Method.DRAFT_MODEL.value), False
+    else:
+        method, context = theirs.method, theirs.speculator_config.max_model_len
+        fits = (theirs.max_model_len or context or target.max_model_len) >= target.max_model_len
+        heads = theirs.draft_model_config.hf_text_config
+        fits &= drafters.splits(heads, parallel.tensor_parallel_size)
+    record = record_of(method)
+    return method if not fits and record and record.has_weights else None
+
+
+def _with_our_drafter(
+    settings: dict[str, Any], alias: str, create: Callable[..., Any], target: Any, parallel: Any
+) -> Any:
+    if "model" in settings:
+        drafters.prepare(settings, target, parallel)
+    config = create(settings | {"method": alias + settings["method"]})
+    drafters.check_fit(config)
+    return config

@@ -12,10 +12,10 @@ from vllm_ascend_spec.catalog.methods import (
     ADAPTIVE_LENGTH,
     LOSSLESS_RULES,
     METHODS,
-    MOST_DRAFTS,
-    WEIGHT_FREE,
     Method,
+    record_of,
 )
+from vllm_ascend_spec.operators.limits import MOST_DRAFTS
 
 _DEFAULTS = {
     field.name: getattr(field.default, "default", field.default)
@@ -28,24 +28,7 @@ _ALWAYS = {
     "rejection_sample_method",
     ADAPTIVE_LENGTH,
 }
-_NGRAM = {"prompt_lookup_min", "prompt_lookup_max"}
-_SUFFIX = {
-    "suffix_decoding_max_tree_depth",
-    "suffix_decoding_max_cached_requests",
-    "suffix_decoding_corpus_tokens",
-}
-_WEIGHTS = {
-    "model",
-    "subfolder",
-    "revision",
-    "code_revision",
-    "draft_load_config",
-    "draft_sample_method",
-    "draft_tensor_parallel_size",
-    "enforce_eager",
-    "max_model_len",
-}
-_OWN_KEYS: dict[str, set[str]] = {"ngram": _NGRAM, "ngram_gpu": _NGRAM, "suffix": _SUFFIX}
+_OF_SOME_METHOD = {"speculator_options", *(key for each in Method for key in each.record.keys)}
 # vLLM 0.35 accepts these and reads them nowhere.
 _DEAD = {"suffix_decoding_max_spec_factor", "suffix_decoding_min_token_prob", "parallel_drafting"}
 
@@ -81,26 +64,30 @@ def check_length(length: int, on_our_device: bool) -> None:
 
 
 def check(settings: dict[str, Any], on_our_device: bool) -> None:
-    method = settings["method"]
+    if not settings.keys() & {"method", "model", "subfolder"}:
+        raise ValueError(
+            "The speculative settings name no method and no model. "
+            f"Set 'method' to one of: {', '.join(Method)}."
+        )
+    method = settings.get("method", Method.DRAFT_MODEL.value)
+    record = record_of(method)
     if "num_speculative_tokens" in settings:
         check_length(settings["num_speculative_tokens"], on_our_device)
-    elif method not in (Method.SUFFIX, Method.MLP_SPECULATOR):
+    elif record is None or record.needs_length:
         raise ValueError(f"Method {method!r} needs num_speculative_tokens. Try 4.")
     if "tensor_parallel_size" in settings:
         raise ValueError("Speculation has no tensor_parallel_size. Use draft_tensor_parallel_size.")
+    if record and record.has_weights and not settings.keys() & {"model", "subfolder"}:
+        raise ValueError(f"Method {method!r} needs a drafter. Name its folder in 'model'.")
 
-    if method in METHODS:
-        own = _OWN_KEYS.get(method, _WEIGHTS)
-        if method not in WEIGHT_FREE and not settings.keys() & {"model", "subfolder"}:
-            raise ValueError(f"Method {method!r} needs a drafter. Name its folder in 'model'.")
-    else:  # another package's method: only it knows what it reads
-        own = _NGRAM | _SUFFIX | _WEIGHTS | {"speculator_options"}
+    # Only another package knows what its method reads.
+    own = set(record.keys) if record else _OF_SOME_METHOD
     for key, value in settings.items():
         if key in _ALWAYS | own or value == _DEFAULTS[key]:
             continue
         if key == "speculator_options" and not value:
             continue
-        if key in _NGRAM | _SUFFIX | _WEIGHTS | _DEAD | {"speculator_options"}:
+        if key in _OF_SOME_METHOD | _DEAD:
             raise ValueError(f"{key} would have no effect with method {method!r}. Remove it.")
         if on_our_device:
             raise ValueError(f"vllm-ascend-spec cannot honour {key} on this device. Remove it.")

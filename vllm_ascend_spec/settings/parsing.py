@@ -9,6 +9,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
 from vllm.config import SpeculativeConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import registered_speculative_methods
 
@@ -29,8 +30,7 @@ _TYPES = {
 } | {ADAPTIVE_LENGTH: bool}
 _KEYWORDS = ("method", "rejection_sample_method", "draft_sample_method")
 _RENAMED = {"speculative_model": "model", "draft_model": "model"}
-_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
-_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+_REMEDIES = {int: "Give a whole number.", bool: "Give true or false."}
 
 
 def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -69,11 +69,11 @@ def json_argument(text: str, source: str) -> dict[str, Any] | None:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def whole_number(name: str, value: Any) -> int:
-    text = tidy(str(value)).removesuffix(".0")
-    if not text.removeprefix("-").isdecimal():
-        raise ValueError(f"{name} is {value!r}. Give a whole number.")
-    return int(text)
+def typed(name: str, value: Any, kind: type) -> Any:
+    try:
+        return TypeAdapter(kind).validate_python(str(value))  # as text, so that true is no number
+    except ValidationError:
+        raise ValueError(f"{name} is {value!r}. {_REMEDIES[kind]}") from None
 
 
 def _value(key: str, value: Any) -> Any:
@@ -81,12 +81,9 @@ def _value(key: str, value: Any) -> Any:
         value = tidy(value)
     if value is None or value == "":
         return None
-    if _TYPES[key] in (int, int | None):
-        return whole_number(key, value)
-    if _TYPES[key] in (bool, bool | None):
-        if str(value).lower() not in _TRUTH:
-            raise ValueError(f"{key} is {value!r}. Give true or false.")
-        return _TRUTH[str(value).lower()]
+    for kind in _REMEDIES:
+        if _TYPES[key] in (kind, kind | None):
+            return typed(key, value, kind)
     if key in _KEYWORDS and value not in registered_speculative_methods():
         return str(value).lower().replace("-", "_")
     return os.path.expanduser(str(value)) if key == "model" else value
@@ -98,15 +95,15 @@ def normalize(settings: Mapping[str, Any] | str, source: str) -> dict[str, Any]:
     if not isinstance(settings, Mapping):
         raise ValueError(f"{source} must be a mapping, like {EXAMPLE}, not {settings!r}.")
     pairs = []
-    for typed, value in settings.items():
-        key = tidy(str(typed)).lower().replace("-", "_")
+    for spelt, value in settings.items():
+        key = tidy(str(spelt)).lower().replace("-", "_")
         if key in _FILLED_IN_BY_VLLM:
             if isinstance(value, Mapping):  # as extract_hidden_states takes its layers
                 pairs.append((key, value))
             continue
         if key not in _TYPES:
             nearest = _RENAMED.get(key) or difflib.get_close_matches(key, _TYPES, 1, cutoff=0)[0]
-            raise ValueError(f"{source} has the unknown key {typed!r}. Did you mean {nearest!r}?")
+            raise ValueError(f"{source} has the unknown key {spelt!r}. Did you mean {nearest!r}?")
         if (value := _value(key, value)) is not None:
             pairs.append((key, value))
     found = _refuse_repeats(pairs)

@@ -6,17 +6,16 @@ from typing import Any
 import torch
 
 from vllm_ascend_spec import device
-from vllm_ascend_spec.attention.paged.backend import BLOCK_SIZES
-
-ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
-_HEADS = (
-    "EagleLlamaForCausalLM",
-    "Eagle3LlamaForCausalLM",
-    "LlamaForCausalLMEagle3",
-    "Eagle3Qwen3ForCausalLM",
-    "MLPSpeculatorPreTrainedModel",
+from vllm_ascend_spec.catalog.families import FAMILIES, SERVED
+from vllm_ascend_spec.catalog.methods import HEADS
+from vllm_ascend_spec.operators.limits import (
+    BLOCK_SIZES,
+    LARGEST_HEAD_SIZE,
+    MOST_KEYS,
+    ROTARY_BYTES,
 )
-_MOST_KEYS = 262_144
+
+_HEAD_SIZES = range(ROTARY_BYTES // 2, LARGEST_HEAD_SIZE + 1, ROTARY_BYTES // 2)
 
 # Feature, as users ask for it -> whether a VllmConfig does.
 REFUSED: dict[str, Callable[[Any], Any]] = {
@@ -52,9 +51,9 @@ def has_draft_weights(config: Any) -> bool:
 
 
 def check(config: Any) -> None:
-    _check_model(config.model_config, _HEADS if config.model_config.runner_type == "draft" else ())
+    _check_model(config.model_config, config.model_config.runner_type == "draft")
     if has_draft_weights(config):
-        _check_model(config.speculative_config.draft_model_config, _HEADS)
+        _check_model(config.speculative_config.draft_model_config, is_drafter=True)
     for feature, is_asked_for in REFUSED.items():
         if is_asked_for(config):
             raise ValueError(f"vllm-ascend-spec cannot serve {feature}. Start without it.")
@@ -63,19 +62,18 @@ def check(config: Any) -> None:
             f"--block-size is {config.cache_config.block_size}, but Ascend's attention takes "
             f"{', '.join(map(str, BLOCK_SIZES))}. Leave it out, or use one of those."
         )
-    if config.model_config.max_model_len > _MOST_KEYS:
+    if config.model_config.max_model_len > MOST_KEYS:
         raise ValueError(
-            f"Ascend's attention reads at most {_MOST_KEYS:,} tokens a request. "
-            f"Set --max-model-len {_MOST_KEYS} or less."
+            f"Ascend's attention reads at most {MOST_KEYS:,} tokens a request. "
+            f"Set --max-model-len {MOST_KEYS} or less."
         )
 
 
-def _check_model(model: Any, also: tuple[str, ...]) -> None:
+def _check_model(model: Any, is_drafter: bool) -> None:
     architecture = model.architectures[0]
-    if architecture not in (*ARCHITECTURES, *also):
+    if architecture not in FAMILIES and not (is_drafter and architecture in HEADS):
         raise ValueError(
-            f"vllm-ascend-spec cannot serve {architecture} ({model.model}). "
-            "It serves dense Llama, Mistral, Qwen2 and Qwen3 models."
+            f"vllm-ascend-spec cannot serve {architecture} ({model.model}). It serves {SERVED}."
         )
     if model.quantization:
         raise ValueError(
@@ -84,8 +82,8 @@ def _check_model(model: Any, also: tuple[str, ...]) -> None:
         )
     if model.dtype == torch.float32 and device.current().name != "host":
         raise ValueError("Ascend's attention has no float32. Use --dtype bfloat16 or float16.")
-    if model.get_head_size() % 32 or model.get_head_size() > 512:
+    if model.get_head_size() not in (0, *_HEAD_SIZES):  # 0: it has no attention
         raise ValueError(
             f"{model.model} has head size {model.get_head_size()}, but Ascend's operators need "
-            "a multiple of 32, at most 512. Use another model."
+            f"a multiple of {_HEAD_SIZES.step}, at most {LARGEST_HEAD_SIZE}. Use another model."
         )

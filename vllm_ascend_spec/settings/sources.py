@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from vllm_ascend_spec import environment
-from vllm_ascend_spec.catalog.methods import WEIGHT_FREE, Method
+from vllm_ascend_spec.catalog.methods import METHODS, Method
 from vllm_ascend_spec.logs import logger
-from vllm_ascend_spec.settings.parsing import normalize, whole_number
+from vllm_ascend_spec.settings.parsing import normalize, typed
 
 CONFIG = "OPTION_SPECULATIVE_CONFIG"
 DRAFT_MODEL = "OPTION_SPECULATIVE_DRAFT_MODEL"
 LENGTH = "OPTION_SPECULATIVE_LENGTH"
 VARIABLES = (CONFIG, DRAFT_MODEL, LENGTH)
 _DEFAULT_LENGTH = 5
+_WEIGHT_FREE = [name for name, method in METHODS.items() if not method.record.has_weights]
 _SHORT_FLAGS = {
     "spec_method": "method",
     "spec_model": "model",
@@ -29,14 +30,17 @@ def _refuse(problem: str) -> None:
 def gather(
     engine_args: Any, on_stray_variable: Callable[[str], None] = _refuse
 ) -> dict[str, Any] | None:
-    flags = _from_flags(engine_args)
-    if flags is None:
+    settings = _from_flags(engine_args)
+    if settings is None:
         for problem in _stray_variables():
             on_stray_variable(problem)
-        return _from_environment()
-    if ignored := [name for name in VARIABLES if environment.read(name)]:
+        settings = _from_environment()
+    elif ignored := [name for name in VARIABLES if environment.read(name)]:
         logger.warning("--speculative-config takes precedence over %s.", " and ".join(ignored))
-    return flags
+    named = str((settings or {}).get("model")).strip("[]")  # an older way to name these methods
+    if settings and named in _WEIGHT_FREE and settings.setdefault("method", named) in _WEIGHT_FREE:
+        del settings["model"]
+    return settings
 
 
 def _from_flags(engine_args: Any) -> dict[str, Any] | None:
@@ -84,12 +88,12 @@ def _from_environment() -> dict[str, Any] | None:
 
     if model is not None:
         model = os.path.expanduser(model)
-        if settings.get("method") in WEIGHT_FREE:
+        if settings.get("method") in _WEIGHT_FREE:
             raise contradiction(DRAFT_MODEL, model, "method")
         if os.path.realpath(settings.setdefault("model", model)) != os.path.realpath(model):
             raise contradiction(DRAFT_MODEL, model, "model")
     if length is not None:
-        count = whole_number(LENGTH, length)
+        count = typed(LENGTH, length, int)
         if settings.setdefault("num_speculative_tokens", count) != count:
             raise contradiction(LENGTH, count, "num_speculative_tokens")
     if model is not None and settings.get("method") == Method.DRAFT_MODEL:

@@ -1,14 +1,14 @@
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from vllm_ascend_spec import layers, models
+from vllm_ascend_spec import models
 from vllm_ascend_spec.engine.runner import AscendRunner
 from vllm_ascend_spec.engine.worker import AscendWorker
+from vllm_ascend_spec.layers.linear import route_matrix_products
 
 
 class OtherRunner(AscendRunner):
     """Without what our own runner does for a changing length and for our proposers."""
 
-    initialize_kv_cache = GPUModelRunner.initialize_kv_cache
     take_draft_token_ids = GPUModelRunner.take_draft_token_ids
     execute_model = GPUModelRunner.execute_model
 
@@ -16,7 +16,7 @@ class OtherRunner(AscendRunner):
         models.register(on_our_device=True)
         GPUModelRunner.load_model(self, *args, **kwargs)
         for model in filter(None, (self.model, self.get_draft_model())):
-            layers.route_matrix_products(model)
+            route_matrix_products(model)
 
 
 class OtherWorker(AscendWorker):

@@ -8,10 +8,10 @@ from torch import Tensor
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from vllm_ascend_spec import device
 from vllm_ascend_spec.attention.paged.metadata import AscendMetadata, AscendMetadataBuilder
-
-BLOCK_SIZES = (128, 256, 384, 512)
+from vllm_ascend_spec.catalog.families import SERVED
+from vllm_ascend_spec.operators.limits import BLOCK_SIZES
+from vllm_ascend_spec.operators.write_kv import write_kv
 
 
 class AscendAttention(AttentionImpl):
@@ -35,15 +35,14 @@ class AscendAttention(AttentionImpl):
             or attn_type != "decoder"
         ):
             raise ValueError(
-                "vllm-ascend-spec serves causal attention without ALiBi, soft caps or shared KV "
-                "layers. Use a dense Llama, Mistral, Qwen2 or Qwen3 model."
+                "vllm-ascend-spec has only causal attention, with no ALiBi, soft cap or shared KV "
+                f"layers. It serves {SERVED}."
             )
         self.num_heads = num_heads
         self.head_size = head_size
         self.scale = scale
         self.kv_cache_dtype = kv_cache_dtype
         self.window = sliding_window
-        self.operators = device.operators()
 
     def forward(
         self,
@@ -62,7 +61,7 @@ class AscendAttention(AttentionImpl):
         keys, values = kv_cache.unbind(1)
         slots = attn_metadata.slots
         by_head = (*keys.shape[:2], *key.shape[1:])
-        self.operators.write_kv(
+        write_kv(
             key[: slots.shape[0]].contiguous(),
             value[: slots.shape[0]].contiguous(),
             keys.view(by_head),
@@ -70,9 +69,7 @@ class AscendAttention(AttentionImpl):
             slots,
         )
         for group in attn_metadata.groups:
-            batch = group.batch(self.window)
-            result = self.operators.attention(group.pad(query), keys, values, batch, self.scale)
-            output[group.tokens] = group.unpad(result)
+            output[group.tokens] = group.attend(query, keys, values, self.window, self.scale)
         return output
 
 

@@ -6,7 +6,7 @@ excess. Long queries are prefills, whose lengths the host knows exactly.
 """
 
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -21,19 +21,17 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
 )
 
-from vllm_ascend_spec import device
-from vllm_ascend_spec.device.base import (
-    FIXED_MASK_SIZE,
+from vllm_ascend_spec.device.graph import Graph
+from vllm_ascend_spec.operators.attention import (
+    BAND,
+    CAUSAL,
     NO_WINDOW,
-    PACKED_HEAD_SIZE,
-    PagedBatch,
-    SparseMode,
+    NULL_BLOCK,
+    OWN_MASK,
+    attention,
+    fixed_mask,
 )
-
-
-@cache
-def causal_mask(where: torch.device) -> Tensor:
-    return torch.ones(FIXED_MASK_SIZE, FIXED_MASK_SIZE, dtype=torch.bool, device=where).triu(1)
+from vllm_ascend_spec.operators.limits import PACKED_HEAD_SIZE
 
 
 @dataclass
@@ -46,12 +44,13 @@ class Group:
 
     tokens: slice
     query_lens: list[int]
-    kv_lens: list[int]  # exact, unless there are seq_lens
+    kv_lens: list[int]  # exact, unless it is masked
     block_table: Tensor  # [requests, blocks]
     block_size: int
-    seq_lens: Tensor | None = None  # [requests], on the device
+    seq_lens: Tensor  # [requests], on the device
+    masked: bool
     packed: bool = False
-    _batches: dict[int | None, PagedBatch] = field(default_factory=dict)
+    _arguments: dict[int | None, tuple[Any, ...]] = field(default_factory=dict)  # by window
 
     @cached_property
     def rows(self) -> int:
@@ -76,42 +75,40 @@ class Group:
     def _to_device(self, values: np.ndarray) -> Tensor:
         return async_tensor_h2d(values, device=self.block_table.device)
 
-    def pad(self, query: Tensor) -> Tensor:
-        """From the step's [tokens, heads, head] to the operator's layout."""
-        query = query[self.tokens]
-        if self.packed:
-            return query.contiguous()
-        if self.ragged:
+    def attend(
+        self, query: Tensor, keys: Tensor, values: Tensor, window: int | None, scale: float
+    ) -> Tensor:
+        """From the step's [tokens, heads, head] to this group's."""
+        if window not in self._arguments:
+            self._arguments[window] = self._make_arguments(window)
+        query, padded = query[self.tokens].contiguous(), self.ragged and not self.packed
+        if padded:
             query = query.index_select(0, self._padding_indices[0])
-        return query.unflatten(0, (-1, self.rows)).contiguous()
+        output = attention(
+            query if self.packed else query.unflatten(0, (-1, self.rows)),
+            *(keys, values, *self._arguments[window], scale),
+            actual_seq_lengths_kv=self.kv_lens,
+        ).flatten(0, -3)
+        return output.index_select(0, self._padding_indices[1]) if padded else output
 
-    def unpad(self, output: Tensor) -> Tensor:
-        if self.packed:
-            return output
-        output = output.flatten(0, 1)
-        return output.index_select(0, self._padding_indices[1]) if self.ragged else output
+    def _make_arguments(self, window: int | None) -> tuple[Any, ...]:
+        table = self._own_blocks() if self.masked or window else self.block_table.contiguous()
+        if self.masked:
+            return table, self._mask(window), OWN_MASK, NO_WINDOW, self.query_lens
+        lens = list(accumulate(self.query_lens)) if self.packed else self.query_lens
+        mode, look_back = (BAND, window - 1) if window else (CAUSAL, NO_WINDOW)
+        return table, fixed_mask(table.device), mode, look_back, lens
 
-    def batch(self, window: int | None) -> PagedBatch:
-        if window not in self._batches:
-            self._batches[window] = self._make_batch(window)
-        return self._batches[window]
+    def _own_blocks(self) -> Tensor:
+        """The table, with a request's last block wherever it has none: below its window and past
+        its end. Ascend reads hidden keys too, and another's block may hold a NaN."""
+        table = self.block_table
+        last = ((self.seq_lens.long() - 1).clamp(min=0) // self.block_size)[:, None]
+        columns = torch.arange(table.shape[1], device=table.device)
+        return table.where((table != NULL_BLOCK) & (columns < last), table.gather(1, last))
 
-    def _make_batch(self, window: int | None) -> PagedBatch:
-        table = self.block_table.contiguous()
-        if self.seq_lens is not None:
-            mask = self._mask(self.seq_lens, window)
-            return PagedBatch("BSND", self.query_lens, self.kv_lens, table, SparseMode.MASK, mask)
-        return PagedBatch(
-            layout="TND" if self.packed else "BSND",
-            query_lens=list(accumulate(self.query_lens)) if self.packed else self.query_lens,
-            kv_lens=self.kv_lens,
-            block_table=table,
-            sparse_mode=SparseMode.BAND if window else SparseMode.CAUSAL,
-            mask=causal_mask(table.device),
-            look_back=window - 1 if window else NO_WINDOW,
-        )
-
-    def _mask(self, seq_lens: Tensor, window: int | None) -> Tensor:
+    def _mask(self, window: int | None) -> Tensor:
+        seq_lens = self.seq_lens
         like: dict[str, Any] = {"dtype": torch.int32, "device": seq_lens.device}
         if self.ragged:
             from_end = np.array(self.query_lens)[:, None] - self._padded_rows
@@ -165,7 +162,7 @@ class AscendMetadataBuilder(AttentionMetadataBuilder):
             query_lens = [query_lens[0]] * len(query_lens)
         bounds = common.seq_lens_cpu_upper_bound.tolist()
         kv_lens = [max(pair) for pair in zip(query_lens, bounds, strict=False)]
-        device.current().staged_kv_lens = kv_lens
+        Graph.kv_lens = kv_lens
 
         block_size = self.kv_cache_spec.block_size
         packed = self.kv_cache_spec.head_size == PACKED_HEAD_SIZE
@@ -183,10 +180,7 @@ class AscendMetadataBuilder(AttentionMetadataBuilder):
             tokens = slice(first_token, first_token + sum(lens))
             width = None if fixed_width else cdiv(max(kv_lens[requests]), block_size)
             table = common.block_table_tensor[requests, :width]
-            seq_lens = None if prefill else common.seq_lens[requests]
-            is_packed = packed and bool(prefill)
-            groups.append(
-                Group(tokens, lens, kv_lens[requests], table, block_size, seq_lens, is_packed)
-            )
+            where = (kv_lens[requests], table, block_size, common.seq_lens[requests])
+            groups.append(Group(tokens, lens, *where, not prefill, packed and bool(prefill)))
             first_request, first_token = requests.stop, tokens.stop
         return AscendMetadata(groups, common.slot_mapping[:first_token])

@@ -1,11 +1,19 @@
 """vLLM's block tables, with whole-batch operators in place of their kernels."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from vllm.v1.attention.backends.utils import PAD_SLOT_ID
 from vllm.v1.worker.gpu.block_table import BlockTables
 
-from vllm_ascend_spec.kernels.rows import count_to, locate, read
+from vllm_ascend_spec.kernels.bookkeeping.stand_in import joint_trial
+from vllm_ascend_spec.kernels.bookkeeping.world import (
+    SLOTS,
+    World,
+    ints,
+)
+from vllm_ascend_spec.kernels.rows import count_to, read, spread
 
 
 class TensorBlockTables(BlockTables):
@@ -47,11 +55,25 @@ class TensorBlockTables(BlockTables):
         mappings = (self.slot_mappings if out is None else out)[:, :num_tokens_padded]
         positions = positions[:num_tokens_padded]
         starts = query_start_loc[: len(idx_mapping) + 1]
-        request, offset = locate(starts, len(positions))
+        request, offset = spread(starts, len(positions))
         slots = idx_mapping[request]
-        padding = (slots < 0) | (offset >= starts.diff()[request])
+        real = (slots >= 0) & (offset < starts.diff()[request])
         mappings.fill_(PAD_SLOT_ID)
         for table, mapping, size in zip(self.block_tables, mappings, self.block_sizes, strict=True):
             places = read(table.gpu, slots, positions // size) * size + positions % size
-            mapping[: len(positions)] = places.masked_fill(padding, PAD_SLOT_ID)
+            mapping[: len(positions)] = places.where(real, PAD_SLOT_ID)
         return mappings
+
+
+@joint_trial("block tables")
+def _(seed: int, where: torch.device, ours: bool) -> Any:
+    w, blocks = World(seed).to(where), ints(99, SLOTS, 2, 12).tolist()
+    slots = w.slots.masked_fill((ints(5, w.requests) == 0).to(where), -1)
+    kind = TensorBlockTables if ours else BlockTables
+    tables = kind([4, 8], SLOTS, 96, [12, 12], where, sliding_window_reach=[9, 0])
+    for part in (slice(0, 5), slice(5, 12)):
+        for slot, groups in enumerate(blocks):
+            tables.append_block_ids(slot, [ids[part] for ids in groups], overwrite=not part.start)
+        tables.apply_staged_writes()
+    gathered = tables.gather_block_tables(w.slots, SLOTS, num_computed_tokens=w.computed)
+    return gathered, tables.compute_slot_mappings(slots, w.starts, w.positions, w.num_tokens + 3)

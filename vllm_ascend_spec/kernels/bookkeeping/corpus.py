@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_ascend_spec.kernels.rows import Launchable, count_to, leading_count, put_where
+from vllm_ascend_spec.kernels.bookkeeping.stand_in import stands_in_for
+from vllm_ascend_spec.kernels.rows import count_to, leading_count, put_where, read, shift_right
 
 LONG_KEY, SHORT_KEY = 4, 2
 
@@ -20,7 +21,7 @@ def _buckets(recent: Tensor, buckets: int, multiplier: int) -> Tensor:
     for back in range(1, LONG_KEY):
         hashes.append((hashes[-1] ^ recent[..., back]) * multiplier)
     both = torch.stack([hashes[LONG_KEY - 1], hashes[SHORT_KEY - 1]], dim=-1)
-    return (((both >> 29) ^ both) & (buckets - 1)) + count_to(2, recent) * buckets
+    return ((shift_right(both, 29) ^ both) & (buckets - 1)) + count_to(2, recent) * buckets
 
 
 def _tokens_at(corpus: Tensor, places: Tensor) -> Tensor:
@@ -67,7 +68,16 @@ def draft(
     return (sizes * real).gather(1, best)[:, 0], drafts[:, 0]
 
 
-@Launchable
+def _last_of_each(cells: Tensor, wanted: Tensor) -> Tensor:
+    """Which wanted places are the last with their cell. The first place must be unwanted."""
+    keys, order = (cells + 1) * wanted, count_to(len(cells), cells)
+    for digit in (keys & 0xFFFF, shift_right(keys, 16)):  # the vector cores sort only floats
+        order = order[digit[order].float().argsort(stable=True)]
+    rise = torch.cat([keys[order], keys[:1]]).diff()
+    return wanted & (torch.empty_like(order).index_copy_(0, order, rise) != 0)
+
+
+@stands_in_for("spec_decode.suffix.speculator._suffix_ingest_kernel")
 def ingest(
     grid: Any,
     token_ids: Tensor,
@@ -93,7 +103,7 @@ def ingest(
         first = torch.maximum(first, end - (capacity - 1))
         size = (end - first).clamp(min=0)
         head = head * (head + size < capacity)
-        tokens = token_ids[slot, (first + offsets).clamp(max=token_ids.shape[1] - 1)]
+        tokens = read(token_ids, slot, first + offsets)
         put_where(corpus, head + offsets, tokens.where(offsets < size, -1), offsets <= size)
 
         recent = tokens[(offsets[:, None] - 1 - count_to(LONG_KEY, corpus)).clamp(min=0)]
@@ -101,8 +111,9 @@ def ingest(
             _buckets(recent, table.shape[1], HASH_MUL) * table.shape[2] + number % table.shape[2]
         )
         indexed = (offsets < size)[:, None] & (offsets[:, None] >= key_sizes)
-        entries = torch.where(indexed, ((number << 32) | (head + offsets))[:, None], -1)
-        table.view(-1).scatter_reduce_(0, cells.flatten(), entries.flatten(), "amax")
+        entries = (number * 2**32 + head + offsets).repeat_interleave(2)
+        last = _last_of_each(cells.flatten(), indexed.flatten())
+        put_where(table, cells.flatten(), entries, last)
         head, number = head + size + 1, number + 1
     head_out.copy_(head)
     number_out.copy_(number)

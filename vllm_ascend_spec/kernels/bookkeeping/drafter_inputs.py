@@ -5,7 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_ascend_spec.kernels.rows import Launchable, count_to, locate
+from vllm_ascend_spec.kernels.bookkeeping.stand_in import stands_in_for
+from vllm_ascend_spec.kernels.bookkeeping.world import (
+    SLOTS,
+    TOKENS,
+    VOCAB,
+    K,
+    World,
+    ints,
+)
+from vllm_ascend_spec.kernels.rows import count_to, spread
+
+_DRAFT_MODEL = "spec_decode.standalone_ar.speculator."
+_EAGLE = "spec_decode.target_dependent_ar.speculator."
 
 
 def _fill_padded(buffer: Tensor, values: Tensor) -> None:
@@ -18,6 +30,7 @@ def _fill_offsets(buffer: Tensor, starts: Tensor) -> None:
     buffer.copy_(starts[count_to(len(buffer), starts).clamp(max=len(starts) - 1)])
 
 
+@stands_in_for(_DRAFT_MODEL + "prepare_prefill_inputs", fused_on_ascend=True)
 def prepare_draft_model_inputs(
     input_buffers: Any,
     input_batch: Any,
@@ -35,7 +48,7 @@ def prepare_draft_model_inputs(
     old_starts = input_batch.query_start_loc[: requests + 1]
     starts = old_starts + count_to(requests + 1, old_starts)
     kept = old_starts.diff() - num_rejected
-    request, offset = locate(starts, total)
+    request, offset = spread(starts, total)
     first, beyond = old_starts[request], offset - kept[request]
     accepted = input_batch.input_ids[(first + offset) * (beyond < 0)] * (beyond < 0)
     sampled = last_sampled[input_batch.idx_mapping[request], 0]
@@ -49,6 +62,13 @@ def prepare_draft_model_inputs(
     return total
 
 
+@prepare_draft_model_inputs.tried_on
+def _(w: World) -> tuple[Any, ...]:
+    outputs = (ints(9, TOKENS + 32), ints(9, TOKENS + 32).long(), ints(9, SLOTS).long())
+    return w.buffers(), w.batch(), w.last_sampled, w.num_rejected, *outputs, SLOTS, 36
+
+
+@stands_in_for(_EAGLE + "prepare_prefill_inputs", fused_on_ascend=True)
 def prepare_eagle_inputs(
     last_token_indices: Tensor,
     current_draft_step: Tensor,
@@ -77,7 +97,18 @@ def prepare_eagle_inputs(
     return last_token_indices
 
 
-@Launchable
+@prepare_eagle_inputs.tried_by
+def _(w: World, function: Any) -> Any:
+    buffers, last, step = w.buffers(), ints(9, SLOTS).long(), torch.tensor(2)
+    outcome = (w.num_sampled, w.num_rejected, w.last_sampled, ints(9, 1, SLOTS))
+    function(last, step, buffers, w.batch(), *outcome, SLOTS)
+    # Rows of rejected drafts hold whatever they held.
+    rows = [slice(w.starts[i], last[i] + 1) for i in range(w.requests)]
+    kept = [(buffers.input_ids[own], buffers.positions[own]) for own in rows]
+    return kept, last, step, buffers.seq_lens, buffers.query_start_loc
+
+
+@stands_in_for(_EAGLE + "_prepare_decode_inputs_kernel", fused_on_ascend=True)
 def prepare_eagle_decode_inputs(
     grid: Any,
     draft_tokens: Tensor,
@@ -104,6 +135,19 @@ def prepare_eagle_decode_inputs(
     query_start_loc.copy_(count_to(max_num_reqs + 1, seq_lens).clamp(max=requests))
 
 
+@prepare_eagle_decode_inputs.tried_by
+def _(w: World, kernel: Any) -> Any:
+    b, sources, drafts = w.buffers(), ints(9, SLOTS).long(), ints(VOCAB, w.requests, K).long()
+    kernel[(w.requests + 1,)](
+        *(drafts[:, 0], K, w.seq_lens, w.num_rejected, b.input_ids, b.positions, sources),
+        *(b.query_start_loc, b.seq_lens, 30, SLOTS),
+        BLOCK_SIZE=1024,
+        ADVANCE_DRAFT_POSITIONS=True,
+    )
+    return b, sources
+
+
+@stands_in_for(_EAGLE + "update_draft_inputs", fused_on_ascend=True)
 def update_eagle_inputs(
     draft_tokens: Tensor,
     current_draft_step: Tensor,
@@ -119,11 +163,19 @@ def update_eagle_inputs(
 ) -> None:
     """Unlike upstream's kernel it also advances after the last pass, where nothing reads it."""
     assert advance_draft_positions, "every EAGLE pass writes a new position"
-    column = current_draft_step.expand(num_reqs, 1)
-    output_draft_tokens[:num_reqs].scatter_(1, column, draft_tokens[:num_reqs, None])
+    drafts = output_draft_tokens[:num_reqs]
+    is_current = count_to(drafts.shape[1], drafts) == current_draft_step
+    torch.where(is_current, draft_tokens[:num_reqs, None], drafts, out=drafts)
     sample_src_positions[:num_reqs].add_(1)
     input_buffers.input_ids[:num_reqs] = draft_tokens[:num_reqs]
     next_input_hidden_states[:num_reqs] = hidden_states[:num_reqs]
     positions, seq_lens = input_buffers.positions[:num_reqs], input_buffers.seq_lens[:num_reqs]
     torch.minimum(positions + 1, max_model_len - 1, out=positions)
     torch.minimum(seq_lens + 1, max_model_len, out=seq_lens)
+
+
+@update_eagle_inputs.tried_on
+def _(w: World) -> tuple[Any, ...]:
+    given = (ints(VOCAB, w.requests).long(), ints(K - 1).long(), torch.randn(w.requests, 8))
+    outputs = (ints(9, SLOTS, K).long(), torch.randn(SLOTS, 8), w.buffers(), ints(9, SLOTS).long())
+    return *given, *outputs, w.requests, torch.tensor(30, dtype=torch.int32), K

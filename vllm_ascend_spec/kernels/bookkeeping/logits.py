@@ -6,8 +6,18 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_spec.kernels import workspace
-from vllm_ascend_spec.kernels.rows import Launchable, count_to, read, unpack_bits
-from vllm_ascend_spec.operators.top_k_top_p import top_k_top_p_by_sorting
+from vllm_ascend_spec.kernels.bookkeeping.stand_in import stands_in_for
+from vllm_ascend_spec.kernels.bookkeeping.world import (
+    LENGTH,
+    SLOTS,
+    VOCAB,
+    K,
+    World,
+    choice,
+    ints,
+)
+from vllm_ascend_spec.kernels.rows import bit_masks, count_to, read, unpack_bits
+from vllm_ascend_spec.operators.top_k_top_p import top_k_top_p
 
 
 def _tally(token_ids: Tensor, amounts: Tensor, vocab: int) -> Tensor:
@@ -36,16 +46,29 @@ def history(
     return torch.where(past_end >= 0, drafts, read(all_token_ids, slots[:, None], places))
 
 
+@stands_in_for("sample.gumbel.apply_temperature")
 def apply_temperature(logits: Tensor, expanded_idx_mapping: Tensor, temperature: Tensor) -> None:
     scale = temperature[expanded_idx_mapping, None]
     logits /= torch.where(scale == 0, 1.0, scale)
 
 
+@apply_temperature.tried_on
+def _(w: World) -> tuple[Any, ...]:
+    return w.logits, w.row_slots, choice(0.0, 0.7, 1.0)
+
+
+@stands_in_for("sample.min_p.apply_min_p")
 def apply_min_p(logits: Tensor, expanded_idx_mapping: Tensor, min_p: Tensor) -> None:
     floor = logits.amax(dim=-1, keepdim=True) + min_p[expanded_idx_mapping, None].log()
     logits.masked_fill_(logits < floor, -torch.inf)
 
 
+@apply_min_p.tried_on
+def _(w: World) -> tuple[Any, ...]:
+    return w.logits, w.row_slots, choice(0.0, 0.05, 1.0)
+
+
+@stands_in_for("sample.states.apply_top_k_top_p")
 def apply_top_k_top_p(
     logits: Tensor, k: Tensor | None, p: Tensor | None, has_topp_only_rows: bool = True
 ) -> Tensor:
@@ -53,9 +76,16 @@ def apply_top_k_top_p(
         return logits
     rows, vocab = logits.shape
     k = logits.new_full((rows,), vocab, dtype=torch.int32) if k is None else k
-    return top_k_top_p_by_sorting(logits, logits.new_ones(rows) if p is None else p, k)
+    return top_k_top_p.formula(logits, logits.new_ones(rows) if p is None else p, k)
 
 
+@apply_top_k_top_p.tried_by
+def _(w: World, function: Any) -> Any:
+    top_k = ints(VOCAB + 1, w.rows, low=1) if ints(3) else None
+    return function(w.logits, top_k, torch.rand(w.rows) if ints(3) else None)
+
+
+@stands_in_for("sample.penalties.bincount")
 def bincount(
     expanded_idx_mapping: Tensor,
     all_token_ids: Tensor,
@@ -65,18 +95,25 @@ def bincount(
     output_bin_counts: Tensor,
     max_prefill_len: int,
 ) -> None:
-    widest = max(output_bin_counts.shape[1], max_prefill_len)
+    widest = max(output_bin_counts.shape[1], all_token_ids.shape[1])
     for part in workspace.parts(len(expanded_idx_mapping), widest):
         slots = expanded_idx_mapping[part].long()
-        tokens, places = all_token_ids[slots, :max_prefill_len], count_to(max_prefill_len, slots)
+        tokens, places = all_token_ids[slots][:, :max_prefill_len], count_to(max_prefill_len, slots)
         in_output = (places >= prompt_len[slots, None]) & (places < prefill_len[slots, None])
         counts = _tally(tokens, in_output.int(), output_bin_counts.shape[1])
         output_bin_counts.index_copy_(0, slots, counts)
         in_prompt = _listed(tokens, prompt_len[slots, None], prompt_bin_mask.shape[1] * 32)
-        bits = in_prompt.unflatten(1, (-1, 32)).int() << count_to(32, slots).int()
+        bits = in_prompt.unflatten(1, (-1, 32)) * bit_masks(slots.device)
         prompt_bin_mask.index_copy_(0, slots, bits.sum(dim=-1).int())
 
 
+@bincount.tried_on
+def _(w: World) -> tuple[Any, ...]:
+    outputs = (ints(99, SLOTS, 3), ints(9, SLOTS, VOCAB))
+    return w.slots, ints(34, SLOTS, LENGTH, low=28), w.prompt_len, w.prefill_len, *outputs, 14
+
+
+@stands_in_for("sample.penalties.apply_penalties")
 def apply_penalties(
     logits: Tensor,
     expanded_idx_mapping: Tensor,
@@ -100,6 +137,14 @@ def apply_penalties(
     logits -= presence_penalty[slots, None] * (counts > 0)
 
 
+@apply_penalties.tried_on
+def _(w: World) -> tuple[Any, ...]:
+    penalties = (choice(1.0, 1.3), choice(0.0, -2.0, 0.5), choice(0.0, 0.4))
+    seen = (ints(2**31 - 1, SLOTS, 3, low=-(2**31)), ints(3, SLOTS, VOCAB))
+    return w.logits, w.row_slots, w.row_inputs, w.steps, *penalties, *seen
+
+
+@stands_in_for("sample.logit_bias.apply_logit_bias")
 def apply_logit_bias(
     logits: Tensor,
     expanded_idx_mapping: Tensor,
@@ -131,6 +176,18 @@ def apply_logit_bias(
     logits.masked_fill_(stops, -torch.inf)
 
 
+@apply_logit_bias.tried_on
+def _(w: World) -> tuple[Any, ...]:
+    def distinct() -> Tensor:
+        return torch.rand(SLOTS, 8).argsort(dim=1).int()
+
+    allowed = (choice(0, 0, 1, 4).int(), distinct())
+    bias = (ints(5, SLOTS), distinct(), torch.randn(SLOTS, 8))
+    stops = (ints(LENGTH, SLOTS), ints(9, SLOTS), ints(2, SLOTS), distinct())
+    return w.logits, w.row_slots, w.row_positions, *allowed, *bias, *stops, bool(ints(2))
+
+
+@stands_in_for("sample.bad_words.apply_bad_words")
 def apply_bad_words(
     logits: Tensor,
     expanded_idx_mapping: Tensor,
@@ -147,7 +204,9 @@ def apply_bad_words(
     slots, steps = expanded_idx_mapping, expanded_local_pos
     spelled = bad_word_token_ids[slots]  # [rows, the tokens of all words]
     real = count_to(max_num_bad_words, slots) < num_bad_words[slots, None]  # [rows, words]
-    ends = bad_word_offsets[slots, 1 : max_num_bad_words + 1].long().where(real, spelled.shape[1])
+    ends = (
+        bad_word_offsets[slots][:, 1 : max_num_bad_words + 1].long().where(real, spelled.shape[1])
+    )
     index = count_to(spelled.shape[1], slots)
     word = (index[:, None] >= ends[:, None]).sum(dim=-1)
     # Each token but a word's last must stand that far before the end of the output.
@@ -160,12 +219,30 @@ def apply_bad_words(
     logits.masked_fill_(_tally(last_tokens, completes.int(), logits.shape[1]) > 0, -torch.inf)
 
 
+@apply_bad_words.tried_on
+def _(w: World) -> tuple[Any, ...]:
+    offsets = torch.nn.functional.pad(ints(4, SLOTS, 5, low=1).cumsum(1), (1, 0)).int()
+    words = (ints(4, SLOTS, 20), offsets, ints(5, SLOTS))
+    return (
+        w.logits,
+        w.row_slots,
+        *words,
+        w.tokens,
+        w.prompt_len,
+        w.total_len,
+        w.row_inputs,
+        w.steps,
+        4,
+    )
+
+
 def _last_start_of(marker: Tensor, tokens: Tensor, lengths: Tensor) -> Tensor:
     starts = count_to(tokens.shape[1] - len(marker) + 1, tokens)
     found = (tokens.unfold(1, len(marker), 1) == marker).all(dim=-1)
     return torch.where(found & (starts + len(marker) <= lengths[:, None]), starts, -1).amax(dim=1)
 
 
+@stands_in_for("sample.thinking_budget.apply_thinking_budget")
 def apply_thinking_budget(
     logits: Tensor,
     req_ids: Tensor,
@@ -192,14 +269,23 @@ def apply_thinking_budget(
     written = torch.zeros_like(slots)  # how much of the closing marker is already there
     for size in range(1, len(closing)):
         ends_so = _last_start_of(closing[:size], tokens, lengths) == lengths - size
-        written = written.masked_fill(ends_so & (lengths >= size), size)
+        written = torch.where(ends_so & (lengths >= size), size, written)
     forced = closing[written].long()[:, None]
     logits.scatter_(
         1, forced, logits.gather(1, forced).masked_fill((thinking & spent)[:, None], 1e9)
     )
 
 
-@Launchable
+@apply_thinking_budget.tried_by
+def _(w: World, function: Any) -> Any:
+    caches = (ints(1, SLOTS) - 1, ints(1, SLOTS) - 1, ints(1, SLOTS))
+    markers = (torch.tensor(m, dtype=torch.int32) for m in ([1], [2, 3], [0, 2, 3]))
+    history = (w.tokens, w.total_len, w.row_inputs, w.steps)
+    function(w.logits, w.slots, w.row_slots, ints(4, SLOTS, low=-1), *history, *caches, *markers)
+    return w.logits
+
+
+@stands_in_for("structured_outputs._apply_grammar_bitmask_kernel")
 def apply_grammar_bitmask(
     grid: Any,
     logits: Tensor,
@@ -211,7 +297,7 @@ def apply_grammar_bitmask(
     vocab_size: int,
     MASK_STRIDE: int,
 ) -> None:
-    request, step = mask_places.long() // MASK_STRIDE, mask_places % MASK_STRIDE
+    request, step = mask_places.long() // MASK_STRIDE, mask_places.long() % MASK_STRIDE
     # A mask past its request's last row repeats that row's, so both write the same values.
     excess = (step + 1 - cu_num_logits.diff()[request]).clamp(min=0)
     rows = (cu_num_logits[request] + step - excess).long()
@@ -219,3 +305,12 @@ def apply_grammar_bitmask(
     for part in workspace.parts(len(rows), vocab_size):
         allowed = unpack_bits(bitmask[masks[part]], vocab_size)
         logits.index_copy_(0, rows[part], logits[rows[part]].masked_fill(~allowed, -torch.inf))
+
+
+@apply_grammar_bitmask.tried_by
+def _(w: World, kernel: Any) -> Any:
+    requests = torch.randperm(w.requests)[: max(1, w.requests // 2)]
+    places = (requests[:, None] * (K + 1) + torch.arange(K + 1)).flatten().int()
+    masks = ints(2**31 - 1, len(places), 3, low=-(2**31))
+    kernel[len(places), 1](w.logits, VOCAB, places, w.cu_logits, masks, 3, VOCAB, MASK_STRIDE=K + 1)
+    return w.logits

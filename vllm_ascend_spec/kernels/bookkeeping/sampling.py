@@ -1,8 +1,19 @@
 """Stand-ins for drawing one token a row, which is verification with no drafts."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from vllm_ascend_spec.kernels.bookkeeping.stand_in import stands_in_for
+from vllm_ascend_spec.kernels.bookkeeping.world import (
+    SLOTS,
+    VOCAB,
+    K,
+    World,
+    choice,
+    ints,
+)
 from vllm_ascend_spec.kernels.rows import count_to
 from vllm_ascend_spec.kernels.verify import Rows, Sampling, verify
 
@@ -29,11 +40,18 @@ def _draw(
     return verify(rows, sampling).tokens[:, 0]
 
 
+@stands_in_for("sample.greedy_argmax.greedy_argmax")
 def greedy_argmax(logits: Tensor) -> Tensor:
     zeros = logits.new_zeros(len(logits), dtype=torch.int64)
     return _draw(logits, zeros.float(), zeros, zeros, any_sampled=False)
 
 
+@greedy_argmax.tried_on
+def _(w: World) -> tuple[Any, ...]:
+    return (w.logits.round().masked_fill(w.logits > 6, torch.nan).repeat(1, 64),)
+
+
+@stands_in_for("sample.gumbel.gumbel_sample")
 def gumbel_sample(
     logits: Tensor,
     expanded_idx_mapping: Tensor,  # -1 for a padded row
@@ -53,7 +71,7 @@ def gumbel_sample(
     slots, present = expanded_idx_mapping.long(), expanded_idx_mapping >= 0
     scale, seeds = temperature[slots] * present, seed[slots]
     if logits_cache is not None and logits_cache_col is not None:
-        seeds = seeds ^ (logits_cache_col << 32)
+        seeds = seeds ^ (logits_cache_col * 2**32)
         # Padded rows repeat the first row's write; with no request at all, nothing changes.
         source = count_to(len(slots), slots) * present
         cache = logits_cache.flatten(0, 1)
@@ -62,3 +80,20 @@ def gumbel_sample(
     if not apply_temperature:
         scale = (scale != 0).float()
     return _draw(logits, scale, seeds, pos + _DRAFT_STREAM * is_drafting, any_sampled=True)
+
+
+@gumbel_sample.tried_by
+def _(w: World, function: Any) -> Any:
+    slots = torch.nn.functional.pad(w.slots, (0, 2), value=-1)
+    cache = torch.zeros(SLOTS, K, VOCAB) if ints(2) else None
+    given = (
+        choice(0.0, 0.7, 1.0),
+        ints(2**62, SLOTS, dtype=torch.int64),
+        ints(99, len(slots)).long(),
+    )
+    tokens = function(
+        *(torch.randn(len(slots), VOCAB), slots, *given, bool(ints(2)), bool(ints(2))),
+        logits_cache=cache,
+        logits_cache_col=None if cache is None else ints(K).long(),
+    )
+    return tokens, cache

@@ -1,36 +1,41 @@
-"""vLLM's two random streams in plain operators. Ascend has no unsigned integers."""
+"""vLLM's two random streams, with no unsigned integer and no shift, as the vector cores need."""
 
 import torch
 from torch import Tensor
+
+from vllm_ascend_spec.kernels.rows import shift_right
 
 _LOW_WORD = 0xFFFFFFFF
 
 
 def _signed(word: int) -> int:
-    return word - (word >> 31 << 32)
+    return (word + 2**31) % 2**32 - 2**31
 
 
-def _shift_right(words: Tensor, bits: int) -> Tensor:
-    return (words >> bits) & ((1 << 32 - bits) - 1)
+def _high_bits(words: Tensor, dropped: int) -> Tensor:
+    return shift_right(words, dropped) & (2 ** (32 - dropped) - 1)
 
 
 def _rotate_left(words: Tensor, bits: int) -> Tensor:
-    return (words << bits) | _shift_right(words, 32 - bits)
+    return (words * 2**bits) | _high_bits(words, 32 - bits)
 
 
-def _absorb(state: Tensor | int, word: Tensor) -> Tensor:
+def _absorb(state: Tensor, word: Tensor) -> Tensor:
     scrambled = _rotate_left(word.int() * _signed(0xCC9E2D51), 15) * 0x1B873593
-    return _rotate_left(scrambled ^ state, 13) * 5 + _signed(0xE6546B64)
+    # Each is rotated before they meet, while it is still small.
+    return (_rotate_left(scrambled, 13) ^ _rotate_left(state, 13)) * 5 + _signed(0xE6546B64)
 
 
 def gumbel_noise(seeds: Tensor, positions: Tensor, vocab: int) -> Tensor:
     """[..., vocab], from MurmurHash3 of the seed, the position and the token."""
-    state = _absorb(_absorb(_absorb(0, seeds), seeds >> 32), positions)
+    state = torch.zeros_like(seeds, dtype=torch.int32)
+    for word in (seeds, shift_right(seeds, 32), positions):
+        state = _absorb(state, word)
     bits = _absorb(state[..., None], torch.arange(vocab, device=seeds.device)) ^ 16
-    bits = (bits ^ _shift_right(bits, 16)) * _signed(0x85EBCA6B)
-    bits = (bits ^ _shift_right(bits, 13)) * _signed(0xC2B2AE35)
-    bits = bits ^ _shift_right(bits, 16)
-    uniform = _shift_right(bits, 16) * 2.0**-16 + ((bits & 0xFFFF) + 0.5) * 2.0**-32
+    bits = (bits ^ _high_bits(bits, 16)) * _signed(0x85EBCA6B)
+    bits = (bits ^ _high_bits(bits, 13)) * _signed(0xC2B2AE35)
+    high = _high_bits(bits, 16)
+    uniform = high * 2.0**-16 + (((bits ^ high) & 0xFFFF) + 0.5) * 2.0**-32
     return -(-(-uniform.clamp(max=1 - 2.0**-24)).log1p()).log()
 
 
@@ -38,11 +43,11 @@ def acceptance_uniform(seeds: Tensor, positions: Tensor) -> Tensor:
     """Philox 4x32-10, scaled into (0, 1) as Triton's `rand` scales it."""
     a = positions & _LOW_WORD
     b = c = d = torch.zeros_like(a)
-    low_key, high_key = seeds, seeds >> 32
+    low_key, high_key = seeds, shift_right(seeds, 32)
     for _ in range(10):
         from_a, from_c = a * 0xD2511F53, c * 0xCD9E8D57
-        a = ((from_c >> 32) ^ b ^ low_key) & _LOW_WORD
-        c = ((from_a >> 32) ^ d ^ high_key) & _LOW_WORD
+        a = (shift_right(from_c, 32) ^ b ^ low_key) & _LOW_WORD
+        c = (shift_right(from_a, 32) ^ d ^ high_key) & _LOW_WORD
         b, d = from_c, from_a
         low_key, high_key = low_key + 0x9E3779B9, high_key + 0xBB67AE85
-    return torch.where(a >> 31 != 0, _LOW_WORD - a, a).clamp(min=1) * 4.6566127342e-10
+    return torch.where(a < 2**31, a, _LOW_WORD - a).clamp(min=1) * 4.6566127342e-10

@@ -4,13 +4,12 @@ import torch
 from torch import Tensor
 from vllm.utils.math_utils import cdiv
 
-from vllm_ascend_spec import device
-from vllm_ascend_spec.device.base import LARGEST_TOP_K
 from vllm_ascend_spec.kernels import workspace
 from vllm_ascend_spec.kernels.rows import leading_count
 from vllm_ascend_spec.kernels.verify.batch import Rows, Rule, Sampling, Verdict
 from vllm_ascend_spec.kernels.verify.noise import acceptance_uniform, gumbel_noise
-from vllm_ascend_spec.operators.top_k_top_p import top_k_top_p_by_sorting
+from vllm_ascend_spec.operators.limits import LARGEST_TOP_K
+from vllm_ascend_spec.operators.top_k_top_p import top_k_top_p
 
 _GREEDY_THRIFT = 4  # greedy work keeps so many times fewer temporaries
 
@@ -56,15 +55,15 @@ def _verify(rows: Rows, sampling: Sampling) -> Verdict:
         # The residual max(weight * p - q, 0), as a share of p.
         excess = 1 - (log_q - log_p - log_weight[..., None]).exp()
         best, redrawn = (noisy + torch.where(excess > 0, excess.log(), -torch.inf)).max(dim=-1)
-        redrawn = torch.where(best > -torch.inf, redrawn, argmax)
+        redrawn = torch.where(best != -torch.inf, redrawn, argmax)
         uses_rule = (temperature > 0) & ~sampling.seeded[rows.slots, None]
         accepted = torch.where(uses_rule[:, 0], by_chance, accepted)
         picks = torch.where(uses_rule & judged, redrawn, picks)
 
     last = accepted[:, None]
     tokens = torch.where(steps < last, drafts, torch.where(steps == last, picks, -1))
-    unusable = ~usable.gather(1, last)[:, 0]
-    return Verdict(tokens, (accepted + 1).int(), unusable.int(), rows.end_rows - rows.first_rows)
+    unusable = (~usable).int().gather(1, last)[:, 0]
+    return Verdict(tokens, (accepted + 1).int(), unusable, rows.end_rows - rows.first_rows)
 
 
 def _filter(scores: Tensor, slots: Tensor, sampling: Sampling) -> Tensor:
@@ -77,8 +76,8 @@ def _filter(scores: Tensor, slots: Tensor, sampling: Sampling) -> Tensor:
         for setting in (sampling.top_p, sampling.top_k)
     )
     fits = sampling.largest_top_k is not None and sampling.largest_top_k <= LARGEST_TOP_K
-    top_k_top_p = device.operators().top_k_top_p if fits else top_k_top_p_by_sorting
-    return top_k_top_p(scores.flatten(0, 1), top_p, top_k).view_as(scores)
+    body = top_k_top_p if fits else top_k_top_p.formula
+    return body(scores.flatten(0, 1), top_p, top_k).view_as(scores)
 
 
 def _draft_log_probabilities(
@@ -89,7 +88,9 @@ def _draft_log_probabilities(
         return torch.where(tokens == drafts[..., None], 0.0, -torch.inf)
     steps = torch.arange(rows.width, device=drafts.device)
     steps = steps.clamp(max=sampling.draft_logits.shape[1] - 1)
-    logits = _without_nan(sampling.draft_logits[rows.slots[:, None], steps])
+    logits = _without_nan(
+        sampling.draft_logits[torch.broadcast_tensors(rows.slots[:, None], steps)]
+    )
     return (logits.float() / scale).log_softmax(dim=-1)
 
 
@@ -119,6 +120,6 @@ def _by_block(
     total = excess + 1 - weight
     threshold = torch.where(judged, torch.where(total > 0, excess / total, 1.0), weight)
     steps = torch.arange(drafts.shape[1], device=drafts.device)
-    uniform = acceptance_uniform(seeds ^ (steps << 32), positions)
+    uniform = acceptance_uniform(seeds ^ (steps * 2**32), positions)
     passes = judged & (uniform <= threshold.roll(-1, dims=1))
     return (passes * (steps + 1)).amax(dim=1), log_weight

@@ -1,15 +1,38 @@
-"""Triton is trusted only after it has compiled and run the fused kernel on this device."""
+"""Trials of verification. Triton is trusted only after it has compiled and run one here."""
 
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 from vllm.triton_utils import HAS_TRITON
 
-from vllm_ascend_spec.kernels.verify import Rows, Sampling
+from vllm_ascend_spec.kernels.verify import Rows, Rule, Sampling
 
 _VOCAB = 4096
 _LONGEST_CAUSE = 400
+
+
+def mixed_batch(rule: Rule, where: torch.device) -> tuple[Rows, Sampling]:
+    """A greedy request and three sampled ones, with good drafts. The same on any device."""
+    torch.manual_seed(0)
+    requests, width, vocab = 4, 4, 49_152
+    guesses = 4 * torch.randn(requests, width, vocab)
+    logits = (guesses + 0.5 * torch.randn(guesses.shape)).flatten(0, 1).bfloat16()
+    first, places = torch.arange(requests).int() * width, torch.arange(len(logits))
+    inputs = guesses.argmax(dim=-1).flatten().roll(1).int()
+    rows = (logits, inputs, places, first, first + width, places[:requests])
+    settings = {
+        "temperature": torch.tensor([0, 1, 0.7, 0.5]),
+        "top_k": torch.tensor([vocab, vocab, 50, vocab]).int(),
+        "top_p": torch.tensor([1, 1, 0.9, 1]),
+        "min_p": torch.tensor([0, 0, 0, 0.05]),
+        "seeds": torch.randint(2**62, (requests,)),
+        "seeded": torch.zeros(requests).bool(),
+        "draft_logits": guesses[:, :-1].contiguous().bfloat16(),
+    }
+    there: Any = {name: tensor.to(where) for name, tensor in settings.items()}
+    return Rows._make([*(t.to(where) for t in rows), width]), Sampling(**there, rule=rule)
 
 
 def triton_ascend_is_installed() -> bool:

@@ -1,0 +1,78 @@
+"""Each operator's torch_npu call, against torch-npu's own schemas and shape functions."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from tests.support import inside, references, vendor_operators
+from tests.support.checkpoints import tiny
+from tests.support.engines import Engine
+from tests.support.prompts import CYCLE, EIGHT
+from vllm_ascend_spec.operators.table import OPERATORS
+from vllm_ascend_spec.selfcheck.operators import error_of, outcome
+
+pytestmark = pytest.mark.skipif(bool(find_spec("torch_npu")), reason="`check` does this on an NPU")
+TRIALS = [(name, trial) for name, each in OPERATORS.items() if each.page for trial in each.trials]
+
+
+class VendorCalls(TorchDispatchMode):
+    names = ()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names += (func.overloadpacket.__name__,) * (func.namespace == "npu")
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(("name", "trial"), TRIALS)
+def test_an_operator_calls_the_page_that_it_cites_and_gets_its_formulas_shapes(name, trial):
+    vendor_operators.define()
+    operator = OPERATORS[name]
+    call = operator.trials[trial](torch.bfloat16)
+    shapes_only = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), call)
+    with VendorCalls() as calls:
+        got = outcome(operator, operator.on_npu, shapes_only)
+    wanted = outcome(operator, operator.formula, call)
+    assert calls.names == (operator.page,)
+    assert [(t.shape, t.dtype) for t in got] == [(t.shape, t.dtype) for t in wanted]
+
+
+@pytest.mark.parametrize(
+    ("name", "trial"),
+    [each for each in TRIALS if OPERATORS[each[0]].page in vendor_operators.KERNELS],
+)
+def test_its_arguments_mean_its_formula_as_the_vendor_reads_them(name, trial, monkeypatch):
+    vendor_operators.define()
+    torch.manual_seed(0)
+    operator = OPERATORS[name]
+    monkeypatch.setattr(operator, "body", operator.on_npu)
+    assert error_of(operator, operator.trials[trial](torch.bfloat16), torch.device("cpu")) < 0.02
+
+
+def vendor_calls(llm):
+    return set(vendor_operators.calls)
+
+
+@pytest.mark.parametrize(
+    ("model", "spec"),
+    [
+        ("qwen3", {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3}),
+        ("mistral", {"method": "draft_model"}),
+    ],
+)
+def test_a_bfloat16_engine_runs_through_the_vendors_schemas(model, spec):
+    folder, prompts = tiny(model), [CYCLE * 4, EIGHT[0]]
+    spec = spec | {"num_speculative_tokens": 3, "adaptive_length": False}
+    spec |= {"model": folder} if spec["method"] == "draft_model" else {}
+    start = vendor_operators.serve_through_the_schemas
+    with Engine(folder, spec, dtype="bfloat16", before_start=start) as engine:
+        run = engine.generate(prompts, max_tokens=20, ignore_eos=True)
+        looping = engine.generate(prompts[:1], max_tokens=12, logit_bias={5: 100})  # in graphs
+        assert engine.run(vendor_calls) >= set(vendor_operators.KERNELS) - {"npu_top_k_top_p"}
+        assert engine.run(lambda llm: bool(inside.runner(llm).cudagraph_manager.graphs))
+    assert looping.tokens == [[5] * 12] and run.accepted + looping.accepted > 5
+    for output, reply in zip(run.outputs, run.tokens, strict=True):
+        rows = references.log_probabilities(folder, output.prompt_token_ids + reply)[-21:-1]
+        assert (rows.amax(dim=1) - rows[range(20), reply]).max() < 0.15  # 16-bit rounding

@@ -1,0 +1,22 @@
+"""Under another release of vLLM."""
+
+import pytest
+
+import vllm_ascend_spec
+from vllm_ascend_spec.upstream import version
+
+
+def test_another_vllm_version_gets_one_line(monkeypatch):
+    monkeypatch.setattr(version, "VLLM_VERSION", "0.1.0")
+    with pytest.raises(SystemExit, match=r"\A.* needs vLLM 0\.1\.0 and found 0\.35\.0.*\Z"):
+        vllm_ascend_spec.register_speculation()
+
+
+def test_a_guest_on_another_vllm_version_stands_aside(monkeypatch):
+    from vllm_ascend_spec import settings
+    from vllm_ascend_spec.device import detect
+
+    monkeypatch.setattr(version, "VLLM_VERSION", "0.1.0")
+    monkeypatch.setattr(detect, "rival_platforms", lambda: {"ascend": True})
+    monkeypatch.setattr(settings, "install", pytest.fail)
+    assert vllm_ascend_spec.register_speculation() is vllm_ascend_spec.register_platform() is None

@@ -1,0 +1,49 @@
+"""Zeroes each block as it is handed out.
+
+Attention reads up to the host's bound on a length, and Ascend multiplies a hidden key by zero. So a
+NaN that a block's last owner left would reach the next one's reply.
+"""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.core.kv_cache_planning import DefaultKVCacheConfigBuilder
+
+from vllm_ascend_spec.kernels import workspace
+from vllm_ascend_spec.operators.limits import MOST_CACHE_ELEMENTS
+
+
+class ZeroingCacheBuilder(DefaultKVCacheConfigBuilder):
+    def get_kv_cache_config_from_groups(self, *args: Any, **kwargs: Any) -> Any:
+        config = super().get_kv_cache_config_from_groups(*args, **kwargs)
+        config.needs_kv_cache_zeroing = True
+        return config
+
+
+class BlockZeroer:
+    """vLLM's own follows raw addresses in Triton. This takes many layers in one launch."""
+
+    def __init__(self, config: Any, caches: dict[str, Tensor]) -> None:
+        self._blocks: int = config.num_blocks
+        # Groups of layers may lie over each other.
+        by_size = sorted(config.kv_cache_tensors, key=lambda placed: len(placed.layers))
+        self._runs: list[Tensor] = []  # [layers * 2 * blocks, block * kv_heads * head]
+        for placed in {placed.offset: placed for placed in by_size}.values():
+            layers = [caches[name] for name in placed.layers]  # [blocks, 2, block, kv_heads * head]
+            at_once = max(1, MOST_CACHE_ELEMENTS // layers[0].numel())
+            for first in range(0, len(layers), at_once):
+                rows = len(layers[first : first + at_once]) * 2 * self._blocks
+                size = layers[first][0, 0].numel()
+                self._runs.append(layers[first].as_strided((rows, size), (size, 1)))
+
+    def warmup(self, num_blocks: int) -> None:
+        self.zero_block_ids([0])
+
+    def zero_block_ids(self, block_ids: list[int]) -> None:
+        for run in self._runs:
+            rows = np.add.outer(block_ids, np.arange(0, len(run), self._blocks)).ravel()
+            places = async_tensor_h2d(rows, device=run.device)
+            for part in workspace.parts(len(rows), run.shape[1]):
+                run.index_copy_(0, places[part], run.new_zeros(len(rows[part]), run.shape[1]))

@@ -1,0 +1,60 @@
+"""How a family's file declares a stand-in, and its trial."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from vllm_ascend_spec import upstream
+from vllm_ascend_spec.kernels.bookkeeping.world import World
+
+RUNNER = "vllm.v1.worker.gpu."
+# A kernel, or the function that launches it, under RUNNER -> what replaces it.
+STAND_INS: dict[str, "StandIn"] = {}
+# Stand-ins that only work together -> run(seed, device, ours), as a trial of them all.
+JOINT_TRIALS: dict[str, Callable[[int, torch.device, bool], Any]] = {}
+
+
+@dataclass
+class StandIn:
+    name: str
+    function: Callable[..., Any]
+    # Upstream's kernel lowers for Ascend. With Triton-Ascend it stays: one launch, not a dozen.
+    fused_on_ascend: bool
+    # run(world, kernel) returns what this and upstream's kernel must agree on.
+    trial: Callable[[World, Any], Any] | None = None
+
+    @property
+    def place(self) -> tuple[ModuleType, str]:
+        module, attribute = (RUNNER + self.name).rsplit(".", 1)
+        return import_module(module), attribute
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __getitem__(self, grid: Any) -> Callable[..., None]:
+        """In place of a bare kernel, the function takes the grid first."""
+        return lambda *args, **kwargs: self.function(grid, *args, **kwargs)
+
+    def tried_by(self, run: Callable[[World, Any], Any]) -> None:
+        self.trial = run
+
+    def tried_on(self, make: Callable[[World], tuple[Any, ...]]) -> None:
+        """`make` gives the arguments. They and the result must agree afterwards."""
+        self.trial = lambda world, kernel: (kernel(*(args := make(world))), args)
+
+
+def stands_in_for(name: str, fused_on_ascend: bool = False) -> Callable[[Any], StandIn]:
+    return lambda function: STAND_INS.setdefault(name, StandIn(name, function, fused_on_ascend))
+
+
+def joint_trial(name: str) -> Callable[[Any], Any]:
+    return lambda run: JOINT_TRIALS.setdefault(name, run)
+
+
+def in_place(stand_ins: Iterable[StandIn]) -> AbstractContextManager[None]:
+    return upstream.standing_in({each.place: each for each in stand_ins})

@@ -1,0 +1,47 @@
+"""Norms, activations and rotary embeddings, which vLLM lets a platform replace."""
+
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+from vllm.model_executor.custom_op import CustomOp
+from vllm.model_executor.layers import rotary_embedding
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.layernorm import RMSNorm
+
+from vllm_ascend_spec.operators.add_rms_norm import add_rms_norm
+from vllm_ascend_spec.operators.rms_norm import rms_norm
+from vllm_ascend_spec.operators.rotary import rotary
+from vllm_ascend_spec.operators.swiglu import swiglu
+
+# These differ only in the table that they compute.
+_ROTARY_CLASSES = (
+    rotary_embedding.RotaryEmbedding,
+    rotary_embedding.Llama3RotaryEmbedding,
+    rotary_embedding.YaRNScalingRotaryEmbedding,
+    rotary_embedding.LinearScalingRotaryEmbedding,
+    rotary_embedding.DynamicNTKScalingRotaryEmbedding,
+)
+
+
+def _rms_norm(self: Any, x: Tensor, residual: Tensor | None = None) -> Any:
+    if residual is None:
+        return rms_norm(x, self.weight, self.variance_epsilon)
+    return add_rms_norm(x, residual, self.weight, self.variance_epsilon)
+
+
+def _swiglu(self: Any, x: Tensor) -> Tensor:
+    return swiglu(x)
+
+
+def _rotate(self: Any, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+    table, interleaved = self._match_cos_sin_cache_dtype(query), not self.is_neox_style
+    return rotary(positions, query, key, table, self.head_size, interleaved)
+
+
+@cache
+def register_custom_ops() -> None:
+    forwards = {RMSNorm: _rms_norm, SiluAndMul: _swiglu} | dict.fromkeys(_ROTARY_CLASSES, _rotate)
+    for base, forward in forwards.items():
+        subclass = type(f"Ascend{base.__name__}", (base,), {"forward_oot": forward})
+        CustomOp.register_oot(subclass, name=base.__name__)

@@ -1,0 +1,15 @@
+"""Limits of an Atlas A2 or A3, each with its source. Imports nothing, so any process may read it.
+
+Pages are under docs/zh/custom_APIs/torch_npu/ in Ascend/op-plugin at commit 517f2e7d. Those not
+named are npu_fused_infer_attention_score's.
+"""
+
+BLOCK_SIZES = (128, 256, 384, 512)  # PageAttention constraints
+MOST_KEYS = 262_144  # of a request; axis ranges
+MOST_CACHE_ELEMENTS = 2**31 - 1  # in one call; the _v2 page, Q_S = 1 constraints
+LARGEST_HEAD_SIZE = 512  # axis ranges
+PACKED_HEAD_SIZE = 128  # the only one for paged, grouped heads; TND constraints
+FIXED_MASK_SIZE = 2048  # of the causal and the band mask; sparse_mode
+MOST_DRAFTS = 15  # vllm-ascend decodes at most 16 query tokens a request
+ROTARY_BYTES = 64  # head and rotary sizes are multiples of it; npu_mrope, constraints
+LARGEST_TOP_K = 1024  # npu_top_k_top_p, parameters

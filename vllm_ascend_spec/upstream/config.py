@@ -1,0 +1,64 @@
+"""Reaches into how vLLM resolves its configuration."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+
+def wrap_engine_args(create: Callable[..., Any], finish: Callable[[Any, Any], None]) -> None:
+    """No hook sees the speculative settings, or the resolved configuration, on every platform.
+
+    `create(engine_args, original, target_model_config, target_parallel_config)` takes over the
+    first, and `finish(engine_args, vllm_config)` gets the second.
+    """
+    from vllm.engine.arg_utils import EngineArgs
+
+    speculative, engine = EngineArgs.create_speculative_config, EngineArgs.create_engine_config
+
+    @functools.wraps(speculative)
+    def create_speculative_config(
+        self: Any, target_model_config: Any, target_parallel_config: Any
+    ) -> Any:
+        return create(self, speculative, target_model_config, target_parallel_config)
+
+    @functools.wraps(engine)
+    def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
+        config = engine(self, *args, **kwargs)
+        finish(self, config)
+        return config
+
+    EngineArgs.create_speculative_config = create_speculative_config
+    EngineArgs.create_engine_config = create_engine_config
+
+
+def wrap_decode_query_lens(widen: Callable[[Any, int, dict[int, int]], dict[int, int]]) -> None:
+    """vLLM gives each size of batch graphs for one draft length only."""
+    from vllm.config import VllmConfig
+
+    original = VllmConfig.get_decode_cudagraph_query_lens
+
+    @functools.wraps(original)
+    def wrapper(self: Any, decode_query_len: int) -> dict[int, int]:
+        return widen(self, decode_query_len, original(self, decode_query_len))
+
+    VllmConfig.get_decode_cudagraph_query_lens = wrapper
+
+
+def replace_builtin_method(name: str, config_class: str) -> None:
+    """`register_speculative_method` refuses the built-in names that users already type."""
+    from vllm.v1.worker.gpu.spec_decode import speculator_config
+
+    speculator_config._CONFIG_BY_METHOD[name] = config_class
+
+
+def allow_mixed_pages_in_one_group() -> None:
+    """vLLM refuses K and V apart when a drafter's pages have another size than the target's.
+
+    That guards pages that several groups share. In one group, each layer has its own memory.
+    """
+    from vllm.v1.core import kv_cache_planning as module
+
+    validate = module.validate_kv_cache_layout
+    module.validate_kv_cache_layout = lambda layout, groups: (
+        validate(layout, groups) if len(groups) > 1 else None
+    )

@@ -1,0 +1,64 @@
+"""Reaches into a worker's runtime, its runner and its graphs."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from vllm_ascend_spec.upstream.kernels import standing_in
+
+
+def redirect_torch(names: Mapping[str, Any]) -> None:
+    """The runner calls `torch.cuda` and `torch.accelerator` for streams, graphs and memory."""
+    import torch
+
+    for name, replacement in names.items():
+        *path, attribute = name.split(".")
+        setattr(functools.reduce(getattr, path, torch), attribute, replacement)
+
+
+def copy_instead_of_mapping_host_memory() -> None:
+    """The runner takes pinned memory for memory that the device reads in place. Ascend's is not."""
+    from vllm.v1.worker.gpu import buffer_utils
+
+    buffer_utils.is_uva_available = lambda: False
+    # Only the host cannot pin, and there it costs nothing.
+    buffer_utils.logger.addFilter(lambda record: "Pinned host memory" not in record.getMessage())
+
+
+def replace_graph_capture(capture: Callable[..., AbstractContextManager[Any]]) -> None:
+    """vLLM's capture context asserts that a parallel group's communicator is CUDA's or XPU's."""
+    from vllm.v1.worker.gpu import cudagraph_utils
+
+    cudagraph_utils.graph_capture = capture
+
+
+@contextmanager
+def tensor_parallel_group(group: Any) -> Iterator[None]:
+    """Layers find their tensor-parallel group in a global, and vLLM has no way to swap it."""
+    from vllm.distributed import parallel_state
+
+    outer, parallel_state._TP = parallel_state._TP, group
+    try:
+        yield
+    finally:
+        parallel_state._TP = outer
+
+
+def decorate(instance: Any, method: str, around: Callable[..., Any]) -> None:
+    """A guest cannot subclass the runner or the speculator: their platform builds them.
+
+    `around(original, ...)` takes the method's calls, for this one object.
+    """
+    setattr(instance, method, functools.partial(around, getattr(instance, method)))
+
+
+def choose_graph_shapes(runner: Any, shapes: Callable[..., Any]) -> None:
+    """A graph manager takes one grid of batch sizes for all its lengths."""
+    from vllm.v1.worker.gpu import cudagraph_utils
+
+    def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with standing_in({(cudagraph_utils, "decode_cudagraph_capture_shapes"): shapes}):
+            return original(*args, **kwargs)
+
+    decorate(runner, "initialize_kv_cache", initialize)  # which builds all the managers
