@@ -20,6 +20,7 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.sample.states import NO_LOGPROBS
 
 from vllm_ascend_spec.kernels import workspace
+from vllm_ascend_spec.kernels.rows import take
 from vllm_ascend_spec.kernels.verify import Rows, Rule, Sampling, Verdict, verify
 
 _BUILT_IN_PROCESSORS = 3  # bias, penalties, bad words
@@ -157,7 +158,7 @@ class FusedSampler(Sampler):
 
     def _edit(self, rows: Rows, batch: Any, part: _Part) -> Rows:
         """The part's rows in float32, after bias, penalties, bad words and the like."""
-        logits = rows.logits[part.rows].float()
+        logits = take(rows.logits, part.rows).float()
         context = LogitsContext(
             expanded_idx_mapping=part.row_slots,
             idx_mapping=rows.slots[part.requests],
@@ -203,7 +204,7 @@ class FusedSampler(Sampler):
             states.apply_min_p(logits, part.row_slots, part.slots_np)
             logits = states.apply_top_k_top_p(logits, part.row_slots, part.slots_np)
         else:
-            logits = rows.logits[part.rows]
+            logits = take(rows.logits, part.rows)
         return compute_topk_scores(
             logits,
             sizes[0],

@@ -70,7 +70,8 @@ def for_a_drafter(config: Any, first_pass_rows: int) -> Any:
 
 
 def record_sizes(config: Any) -> None:
-    """Some attention backends keep a graph's buffers only for the token counts on record."""
+    """Some attention backends keep a graph's buffers only for the token counts on record, and an
+    engine that resolves its configuration again refuses a record that is out of date."""
     compilation = config.compilation_config
     shapes = decode_cudagraph_capture_shapes(
         compilation.decode_cudagraph_capture_request_sizes or (),

@@ -6,10 +6,9 @@ result, so nothing that we add can make it refuse.
 
 from typing import Any
 
-from vllm_ascend_spec.catalog.control import Control, control_of, describe_length, take_control
+from vllm_ascend_spec.catalog.control import describe_length, take_control
 from vllm_ascend_spec.catalog.methods import method_of
 from vllm_ascend_spec.device import detect
-from vllm_ascend_spec.graphs.lengths import record_sizes
 from vllm_ascend_spec.guest import hazards
 from vllm_ascend_spec.logs import logger
 
@@ -27,8 +26,6 @@ def join(vllm_config: Any, adaptive: bool) -> None:
             parallel = vllm_config.parallel_config
             theirs = parallel.worker_extension_cls.replace(".", ":")
             parallel.worker_extension_cls = _WORKER_EXTENSION + (theirs and f"+{theirs}")
-        if control_of(vllm_config) is Control.TUNES:
-            record_sizes(vllm_config)
         outcome = describe_length(vllm_config, hazard)
     method = method_of(vllm_config.speculative_config)
     logger.info("vllm-ascend-spec: guest of %s; method %s; %s", detect.landlord(), method, outcome)

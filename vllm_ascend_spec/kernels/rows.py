@@ -33,6 +33,19 @@ def read(table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     return table[torch.broadcast_tensors(rows, columns.clamp(0, table.shape[1] - 1))]
 
 
+def with_padding(logits: Tensor) -> Tensor:
+    """The contiguous whole. vLLM slices a vocabulary's padding off, and Ascend would copy every row
+    of such a view to index one."""
+    stride = logits.stride(0)
+    return (
+        logits if logits.is_contiguous() else logits.as_strided((len(logits), stride), (stride, 1))
+    )
+
+
+def take(logits: Tensor, rows: Tensor) -> Tensor:
+    return with_padding(logits)[rows][..., : logits.shape[1]]
+
+
 def shift_right(words: Tensor, bits: int) -> Tensor:
     """`>>`, which runs on Ascend's control CPU. Nothing is left for the division to round."""
     return (words & -(2**bits)) // 2**bits

@@ -45,7 +45,10 @@ def _name_of(function: Callable[..., Any]) -> str:
 
 
 def _call(name: str, args: tuple[Any, ...]) -> Any:
-    return resolve_name(name)(*args)
+    try:
+        return resolve_name(name)(*args)
+    except ValueError as error:  # pydantic's cannot be pickled, which would hide its message
+        raise ValueError(str(error)) from None
 
 
 def _fork(module: str, name: str, args: tuple[Any, ...]) -> Any:

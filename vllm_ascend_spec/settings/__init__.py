@@ -13,6 +13,7 @@ from vllm_ascend_spec import device, guest, models, upstream
 from vllm_ascend_spec.catalog.control import (
     SEVERAL_SCHEDULERS,
     Control,
+    control_of,
     first_hazard,
     take_control,
 )
@@ -24,7 +25,7 @@ from vllm_ascend_spec.catalog.methods import (
     config_class_of,
     method_of,
 )
-from vllm_ascend_spec.graphs.lengths import with_each_length
+from vllm_ascend_spec.graphs.lengths import record_sizes, with_each_length
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.settings import as_guest, checks, drafters, sources
 
@@ -77,6 +78,8 @@ def _place_scheduler(args: Any, vllm_config: Any) -> None:
         take_control(vllm_config, adaptive, first_hazard(SEVERAL_SCHEDULERS, vllm_config))
     else:
         guest.join(vllm_config, adaptive)
+    if control_of(vllm_config) is Control.TUNES:
+        record_sizes(vllm_config)
 
 
 def _require_ours(method: str) -> None:

@@ -27,16 +27,18 @@ class AscendAttention(AttentionImpl):
         logits_soft_cap: float | None = None,
         attn_type: str = "decoder",
         kv_sharing_target_layer_name: str | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
         if (
             alibi_slopes
+            or sinks is not None
             or logits_soft_cap
             or kv_sharing_target_layer_name
             or attn_type != "decoder"
         ):
             raise ValueError(
-                "vllm-ascend-spec has only causal attention, with no ALiBi, soft cap or shared KV "
-                f"layers. It serves {SERVED}."
+                "vllm-ascend-spec has only causal attention, with no ALiBi, soft cap, sinks or "
+                f"shared KV layers. It serves {SERVED}."
             )
         self.num_heads = num_heads
         self.head_size = head_size

@@ -16,7 +16,7 @@ from vllm_ascend_spec.kernels.bookkeeping.world import (
     choice,
     ints,
 )
-from vllm_ascend_spec.kernels.rows import bit_masks, count_to, read, unpack_bits
+from vllm_ascend_spec.kernels.rows import bit_masks, count_to, read, unpack_bits, with_padding
 from vllm_ascend_spec.operators.top_k_top_p import top_k_top_p
 
 
@@ -304,7 +304,9 @@ def apply_grammar_bitmask(
     masks = count_to(len(rows), rows) - excess
     for part in workspace.parts(len(rows), vocab_size):
         allowed = unpack_bits(bitmask[masks[part]], vocab_size)
-        logits.index_copy_(0, rows[part], logits[rows[part]].masked_fill(~allowed, -torch.inf))
+        masked = with_padding(logits)[rows[part]]
+        masked[:, :vocab_size].masked_fill_(~allowed, -torch.inf)
+        with_padding(logits).index_copy_(0, rows[part], masked)
 
 
 @apply_grammar_bitmask.tried_by

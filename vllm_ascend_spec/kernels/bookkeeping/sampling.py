@@ -14,7 +14,7 @@ from vllm_ascend_spec.kernels.bookkeeping.world import (
     choice,
     ints,
 )
-from vllm_ascend_spec.kernels.rows import count_to
+from vllm_ascend_spec.kernels.rows import count_to, take
 from vllm_ascend_spec.kernels.verify import Rows, Sampling, verify
 
 _DRAFT_STREAM = 1 << 30  # vLLM keeps a drafter's noise apart from the target's by this offset
@@ -76,7 +76,9 @@ def gumbel_sample(
         source = count_to(len(slots), slots) * present
         cache = logits_cache.flatten(0, 1)
         places = (slots.clamp(min=0) * logits_cache.shape[1] + logits_cache_col)[source]
-        cache.index_copy_(0, places, logits[source].where(present[source, None], cache[places]))
+        cache.index_copy_(
+            0, places, take(logits, source).where(present[source, None], cache[places])
+        )
     if not apply_temperature:
         scale = (scale != 0).float()
     return _draw(logits, scale, seeds, pos + _DRAFT_STREAM * is_drafting, any_sampled=True)

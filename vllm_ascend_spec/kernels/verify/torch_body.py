@@ -5,7 +5,7 @@ from torch import Tensor
 from vllm.utils.math_utils import cdiv
 
 from vllm_ascend_spec.kernels import workspace
-from vllm_ascend_spec.kernels.rows import leading_count
+from vllm_ascend_spec.kernels.rows import leading_count, take
 from vllm_ascend_spec.kernels.verify.batch import Rows, Rule, Sampling, Verdict
 from vllm_ascend_spec.kernels.verify.noise import acceptance_uniform, gumbel_noise
 from vllm_ascend_spec.operators.limits import LARGEST_TOP_K
@@ -31,7 +31,7 @@ def _verify(rows: Rows, sampling: Sampling) -> Verdict:
     last_row = rows.end_rows[:, None] - 1
     row = torch.minimum(rows.first_rows[:, None] + steps, last_row)
     drafts = torch.where(row < last_row, rows.inputs[torch.minimum(row + 1, last_row)], -1).long()
-    logits = _without_nan(rows.logits[row])
+    logits = _without_nan(take(rows.logits, row))
     peak, picks = logits.max(dim=-1)
     usable = peak.abs() < torch.inf
     judged = steps < leading_count((drafts >= 0) & usable)[:, None]
