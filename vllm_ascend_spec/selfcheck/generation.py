@@ -25,6 +25,12 @@ _LENGTHS = (3, 1, 0, 2, 3, 0, 0)  # of one step after another
 _PROMPTS = [[(7 * i + request) % 512 for i in range(120 + request)] for request in range(3)]
 # In 16 bits, the engine and a float32 reference may order logits this close differently.
 _ROUNDING = 0.15
+_OUR_ENGINE = (
+    "vllm.model_executor.models.llama",
+    "vllm_ascend_spec.engine.worker",
+    "vllm_ascend_spec.scheduling.scheduler",
+    *(f"vllm_ascend_spec.proposers.{method.record.proposer}" for method in Method),
+)
 _REMEDY = "Do not serve. Report this with `check --json`."
 
 
@@ -127,8 +133,10 @@ class _Trials:
 
 
 def findings(on_two_devices: bool) -> Iterator[Finding]:
+    transformers.logging.disable_progress_bar()
     first, itself = next(iter(FAMILIES)), Method.DRAFT_MODEL
-    with tempfile.TemporaryDirectory() as folder, forking_from("vllm.entrypoints.llm") as run:
+    modules = ["vllm.entrypoints.llm", *(_OUR_ENGINE if device.is_active() else ())]
+    with tempfile.TemporaryDirectory() as folder, forking_from(modules) as run:
         trials = _Trials(Path(folder), run)
         lossless = partial(trials.lossless, first, itself)
         yield attempt("lossless generation", _REMEDY, partial(lossless, eager=True))

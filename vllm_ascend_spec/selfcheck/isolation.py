@@ -31,11 +31,11 @@ def run_isolated(function: Callable[..., Result], *args: Any) -> Result:
 
 
 @contextmanager
-def forking_from(module: str) -> Iterator[Callable[..., Any]]:
-    """Gives a `run_isolated` that imports `module` only once, since that takes most of the time."""
+def forking_from(modules: list[str]) -> Iterator[Callable[..., Any]]:
+    """Gives a `run_isolated` that imports `modules` only once, as that takes most of the time."""
     with _fresh_process() as parent:
         yield lambda function, *args: parent.submit(
-            _fork, module, _name_of(function), args
+            _fork, modules, _name_of(function), args
         ).result()
 
 
@@ -51,7 +51,8 @@ def _call(name: str, args: tuple[Any, ...]) -> Any:
         raise ValueError(str(error)) from None
 
 
-def _fork(module: str, name: str, args: tuple[Any, ...]) -> Any:
-    resolve_name(module), resolve_name(name)
+def _fork(modules: list[str], name: str, args: tuple[Any, ...]) -> Any:
+    for module in (*modules, name):
+        resolve_name(module)
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
         return child.submit(_call, name, args).result()
