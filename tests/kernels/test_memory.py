@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from tests.support import tiny_heads
 from tests.support.checkpoints import tiny
@@ -47,6 +48,8 @@ def test_working_in_parts_changes_no_token_and_no_logprob():
         from vllm import SamplingParams
         from vllm.sampling_params import StructuredOutputsParams
 
+        torch.set_num_threads(1)  # several would sum a lone row in another order
+
         def made(structured_outputs=None, **own):
             grammar = structured_outputs and StructuredOutputsParams(**structured_outputs)
             return SamplingParams(**own, structured_outputs=grammar)
@@ -54,8 +57,8 @@ def test_working_in_parts_changes_no_token_and_no_logprob():
         outputs = llm.generate(["One two three"] * len(params), [made(**own) for own in params])
         return [(o.outputs[0].token_ids, o.outputs[0].logprobs, o.prompt_logprobs) for o in outputs]
 
-    spec = tiny_heads.spec("draft_model") | {"model": tiny("llama")}
-    with Engine(tiny("llama"), spec, enable_prefix_caching=False) as engine:
+    spec = tiny_heads.spec("draft_model") | {"model": tiny("granite")}
+    with Engine(tiny("granite"), spec, enable_prefix_caching=False) as engine:
         whole = engine.run(outcomes)
         engine.run(take_one_request_at_a_time)
         assert engine.run(outcomes) == whole

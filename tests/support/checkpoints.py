@@ -98,6 +98,12 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+_GRANITE_SCALES = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+}
 TINY = {
     "llama": ("llama", {"rope_parameters": _LLAMA3_ROPE}),
     "other-llama": ("llama", {}),
@@ -105,6 +111,7 @@ TINY = {
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 128}),
     "small-vocabulary": ("llama", {"vocab_size": 512}),
+    "granite": ("granite", _GRANITE_SCALES | {"vocab_size": 49155}),  # which vLLM has to pad
 }
 
 

@@ -17,5 +17,6 @@ FAMILIES = {
     "MistralForCausalLM": Family("Mistral"),
     "Qwen2ForCausalLM": Family("Qwen2", "vllm_ascend_spec.models.qwen2:Qwen2"),
     "Qwen3ForCausalLM": Family("Qwen3"),
+    "GraniteForCausalLM": Family("Granite"),
 }
 SERVED = f"dense models of these families: {', '.join(each.name for each in FAMILIES.values())}"
