@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from benchmarks import turns, work
-from benchmarks.turns import Timing
+from benchmarks import engines, work
 from tests.support.checkpoints import smol
 from tests.support.references import tokenizer
+from vllm_ascend_spec.timing.records import Timing
 
 ROUNDS = 3
 WORK = {"edit": (work.EDIT, 160), "chat": (work.CHAT, 64)}  # prompts, the most tokens of a reply
@@ -23,14 +23,15 @@ def methods(kind: str) -> dict[str, dict[str, Any]]:
 
 def measure(kind: str) -> dict[str, list[Timing]]:
     (prompts, most), encode = WORK[kind], tokenizer().encode
-    with turns.start(smol("1.7B"), {"plain": None, **methods(kind)}) as engines:
-        turns.take_turns(engines, [encode(work.FRESH[0])], max_tokens=12)  # warm-up
-        runs = [turns.take_turns(engines, [encode(p)], max_tokens=most) for p in prompts * ROUNDS]
-    return {name: [run[name] for run in runs] for name in engines}
+    with engines.start(smol("1.7B"), {"plain": None, **methods(kind)}) as started:
+        engines.run(started, [encode(work.FRESH[0])], max_tokens=12)  # warm-up
+        encoded = list(map(encode, prompts))
+        runs = [engines.run(started, encoded, max_tokens=most) for _ in range(ROUNDS)]
+    return {name: [run[name] for run in runs] for name in started}
 
 
 def decoded(timings: list[Timing]) -> int:
-    return sum(timing.tokens - 1 for timing in timings)
+    return sum(timing.decode_tokens for timing in timings)
 
 
 def decode_speed(timings: list[Timing]) -> float:
@@ -46,8 +47,8 @@ def main() -> None:
         for name, timings in results.items():
             same = sum(a.replies == b.replies for a, b in zip(timings, plain, strict=True))
             print(
-                f"| {kind} | {name} | {turns.speed(timings):.1f} "
-                f"| {turns.ratio(timings, plain, ROUNDS)} "
+                f"| {kind} | {name} | {engines.speed(timings):.1f} "
+                f"| {engines.ratio(timings, plain)} "
                 f"| {decode_speed(timings) / decode_speed(plain):.2f} "
                 f"| {decoded(timings) / sum(t.decode_steps for t in timings):.1f} "
                 f"| {same} of {len(plain)} |",

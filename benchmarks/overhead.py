@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from benchmarks import turns, work
+from benchmarks import engines, work
 from tests.support import checkpoints
 from tests.support.checkpoints import smol
 from tests.support.references import tokenizer
 
 REPLIES = {"max_tokens": 32, "ignore_eos": True}
-ROUNDS = {1: 12, 8: 4, 32: 2}  # by the number of requests
+ROUNDS = {1: 12, 8: 4, 32: 3}  # by the number of requests
 
 
 def useless_drafter() -> str:
@@ -29,16 +29,16 @@ def main() -> None:
         "n-gram, no repeats": {"method": "ngram", "num_speculative_tokens": 5},
     }
     prompts = [tokenizer().encode(prompt) for prompt in work.FRESH]
-    with turns.start(smol("1.7B"), specs) as engines:
-        turns.take_turns(engines, prompts[-1:], **REPLIES)  # warm-up
+    with engines.start(smol("1.7B"), specs) as started:
+        engines.run(started, prompts[-1:], **REPLIES)  # warm-up
         print("| Requests | Rounds | Plain, tokens/s | Useless drafter | N-gram, no repeats |")
         print("|---" * 5 + "|")
         for count, rounds in ROUNDS.items():
             batches = [(prompts * rounds)[i * count : (i + 1) * count] for i in range(rounds)]
-            runs = [turns.take_turns(engines, batch, **REPLIES) for batch in batches]
-            plain, *others = ([run[name] for run in runs] for name in engines)
-            ratios = " | ".join(turns.ratio(other, plain, rounds) for other in others)
-            print(f"| {count} | {rounds} | {turns.speed(plain):.1f} | {ratios} |", flush=True)
+            runs = [engines.run(started, batch, count, **REPLIES) for batch in batches]
+            plain, *others = ([run[name] for run in runs] for name in started)
+            ratios = " | ".join(engines.ratio(other, plain) for other in others)
+            print(f"| {count} | {rounds} | {engines.speed(plain):.1f} | {ratios} |", flush=True)
 
 
 if __name__ == "__main__":

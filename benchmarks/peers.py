@@ -14,21 +14,25 @@ import torch
 from matplotlib.figure import Figure
 from transformers import AutoModelForCausalLM
 
-from benchmarks import turns, work
+from benchmarks import engines, work
 from benchmarks.decoding import WORK, methods
-from benchmarks.turns import Timing, speed
 from tests.support.checkpoints import smol
 from tests.support.references import tokenizer
+from vllm_ascend_spec.timing.records import Timing
 
 TOKENS = 48  # some peers are slow
 Generate = Callable[[list[list[int]], int], Timing]  # prompts, the most tokens of a reply
 Contenders = dict[tuple[str, str], AbstractContextManager[Generate]]  # by work and name
 
 
+def _since(start: float, reply: list[int]) -> Timing:
+    return Timing(time.perf_counter() - start, len(reply), [reply])
+
+
 @contextmanager
 def ours(model: str, spec: dict[str, Any] | None = None) -> Iterator[Generate]:
-    with turns.start(model, {"ours": spec}) as engines:
-        yield lambda prompts, most: turns.take_turns(engines, prompts, max_tokens=most)["ours"]
+    with engines.start(model, {"ours": spec}) as started:
+        yield lambda prompts, most: engines.run(started, prompts, max_tokens=most)["ours"]
 
 
 @contextmanager
@@ -46,7 +50,7 @@ def transformers(model: str, drafter: str | None = None, **options: Any) -> Iter
         output = target.generate(
             inputs, attention_mask=mask, max_new_tokens=max_tokens, do_sample=False, **options
         )
-        return Timing(time.perf_counter() - start, output[:, inputs.shape[1] :].tolist())
+        return _since(start, output[0, inputs.shape[1] :].tolist())
 
     yield generate
 
@@ -63,7 +67,7 @@ def llama_cpp(program: str, model: str, *flags: str) -> Iterator[Generate]:
         body = {"prompt": prompt, "n_predict": max_tokens, "temperature": 0}
         body |= {"cache_prompt": False, "return_tokens": True}
         answer = requests.post(f"{address}/completion", json=body, timeout=900).json()
-        return Timing(time.perf_counter() - start, [answer["tokens"]])
+        return _since(start, answer["tokens"])
 
     server = subprocess.Popen([*command, "--log-disable", *flags], stderr=subprocess.DEVNULL)
     try:
@@ -104,7 +108,7 @@ def contenders(llama_cpp_files: list[str] | None) -> Contenders:
 def draw(results: dict[str, dict[str, Timing]], path: Path) -> None:
     figure = Figure(figsize=(9, 2.8), layout="constrained")
     for axes, (kind, timings) in zip(figure.subplots(1, 2), results.items(), strict=True):
-        speeds = [speed([timing]) for timing in timings.values()]
+        speeds = [timing.speed for timing in timings.values()]
         colours = ["C0" if timing.decode_steps else "silver" for timing in timings.values()]
         axes.bar_label(axes.barh(list(timings), speeds, color=colours), fmt=" %.1f")
         axes.set(title=kind, xlabel="tokens a second")
@@ -126,7 +130,7 @@ def main() -> None:
             generate([encode(work.FRESH[0])], 12)  # warm-up
             timing = results[kind][name] = generate([encode(prompts[0])], TOKENS)
         same = timing.replies == next(iter(results[kind].values())).replies
-        print(f"| {kind} | {name} | {speed([timing]):.1f} | {same} |", flush=True)
+        print(f"| {kind} | {name} | {timing.speed:.1f} | {same} |", flush=True)
     if options.plot:
         draw(results, options.plot)
 

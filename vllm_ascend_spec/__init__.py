@@ -23,15 +23,17 @@ def register_platform() -> str | None:
 
 def register_speculation() -> None:
     """Installs the settings and the scheduler, on our devices or as a guest."""
+    from vllm_ascend_spec.logs import logger, refusing_plainly
+
     if problem := upstream.vllm_version_problem():
         if not detect.rival_platforms():
             raise SystemExit(problem)
-        from vllm_ascend_spec.logs import logger
-
         logger.warning("%s Until then it stands aside.", problem)
         return
-    environment.check()
-    detect.device_name()
+    with refusing_plainly():
+        environment.check()
+        detect.device_name()
+    environment.allow_steering_if_asked()
 
     from vllm_ascend_spec.settings import install
 

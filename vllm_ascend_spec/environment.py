@@ -2,6 +2,7 @@
 
 import difflib
 import os
+from importlib.metadata import entry_points
 
 PREFIX = "ASCEND_SPEC_"
 # The first choice is the default.
@@ -10,7 +11,9 @@ CHOICES = {
     "ASCEND_SPEC_KERNELS": ("auto", "torch", "triton", "reference"),
     "ASCEND_SPEC_REHEARSAL": ("0", "1"),
     "ASCEND_SPEC_CONTRACTS": ("auto", "0", "1"),
+    "ASCEND_SPEC_STEERING": ("0", "1"),
 }
+STEERING_PLUGIN = "ascend_spec_steering"
 _BUILD_VARIABLE = "ASCEND_SPEC_CXXFLAGS"
 _QUOTE_PAIRS = ('""', "''", "\u201c\u201d", "\u2018\u2019")
 
@@ -50,6 +53,23 @@ def rehearsal() -> bool:
 
 def contracts() -> bool:
     return {"auto": rehearsal(), "0": False, "1": True}[_choice("ASCEND_SPEC_CONTRACTS")]
+
+
+def steering() -> bool:
+    named = STEERING_PLUGIN in os.environ.get("VLLM_PLUGINS", "").split(",")
+    return named or _choice("ASCEND_SPEC_STEERING") == "1"
+
+
+def allow_steering_if_asked() -> None:
+    """vLLM adds a route only from a plugin that VLLM_PLUGINS names, and then loads no plugin of
+    any kind that it leaves out."""
+    if not steering():
+        return
+    if (named := os.environ.get("VLLM_PLUGINS")) is None:
+        groups = {group for group in entry_points().groups if group.startswith("vllm.")}
+        groups.discard("vllm.endpoint_plugins")
+        named = ",".join(sorted({each.name for g in groups for each in entry_points(group=g)}))
+    os.environ["VLLM_PLUGINS"] = ",".join(dict.fromkeys([*named.split(","), STEERING_PLUGIN]))
 
 
 def check() -> None:

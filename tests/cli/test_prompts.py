@@ -13,6 +13,7 @@ FORMS = {
     "chat.txt": "\n".join(
         json.dumps({"messages": [{"role": "user", "content": p}]}) for p in PROMPTS
     ),
+    "batch.jsonl": json.dumps({"prompt": PROMPTS}),
     "list.json": json.dumps(PROMPTS, indent=2),
 }
 
@@ -32,6 +33,10 @@ def test_each_format_as_people_save_it(tmp_path, encoding, newline):
         ("latin.txt", b"fine\ncaf\xe9", "line 2, is not UTF-8"),
         ("cut.jsonl", b'{"prompt": "a"}\n{"prompt": "b', "line 2, is not valid JSON"),
         ("keys.jsonl", b'{"prompt": "a"}\n\n{"input": "b"}', "line 3, holds no prompt"),
+        ("long.json", json.dumps(["a"] * 40 + [{}], indent=2).encode(), "record 41 of the list"),
+        ("null.jsonl", b'{"messages": [{"role": "user", "content": null}]}', "no text in its"),
+        ("half.jsonl", b'{"prompt": "\\ud800"}', "no text in its"),
+        pytest.param("deep.json", b"[" * 100_000, "nested too deeply", id="deep"),
         ("table.csv", b"a,b", "is a table"),
         ("binary", b"PK\x03\x04\x00\x00", "not a text file"),
         ("missing.txt", None, "Cannot read"),

@@ -7,16 +7,19 @@ import signal
 import subprocess
 import tempfile
 from collections import Counter, defaultdict
+from functools import partial
+from pathlib import Path
 
+import openai
 import psutil
 import pytest
 import requests
 
-from tests.support import inside, methods, references, tiny_heads
+from tests.support import counting, inside, methods, references, tiny_heads
 from tests.support.checkpoints import smol, splittable, tiny
 from tests.support.engines import Engine, end_process_tree, user_environment
 from tests.support.prompts import EIGHT, TINY_PROMPTS
-from tests.support.servers import BIN, free_port, serving
+from tests.support.servers import BIN, free_port, running, serving
 
 slow = pytest.mark.slow
 TARGET = "small-vocabulary"
@@ -71,7 +74,8 @@ def on_two_ranks(target, spec, prompts, sampled_tokens=0, **options):
 )
 def test_a_draft_model_runs_whole_or_split_and_the_ranks_stay_in_step(size, env):
     spec = tiny_heads.spec("draft_model") | {"draft_tensor_parallel_size": size}
-    spec |= {"draft_sample_method": "probabilistic"}
+    if not env:  # vLLM's kernel for such drafts needs log1p, which Triton's interpreter lacks
+        spec |= {"draft_sample_method": "probabilistic"}
     run, _, collectives = on_two_ranks(tiny(TARGET), spec, TINY_PROMPTS, not env, env=env)
     assert run.accepted == run.drafted > 0 and (collectives == 0) == (size == 1)
 
@@ -88,6 +92,8 @@ def test_a_draft_model_runs_whole_or_split_and_the_ranks_stay_in_step(size, env)
 )
 def test_a_head_runs_whole_or_split_and_gives_the_references_drafts(name, size):
     whole = methods.spec(name, draft_tensor_parallel_size=size)
+    if name == "mlp_speculator":  # all its passes have graphs, whose calls `watch` cannot see
+        whole["enforce_eager"] = True
     needs_padding = (name, size) == ("eagle", 2)
     spec = whole | ({"model": splittable(whole["model"], name)} if needs_padding else {})
     run, drafts, collectives = on_two_ranks(splittable(smol("135M"), "135M"), spec, EIGHT[:2])
@@ -134,25 +140,40 @@ def test_the_ray_executor():
     assert run.accepted == run.drafted > 0
 
 
-def self_drafting(*flags):
+def self_drafting(*flags, **env):
     spec = {"model": tiny("llama"), "num_speculative_tokens": 4, "adaptive_length": False}
     blocks = "--num-gpu-blocks-override=20"
-    return serving(tiny("llama"), f"--speculative-config={json.dumps(spec)}", blocks, *flags)
+    return serving(tiny("llama"), f"--speculative-config={json.dumps(spec)}", blocks, *flags, **env)
+
+
+def in_lockstep(worker):
+    """Only with experts do the ranks meet in every pass, so that one can hang another."""
+    flags = ["--data-parallel-size=2", "--api-server-count=1"]
+    flags += [
+        '--hf-overrides={"num_local_experts": 2}',
+        f"--worker-cls=tests.support.lockstep.{worker}",
+    ]
+    return self_drafting(*flags, PYTHONPATH=str(Path(__file__).parents[2]))
+
+
+def finish_on_rank(server, rank, tokens):
+    request = {"model": "m", "prompt": [5] * 400, "max_tokens": tokens, "temperature": 0}
+    request |= {"extra_headers": {"X-data-parallel-rank": str(rank)}, "timeout": 60}
+    reply = server.client.completions.create(**request, extra_body={"ignore_eos": True})
+    return reply.usage.total_tokens, reply.choices[0].text
+
+
+@slow
+def test_an_idle_rank_that_skips_its_draft_passes_stops_the_busy_one():
+    with in_lockstep("WorkerThatIdlesWithoutItsDrafter") as server, pytest.raises(openai.APIError):
+        finish_on_rank(server, 0, 112)
 
 
 @slow
 def test_an_idle_data_parallel_rank_keeps_step_with_a_busy_one():
-    # Only for a model with experts do the ranks meet in every pass, so that one can hang another.
-    in_lockstep = '--hf-overrides={"num_local_experts": 2}'
-    with self_drafting("--data-parallel-size=2", "--api-server-count=1", in_lockstep) as server:
+    with in_lockstep("Worker") as server:
         assert "must make the same passes" in server.log
-
-        def finish(rank, tokens):
-            request = {"model": "m", "prompt": [5] * 400, "max_tokens": tokens, "temperature": 0}
-            request |= {"extra_headers": {"X-data-parallel-rank": str(rank)}, "timeout": 120}
-            reply = server.client.completions.create(**request, extra_body={"ignore_eos": True})
-            return reply.usage.total_tokens, reply.choices[0].text
-
+        finish = partial(finish_on_rank, server)
         assert finish(0, 112)[0] == 512
         assert finish(1, 8) == finish(0, 8)
         lines = server.metrics().splitlines()
@@ -172,3 +193,32 @@ def test_a_killed_worker_ends_the_server_with_an_error():
         assert any(b'"error"' in line for line in lines)
         server.process.wait(timeout=30)
         assert "died unexpectedly" in server.log
+
+
+@pytest.mark.parametrize(
+    ("flag", "rehearsal"),
+    [
+        pytest.param(flag, rehearsal, marks=() if (flag, rehearsal) == ("-pp", "0") else slow)
+        for flag in ("-tp", "-pp", "-dp")
+        for rehearsal in "01"
+    ],
+)
+def test_each_parallel_mode_serves_with_no_other_flag_and_is_steered(flag, rehearsal):
+    port, spec = free_port(), '{"method": "ngram", "num_speculative_tokens": 2}'
+    command = [BIN / "vllm", "serve", counting.target(), flag, "2", "--speculative-config", spec]
+    command += ["--host=127.0.0.1", f"--port={port}"]
+    variables = {"ASCEND_SPEC_REHEARSAL": rehearsal, "ASCEND_SPEC_STEERING": "1"}
+    prompt = counting.reply(0, 70)  # which goes round after 64 tokens
+    request = {"prompt": prompt, "max_tokens": 40, "temperature": 0, "ignore_eos": True}
+
+    def drafts_accepted():
+        before = server.status()["accepted_tokens"]
+        answer = server.post("/v1/completions", request | {"return_token_ids": True})
+        assert answer.json()["choices"][0]["token_ids"] == counting.reply(prompt[-1], 40)
+        return server.status()["accepted_tokens"] - before
+
+    with running(command, port, **variables) as server:
+        assert drafts_accepted() > 0
+        engines = server.ask("PUT", "/v1/speculation", {"ceiling": 0}).json()["engines"]
+        assert engines == ({"0": 0, "1": 0} if flag == "-dp" else {"0": 0})
+        assert drafts_accepted() == drafts_accepted() == 0

@@ -147,7 +147,7 @@ OURS = {
     "fixed length": case("experts", "mtp", spec={"adaptive_length": False}, depth="steps"),
     "mlp": case("dense", drafter="mlp"),
     "variables": by_variables(CONFIG='{"method": "Suffix"}', LENGTH="4"),
-    "a stray variable": by_variables(TELEMETRY="1"),
+    "a stray variable": by_variables(LENGHT="1"),
     "a length alone": by_variables(LENGTH="4"),
 }
 ALL = TUNED | {name: each for name, (each, _) in (FIXED | ASIDE).items()} | OURS

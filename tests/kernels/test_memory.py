@@ -29,6 +29,16 @@ def test_at_qwen3_8bs_sizes_every_feature_fits_the_reserve(k, features):
     assert found["logits"] < max(found["needed"].values()) <= found["reserved"], found
 
 
+def test_ten_times_the_size_costs_no_more_than_its_work():
+    command = [sys.executable, "-m", "tests.support.memory_growth"]
+    env = user_environment(ASCEND_SPEC_CONTRACTS="0", VLLM_LOGGING_LEVEL="ERROR")
+    found = json.loads(subprocess.check_output(command, env=env))
+    print(found)
+    for name, (usual, tenfold) in found.items():
+        # More words add a little to a row, and more neighbours nothing to another's request.
+        assert 0 < tenfold <= usual * (10.1 if name.startswith("requests") else 1.1), name
+
+
 def take_one_request_at_a_time(llm):
     workspace.LOGITS_AT_ONCE = 1
 

@@ -1,6 +1,7 @@
 """Drafters that differ from their target, or come in another layout."""
 
 import re
+from enum import StrEnum
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from tests.support import checkpoints, inside, methods, references
 from tests.support.checkpoints import smol, tiny, with_padded_vocabulary
 from tests.support.engines import Engine
 from tests.support.prompts import CYCLE, EIGHT
+from vllm_ascend_spec.proposers import Proposer, register_proposer
 
 FIXED = {"num_speculative_tokens": 3, "adaptive_length": False}
 GREEDY = {"temperature": 0, "max_tokens": 17, "ignore_eos": True}
@@ -81,3 +83,35 @@ def test_another_package_adds_the_method_in_the_docs(tmp_path):
     with Engine(tiny("llama"), spec, env=env, before_start=install) as engine:
         run = engine.generate(["Hi"], logit_bias={5: 100}, max_tokens=13)
     assert run.tokens == [[5] * 13] and run.accepted == run.drafted == 9
+
+
+class Wild(Proposer):
+    """Drafts the last token again, but its third draft is no token."""
+
+    name = StrEnum("Name", "wild").wild
+
+    def dummy_run(self, step):
+        pass
+
+    def generate_token_ids(self, step):
+        drafts = step.last_sampled[step.input_batch.idx_mapping].repeat(1, 4)
+        drafts[:, 2].fill_(10**12 if len(drafts) == 1 else -7)
+        return drafts
+
+
+@pytest.mark.parametrize("short_cuts", [False, True])
+def test_a_draft_outside_the_vocabulary_is_dropped_and_counted_with_no_wait(short_cuts):
+    def register():
+        register_proposer(Wild)
+
+    def work(llm):
+        looping = GREEDY | {"logit_bias": {5: 100}, "max_tokens": 13}
+        runs = [inside.generate(llm, [[7]] * count, [looping] * count) for count in (1, 2)]
+        return runs, [step.waits for step in inside.runner(llm).step_counts]
+
+    spec = FIXED | {"method": "wild", "num_speculative_tokens": 4}
+    options = {"before_start": register, "short_cuts": short_cuts}
+    with Engine(tiny("small-vocabulary"), spec, **options) as engine:
+        ((one, two), waits), counts = engine.run(inside.count_reports, work)
+    assert one.tokens + two.tokens == [[5] * 13] * 3 and one.accepted == one.drafted == 8
+    assert 24 <= counts["dropped"] <= 30 and not counts["unusable"] and not any(waits)

@@ -103,6 +103,32 @@ def test_sagemakers_variables(ask):
     assert_refused(ask(env={"OPTION_SPECULATIVE_DRAFTMODEL": path}), f"Did you mean {DRAFTER}")
 
 
+def test_sagemakers_drafter_may_be_any_head(ask):
+    for method, length in (("eagle", 5), ("eagle3", 5), ("mlp_speculator", 4)):
+        variables = {DRAFTER: tiny_heads.head(method), "OPTION_SPECULATIVE_TELEMETRY": "true"}
+        assert ask(env=variables, model=tiny("small-vocabulary"))[0] == (method, length)
+
+
+@pytest.mark.parametrize("variable", [CONFIG, "SM_VLLM_SPECULATIVE_CONFIG"])
+def test_a_container_may_pass_its_variable_on_as_the_flag(ask, variable):
+    text = '{"method": "draft_model"}'
+    for flags in ([], ["--speculative-config", text]):
+        found, log = ask(None, *flags, env={variable: text, DRAFTER: smol("135M"), LENGTH: "2"})
+        assert found == ("draft_model", 2) and "precedence" not in log
+    both = {CONFIG: text, "SM_VLLM_SPECULATIVE_CONFIG": json.dumps(NGRAM)}
+    assert_refused(ask(env=both), *both, "differ")
+
+
+def test_a_key_from_another_guide_gets_one_line(ask):
+    found, log = ask(NGRAM | {"disable_padded_drafter_batch": True})
+    assert found == ("ngram", 5) and "disable_padded_drafter_batch does nothing here" in log
+    assert "--additional-config (refresh)" in ask(NGRAM, additional_config={"refresh": True})[1]
+
+
+def test_a_pipeline_that_would_hang_is_refused(ask):
+    assert_refused(ask(NGRAM, pipeline_parallel_size=2, async_scheduling=False), "requests hang")
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [
@@ -143,7 +169,8 @@ def test_a_drafter_for_another_model_is_refused_with_both_names(ask, tmp_path):
 
     small, head = tiny("small-vocabulary"), tiny_heads.head("mlp_speculator")
     assert_refused(ask(drafter(small)), "vocabulary", small, smol("135M"))
-    config, _ = checkpoints.read(head)
+    config, weights = checkpoints.read(head)
+    checkpoints.write(tmp_path, config, weights)
     (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": "49152"}))
     assert_refused(ask(drafter(str(tmp_path))), "Give an integer")
     (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": 49152}))

@@ -49,7 +49,7 @@ def _lookup(known, count, shortest, longest):
     for size in range(min(longest, len(known) - 1), shortest - 1, -1):
         for end in range(len(known) - 1, size - 1, -1):
             if known[end - size : end] == known[-size:]:
-                return known[end : end + count]
+                return (known[end:] * count)[:count]  # what repeats goes on repeating
     return []
 
 

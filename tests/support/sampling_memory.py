@@ -58,6 +58,7 @@ class Peak(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.alive, self.now, self.bytes = weakref.WeakSet(), 0, 0
+        self.total = 0  # of all that were made
 
     def _free(self, size):
         self.now -= size
@@ -71,6 +72,7 @@ class Peak(TorchDispatchMode):
                 if storage not in self.alive and not any(storage is old for old in given):
                     self.alive.add(storage)
                     self.now += storage.nbytes()
+                    self.total += storage.nbytes()
                     weakref.finalize(storage, self._free, storage.nbytes())
         self.bytes = max(self.bytes, self.now)
         return result

@@ -1,5 +1,6 @@
 """Real servers on the loopback interface."""
 
+import json
 import socket
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import tempfile
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partialmethod
 from pathlib import Path
 
 import openai
@@ -15,8 +17,10 @@ import requests
 from tests.support.engines import end_process_tree, user_environment
 from vllm_ascend_spec.cli.status import summarize
 
+KEY = "a-test-key"
 BIN = Path(sys.executable).parent
 SMALL = ["--dtype=float32", "--max-model-len=512", "--max-num-seqs=32", "--served-model-name=m"]
+_LONGEST_START = 600  # seconds, with a first download
 
 
 def free_port():
@@ -32,11 +36,19 @@ class Server:
 
     @property
     def client(self):
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
 
     @property
     def log(self):
         return self.log_file.read_text()
+
+    def ask(self, method, route, body=None):
+        headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
+        data = None if body is None else json.dumps(body)  # which lets NaN through
+        return requests.request(method, self.url + route, data=data, headers=headers, timeout=300)
+
+    get = partialmethod(ask, "GET")
+    post = partialmethod(ask, "POST")
 
     def metrics(self):
         return requests.get(f"{self.url}/metrics", timeout=30).text
@@ -45,7 +57,7 @@ class Server:
         return summarize(self.metrics())
 
     def is_up(self):
-        with suppress(requests.ConnectionError):
+        with suppress(requests.ConnectionError, requests.Timeout):
             return requests.get(f"{self.url}/health", timeout=30).ok
 
 
@@ -56,8 +68,9 @@ def running(command, port, cwd=None, **env):
         process = subprocess.Popen(command, env=user_environment(**env), cwd=cwd, **output)
         server = Server(f"http://127.0.0.1:{port}", process, Path(log.name))
         try:
+            deadline = time.monotonic() + _LONGEST_START
             while not server.is_up():
-                assert process.poll() is None, server.log[-6000:]
+                assert process.poll() is None and time.monotonic() < deadline, server.log[-6000:]
                 time.sleep(0.5)
             yield server
         finally:

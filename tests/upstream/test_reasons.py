@@ -5,21 +5,22 @@ so those are slow tests.
 """
 
 import inspect
+import os
 import subprocess
 import sys
-from contextlib import nullcontext
 
 import pytest
 import torch
 
 from tests.guest.test_end_to_end import guest
-from tests.support import inside, tiny_heads, vendor
+from tests.support import ablation, inside, tiny_heads, vendor
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine, EngineError, user_environment
 from vllm_ascend_spec import upstream
 
 TARGET, NGRAM = "small-vocabulary", tiny_heads.spec("ngram")
 TESTED = {"vllm_version_problem"}  # which reaches for nothing
+TWO_RANKS = {"tensor_parallel_size": 2, "worker_cls": "tests.support.ablation.Worker"}
 slow = pytest.mark.slow
 
 
@@ -29,7 +30,11 @@ def reason_for(*names):
 
 
 def without(name):
-    return lambda: setattr(upstream, name, lambda *args: nullcontext())
+    def leave_out():
+        os.environ["LEFT_OUT"] = name  # for workers in other processes
+        ablation.leave_out()
+
+    return leave_out
 
 
 # Reach -> what the engine needs to show it, and words of its failure.
@@ -38,8 +43,8 @@ FAILURES = {
     "allow_lookup_speculators_without_triton": ({}, "Triton"),
     "replace_block_tables": ({}, "block_table.py"),
     "redirect_torch": ({}, "accelerator|CUDA|NVIDIA"),
-    "replace_graph_capture": ({"tensor_parallel_size": 2}, "WorkerProc|Worker failed"),
-    "around_interpreted_launches": ({"env": {"ASCEND_SPEC_KERNELS": "triton"}}, "ContractError"),
+    "replace_graph_capture": (TWO_RANKS, "WorkerProc|Worker failed"),
+    "around_interpreted_launches": ({"env": {"ASCEND_SPEC_KERNELS": "triton"}}, "CANN's source"),
 }
 
 
@@ -102,7 +107,7 @@ def test_vllm_splits_a_drafter_like_its_target_whatever_was_asked():
         return worker.model_runner.speculator.model.model.layers[0].self_attn.qkv_proj.tp_size
 
     spec = tiny_heads.spec("draft_model") | {"draft_tensor_parallel_size": 1}
-    options = {"tensor_parallel_size": 2, "before_start": without("tensor_parallel_group")}
+    options = TWO_RANKS | {"before_start": without("tensor_parallel_group")}
     with Engine(tiny(TARGET), spec, **options) as engine:
         assert engine.run(lambda llm: llm.collective_rpc(parts)) == [2, 2]
 
@@ -181,6 +186,51 @@ def test_the_statistics_take_no_new_field_and_our_counts_leave_the_engine_all_th
     arrived = MsgpackDecoder(SchedulerStats).decode(MsgpackEncoder().encode(stats))
     assert upstream.detach_report(arrived) == {"steps": 2}
     assert arrived.waiting_lora_adapters == {"theirs": 1}
+
+
+@slow
+@reason_for("check_sampling_params")
+def test_vllm_lets_a_request_end_the_engine():
+    with (
+        Engine(tiny("llama"), before_start=without("check_sampling_params")) as engine,
+        pytest.raises(EngineError, match="Too many logit bias tokens"),
+    ):
+        engine.generate([[7]], logit_bias=dict.fromkeys(range(1025), 1))
+
+
+@slow
+@reason_for("add_engine_method")
+def test_no_method_of_the_engine_takes_a_call_to_its_scheduler():
+    def finds(llm):
+        core = llm.llm_engine.engine_core.engine_core
+        return [name for name in dir(type(core)) if "spec" in name or "rpc" in name]
+
+    with Engine(tiny(TARGET), NGRAM, before_start=without("add_engine_method")) as engine:
+        assert engine.run(finds) == ["collective_rpc"]  # which reaches only the workers
+
+
+@slow
+@reason_for("end_open_requests_at_shutdown")
+def test_vllm_leaves_a_request_waiting_at_shutdown():
+    script = """
+import asyncio, sys, vllm
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm_ascend_spec import upstream
+upstream.end_open_requests_at_shutdown = lambda: None
+
+async def main():
+    engine = AsyncLLM.from_engine_args(vllm.AsyncEngineArgs(sys.argv[1], enforce_eager=True))
+    replies = engine.generate("a", vllm.SamplingParams(max_tokens=999, ignore_eos=True), "one")
+    await anext(replies)
+    engine.shutdown(timeout=0)
+    while True:
+        await asyncio.wait_for(anext(replies), 5)
+
+asyncio.run(main())
+"""
+    command = [sys.executable, "-c", script, tiny(TARGET)]
+    result = subprocess.run(command, env=user_environment(), capture_output=True, text=True)
+    assert "\nTimeoutError" in result.stderr
 
 
 def test_every_reach_has_its_test():

@@ -9,11 +9,15 @@ from collections.abc import Callable, Mapping
 from enum import Enum
 from typing import Any
 
+from vllm_ascend_spec import environment
+
+STEERING_ROUTE = "/v1/speculation"  # --api-key guards what is under /v1
 _SCHEDULERS = "vllm_ascend_spec.scheduling.scheduler."
 
 
 class Control(Enum):
     TUNES = _SCHEDULERS + "SpeculationScheduler"
+    STEERED = _SCHEDULERS + "SteeredScheduler"  # as CAPS, with graphs for any lower ceiling
     CAPS = _SCHEDULERS + "FixedLengthScheduler"  # the ceiling, unless a request asks for less
     COUNTS = _SCHEDULERS + "CountingScheduler"  # schedules just what vLLM's would
 
@@ -41,8 +45,14 @@ def control_of(vllm_config: Any) -> Control | None:
     return next((control for control in Control if control.value == chosen), None)
 
 
+def changes_length(vllm_config: Any) -> bool:
+    """For a whole batch, so that each length needs graphs."""
+    return control_of(vllm_config) in (Control.TUNES, Control.STEERED)
+
+
 def take_control(vllm_config: Any, adaptive: bool, hazard: str | None) -> None:
-    control = Control.COUNTS if hazard else Control.TUNES if adaptive else Control.CAPS
+    fixed = Control.STEERED if environment.steering() else Control.CAPS
+    control = Control.COUNTS if hazard else Control.TUNES if adaptive else fixed
     vllm_config.scheduler_config.scheduler_cls = control.value
 
 

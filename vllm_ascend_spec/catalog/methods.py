@@ -29,6 +29,7 @@ class Record:
     needs_length: bool = True  # num_speculative_tokens has no default
     heads: tuple[str, ...] = ()  # architectures of checkpoints that read the target's states
     head_mark: str | None = None  # a key of config.json that only its heads have
+    weight_mark: str | None = None  # how a weight's name ends. The last method that fits wins
     stages: str | None = None  # the key of config.json that holds the most that it can draft
     can_rest: bool = False  # skips its passes while no draft is wanted, and catches up later
     suggested: Mapping[str, Any] = field(default_factory=dict)  # settings for `bench` and `check`
@@ -73,6 +74,7 @@ class Method(StrEnum):
         "eagle.EagleProposer",
         "eagle.config.EagleSpeculatorConfig",
         heads=("EagleLlamaForCausalLM",),
+        weight_mark="fc.weight",
         trial_head={"num_hidden_layers": 1},
     )  # fmt: skip
     EAGLE3 = "eagle3", Record(
@@ -80,6 +82,7 @@ class Method(StrEnum):
         "eagle.config.Eagle3SpeculatorConfig",
         heads=("Eagle3LlamaForCausalLM", "LlamaForCausalLMEagle3", "Eagle3Qwen3ForCausalLM"),
         head_mark="draft_vocab_size",  # its authors label their heads as plain Llama
+        weight_mark="hidden_norm.weight",
         trial_head={
             "num_hidden_layers": 1,
             "draft_vocab_size": 128,

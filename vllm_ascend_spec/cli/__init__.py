@@ -21,7 +21,10 @@ def main(arguments: list[str] | None = None) -> int:
         own.add_argument("--json", action="store_true", help="print the result as JSON")
         command.add_arguments(own)
         own.set_defaults(run=command.run)
-    options = parser.parse_args(arguments)
+    options, options_for_vllm = parser.parse_known_args(arguments)
+    if options_for_vllm and options.run is not bench.run:
+        parser.error(f"unrecognized arguments: {' '.join(options_for_vllm)}")
+    options.engine_flags = options_for_vllm
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     try:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
@@ -75,10 +76,14 @@ def _device_findings() -> Iterator[Finding]:
 
 def run(options: argparse.Namespace) -> int:
     findings = []
-    with Console(stderr=True).status("Checking") as progress:
+    console, began = Console(stderr=True), time.monotonic()
+    with console.status("Checking. An engine's first start can take minutes."):
         for finding in _findings(options.quick):
             findings.append(finding)
-            progress.update(f"Checking; done with {escape(finding.name)}")
+            outcome = "ok" if finding.passed else "FAILED"
+            console.out(
+                f"{time.monotonic() - began:4.0f} s  {finding.name}: {outcome}", highlight=False
+            )
     failures = [finding for finding in findings if not finding.passed]
     if options.json:
         report = {"passed": not failures, "mode": _mode(), "checks": list(map(asdict, findings))}

@@ -1,31 +1,21 @@
 """Reads prompt files as people save them: plain text, JSONL, a JSON list or Spec-Bench's."""
 
-import codecs
 import json
 import re
 from pathlib import Path
 from typing import Any
 
 LARGEST_FILE = 32 * 2**20
-Conversation = list[dict[str, str]]
+Conversation = list[dict[str, Any]]
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _KEYS = ("messages", "turns", "prompt", "question", "text")
 _TABLES = (".csv", ".tsv", ".xlsx", ".parquet")
 _FORMATS = "Give one prompt a line, as plain text or JSONL."
 
 
 def _decode(data: bytes, path: Path) -> str:
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8")
-    if encoding == "utf-8" and 0 in data[:2]:  # UTF-16 with no BOM
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data[: error.start].count(b"\n") + 1
         raise ValueError(
@@ -37,21 +27,34 @@ def _decode(data: bytes, path: Path) -> str:
     return re.sub(r"\r\n?", "\n", text.replace("\ufeff", "")).rstrip("\x1a")
 
 
-def _conversation(record: Any, where: str) -> Conversation:
+def _is_text(content: Any) -> bool:
+    if isinstance(content, list):  # OpenAI's parts
+        return all(isinstance(part, dict) and _is_text(part.get("text")) for part in content)
+    return isinstance(content, str) and not re.search("[\ud800-\udfff]", content)
+
+
+def _conversations(record: Any, where: str) -> list[Conversation]:
     if isinstance(record, dict):
         fields = {key.strip().lower(): value for key, value in record.items()}
-        record = next((fields[key] for key in _KEYS if fields.get(key)), None)
-    if isinstance(record, list) and record and isinstance(record[0], str):
-        record = record[0]  # Spec-Bench: later turns would need the model's replies
+        key = next((key for key in _KEYS if fields.get(key)), "")
+        record = fields.get(key) if key else None
+        if key == "turns" and isinstance(record, list) and isinstance(record[0], str):
+            record = record[0]  # Spec-Bench: later turns would need the model's replies
+    if isinstance(record, list) and record and all(isinstance(each, str) for each in record):
+        return [found for each in record for found in _conversations(each, where)]
     if isinstance(record, str) and record.strip():
-        return [{"role": "user", "content": record}]
+        record = [{"role": "user", "content": record}]
     if isinstance(record, list) and all(
         isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in record
     ):
         while record and record[-1]["role"] == "assistant":
             record = record[:-1]
+        for number, turn in enumerate(record, 1):
+            calls_a_tool = turn["content"] is None and turn.get("tool_calls")
+            if not (isinstance(turn["role"], str) and (_is_text(turn["content"]) or calls_a_tool)):
+                raise ValueError(f"{where} has no text in its message {number}. Give it some.")
         if record:
-            return record
+            return [record]
     raise ValueError(f"{where} holds no prompt. Put one under a key of: {', '.join(_KEYS)}.")
 
 
@@ -66,12 +69,17 @@ def _json_records(text: str, path: Path) -> list[Conversation]:
             raise ValueError(
                 f"{path}, line {error.lineno}, is not valid JSON: {error.msg}. Fix that line."
             ) from None
+        except (RecursionError, ValueError):
+            raise ValueError(
+                f"{path}, line {line}, is nested too deeply or has too long a number. {_FORMATS}"
+            ) from None
         where = f"{path}, line {line},"
         line += text.count("\n", start.start(), place)
-        is_list_of_prompts = isinstance(record, list) and not found and not text[place:].strip()
-        found += [
-            _conversation(item, where) for item in (record if is_list_of_prompts else [record])
-        ]
+        if isinstance(record, list) and not found and not text[place:].strip():  # the whole file
+            for number, item in enumerate(record, 1):
+                found += _conversations(item, f"{path}, record {number} of the list,")
+        else:
+            found += _conversations(record, where)
     return found
 
 
@@ -90,7 +98,7 @@ def read_prompts(path: Path) -> list[Conversation]:
         prompts = _json_records(text, path)
     else:
         lines = filter(None, map(str.strip, text.split("\n")))
-        prompts = [_conversation(line, str(path)) for line in lines]
+        prompts = [[{"role": "user", "content": line}] for line in lines]
     if not prompts:
         raise ValueError(f"{path} has no prompts. {_FORMATS}")
     return prompts

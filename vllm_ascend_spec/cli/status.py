@@ -1,87 +1,132 @@
-"""Say whether a running server is speculating. Exits with 1 if it is not."""
+"""Say whether a running server is speculating, or set its ceiling. Exits with 1 if it is not."""
 
 import argparse
 import json
+import math
+import sys
+import time
 from collections import defaultdict
 from typing import Any
 
-import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-_TIMEOUT_SECONDS = 10
+from vllm_ascend_spec import environment
+from vllm_ascend_spec.cli.server import Server
+
+_RESTORE = "restore"
+_LONGEST_WINDOW = 24 * 3600
+
+
+def _seconds(text: str) -> float:
+    if not 0 < float(text) <= _LONGEST_WINDOW:
+        raise argparse.ArgumentTypeError("give seconds above 0, and at most a day's")
+    return float(text)
+
+
+def _ceiling(text: str) -> str:
+    if not text.isdecimal() and text != _RESTORE:
+        raise argparse.ArgumentTypeError(f"give a whole number, or `{_RESTORE}`")
+    return text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("url", metavar="URL", help="the server, such as http://localhost:8000")
+    parser.add_argument("--api-key", help="(default: VLLM_API_KEY, which `ps` does not show)")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--window", type=_seconds, metavar="SECONDS", help="watch so long, and judge only that")
+    add("--ceiling", type=_ceiling, metavar="N", help=f"the most drafts a step, or `{_RESTORE}`")
 
 
-def _fetch(url: str) -> str:
-    base = (url if "://" in url else f"http://{url}").strip().rstrip("/")
-    address = base.removesuffix("/metrics").removesuffix("/v1") + "/metrics"
-    try:
-        response = requests.get(address, timeout=_TIMEOUT_SECONDS)
-    except requests.RequestException as error:
-        raise ValueError(
-            f"{address} does not answer ({type(error).__name__}). Is the server up there?"
-        ) from None
-    if not response.ok or "vllm:" not in response.text:
-        raise ValueError(
-            f"{address} gave no vLLM metrics (HTTP {response.status_code}). Name the server's root."
-        )
-    return response.text
-
-
-def summarize(metrics: str) -> dict[str, Any]:
+def _samples(metrics: str) -> dict[str, list[Any]]:
     samples = defaultdict(list)
-    for family in text_string_to_metric_families(metrics):
-        for sample in family.samples:
-            samples[sample.name].append(sample)
+    try:
+        for family in text_string_to_metric_families(metrics):
+            for sample in family.samples:
+                samples[sample.name].append(sample)
+    except (ValueError, IndexError) as error:
+        raise ValueError(f"The metrics are not in Prometheus's format ({error!r:.99}).") from None
+    for name, found in samples.items():
+        ours = name.startswith(("ascend_spec:", "vllm:spec_decode"))
+        if ours and not math.isfinite(value := sum(sample.value for sample in found)):
+            raise ValueError(f"The server's {name} is {value}. Restart it, or ask it directly.")
+    return samples
 
-    def total(name: str) -> int:
-        return int(sum(sample.value for sample in samples[f"{name}_total"]))
+
+def summarize(metrics: str, earlier: str = "") -> dict[str, Any]:
+    """Of the server's life, or of the time since the `earlier` metrics."""
+    samples, before = _samples(metrics), _samples(earlier)
+
+    def total(name: str, **labels: str) -> int:
+        now, then = (
+            sum(s.value for s in each[f"{name}_total"] if labels.items() <= s.labels.items())
+            for each in (samples, before)
+        )
+        if now < then:
+            raise ValueError("The server restarted within the window. Ask again.")
+        return int(now - then)
 
     def mean(name: str) -> float | None:
         values = [sample.value for sample in samples[f"ascend_spec:{name}"]]
         return round(sum(values) / len(values), 2) if values else None
 
-    undrafted: dict[str, int] = defaultdict(int)
-    for sample in samples["ascend_spec:undrafted_requests_total"]:
-        undrafted[sample.labels["reason"]] += int(sample.value)
+    undrafted = "ascend_spec:undrafted_requests"
+    reasons = {sample.labels.get("reason", "") for sample in samples[f"{undrafted}_total"]}
     ceilings, steps = samples["ascend_spec:max_draft_length"], total("ascend_spec:decode_steps")
     drafted, accepted = (total(f"vllm:spec_decode_num_{n}_tokens") for n in ("draft", "accepted"))
-    if accepted:
+    when = "in this window" if earlier else "yet"
+    if steered_off := mean("ceiling") == 0:
+        verdict = f"Speculation is steered off. `status --ceiling {_RESTORE}` turns it on again."
+    elif accepted:
         verdict = "Speculating."
     elif not ceilings and not samples["vllm:spec_decode_num_drafts_total"]:
         verdict = "Speculation is off. Start the server with --speculative-config."
     elif not steps and not drafted:
-        verdict = "Speculation is on, but nothing has been decoded yet. Send a request first."
+        verdict = f"Speculation is on, but nothing has been decoded {when}. Send a request first."
     else:
         verdict = "Speculation is on, but no draft was accepted. `vllm-ascend-spec bench` can help."
     return {
-        "speculating": accepted > 0,
+        "speculating": accepted > 0 and not steered_off,
         "verdict": verdict,
-        "method": ceilings[0].labels["method"] if ceilings else None,
+        "method": ceilings[0].labels.get("method") if ceilings else None,
         "draft_length": mean("draft_length"),
+        "ceiling": mean("ceiling"),
         "max_draft_length": mean("max_draft_length"),
         "drafted_tokens": drafted,
         "accepted_tokens": accepted,
         "tokens_a_step": round(total("ascend_spec:decode_tokens") / steps, 2) if steps else None,
         "estimated_speedup": mean("estimated_speedup"),
-        "undrafted": dict(undrafted),
+        "decode_steps": steps,
+        "undrafted": {reason: total(undrafted, reason=reason) for reason in sorted(reasons)},
     }
 
 
+def _show(summary: dict[str, Any]) -> None:
+    rows = dict(summary)
+    print(rows.pop("verdict"))
+    del rows["speculating"]
+    for reason, steps in rows.pop("undrafted").items():
+        rows[f"  with no drafts, {reason}"] = f"{steps} steps" if steps else None
+    rows["decode_steps"] = f"{rows['decode_steps']}, counted once for each request in them"
+    for name, value in rows.items():
+        if value is not None:
+            print(f"  {name.replace('_', ' '):36}{value}")
+
+
 def run(options: argparse.Namespace) -> int:
-    summary = summarize(_fetch(options.url))
+    server = Server(options.url, options.api_key or environment.read("VLLM_API_KEY"))
+    if options.ceiling is not None:
+        answer = server.set_ceiling(None if options.ceiling == _RESTORE else int(options.ceiling))
+        said = "The ceiling is {ceiling} of {max_draft_length}, on {count} engine(s)."
+        count = len(answer["engines"])
+        print(json.dumps(answer, indent=2) if options.json else said.format(count=count, **answer))
+        return 0
+    earlier = server.metrics() if options.window else ""
+    if options.window:
+        print(f"Watching for {options.window:g} s", file=sys.stderr)
+        time.sleep(options.window)
+    summary = summarize(server.metrics(), earlier)
     if options.json:
-        print(json.dumps(summary, indent=2))
+        print(json.dumps(summary | {"window_seconds": options.window}, indent=2))
     else:
-        print(summary["verdict"])
-        rows = {
-            k: v for k, v in summary.items() if k not in ("speculating", "verdict", "undrafted")
-        }
-        rows |= {f"undrafted: {reason}": n for reason, n in summary["undrafted"].items() if n}
-        for name, value in rows.items():
-            if value is not None:
-                print(f"  {name.replace('_', ' '):28}{value}")
+        _show(summary)
     return 0 if summary["speculating"] else 1

@@ -82,17 +82,6 @@ class AscendPlatform(Platform):
             refusals.check(vllm_config)
 
     @classmethod
-    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        from vllm.exceptions import VLLMValidationError
-
-        from vllm_ascend_spec.scheduling.cap import request_cap
-
-        try:
-            request_cap(params)
-        except ValueError as error:
-            raise VLLMValidationError(str(error), parameter="vllm_xargs") from None
-
-    @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
         return "vllm_ascend_spec.attention.paged.backend.AscendBackend"
 

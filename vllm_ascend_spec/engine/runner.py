@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
@@ -38,6 +39,8 @@ class AscendRunner(GPUModelRunner):
         if self.sampler is not None and choice.verifies_with_ours():
             self.sampler = FusedSampler(self.vllm_config, self.sampler)
             self.rejection_sampler = self.sampler
+            if not envs.VLLM_RAISE_ON_LOGIT_NANS:  # which would take their count for NaNs
+                self.sampler.dropped_drafts = getattr(self.speculator, "num_dropped", None)
             if isinstance(self.speculator, Drafter):
                 self.speculator.seeded = self.sampler.seeded
 

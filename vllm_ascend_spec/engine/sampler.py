@@ -19,30 +19,19 @@ from vllm.v1.worker.gpu.sample.prompt_logprob import CHUNK_SIZE as PROMPT_LOGPRO
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.sample.states import NO_LOGPROBS
 
+from vllm_ascend_spec.engine.parts import Part
 from vllm_ascend_spec.kernels import workspace
 from vllm_ascend_spec.kernels.rows import take
 from vllm_ascend_spec.kernels.verify import Rows, Rule, Sampling, Verdict, verify
+from vllm_ascend_spec.scheduling.report import A_DROPPED_DRAFT
 
 _BUILT_IN_PROCESSORS = 3  # bias, penalties, bad words
 _BYTES_A_LOGPROB = 48  # an id and a value, in each of the copies on their way to the host
 
 
-class _Part:
-    """Some of a batch's requests, so that a feature costs only those that use it."""
-
-    def __init__(self, batch: Any, chosen: np.ndarray) -> None:
-        def on_device(values: np.ndarray) -> Tensor:
-            return async_tensor_h2d(values, device=batch.idx_mapping.device)
-
-        sizes = np.diff(batch.cu_num_logits_np)
-        self.chosen = chosen
-        self.slots_np = batch.idx_mapping_np[chosen]
-        self.requests = on_device(np.flatnonzero(chosen))
-        self.rows = on_device(np.flatnonzero(chosen.repeat(sizes)))
-        self.owners = on_device(np.flatnonzero(chosen).repeat(sizes[chosen]))  # of those rows
-        self.starts = on_device(np.r_[0, sizes[chosen].cumsum()].astype(np.int32))
-        self.row_slots = batch.expanded_idx_mapping[self.rows]
-        self.steps = batch.expanded_local_pos[self.rows]
+def _applied(editor: Any, logits: Tensor, context: LogitsContext) -> Tensor:
+    edited = editor.apply(logits, context)
+    return logits if edited is None else edited
 
 
 class FusedSampler(Sampler):
@@ -61,12 +50,15 @@ class FusedSampler(Sampler):
             custom_logits_processors=replaced.logits_processors[_BUILT_IN_PROCESSORS:],
         )
         self.seeded = UvaBackedTensor(states.max_num_reqs, dtype=torch.bool)
-        self._needs_editing = np.zeros(states.max_num_reqs, dtype=bool)
+        self.dropped_drafts: Tensor | None = None  # [slots]; the proposer's, for the metrics
+        self._editors = [*self.logits_processors, self.thinking_budget_state]
+        self._uses_editor = np.zeros((states.max_num_reqs, len(self._editors)), dtype=bool)
         model, spec = vllm_config.model_config, vllm_config.speculative_config
         self._most_logprobs = max(model.max_logprobs, 0)
-        bad_word_pairs = envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS * envs.VLLM_MAX_NUM_BAD_WORDS
         # Editing a row makes temporaries as long as any of these.
-        self._longest_row = max(states.vocab_size, model.max_model_len, bad_word_pairs)
+        self._longest_row = max(
+            states.vocab_size, model.max_model_len, envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS
+        )
         # Matching accepts a one-hot draft as often as any rule, and keeps plain decoding's draw.
         self._rule = Rule.MATCH
         if spec is not None and spec.rejection_sample_method == "block":
@@ -78,12 +70,12 @@ class FusedSampler(Sampler):
         super().add_request(req_idx, sampling_params)
         bias, penalties, bad_words, *custom = self.logits_processors
         self.seeded.np[req_idx] = sampling_params.seed is not None
-        self._needs_editing[req_idx] = (
-            bias.use_logit_bias[req_idx]
-            or penalties.use_penalty[req_idx]
-            or bad_words.num_bad_words.np[req_idx]
-            or sampling_params.thinking_token_budget is not None
-            or (bool(custom) and self.may_mask_logits[req_idx])
+        self._uses_editor[req_idx] = (
+            bias.use_logit_bias[req_idx],
+            penalties.use_penalty[req_idx],
+            bad_words.num_bad_words.np[req_idx],
+            *[self.may_mask_logits[req_idx]] * len(custom),
+            sampling_params.thinking_token_budget is not None,
         )
 
     def apply_staged_writes(self) -> None:
@@ -103,7 +95,7 @@ class FusedSampler(Sampler):
             width=self.num_speculative_tokens if batch.num_draft_tokens else 1,
         )
         sampling = self._sampling(slots_np, draft_logits)
-        needs_editing = self._needs_editing[slots_np]
+        needs_editing = self._uses_editor[slots_np].any(axis=1)
         verdict = self._verify(rows, sampling, batch, needs_editing)
         logprobs = self._logprobs(rows, batch, verdict.tokens)
         num_nans = verdict.unusable
@@ -116,10 +108,14 @@ class FusedSampler(Sampler):
             batch.idx_mapping,
             self.req_states.prefill_len.gpu,
         )
+        num_nans = num_nans * (num_sampled > 0)
+        if self.dropped_drafts is not None:
+            dropped = self.dropped_drafts[batch.idx_mapping]
+            num_nans = num_nans.clamp(max=A_DROPPED_DRAFT - 1) + dropped * A_DROPPED_DRAFT
         return SamplerOutput(
             sampled_token_ids=verdict.tokens,
             logprobs_tensors=logprobs,
-            num_nans=num_nans * (num_sampled > 0),
+            num_nans=num_nans,
             num_sampled=num_sampled,
             num_rejected=num_rejected,
         )
@@ -139,10 +135,10 @@ class FusedSampler(Sampler):
             largest_top_k=int(top_k.max()),
         )
 
-    def _parts(self, batch: Any, chosen: np.ndarray, width: int) -> list[_Part]:
+    def _parts(self, batch: Any, chosen: np.ndarray, width: int) -> list[Part]:
         indices, everyone = np.flatnonzero(chosen), np.arange(len(chosen))
         parts = workspace.parts(len(indices), width * self._longest_row)
-        return [_Part(batch, np.isin(everyone, indices[part])) for part in parts]
+        return [Part(batch, np.isin(everyone, indices[part])) for part in parts]
 
     def _verify(self, rows: Rows, sampling: Sampling, batch: Any, edits: np.ndarray) -> Verdict:
         if not edits.any():
@@ -156,23 +152,21 @@ class FusedSampler(Sampler):
         order = torch.cat([*(part.requests for part in parts), others])
         return Verdict._make(torch.empty_like(t).index_copy_(0, order, t) for t in merged)
 
-    def _edit(self, rows: Rows, batch: Any, part: _Part) -> Rows:
+    def _edit(self, rows: Rows, batch: Any, part: Part) -> Rows:
         """The part's rows in float32, after bias, penalties, bad words and the like."""
-        logits = take(rows.logits, part.rows).float()
-        context = LogitsContext(
-            expanded_idx_mapping=part.row_slots,
-            idx_mapping=rows.slots[part.requests],
-            idx_mapping_np=part.slots_np,
-            expanded_local_pos=part.steps,
-            input_ids=rows.inputs[part.rows],
-            pos=rows.positions[part.rows],
-            seq_lens_upper_bound_np=batch.seq_lens_cpu_upper_bound.numpy()[: batch.num_reqs][
-                part.chosen
-            ],
-        )
-        for processor in self.logits_processors:
-            logits = processor.apply(logits, context)
-        self.thinking_budget_state.apply(logits, context)
+        logits, context = take(rows.logits, part.rows).float(), part.context(rows, batch)
+        for editor, uses in zip(
+            self._editors, self._uses_editor[batch.idx_mapping_np].T, strict=True
+        ):
+            users = part.chosen & uses
+            if np.array_equal(users, part.chosen):
+                logits = _applied(editor, logits, context)
+            elif users.any():
+                places = part.rows_of(users)
+                own = _applied(
+                    editor, take(logits, places), Part(batch, users).context(rows, batch)
+                )
+                logits = logits.contiguous().index_copy_(0, places, own)
         first, end = part.starts[:-1], part.starts[1:]
         return Rows(
             logits, context.input_ids, context.pos, first, end, context.idx_mapping, rows.width
@@ -196,7 +190,7 @@ class FusedSampler(Sampler):
         return scores._replace(**every_row)
 
     def _scores(
-        self, rows: Rows, batch: Any, part: _Part, tokens: Tensor, sizes: tuple[int, int]
+        self, rows: Rows, batch: Any, part: Part, tokens: Tensor, sizes: tuple[int, int]
     ) -> Any:
         if self.logprobs_mode in PROCESSED_LOGPROBS_MODES:
             states, logits = self.sampling_states, self._edit(rows, batch, part).logits

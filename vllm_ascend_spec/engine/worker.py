@@ -141,4 +141,6 @@ class AscendWorker(Worker):
         if spec is not None:
             hazard = first_hazard(SEVERAL_SCHEDULERS, self.vllm_config)
             speculation = f"method {method_of(spec)}; {describe_length(self.vllm_config, hazard)}"
+            if limit := getattr(spec.speculator_config, "context_limit", None):
+                speculation += f", and none past the drafter's context of {limit:,} tokens"
         return f"{device.current().description()}; {speculation}; {choice.current().value}"

@@ -15,7 +15,7 @@ from vllm.config.compilation import (
 )
 from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
-from vllm_ascend_spec.catalog.control import Control, control_of
+from vllm_ascend_spec.catalog.control import changes_length
 
 Shapes = list[tuple[int, int]]  # requests, and rows of each
 _SIZES_AN_OCTAVE = 2
@@ -35,14 +35,14 @@ def scheduled_ceilings(config: Any) -> set[int]:
 
 
 def batch_lengths(config: Any) -> list[int]:
-    ceilings, tunes = scheduled_ceilings(config), control_of(config) is Control.TUNES
-    return sorted({*ceilings, *(draft_lengths(max(ceilings)) if tunes else ())})
+    ceilings = scheduled_ceilings(config)
+    return sorted({*ceilings, *(draft_lengths(max(ceilings)) if changes_length(config) else ())})
 
 
 def with_each_length(config: Any, widest: int, own: dict[int, int]) -> dict[int, int]:
     """Rows a request -> the most requests. `widest` is the rows at the ceiling."""
     extra_rows = widest - config.num_speculative_tokens
-    if control_of(config) is not Control.TUNES or extra_rows < 1:
+    if not changes_length(config) or extra_rows < 1:
         return own
     # The platform has sized its buffers by this.
     most_tokens = decode_cudagraph_capture_max_tokens(config.compilation_config)

@@ -27,5 +27,8 @@ def join(vllm_config: Any, adaptive: bool) -> None:
             theirs = parallel.worker_extension_cls.replace(".", ":")
             parallel.worker_extension_cls = _WORKER_EXTENSION + (theirs and f"+{theirs}")
         outcome = describe_length(vllm_config, hazard)
+    pipelined = vllm_config.parallel_config.pipeline_parallel_size > 1
+    if pipelined and not vllm_config.scheduler_config.async_scheduling:
+        logger.warning("A speculating pipeline can hang in vLLM without --async-scheduling.")
     method = method_of(vllm_config.speculative_config)
     logger.info("vllm-ascend-spec: guest of %s; method %s; %s", detect.landlord(), method, outcome)

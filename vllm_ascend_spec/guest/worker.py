@@ -10,22 +10,28 @@ from typing import Any
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from vllm_ascend_spec import upstream
-from vllm_ascend_spec.catalog.control import Control, control_of
+from vllm_ascend_spec.catalog.control import changes_length
 from vllm_ascend_spec.graphs.lengths import fewer_shapes
 
 
 class GuestExtension:
     def init_worker_extension(self: Any) -> None:
         from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
+        from vllm.v1.worker.gpu.spec_decode.suffix.speculator import SuffixSpeculator
 
         from vllm_ascend_spec.guest.real_drafts import count_real_drafts
         from vllm_ascend_spec.proposers import Proposer
+        from vllm_ascend_spec.proposers.salts import SaltedHistory
 
         runner, speculator = self.model_runner, self.model_runner.speculator
-        if control_of(self.vllm_config) is Control.TUNES:
+        if changes_length(self.vllm_config):
             upstream.choose_graph_shapes(runner, fewer_shapes(self.vllm_config))
         if isinstance(speculator, Proposer) and not isinstance(speculator, DraftModelSpeculator):
             upstream.decorate(runner, "load_model", partial(_load_proposer_too, runner))
+        if isinstance(speculator, SuffixSpeculator):
+            salted = SaltedHistory(speculator)
+            for name in ("add_request", "on_requests_finished", "propose"):
+                upstream.decorate(speculator, name, getattr(salted, name))
         count_real_drafts(runner)
 
 

@@ -2,6 +2,13 @@
 
 from vllm_ascend_spec.catalog.families import FAMILIES
 
+_HEADS = {
+    "EagleLlamaForCausalLM": "Eagle",
+    "Eagle3LlamaForCausalLM": "Eagle3",
+    "LlamaForCausalLMEagle3": "Eagle3",
+    "Eagle3Qwen3ForCausalLM": "Eagle3Qwen3",
+}
+
 
 def register(on_our_device: bool) -> None:
     from transformers import AutoConfig
@@ -11,6 +18,10 @@ def register(on_our_device: bool) -> None:
 
     AutoConfig.register(MlpSpeculatorConfig.model_type, MlpSpeculatorConfig, exist_ok=True)
     ModelRegistry.register_model(ARCHITECTURE, "vllm_ascend_spec.models.mlp:MlpSpeculator")
+    if not on_our_device:
+        return
     for architecture, family in FAMILIES.items():
-        if on_our_device and family.model_class:
+        if family.model_class:
             ModelRegistry.register_model(architecture, family.model_class)
+    for architecture, name in _HEADS.items():
+        ModelRegistry.register_model(architecture, f"{__name__}.eagle:{name}")

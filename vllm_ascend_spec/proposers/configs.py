@@ -1,12 +1,34 @@
 """Each method's vLLM `SpeculatorConfig`, made from its record when vLLM first asks for it."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, ClassVar
 
+from vllm.config.speculative import _yarn_cache_positions
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
 
+from vllm_ascend_spec import device
+from vllm_ascend_spec.catalog.families import FAMILIES
 from vllm_ascend_spec.catalog.methods import Method, Record
+
+
+def _adapted(theirs: Callable[[Any], Any], rope: Any, heads: tuple[str, ...], config: Any) -> Any:
+    """A drafter's config.json, as vLLM is to read it."""
+    if rope and hasattr(config, "rope_parameters"):
+        config.rope_parameters = config.rope_parameters | rope
+    config = theirs(config)
+    # vLLM stretches the drafter's positions like the target's, but leaves its context short.
+    if stretched := _yarn_cache_positions(config):
+        config.max_position_embeddings = max(
+            getattr(config, "max_position_embeddings", 0), stretched
+        )
+    # Whichever family an EAGLE head is labelled with, its layer is Llama's.
+    label = "".join(config.architectures or ())
+    family = label.removeprefix("Eagle3").removeprefix("Eagle")
+    if heads and family in FAMILIES:
+        config.architectures = [next((head for head in heads if head.endswith(family)), heads[0])]
+    return config
 
 
 class DrafterConfig(DraftModelSpeculatorConfig):
@@ -25,6 +47,14 @@ class DrafterConfig(DraftModelSpeculatorConfig):
         spec = self.spec_config
         limit = spec.max_model_len or super().max_model_len
         return limit if limit and limit < spec.target_model_config.max_model_len else None
+
+    @classmethod
+    def draft_hf_overrides(cls, spec: Any) -> Callable[[Any], Any]:
+        overrides = spec.target_model_config.hf_overrides
+        # vLLM hands YaRN on to the drafter only under its newer name.
+        rope = overrides.get("rope_scaling") if isinstance(overrides, dict) else None
+        heads = cls.record.heads if device.is_active() else ()
+        return partial(_adapted, super().draft_hf_overrides(spec), rope, heads)
 
     @classmethod
     def resolve_num_speculative_tokens(cls, spec: Any) -> None:

@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from vllm_ascend_spec import device as seam
+from vllm_ascend_spec.kernels.rows import count_to, leading_count
 
 NO_DRAFT = -1
 
@@ -53,6 +54,12 @@ class Proposer(BaseSpeculator):
         self.most_drafts: int = vllm_config.num_speculative_tokens
         # Elsewhere vLLM would embed NO_DRAFT, so any real token has to stand in for it.
         self._marks_missing_drafts = seam.is_active()
+        # [slots]: each one's last drafts that were no tokens. Our own methods make none.
+        self.num_dropped: Tensor | None = None
+        if not type(self).__module__.startswith(__name__.rpartition(".")[0]):
+            self.num_dropped = torch.zeros(
+                req_states.max_num_reqs, dtype=torch.int64, device=device
+            )
 
     def load_model(self, target_model: nn.Module) -> None:
         """Loads the draft weights, if the method has any."""
@@ -89,6 +96,11 @@ class Proposer(BaseSpeculator):
         found = self.generate_token_ids(step)[:, :wanted]
         if found.shape[1]:
             drafts[:, : found.shape[1]] = found.where(step.num_sampled[:, None] > 0, NO_DRAFT)
+        if self.num_dropped is not None:
+            offered = leading_count(drafts != NO_DRAFT)
+            usable = leading_count((drafts >= 0) & (drafts < self.req_states.vocab_size))
+            self.num_dropped.index_copy_(0, step.input_batch.idx_mapping.long(), offered - usable)
+            drafts = drafts.where(count_to(shape[1], drafts) < usable[:, None], NO_DRAFT)
         if not self._marks_missing_drafts:
             self.num_found = (drafts != NO_DRAFT).sum(dim=1)  # [requests], for the metrics
             drafts.clamp_(min=0)

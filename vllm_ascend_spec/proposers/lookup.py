@@ -24,6 +24,10 @@ class LookupProposer(Proposer):
     def count_found(self, batch: Any) -> Tensor:
         """[requests]: how many of upstream's drafts come from a match, and are not filler."""
 
+    def reaches_the_end(self, batch: Any, found: Tensor) -> Tensor:
+        """[requests, 1]: whether those drafts are the last tokens of the request's own history."""
+        return found > 0
+
     def dummy_run(self, step: Step) -> None:
         self.n_blocks = self._all_blocks
         nothing = torch.zeros_like(step.num_sampled)
@@ -36,5 +40,9 @@ class LookupProposer(Proposer):
             longest = int(step.input_batch.seq_lens_cpu_upper_bound.max()) + 1
             self.n_blocks = min(self._all_blocks, cdiv(longest, self.block_l))
         drafts = self.upstream_propose(step)
-        found = count_to(drafts.shape[1], drafts) < self.count_found(step.input_batch)[:, None]
-        return drafts.where(found, NO_DRAFT)
+        found = self.count_found(step.input_batch).long()[:, None]
+        places = count_to(drafts.shape[1], drafts)
+        # Upstream's drafts stop at the end of the history. Text that repeats goes round again.
+        repeats = self.reaches_the_end(step.input_batch, found)
+        drafts = drafts.gather(1, places % found.clamp(min=1))
+        return drafts.where((places < found) | repeats, NO_DRAFT)

@@ -1,16 +1,39 @@
 """Suffix decoding: the longest match in a request's history or in earlier replies."""
 
+from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.v1.worker.gpu.spec_decode.suffix.speculator import SuffixSpeculator
 
 from vllm_ascend_spec.catalog.methods import Method
+from vllm_ascend_spec.proposers.interface import Step
 from vllm_ascend_spec.proposers.lookup import LookupProposer
+from vllm_ascend_spec.proposers.salts import SaltedHistory
 
 
 class SuffixProposer(LookupProposer, SuffixSpeculator):
     name = Method.SUFFIX
 
+    def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
+        super().__init__(vllm_config, device, req_states)
+        self.salted = SaltedHistory(self)
+
+    def add_request(self, req_index: int, new_req_data: Any) -> None:
+        self.salted.add_request(super().add_request, req_index, new_req_data)
+
+    def on_requests_finished(self, finished_req_ids: Iterable[str]) -> None:
+        self.salted.on_requests_finished(super().on_requests_finished, finished_req_ids)
+
+    def upstream_propose(self, step: Step) -> Tensor:
+        theirs = super().upstream_propose
+        return self.salted.propose(lambda batch: theirs(step), step.input_batch)
+
     def count_found(self, batch: Any) -> Tensor:
         return self.num_valid[: batch.num_reqs]
+
+    def reaches_the_end(self, batch: Any, found: Tensor) -> Tensor:
+        own_match = self.scratch[: batch.num_reqs, : self.n_blocks].amax(dim=1, keepdim=True)
+        lengths = self.req_states.total_len.gpu[batch.idx_mapping, None]
+        return (own_match > 0) & (own_match % (self.max_model_len + 1) + found == lengths)

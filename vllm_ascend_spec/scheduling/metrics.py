@@ -16,6 +16,7 @@ _COUNTERS = {
     "steps": ("decode_steps", "Decode steps, counted once for each request in them."),
     "tokens": ("decode_tokens", "Tokens that those steps delivered."),
     "unusable": ("unusable_rows", "Rows of logits with no finite maximum."),
+    "dropped": ("dropped_drafts", "Drafts dropped for a token outside the vocabulary."),
 }
 _GAUGES = {
     "draft_length": ("draft_length", "Mean number of drafts planned for a request's next step."),
@@ -30,14 +31,20 @@ def _metric(kind: type, name: str, meaning: str, *labels: str) -> Any:
     return kind(PREFIX + name, meaning, (*_LABELS, *labels), registry=REGISTRY, **options)
 
 
+def publish_ceiling(vllm_config: Any, engine_index: int, ceiling: int) -> None:
+    gauge = _metric(Gauge, "ceiling", "The most drafts a step, as an operator has set it.")
+    gauge.labels(vllm_config.model_config.served_model_name, str(engine_index)).set(ceiling)
+
+
 class SpeculationMetrics(StatLoggerBase):
     def __init__(self, vllm_config: Any, engine_index: int = 0) -> None:
         self._labels = (vllm_config.model_config.served_model_name, str(engine_index))
         self._counters: dict[str, Any] = {}
         if (spec := vllm_config.speculative_config) is None or upstream.vllm_version_problem():
             return
-        ceiling = _metric(Gauge, "max_draft_length", "The most drafts a step.", "method")
-        ceiling.labels(*self._labels, method_of(spec)).set(spec.num_speculative_tokens)
+        most = _metric(Gauge, "max_draft_length", "The ceiling at start-up.", "method")
+        most.labels(*self._labels, method_of(spec)).set(spec.num_speculative_tokens)
+        publish_ceiling(vllm_config, engine_index, spec.num_speculative_tokens)
         for key, described in _COUNTERS.items():
             self._counters[key] = _metric(Counter, *described).labels(*self._labels)
         undrafted = _metric(

@@ -17,6 +17,7 @@ from vllm_ascend_spec.scheduling.tuner import Candidate, LengthTuner
 
 @dataclass
 class RequestPlan(Candidate):
+    params: Any = None  # each turn of a streamed input brings its own
     own_cap: int | None = None
     length: int = 0  # for its next step
     reason: Reason | None = None  # if that length is 0
@@ -44,26 +45,31 @@ class Planner:
             batch_lengths(vllm_config), keeps_even=graphed and not device.is_active()
         )
         self.report = Report(method_of(spec))
+        self.ceiling: int = spec.num_speculative_tokens  # an operator may lower it
         self.adaptive = self._learns = control_of(vllm_config) is Control.TUNES
         self._caps = control_of(vllm_config) is not Control.COUNTS
         self._context_limit = self._caps and getattr(spec.speculator_config, "context_limit", None)
 
     def admit(self, request: Any) -> RequestPlan:
-        if request.request_id not in self.plans:
-            params = request.sampling_params
-            try:
-                own_cap = request_cap(params)
-            except ValueError as error:  # only our own platform can refuse the request
-                logger.warning("Ignored in request %s: %s", request.request_id, error)
-                own_cap = None
-            if own_cap is not None and not self._caps:
-                logger.warning_once("A request's cap on drafts is ignored: start-up said why.")
-                own_cap = None
+        if (plan := self.plans.get(request.request_id)) is None:
+            plan = self.plans[request.request_id] = RequestPlan()
+        if plan.params is not (params := request.sampling_params):
+            plan.params, plan.own_cap = params, self._own_cap(request)
             # Under vLLM's rejection sampler, a seed's tokens depend on the draft lengths.
-            seeded = params is not None and params.seed is not None and params.temperature > 0
-            pinned = seeded and not verifies_with_ours()
-            self.plans[request.request_id] = RequestPlan(pinned=pinned, own_cap=own_cap)
-        return self.plans[request.request_id]
+            seeded = params.seed is not None and params.temperature > 0
+            plan.pinned = seeded and not verifies_with_ours()
+        return plan
+
+    def _own_cap(self, request: Any) -> int | None:
+        try:
+            cap = request_cap(request.sampling_params)
+        except ValueError as error:  # only our own device refuses the request
+            logger.warning("Ignored in request %s: %s", request.request_id, error)
+            return None
+        if cap is not None and not self._caps:
+            logger.warning_once("A request's cap on drafts is ignored: start-up said why.")
+            return None
+        return cap
 
     def plan(self, ends: dict[str, int], ceiling: int) -> int:
         """Sets the next length of each request, given where its scheduled tokens end.
@@ -72,7 +78,7 @@ class Planner:
         """
         plans = [self.plans[request_id] for request_id in ends]
         for plan, end in zip(plans, ends.values(), strict=True):
-            limits = {Reason.NOT_WORTHWHILE: ceiling}
+            limits = {Reason.NOT_WORTHWHILE: ceiling, Reason.STEERED: self.ceiling}
             if self._context_limit:
                 limits[Reason.DRAFTER_CONTEXT] = max(self._context_limit - end, 0)
             if plan.own_cap is not None:

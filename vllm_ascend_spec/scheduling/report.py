@@ -6,6 +6,8 @@ from enum import StrEnum
 from vllm_ascend_spec.logs import logger
 
 SCALE = 1000  # gauges travel as integers
+# A step's output has one count a request, of NaNs. Dropped drafts ride in its high bits.
+A_DROPPED_DRAFT = 2**24
 _FRUITLESS_STEPS = 200
 _SPEED_MEMORY = 0.99
 
@@ -14,6 +16,7 @@ class Reason(StrEnum):
     """Why a request went through a decode step with no drafts."""
 
     OPTED_OUT = "opted_out"
+    STEERED = "steered"
     DRAFTER_CONTEXT = "drafter_context"
     NOT_WORTHWHILE = "not_worthwhile"
     NO_MATCH = "no_match"
@@ -33,7 +36,7 @@ class Report:
         self._counts.update(steps=1, tokens=tokens)
         if undrafted:
             self._counts[undrafted] += 1
-        if undrafted is not Reason.OPTED_OUT:
+        if undrafted not in (Reason.OPTED_OUT, Reason.STEERED):
             self._fruitless_steps = 0 if tokens > 1 else self._fruitless_steps + 1
         if self._fruitless_steps >= _FRUITLESS_STEPS and not self._warned:
             self._warned = True
@@ -44,10 +47,20 @@ class Report:
                 *(self._method, _FRUITLESS_STEPS, undrafted or "drafts rejected"),
             )
 
-    def count_unusable(self, rows: int) -> None:
-        if rows:
-            self._counts["unusable"] += rows
-            logger.warning_once("The model gave a row of logits with no finite maximum.")
+    def count_faults(self, nans_by_request: dict[str, int]) -> None:
+        """Leaves just the NaNs, which vLLM reads too."""
+        for request, packed in nans_by_request.items():
+            dropped, nans_by_request[request] = divmod(packed, A_DROPPED_DRAFT)
+            if nans_by_request[request]:
+                self._counts["unusable"] += 1
+                logger.warning_once("The model gave a row of logits with no finite maximum.")
+            if dropped:
+                self._counts["dropped"] += dropped
+                logger.warning_once(
+                    "The method %s drafted a token that is not in the vocabulary. Such a draft is "
+                    "dropped, with those after it.",
+                    self._method,
+                )
 
     def time_step(self, seconds: float, plain_seconds: float) -> None:
         """`plain_seconds` is what plain decoding would have needed for the same tokens."""

@@ -10,9 +10,20 @@ from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
 from vllm_ascend_spec import device, upstream
 from vllm_ascend_spec.cache.drafter import DrafterCache, DrafterPlan
+from vllm_ascend_spec.catalog.control import changes_length
 from vllm_ascend_spec.catalog.methods import method_of, record_of
+from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.scheduling.planner import Planner, StepRecord
 from vllm_ascend_spec.scheduling.report import Reason
+
+
+def steer_speculation(engine: Any, ceiling: int | None) -> tuple[int, int]:
+    """Sets the ceiling, if one is given. Returns the engine's number and its ceiling."""
+    planner = engine.scheduler.planner
+    if ceiling not in (None, planner.ceiling):
+        logger.info("The ceiling on drafts goes from %d to %d.", planner.ceiling, ceiling)
+        planner.ceiling = ceiling
+    return engine.vllm_config.parallel_config.data_parallel_index, planner.ceiling
 
 
 class SpeculationScheduler(Scheduler):
@@ -24,7 +35,8 @@ class SpeculationScheduler(Scheduler):
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(vllm_config, *args, **kwargs)
         self.planner = Planner(vllm_config)
-        if device.is_active() or self.planner.adaptive:
+        upstream.add_engine_method(steer_speculation)
+        if device.is_active() or changes_length(vllm_config):
             # Given a schedule of lengths, vLLM stops padding new requests to the ceiling.
             self.dynamic_sd_lookup: list[int] = self.dynamic_sd_lookup or (
                 [self.num_spec_tokens] * (self.scheduler_config.max_num_seqs + 1)
@@ -71,6 +83,8 @@ class SpeculationScheduler(Scheduler):
 
     def _plan(self, output: Any) -> None:
         planner, cache = self.planner, self._drafter_cache
+        for data in output.scheduled_new_reqs:
+            data.cache_salt = self.requests[data.req_id].cache_salt  # for proposers/salts.py
         new = {data.req_id for data in output.scheduled_new_reqs}
         record, ends, lengths = StepRecord(None, 0), {}, []
         for request_id, count in output.num_scheduled_tokens.items():
@@ -126,12 +140,17 @@ class SpeculationScheduler(Scheduler):
         self._step_began, self._steps_since_output = now, 0
 
         self._scheduled_drafts = scheduler_output.scheduled_spec_decode_tokens
-        nans = model_runner_output.num_nans_in_logits or {}
-        self.planner.report.count_unusable(sum(map(bool, nans.values())))
+        self.planner.report.count_faults(model_runner_output.num_nans_in_logits or {})
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         self._in_flight.popleft().finished = True
         self.planner.settle(record)
         return outputs
+
+    def forget_step_times(self) -> None:
+        """For a caller that has paused the engine with steps in flight."""
+        for record in self._in_flight:
+            record.shape = None
+        self._step_began = time.perf_counter()
 
     def make_spec_decoding_stats(
         self,
@@ -185,6 +204,10 @@ class SpeculationScheduler(Scheduler):
 
 class FixedLengthScheduler(SpeculationScheduler):
     """Its name tells the planner and the workers how much to do: see control.py."""
+
+
+class SteeredScheduler(SpeculationScheduler):
+    """Likewise."""
 
 
 class CountingScheduler(SpeculationScheduler):

@@ -1,6 +1,7 @@
 """Reads the speculative settings from wherever they were given, and checks them early."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -13,7 +14,7 @@ from vllm_ascend_spec import device, guest, models, upstream
 from vllm_ascend_spec.catalog.control import (
     SEVERAL_SCHEDULERS,
     Control,
-    control_of,
+    changes_length,
     first_hazard,
     take_control,
 )
@@ -23,16 +24,28 @@ from vllm_ascend_spec.catalog.methods import (
     METHODS,
     Method,
     config_class_of,
-    method_of,
 )
 from vllm_ascend_spec.graphs.lengths import record_sizes, with_each_length
-from vllm_ascend_spec.logs import logger
-from vllm_ascend_spec.settings import as_guest, checks, drafters, sources
+from vllm_ascend_spec.guest import hazards
+from vllm_ascend_spec.logs import logger, refusing_plainly
+from vllm_ascend_spec.settings import (
+    as_guest,
+    checks,
+    drafters,
+    eagle_heads,
+    layouts,
+    refusals,
+    requests,
+    sources,
+    warnings,
+    weights,
+)
 
 
 @cache
 def install() -> None:
-    upstream.wrap_engine_args(_create_speculative_config, _finish)
+    upstream.wrap_engine_args(_create_speculative_config, _resolve)
+    warnings.silence_warnings_about_us(on_our_device=device.is_active())
     upstream.wrap_decode_query_lens(with_each_length)
     models.register(on_our_device=device.is_active())
     for name, method in METHODS.items():
@@ -59,17 +72,24 @@ def _create_speculative_config(
             sources.hand_over(args, settings)  # with our own key, for `_place_scheduler`
 
     settle = _settle if device.is_active() else as_guest.settle
-    return settle(args, create, target, parallel)
+    with refusing_plainly():
+        return settle(args, create, target, parallel)
 
 
-def _finish(args: Any, vllm_config: Any) -> None:
+def _resolve(args: Any, original: Callable[[], Any]) -> Any:
     """Runs once, in the user's process. A platform's hooks run again in every worker."""
+    with refusing_plainly() if device.is_active() else nullcontext():
+        vllm_config = original()
+    if device.is_active() or hazards.has_known_worker(vllm_config):
+        upstream.check_sampling_params(requests.check)
+    upstream.end_open_requests_at_shutdown()
     if device.is_active():
         captures_graphs = vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
         for change in device.current().prepare_process(captures_graphs):
             logger.warning(change)
     if vllm_config.speculative_config is not None:
         _place_scheduler(args, vllm_config)
+    return vllm_config
 
 
 def _place_scheduler(args: Any, vllm_config: Any) -> None:
@@ -78,7 +98,7 @@ def _place_scheduler(args: Any, vllm_config: Any) -> None:
         take_control(vllm_config, adaptive, first_hazard(SEVERAL_SCHEDULERS, vllm_config))
     else:
         guest.join(vllm_config, adaptive)
-    if control_of(vllm_config) is Control.TUNES:
+    if changes_length(vllm_config):
         record_sizes(vllm_config)
 
 
@@ -95,17 +115,31 @@ def _require_ours(method: str) -> None:
 
 
 def _settle(args: Any, create: Callable[..., Any], target: Any, parallel: Any) -> Any:
-    if args.async_scheduling is None and device.current().takes_short_cuts:
+    settings = sources.gather(args)
+    # Without it, vLLM schedules a pipeline's drafts before the token that they follow has come.
+    needs_async = settings is not None and parallel.pipeline_parallel_size > 1
+    if args.async_scheduling is None and device.current().takes_short_cuts and not needs_async:
         # There is nothing to overlap a step with, and a step scheduled ahead may be wasted.
         # This is the one place that still sees whether the user chose.
         args.async_scheduling = False
-    settings = sources.gather(args)
+    if args.additional_config:
+        logger.warning(
+            "Nothing in vllm-ascend-spec reads --additional-config (%s). Those of vllm-ascend's "
+            "keys act only where it has the device: see docs/guest.md.",
+            ", ".join(map(str, args.additional_config)),
+        )
     if settings is None:
         return None
-    method = settings.get("method", Method.DRAFT_MODEL)  # or what vLLM finds the drafter to be
+    method = settings.get("method", Method.DRAFT_MODEL)  # or what the drafter is found to be
     _require_ours(method)
-    if "model" in settings and method in METHODS and METHODS[method].record.has_weights:
-        drafters.prepare(settings, target, parallel)
+    found = None
+    if method in METHODS and METHODS[method].record.has_weights:
+        drafters.find_subfolder(settings, target, args.download_dir)
+        if "model" in settings:
+            drafter = drafters.read_config(settings, target)
+            found = weights.read(settings, args)
+            drafters.prepare(settings, drafter, found, parallel)
+            sources.complete_length(settings, drafters.stated_length(settings, drafter))
     checks.check(settings, on_our_device=True)
     if args.scheduler_cls not in (None, *(control.value for control in Control)):
         raise ValueError(
@@ -113,8 +147,19 @@ def _settle(args: Any, create: Callable[..., Any], target: Any, parallel: Any) -
             "for the draft length and the metrics. Drop one of the two."
         )
     config = create(settings)
-    # The checkpoint may have supplied the method and the length.
-    _require_ours(method_of(config))
-    checks.check_length(config.num_speculative_tokens, on_our_device=True)
+    checks.check_length(config.num_speculative_tokens, on_our_device=True)  # or its default
     drafters.check_fit(config)
+    _check_weights(config, found)
     return config
+
+
+def _check_weights(spec: Any, found: weights.Weights | None) -> None:
+    drafter, depth = spec.draft_model_config, spec.target_model_config.get_total_num_hidden_layers()
+    if spec.method in drafters.EAGLES:
+        eagle_heads.follow_weights(drafter.hf_config, found)
+    if spec.method == Method.EAGLE3:
+        eagle_heads.name_layers(drafter.hf_config, depth)
+        eagle_heads.check_layers(spec, depth)
+    if found is not None:
+        refusals.check_model(drafter, is_drafter=True)
+        layouts.check(spec, found)

@@ -7,7 +7,7 @@ from typing import Any
 from vllm_ascend_spec.catalog.methods import ALIAS, Method, record_of
 from vllm_ascend_spec.device import detect
 from vllm_ascend_spec.logs import logger
-from vllm_ascend_spec.settings import checks, drafters, sources
+from vllm_ascend_spec.settings import checks, drafters, eagle_heads, sources
 
 
 def settle(args: Any, create: Callable[..., Any], target: Any, parallel: Any) -> Any:
@@ -24,10 +24,29 @@ def settle(args: Any, create: Callable[..., Any], target: Any, parallel: Any) ->
         return config
     if settings is None:
         return None
-    if "method" not in settings and "model" in settings:
+    if "model" in settings:
+        _complete_from_checkpoint(settings, target)
+    config = _create(settings, create, target, parallel)
+    if config.method == Method.EAGLE3:
+        depth = target.get_total_num_hidden_layers()
+        eagle_heads.name_layers(config.draft_model_config.hf_config, depth)
+    return config
+
+
+def _complete_from_checkpoint(settings: dict[str, Any], target: Any) -> None:
+    length = None
+    if not settings.keys() >= {"method", "num_speculative_tokens"}:
         with suppress(ValueError):
-            if head := drafters.method_of_head(drafters.read_config(settings, target)):
-                settings["method"] = head
+            drafter = drafters.read_config(settings, target)
+            if head := drafters.method_of_head(drafter):
+                settings.setdefault("method", head)
+            length = drafters.stated_length(settings, drafter)
+    sources.complete_length(settings, length)
+
+
+def _create(
+    settings: dict[str, Any], create: Callable[..., Any], target: Any, parallel: Any
+) -> Any:
     method = settings.get("method")
     if method == Method.MLP_SPECULATOR:
         checks.check(settings, on_our_device=False)
@@ -67,7 +86,7 @@ def _with_our_drafter(
     settings: dict[str, Any], alias: str, create: Callable[..., Any], target: Any, parallel: Any
 ) -> Any:
     if "model" in settings:
-        drafters.prepare(settings, target, parallel)
+        drafters.prepare(settings, drafters.read_config(settings, target), None, parallel)
     config = create(settings | {"method": alias + settings["method"]})
     drafters.check_fit(config)
     return config

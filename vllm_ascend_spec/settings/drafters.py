@@ -1,21 +1,36 @@
-"""Checks a drafter against its target, from their config and tokenizer files alone."""
+"""Finds what a drafter is, and checks it against its target before any weights load."""
 
+from contextlib import suppress
 from typing import Any
 
-from tokenizers import Tokenizer
 from vllm.transformers_utils.config import get_config
-from vllm.transformers_utils.repo_utils import get_hf_file_bytes
+from vllm.transformers_utils.configs.speculators import SpeculatorsConfig
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict, get_subfolder_path
+from vllm.transformers_utils.utils import is_cloud_storage
 
 from vllm_ascend_spec.catalog.families import FAMILIES
 from vllm_ascend_spec.catalog.methods import HEADS, Method, method_of, record_of
 from vllm_ascend_spec.logs import logger
+from vllm_ascend_spec.settings import vocabularies
+from vllm_ascend_spec.settings.weights import Weights
 
-_MOST_PADDING = 1024  # rows; Qwen2.5's sizes differ by 128
-_REMEDY = 'Use a drafter made for the target, or method "ngram".'
+EAGLES = {Method.EAGLE, Method.EAGLE3}
+
+
+def find_subfolder(settings: dict[str, Any], target: Any, download_dir: str | None) -> None:
+    if "subfolder" in settings and "model" not in settings:  # vLLM refuses the two together
+        place = (target.model, settings.pop("subfolder"), target.revision, download_dir)
+        settings["model"] = get_subfolder_path(*place)
 
 
 def read_config(settings: dict[str, Any], target: Any) -> Any:
     model, revisions = settings["model"], map(settings.get, ("revision", "code_revision"))
+    if is_cloud_storage(model):
+        raise ValueError(
+            f"The drafter {model} is in object storage. Copy it to this machine, as with "
+            "`aws s3 sync`, and name that folder. On SageMaker, add it to the model's "
+            "AdditionalModelDataSources and name /opt/ml/additional-model-data-sources/CHANNEL."
+        )
     try:
         return get_config(model, target.trust_remote_code, *revisions, target.config_format)
     except Exception as error:  # vLLM, transformers and the Hub each raise their own kinds
@@ -25,31 +40,43 @@ def read_config(settings: dict[str, Any], target: Any) -> Any:
         ) from None
 
 
-def method_of_head(config: Any) -> str | None:
+def method_of_head(config: Any, weights: Weights | None = None) -> str | None:
     """vLLM recognises these heads only by a word in their folder's name."""
+    for method in reversed(Method):
+        if weights and (mark := method.record.weight_mark) and weights.any_ends_with(mark):
+            return method.value
     architecture = "".join(config.architectures or ())
     marked = (method for method in Method if hasattr(config, method.record.head_mark or ""))
-    method = next(marked, None) if architecture in FAMILIES else HEADS.get(architecture)
-    return method and method.value
+    found = next(marked, None) if architecture in FAMILIES else HEADS.get(architecture)
+    return found and found.value
 
 
-def most_drafts(settings: dict[str, Any], target: Any) -> int | None:
+def most_drafts(config: Any) -> int | None:
     """Of a checkpoint with one stage a draft."""
-    config = read_config(settings, target) if "model" in settings else None
-    record = config and record_of(method_of_head(config))
+    record = record_of(method_of_head(config))
     return getattr(config, record.stages) if record and record.stages else None
 
 
-def prepare(settings: dict[str, Any], target: Any, parallel: Any) -> None:
+def stated_length(settings: dict[str, Any], config: Any) -> int | None:
+    if isinstance(config, SpeculatorsConfig):
+        whole = get_hf_file_to_dict("config.json", settings["model"], settings.get("revision"))
+        with suppress(ValueError):
+            return SpeculatorsConfig.build_vllm_speculative_config(whole)["num_speculative_tokens"]
+    return most_drafts(config)
+
+
+def prepare(settings: dict[str, Any], config: Any, weights: Weights | None, parallel: Any) -> None:
     """Settles what vLLM would get wrong, or refuse, while it resolves the drafter."""
-    config = read_config(settings, target)
-    if head := method_of_head(config):
-        settings.setdefault("method", head)
-    method, declared = settings.get("method"), HEADS.get("".join(config.architectures or ()))
-    if declared != method and (declared or method == Method.MLP_SPECULATOR):
+    found = method_of_head(config, weights)
+    method = settings.setdefault("method", found or Method.DRAFT_MODEL.value)
+    is_whole_model = weights and method in EAGLES and weights.any_ends_with("model.norm.weight")
+    if {found, method} == EAGLES:  # other engines have one name for both
+        logger.warning("%s is a head for %s, so that is the method.", settings["model"], found)
+        settings["method"] = found
+    elif found != method and (found or method == Method.MLP_SPECULATOR or is_whole_model):
         raise ValueError(
             f"The method is {method!r}, but {settings['model']} is a checkpoint for "
-            f"{declared or 'another method'}. Set the method to match, or leave it out."
+            f"{found or 'another method'}. Set the method to match, or leave it out."
         )
     text = config.get_text_config()
     if not isinstance(size := getattr(text, "vocab_size", None), int):
@@ -65,43 +92,12 @@ def check_fit(spec: Any) -> None:
     if record is None or not record.has_weights:
         return
     drafter, target = spec.draft_model_config, spec.target_model_config
-    _check_vocabulary(drafter, target)
+    vocabularies.check(drafter, target)
     built_for = getattr(drafter.hf_config, "target_hidden_size", None) or drafter.get_hidden_size()
     if record.heads and built_for != target.get_hidden_size():
         raise ValueError(
             f"The head {drafter.model} was built for hidden size {built_for}, but the target "
-            f"{target.model} has {target.get_hidden_size()}. {_REMEDY}"
-        )
-
-
-def _tokens(model: str, revision: str | None) -> dict[str, int]:
-    """Without the added tokens, which a base model and its chat model name differently."""
-    if (data := get_hf_file_bytes("tokenizer.json", model, revision)) is None:
-        return {}
-    try:
-        tokenizer = Tokenizer.from_buffer(data)
-    except ValueError as error:
-        raise ValueError(
-            f"The tokenizer.json of {model} is broken ({error}). Download it again."
-        ) from None
-    added = tokenizer.get_added_tokens_decoder()
-    return {token: i for token, i in tokenizer.get_vocab().items() if i not in added}
-
-
-def _check_vocabulary(drafter: Any, target: Any) -> None:
-    size, target_size = drafter.get_vocab_size(), target.get_vocab_size()
-    differs = abs(size - target_size) > _MOST_PADDING
-    theirs = _tokens(drafter.model, drafter.revision)
-    if theirs or size < target_size:
-        ours = _tokens(target.tokenizer, target.tokenizer_revision)
-        differs |= size < target_size and size <= max(ours.values(), default=0)
-        if theirs and ours:
-            moved = sum(theirs.get(token) != i for token, i in ours.items())
-            differs |= moved > len(ours) // 1000  # a few may be special in one and not the other
-    if differs:
-        raise ValueError(
-            f"The drafter's vocabulary ({size:,} tokens, {drafter.model}) is not the target's "
-            f"({target_size:,}, {target.model}). {_REMEDY}"
+            f"{target.model} has {target.get_hidden_size()}. {vocabularies.REMEDY}"
         )
 
 

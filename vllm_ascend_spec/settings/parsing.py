@@ -15,6 +15,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import registered_speculat
 
 from vllm_ascend_spec.catalog.methods import ADAPTIVE_LENGTH
 from vllm_ascend_spec.environment import tidy
+from vllm_ascend_spec.logs import logger
 
 EXAMPLE = '{"method": "ngram", "num_speculative_tokens": 4}'
 _FILLED_IN_BY_VLLM = {
@@ -30,6 +31,14 @@ _TYPES = {
 } | {ADAPTIVE_LENGTH: bool}
 _KEYWORDS = ("method", "rejection_sample_method", "draft_sample_method")
 _RENAMED = {"speculative_model": "model", "draft_model": "model"}
+# Keys of earlier vLLM releases that guides still give -> why each is not needed.
+_RETIRED = {
+    "disable_padded_drafter_batch": "drafting always pads, so that no step waits for the device",
+    "disable_by_batch_size": "the length tunes itself down to none as the batch grows",
+    "disable_logprobs": "logprobs are always exact",
+    "disable_log_stats": "drafts are always counted",
+    "disable_mqa_scorer": "drafts are always verified in one pass",
+}
 _REMEDIES = {int: "Give a whole number.", bool: "Give true or false."}
 
 
@@ -46,6 +55,8 @@ def parse_json(text: str, source: str) -> dict[str, Any]:
     text = tidy(text)
     try:
         settings = json.loads(text, object_pairs_hook=_refuse_repeats)
+    except RecursionError:
+        raise ValueError(f"{source} is nested too deeply. Write it like {EXAMPLE}.") from None
     except json.JSONDecodeError as error:
         try:
             settings = ast.literal_eval(text)  # a Python dict that was printed into a variable
@@ -100,6 +111,9 @@ def normalize(settings: Mapping[str, Any] | str, source: str) -> dict[str, Any]:
         if key in _FILLED_IN_BY_VLLM:
             if isinstance(value, Mapping):  # as extract_hidden_states takes its layers
                 pairs.append((key, value))
+            continue
+        if key in _RETIRED:
+            logger.warning_once("%s does nothing here: %s.", key, _RETIRED[key])
             continue
         if key not in _TYPES:
             nearest = _RENAMED.get(key) or difflib.get_close_matches(key, _TYPES, 1, cutoff=0)[0]

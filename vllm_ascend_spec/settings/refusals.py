@@ -51,12 +51,18 @@ def has_draft_weights(config: Any) -> bool:
 
 
 def check(config: Any) -> None:
-    _check_model(config.model_config, config.model_config.runner_type == "draft")
+    check_model(config.model_config, config.model_config.runner_type == "draft")
     if has_draft_weights(config):
-        _check_model(config.speculative_config.draft_model_config, is_drafter=True)
+        check_model(config.speculative_config.draft_model_config, is_drafter=True)
     for feature, is_asked_for in REFUSED.items():
         if is_asked_for(config):
             raise ValueError(f"vllm-ascend-spec cannot serve {feature}. Start without it.")
+    pipelined = config.speculative_config and config.parallel_config.pipeline_parallel_size > 1
+    if pipelined and not config.scheduler_config.async_scheduling:
+        raise ValueError(
+            "Speculation under pipeline parallelism needs asynchronous scheduling: without it, "
+            "requests hang. Drop --no-async-scheduling, or use an executor that schedules so."
+        )
     if config.cache_config.block_size not in BLOCK_SIZES:
         raise ValueError(
             f"--block-size is {config.cache_config.block_size}, but Ascend's attention takes "
@@ -69,7 +75,7 @@ def check(config: Any) -> None:
         )
 
 
-def _check_model(model: Any, is_drafter: bool) -> None:
+def check_model(model: Any, is_drafter: bool) -> None:
     architecture = model.architectures[0]
     if architecture not in FAMILIES and not (is_drafter and architecture in HEADS):
         raise ValueError(

@@ -3,17 +3,21 @@
 import difflib
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from vllm_ascend_spec import environment
-from vllm_ascend_spec.catalog.methods import METHODS, Method
+from vllm_ascend_spec.catalog.methods import METHODS
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.settings.parsing import normalize, typed
 
 CONFIG = "OPTION_SPECULATIVE_CONFIG"
 DRAFT_MODEL = "OPTION_SPECULATIVE_DRAFT_MODEL"
 LENGTH = "OPTION_SPECULATIVE_LENGTH"
-VARIABLES = (CONFIG, DRAFT_MODEL, LENGTH)
+# The entry point of SageMaker's vLLM image turns this into the flag. Without that, it is CONFIG.
+IMAGE_CONFIG = "SM_VLLM_SPECULATIVE_CONFIG"
+VARIABLES = (CONFIG, IMAGE_CONFIG, DRAFT_MODEL, LENGTH)
+_THE_CONTAINERS_OWN = ("OPTION_SPECULATIVE_TELEMETRY",)
 _DEFAULT_LENGTH = 5
 _WEIGHT_FREE = [name for name, method in METHODS.items() if not method.record.has_weights]
 _SHORT_FLAGS = {
@@ -35,12 +39,33 @@ def gather(
         for problem in _stray_variables():
             on_stray_variable(problem)
         settings = _from_environment()
-    elif ignored := [name for name in VARIABLES if environment.read(name)]:
-        logger.warning("--speculative-config takes precedence over %s.", " and ".join(ignored))
+    else:
+        settings = _beside_variables(settings)
     named = str((settings or {}).get("model")).strip("[]")  # an older way to name these methods
     if settings and named in _WEIGHT_FREE and settings.setdefault("method", named) in _WEIGHT_FREE:
         del settings["model"]
     return settings
+
+
+def complete_length(settings: dict[str, Any], stated: int | None) -> None:
+    """With what the checkpoint states, or else with SageMaker's default for its own variable."""
+    named = environment.read(DRAFT_MODEL)
+    from_sagemaker = named and _same_folder(os.path.expanduser(named), settings["model"])
+    if length := stated or (_DEFAULT_LENGTH if from_sagemaker else None):
+        settings.setdefault("num_speculative_tokens", length)
+
+
+def _same_folder(one: str, other: str) -> bool:
+    return os.path.realpath(one) == os.path.realpath(other)
+
+
+def _beside_variables(flag: dict[str, Any]) -> dict[str, Any]:
+    with suppress(ValueError):
+        if flag == _config_variable()[1]:  # as SageMaker's containers pass it on
+            return _from_environment() or flag
+    if ignored := [name for name in VARIABLES if environment.read(name)]:
+        logger.warning("--speculative-config takes precedence over %s.", " and ".join(ignored))
+    return flag
 
 
 def _from_flags(engine_args: Any) -> dict[str, Any] | None:
@@ -65,24 +90,32 @@ def hand_over(engine_args: Any, settings: dict[str, Any]) -> None:
 def _stray_variables() -> Iterator[str]:
     for name in os.environ:
         ours = name.upper().startswith("OPTION_SPECULATIVE")
-        if ours and name not in VARIABLES and environment.read(name):
+        if ours and name not in VARIABLES + _THE_CONTAINERS_OWN and environment.read(name):
             (nearest,) = difflib.get_close_matches(name.upper(), VARIABLES, n=1, cutoff=0)
             yield f"{name} is set, but nothing reads it. Did you mean {nearest}?"
 
 
+def _config_variable() -> tuple[str, dict[str, Any] | None]:
+    texts = {name: environment.read(name) for name in (CONFIG, IMAGE_CONFIG)}
+    given = {name: normalize(text, name) for name, text in texts.items() if text}
+    if len(given) > 1 and given[CONFIG] != given[IMAGE_CONFIG]:
+        raise ValueError(f"{CONFIG} and {IMAGE_CONFIG} differ. Make them agree, or unset one.")
+    return next(iter(given.items()), (CONFIG, None))
+
+
 def _from_environment() -> dict[str, Any] | None:
-    config, model, length = map(environment.read, VARIABLES)
+    (source, config), model, length = _config_variable(), *map(environment.read, VARIABLES[2:])
     if config is None and model is None:
         if length is not None:
             raise ValueError(
                 f"{LENGTH} is set, but no drafter is. Set {DRAFT_MODEL} or {CONFIG}, or unset it."
             )
         return None
-    settings = normalize(config or {"method": Method.DRAFT_MODEL.value}, CONFIG)
+    settings = config or {}
 
     def contradiction(variable: str, value: Any, key: str) -> ValueError:
         return ValueError(
-            f"{variable} is {value!r}, but {CONFIG} has {key} {settings[key]!r}. "
+            f"{variable} is {value!r}, but {source} has {key} {settings[key]!r}. "
             "Make them agree, or unset one."
         )
 
@@ -90,13 +123,11 @@ def _from_environment() -> dict[str, Any] | None:
         model = os.path.expanduser(model)
         if settings.get("method") in _WEIGHT_FREE:
             raise contradiction(DRAFT_MODEL, model, "method")
-        if os.path.realpath(settings.setdefault("model", model)) != os.path.realpath(model):
+        if not _same_folder(settings.setdefault("model", model), model):
             raise contradiction(DRAFT_MODEL, model, "model")
     if length is not None:
         count = typed(LENGTH, length, int)
         if settings.setdefault("num_speculative_tokens", count) != count:
             raise contradiction(LENGTH, count, "num_speculative_tokens")
-    if model is not None and settings.get("method") == Method.DRAFT_MODEL:
-        settings.setdefault("num_speculative_tokens", _DEFAULT_LENGTH)
     logger.info("Speculative settings from the environment: %s", settings)
     return settings

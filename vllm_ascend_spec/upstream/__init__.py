@@ -19,6 +19,11 @@ from vllm_ascend_spec.upstream.kernels import (
     standing_in,
     uncompile_embedding_mask,
 )
+from vllm_ascend_spec.upstream.serving import (
+    add_engine_method,
+    check_sampling_params,
+    end_open_requests_at_shutdown,
+)
 from vllm_ascend_spec.upstream.stats import attach_report, detach_report
 from vllm_ascend_spec.upstream.version import VLLM_VERSION, vllm_version_problem
 from vllm_ascend_spec.upstream.worker import (

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 
-def wrap_engine_args(create: Callable[..., Any], finish: Callable[[Any, Any], None]) -> None:
+def wrap_engine_args(create: Callable[..., Any], resolve: Callable[[Any, Any], Any]) -> None:
     """No hook sees the speculative settings, or the resolved configuration, on every platform.
 
     `create(engine_args, original, target_model_config, target_parallel_config)` takes over the
-    first, and `finish(engine_args, vllm_config)` gets the second.
+    first, and `resolve(engine_args, original)` the second.
     """
     from vllm.engine.arg_utils import EngineArgs
 
@@ -23,9 +23,7 @@ def wrap_engine_args(create: Callable[..., Any], finish: Callable[[Any, Any], No
 
     @functools.wraps(engine)
     def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
-        config = engine(self, *args, **kwargs)
-        finish(self, config)
-        return config
+        return resolve(self, functools.partial(engine, self, *args, **kwargs))
 
     EngineArgs.create_speculative_config = create_speculative_config
     EngineArgs.create_engine_config = create_engine_config

@@ -41,6 +41,7 @@ class AscendAttention(AttentionImpl):
                 f"shared KV layers. It serves {SERVED}."
             )
         self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads or num_heads
         self.head_size = head_size
         self.scale = scale
         self.kv_cache_dtype = kv_cache_dtype

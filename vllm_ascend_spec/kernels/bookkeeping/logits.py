@@ -17,6 +17,7 @@ from vllm_ascend_spec.kernels.bookkeeping.world import (
     ints,
 )
 from vllm_ascend_spec.kernels.rows import bit_masks, count_to, read, unpack_bits, with_padding
+from vllm_ascend_spec.operators.limits import MOST_DRAFTS
 from vllm_ascend_spec.operators.top_k_top_p import top_k_top_p
 
 
@@ -127,9 +128,10 @@ def apply_penalties(
 ) -> None:
     slots, (rows, vocab) = expanded_idx_mapping, logits.shape
     # A row also counts the drafts up to its own input.
-    back = count_to(rows, slots)[:, None] - count_to(rows, slots)
-    earlier = (back >= 0) & (back < expanded_local_pos[:, None]) & (token_ids >= 0)
-    counts = output_bin_counts[slots] + _tally(token_ids.expand(rows, rows), earlier.int(), vocab)
+    back = count_to(MOST_DRAFTS, slots)
+    drafts = token_ids[(count_to(rows, slots)[:, None] - back).clamp(min=0)]
+    earlier = (back < expanded_local_pos[:, None]) & (drafts >= 0)
+    counts = output_bin_counts[slots] + _tally(drafts, earlier.int(), vocab)
     seen = (counts > 0) | unpack_bits(prompt_bin_mask[slots], vocab)
     scale = torch.where(seen, repetition_penalty[slots, None], 1.0)
     logits *= torch.where(logits > 0, 1 / scale, scale)
@@ -208,7 +210,8 @@ def apply_bad_words(
         bad_word_offsets[slots][:, 1 : max_num_bad_words + 1].long().where(real, spelled.shape[1])
     )
     index = count_to(spelled.shape[1], slots)
-    word = (index[:, None] >= ends[:, None]).sum(dim=-1)
+    word = _tally(ends, torch.ones_like(real, dtype=torch.float32), len(index) + 1)
+    word = word[:, :-1].cumsum(dim=1).long()  # each token's: how many have ended before it
     # Each token but a word's last must stand that far before the end of the output.
     distance = ends.gather(1, word.clamp(max=max_num_bad_words - 1)) - 1 - index
     places = (total_len[slots] + steps)[:, None] - distance

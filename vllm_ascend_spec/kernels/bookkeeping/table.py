@@ -1,5 +1,6 @@
 """Every family's stand-ins, and their registration with vLLM."""
 
+import warnings
 from importlib import import_module
 from pathlib import Path
 from pkgutil import iter_modules
@@ -26,4 +27,6 @@ def register(kernels: Kernels) -> None:
         chosen = [each for each in STAND_INS.values() if not (fuses and each.fused_on_ascend)]
         upstream.allow_lookup_speculators_without_triton()
         upstream.replace_block_tables(TensorBlockTables)
-    register_kernels({RUNNER + each.name: each for each in chosen})
+    # vLLM looks into every loaded module for copies of each name, which deprecated objects notice.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        register_kernels({RUNNER + each.name: each for each in chosen})

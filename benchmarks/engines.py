@@ -1,0 +1,41 @@
+"""The benchmarks' engines, timed by the same code as `vllm-ascend-spec bench`."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from vllm_ascend_spec.timing import noise, turns
+from vllm_ascend_spec.timing.engines import Engine
+from vllm_ascend_spec.timing.records import Load, Timing
+
+_FLAGS = ["--dtype=bfloat16", "--no-enable-prefix-caching", "--max-model-len=1024"]
+_FLAGS += ["--max-num-batched-tokens=2048", "--num-gpu-blocks-override=40"]
+_MOST_REQUESTS = 32
+
+
+@contextmanager
+def start(model: str, specs: dict[str, Any]) -> Iterator[dict[str, Engine]]:
+    with ExitStack() as stack:
+        engines = {name: stack.enter_context(Engine()) for name in specs}
+        for name, engine in engines.items():
+            engine.start(model, _FLAGS, _MOST_REQUESTS, specs[name], False)
+        yield engines
+
+
+def run(
+    engines: dict[str, Engine], prompts: list[list[int]], at_once: int = 1, **sampling: Any
+) -> dict[str, Timing]:
+    """Decodes every prompt greedily, to its end."""
+    load = Load(prompts, {"temperature": 0, **sampling}, at_once, steady=False)
+    timings = turns.one_round([(engine, [None]) for engine in engines.values()], load)
+    return {name: timing for name, (timing,) in zip(engines, timings, strict=True)}
+
+
+def speed(timings: list[Timing]) -> float:
+    return sum(t.tokens for t in timings) / sum(t.seconds for t in timings)
+
+
+def ratio(timings: list[Timing], plain: list[Timing]) -> str:
+    """Times plain decoding's speed, and the spread."""
+    found = noise.speedup(list(zip(timings, plain, strict=True)))
+    return "{:.2f} ({:.2f} to {:.2f})".format(*found)

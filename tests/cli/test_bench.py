@@ -1,0 +1,133 @@
+"""`bench` measures the load that was asked for, and takes no noise for advice."""
+
+import json
+import os
+import random
+import shlex
+import signal
+import subprocess
+
+import pytest
+
+from tests.support import counting
+from tests.support.checkpoints import tiny
+from tests.support.engines import AS_USERS_RUN_THE_HOST, user_environment
+from tests.support.servers import BIN
+from vllm_ascend_spec.cli import plot, verdict
+from vllm_ascend_spec.cli.contest import Contest, SetUp, _Group
+from vllm_ascend_spec.timing.records import Timing
+
+SMALL = ["--max-model-len=256", "--dtype=float32", "--num-gpu-blocks-override=40"]
+
+
+def bench(tmp_path, model, *flags, **variables):
+    (tmp_path / "prompts.txt").write_text("One\r\nTwo\r\nThree\r\n", "utf-16")
+    command = [BIN / "vllm-ascend-spec", "bench", model, "--prompts=prompts.txt", *SMALL, *flags]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    env = user_environment(**AS_USERS_RUN_THE_HOST | variables)
+    return subprocess.Popen(command, cwd=tmp_path, env=env, start_new_session=True, **pipes)
+
+
+def finished(process):
+    out, log = process.communicate()
+    assert process.returncode == 0, log
+    return json.loads(out)
+
+
+def test_eight_stay_open_on_three_prompts_and_ctrl_c_prints_what_is_finished(tmp_path):
+    model = tiny("small-vocabulary")
+    flags = ["--methods", "--drafter", model, "--lengths=1,3", "--concurrency=8", "--rounds=999"]
+    flags += ["--max-tokens=25", "--ignore-eos", "--temperature=0.8", "--top-p=0.9", "--json"]
+    process = bench(tmp_path, model, *flags, OPTION_SPECULATIVE_CONFIG='{"method": "suffix"}')
+    assert any("round 3 of 999" in line and "%" in line for line in process.stderr)
+    os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+    out, log = process.communicate()
+    assert process.returncode == 130 and "Traceback" not in log, log
+    found = json.loads(out)
+    one, three, tuned = found["results"]
+    assert [r["length"] for r in found["results"]] == [1, 3, None] and one["rounds"] >= 2
+    assert found["plain"]["tokens_a_step"] == 1 < one["tokens_a_step"] <= 2
+    assert len(one["acceptance_by_position"]) == 1 and len(three["acceptance_by_position"]) == 3
+    for result in (found["plain"], one, three, tuned):
+        assert result["concurrency"] == 8 and result["outputs_matched"] == 3
+        assert result["first_token_ms"] > 0 and result["between_tokens_ms"] > 0
+    assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_a_rehearsal_on_two_ranks_measures_each_length(tmp_path):
+    model = tiny("small-vocabulary")
+    given = json.dumps({"model": model, "num_speculative_tokens": 2, "adaptive_length": False})
+    flags = ["--speculative-config", given, "--drafter", model, "--lengths=1,3", "--max-tokens=13"]
+    flags += ["-tp", "2", "--rounds=2", "--ignore-eos", "--json"]
+    found = finished(bench(tmp_path, model, *flags, ASCEND_SPEC_REHEARSAL="1"))
+    one, three, tuned, as_given = found["results"]
+    assert [r["tokens_a_step"] for r in (one, three, as_given)] == [2, 4, 3]
+    assert three["acceptance_by_position"] == [1, 1, 1] and tuned["outputs_matched"] == 3
+    assert found["device"] == "2 x host"
+
+
+@pytest.mark.slow
+def test_engines_that_do_not_fit_together_alternate(tmp_path):
+    import psutil
+
+    share = 0.6 * psutil.virtual_memory().available / psutil.virtual_memory().total
+    flags = ["--methods=ngram", "--lengths=2", "--rounds=1", "--max-tokens=8", "--json"]
+    command = [*flags, f"--gpu-memory-utilization={share:.2f}", "--num-gpu-blocks-override=None"]
+    process = bench(tmp_path, tiny("small-vocabulary"), *command)
+    out, log = process.communicate()
+    assert process.returncode == 0 and "They will alternate" in log, log
+    assert [result["rounds"] for result in json.loads(out)["results"]] == [1, 1]
+
+
+@pytest.mark.slow
+def test_a_flag_that_nobody_knows_is_refused_before_any_engine_starts(tmp_path):
+    process = bench(tmp_path, counting.target(), "--dtpye=float32")
+    log = process.communicate()[1]
+    assert process.returncode == 2 and "--dtpye" in log and "starting" not in log
+
+
+def judged(*speedups, noise=0.0, seed=0, lengths=None):
+    """Of set-ups that are so many times as fast as plain decoding, in four noisy rounds."""
+    draw, set_ups = random.Random(seed), []
+
+    def timing(speed):
+        return Timing(
+            draw.lognormvariate(0, noise) / speed, 9, [[1]], [0.1], accepted=[1], verified=[2]
+        )
+
+    for speedup, length in zip(speedups, lengths or [4] * len(speedups), strict=True):
+        rounds = [(timing(speedup), timing(1)) for _ in range(4)]
+        set_ups.append(SetUp("ngram", length, {"speedup": speedup, "model": "it's $\\x$"}, rounds))
+    contest = Contest(
+        "$\\bad{$", [], [[]], {"temperature": 0, "max_tokens": 9}, 1, 4, print, "chip"
+    )
+    contest._groups = [_Group(None, set_ups)]
+    return verdict.judge(contest)
+
+
+@pytest.mark.parametrize("noise", [0.01, 0.05, 0.3])
+def test_noise_is_seldom_taken_for_a_gain_or_for_a_winner(noise):
+    useless = [judged(*[1] * 8, noise=noise, seed=seed) for seed in range(100)]
+    assert sum(bool(found.best) for found in useless) <= 5
+    equals = [judged(2, 2, noise=noise, seed=seed) for seed in range(100)]
+    assert sum(bool(found.winner) for found in equals) <= 2
+
+
+def test_a_clear_gain_ends_with_the_flag_to_paste_and_is_marked_in_the_plot(capsys, tmp_path):
+    found = judged(1.2, 1.7, 0.8, noise=0.01)
+    verdict.show(found)
+    *_, conclusion, last = capsys.readouterr().out.splitlines()
+    flag, value = shlex.split(last)
+    assert conclusion.startswith("Fastest") and flag == "--speculative-config"
+    assert json.loads(value) == {"speedup": 1.7, "model": "it's $\\x$"}
+    plot.draw(found, tmp_path / "plot.svg")
+    drawn = (tmp_path / "plot.svg").read_text()
+    assert all(words in drawn for words in ("$\\bad{$ on chip", "1 at once", "winner"))
+
+
+def test_among_equals_the_self_tuning_length_is_recommended_and_a_loss_never_is():
+    found = judged(1.52, 1.5, lengths=[4, None])
+    assert found.winner is None and found.best[0].length is None
+    assert "No clear winner" in verdict.conclusion(found)
+    assert "Serve without speculation" in verdict.conclusion(judged(0.8, 1.02))

@@ -1,0 +1,20 @@
+"""One guarded, steerable server in rehearsal, for the tests of this folder."""
+
+import json
+
+import pytest
+
+from tests.support.checkpoints import tiny
+from tests.support.servers import KEY, serving
+
+
+@pytest.fixture(scope="session")
+def server():
+    spec = json.dumps({"method": "suffix", "num_speculative_tokens": 7})
+    flags = ["--speculative-config", spec, f"--api-key={KEY}", "--num-gpu-blocks-override=80"]
+    flags += ["--per-request-spec-decode-metrics=summary"]
+    flags += ["-cc.decode_cudagraph_capture_request_sizes=[1,4]"]
+    variables = {"ASCEND_SPEC_STEERING": "1", "VLLM_SERVER_DEV_MODE": "1"}
+    with serving(tiny("small-vocabulary"), *flags, **variables) as server:
+        server.start_up = server.log
+        yield server

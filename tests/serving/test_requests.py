@@ -1,0 +1,102 @@
+"""No request can end the server."""
+
+import json
+import os
+import re
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Event
+
+import pytest
+
+from tests.support import references
+from tests.support.checkpoints import tiny
+from tests.support.fuzz import Fuzzer
+
+pytestmark = pytest.mark.xdist_group("serving")
+REQUESTS_PAGE = (Path(__file__).parents[2] / "docs/requests.md").read_text()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"logit_bias": dict.fromkeys(range(1025), 1)}, "limit is 1,024"),
+        ({"allowed_token_ids": [3] * 2000}, "limit is 1,024"),
+        ({"vllm_xargs": {"num_speculative_tokens": "many"}}, "whole number"),
+        ({"top_k": 2**64}, "top_k"),
+        ({"repetition_detection": {"max_pattern_size": 1, "min_count": 2**64}}, "min_count"),
+    ],
+)
+def test_a_request_past_a_limit_gets_a_400_that_names_it(server, fields, words, stream):
+    for route, text in (("completions", "prompt"), ("chat/completions", "messages")):
+        prompt = {"prompt": "a", "messages": [{"role": "user", "content": "a"}]}[text]
+        answer = server.post(f"/v1/{route}", {text: prompt, "stream": stream} | fields)
+        assert answer.status_code == 400 and words in answer.text
+
+
+def test_the_models_own_stop_token_counts_towards_the_limit(server):
+    def ask(count):
+        fields = {"stop_token_ids": list(range(10, 10 + count)), "min_tokens": 1}
+        return server.post("/v1/completions", {"prompt": "a", "max_tokens": 2} | fields)
+
+    assert ask(127).ok and "limit is 128" in ask(128).text and server.is_up()
+    assert server.post("/v1/completions", {"prompt": "a", "allowed_token_ids": [3] * 1024}).ok
+
+
+def test_our_limits_are_the_workers():
+    from vllm.v1.worker.gpu.sample import logit_bias
+
+    from vllm_ascend_spec.settings import requests
+
+    assert {name: value for name, value in vars(logit_bias).items() if name.startswith("MAX_")} == {
+        "MAX_NUM_ALLOWED_TOKEN_IDS": requests.MOST_ALLOWED_TOKENS,
+        "MAX_NUM_LOGIT_BIAS_TOKENS": requests.MOST_BIASED_TOKENS,
+        "MAX_NUM_STOP_TOKEN_IDS": requests.MOST_STOP_TOKENS,
+    }
+
+
+def outcome(server, route, request):
+    """The status, or that of an error inside the stream, and its message."""
+    answer = server.post(route, request)
+    error = re.search(r'^(?:data: )?(\{"error".*)', answer.text, re.MULTILINE)
+    error = json.loads(error[1])["error"] if error else {}
+    return error.get("code", answer.status_code), error.get("message", "")
+
+
+def is_documented(request, message):
+    """Whether docs/requests.md lists this 5xx as vLLM's own."""
+    if not message:
+        return "\\ud800" in json.dumps(request) and "lone surrogate" in REQUESTS_PAGE
+    return any(start in message for start in re.findall(r"\| `([^`]+)` \| 50\d", REQUESTS_PAGE))
+
+
+@pytest.mark.parametrize("count", [150, pytest.param(2000, marks=pytest.mark.slow)])
+def test_a_fuzz_ends_nothing_and_changes_no_neighbours_reply(server, count):
+    fuzzer = Fuzzer(server.get("/openapi.json").json(), seed=int(os.environ.get("FUZZ_SEED", 0)))
+    drawn, prompt, done = [fuzzer.request() for _ in range(count)], [3, 4, 5, 6] * 5, Event()
+
+    def neighbours_replies():
+        request = {"prompt": prompt, "temperature": 0, "max_tokens": 48, "ignore_eos": True}
+        while not done.is_set():
+            answer = server.post("/v1/completions", request | {"return_token_ids": True})
+            yield answer.json()["choices"][0]["token_ids"]
+
+    with ThreadPoolExecutor(5) as pool:
+        neighbour = pool.submit(list, neighbours_replies())
+        try:
+            outcomes = list(pool.map(lambda each: outcome(server, *each), drawn))
+        finally:
+            done.set()
+    statuses = Counter(status for status, _ in outcomes)
+    print(f"{dict(statuses)}, beside {len(neighbour.result())} replies")
+    assert server.is_up() and statuses[200] > count / 4 < statuses[400]
+    (expected,) = references.greedy(tiny("small-vocabulary"), [prompt], 48)
+    assert neighbour.result() and all(reply == expected for reply in neighbour.result())
+    undocumented = [
+        f"{status} {message!r}: {json.dumps(request)[:300]}"
+        for (_, request), (status, message) in zip(drawn, outcomes, strict=True)
+        if status >= 500 and not is_documented(request, message)
+    ]
+    assert not undocumented, "\n".join(undocumented)

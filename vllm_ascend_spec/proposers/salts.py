@@ -1,0 +1,70 @@
+"""Keeps suffix decoding's earlier replies to the requests with the same `cache_salt`.
+
+While the speculator reads a salted request's history, each token carries the salt's number in its
+spare high bits. So no match can cross salts, whichever kernels do the matching.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.utils.math_utils import next_power_of_2
+from vllm.utils.torch_utils import async_tensor_h2d
+
+
+class SaltedHistory:
+    """Each method takes the speculator's own method of that name, and then its arguments."""
+
+    def __init__(self, speculator: Any) -> None:
+        self._speculator, self._states = speculator, speculator.req_states
+        self._stride = next_power_of_2(self._states.vocab_size)
+        self._most_salts = 2**31 // self._stride - 1
+        self._numbers: dict[str, int] = {}
+        self._salts: dict[int, str] = {}  # by slot
+
+    def add_request(self, original: Callable[..., None], slot: int, data: Any) -> None:
+        self._salts.pop(slot, None)
+        if self._speculator.has_corpus and (salt := getattr(data, "cache_salt", None)):
+            if salt not in self._numbers and len(self._numbers) >= self._most_salts:
+                # A number can be given again only once its replies are forgotten.
+                self._speculator.reset_state()
+                live = dict.fromkeys(self._salts.values())
+                self._numbers = {salt: number for number, salt in enumerate(live, 1)}
+            self._salts[slot] = salt
+            self._numbers.setdefault(salt, len(self._numbers) + 1)
+        original(slot, data)
+
+    def on_requests_finished(self, original: Callable[..., None], finished: Iterable[str]) -> None:
+        slots = [self._states.req_id_to_index.get(request) for request in finished]
+        with self._marked(slots, self._states.max_model_len):
+            original(finished)
+        for slot in slots:
+            self._salts.pop(slot, None)
+
+    def propose(
+        self, original: Callable[..., Tensor], input_batch: Any, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        if not self._salts or kwargs.get("dummy_run") or not input_batch.num_reqs:
+            return original(input_batch, *args, **kwargs)
+        longest = int(input_batch.seq_lens_cpu_upper_bound.max()) + 1
+        with self._marked(input_batch.idx_mapping_np.tolist(), longest):
+            drafts = original(input_batch, *args, **kwargs)
+        return drafts.bitwise_and_(self._stride - 1)
+
+    @contextmanager
+    def _marked(self, slots: list[Any], length: int) -> Iterator[None]:
+        if not (salted := [slot for slot in slots if slot in self._salts]):
+            yield
+            return
+        history = self._states.all_token_ids.gpu
+        numbers = [self._numbers[self._salts[slot]] for slot in salted]
+        rows, marks = async_tensor_h2d(np.array([salted, numbers]), history.device)[..., None]
+        columns = torch.arange(min(length, history.shape[1]), device=history.device)
+        places = (rows * history.shape[1] + columns).flatten()
+        marks = (marks * self._stride).int().expand(-1, len(columns)).flatten()
+        history.view(-1).index_add_(0, places, marks)
+        yield
+        history.view(-1).index_add_(0, places, -marks)

@@ -1,0 +1,1 @@
+"""Times set-ups against each other, for `bench` and for benchmarks/."""
