@@ -25,7 +25,12 @@ def bench(tmp_path, model, *flags, **variables):
     command = [BIN / "vllm-ascend-spec", "bench", model, "--prompts=prompts.txt", *SMALL, *flags]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     env = user_environment(**AS_USERS_RUN_THE_HOST | variables)
-    return subprocess.Popen(command, cwd=tmp_path, env=env, start_new_session=True, **pipes)
+    # As in a terminal, though the tests may run in the background.
+    pipes |= {
+        "start_new_session": True,
+        "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    }
+    return subprocess.Popen(command, cwd=tmp_path, env=env, **pipes)
 
 
 def finished(process):

@@ -148,7 +148,7 @@ def self_drafting(*flags, **env):
 
 def in_lockstep(worker):
     """Only with experts do the ranks meet in every pass, so that one can hang another."""
-    flags = ["--data-parallel-size=2", "--api-server-count=1"]
+    flags = ["--data-parallel-size=2", "--api-server-count=1", "--enforce-eager"]
     flags += [
         '--hf-overrides={"num_local_experts": 2}',
         f"--worker-cls=tests.support.lockstep.{worker}",

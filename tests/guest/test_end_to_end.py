@@ -6,9 +6,9 @@ from enum import StrEnum
 
 import pytest
 
-from tests.support import checkpoints, inside, other_platform, references, tiny_heads
+from tests.support import checkpoints, counting, inside, other_platform, references, tiny_heads
 from tests.support.checkpoints import tiny
-from tests.support.engines import Engine, user_environment
+from tests.support.engines import Engine, EngineError, user_environment
 from tests.support.prompts import TINY_PROMPTS
 from tests.support.servers import BIN, serving
 from vllm_ascend_spec.proposers import NO_DRAFT, Proposer, register_proposer
@@ -18,12 +18,12 @@ GRAPHS = {"decode_cudagraph_capture_request_sizes": [1, 2]}
 slow = pytest.mark.slow
 
 
-def guest(spec, **options):
+def guest(spec, target=None, **options):
     options = {"env": other_platform.ENVIRONMENT, "compilation_config": GRAPHS} | options
     options.setdefault("async_scheduling", True)
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(other_platform.FOLDER)  # a spawned process takes its parent's path
-        return Engine(tiny(TARGET), spec, **options)
+        return Engine(target or tiny(TARGET), spec, **options)
 
 
 def tuned(method):
@@ -187,3 +187,29 @@ def test_bench_measures_a_guests_lengths(tmp_path, env, lengths):
     results = command("bench", tiny("llama"), *flags, **env)["results"]
     assert [(r["length"], r["outputs_matched"]) for r in results] == [(n, 1) for n in lengths]
     assert [r["tokens_a_step"] for r in results[:2]] == [2, 4]
+
+
+def test_vllms_own_suffix_decoding_keeps_to_a_salt_and_a_limit_ends_no_engine():
+    spec = {"method": "suffix", "num_speculative_tokens": 3, "adaptive_length": False}
+    spec["suffix_decoding_corpus_tokens"] = 256
+
+    def accepted(llm, salt):
+        before, prompt = inside._counters(llm)[0], {"prompt_token_ids": [5], "cache_salt": salt}
+        (output,) = llm.generate(prompt, inside.SamplingParams(temperature=0, max_tokens=7))
+        assert output.outputs[0].token_ids == counting.reply(5, 7)
+        return (inside._counters(llm)[0] - before)["spec_decode_num_accepted_tokens"]
+
+    with guest(spec, counting.target(), enforce_eager=True) as engine:
+        with pytest.raises(EngineError, match="limit is 1,024"):
+            engine.generate([[5]], allowed_token_ids=[3] * 1025)
+        assert [engine.run(accepted, salt) > 0 for salt in ("a", "b", "a")] == [False, False, True]
+
+
+@slow
+def test_vllms_own_eagle3_reads_the_layers_that_a_head_lists_under_eagle_config(tmp_path):
+    config = counting.CONFIG | {"architectures": ["LlamaForCausalLMEagle3"]}
+    config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [0, 1, 2, 4]}
+    checkpoints.write(tmp_path, config, counting.eagle3([1, 2, 3, 5]))
+    spec = {"model": str(tmp_path), "num_speculative_tokens": 3, "adaptive_length": False}
+    with guest(spec, counting.target(), enforce_eager=True) as engine:
+        assert engine.generate([[9, 5]], max_tokens=9, ignore_eos=True).accepted == 6

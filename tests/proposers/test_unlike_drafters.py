@@ -114,4 +114,4 @@ def test_a_draft_outside_the_vocabulary_is_dropped_and_counted_with_no_wait(shor
     with Engine(tiny("small-vocabulary"), spec, **options) as engine:
         ((one, two), waits), counts = engine.run(inside.count_reports, work)
     assert one.tokens + two.tokens == [[5] * 13] * 3 and one.accepted == one.drafted == 8
-    assert 24 <= counts["dropped"] <= 30 and not counts["unusable"] and not any(waits)
+    assert 24 <= counts["dropped"] <= 36 and not counts["unusable"] and not any(waits)

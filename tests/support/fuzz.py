@@ -57,7 +57,7 @@ class Fuzzer:
             return pick(near + (EDGES + EDGES[:8] * 2 if kind == "integer" else NUMBERS))
         if kind == "array":
             return [self._value(schema.get("items", {}), depth + 1) for _ in range(size)]
-        if kind == "object" and "properties" in schema:
+        if kind == "object" and schema.get("properties"):
             fields = schema["properties"]
             names = [*schema.get("required", ()), *self._random.choices(list(fields), k=size)]
             return {name: self._value(fields[name], depth + 1) for name in names}

@@ -47,11 +47,12 @@ def recorded_drafts(llm):
     if model_runner is None or model_runner.speculator is None:
         yield log
         return
+    propose = model_runner.speculator.propose  # a guest has put its own on the instance
     record_drafts(model_runner, log)
     try:
         yield log
     finally:
-        del model_runner.speculator.propose
+        model_runner.speculator.propose = propose
 
 
 def _counters(llm):

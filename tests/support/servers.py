@@ -42,6 +42,11 @@ class Server:
     def log(self):
         return self.log_file.read_text()
 
+    @property
+    def first_error(self):
+        start = self.log.find("Traceback")
+        return self.log[start : start + 12000] if start >= 0 else self.log[-6000:]
+
     def ask(self, method, route, body=None):
         headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
         data = None if body is None else json.dumps(body)  # which lets NaN through
@@ -70,7 +75,7 @@ def running(command, port, cwd=None, **env):
         try:
             deadline = time.monotonic() + _LONGEST_START
             while not server.is_up():
-                assert process.poll() is None and time.monotonic() < deadline, server.log[-6000:]
+                assert process.poll() is None and time.monotonic() < deadline, server.first_error
                 time.sleep(0.5)
             yield server
         finally:

@@ -18,6 +18,8 @@ from vllm_ascend_spec.cli.contest import PLAIN, Contest, SetUp
 from vllm_ascend_spec.timing import noise
 from vllm_ascend_spec.timing.records import Timing
 
+_WORTH_HAVING = 1.1
+
 
 @dataclass(frozen=True)
 class Result:
@@ -161,9 +163,10 @@ def show(found: Verdict) -> None:
 
 def conclusion(found: Verdict) -> str:
     if not found.best:
-        if any(r.spread.high > 1.1 and r.speedup > 1 and r.length != 0 for r in found.results):
-            return "No set-up beat plain decoding by more than the noise. More --rounds may tell."
-        return "No set-up beat plain decoding by more than the noise. Serve without speculation."
+        advice = "Serve without speculation."
+        if any(result.spread.high > _WORTH_HAVING for result in found.results):
+            advice = "More --rounds, or a quieter machine, may tell."
+        return f"No set-up beat plain decoding by more than the noise. {advice}"
     choice = found.best[0]
     if found.winner:
         return f"Fastest: {choice.title}, {choice.speedup:.2f} times plain decoding. Serve with:"

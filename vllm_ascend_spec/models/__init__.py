@@ -18,10 +18,15 @@ def register(on_our_device: bool) -> None:
 
     AutoConfig.register(MlpSpeculatorConfig.model_type, MlpSpeculatorConfig, exist_ok=True)
     ModelRegistry.register_model(ARCHITECTURE, "vllm_ascend_spec.models.mlp:MlpSpeculator")
-    if not on_our_device:
-        return
+    if on_our_device:
+        register_families()
+        for architecture, name in _HEADS.items():
+            ModelRegistry.register_model(architecture, f"{__name__}.eagle:{name}")
+
+
+def register_families() -> None:
+    from vllm import ModelRegistry
+
     for architecture, family in FAMILIES.items():
         if family.model_class:
             ModelRegistry.register_model(architecture, family.model_class)
-    for architecture, name in _HEADS.items():
-        ModelRegistry.register_model(architecture, f"{__name__}.eagle:{name}")

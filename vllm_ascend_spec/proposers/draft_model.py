@@ -43,7 +43,7 @@ class DraftModelProposer(Drafter, StandaloneARSpeculator):
             rows = batch.num_tokens + batch.num_reqs
             ids, positions = batch.input_ids.new_zeros(rows), batch.positions.new_zeros(rows)
             batch = replace(batch, num_tokens=rows, input_ids=ids, positions=positions)
-            step = replace(step, input_batch=batch)
+            step = replace(step, input_batch=batch, dp_sync_state=None)  # which counts the rows
         super().dummy_run(step)
 
     def generate_token_ids(self, step: Step) -> Tensor:

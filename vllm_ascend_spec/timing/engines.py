@@ -12,6 +12,8 @@ from typing import Any
 import psutil
 
 _QUIET = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
+# A killed engine leaves its locks to Python's resource tracker, which then frees them.
+_QUIET |= {"TQDM_DISABLE": "1", "PYTHONWARNINGS": "ignore:resource_tracker"}
 
 
 class EngineFailure(ValueError):
@@ -21,7 +23,7 @@ class EngineFailure(ValueError):
 def _serve(pipe: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C does
     os.dup2(sys.stderr.fileno(), 1)  # standard output is for the results
-    os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TQDM_DISABLE": "1"}
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     from vllm_ascend_spec.logs import reason
     from vllm_ascend_spec.settings.sources import VARIABLES
     from vllm_ascend_spec.timing.load import Bench

@@ -1,21 +1,17 @@
 import os
 
-from vllm.platforms.interface import Platform
-
 from vllm_ascend_spec.engine.platform import AscendPlatform
 
 WORKER = "tests.support.other_platform.worker.OtherWorker"
 
 
 class OtherPlatform(AscendPlatform):
-    validate_request = Platform.validate_request
-
     @classmethod
     def pre_register_and_update(cls, parser=None):
         from vllm_ascend_spec import models
         from vllm_ascend_spec.guest import hazards
 
-        models.register(on_our_device=True)
+        models.register_families()
         if "OTHER_PLATFORM_IS_UNKNOWN" not in os.environ:
             hazards.KNOWN_WORKERS.add(WORKER)
 

@@ -13,7 +13,7 @@ class OtherRunner(AscendRunner):
     execute_model = GPUModelRunner.execute_model
 
     def load_model(self, *args, **kwargs):
-        models.register(on_our_device=True)
+        models.register_families()
         GPUModelRunner.load_model(self, *args, **kwargs)
         for model in filter(None, (self.model, self.get_draft_model())):
             route_matrix_products(model)
