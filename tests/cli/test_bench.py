@@ -18,6 +18,19 @@ from vllm_ascend_spec.cli.contest import Contest, SetUp, _Group
 from vllm_ascend_spec.timing.records import Timing
 
 SMALL = ["--max-model-len=256", "--dtype=float32", "--num-gpu-blocks-override=40"]
+ROOM_FOR_ONE = """
+import filelock
+from vllm_ascend_spec.engine.worker import AscendWorker
+
+class Worker(AscendWorker):
+    def init_device(self):
+        self.room = filelock.FileLock("device.lock")
+        try:
+            self.room.acquire(blocking=False)
+        except filelock.Timeout:
+            raise RuntimeError("out of memory") from None
+        super().init_device()
+"""
 
 
 def bench(tmp_path, model, *flags, **variables):
@@ -74,12 +87,10 @@ def test_a_rehearsal_on_two_ranks_measures_each_length(tmp_path):
 
 @pytest.mark.slow
 def test_engines_that_do_not_fit_together_alternate(tmp_path):
-    import psutil
-
-    share = 0.6 * psutil.virtual_memory().available / psutil.virtual_memory().total
+    (tmp_path / "small_device.py").write_text(ROOM_FOR_ONE)
     flags = ["--methods=ngram", "--lengths=2", "--rounds=1", "--max-tokens=8", "--json"]
-    command = [*flags, f"--gpu-memory-utilization={share:.2f}", "--num-gpu-blocks-override=None"]
-    process = bench(tmp_path, tiny("small-vocabulary"), *command)
+    flags += ["--worker-cls=small_device.Worker"]
+    process = bench(tmp_path, tiny("small-vocabulary"), *flags, PYTHONPATH=str(tmp_path))
     out, log = process.communicate()
     assert process.returncode == 0 and "They will alternate" in log, log
     assert [result["rounds"] for result in json.loads(out)["results"]] == [1, 1]

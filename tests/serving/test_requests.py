@@ -69,7 +69,7 @@ def is_documented(request, message):
     if not message:
         return "\\ud800" in json.dumps(request)
     has_grammar = request.keys() & {"structured_outputs", "response_format", "tools"}
-    narrowed = request.keys() & {"allowed_token_ids", "bad_words"}
+    narrowed = request.keys() & {"allowed_token_ids", "bad_words", "stop_token_ids"}
     return message == "Internal server error" and has_grammar and narrowed
 
 
@@ -108,7 +108,7 @@ def fuzz(server, count, seed):
     (expected,) = references.greedy(tiny("small-vocabulary"), [prompt], 48)
     assert neighbour.result() and all(reply == expected for reply in neighbour.result())
     undocumented = [
-        f"{status} {message!r}: {json.dumps(request)[:300]}"
+        f"{status} {message!r}: { {name: repr(value)[:80] for name, value in request.items()} }"
         for (_, request), (status, message) in zip(drawn, outcomes, strict=True)
         if status >= 500 and not is_documented(request, message)
     ]

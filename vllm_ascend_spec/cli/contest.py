@@ -77,8 +77,11 @@ class Contest:
     def run(self) -> None:
         try:
             self._side_by_side()
-        except _NoRoom as error:
-            self.say(f"Two engines do not start together ({error}). They will alternate.", 0)
+        except EngineFailure as error:
+            if "memory" not in str(error).lower():
+                raise
+            cause = str(error).strip().splitlines()[-1]
+            self.say(f"Two engines do not fit ({cause}). They will alternate.", self._done())
             self._apart()
 
     def _side_by_side(self) -> None:
@@ -103,13 +106,8 @@ class Contest:
     def _started(self, group: _Group, shares_device: bool) -> Iterator[Engine]:
         self.say(f"starting {group.set_ups[0].method if group.set_ups else PLAIN}", self._done())
         with Engine() as engine:
-            try:
-                place = (self.model, self.flags, self.concurrency)
-                self.device = engine.start(*place, group.spec, shares_device)
-            except EngineFailure as error:
-                if shares_device and "memory" in str(error).lower():
-                    raise _NoRoom(str(error).strip().splitlines()[-1]) from None
-                raise
+            place = (self.model, self.flags, self.concurrency)
+            self.device = engine.start(*place, group.spec, shares_device)
             if self._load is None:
                 self._load = Load(engine.encode(self.prompts), self.sampling, self.concurrency)
             turns.warm_up(engine, self._load, group.lengths() if group.set_ups else [None])
@@ -130,7 +128,3 @@ class Contest:
 
     def _done(self) -> float:
         return sum(len(set_up.rounds) for set_up in self.set_ups) / len(self.set_ups) / self.rounds
-
-
-class _NoRoom(Exception):
-    pass

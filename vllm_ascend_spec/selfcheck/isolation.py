@@ -25,6 +25,11 @@ def _fresh_process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare, (_AT_START,))
 
 
+def run_isolated(function: Callable[..., Result], *args: Any) -> Result:
+    with _fresh_process() as process:
+        return process.submit(_call, _name_of(function), args).result()
+
+
 @contextmanager
 def forking_from(modules: list[str]) -> Iterator[Callable[..., Any]]:
     """Gives a `run_isolated` that imports `modules` only once, as that takes most of the time."""

@@ -101,7 +101,7 @@ def _eagle3(model: Any) -> _Layout:
 def _mlp(model: Any) -> _Layout:
     config, size = model.hf_config, model.hf_config.state_size
     table = (config.vocab_size, size)
-    stage = {"emb.weight": table, "head.weight": table, "proj.weight": (size, size)}
+    stage: Shapes = {"emb.weight": table, "head.weight": table, "proj.weight": (size, size)}
     stage |= {"ln.weight": (size,), "ln.bias": (size,)}
 
     def spell(name: str) -> str:

@@ -16,7 +16,7 @@ class Weights:
     files: dict[str, str]  # the file that holds each
 
     def any_ends_with(self, ending: str) -> bool:
-        return any(name.endswith(ending) for name in self.shapes)
+        return any(f".{name}".endswith(f".{ending}") for name in self.shapes)
 
 
 def _header(path: str) -> dict[str, Shape]:

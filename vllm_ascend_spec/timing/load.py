@@ -18,7 +18,7 @@ from vllm_ascend_spec.timing.records import Load, Plan, Timing
 
 _TURN_SECONDS = 0.1
 _STEPS_IN_A_PIPELINED_TURN = 16  # each turn's end empties the pipeline
-_SHARE_OF_MEMORY = 0.45
+_SHARE_OF_MEMORY = 0.9
 
 
 def _engine_args(model: str, flags: list[str], concurrency: int) -> Any:
@@ -81,8 +81,8 @@ class Bench:
 
         args = _engine_args(model, flags, concurrency)
         args.speculative_config = spec
-        if shares_device and current_platform.device_type != "cpu":
-            args.gpu_memory_utilization = args.gpu_memory_utilization or _SHARE_OF_MEMORY
+        if shares_device and (args.gpu_memory_utilization or current_platform.device_type != "cpu"):
+            args.gpu_memory_utilization = (args.gpu_memory_utilization or _SHARE_OF_MEMORY) / 2
         self._llm = LLM.from_engine_args(args)
         self._engine = self._llm.llm_engine
         self._core = self._engine.engine_core.engine_core
