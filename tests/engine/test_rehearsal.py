@@ -36,7 +36,7 @@ def path_taken(llm):
         "profiled": hasattr(worker, "available_kv_cache_memory_bytes"),
         "warmed up under the audit": warmed_up,
         "kernels": choice.current().name,
-        "rows": rows[:3],  # no earlier 5 at first, and then one token follows the latest one
+        "rows": rows[:3],  # no earlier 5 at first, and then the latest one repeats
     }
 
 
@@ -50,7 +50,7 @@ def test_one_setting_turns_every_short_cut_off(short_cuts):
             "profiled": not short_cuts,
             "warmed up under the audit": not short_cuts,
             "kernels": "CPP" if short_cuts else "TORCH",
-            "rows": [3, 1, 2] if short_cuts else [3, 5, 5],
+            "rows": [3, 1, 5] if short_cuts else [3, 5, 5],
         }
 
 

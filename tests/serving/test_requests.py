@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import references
 from tests.support.checkpoints import tiny
-from tests.support.engines import AS_USERS_RUN_THE_HOST
+from tests.support.engines import AS_USERS_RUN_THE_HOST, Engine, EngineError
 from tests.support.fuzz import Fuzzer
 from tests.support.servers import serving
 
@@ -42,6 +42,14 @@ def test_the_models_own_stop_token_counts_towards_the_limit(server):
 
     assert ask(127).ok and "limit is 128" in ask(128).text and server.is_up()
     assert server.post("/v1/completions", {"prompt": "a", "allowed_token_ids": [3] * 1024}).ok
+
+
+def test_from_python_a_number_too_large_for_the_worker_ends_no_engine():
+    with Engine(tiny("small-vocabulary"), enforce_eager=True) as engine:
+        for name, number in (("max_tokens", 2**31), ("seed", 2**63)):
+            with pytest.raises(EngineError, match=f"{name} is out of range"):
+                engine.generate([[3]], **{name: number})
+        assert engine.generate([[3]], max_tokens=1, seed=2**63 - 1, top_k=2**63).tokens
 
 
 def test_our_limits_are_the_workers():

@@ -11,6 +11,12 @@ from vllm_ascend_spec.scheduling.cap import request_cap
 MOST_BIASED_TOKENS = MOST_ALLOWED_TOKENS = 1024
 MOST_STOP_TOKENS = 128
 _WHOLE_NUMBERS = range(-(2**63), 2**63)
+_RANGES = {
+    "top_k": range(-1, 2**64),  # any past the vocabulary means all of it
+    # The worker adds these to the prompt's length in 32 bits.
+    "max_tokens": range(2 * 10**9 + 1),
+    "min_tokens": range(2 * 10**9 + 1),
+}
 
 
 def _refuse_more_than(most: int, tokens: Any, parameter: str, counted: str = "") -> None:
@@ -31,11 +37,10 @@ def check(params: Any) -> None:
     numbers = {name: getattr(params, name) for name in params.__struct_fields__}
     numbers |= vars(params.repetition_detection) if params.repetition_detection else {}
     for name, number in numbers.items():
-        # Any top_k past the vocabulary means all of it, if only it can be sent to the engine.
-        limits = range(_WHOLE_NUMBERS.start, 2**64) if name == "top_k" else _WHOLE_NUMBERS
+        limits = _RANGES.get(name, _WHOLE_NUMBERS)
         if isinstance(number, int) and number not in limits:
             raise VLLMValidationError(
-                f"{name} does not fit in 64 bits. Give {limits.start} to {limits.stop - 1}.",
+                f"{name} is out of range. Give at most {limits.stop - 1:,}.",
                 parameter=name,
             )
     if device.is_active():  # a guest logs a bad cap, and serves the request

@@ -80,7 +80,7 @@ class Bench:
         from vllm.platforms import current_platform
 
         args = _engine_args(model, flags, concurrency)
-        args.speculative_config = spec
+        args.speculative_config, args.use_tqdm_on_load = spec, False
         if shares_device and (args.gpu_memory_utilization or current_platform.device_type != "cpu"):
             args.gpu_memory_utilization = (args.gpu_memory_utilization or _SHARE_OF_MEMORY) / 2
         self._llm = LLM.from_engine_args(args)
