@@ -4,6 +4,7 @@ Without a GPU, this process interprets Triton kernels.
 """
 
 import os
+from contextlib import ExitStack
 from importlib.util import find_spec
 
 os.environ["ASCEND_SPEC_REHEARSAL"] = "1"
@@ -32,11 +33,36 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session")
-def plain():
+# Fixture -> what it has started. A session's fixtures would hold gigabytes until its end.
+_running = {}
+
+
+@pytest.fixture
+def shared():
+    """Gives what `start()` enters. It lives on until the tests of its group are over."""
+
+    def shared(name, start):
+        if name not in _running:
+            stack = ExitStack()
+            _running[name] = stack.enter_context(start()), stack
+        return _running[name][0]
+
+    return shared
+
+
+def pytest_runtest_teardown(item, nextitem):
+    group, following = (
+        each and each.get_closest_marker("xdist_group") for each in (item, nextitem)
+    )
+    for name in list(_running) if group != following else ():
+        if name != "plain" or "method" not in getattr(nextitem, "fixturenames", ()):
+            _running.pop(name)[1].close()
+
+
+@pytest.fixture
+def plain(shared):
     """SmolLM2-135M with speculation off."""
-    with Engine(smol("135M")) as engine:
-        yield engine
+    return shared("plain", lambda: Engine(smol("135M")))
 
 
 @pytest.fixture(scope="session", params=methods.ALL)
@@ -44,20 +70,20 @@ def method(request):
     return request.param
 
 
-@pytest.fixture(scope="session")
-def engine(method):
+@pytest.fixture
+def engine(shared, method):
     """SmolLM2-135M with each method, at a fixed length. As a draft model it drafts for itself."""
-    with Engine(smol("135M"), methods.spec(method)) as engine:
-        yield engine
+    return shared(f"engine {method}", lambda: Engine(smol("135M"), methods.spec(method)))
 
 
-@pytest.fixture(scope="session")
-def cramped(method):
+@pytest.fixture
+def cramped(shared, method):
     """The same with four slots, synchronous scheduling and no graphs."""
     options = {"max_num_seqs": 4, "async_scheduling": False, "enforce_eager": True}
     options["max_num_batched_tokens"] = 128
-    with Engine(smol("135M"), methods.spec(method), **options) as engine:
-        yield engine
+    return shared(
+        f"cramped {method}", lambda: Engine(smol("135M"), methods.spec(method), **options)
+    )
 
 
 @pytest.hookimpl(tryfirst=True)

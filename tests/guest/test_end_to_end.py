@@ -99,7 +99,10 @@ def test_filler_is_not_counted_and_a_request_caps_its_drafts(name):
         capped, _ = counted(**looping, extra_args={"num_speculative_tokens": 1})
         opted_out, refusals = counted(**looping, extra_args={"num_speculative_tokens": 0})
     text = prompt + run.tokens[0]
-    found = [references.drafts(spec, text, end) for end in range(len(prompt) + 1, len(text))]
+    found = [
+        references.drafts(spec, text, end, as_vllm=True)
+        for end in range(len(prompt) + 1, len(text))
+    ]
     assert run.accepted == 0 and len(run.drafts[0]) >= count - 1  # each step verified filler
     assert run.drafted == sum(map(len, found))
     assert report["no_match"] == found.count([]) > count // 2

@@ -29,9 +29,9 @@ HEADS = {
     "nested layers, counted from 0": (nested([0, 2, 4]), eagle3([1, 3, 5]), "eagle3"),
     "four nested layers, up to the last": (nested([1, 2, 4, 6]), eagle3([1, 2, 4, 6]), None),
     "four layers, as method eagle": ({LAYERS: [1, 2, 3, 5]}, eagle3([1, 2, 3, 5]), "eagle"),
-    "the whole vocabulary, and maps": (
+    "the whole vocabulary with its maps, and fc.bias": (
         {LAYERS: [1, 3, 5], "draft_vocab_size": SIZE},
-        eagle3([1, 3, 5]) | MAPS,
+        eagle3([1, 3, 5], fc_bias=True) | MAPS,
         None,
     ),
     "eagle3 for Qwen2": (family("Qwen2") | {LAYERS: [2, 4]}, eagle3([2, 4], True), None),

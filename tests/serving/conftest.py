@@ -1,6 +1,7 @@
 """One guarded, steerable server in rehearsal, for the tests of this folder."""
 
 import json
+from contextlib import contextmanager
 
 import pytest
 
@@ -8,8 +9,8 @@ from tests.support.checkpoints import tiny
 from tests.support.servers import KEY, serving
 
 
-@pytest.fixture(scope="session")
-def server():
+@contextmanager
+def _server():
     spec = json.dumps({"method": "suffix", "num_speculative_tokens": 7})
     flags = ["--speculative-config", spec, f"--api-key={KEY}", "--num-gpu-blocks-override=80"]
     flags += ["--per-request-spec-decode-metrics=summary"]
@@ -18,3 +19,8 @@ def server():
     with serving(tiny("small-vocabulary"), *flags, **variables) as server:
         server.start_up = server.log
         yield server
+
+
+@pytest.fixture
+def server(shared):
+    return shared("server", _server)

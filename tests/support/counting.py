@@ -70,10 +70,10 @@ def eagle(fc_bias=False, value_bias=False):
     return w | ({"fc.bias": -_NOISE} if fc_bias else {})
 
 
-def eagle3(layers, value_bias=False):
+def eagle3(layers, value_bias=False, fc_bias=False):
     """`layers` count as in vLLM: 1 is the first layer's output."""
     w = _layer("midlayer.", DEPTH, 2 * SIZE, value_bias)
     w |= {name: torch.ones(SIZE) for name in ("midlayer.hidden_norm.weight", "norm.weight")}
     moves = torch.cat([_move(DEPTH - layer) for layer in layers], dim=1)
-    w["fc.weight"] = moves / len(layers)
-    return w | {"lm_head.weight": EYE}
+    w["fc.weight"] = (moves + _NOISE[:, None] * fc_bias) / len(layers)
+    return w | {"lm_head.weight": EYE} | ({"fc.bias": -_NOISE} if fc_bias else {})

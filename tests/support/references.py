@@ -45,11 +45,11 @@ def _states(target, tokens):
     return [*states, *unnormed, normed]
 
 
-def _lookup(known, count, shortest, longest):
+def _lookup(known, count, shortest, longest, laps):
     for size in range(min(longest, len(known) - 1), shortest - 1, -1):
         for end in range(len(known) - 1, size - 1, -1):
             if known[end - size : end] == known[-size:]:
-                return (known[end:] * count)[:count]  # what repeats goes on repeating
+                return (known[end:] * laps)[:count]
     return []
 
 
@@ -81,13 +81,15 @@ def _by_head(method, folder, target, text, length, count):
     return tokens[-count:]
 
 
-def drafts(spec, text, length, target=None):
+def drafts(spec, text, length, target=None, as_vllm=False):
     """For the first `length` tokens of `text`, which SmolLM2-135M or `target` wrote greedily."""
     method, count = spec["method"], spec["num_speculative_tokens"]
+    laps = 1 if as_vllm else count  # its lookups stop at the end of the text, and ours go round
     if method == "ngram":
-        return _lookup(text[:length], count, spec["prompt_lookup_min"], spec["prompt_lookup_max"])
+        sizes = spec["prompt_lookup_min"], spec["prompt_lookup_max"]
+        return _lookup(text[:length], count, *sizes, laps)
     if method == "suffix":
-        return _lookup(text[:length], count, 1, 24)
+        return _lookup(text[:length], count, 1, 24, laps)
     if method == "draft_model":  # it drafts for itself
         return text[length : length + count]
     return _by_head(method, spec["model"], target or smol("135M"), text, length, count)

@@ -14,20 +14,25 @@ from vllm.model_executor.models.llama_eagle3 import Eagle3LlamaForCausalLM
 from vllm.model_executor.models.qwen3_eagle3 import Eagle3Qwen3ForCausalLM
 
 
+def _add_bias(model: Any) -> None:
+    sizes = (model.fc.input_size, model.fc.output_size)
+    model.fc = ReplicatedLinear(*sizes, bias=True, return_bias=False)
+
+
 class Eagle(EagleLlamaForCausalLM):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         config = vllm_config.speculative_config.draft_model_config.hf_config
         # A head's layers are numbered after the target's, and Qwen2's config lists their types.
         config.target_layer_count = vllm_config.model_config.get_total_num_hidden_layers()
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        size = config.hidden_size
         if config.fc_bias:
-            self.model.fc = ReplicatedLinear(2 * size, size, bias=True, return_bias=False)
+            _add_bias(self.model)
         if config.has_lm_head:
-            self.lm_head = ParallelLMHead(config.vocab_size, size)
+            self.lm_head = ParallelLMHead(config.vocab_size, config.hidden_size)
 
 
 class _Eagle3Layouts:
+    model: Any
     draft_id_to_target_id: Tensor | None
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
@@ -36,6 +41,8 @@ class _Eagle3Layouts:
         self._lacks_output_bias = config.qkv_bias and not config.attention_bias
         config.attention_bias = config.qkv_bias
         super().__init__(vllm_config=vllm_config, prefix=prefix)  # type: ignore[call-arg]
+        if config.fc_bias and self.model.use_aux_hidden_state:
+            _add_bias(self.model)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         given = dict(weights)

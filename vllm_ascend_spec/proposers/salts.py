@@ -20,7 +20,7 @@ class SaltedHistory:
 
     def __init__(self, speculator: Any) -> None:
         self._speculator, self._states = speculator, speculator.req_states
-        self._stride = next_power_of_2(self._states.vocab_size)
+        self._stride = next_power_of_2(speculator.vllm_config.model_config.get_vocab_size())
         self._most_salts = 2**31 // self._stride - 1
         self._numbers: dict[str, int] = {}
         self._salts: dict[int, str] = {}  # by slot

@@ -14,7 +14,12 @@ from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.settings.weights import Shape, Weights
 
 Shapes = dict[str, Shape]
-_NEVER_READ = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", "t2d")
+_NEVER_READ: tuple[str, ...] = (
+    "rotary_emb.inv_freq",
+    "rotary_emb.cos_cached",
+    "rotary_emb.sin_cached",
+)
+_NEVER_READ += ("t2d", "mask_hidden")  # for training, and for drafting in parallel
 _NAMES_SHOWN = 4
 
 
@@ -76,7 +81,7 @@ def _eagle3(model: Any) -> _Layout:
     drafted = getattr(config, "draft_vocab_size", None) or config.vocab_size
     layout = _Layout(
         {"norm.weight": (hidden,)},
-        {"embed_tokens.weight": (config.vocab_size, hidden)},
+        {"embed_tokens.weight": (config.vocab_size, hidden), "fc.bias": (hidden,)},
         spell=lambda name: name.replace("midlayer.", "layers.0."),
     )
     own_vocabulary = {"lm_head.weight": (drafted, hidden), "d2t": (drafted,)}
