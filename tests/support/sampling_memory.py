@@ -24,6 +24,7 @@ from vllm.v1.worker.gpu.states import RequestState
 from vllm_ascend_spec.engine.sampler import FusedSampler
 from vllm_ascend_spec.kernels import choice
 from vllm_ascend_spec.kernels.bookkeeping import logits, table
+from vllm_ascend_spec.operators.top_k_top_p import top_k_top_p
 
 REQUESTS, VOCAB, CONTEXT, STEP_TOKENS = 256, 151_936, 40_960, 8192
 META = torch.device("meta")
@@ -147,6 +148,7 @@ def prompt_logprobs_peak():
 def measure(k, names):
     type(current_platform).device_type = META.type  # where vLLM keeps its small tables
     table.register(choice.Kernels.TORCH)
+    top_k_top_p.body = top_k_top_p.formula  # whose temporaries can be seen
     sampler, _ = make_sampler(k)
     rows = sampler.most_rows(STEP_TOKENS)
     peaks = {name: partial(feature_peak, k, *feature) for name, feature in FEATURES.items()}
