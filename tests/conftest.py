@@ -50,6 +50,7 @@ def shared():
     return shared
 
 
+@pytest.hookimpl(trylast=True)  # after the test's own fixtures, which may use them
 def pytest_runtest_teardown(item, nextitem):
     group, following = (
         each and each.get_closest_marker("xdist_group") for each in (item, nextitem)
