@@ -8,7 +8,7 @@ from tests.support.checkpoints import smol
 from tests.support.references import tokenizer
 
 REPLIES = {"max_tokens": 32, "ignore_eos": True}
-ROUNDS = {1: 12, 8: 4, 32: 3}  # by the number of requests
+ROUNDS = {1: 12, 8: 4, 32: 2}  # by the number of requests
 
 
 def useless_drafter() -> str:
