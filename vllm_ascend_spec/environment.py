@@ -66,9 +66,10 @@ def allow_steering_if_asked() -> None:
     if not steering():
         return
     if (named := os.environ.get("VLLM_PLUGINS")) is None:
-        groups = {group for group in entry_points().groups if group.startswith("vllm.")}
+        installed = entry_points()
+        groups = {group for group in installed.groups if group.startswith("vllm.")}
         groups.discard("vllm.endpoint_plugins")
-        named = ",".join(sorted({each.name for g in groups for each in entry_points(group=g)}))
+        named = ",".join(sorted({each.name for g in groups for each in installed.select(group=g)}))
     os.environ["VLLM_PLUGINS"] = ",".join(dict.fromkeys([*named.split(","), STEERING_PLUGIN]))
 
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import cache
 
 import cloudpickle
-import psutil
 
 from vllm_ascend_spec.catalog.methods import Method
+from vllm_ascend_spec.timing.engines import end_process_tree
 
 DEFAULTS = {
     "dtype": "float32",
@@ -85,16 +85,6 @@ def _serve(pipe, payload):
             pipe.send_bytes(cloudpickle.dumps((True, function(llm, *args, **kwargs))))
         except Exception:
             pipe.send_bytes(cloudpickle.dumps((False, traceback.format_exc())))
-
-
-def end_process_tree(pid):
-    try:
-        processes = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
-    except psutil.NoSuchProcess:
-        return
-    for process in processes:
-        if process.is_running():
-            process.kill()
 
 
 class EngineError(Exception):

@@ -14,8 +14,9 @@ from pathlib import Path
 import openai
 import requests
 
-from tests.support.engines import end_process_tree, user_environment
+from tests.support.engines import user_environment
 from vllm_ascend_spec.cli.status import summarize
+from vllm_ascend_spec.timing.engines import end_process_tree
 
 KEY = "a-test-key"
 BIN = Path(sys.executable).parent

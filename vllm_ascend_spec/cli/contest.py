@@ -35,6 +35,10 @@ class _Group:
         return lengths[turn % len(lengths) :] + lengths[: turn % len(lengths)]
 
 
+def _plain() -> _Group:
+    return _Group(None, [SetUp(PLAIN, 0, None)])
+
+
 @dataclass
 class Contest:
     model: str
@@ -55,7 +59,7 @@ class Contest:
     def enter(self, spec: dict[str, Any], lengths: list[int]) -> None:
         """Refuses bad settings before any engine starts."""
         if spec == {"method": PLAIN}:  # a control: the same as the baseline
-            self._groups.append(_Group(None, [SetUp(PLAIN, 0, None)]))
+            self._groups.append(_plain())
             return
         with Engine() as engine:
             plan = engine.plan(self.model, self.flags, self.concurrency, spec, lengths[-1])
@@ -85,7 +89,7 @@ class Contest:
             self._apart()
 
     def _side_by_side(self) -> None:
-        with self._started(_Group(None, []), shares_device=True) as plain:
+        with self._started(_plain(), shares_device=True) as plain:
             for group in self._groups:
                 with self._started(group, shares_device=True) as engine:
                     for turn in range(self.rounds):
@@ -98,19 +102,19 @@ class Contest:
             for turn in range(len(group.set_ups[0].rounds), self.rounds):
                 with self._started(group, shares_device=False) as engine:
                     (own,) = self._round(group, turn, [(engine, group.lengths(turn))])
-                with self._started(_Group(None, []), shares_device=False) as plain:
+                with self._started(_plain(), shares_device=False) as plain:
                     ((baseline,),) = self._round(group, turn, [(plain, [None])])
                 self._note(group, turn, own, baseline)
 
     @contextmanager
     def _started(self, group: _Group, shares_device: bool) -> Iterator[Engine]:
-        self.say(f"starting {group.set_ups[0].method if group.set_ups else PLAIN}", self._done())
+        self.say(f"starting {group.set_ups[0].method}", self._done())
         with Engine() as engine:
             place = (self.model, self.flags, self.concurrency)
             self.device = engine.start(*place, group.spec, shares_device)
             if self._load is None:
                 self._load = Load(engine.encode(self.prompts), self.sampling, self.concurrency)
-            turns.warm_up(engine, self._load, group.lengths() if group.set_ups else [None])
+            turns.warm_up(engine, self._load, group.lengths())
             yield engine
 
     def _round(self, group: _Group, turn: int, contenders: Any) -> list[list[Timing]]:

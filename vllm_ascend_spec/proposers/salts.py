@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from vllm.utils.math_utils import next_power_of_2
 from vllm.utils.torch_utils import async_tensor_h2d
+
+from vllm_ascend_spec.kernels.rows import count_to
 
 
 class SaltedHistory:
@@ -62,7 +63,7 @@ class SaltedHistory:
         history = self._states.all_token_ids.gpu
         numbers = [self._numbers[self._salts[slot]] for slot in salted]
         rows, marks = async_tensor_h2d(np.array([salted, numbers]), history.device)[..., None]
-        columns = torch.arange(min(length, history.shape[1]), device=history.device)
+        columns = count_to(min(length, history.shape[1]), history)
         places = (rows * history.shape[1] + columns).flatten()
         marks = (marks * self._stride).int().expand(-1, len(columns)).flatten()
         history.view(-1).index_add_(0, places, marks)

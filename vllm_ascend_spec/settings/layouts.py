@@ -14,12 +14,13 @@ from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.settings.weights import Shape, Weights
 
 Shapes = dict[str, Shape]
-_NEVER_READ: tuple[str, ...] = (
+_NEVER_READ = (
     "rotary_emb.inv_freq",
     "rotary_emb.cos_cached",
     "rotary_emb.sin_cached",
+    "t2d",  # for training
+    "mask_hidden",  # for drafting in parallel
 )
-_NEVER_READ += ("t2d", "mask_hidden")  # for training, and for drafting in parallel
 _NAMES_SHOWN = 4
 
 

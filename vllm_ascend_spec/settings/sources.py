@@ -104,7 +104,8 @@ def _config_variable() -> tuple[str, dict[str, Any] | None]:
 
 
 def _from_environment() -> dict[str, Any] | None:
-    (source, config), model, length = _config_variable(), *map(environment.read, VARIABLES[2:])
+    source, config = _config_variable()
+    model, length = environment.read(DRAFT_MODEL), environment.read(LENGTH)
     if config is None and model is None:
         if length is not None:
             raise ValueError(

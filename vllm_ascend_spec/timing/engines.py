@@ -20,6 +20,14 @@ class EngineFailure(ValueError):
     pass
 
 
+def end_process_tree(pid: int) -> None:
+    with suppress(psutil.NoSuchProcess):
+        root = psutil.Process(pid)
+        for process in (*root.children(recursive=True), root):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
 def _serve(pipe: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C does
     os.dup2(sys.stderr.fileno(), 1)  # standard output is for the results
@@ -72,9 +80,6 @@ class Engine:
         return self
 
     def __exit__(self, *error: Any) -> None:
-        with suppress(psutil.NoSuchProcess):
-            engine = psutil.Process(self._process.pid)
-            for process in (*engine.children(recursive=True), engine):
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+        assert self._process.pid is not None
+        end_process_tree(self._process.pid)
         self._process.join()
