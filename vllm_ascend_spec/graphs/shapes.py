@@ -1,0 +1,103 @@
+"""Which graph a decode step takes on our own device, and what it is padded to.
+
+A pure function of the configuration, so that the scheduler and every worker agree.
+"""
+
+import math
+from bisect import bisect_left
+from typing import Any, NamedTuple
+
+from vllm.config.compilation import decode_cudagraph_capture_max_tokens
+from vllm.utils.math_utils import round_up
+
+from vllm_ascend_spec import device
+from vllm_ascend_spec.catalog.methods import method_of, record_of
+from vllm_ascend_spec.graphs.lengths import batch_lengths, scheduled_ceilings
+from vllm_ascend_spec.kernels.choice import verifies_with_ours
+from vllm_ascend_spec.operators.limits import MOST_GRAPHS
+
+_WAYS_TO_VERIFY = 3  # greedy, sampled, and sampled with a filter
+_NARROWEST = 2048  # keys
+_MOST_ROWS_TO_TUNE = 1024  # in a larger step, a length under the ceiling is not worth its graphs
+_FIRST_TO_GO = (11, 4, 5, 2, 7, 3, 1)
+
+
+class Padded(NamedTuple):
+    requests: int
+    drafts: int  # of each
+
+    @property
+    def tokens(self) -> int:
+        return self.requests * (self.drafts + 1)
+
+
+def captures_whole_steps(config: Any) -> bool:
+    """Otherwise any graphs are vLLM's, which hold a model alone and take only even batches."""
+    return (
+        verifies_with_ours()
+        and config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+        and config.parallel_config.data_parallel_size == 1  # more only where ranks share experts
+    )
+
+
+def _widths(longest: int, block: int) -> list[int]:
+    """At most three, in even ratios."""
+    count = sum(longest >= ratio * _NARROWEST for ratio in (2, 16))
+    narrower = (_NARROWEST * (longest / _NARROWEST) ** (place / count) for place in range(count))
+    return [round_up(math.ceil(keys), block) for keys in (*narrower, longest)]
+
+
+class GraphShapes:
+    def __init__(self, config: Any) -> None:
+        compilation, spec = config.compilation_config, config.speculative_config
+        record = spec and record_of(method_of(spec))
+        # On a CPU a padded row or pass costs more than its graph saves.
+        self.pads_drafts = not device.current().takes_short_cuts
+        self.widths = _widths(config.model_config.max_model_len, config.cache_config.block_size)
+        self.drafts_in_passes = bool(record and record.has_weights)
+        self._looks_up = bool(record) and not self.drafts_in_passes
+        most_requests = config.scheduler_config.max_num_seqs
+        most_tokens = decode_cudagraph_capture_max_tokens(compilation)
+        wanted = compilation.decode_cudagraph_capture_request_sizes or ()
+        needed = {0, *scheduled_ceilings(config)}
+        self.sizes: dict[int, list[int]] = {}  # drafts -> the request counts that have graphs
+        for drafts in sorted({*needed, *batch_lengths(config)}):
+            tokens = most_tokens if drafts in needed else min(most_tokens, _MOST_ROWS_TO_TUNE)
+            sizes = {min(size, most_requests) for size in wanted}
+            if drafts in needed:
+                sizes = {min(size, tokens // (drafts + 1)) for size in sizes}
+            self.sizes[drafts] = sorted(n for n in sizes if 0 < n * (drafts + 1) <= tokens)
+        for drafts in _FIRST_TO_GO:
+            if self.count > MOST_GRAPHS and drafts not in needed:
+                self.sizes.pop(drafts, None)
+
+    @property
+    def all(self) -> list[Padded]:
+        return [Padded(size, drafts) for drafts, sizes in self.sizes.items() for size in sizes]
+
+    @property
+    def count(self) -> int:
+        """Of graphs, at most."""
+        models, widths = 1 + self.drafts_in_passes, len(self.widths)
+        lookups = self._looks_up * len(self.sizes[0]) * widths
+        return 1 + len(self.all) * (models * widths + _WAYS_TO_VERIFY) + lookups
+
+    def fit(self, requests: int, drafts: int) -> Padded | None:
+        """For a batch in which no request has more drafts. None if it runs eagerly."""
+        for length, sizes in self.sizes.items():
+            suits = length == drafts or (length > drafts and self.pads_drafts)
+            if suits and (place := bisect_left(sizes, requests)) < len(sizes):
+                return Padded(sizes[place], length)
+        return None
+
+    def fit_proposer(self, requests: int, verified: int, wanted: int) -> Padded | None:
+        """For the drafts after such a batch. A drafter's graph reads as many as it makes."""
+        if not self.drafts_in_passes:
+            return self.fit(requests, 0)
+        if wanted < verified and not self.pads_drafts:
+            return None
+        return self.fit(requests, max(verified, wanted))
+
+    def width(self, keys: int) -> int:
+        """Of the block table, the mask and a lookup's search, when no request is longer."""
+        return next((width for width in self.widths if width >= keys), self.widths[-1])
