@@ -17,6 +17,7 @@ from vllm_ascend_spec.operators.table import OPERATORS
 
 HOST = SimpleNamespace(**{name: operator.host_body for name, operator in OPERATORS.items()})
 calls = Counter()
+_WORKSPACE = 64
 
 
 def npu_fused_infer_attention_score(query, key, value, **named):
@@ -35,6 +36,13 @@ def npu_fused_infer_attention_score(query, key, value, **named):
         actual_seq_lengths_kv=named["actual_seq_lengths_kv"],
     )
     return (output,)
+
+
+def _attention_into(*tensors, workspace, out, **named):
+    assert workspace.numel() == _WORKSPACE and len(out) == 2
+    out[0].copy_(torch.ops.npu.npu_fused_infer_attention_score(*tensors, **named)[0])
+    calls["attention in a graph"] += 1
+    return tuple(out)
 
 
 def npu_scatter_pa_kv_cache(*tensors, cache_mode="PA_NZ"):
@@ -95,10 +103,16 @@ def define():
     library, _ = vendor.define_operators()
     for name, kernel in KERNELS.items():
         library.impl(name, _held_to_its_shape_function(name, kernel), "CPU")
+    library.impl("npu_fused_infer_attention_score.out", _attention_into, "CPU")
+    library.impl(
+        "_npu_fused_infer_attention_score_get_max_workspace",
+        lambda *tensors, **named: torch.empty(_WORKSPACE, dtype=torch.uint8),
+        "CPU",
+    )
 
 
 def serve_through_the_schemas():
     define()
     for operator in OPERATORS.values():
         if operator.page in KERNELS:
-            operator.body = operator.on_npu
+            operator.calls_torch_npu, operator.body = True, operator.on_npu

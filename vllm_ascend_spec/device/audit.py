@@ -41,6 +41,13 @@ class Place(StrEnum):
 class StepCounts:
     launches: Counter[str] = field(default_factory=Counter)
     waits: Counter[str] = field(default_factory=Counter)
+    updates: int = 0  # attention calls of a graph that were issued again
+
+    def note_wait(self, cause: str) -> None:
+        self.waits[cause] += 1
+
+    def note_transfer(self) -> None:
+        """Between the host and the device. Only a capture minds."""
 
 
 _counts: ContextVar[StepCounts | None] = ContextVar("step counts", default=None)
@@ -48,7 +55,12 @@ _counts: ContextVar[StepCounts | None] = ContextVar("step counts", default=None)
 
 def note_wait(cause: str) -> None:
     if (counts := _counts.get()) is not None:
-        counts.waits[cause] += 1
+        counts.note_wait(cause)
+
+
+def note_update() -> None:
+    if (counts := _counts.get()) is not None:
+        counts.updates += 1
 
 
 @contextmanager
@@ -101,7 +113,7 @@ class Call:
             raise ContractError(f"A step must not call {self.name}: {why}.")
 
 
-def _on_host(tensor: Tensor) -> bool:
+def on_host(tensor: Tensor) -> bool:
     storage = tensor.untyped_storage()
     return getattr(storage, "on_host", not storage.resizable())
 
@@ -114,14 +126,14 @@ def _place(tensors: list[Tensor], on_host: bool) -> None:
 class _Transfers(TorchFunctionMode):
     """Sees Python's arguments, and so which side a new tensor was asked for on."""
 
-    def __init__(self, operators: "_Operators") -> None:
+    def __init__(self, operators: "Operators") -> None:
         super().__init__()
         self._operators = operators
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in READS_VALUES:
-            if not _on_host(args[0]):
+            if not on_host(args[0]):
                 note_wait(func.__name__)
             with unobserved():
                 return func(*args, **kwargs)
@@ -129,10 +141,11 @@ class _Transfers(TorchFunctionMode):
         if func is Tensor.to and len(args) > 1 and isinstance(args[1], str | torch.device):
             place = args[1]
         wants_host = not isinstance(place, torch.device | Place)
-        moves = func in (Tensor.to, Tensor.cpu) and place and _on_host(args[0]) != wants_host
+        moves = func in (Tensor.to, Tensor.cpu) and place and on_host(args[0]) != wants_host
         if moves or (func is torch.tensor and not wants_host):
             if not kwargs.get("non_blocking"):
                 note_wait("blocking copy")
+            self._operators.counts.note_transfer()
             with one_launch("copy"):
                 result = func(*args, **kwargs).clone()
             _place([result], wants_host)
@@ -147,10 +160,10 @@ class Watcher(TorchDispatchMode):
         return False  # nothing is compiled here, and guarding against it slows every operator
 
 
-class _Operators(Watcher):
-    def __init__(self, counts: StepCounts) -> None:
+class Operators(Watcher):
+    def __init__(self, counts: StepCounts, judges: bool = True) -> None:
         super().__init__()
-        self._counts = counts
+        self.counts, self._judges = counts, judges
         self.new_tensors_on_host = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -159,33 +172,44 @@ class _Operators(Watcher):
             self._note(call)
             return call.result
 
+    def allocated(self, call: Call) -> None:
+        """Its result is new memory on the device."""
+
+    def launched(self, call: Call) -> None:
+        """It is work for the device."""
+
     def _note(self, call: Call) -> None:
         if call.name == "lift_fresh":  # a Python value that has just become a tensor
             return _place(call.inputs, on_host=True)
-        on_host, works = list(map(_on_host, call.inputs)), call.does_work
-        host_only = all(on_host) if on_host else self.new_tensors_on_host
+        are_hosts, works = list(map(on_host, call.inputs)), call.does_work
+        host_only = all(are_hosts) if are_hosts else self.new_tensors_on_host
         if not call.in_place and (works or "empty" in call.name):
             _place(call.outputs, host_only)
+            if not host_only:
+                self.allocated(call)
         if host_only or not works:
             return
-        call.judge()
-        self._counts.launches[f"{call.operator.namespace}::{call.operator.__name__}"] += 1
+        if self._judges:
+            call.judge()
+        self.counts.launches[f"{call.operator.namespace}::{call.operator.__name__}"] += 1
         if call.name in _RETURNS_VALUES:
             note_wait(call.name)
-        if any(host and tensor.dim() for host, tensor in zip(on_host, call.inputs, strict=True)):
+        if any(host and tensor.dim() for host, tensor in zip(are_hosts, call.inputs, strict=True)):
             if call.name != "copy_" and call.name not in _INDEXING:
                 raise ContractError(
                     f"{call.name} mixes host and device tensors. Copy them to one side first."
                 )
+            self.counts.note_transfer()
             if call.name != "copy_" or not (any(call.args[2:]) or call.kwargs.get("non_blocking")):
                 note_wait("blocking copy")
+        self.launched(call)
 
 
 @contextmanager
-def observe(counts: StepCounts) -> Iterator[None]:
+def observe(counts: StepCounts, operators: Operators | None = None) -> Iterator[None]:
     """Adds the enclosed work to `counts`, and raises ContractError where it breaks a rule."""
     token = _counts.set(counts)
-    operators = _Operators(counts)
+    operators = operators or Operators(counts)
     try:
         with _Transfers(operators), operators:
             yield

@@ -1,7 +1,8 @@
 """What a device offers."""
 
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ class Device(ABC):
     visible_devices_variable: str
     ray_resource: str
     runtime: Any  # `torch_npu.npu`, or what stands for it
+    weak_ref: Callable[[torch.Tensor], torch.Tensor]  # the same memory, without owning it
     runtime_variables: Sequence[str] = ()  # which Ray must hand on to its workers
     default_kv_cache_bytes: int | None = None  # None: all that profiling leaves
     can_pin_memory: bool
@@ -45,12 +47,15 @@ class Device(ABC):
     def graph_sizes(self) -> Sequence[int]:
         """The request counts that get a graph by default."""
         # On a CPU a larger batch hides the time that a graph saves, and capture costs real passes.
-        return (1,) if self.takes_short_cuts else (1, 2, 4, 8, 16, 32, 64)
+        if self.takes_short_cuts:
+            return (1,)
+        # The last stands for --max-num-seqs, however large.
+        return (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, sys.maxsize)
 
     def torch_names(self) -> dict[str, Any]:
         """Replacements for the names under `torch` that vLLM's runner calls."""
         names = {theirs: getattr(self.runtime, ours) for theirs, ours in RUNTIME_NAMES.items()}
-        graph = type("Graph", (Graph,), {"runtime": self.runtime})
+        graph = type("Graph", (Graph,), {"runtime": self.runtime, "weak_ref": self.weak_ref})
         return names | {"cuda.CUDAGraph": graph, "cuda.graph": Graph.capture}
 
     def prepare_process(self, captures_graphs: bool) -> list[str]:

@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from vllm_ascend_spec import environment, upstream
-from vllm_ascend_spec.device import audit, host_runtime
+from vllm_ascend_spec.device import audit, host_graph, host_memory, host_runtime
 from vllm_ascend_spec.device.base import Device
 
 
@@ -54,6 +54,7 @@ class HostDevice(Device):
 
     def __init__(self) -> None:
         native()
+        self.weak_ref = host_memory.weak_ref
 
     @property
     def takes_short_cuts(self) -> bool:
@@ -64,7 +65,7 @@ class HostDevice(Device):
 
     def claim(self, index: int) -> torch.device:
         if environment.triton_interprets() and find_spec("triton"):
-            upstream.around_interpreted_launches(host_runtime.launch_interpreted)
+            upstream.around_interpreted_launches(host_graph.launch_interpreted)
         return torch.device("cpu")
 
     def start_serving(self, local_workers: int) -> None:

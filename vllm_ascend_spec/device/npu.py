@@ -39,7 +39,7 @@ class NpuDevice(Device):
                 f"torch-npu does not load: {error}\nIt needs CANN's set_env.sh sourced and a CPU "
                 "build of torch. `vllm-ascend-spec check` says which is missing."
             ) from error
-        self.runtime = torch_npu.npu
+        self.runtime, self.weak_ref = torch_npu.npu, torch_npu._C._weak_ref_tensor
 
     def prepare_process(self, captures_graphs: bool) -> list[str]:
         return list(npu_process.prepare(os.environ, captures_graphs, self.runtime.is_initialized()))

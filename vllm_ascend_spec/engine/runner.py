@@ -7,22 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm import envs
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
 from vllm_ascend_spec import device, environment
 from vllm_ascend_spec.cache.drafter import DrafterPlan
 from vllm_ascend_spec.cache.zeroing import BlockZeroer
 from vllm_ascend_spec.device import audit
+from vllm_ascend_spec.engine.graph_runner import GraphRunner
 from vllm_ascend_spec.engine.sampler import FusedSampler
 from vllm_ascend_spec.kernels import choice
 from vllm_ascend_spec.layers.linear import route_matrix_products
 from vllm_ascend_spec.proposers.drafter import Drafter
 
 
-class AscendRunner(GPUModelRunner):
-    sampler: Any
-
+class AscendRunner(GraphRunner):
     def __init__(self, vllm_config: Any, where: torch.device) -> None:
         super().__init__(vllm_config, where)
         on_host = device.current().name == "host"
@@ -49,20 +47,6 @@ class AscendRunner(GPUModelRunner):
 
     def _init_kv_zero_meta(self) -> None:
         self.kv_block_zeroer = BlockZeroer(self.kv_cache_config, self.kv_caches_by_layer)
-
-    def prepare_inputs(
-        self, scheduler_output: Any, batch_req_state: Any, batch_desc: Any, num_active_loras: int
-    ) -> Any:
-        # Stand-ins work on all of a buffer, so they see only the part that this step uses.
-        buffers, tokens = self.input_buffers, max(batch_req_state.num_tokens, batch_desc.num_tokens)
-        whole = buffers.input_ids, buffers.positions
-        buffers.input_ids, buffers.positions = (buffer[:tokens] for buffer in whole)
-        try:
-            return super().prepare_inputs(
-                scheduler_output, batch_req_state, batch_desc, num_active_loras
-            )
-        finally:
-            buffers.input_ids, buffers.positions = whole
 
     @torch.inference_mode()
     def _dummy_sampler_run(self, hidden_states: Tensor) -> None:

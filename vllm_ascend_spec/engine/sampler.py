@@ -1,6 +1,7 @@
 """Samples and verifies through the fused kernel. Plain decoding is the case with no drafts."""
 
 from dataclasses import replace
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from vllm.v1.worker.gpu.sample.prompt_logprob import CHUNK_SIZE as PROMPT_LOGPRO
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.sample.states import NO_LOGPROBS
 
+from vllm_ascend_spec import upstream
 from vllm_ascend_spec.engine.parts import Part
 from vllm_ascend_spec.kernels import workspace
 from vllm_ascend_spec.kernels.rows import take
@@ -27,6 +29,15 @@ from vllm_ascend_spec.scheduling.report import A_DROPPED_DRAFT
 
 _BUILT_IN_PROCESSORS = 3  # bias, penalties, bad words
 _BYTES_A_LOGPROB = 48  # an id and a value, in each of the copies on their way to the host
+
+
+class Way(IntEnum):
+    """What a request needs. Each way can serve those before it."""
+
+    GREEDY = 0
+    SAMPLED = 1
+    FILTERED = 2
+    EAGER = 3  # it edits or reports logits, with Python in the loop
 
 
 def _applied(editor: Any, logits: Tensor, context: LogitsContext) -> Tensor:
@@ -50,6 +61,14 @@ class FusedSampler(Sampler):
             custom_logits_processors=replaced.logits_processors[_BUILT_IN_PROCESSORS:],
         )
         self.seeded = UvaBackedTensor(states.max_num_reqs, dtype=torch.bool)
+        own = self.sampling_states
+        upstream.keep_in_place(
+            self.seeded, own.temperature, own.top_k, own.top_p, own.min_p, own.seeds
+        )
+        self._draws = np.zeros(
+            states.max_num_reqs, dtype=int
+        )  # each slot's way, if it is not eager
+        self._ways = self._draws.copy()
         self.dropped_drafts: Tensor | None = None  # [slots]; the proposer's, for the metrics
         self._editors = [*self.logits_processors, self.thinking_budget_state]
         self._uses_editor = np.zeros((states.max_num_reqs, len(self._editors)), dtype=bool)
@@ -77,27 +96,53 @@ class FusedSampler(Sampler):
             *[self.may_mask_logits[req_idx]] * len(custom),
             sampling_params.thinking_token_budget is not None,
         )
+        own, slot = self.sampling_states, np.array([req_idx])
+        filters = (
+            own.top_k.np[slot] < own.vocab_size or own.top_p.np[slot] < 1 or own.min_p.np[slot]
+        )
+        self._draws[slot] = bool(own.temperature.np[slot]) * (
+            Way.FILTERED if filters else Way.SAMPLED
+        )
+        is_eager = self._uses_editor[slot].any() or self.get_logprobs_dims(slot)
+        self._ways[slot] = Way.EAGER if is_eager else self._draws[slot]
 
     def apply_staged_writes(self) -> None:
         super().apply_staged_writes()
         self.seeded.copy_to_uva()
 
+    def way_of(self, slots: np.ndarray) -> Way:
+        return Way(self._ways[slots].max())
+
     def __call__(self, logits: Tensor, input_batch: Any, draft_logits: Any = None) -> SamplerOutput:
-        batch, slots_np = input_batch, input_batch.idx_mapping_np
+        batch, slots = input_batch, input_batch.idx_mapping_np
+        rows = self._rows(logits, batch)
+        sampling = self._sampling(Way(self._draws[slots].max()), draft_logits)
+        verdict = self._verify(rows, sampling, batch, self._uses_editor[slots].any(axis=1))
+        return self._output(logits, batch, verdict, self._logprobs(rows, batch, verdict.tokens))
+
+    def in_a_graph(self, logits: Tensor, batch: Any, draft_logits: Any, way: Way) -> SamplerOutput:
+        verdict = verify(self._rows(logits, batch), self._sampling(way, draft_logits))
+        return self._output(logits, batch, verdict, None)
+
+    def _rows(self, logits: Tensor, batch: Any) -> Rows:
         starts = batch.cu_num_logits
-        rows = Rows(
+        return Rows(
             logits,
             batch.input_ids[batch.logits_indices],
             batch.positions[batch.logits_indices],
             starts[:-1],
             starts[1:],
             batch.idx_mapping,
-            width=self.num_speculative_tokens if batch.num_draft_tokens else 1,
+            width=int(np.diff(batch.cu_num_logits_np).max()),
         )
-        sampling = self._sampling(slots_np, draft_logits)
-        needs_editing = self._uses_editor[slots_np].any(axis=1)
-        verdict = self._verify(rows, sampling, batch, needs_editing)
-        logprobs = self._logprobs(rows, batch, verdict.tokens)
+
+    def _output(self, logits: Tensor, batch: Any, verdict: Verdict, logprobs: Any) -> SamplerOutput:
+        tokens, starts = verdict.tokens, batch.cu_num_logits
+        if 1 < tokens.shape[1] < self.num_speculative_tokens:  # a pipeline's stages expect it
+            filler = tokens.new_full(
+                (len(tokens), self.num_speculative_tokens - tokens.shape[1]), -1
+            )
+            tokens = torch.cat([tokens, filler], dim=1)
         num_nans = verdict.unusable
         if self.compute_nans:
             num_nans = torch.maximum(num_nans, _sum_by_request(get_num_nans(logits), starts))
@@ -113,26 +158,23 @@ class FusedSampler(Sampler):
             dropped = self.dropped_drafts[batch.idx_mapping]
             num_nans = num_nans.clamp(max=A_DROPPED_DRAFT - 1) + dropped * A_DROPPED_DRAFT
         return SamplerOutput(
-            sampled_token_ids=verdict.tokens,
+            sampled_token_ids=tokens,
             logprobs_tensors=logprobs,
             num_nans=num_nans,
             num_sampled=num_sampled,
             num_rejected=num_rejected,
         )
 
-    def _sampling(self, slots: np.ndarray, draft_logits: Any) -> Sampling:
+    def _sampling(self, way: Way, draft_logits: Any) -> Sampling:
         states = self.sampling_states
-        top_k, sampled = states.top_k.np[slots], states.temperature.np[slots] != 0
-        filtered = (top_k < states.vocab_size) | (states.top_p.np[slots] < 1)
         return Sampling(
             *(states.temperature.gpu, states.top_k.gpu, states.top_p.gpu, states.min_p.gpu),
             seeds=states.seeds.gpu,
             seeded=self.seeded.gpu,
             rule=self._rule,
             draft_logits=draft_logits and draft_logits.values,
-            any_sampled=bool(sampled.any()),
-            any_filtered=bool((sampled & (filtered | (states.min_p.np[slots] > 0))).any()),
-            largest_top_k=int(top_k.max()),
+            any_sampled=way >= Way.SAMPLED,
+            any_filtered=way >= Way.FILTERED,
         )
 
     def _parts(self, batch: Any, chosen: np.ndarray, width: int) -> list[Part]:
@@ -219,8 +261,7 @@ class FusedSampler(Sampler):
         """Compiles the kernels, and shows the profiler what any feature needs beside `logits`."""
         width = min(self.num_speculative_tokens, len(logits))
         requests = min(self.req_states.max_num_reqs, len(logits) // width)
-        sampling = self._sampling(np.arange(requests), draft_logits)
-        sampling = replace(sampling, any_sampled=True, any_filtered=True, largest_top_k=None)
+        sampling = self._sampling(Way.FILTERED, draft_logits)
         slots = torch.arange(requests, device=logits.device)
         slots = slots[workspace.parts(requests, width * logits.shape[1])[0]]
         first, zeros = (slots * width).int(), slots.new_zeros(len(slots) * width)

@@ -4,6 +4,7 @@ import gc
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import psutil
@@ -31,9 +32,15 @@ from vllm_ascend_spec.layers.custom_ops import register_custom_ops
 from vllm_ascend_spec.logs import logger
 
 
+@cache
+def _capture_stream(where: torch.device) -> Any:
+    """One for all graphs, because the pool hands a block on only within its stream."""
+    return torch.cuda.Stream(where)
+
+
 @contextmanager
 def _on_capture_stream(where: torch.device, stream: Any = None) -> Iterator[GraphCaptureContext]:
-    stream = stream or torch.cuda.Stream(where)
+    stream = stream or _capture_stream(where)
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         yield GraphCaptureContext(stream)

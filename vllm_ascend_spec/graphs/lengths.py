@@ -6,7 +6,6 @@ graphs only up to its last batch size.
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from copy import copy
 from typing import Any
 
 from vllm.config.compilation import (
@@ -52,21 +51,6 @@ def with_each_length(config: Any, widest: int, own: dict[int, int]) -> dict[int,
         if requests := min(allowed, most_tokens // rows):
             query_lens[rows] = max(own.get(rows, 0), requests)
     return query_lens
-
-
-def for_a_drafter(config: Any, first_pass_rows: int) -> Any:
-    """A copy under which a drafter gets graphs for just the batches that the target has them for.
-
-    vLLM would cap a first pass at the target's tokens, though it may have more rows, and would give
-    later passes the platform's sizes, whatever the user chose.
-    """
-    own = copy(config)
-    limits = own.compilation_config = copy(config.compilation_config)
-    requests = decode_cudagraph_capture_max_tokens(limits) // config.uniform_decode_query_len
-    tokens = min(requests * first_pass_rows, config.scheduler_config.max_num_batched_tokens)
-    limits.max_cudagraph_capture_size = limits.max_decode_cudagraph_capture_tokens = tokens
-    own.get_draft_decode_cudagraph_request_sizes = lambda: None
-    return own
 
 
 def record_sizes(config: Any) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_ascend_spec.device.graph import Graph
 from vllm_ascend_spec.device.host import native
 from vllm_ascend_spec.operators import limits
 from vllm_ascend_spec.operators.operator import (
@@ -70,11 +71,11 @@ def _attention(
     return output
 
 
-def _on_npu(query: Tensor, keys: Tensor, values: Tensor, *others: Any, **lengths: Any) -> Tensor:
-    block_table, mask, sparse_mode, look_back, query_lens, scale = others
-    return torch.ops.npu.npu_fused_infer_attention_score(
+def _call_npu(form: Any, query: Tensor, keys: Tensor, *others: Any, **named: Any) -> Any:
+    values, block_table, mask, sparse_mode, look_back, query_lens, scale = others
+    return form(
         *(query, keys, values),
-        **lengths,
+        **named,
         atten_mask=mask,
         actual_seq_lengths=query_lens,
         block_table=block_table,
@@ -86,7 +87,31 @@ def _on_npu(query: Tensor, keys: Tensor, values: Tensor, *others: Any, **lengths
         input_layout="BSND" if query.dim() == 4 else "TND",
         sparse_mode=sparse_mode,
         block_size=keys.shape[1],
-    )[0]
+    )
+
+
+def _on_npu(*arguments: Any, **named: Any) -> Tensor:
+    operator = torch.ops.npu.npu_fused_infer_attention_score
+    if "out" not in named:
+        return _call_npu(operator, *arguments, **named)[0]
+    _call_npu(operator.out, *arguments, **named)
+    return named["out"][0]
+
+
+def attend(query: Tensor, *others: Any, kv_lens: list[int]) -> Tensor:
+    """`attention`, in a form whose lengths a graph under capture can change later."""
+    named: Arguments = {"actual_seq_lengths_kv": kv_lens}
+    if Graph.under_capture is None:
+        return attention(query, *others, **named)
+    if attention.calls_torch_npu:  # a call that is issued again must allocate nothing
+        largest = torch.ops.npu._npu_fused_infer_attention_score_get_max_workspace
+        named["workspace"] = _call_npu(largest, query, *others, **named)
+        named["out"] = [torch.empty_like(query), query.new_empty(1)]
+    keys, _, block_table, *_ = others
+    call = partial(attention.body, query, *others, **named)
+    return Graph.under_capture.add_attention(
+        call, rows=query.shape[1], width=block_table.shape[1] * keys.shape[1]
+    )
 
 
 def _on_host(*arguments: Any, **lengths: Any) -> Tensor:

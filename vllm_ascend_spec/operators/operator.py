@@ -55,10 +55,13 @@ class Operator:
         return self.body(*args, **kwargs)
 
     @cached_property
+    def calls_torch_npu(self) -> bool:
+        return device.current().name != "host"
+
+    @cached_property
     def body(self) -> Callable[..., Any]:
-        if device.current().name == "host":
+        if not self.calls_torch_npu:
             return self.host_body
-        # No operator of ours may wrap it: torch_npu finds a graph's attention calls by their name.
         return self._guarded(self.on_npu)
 
     @cached_property

@@ -15,7 +15,6 @@ from vllm_ascend_spec.proposers.interface import Step
 
 class DraftModelProposer(Drafter, StandaloneARSpeculator):
     name = Method.DRAFT_MODEL
-    first_pass_extra_rows = 2
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         super().__init__(vllm_config, device, req_states)
@@ -46,9 +45,7 @@ class DraftModelProposer(Drafter, StandaloneARSpeculator):
             step = replace(step, input_batch=batch, dp_sync_state=None)  # which counts the rows
         super().dummy_run(step)
 
-    def generate_token_ids(self, step: Step) -> Tensor:
-        if self.plan.rests:
-            return self.no_drafts(step)
+    def catch_up(self, step: Step) -> None:
         batch = step.input_batch
         for request_id, start in self.plan.catch_up_from.items():
             index = batch.req_ids.index(request_id)
@@ -57,7 +54,6 @@ class DraftModelProposer(Drafter, StandaloneARSpeculator):
             for first in range(start, end, self.max_num_tokens):
                 with self.parallelism.scope():
                     self._fill_cache(step, index, first, min(end, first + self.max_num_tokens))
-        return super().generate_token_ids(step)
 
     def _fill_cache(self, step: Step, index: int, start: int, end: int) -> None:
         """Runs the drafter over tokens of one request that went by while it rested."""

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 from vllm.config import CUDAGraphMode
 
-from vllm_ascend_spec import device as seam
 from vllm_ascend_spec.cache.drafter import DrafterPlan
-from vllm_ascend_spec.graphs.lengths import for_a_drafter
-from vllm_ascend_spec.proposers.interface import NO_DRAFT, Proposer, Step
+from vllm_ascend_spec.graphs.shapes import captures_whole_steps
+from vllm_ascend_spec.proposers.captured import CapturedProposer
+from vllm_ascend_spec.proposers.interface import NO_DRAFT, Step
 from vllm_ascend_spec.proposers.parallel import DraftParallelism
 
 
-class Drafter(Proposer):
-    first_pass_extra_rows = 1  # beyond a request's drafts
+class Drafter(CapturedProposer):
+    _graph_slots: Tensor | None = None
     plan = DrafterPlan()  # the scheduler's for this step, if the method can rest
     vllm_config: Any
 
@@ -58,7 +58,21 @@ class Drafter(Proposer):
         with self.parallelism.scope():
             self.draft(step)
 
+    def rests(self, step: Step) -> bool:
+        return self.plan.rests  # otherwise a first pass keeps its KV cache, with no drafts wanted
+
+    def draft_eagerly(self, step: Step) -> Tensor:
+        self._graph_slots = getattr(step.input_batch, "slots", None)
+        return super().draft_eagerly(step)
+
+    def _copy_request_inputs(self, requests: int, slots: Tensor, *args: Any, **kwargs: Any) -> None:
+        # With -1 for padding, which must write no KV cache and no draft logits.
+        slots = slots if self._graph_slots is None else self._graph_slots
+        super()._copy_request_inputs(requests, slots, *args, **kwargs)
+
     def generate_token_ids(self, step: Step) -> Tensor:
+        if self.rests(step):
+            return self.no_drafts(step)
         if self.draft_logits is not None and self.seeded is not None:
             # Against a draw that must be matched, the likeliest token is the best draft.
             step = replace(step, temperature=step.temperature.masked_fill(self.seeded.gpu, 0))
@@ -71,16 +85,12 @@ class Drafter(Proposer):
         return drafts.where(places <= self.context_limit, NO_DRAFT)
 
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
-        if self.speculative_config.enforce_eager:
+        if not self.takes_graphs or captures_whole_steps(self.vllm_config):
             cudagraph_mode = CUDAGraphMode.NONE
         self.init_graphs(cudagraph_mode)
 
     def init_graphs(self, mode: Any) -> None:
-        engines = self.vllm_config
-        if seam.is_active():
-            self.vllm_config = for_a_drafter(engines, self.most_drafts + self.first_pass_extra_rows)
         super().init_cudagraph_manager(mode)
-        self.vllm_config = engines
 
     def capture(self) -> None:
         with self.parallelism.scope():

@@ -2,7 +2,7 @@
 
 import inspect
 from abc import abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any, ClassVar
 
@@ -85,7 +85,9 @@ class Proposer(BaseSpeculator):
         self, *args: Any, num_speculative_tokens: int | None = None, **kwargs: Any
     ) -> Tensor:
         wanted = self.most_drafts if num_speculative_tokens is None else num_speculative_tokens
-        step = replace(Step(*args, **kwargs), num_speculative_tokens=wanted)
+        return self._padded_drafts(Step(*args, **kwargs, num_speculative_tokens=wanted))
+
+    def _padded_drafts(self, step: Step) -> Tensor:
         shape = (step.input_batch.num_reqs, self.most_drafts)
         drafts = torch.full(shape, NO_DRAFT, dtype=torch.int64, device=self.device)
         if step.input_batch.num_reqs == 0:  # Ascend refuses an empty grid
@@ -93,7 +95,7 @@ class Proposer(BaseSpeculator):
         if step.dummy_run:
             self.dummy_run(step)
             return drafts
-        found = self.generate_token_ids(step)[:, :wanted]
+        found = self.generate_token_ids(step)[:, : step.num_speculative_tokens]
         if found.shape[1]:
             drafts[:, : found.shape[1]] = found.where(step.num_sampled[:, None] > 0, NO_DRAFT)
         if self.num_dropped is not None:

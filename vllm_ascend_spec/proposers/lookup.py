@@ -10,10 +10,11 @@ from vllm.utils.math_utils import cdiv
 
 from vllm_ascend_spec.kernels import choice
 from vllm_ascend_spec.kernels.rows import count_to
-from vllm_ascend_spec.proposers.interface import NO_DRAFT, Proposer, Step
+from vllm_ascend_spec.proposers.captured import CapturedProposer
+from vllm_ascend_spec.proposers.interface import NO_DRAFT, Step
 
 
-class LookupProposer(Proposer):
+class LookupProposer(CapturedProposer):
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         super().__init__(vllm_config, device, req_states)
         self._all_blocks: int = self.n_blocks

@@ -43,10 +43,11 @@ class MlpProposer(Drafter, DraftModelSpeculator):
     def compute_draft_logits(self, hidden_states: Tensor, spec_step_idx: int) -> Tensor:
         return self.fit_vocabulary(self.model.compute_logits(hidden_states, spec_step_idx))
 
+    def rests(self, step: Step) -> bool:
+        return step.num_speculative_tokens == 0
+
     def draft(self, step: Step) -> Tensor:
         batch, requests = step.input_batch, step.input_batch.num_reqs
-        if step.num_speculative_tokens == 0:
-            return self.no_drafts(step)
         self._copy_request_inputs(
             requests, batch.idx_mapping, step.temperature, step.seeds, step.dummy_run
         )

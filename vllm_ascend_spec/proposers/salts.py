@@ -53,7 +53,7 @@ class SaltedHistory:
         longest = int(input_batch.seq_lens_cpu_upper_bound.max()) + 1
         with self._marked(input_batch.idx_mapping_np.tolist(), longest):
             drafts = original(input_batch, *args, **kwargs)
-        return drafts.bitwise_and_(self._stride - 1)
+        return drafts.where(drafts < 0, drafts & (self._stride - 1))
 
     @contextmanager
     def _marked(self, slots: list[Any], length: int) -> Iterator[None]:

@@ -26,9 +26,11 @@ class SuffixProposer(LookupProposer, SuffixSpeculator):
     def on_requests_finished(self, finished_req_ids: Iterable[str]) -> None:
         self.salted.on_requests_finished(super().on_requests_finished, finished_req_ids)
 
-    def upstream_propose(self, step: Step) -> Tensor:
-        theirs = super().upstream_propose
-        return self.salted.propose(lambda batch: theirs(step), step.input_batch)
+    def _padded_drafts(self, step: Step) -> Tensor:
+        unsalted = super()._padded_drafts
+        return self.salted.propose(
+            lambda batch, dummy_run: unsalted(step), step.input_batch, dummy_run=step.dummy_run
+        )
 
     def count_found(self, batch: Any) -> Tensor:
         return self.num_valid[: batch.num_reqs]

@@ -30,6 +30,7 @@ from vllm_ascend_spec.upstream.worker import (
     choose_graph_shapes,
     copy_instead_of_mapping_host_memory,
     decorate,
+    keep_in_place,
     redirect_torch,
     replace_graph_capture,
     tensor_parallel_group,

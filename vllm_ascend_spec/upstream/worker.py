@@ -26,6 +26,16 @@ def copy_instead_of_mapping_host_memory() -> None:
     buffer_utils.logger.addFilter(lambda record: "Pinned host memory" not in record.getMessage())
 
 
+def keep_in_place(*states: Any) -> None:
+    """Each upload of a request's settings goes to the next buffer of a pool, and a graph reads one.
+
+    Copies to one buffer are safe, since the device does them in order with the graphs.
+    """
+    for state in states:
+        for buffer in state.pool._uva_bufs:
+            buffer._uva = state.gpu
+
+
 def replace_graph_capture(capture: Callable[..., AbstractContextManager[Any]]) -> None:
     """vLLM's capture context asserts that a parallel group's communicator is CUDA's or XPU's."""
     from vllm.v1.worker.gpu import cudagraph_utils

@@ -72,7 +72,7 @@ class AscendAttention(AttentionImpl):
             slots,
         )
         for group in attn_metadata.groups:
-            output[group.tokens] = group.attend(query, keys, values, self.window, self.scale)
+            group.attend(query, keys, values, self.window, self.scale, output)
         return output
 
 

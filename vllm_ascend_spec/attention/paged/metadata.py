@@ -5,6 +5,9 @@ So short queries pass the host's upper bounds, with a mask built on the device t
 excess. Long queries are prefills, whose lengths the host knows exactly.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, groupby
@@ -14,7 +17,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from vllm.utils.math_utils import cdiv
-from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.attention.backend import (
     AttentionCGSupport,
     AttentionMetadataBuilder,
@@ -22,16 +24,29 @@ from vllm.v1.attention.backend import (
 )
 
 from vllm_ascend_spec.device.graph import Graph
+from vllm_ascend_spec.kernels.rows import spread
 from vllm_ascend_spec.operators.attention import (
     BAND,
     CAUSAL,
     NO_WINDOW,
     NULL_BLOCK,
     OWN_MASK,
-    attention,
+    attend,
     fixed_mask,
 )
 from vllm_ascend_spec.operators.limits import PACKED_HEAD_SIZE
+
+_graph_width: ContextVar[int | None] = ContextVar("keys of a graph", default=None)
+
+
+@contextmanager
+def for_a_graph(keys: int) -> Iterator[None]:
+    """Metadata built in here holds for any batch of its size whose requests have no more keys."""
+    token = _graph_width.set(keys)
+    try:
+        yield
+    finally:
+        _graph_width.reset(token)
 
 
 @dataclass
@@ -48,8 +63,10 @@ class Group:
     block_table: Tensor  # [requests, blocks]
     block_size: int
     seq_lens: Tensor  # [requests], on the device
+    starts: Tensor  # [requests + 1], on the device; each one's first token in the step
     masked: bool
-    packed: bool = False
+    packed: bool
+    ragged: bool  # in a graph, only the device knows whether the requests have equal rows
     _arguments: dict[int | None, tuple[Any, ...]] = field(default_factory=dict)  # by window
 
     @cached_property
@@ -57,39 +74,44 @@ class Group:
         return max(self.query_lens)
 
     @cached_property
-    def ragged(self) -> bool:
-        return min(self.query_lens) < self.rows
-
-    @cached_property
-    def _padded_rows(self) -> np.ndarray:
-        """[requests, rows]: the request's own row at each place. Padding repeats its last."""
-        return np.minimum(np.arange(self.rows), np.array(self.query_lens)[:, None] - 1)
+    def _steps_back(self) -> Tensor:
+        """[requests or 1, rows]: from a request's end to each row. Padding repeats its last."""
+        like: dict[str, Any] = {"dtype": torch.int32, "device": self.starts.device}
+        if not self.ragged:
+            return torch.arange(self.rows, 0, -1, **like)[None]
+        return (self.starts.diff()[:, None] - torch.arange(self.rows, **like)).clamp(min=1)
 
     @cached_property
     def _padding_indices(self) -> tuple[Tensor, Tensor]:
-        lens = np.array(self.query_lens)
-        sources = self._padded_rows + (lens.cumsum() - lens)[:, None]
-        live = np.flatnonzero(np.arange(self.rows) < lens[:, None])
-        return self._to_device(sources.ravel()), self._to_device(live)
-
-    def _to_device(self, values: np.ndarray) -> Tensor:
-        return async_tensor_h2d(values, device=self.block_table.device)
+        """From the group's tokens to [requests * rows], and back."""
+        starts = self.starts - self.tokens.start
+        request, row = spread(starts, self.tokens.stop - self.tokens.start)
+        sources = (starts[1:, None] - self._steps_back).flatten()
+        return sources, request * self.rows + row.clamp(max=self.rows - 1)
 
     def attend(
-        self, query: Tensor, keys: Tensor, values: Tensor, window: int | None, scale: float
-    ) -> Tensor:
-        """From the step's [tokens, heads, head] to this group's."""
+        self,
+        query: Tensor,  # the step's [tokens, heads, head]
+        keys: Tensor,
+        values: Tensor,
+        window: int | None,
+        scale: float,
+        output: Tensor,  # likewise; this group's part is written
+    ) -> None:
         if window not in self._arguments:
             self._arguments[window] = self._make_arguments(window)
-        query, padded = query[self.tokens].contiguous(), self.ragged and not self.packed
-        if padded:
+        query = query[self.tokens].contiguous()
+        if padded := self.ragged and not self.packed and len(self.query_lens) > 1:
             query = query.index_select(0, self._padding_indices[0])
-        output = attention(
+        result = attend(
             query if self.packed else query.unflatten(0, (-1, self.rows)),
             *(keys, values, *self._arguments[window], scale),
-            actual_seq_lengths_kv=self.kv_lens,
+            kv_lens=self.kv_lens,
         ).flatten(0, -3)
-        return output.index_select(0, self._padding_indices[1]) if padded else output
+        if padded:
+            torch.index_select(result, 0, self._padding_indices[1], out=output[self.tokens])
+        else:
+            output[self.tokens] = result
 
     def _make_arguments(self, window: int | None) -> tuple[Any, ...]:
         table = self._own_blocks() if self.masked or window else self.block_table.contiguous()
@@ -108,16 +130,10 @@ class Group:
         return table.where((table != NULL_BLOCK) & (columns < last), table.gather(1, last))
 
     def _mask(self, window: int | None) -> Tensor:
-        seq_lens = self.seq_lens
-        like: dict[str, Any] = {"dtype": torch.int32, "device": seq_lens.device}
-        if self.ragged:
-            from_end = np.array(self.query_lens)[:, None] - self._padded_rows
-            steps_back = self._to_device(from_end.astype(np.int32))
-        else:
-            steps_back = torch.arange(self.rows, 0, -1, **like)
-        # A padded request has length 0. It sees key 0, since Ascend mishandles a fully masked row.
-        own_key = (seq_lens[:, None] - steps_back).clamp(min=0)[:, None, :, None]
-        keys = torch.arange(self.block_table.shape[1] * self.block_size, **like)
+        # A padded request may have length 0. It sees key 0: Ascend mishandles a fully masked row.
+        own_key = (self.seq_lens[:, None] - self._steps_back).clamp(min=0)[:, None, :, None]
+        width = self.block_table.shape[1] * self.block_size
+        keys = torch.arange(width, dtype=torch.int32, device=own_key.device)
         hidden = keys > own_key
         return hidden | (keys <= own_key - window) if window else hidden
 
@@ -149,20 +165,23 @@ class AscendMetadataBuilder(AttentionMetadataBuilder):
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
     ) -> AscendMetadata:
-        return self._build(common_attn_metadata, fixed_width=False)
+        return self._build(common_attn_metadata, _graph_width.get())
 
     def build_for_cudagraph_capture(
         self, common_attn_metadata: CommonAttentionMetadata
     ) -> AscendMetadata:
-        return self._build(common_attn_metadata, fixed_width=True)
+        keys = _graph_width.get() or self.vllm_config.model_config.max_model_len
+        return self._build(common_attn_metadata, keys)
 
-    def _build(self, common: CommonAttentionMetadata, fixed_width: bool) -> AscendMetadata:
-        query_lens = np.diff(common.query_start_loc_cpu.numpy()).tolist()
-        if query_lens[-1] == 0:  # padded for a graph: every request has the same number of rows
-            query_lens = [query_lens[0]] * len(query_lens)
-        bounds = common.seq_lens_cpu_upper_bound.tolist()
-        kv_lens = [max(pair) for pair in zip(query_lens, bounds, strict=False)]
-        Graph.kv_lens = kv_lens
+    def _build(self, common: CommonAttentionMetadata, graph_keys: int | None) -> AscendMetadata:
+        starts = common.query_start_loc_cpu.numpy()
+        sizes = starts[1:] - starts[:-1]
+        if sizes[-1] == 0:  # padded for one of vLLM's graphs: every request has the same rows
+            sizes[:] = sizes[0]
+        Graph.kv_lens = np.maximum(sizes, common.seq_lens_cpu_upper_bound.numpy()[: len(sizes)])
+        query_lens, kv_lens = sizes.tolist(), Graph.kv_lens.tolist()
+        if graph_keys:
+            kv_lens = [min(length, graph_keys) for length in kv_lens]
 
         block_size = self.kv_cache_spec.block_size
         packed = self.kv_cache_spec.head_size == PACKED_HEAD_SIZE
@@ -178,9 +197,17 @@ class AscendMetadataBuilder(AttentionMetadataBuilder):
             lens = list(members)
             requests = slice(first_request, first_request + len(lens))
             tokens = slice(first_token, first_token + sum(lens))
-            width = None if fixed_width else cdiv(max(kv_lens[requests]), block_size)
-            table = common.block_table_tensor[requests, :width]
-            where = (kv_lens[requests], table, block_size, common.seq_lens[requests])
-            groups.append(Group(tokens, lens, *where, not prefill, packed and bool(prefill)))
+            blocks = cdiv(graph_keys or max(kv_lens[requests]), block_size)
+            groups.append(
+                Group(
+                    *(tokens, lens, kv_lens[requests]),
+                    *(common.block_table_tensor[requests, :blocks], block_size),
+                    common.seq_lens[requests],
+                    common.query_start_loc[requests.start : requests.stop + 1],
+                    masked=not prefill,
+                    packed=packed and bool(prefill),
+                    ragged=(1 if graph_keys else min(lens)) < max(lens),
+                )
+            )
             first_request, first_token = requests.stop, tokens.stop
         return AscendMetadata(groups, common.slot_mapping[:first_token])

@@ -1,0 +1,163 @@
+"""What a decode step asks of an NPU's host: launches, graph updates and Python time, at k = 4.
+
+A rehearsal, with the layer counts of Qwen3-8B and its drafters but next to no width. Every weight is
+zero, so a greedy request accepts every draft, which is the worst case for graph updates.
+"""
+
+import argparse
+import json
+import os
+import tempfile
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import mean, median
+from typing import Any
+
+from tests.support import inside, steps
+from tests.support.engines import Engine
+from vllm_ascend_spec.catalog.methods import Method
+
+K, TARGET_LAYERS, DRAFTER_LAYERS = 4, 36, 28
+TURNS, STEPS_A_TURN = 32, 8  # odd turns are counted, and even ones timed
+CONFIG = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "vocab_size": 512}
+CONFIG |= {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32, "dtype": "bfloat16"}
+CONFIG |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 2048}
+# For the estimate, in ms.
+A_CALL_ISSUED_AGAIN = 0.18  # one user's measurement on a 910B3, in vllm-ascend's issue 13058
+A_LAUNCH = 0.025  # assumed, over what it takes here
+
+
+def _folder(parent: str, name: str, config: dict[str, Any]) -> str:
+    (folder := Path(parent, name)).mkdir()
+    (folder / "config.json").write_text(json.dumps(CONFIG | config))
+    return str(folder)
+
+
+def _spec(parent: str, method: Method) -> dict[str, Any]:
+    record = method.record
+    spec = {"method": method.value, "num_speculative_tokens": K, **record.suggested}
+    if record.has_weights:
+        config = dict(record.trial_head) or {"num_hidden_layers": DRAFTER_LAYERS}
+        if record.trial_head and not record.stages:
+            config |= {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
+        config |= {"emb_dim": CONFIG["hidden_size"], "n_predict": K} if record.stages else {}
+        spec["model"] = _folder(parent, method, config)
+    return spec
+
+
+@dataclass
+class _Meter:
+    """Of the work that an NPU would do for itself, or that has its own price."""
+
+    left_out: float = 0.0
+    updates: int = 0
+
+
+def _prepare(llm: Any) -> None:
+    from vllm_ascend_spec.device.graph import Graph
+    from vllm_ascend_spec.device.host_graph import NPUGraph
+
+    runner, llm.meter = inside.runner(llm), _Meter()
+    for model in filter(None, (runner.model, runner.get_draft_model())):
+        for parameter in model.parameters():
+            parameter.data.zero_()
+
+    def leave_out(owner: Any, name: str) -> None:
+        original = getattr(owner, name)
+
+        def timed(self: Any, *args: Any) -> None:
+            start = time.perf_counter()
+            original(self, *args)
+            llm.meter.left_out += time.perf_counter() - start
+            llm.meter.updates += len(self._calls) if owner is Graph else 0
+
+        setattr(owner, name, timed)
+
+    leave_out(NPUGraph, "replay")
+    leave_out(Graph, "_update")
+    if runner.speculator is not None:  # the tuner does its work, and is overruled
+        tuner = inside.scheduler(llm).planner.tuner
+        choose = tuner.choose
+        tuner.choose = lambda requests, context: [K] * len(choose(requests, context))
+
+
+def _turn(llm: Any, counted: bool) -> tuple[float, int, list[Any]]:
+    """Python's seconds a step in the engine's core, the calls issued again, and any counts."""
+    runner, core = inside.runner(llm), llm.llm_engine.engine_core
+    runner.audits, llm.meter = counted, _Meter()
+    runner.step_counts.clear()
+    start = time.perf_counter()
+    for _ in range(STEPS_A_TURN):
+        core.get_output()
+    seconds = time.perf_counter() - start - llm.meter.left_out
+    return seconds / STEPS_A_TURN, llm.meter.updates, list(runner.step_counts)
+
+
+@dataclass
+class Row:
+    seconds: list[float] = field(default_factory=list)
+    counts: list[Any] = field(default_factory=list)
+    updates: int = 0
+
+    def cells(self, plain: "Row") -> list[str]:
+        launches = [step.launches.total() for step in self.counts]
+        updates, python = self.updates / (TURNS * STEPS_A_TURN), 1e3 * median(self.seconds)
+        ratio = median(own / base for own, base in zip(self.seconds, plain.seconds, strict=True))
+        estimate = python + A_LAUNCH * mean(launches) + A_CALL_ISSUED_AGAIN * updates
+        waits = sum(step.waits.total() for step in self.counts)
+        counts = [f"{min(launches)} to {max(launches)}", str(waits), f"{updates:.1f}"]
+        return [*counts, f"{python:.2f}", f"{ratio:.2f}", f"{estimate:.1f}"]
+
+
+def _measure(engines: dict[str, Engine], requests: int, sampling: dict[str, Any]) -> dict[str, Row]:
+    rows = {name: Row() for name in engines}
+    names = {name: engine.run(steps.begin, requests, sampling) for name, engine in engines.items()}
+    for turn in range(TURNS):
+        for name, engine in engines.items():
+            seconds, updates, counts = engine.run(_turn, bool(turn % 2))
+            rows[name].seconds += [] if counts else [seconds]
+            rows[name].counts += counts
+            rows[name].updates += updates
+    for name, engine in engines.items():
+        engine.run(steps.end, names[name])
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--methods", nargs="+", type=Method, default=list(Method))
+    parser.add_argument("--requests", nargs="+", type=int, default=[1, 64])
+    arguments = parser.parse_args()
+    os.environ |= {"ASCEND_SPEC_REHEARSAL": "1", "ASCEND_SPEC_CONTRACTS": "0"}
+    os.environ |= {"OMP_NUM_THREADS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
+    most = max(arguments.requests)
+    options = {"dtype": "bfloat16", "load_format": "dummy", "skip_tokenizer_init": True}
+    options |= {"max_model_len": 2048, "max_num_seqs": most, "max_num_batched_tokens": 2048}
+    options |= {"num_gpu_blocks_override": 12 * most + 8, "enable_prefix_caching": False}
+    options["compilation_config"] = {"decode_cudagraph_capture_request_sizes": arguments.requests}
+    with tempfile.TemporaryDirectory() as parent, ExitStack() as stack:
+        target = _folder(parent, "target", {"num_hidden_layers": TARGET_LAYERS})
+        specs = {"plain": None} | {each.value: _spec(parent, each) for each in arguments.methods}
+        engines = {n: stack.enter_context(Engine(target, s, **options)) for n, s in specs.items()}
+        for engine in engines.values():
+            engine.run(_prepare)
+        heads = ["Method", "Requests", "Sampling", "Launches", "Waits", "Calls issued again"]
+        heads += ["Python, ms", "Times plain", "NPU's host, ms (estimate)"]
+        lines = [heads, ["---"] * len(heads)]
+        for requests in arguments.requests:
+            for label, sampling in {"greedy": steps.GREEDY, "top-p": steps.TOP_P}.items():
+                rows = _measure(engines, requests, sampling)
+                lines += [
+                    [n, str(requests), label, *r.cells(rows["plain"])] for n, r in rows.items()
+                ]
+    print("\n".join(f"| {' | '.join(line)} |" for line in lines))
+    print(
+        f"\nThe estimate adds {A_LAUNCH} ms a launch (assumed), and {A_CALL_ISSUED_AGAIN} ms a call "
+        "issued again (measured on a 910B3 in vllm-ascend's issue 13058). No NPU ran."
+    )
+
+
+if __name__ == "__main__":
+    main()

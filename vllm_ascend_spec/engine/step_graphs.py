@@ -1,0 +1,219 @@
+"""A decode step as four graphs: its inputs, the target, verification, and the next drafts.
+
+Each graph is a capture of the code that an eager step runs, so any one can give way to that code.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.config import CUDAGraphMode
+from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
+from vllm.v1.worker.gpu.cudagraph_utils import (
+    BatchExecutionDescriptor,
+    CudaGraphManager,
+    ModelCudaGraphManager,
+)
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
+from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
+
+from vllm_ascend_spec.attention.paged.metadata import for_a_graph
+from vllm_ascend_spec.device.graph import Graph
+from vllm_ascend_spec.engine.padded_batch import PaddedBatch
+from vllm_ascend_spec.engine.sampler import Way
+from vllm_ascend_spec.graphs.shapes import GraphShapes, Padded
+from vllm_ascend_spec.proposers.captured import CapturedProposer
+from vllm_ascend_spec.proposers.interface import NO_DRAFT, Step
+
+
+class Stage(Enum):
+    TARGET = auto()
+    INPUTS = auto()
+    VERIFICATION = auto()
+    DRAFTS = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Key(BatchExecutionDescriptor):
+    stage: Stage
+    shape: Padded
+    variant: int  # the width in keys, or the way to verify
+
+
+@cache
+def _key(stage: Stage, shape: Padded, variant: int) -> Key:
+    sizes = shape.tokens, shape.requests, shape.drafts + 1
+    return Key(CUDAGraphMode.FULL, *sizes, stage=stage, shape=shape, variant=variant)
+
+
+_INPUTS = _key(Stage.INPUTS, Padded(1, 0), 0)
+_NOBODY = np.zeros(0, dtype=int)
+
+
+class StepGraphs(ModelCudaGraphManager):
+    def __init__(self, runner: Any) -> None:
+        config, self._runner = runner.vllm_config, runner
+        self.shapes = GraphShapes(config)
+        self._proposer = runner.speculator
+        if not isinstance(self._proposer, CapturedProposer) or not self._proposer.takes_graphs:
+            self._proposer = None
+        super().__init__(config, runner.device, CUDAGraphMode.FULL_DECODE_ONLY, {1: 1})
+        self.batch = PaddedBatch(runner, self.shapes.all)
+        self.target: Key | None = None  # this step's graph
+        self._verified = 0  # the most drafts of any request in this step
+
+        # What the graphs leave for each other and for the host.
+        requests, self._ceiling = self.max_num_reqs, config.num_speculative_tokens
+        self._tokens = torch.zeros(requests * (self._ceiling + 1), device=self.device).long()
+        self._counts = torch.zeros(5, requests, dtype=torch.int32, device=self.device)
+        self._drafts = self._tokens.new_zeros(requests, self._ceiling)
+
+    def _init_candidates(self) -> None:
+        self._capture_descs = {CUDAGraphMode.FULL: [key for run in self._runs() for key in run]}
+
+    def _runs(self) -> list[list[Key]]:
+        """Of one stage and variant each, largest first, so that later graphs reuse memory."""
+        shapes = sorted(self.shapes.all, key=lambda shape: -shape.tokens)
+        widths = self.shapes.widths[::-1]
+        runs = [[_key(Stage.TARGET, shape, width) for shape in shapes] for width in widths]
+        runs.append([_INPUTS])
+        if self._runner.sampler is not None:
+            ways = (Way.FILTERED, Way.SAMPLED, Way.GREEDY)
+            runs += [[_key(Stage.VERIFICATION, shape, way) for shape in shapes] for way in ways]
+        if self._proposer is not None:
+            shapes = [s for s in shapes if self.shapes.drafts_in_passes or not s.drafts]
+            runs += [[_key(Stage.DRAFTS, shape, width) for shape in shapes] for width in widths]
+        return runs
+
+    def capture(self, *args: Any, **kwargs: Any) -> None:
+        every_key, samples = self._capture_descs, self._capture_mem_samples
+        for run in self._runs():
+            stage, variant = run[0].stage, run[0].variant
+            self._capture_descs = {CUDAGraphMode.FULL: run}
+            label = f"Capturing graphs of {stage.name.lower()}"
+            if stage is Stage.TARGET:
+                with for_a_graph(variant):
+                    super().capture(*args, **kwargs, progress_bar_desc=label)
+            else:
+                self.batch.upload(_NOBODY, _NOBODY)
+                self.batch.fill()
+                CudaGraphManager.capture(self, self._work_of, label)
+            if samples is not None:  # vLLM extrapolates from its samples, and adds the rest in full
+                self._capture_mem_samples, self._max_full_descs_to_capture = None, 1
+        self._capture_descs = every_key
+        if self._proposer is not None:
+            self._proposer.graphs = self
+
+    def _work_of(self, key: Any) -> Callable[[CUDAGraphMode], None]:
+        if key.stage is Stage.INPUTS:
+            return lambda mode: self.batch.fill()
+        work = self._verify if key.stage is Stage.VERIFICATION else self._draft
+        return lambda mode: work(key.shape, key.variant)
+
+    def _verify(self, shape: Padded, way: Any) -> None:
+        runner, batch = self._runner, self.batch.padded(shape, self.shapes.widths[0])
+        logits = runner.model_state.compute_sample_logits(self.hidden_states[: shape.tokens])
+        draft_logits = getattr(runner.speculator, "draft_logits", None) if shape.drafts else None
+        output = runner.sampler.in_a_graph(logits, batch, draft_logits, way)
+        tokens, outcome = output.sampled_token_ids, (output.num_sampled, output.num_rejected)
+        drafted = GPUModelRunner._get_num_drafted_and_verified(runner, batch)
+        for kept, counts in zip(self._counts, (*outcome, output.num_nans, *drafted), strict=True):
+            if counts is not None:
+                kept[: shape.requests] = counts
+        self._tokens[: tokens.numel()].view_as(tokens).copy_(tokens)
+        GPUModelRunner.postprocess_sampled(
+            runner, batch.slots, tokens, *outcome, batch.query_start_loc
+        )
+
+    def _draft(self, shape: Padded, width: int) -> None:
+        runner, batch = self._runner, self.batch.padded(shape, width)
+        states, sampling, cache = (
+            runner.req_states,
+            runner.sampler.sampling_states,
+            runner.kv_cache_config,
+        )
+        tables, slots = self.batch.blocks_of(batch)
+        with for_a_graph(width), runner.draft_context():
+            step = Step(
+                batch,
+                runner.model_state.prepare_attn(
+                    batch, CUDAGraphMode.NONE, tables, slots, runner.attn_groups, cache
+                ),
+                build_slot_mappings_by_layer(slots, cache),
+                get_drafter_hidden_states(runner.model, self.hidden_states[: shape.tokens]),
+                [aux[: shape.tokens] for aux in self.aux_hidden_states] or None,
+                *(self._counts[:2, : shape.requests] * (batch.slots >= 0)),
+                *(states.last_sampled_tokens, states.next_prefill_tokens),
+                *(sampling.temperature.gpu, sampling.seeds.gpu),
+                num_speculative_tokens=self._drafts_made(shape),
+            )
+            self._drafts[: shape.requests] = self._proposer.draft_eagerly(step)
+
+    def _drafts_made(self, shape: Padded) -> int:
+        return shape.drafts if self.shapes.drafts_in_passes else self._ceiling
+
+    def choose(self, state: Any) -> None:
+        """Picks the graph for a step's requests, if they all decode."""
+        self.target = None
+        if state is None or state.has_prefill or not self._graphs_captured:
+            return
+        rows = state.num_scheduled_tokens
+        self._verified = int(rows.max()) - 1
+        if shape := self.shapes.fit(len(rows), self._verified):
+            computed = self._runner.req_states.num_computed_tokens_np[state.idx_mapping_np]
+            # Room for the drafter's passes too, so that one width serves the step.
+            keys = int(computed.max()) + 2 * (self._ceiling + 1)
+            self.target = _key(Stage.TARGET, shape, self.shapes.width(keys))
+            self._state = state
+
+    def dispatch(self, *args: Any, **kwargs: Any) -> BatchExecutionDescriptor:
+        return self.target or super().dispatch(*args, **kwargs)
+
+    def prepare_inputs(self, is_structured: bool) -> Any:
+        batch = self.batch.real(self._state, is_structured)
+        self.graphs[_INPUTS].replay()
+        return batch
+
+    def run_fullgraph(self, desc: BatchExecutionDescriptor) -> Any:
+        output, rows = super().run_fullgraph(desc), slice(self._state.num_tokens)
+        if isinstance(output, tuple):
+            return output[0][rows], [aux[rows] for aux in output[1]]
+        return output[rows]
+
+    def verify(self, requests: int, way: Way) -> tuple[SamplerOutput, tuple[Any, Any]]:
+        """Also records the outcome. Returns it, and each request's drafts made and verified."""
+        assert self.target is not None
+        self.graphs[_key(Stage.VERIFICATION, self.target.shape, way)].replay()
+        # Copies, because the host may still be reading them during the next step.
+        width = self._ceiling + 1 if self._verified else 1
+        tokens = self._tokens[: requests * width].clone().view(requests, width)
+        sampled, rejected, nans, made, verified = self._counts.clone()[:, :requests].unbind()
+        output = SamplerOutput(tokens, None, nans, sampled, rejected)
+        return output, (made, verified) if self._verified else (None, None)
+
+    def note_outcome(self, num_sampled: Tensor, num_rejected: Tensor) -> None:
+        """Of an eager verification, for the graph of drafts."""
+        self._counts[0, : len(num_sampled)] = num_sampled
+        self._counts[1, : len(num_rejected)] = num_rejected
+
+    def graph_of_drafts(self, step: Step) -> Key | None:
+        requests, wanted = step.input_batch.num_reqs, step.num_speculative_tokens
+        shape = self.target and self.shapes.fit_proposer(requests, self._verified, wanted)
+        return self.target and shape and _key(Stage.DRAFTS, shape, self.target.variant)
+
+    def draft(self, key: Key, step: Step) -> Tensor:
+        batch = step.input_batch
+        Graph.kv_lens = (
+            batch.num_computed_tokens_np + batch.num_scheduled_tokens + key.shape.drafts + 1
+        )
+        self.graphs[key].replay()
+        drafts = self._drafts[: batch.num_reqs]
+        if step.num_speculative_tokens < self._drafts_made(key.shape):
+            drafts[:, step.num_speculative_tokens :] = NO_DRAFT
+        return drafts
