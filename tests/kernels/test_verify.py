@@ -67,6 +67,7 @@ def test_cpp_reads_no_row_past_the_first_rejection(rule):
 @every_rule
 def test_a_seeded_request_gets_plain_decodings_tokens_whatever_is_drafted(body, rule):
     rows, sampling = random_batch(5, rule, full_drafts=True)
+    rows = rows._replace(sizes=None)
     sampling = replace(sampling, seeded=torch.ones_like(sampling.seeded))
     alone = [
         rows._replace(

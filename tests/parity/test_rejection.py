@@ -33,9 +33,8 @@ def batch(seed, rule, full_drafts, device):
         if isinstance(value := getattr(sampling, name), torch.Tensor)
     }
     tensors["seeded"] = torch.zeros_like(tensors["seeded"])
-    return Rows(*(tensor.to(device) for tensor in rows[:-1]), rows.width), replace(
-        sampling, **tensors
-    )
+    moved = (field.to(device) if torch.is_tensor(field) else field for field in rows)
+    return Rows._make(moved), replace(sampling, **tensors)
 
 
 def upstream(rows, sampling):

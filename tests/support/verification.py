@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 
 from vllm_ascend_spec.kernels.verify import Rows, Rule, Sampling, ascend_body, host_body, torch_body
@@ -37,6 +38,14 @@ def even_rows(logits, drafts, first_position=0):
     )
     slots = torch.arange(requests)
     return Rows(logits.flatten(0, 1), inputs, positions, first, first + width, slots, width)
+
+
+def ragged_rows(sizes, vocab, on_host):
+    ends, count = torch.tensor(sizes).cumsum(0).int(), sum(sizes)
+    logits = torch.randn(count, vocab)
+    inputs, first = logits.argmax(dim=1).roll(1).int(), ends - torch.tensor(sizes).int()
+    known = (max(sizes), np.array(sizes) if on_host else None)
+    return Rows(logits, inputs, torch.arange(count), first, ends, torch.arange(len(sizes)), *known)
 
 
 def random_batch(
@@ -74,7 +83,8 @@ def random_batch(
         draft_logits[slots.repeat_interleave(sizes), steps] = guesses
         sampling = replace(sampling, draft_logits=draft_logits[:, :-1].contiguous().to(dtype))
     positions = torch.randint(2000, (requests,)).repeat_interleave(sizes) + steps
-    return Rows(logits, inputs, positions, first, ends, slots, width), sampling
+    on_host = sizes.numpy() if seed % 2 else None
+    return Rows(logits, inputs, positions, first, ends, slots, width, on_host), sampling
 
 
 def delivered(verdict):

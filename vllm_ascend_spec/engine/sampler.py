@@ -190,7 +190,8 @@ class FusedSampler(Sampler):
         if edits.all():
             return Verdict.joined(verdicts)
         others = async_tensor_h2d(np.flatnonzero(~edits), device=rows.slots.device)
-        merged = Verdict.joined([*verdicts, verify(rows.of_requests(others), sampling)])
+        unedited = rows.of_requests(np.flatnonzero(~edits))
+        merged = Verdict.joined([*verdicts, verify(unedited, sampling)])
         order = torch.cat([*(part.requests for part in parts), others])
         return Verdict._make(torch.empty_like(t).index_copy_(0, order, t) for t in merged)
 

@@ -48,7 +48,7 @@ def take(logits: Tensor, rows: Tensor) -> Tensor:
 
 def shift_right(words: Tensor, bits: int) -> Tensor:
     """`>>`, which runs on Ascend's control CPU. Nothing is left for the division to round."""
-    return (words & -(2**bits)) // 2**bits
+    return (words & -(2**bits)).floor_divide_(2**bits)
 
 
 def add_where(target: Tensor, index: Tensor, amounts: Tensor | int, wanted: Tensor) -> None:

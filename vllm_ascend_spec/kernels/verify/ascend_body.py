@@ -25,12 +25,10 @@ def verify(rows: Rows, sampling: Sampling, cores: int | None = None) -> Verdict:
         return verdict
 
     cores = cores or device.current().compute_units()
-    places = requests * rows.width
-    # A small batch cuts each row into parts, so that every core has one.
-    parts = max(1, min(cores // places, cdiv(vocab, TILE), kernels.MOST_PARTS.value))
+    held = int(rows.most_rows().sum())
     rule = sampling.rule if sampling.any_sampled and rows.width > 1 else Rule.MATCH
     draft_logits = sampling.draft_logits if rule is not Rule.MATCH else None
-    shape = (places, kernels.FIELDS.value, kernels.MOST_PARTS.value)
+    shape = (requests * rows.width, kernels.FIELDS.value, kernels.MOST_PARTS.value)
     shared: dict[str, Any] = {
         "logits": rows.logits,
         "row_stride": rows.logits.stride(0),
@@ -45,7 +43,7 @@ def verify(rows: Rows, sampling: Sampling, cores: int | None = None) -> Verdict:
     }
     filtered = sampling.any_sampled and sampling.any_filtered
     if filtered:
-        kernels.find_cutoffs[(min(cores, places),)](
+        kernels.find_cutoffs[(min(cores, held),)](
             **shared, top_ks=sampling.top_k, top_ps=sampling.top_p, min_ps=sampling.min_p, TILE=TILE
         )
     shared |= {
@@ -55,11 +53,10 @@ def verify(rows: Rows, sampling: Sampling, cores: int | None = None) -> Verdict:
         "seeded": sampling.seeded.view(torch.int8),
         "draft_logits": rows.logits if draft_logits is None else draft_logits,
         "draft_steps": 0 if draft_logits is None else draft_logits.shape[1],
-        "parts": parts,
         "RULE": int(rule),
         "ONE_HOT": draft_logits is None,
     }
-    grid = (min(cores, places * parts),)
+    grid = (min(cores, held * cdiv(vocab, TILE)),)
     kernels.scan_rows[grid](**shared, filtered=int(filtered), TILE=TILE)
     if rule is not Rule.MATCH:
         kernels.scan_residuals[grid](**shared, TILE=TILE)

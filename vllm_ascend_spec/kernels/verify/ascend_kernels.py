@@ -1,8 +1,10 @@
 """The Triton kernels of verification on Ascend. torch_body.py is their definition.
 
-A place is one step of one request; its row of logits may be cut into parts. Each program strides
-over the work, since Ascend runs one program a vector core. Kernels pass their findings on in
-`notes`, [places, FIELDS, MOST_PARTS], where tokens are floats: exact below 2^24.
+A place is one step of one request. Ascend runs one program a vector core, so the tiles of all rows
+held are laid end to end, and each program takes an equal run of them; a row's parts are the runs
+that it meets. The programs count the rows themselves, so that a captured launch suits any batch.
+Kernels pass their findings on in `notes`, [places, FIELDS, MOST_PARTS], where tokens are floats:
+exact below 2^24.
 """
 
 from typing import TypeAlias
@@ -23,7 +25,7 @@ from vllm_ascend_spec.kernels.verify.ascend_tiles import (
 MOST_PARTS = tl.constexpr(64)
 FIELDS = tl.constexpr(11)
 # Where each field starts in a place's notes. A maximum is followed by its token or its mass.
-CUTOFF = tl.constexpr(0)
+CUTOFF, PARTS = tl.constexpr(0), tl.constexpr(1)
 PEAK = tl.constexpr(64)
 ARGMAX = tl.constexpr(2 * 64)
 MASS = tl.constexpr(3 * 64)
@@ -62,9 +64,38 @@ def _normalizer(peak_note: T, mass_note: T, parts: T, scale: T) -> tuple[T, T]:
 
 
 @triton.jit
-def _part_range(part: T, parts: T, vocab: T, TILE: tl.constexpr) -> tuple[T, T]:
-    tiles = tl.cdiv(vocab, TILE)
-    return tiles * part // parts * TILE, tl.minimum(tiles * (part + 1) // parts * TILE, vocab)
+def _run_length(first_rows: T, end_rows: T, requests: T, tiles: T) -> T:
+    """The tiles that a program takes."""
+    held = 0
+    for request in range(requests):
+        held += tl.load(end_rows + request) - tl.load(first_rows + request)
+    return tl.maximum(tl.cdiv(held * tiles, tl.num_programs(0)), tl.cdiv(tiles, MOST_PARTS - 1))
+
+
+@triton.jit
+def _own_steps(before: T, size: T, run: T, tiles: T) -> tuple[T, T]:
+    """Which of a request's rows this program's run meets, when so many rows come before them."""
+    start = tl.program_id(0) * run
+    return tl.maximum(start // tiles - before, 0), tl.minimum(
+        tl.cdiv(start + run, tiles) - before, size
+    )
+
+
+@triton.jit
+def _own_part(before: T, run: T, tiles: T, vocab: T, TILE: tl.constexpr) -> tuple[T, T, T]:
+    """This program's part of the row after so many others: its number, and its tokens' range."""
+    start = tl.program_id(0) * run - before * tiles
+    part = tl.program_id(0) - before * tiles // run
+    return (
+        part,
+        tl.maximum(start, 0) * TILE,
+        tl.minimum(tl.minimum(start + run, tiles) * TILE, vocab),
+    )
+
+
+@triton.jit
+def _count_parts(note: T) -> T:
+    return tl.load(note + PARTS).to(tl.int32)
 
 
 @triton.jit
@@ -73,11 +104,9 @@ def _draft_of(inputs: T, row: T, end_row: T) -> T:
 
 
 @triton.jit
-def _log_ratio(
-    note: T, row: T, draft_row: T, draft: T, parts: T, scale: T, ONE_HOT: tl.constexpr
-) -> T:
+def _log_ratio(note: T, row: T, draft_row: T, draft: T, scale: T, ONE_HOT: tl.constexpr) -> T:
     """log(p / q) of a draft."""
-    token = tl.maximum(draft, 0)
+    token, parts = tl.maximum(draft, 0), _count_parts(note)
     peak, log_total = _normalizer(note + PEAK, note + MASS, parts, scale)
     logit = tl.load(row + token).to(tl.float32)
     ratio = tl.where(
@@ -95,54 +124,60 @@ def find_cutoffs(
     requests: T, width: T, vocab: T, top_ks: T, top_ps: T, min_ps: T, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """The smallest logit of each row that min-p, top-k and top-p keep."""
-    for place in range(tl.program_id(0), requests * width, tl.num_programs(0)):
-        request = place // width
-        index = tl.load(first_rows + request) + place % width
-        slot = tl.load(slots + request)
-        scale = tl.load(temperatures + slot)
-        top_k, top_p, min_p = tl.load(top_ks + slot), tl.load(top_ps + slot), tl.load(min_ps + slot)
-        filters = (top_k < vocab) | (top_p < 1.0) | (min_p > 0.0)
-        cutoff = float("-inf")
-        if (index < tl.load(end_rows + request)) & (scale > 0.0) & filters:
-            row = logits + index.to(tl.int64) * row_stride
-            peak = float("-inf")
-            for first in range(0, vocab, TILE):
-                values = load_tile(row, first + tl.arange(0, TILE), vocab, float("-inf"))
-                peak = tl.maximum(peak, tl.max(values, axis=0))
-            if (peak > float("-inf")) & (peak < float("inf")):
-                if min_p > 0.0:
-                    cutoff = peak + scale * tl.log(min_p)
-                if top_k < vocab:
-                    count = top_k.to(tl.float32)
-                    cutoff = raise_cutoff(row, vocab, cutoff, peak, scale, count, False, TILE)
-                if top_p < 1.0:
-                    cutoff = raise_cutoff(row, vocab, cutoff, peak, scale, top_p, True, TILE)
-        tl.store(notes + place * FIELDS * MOST_PARTS + CUTOFF, cutoff)
+    programs = tl.num_programs(0)
+    own_step = tl.program_id(0)  # the rows are dealt out in turn
+    for request in range(requests):
+        first_row = tl.load(first_rows + request)
+        size = tl.load(end_rows + request) - first_row
+        for step in range(own_step, size, programs):
+            slot = tl.load(slots + request)
+            scale, top_k = tl.load(temperatures + slot), tl.load(top_ks + slot)
+            top_p, min_p = tl.load(top_ps + slot), tl.load(min_ps + slot)
+            cutoff = float("-inf")
+            if (scale > 0.0) & ((top_k < vocab) | (top_p < 1.0) | (min_p > 0.0)):
+                row = logits + (first_row + step).to(tl.int64) * row_stride
+                peak = float("-inf")
+                for first in range(0, vocab, TILE):
+                    values = load_tile(row, first + tl.arange(0, TILE), vocab, float("-inf"))
+                    peak = tl.maximum(peak, tl.max(values, axis=0))
+                if (peak > float("-inf")) & (peak < float("inf")):
+                    if min_p > 0.0:
+                        cutoff = peak + scale * tl.log(min_p)
+                    if top_k < vocab:
+                        count = top_k.to(tl.float32)
+                        cutoff = raise_cutoff(row, vocab, cutoff, peak, scale, count, False, TILE)
+                    if top_p < 1.0:
+                        cutoff = raise_cutoff(row, vocab, cutoff, peak, scale, top_p, True, TILE)
+            tl.store(notes + (request * width + step) * FIELDS * MOST_PARTS + CUTOFF, cutoff)
+        own_step = (own_step + programs - size % programs) % programs
 
 
-@triton.jit(do_not_specialize=[*_VARYING, "parts", "filtered"])
+@triton.jit(do_not_specialize=[*_VARYING, "filtered"])
 def scan_rows(
     logits: T, row_stride: T, first_rows: T, end_rows: T, slots: T, temperatures: T, notes: T,
     requests: T, width: T, vocab: T, inputs: T, positions: T, seeds: T, seeded: T, draft_logits: T,
-    draft_steps: T, parts: T, filtered: T,
+    draft_steps: T, filtered: T,
     RULE: tl.constexpr, ONE_HOT: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each part's largest logit, its Gumbel draw and, where the rule needs it, its mass."""
-    for task in range(tl.program_id(0), requests * width * parts, tl.num_programs(0)):
-        place, part = task // parts, task % parts
-        request, step = place // width, place % width
-        index, end_row = tl.load(first_rows + request) + step, tl.load(end_rows + request)
-        if index < end_row:
-            slot = tl.load(slots + request)
+    tiles, before = tl.cdiv(vocab, TILE), 0
+    run = _run_length(first_rows, end_rows, requests, tiles)
+    for request in range(requests):
+        first_row, end_row = tl.load(first_rows + request), tl.load(end_rows + request)
+        first_step, end_step = _own_steps(before, end_row - first_row, run, tiles)
+        for step in range(first_step, end_step):
+            index, slot = first_row + step, tl.load(slots + request)
             scale = tl.load(temperatures + slot)
-            note = notes + place * FIELDS * MOST_PARTS
+            note = notes + (request * width + step) * FIELDS * MOST_PARTS
+            part, begin, end = _own_part(before + step, run, tiles, vocab, TILE)
+            if end == vocab:
+                tl.store(note + PARTS, (part + 1).to(tl.float32))
             cutoff = float("-inf")
             if filtered != 0:
                 cutoff = tl.load(note + CUTOFF)
             elif part == 0:
                 tl.store(note + CUTOFF, cutoff)
             row = logits + index.to(tl.int64) * row_stride
-            begin, end = _part_range(part, parts, vocab, TILE)
             state = noise_state(tl.load(seeds + slot), tl.load(positions + index))
             peak, argmax, mass, score, draw = float("-inf"), 0, 0.0, float("-inf"), 0
             for first in range(begin, end, TILE):
@@ -173,24 +208,28 @@ def scan_rows(
                         draft_peak = new_peak
                 tl.store(note + DRAFT_PEAK + part, draft_peak)
                 tl.store(note + DRAFT_MASS + part, draft_mass)
+        before += end_row - first_row
 
 
-@triton.jit(do_not_specialize=[*_VARYING, "parts"])
+@triton.jit(do_not_specialize=_VARYING)
 def scan_residuals(
     logits: T, row_stride: T, first_rows: T, end_rows: T, slots: T, temperatures: T, notes: T,
     requests: T, width: T, vocab: T, inputs: T, positions: T, seeds: T, seeded: T, draft_logits: T,
-    draft_steps: T, parts: T, RULE: tl.constexpr, ONE_HOT: tl.constexpr, TILE: tl.constexpr,
+    draft_steps: T, RULE: tl.constexpr, ONE_HOT: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each part's share of max(weight * p - q, 0), and a draw from it in case its draft fails."""
-    for task in range(tl.program_id(0), requests * width * parts, tl.num_programs(0)):
-        place, part = task // parts, task % parts
-        request, step = place // width, place % width
+    tiles, before = tl.cdiv(vocab, TILE), 0
+    run = _run_length(first_rows, end_rows, requests, tiles)
+    for request in range(requests):
         first_row, end_row = tl.load(first_rows + request), tl.load(end_rows + request)
+        first_step, end_step = _own_steps(before, end_row - first_row, run, tiles)
         slot = tl.load(slots + request)
         scale = tl.load(temperatures + slot)
-        index = first_row + step
-        if (index + 1 < end_row) & (scale > 0.0) & (tl.load(seeded + slot) == 0):
-            note = notes + place * FIELDS * MOST_PARTS
+        uses_rule = (scale > 0.0) & (tl.load(seeded + slot) == 0)
+        drafts = tl.where(uses_rule, end_row - first_row - 1, 0)
+        for step in range(first_step, tl.minimum(end_step, drafts)):
+            note = notes + (request * width + step) * FIELDS * MOST_PARTS
+            index, parts = first_row + step, _count_parts(note)
             row = logits + index.to(tl.int64) * row_stride
             draft_row = draft_logits + (slot * draft_steps + step) * vocab
             log_weight = 0.0
@@ -200,7 +239,7 @@ def scan_residuals(
                         notes + (request * width + earlier) * FIELDS * MOST_PARTS,
                         logits + (first_row + earlier).to(tl.int64) * row_stride,
                         draft_logits + (slot * draft_steps + earlier) * vocab,
-                        tl.load(inputs + first_row + earlier + 1), parts, scale, ONE_HOT,
+                        tl.load(inputs + first_row + earlier + 1), scale, ONE_HOT,
                     )  # fmt: skip
                     log_weight = tl.minimum(log_weight + ratio, 0.0)
             peak, log_total = _normalizer(note + PEAK, note + MASS, parts, scale)
@@ -210,7 +249,7 @@ def scan_residuals(
                 )
             draft, cutoff = tl.load(inputs + index + 1), tl.load(note + CUTOFF)
             state = noise_state(tl.load(seeds + slot), tl.load(positions + index))
-            begin, end = _part_range(part, parts, vocab, TILE)
+            part, begin, end = _own_part(before + step, run, tiles, vocab, TILE)
             score, draw, excess = float("-inf"), 0, 0.0
             for first in range(begin, end, TILE):
                 tokens = first + tl.arange(0, TILE)
@@ -228,13 +267,14 @@ def scan_residuals(
             tl.store(note + RESIDUAL_SCORE + part, score)
             tl.store(note + RESIDUAL_DRAW + part, tl.cast(draw, tl.float32))
             tl.store(note + EXCESS + part, excess)
+        before += end_row - first_row
 
 
-@triton.jit(do_not_specialize=[*_VARYING, "parts", "unusable"])
+@triton.jit(do_not_specialize=[*_VARYING, "unusable"])
 def decide(
     logits: T, row_stride: T, first_rows: T, end_rows: T, slots: T, temperatures: T, notes: T,
     requests: T, width: T, vocab: T, inputs: T, positions: T, seeds: T, seeded: T, draft_logits: T,
-    draft_steps: T, parts: T, tokens: T, num_tokens: T, unusable: T,
+    draft_steps: T, tokens: T, num_tokens: T, unusable: T,
     RULE: tl.constexpr, ONE_HOT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Walks each request's notes, and writes its accepted drafts and its last token."""
@@ -249,6 +289,7 @@ def decide(
             if going != 0:
                 index = first_row + step
                 note = notes + (request * width + step) * FIELDS * MOST_PARTS
+                parts = _count_parts(note)
                 peak, argmax = _best_of(note + PEAK, parts)
                 usable = (peak > float("-inf")) & (peak < float("inf"))
                 _, draw = _best_of(note + SCORE, parts)
@@ -264,7 +305,7 @@ def decide(
                             ratio = _log_ratio(
                                 note, logits + index.to(tl.int64) * row_stride,
                                 draft_logits + (slot * draft_steps + step) * vocab,
-                                draft, parts, scale, ONE_HOT,
+                                draft, scale, ONE_HOT,
                             )  # fmt: skip
                             score, redraw = _best_of(note + RESIDUAL_SCORE, parts)
                             token = tl.where(score > float("-inf"), redraw, argmax)

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from vllm.utils.torch_utils import async_tensor_h2d
 
 
 class Rule(IntEnum):
@@ -26,10 +28,18 @@ class Rows(NamedTuple):
     end_rows: Tensor  # [requests], int32
     slots: Tensor  # [requests], int64; indexes Sampling's tensors
     width: int  # no request has more rows
+    # [requests], on the host: each one's rows. None where only the device knows, as in a graph.
+    sizes: np.ndarray | None = None
 
-    def of_requests(self, chosen: slice | Tensor) -> "Rows":
-        first, end, slots = (t[chosen] for t in (self.first_rows, self.end_rows, self.slots))
-        return self._replace(first_rows=first, end_rows=end, slots=slots)
+    def most_rows(self) -> np.ndarray:
+        """[requests]: what the host must plan for."""
+        return np.full(len(self.slots), self.width) if self.sizes is None else self.sizes
+
+    def of_requests(self, chosen: slice | np.ndarray) -> "Rows":
+        index = chosen if isinstance(chosen, slice) else async_tensor_h2d(chosen, self.slots.device)
+        first, end, slots = (t[index] for t in (self.first_rows, self.end_rows, self.slots))
+        sizes = None if self.sizes is None else self.sizes[chosen]
+        return self._replace(first_rows=first, end_rows=end, slots=slots, sizes=sizes)
 
 
 @dataclass(frozen=True, slots=True)

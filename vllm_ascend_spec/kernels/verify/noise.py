@@ -13,7 +13,7 @@ def _signed(word: int) -> int:
 
 
 def _high_bits(words: Tensor, dropped: int) -> Tensor:
-    return shift_right(words, dropped) & (2 ** (32 - dropped) - 1)
+    return shift_right(words, dropped).bitwise_and_(2 ** (32 - dropped) - 1)
 
 
 def _rotate_left(words: Tensor, bits: int) -> Tensor:
@@ -23,7 +23,8 @@ def _rotate_left(words: Tensor, bits: int) -> Tensor:
 def _absorb(state: Tensor, word: Tensor) -> Tensor:
     scrambled = _rotate_left(word.int() * _signed(0xCC9E2D51), 15) * 0x1B873593
     # Each is rotated before they meet, while it is still small.
-    return (_rotate_left(scrambled, 13) ^ _rotate_left(state, 13)) * 5 + _signed(0xE6546B64)
+    mixed = _rotate_left(scrambled, 13) ^ _rotate_left(state, 13)
+    return mixed.mul_(5).add_(_signed(0xE6546B64))
 
 
 def gumbel_noise(seeds: Tensor, positions: Tensor, vocab: int) -> Tensor:
@@ -31,12 +32,14 @@ def gumbel_noise(seeds: Tensor, positions: Tensor, vocab: int) -> Tensor:
     state = torch.zeros_like(seeds, dtype=torch.int32)
     for word in (seeds, shift_right(seeds, 32), positions):
         state = _absorb(state, word)
-    bits = _absorb(state[..., None], torch.arange(vocab, device=seeds.device)) ^ 16
-    bits = (bits ^ _high_bits(bits, 16)) * _signed(0x85EBCA6B)
-    bits = (bits ^ _high_bits(bits, 13)) * _signed(0xC2B2AE35)
+    # In place from here, since each new tensor would be as large as the logits.
+    bits = _absorb(state[..., None], torch.arange(vocab, device=seeds.device)).bitwise_xor_(16)
+    bits.bitwise_xor_(_high_bits(bits, 16)).mul_(_signed(0x85EBCA6B))
+    bits.bitwise_xor_(_high_bits(bits, 13)).mul_(_signed(0xC2B2AE35))
     high = _high_bits(bits, 16)
-    uniform = high * 2.0**-16 + (((bits ^ high) & 0xFFFF) + 0.5) * 2.0**-32
-    return -(-(-uniform.clamp(max=1 - 2.0**-24)).log1p()).log()
+    low = bits.bitwise_xor_(high).bitwise_and_(0xFFFF)
+    minus_uniform = (low + 0.5).mul_(2.0**-16).add_(high).mul_(-(2.0**-16))
+    return minus_uniform.clamp_(min=2.0**-24 - 1).log1p_().neg_().log_().neg_()
 
 
 def acceptance_uniform(seeds: Tensor, positions: Tensor) -> Tensor:

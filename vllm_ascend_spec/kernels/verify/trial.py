@@ -32,7 +32,7 @@ def mixed_batch(rule: Rule, where: torch.device) -> tuple[Rows, Sampling]:
         "draft_logits": guesses[:, :-1].contiguous().bfloat16(),
     }
     there: Any = {name: tensor.to(where) for name, tensor in settings.items()}
-    return Rows._make([*(t.to(where) for t in rows), width]), Sampling(**there, rule=rule)
+    return Rows._make([*(t.to(where) for t in rows), width, None]), Sampling(**there, rule=rule)
 
 
 def triton_ascend_is_installed() -> bool:
