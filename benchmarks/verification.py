@@ -19,7 +19,7 @@ POOL = 384  # requests: 580 MB of logits, so that no call finds its rows in a ca
 MODES: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0, "any_sampled": False, "any_filtered": False},
     "temperature 1": {"any_filtered": False},
-    "top-k 50, top-p 0.9": {"top_k": 50, "top_p": 0.9, "largest_top_k": 50},
+    "top-k 50, top-p 0.9": {"top_k": 50, "top_p": 0.9},
 }
 
 

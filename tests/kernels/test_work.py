@@ -13,7 +13,9 @@ from torch.utils._pytree import tree_leaves
 from tests.support.verification import BODIES, delivered, ragged_rows, random_batch, settings
 from vllm_ascend_spec.device import audit, host_runtime, plain_operators
 from vllm_ascend_spec.kernels import workspace
+from vllm_ascend_spec.kernels.bookkeeping.logits import apply_top_k_top_p
 from vllm_ascend_spec.kernels.verify import Rule, ascend_body, ascend_kernels, torch_body
+from vllm_ascend_spec.operators.top_k_top_p import top_k_top_p
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 every_rule = pytest.mark.parametrize("rule", Rule, ids=lambda rule: rule.name)
@@ -83,6 +85,24 @@ def test_without_sizes_a_captured_verification_serves_another_batch(rule):
         captured.copy_(new)
     graph.replay()
     assert delivered(verdict) == delivered(BODIES["cpp"](other, sampling))
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(50, 1), (1025, 0.9), (4000, 1), (None, 0.9)])
+def test_any_top_k_or_top_p_is_one_call_of_the_vendors_operator_and_no_sort(top_k, top_p):
+    rows, sampling = ragged_rows([3, 1], 4099, False), settings(2, 4099, 1, top_k, top_p)
+    counts = audit.StepCounts()
+    with torch.inference_mode(), audit.observe(counts):
+        torch_body.verify(rows, sampling)
+        apply_top_k_top_p(rows.logits[:2], top_k and sampling.top_k, sampling.top_p)
+    ordering = {name: n for name, n in counts.launches.items() if "sort" in name or "top" in name}
+    assert ordering == {"ascend_spec_host::top_k_top_p.default": 2}
+
+
+def test_equal_logits_that_the_operator_parts_are_kept_together():
+    logits, top_p = torch.tensor([[2.0, 2.0, 0.0, 2.0, 2.0]]), torch.tensor([0.4])
+    parted = top_k_top_p(logits, top_p, torch.tensor([5]).int())
+    assert parted.isfinite().tolist() == [[False, False, False, True, True]]
+    assert apply_top_k_top_p(logits, None, top_p).tolist() == [[2, 2, -torch.inf, 2, 2]]
 
 
 @pytest.fixture

@@ -121,11 +121,12 @@ class FusedSampler(Sampler):
         return self._output(logits, batch, verdict, self._logprobs(rows, batch, verdict.tokens))
 
     def in_a_graph(self, logits: Tensor, batch: Any, draft_logits: Any, way: Way) -> SamplerOutput:
-        verdict = verify(self._rows(logits, batch), self._sampling(way, draft_logits))
+        rows = self._rows(logits, batch)._replace(sizes=None)  # each replay has its own
+        verdict = verify(rows, self._sampling(way, draft_logits))
         return self._output(logits, batch, verdict, None)
 
     def _rows(self, logits: Tensor, batch: Any) -> Rows:
-        starts = batch.cu_num_logits
+        starts, sizes = batch.cu_num_logits, np.diff(batch.cu_num_logits_np)
         return Rows(
             logits,
             batch.input_ids[batch.logits_indices],
@@ -133,7 +134,8 @@ class FusedSampler(Sampler):
             starts[:-1],
             starts[1:],
             batch.idx_mapping,
-            width=int(np.diff(batch.cu_num_logits_np).max()),
+            width=int(sizes.max()),
+            sizes=sizes,
         )
 
     def _output(self, logits: Tensor, batch: Any, verdict: Verdict, logprobs: Any) -> SamplerOutput:
@@ -211,8 +213,9 @@ class FusedSampler(Sampler):
                 )
                 logits = logits.contiguous().index_copy_(0, places, own)
         first, end = part.starts[:-1], part.starts[1:]
+        sizes = rows.most_rows()[part.chosen]
         return Rows(
-            logits, context.input_ids, context.pos, first, end, context.idx_mapping, rows.width
+            logits, context.input_ids, context.pos, first, end, context.idx_mapping, rows.width, sizes
         )
 
     def _logprobs(self, rows: Rows, batch: Any, tokens: Tensor) -> Any:

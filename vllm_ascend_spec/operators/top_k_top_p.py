@@ -1,38 +1,53 @@
-"""A copy of the logits with -inf for what top-k, and then top-p, filter out."""
+"""A copy of the logits with -inf for what top-k, and then top-p, filter out.
+
+The page stops k at 1,024, but the code takes any (hicann/ops-nn at e5c3fa93, ProcessTopKTopPOpt in
+index/apply_top_k_top_p_with_sorted). CANN sorts each row inside this one call.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vllm_ascend_spec.operators.limits import LARGEST_TOP_K
 from vllm_ascend_spec.operators.operator import Arguments, Contract, Operator, same_type, within
 
 
 def _top_k_top_p(logits: Tensor, top_p: Tensor, top_k: Tensor) -> Tensor:
-    """Equal logits stay or go together. This form takes any k."""
-    ordered = logits.float().sort(dim=-1, descending=True).values
-    kth = ordered.gather(1, (top_k.long() - 1)[:, None])
-    ordered = ordered.masked_fill(ordered < kth, -torch.inf)
-    mass = ordered.softmax(dim=-1)
-    enough = (mass.cumsum(dim=-1) - mass >= top_p[:, None]) & (top_p[:, None] < 1)
-    last = ((~enough).sum(dim=-1, keepdim=True) - 1).clamp(min=0)
-    return logits.masked_fill(logits < torch.maximum(ordered.gather(1, last), kth), -torch.inf)
+    """Top-k keeps all equals of its last logit. Top-p may part equals, and keeps the later ones."""
+    ordered, tokens = logits.float().sort(dim=-1, stable=True)
+    dropped = ordered < ordered.gather(1, (logits.shape[1] - top_k.long())[:, None])
+    mass = ordered.masked_fill_(dropped, -torch.inf).softmax(dim=-1).cumsum_(dim=-1)
+    dropped |= mass <= 1 - top_p.float()[:, None]
+    dropped[:, -1] = False
+    return logits.masked_fill(torch.empty_like(dropped).scatter_(1, tokens, dropped), -torch.inf)
 
 
 def _trial(dtype: Any) -> Arguments:
-    """In float32, as verification calls it, and with no ties to choose between."""
+    """In float32, as we call it. Each p lies far from a rounding that could move its cutoff."""
     return {
-        "logits": torch.randperm(4 * 2048).view(4, 2048) / 256,
-        "top_p": torch.tensor([1, 0.9, 0.5, 0.99]),
-        "top_k": torch.tensor([1, 50, LARGEST_TOP_K, 7]).int(),
+        "logits": torch.rand(6, 2048).argsort(dim=1) / 64,
+        "top_p": torch.tensor([1, 0.9, 0.5, 0.99, 1, 0.9]),
+        "top_k": torch.tensor([1, 50, 1024, 7, 1500, 2048]).int(),
+    }
+
+
+def _trial_of_a_vocabulary(dtype: Any) -> Arguments:
+    """Too many are left for the chip's short path. With p alone, k alone, neither, and equals."""
+    vocab = 32_000
+    logits = torch.rand(4, vocab).argsort(dim=1) / 512
+    logits[0] = 4 * logits[0] - 200
+    logits[3] = (logits[3] * 64).floor()
+    return {
+        "logits": logits,
+        "top_p": torch.tensor([0.9, 1, 1, 0.5]),
+        "top_k": torch.tensor([vocab, 20_000, vocab, vocab]).int(),
     }
 
 
 top_k_top_p = Operator(
     _top_k_top_p,
     on_npu=lambda logits, top_p, top_k: torch.ops.npu.npu_top_k_top_p(logits, top_p, top_k),
-    trials={"": _trial},
+    trials={"": _trial, "a whole vocabulary": _trial_of_a_vocabulary},
     page="npu_top_k_top_p",
     contracts=[
         Contract(
@@ -52,10 +67,17 @@ top_k_top_p = Operator(
             reads_values=True,
         ),
         Contract(
-            f"k is in [1, {LARGEST_TOP_K}] and within the row",
-            lambda c: within(c.top_k, 1, min(LARGEST_TOP_K, c.logits.shape[1])),
+            "k is at least 1 and within the row",
+            lambda c: within(c.top_k, 1, c.logits.shape[1]),
             lambda c: {"top_k": c.top_k + 1},
             reads_values=True,
         ),
     ],
 )
+
+
+def keep_top_(logits: Tensor, top_p: Tensor, top_k: Tensor) -> Tensor:
+    """Filters in place. Equal logits stay or go together, as in the fused kernels."""
+    kept = top_k_top_p(logits.float(), top_p, top_k)
+    kept.nan_to_num_(nan=torch.inf, posinf=torch.inf, neginf=torch.inf)
+    return logits.masked_fill_(logits < kept.amin(dim=-1, keepdim=True), -torch.inf)

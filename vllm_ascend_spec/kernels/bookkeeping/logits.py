@@ -18,7 +18,7 @@ from vllm_ascend_spec.kernels.bookkeeping.world import (
 )
 from vllm_ascend_spec.kernels.rows import bit_masks, count_to, read, unpack_bits, with_padding
 from vllm_ascend_spec.operators.limits import MOST_DRAFTS
-from vllm_ascend_spec.operators.top_k_top_p import top_k_top_p
+from vllm_ascend_spec.operators.top_k_top_p import keep_top_
 
 
 def _tally(token_ids: Tensor, amounts: Tensor, vocab: int) -> Tensor:
@@ -77,7 +77,7 @@ def apply_top_k_top_p(
         return logits
     rows, vocab = logits.shape
     k = logits.new_full((rows,), vocab, dtype=torch.int32) if k is None else k
-    return top_k_top_p.formula(logits, logits.new_ones(rows) if p is None else p, k)
+    return keep_top_(logits, logits.new_ones(rows, dtype=torch.float32) if p is None else p, k)
 
 
 @apply_top_k_top_p.tried_by

@@ -55,7 +55,6 @@ class Sampling:
     # What the host knows about the batch, so that a body can leave work out.
     any_sampled: bool = True
     any_filtered: bool = True
-    largest_top_k: int | None = None
 
 
 class Verdict(NamedTuple):

@@ -9,8 +9,7 @@ from vllm_ascend_spec.kernels.rows import leading_count, take
 from vllm_ascend_spec.kernels.verify.batch import Rows, Rule, Sampling, Verdict
 from vllm_ascend_spec.kernels.verify.grid import Grid
 from vllm_ascend_spec.kernels.verify.noise import acceptance_uniform, gumbel_noise
-from vllm_ascend_spec.operators.limits import LARGEST_TOP_K
-from vllm_ascend_spec.operators.top_k_top_p import top_k_top_p
+from vllm_ascend_spec.operators.top_k_top_p import keep_top_
 
 _GREEDY_THRIFT = 4  # greedy work keeps so many times fewer temporaries
 
@@ -86,9 +85,7 @@ def _filter(scores: Tensor, slots: Tensor, sampling: Sampling) -> Tensor:
         return scores
     floor = scores.amax(dim=-1, keepdim=True) + sampling.min_p[slots, None].log()
     scores.masked_fill_(scores < floor, -torch.inf)
-    fits = sampling.largest_top_k is not None and sampling.largest_top_k <= LARGEST_TOP_K
-    body = top_k_top_p if fits else top_k_top_p.formula
-    return body(scores, sampling.top_p[slots], sampling.top_k[slots])
+    return keep_top_(scores, sampling.top_p[slots], sampling.top_k[slots])
 
 
 def _by_block(
