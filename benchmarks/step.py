@@ -1,7 +1,7 @@
 """What a decode step asks of an NPU's host: launches, graph updates and Python time, at k = 4.
 
-A rehearsal, with the layer counts of Qwen3-8B and its drafters but next to no width. Every weight is
-zero, so a greedy request accepts every draft, which is the worst case for graph updates.
+A rehearsal, with the layer counts of Qwen3-8B and its drafters but next to no width. Every weight
+is zero, so a greedy request accepts every draft, which is the worst case for graph updates.
 """
 
 import argparse
@@ -154,8 +154,8 @@ def main() -> None:
                 ]
     print("\n".join(f"| {' | '.join(line)} |" for line in lines))
     print(
-        f"\nThe estimate adds {A_LAUNCH} ms a launch (assumed), and {A_CALL_ISSUED_AGAIN} ms a call "
-        "issued again (measured on a 910B3 in vllm-ascend's issue 13058). No NPU ran."
+        f"\nThe estimate adds {A_LAUNCH} ms a launch (assumed), and {A_CALL_ISSUED_AGAIN} ms a "
+        "call issued again (measured on a 910B3 in vllm-ascend's issue 13058). No NPU ran."
     )
 
 

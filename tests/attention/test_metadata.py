@@ -12,11 +12,12 @@ BLOCK, HEADS = 128, 4
 @given(
     st.lists(st.tuples(st.integers(1, 40), st.integers(0, 300)), min_size=1, max_size=3),
     st.booleans(),
+    st.booleans(),
     st.sampled_from([64, 128]),
     st.none() | st.integers(1, 200),
 )
 def test_a_group_attends_causally_whatever_lies_in_blocks_that_are_not_its_own(
-    requests, masked, size, window
+    requests, masked, in_a_graph, size, window
 ):
     torch.manual_seed(0)
     query_lens, lengths = [rows for rows, _ in requests], list(map(sum, requests))
@@ -28,9 +29,16 @@ def test_a_group_attends_causally_whatever_lies_in_blocks_that_are_not_its_own(
         row[: max(computed - (window or length) + 1, 0) // BLOCK] = 0
         row[-(-length // BLOCK) :] = 13
     bounds = [length + 100 * masked for length in lengths]
-    where = (bounds, table, BLOCK, torch.tensor(lengths).int())
-    group = Group(slice(None), query_lens, *where, masked, packed=size == 128 and not masked)
-    got = group.attend(query, *caches, window, 0.2).split(query_lens)
+    starts = torch.tensor([0, *query_lens]).cumsum(0).int()
+    where = (bounds, table, BLOCK, torch.tensor(lengths).int(), starts)
+    # A graph knows only the most rows that a request may have, and has room for them all.
+    in_a_graph &= masked and len(requests) > 1
+    planned = [max(query_lens) + 1] * len(requests) if in_a_graph else query_lens
+    kind = masked, size == 128 and not masked, in_a_graph or len(set(query_lens)) > 1
+    group = Group(slice(0, sum(planned)), planned, *where, *kind)
+    padded = torch.cat([query, torch.randn(sum(planned) - len(query), HEADS, size)])
+    group.attend(padded, *caches, window, 0.2, output := torch.empty_like(padded))
+    got = output[: len(query)].split(query_lens)
 
     for rows, found, blocks, length in zip(query.split(query_lens), got, own, lengths, strict=True):
         k, v = (cache[blocks].view(-1, 2, size)[:length].transpose(0, 1) for cache in caches)

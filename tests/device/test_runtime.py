@@ -2,8 +2,9 @@
 
 import ast
 import inspect
-from functools import cache
+from functools import cache, partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -13,13 +14,16 @@ from vllm_ascend_spec.device import audit, host_runtime, npu
 from vllm_ascend_spec.device.audit import ContractError
 from vllm_ascend_spec.device.base import RUNTIME_NAMES
 from vllm_ascend_spec.device.graph import Graph
-from vllm_ascend_spec.operators.attention import attention
+from vllm_ascend_spec.operators.attention import attend, attention
+
+
+def new_graph():
+    return device.current().torch_names()["cuda.CUDAGraph"]()
 
 
 def captured(work):
-    names = device.current().torch_names()
-    graph = names["cuda.CUDAGraph"]()
-    with names["cuda.graph"](graph):
+    graph = new_graph()
+    with device.current().torch_names()["cuda.graph"](graph):
         return graph, work()
 
 
@@ -27,19 +31,38 @@ def test_a_graph_replays_on_its_captured_addresses_and_reads_nothing_from_python
     x, factor, counts = torch.ones(2), 3, audit.StepCounts()
     graph, y = captured(lambda: x * factor)
     x.fill_(2)
-    x, factor = torch.zeros(2), 100
+    captured_x, x, factor = x, torch.zeros(2), 100
     with audit.observe(counts):
         graph.replay()
-    assert y.tolist() == [6, 6] and counts.launches == {"graph": 1}
+    assert y.tolist() == (3 * captured_x).tolist() == [6, 6] and counts.launches == {"graph": 1}
     with pytest.raises(ContractError, match="under capture"):
         captured(y.tolist)
+
+
+def test_a_later_graph_of_a_pool_overwrites_what_an_earlier_one_let_go():
+    x, pool, graphs = torch.ones(4), host_runtime.graph_pool_handle(), [new_graph(), new_graph()]
+    with graphs[0].capture(pool):
+        let_go = device.current().weak_ref(x * 2)
+    with graphs[1].capture(pool):
+        kept = x * 3
+    graphs[0].replay()
+    assert let_go.tolist() == kept.tolist() == [2] * 4
+
+
+def test_a_replay_that_would_read_freed_memory_is_refused():
+    inputs = [torch.ones(2)]
+    graph, _ = captured(lambda: inputs[0] * 3)
+    inputs[0] = torch.ones(2)
+    with pytest.raises(ContractError, match="freed memory"):
+        graph.replay()
 
 
 @pytest.fixture
 def attending():
     call = attention.trials["decode, head 64"](torch.float32)
-    *arguments, Graph.kv_lens = call.values()
-    graph, output = captured(lambda: attention(*arguments, actual_seq_lengths_kv=[1, 1, 1]))
+    *arguments, lens = call.values()
+    Graph.kv_lens = np.array(lens)
+    graph, output = captured(lambda: attend(*arguments, kv_lens=[1, 1, 1]))
     return graph, output, call
 
 
@@ -53,15 +76,47 @@ def test_a_replay_attends_at_the_steps_lengths_and_checks_its_contracts(attendin
         graph.replay()
 
 
-def test_a_replay_that_would_hang_or_race_on_the_chip_is_refused(attending):
+def test_attention_is_issued_again_only_when_a_bound_is_outgrown_or_wasteful():
+    call = attention.trials["decode, head 64"](torch.float32)
+    query, keys, values, table, mask, *rest, _ = call.values()
+    table, mask = table[:, :1].repeat(1, 16), torch.zeros(*mask.shape[:3], 2048, dtype=torch.bool)
+    graph, _ = captured(lambda: attend(query, keys, values, table, mask, *rest, kv_lens=[9] * 3))
+
+    def updates_at(*lens):
+        Graph.kv_lens, counts = np.array(lens), audit.StepCounts()
+        with audit.observe(counts):
+            graph.replay()
+        assert not counts.waits
+        return counts.updates
+
+    assert updates_at(1000, 500, 20) == 1
+    assert updates_at(1128, 628, 148) == updates_at(900, 500, 20) == updates_at(1000, 500) == 0
+    assert updates_at(1000, 629, 20) == 1
+    assert updates_at(100, 100, 20) == 1
+    assert [updates_at(2040, 9, 9), updates_at(2050, 9, 9)] == [1, 0]  # the mask has no more keys
+
+
+@pytest.mark.parametrize("stream", ["main", "side"])
+def test_an_update_and_a_replay_that_would_race_on_the_chip_are_refused(attending, stream):
     graph = attending[0]
     graph.replay()
-    with pytest.raises(ContractError, match="hang"):
-        graph.captured.replay()
-    with pytest.raises(ContractError, match="race"):
-        graph.captured.update([{}])
-    with pytest.raises(ContractError, match="auto_dispatch_capture"):
-        host_runtime.NPUGraph().update([{}])
+    careless = host_runtime.current_stream() if stream == "main" else graph._update_stream()
+    careless.wait_stream = lambda other: None
+    try:
+        with pytest.raises(ContractError, match="would race"):
+            graph._update(Graph.kv_lens.tolist())
+            graph.replay()
+    finally:
+        del careless.wait_stream
+
+
+def test_an_update_on_other_tensors_is_refused(attending):
+    graph = attending[0]
+    group, issue = graph._calls[0]
+    other = partial(issue.func, issue.args[0].clone(), *issue.args[1:], **issue.keywords)
+    graph._calls[0] = group, other
+    with pytest.raises(ContractError, match="same tensors"):
+        graph.replay()
 
 
 @cache
@@ -82,8 +137,11 @@ def member(definition, name):
     return next(node for node in definition.body if getattr(node, "name", None) == name)
 
 
+TASK_GROUPS = [f"graph_task_{job}_{end}" for job in ("group", "update") for end in ("begin", "end")]
+
+
 @pytest.mark.parametrize(
-    "name", ["graph", "NPUGraph.update", "NPUGraph.replay", "Stream.wait_stream", "current_stream"]
+    "name", ["graph", "NPUGraph.replay", "Stream.wait_stream", "current_stream", *TASK_GROUPS]
 )
 def test_a_call_that_the_host_takes_is_one_that_torch_npu_takes(name):
     owner, _, method = name.partition(".")
@@ -97,22 +155,13 @@ def test_a_call_that_the_host_takes_is_one_that_torch_npu_takes(name):
     )
 
 
-def test_what_the_graph_reads_is_state_that_torch_npu_keeps():
-    def state(name):
-        nodes = [n for n in ast.walk(vendors(name, "graphs")) if isinstance(n, ast.Attribute)]
-        return {node.attr for node in nodes if isinstance(node.ctx, ast.Store)}
-
-    assert vars(host_runtime.NPUGraph()).keys() - {"_is_updated"} <= state("NPUGraph")
-    assert {"graph_dispatch_records", "update_stream"} <= state("_GraphDispatchMode")
-
-
 def test_torch_npu_defines_all_that_the_device_uses_and_a_class_for_a_class():
-    nodes = ast.walk(ast.parse(inspect.getsource(npu)))
+    nodes = ast.walk(ast.parse(inspect.getsource(npu) + inspect.getsource(Graph)))
     used = {
         node.func.attr
         for node in nodes
         if isinstance(node, ast.Call)
-        and ast.unparse(node.func).rpartition(".")[0] == "self.runtime"
+        and ast.unparse(node.func).rpartition(".")[0].endswith("runtime")
     }
     assert len(used) > 5 and all(map(vendors, used)) and vendors("get_cann_version", "utils")
     for theirs, ours in RUNTIME_NAMES.items():

@@ -1,18 +1,22 @@
 """What a decode step would cost an NPU, and that padding it to a graph's size changes nothing."""
 
+from itertools import product
+
 import pytest
 import torch
 
-from tests.support import inside, methods, tiny_heads, vendor
+from tests.support import inside, methods, references, steps, tiny_heads, vendor
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
+
+MOST_LAUNCHES = 40
 
 
 @pytest.fixture(scope="module", params=methods.ALL)
 def padded(request):
     """Has graphs for 4 and 68 requests only, so that 1 and 64 are both padded."""
     graphs = {"decode_cudagraph_capture_request_sizes": [4, 68]}
-    options = {"max_num_seqs": 68, "num_gpu_blocks_override": 80, "enable_prefix_caching": False}
+    options = {"max_num_seqs": 68, "num_gpu_blocks_override": 300, "enable_prefix_caching": False}
     options["max_num_batched_tokens"] = 2048
     spec = tiny_heads.spec(request.param)
     with Engine(tiny("small-vocabulary"), spec, compilation_config=graphs, **options) as engine:
@@ -24,15 +28,55 @@ def prompts(count):
     return [[(3 + request + i % 5) for i in range(11 + request % 4)] for request in range(count)]
 
 
-def test_a_steady_step_never_waits_and_its_launches_do_not_grow_with_the_batch(padded):
-    padded.run(inside.use_corpus, True)
-    one, many = (padded.run(inside.steady_step_counts, prompts(n)) for n in (1, 64))
-    padded.run(inside.use_corpus, False)
-    print(f"launches: {one[-1].launches.total()}")
-    assert len(one) == len(many) == 3
-    assert not any(step.waits for step in one + many)
-    few, more = one[-1].launches, many[-1].launches
-    assert few == more, str((few - more, more - few, few["graph"]))
+def attention_calls(llm):
+    """Of the last step's graphs."""
+    graphs = inside.runner(llm).cudagraph_manager
+    target = graphs.target
+    return sum(
+        len(graph._calls)
+        for key, graph in graphs.graphs.items()
+        if (key.shape, key.variant) == (target.shape, target.variant)
+    )
+
+
+def counts_and_calls(llm, requests, sampling, count):
+    inside.use_corpus(llm, True)
+    names = steps.begin(llm, requests, sampling)
+    try:
+        return steps.counts_of(llm, count), attention_calls(llm)
+    finally:
+        steps.end(llm, names)
+        inside.use_corpus(llm, False)
+
+
+@pytest.mark.parametrize("requests", [1, 64])
+@pytest.mark.parametrize("sampling", [steps.GREEDY, steps.TOP_P], ids=["greedy", "top-p"])
+def test_a_steady_step_is_four_graphs_few_launches_and_no_wait(padded, requests, sampling):
+    counts, calls = padded.run(counts_and_calls, requests, sampling, 20)
+    assert not any(step.waits for step in counts)
+    assert {step.launches["graph"] for step in counts} == {4}
+    assert max(step.launches.total() for step in counts) <= MOST_LAUNCHES
+    assert calls and sum(step.updates for step in counts) <= calls * len(counts) / 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", methods.ALL)
+def test_so_is_a_step_with_tritons_kernels(name):
+    options = {"compilation_config": {"decode_cudagraph_capture_request_sizes": [1, 64]}}
+    options |= {"max_num_seqs": 64, "num_gpu_blocks_override": 200, "max_num_batched_tokens": 2048}
+    options["env"] = {"ASCEND_SPEC_KERNELS": "triton"}
+    with Engine(tiny("small-vocabulary"), tiny_heads.spec(name), **options) as engine:
+        for requests, sampling in product((1, 64), (steps.GREEDY, steps.TOP_P)):
+            counts = engine.run(steps.steady_counts, requests, sampling, 2)
+            print(name, requests, sampling, [step.launches.total() for step in counts])
+            assert not any(step.waits for step in counts)
+            assert {step.launches["graph"] for step in counts} == {4}
+            assert max(step.launches.total() for step in counts) <= MOST_LAUNCHES
+
+
+def test_requests_that_opt_out_or_are_capped_keep_the_batch_on_graphs(padded):
+    tally = padded.run(steps.come_and_go, 4, 9, 20)
+    assert tally["on graphs"] == tally["decode"] and tally["uneven"] > 5
 
 
 def operators_of_every_feature(llm):
@@ -42,7 +86,9 @@ def operators_of_every_feature(llm):
         {"repetition_penalty": 1.2, "frequency_penalty": 1, "allowed_token_ids": [3, 4, 5]},
     ]
     inside.generate(llm, [*prompts(2), [7] * 40], [own | {"max_tokens": 6} for own in features])
-    return {name for step in inside.runner(llm).step_counts for name in step.launches}
+    runner = inside.runner(llm)
+    captured = [graph.captured.counts for graph in runner.cudagraph_manager.graphs.values()]
+    return {name for counts in (*runner.step_counts, *captured) for name in counts.launches}
 
 
 def test_torch_npu_has_every_plain_operator_of_a_step(padded):
@@ -66,9 +112,6 @@ def run_and_live_kv(llm, count, use_graphs):
     """The run, the KV cache of the tokens that were kept, and how many graphs replayed."""
     runner, blocks = inside.runner(llm), {}
     owners = (runner, runner.speculator)
-    managers = [m for o in owners for name, m in vars(o).items() if name.endswith("graph_manager")]
-    managers += getattr(runner.speculator, "_graphs", [])
-    dispatchers = [manager for manager in managers if manager is not None]
     execute = runner.execute_model
 
     def with_garbage(output, *args, **kwargs):
@@ -83,8 +126,7 @@ def run_and_live_kv(llm, count, use_graphs):
         return execute(output, *args, **kwargs)
 
     runner.execute_model = with_garbage
-    for manager in dispatchers:
-        manager._graphs_captured = use_graphs
+    runner.cudagraph_manager._graphs_captured = use_graphs
     runner.step_counts.clear()
     try:
         few = {"allowed_token_ids": [3, 4, 5, 6]}  # so that lookups find something
@@ -92,8 +134,7 @@ def run_and_live_kv(llm, count, use_graphs):
         run = inside.generate(llm, prompts(count), params)
     finally:
         del runner.execute_model
-        for manager in dispatchers:
-            manager._graphs_captured = True
+        runner.cudagraph_manager._graphs_captured = True
     live = [cache[block, :, :18].clone() for block in blocks.values() for cache in runner.kv_caches]
     return run, live, sum(step.launches["graph"] for step in runner.step_counts)
 
@@ -105,3 +146,25 @@ def test_garbage_in_padded_rows_changes_nothing(padded, count):
     assert replays > 0 == eager_replays
     assert (run.tokens, run.drafts) == (eager.tokens, eager.drafts) and any(run.drafts)
     assert torch.equal(torch.stack(live), torch.stack(eager_live))
+
+
+def widths_and_tokens(llm, prompt, count):
+    """The width of the mask in each decode step's graph."""
+    graphs, widths = inside.runner(llm).cudagraph_manager, []
+
+    def noting(key, replay=graphs.run_fullgraph):
+        widths.append(graphs.graphs[key]._width)
+        return replay(key)
+
+    graphs.run_fullgraph = noting
+    params = {"temperature": 0, "max_tokens": count, "ignore_eos": True}
+    return widths, inside.generate(llm, [prompt], [params]).tokens
+
+
+def test_a_graph_is_narrower_than_the_models_context_until_a_request_outgrows_it():
+    target, prompt = tiny("small-vocabulary"), [3 + place % 7 for place in range(2020)]
+    options = {"max_model_len": 4096, "hf_overrides": {"max_position_embeddings": 4096}}
+    with Engine(target, tiny_heads.spec("ngram"), max_num_seqs=1, **options) as engine:
+        widths, tokens = engine.run(widths_and_tokens, prompt, 40)
+    assert widths == sorted(widths) and set(widths) == {2048, 4096}
+    assert tokens == references.greedy(target, [prompt], 40)

@@ -159,24 +159,3 @@ def generate_in_few_blocks(llm, blocks, prompts, params):
         return generate(llm, prompts, params)
     finally:
         pool.free_blocks(held)
-
-
-def steady_step_counts(llm, prompts):
-    """The audit's counts for each step in which every request decodes."""
-    steps, model_runner = [], runner(llm)
-    sample = model_runner.sample_tokens
-
-    def noting(*args):
-        batch = model_runner.execute_model_state.input_batch
-        if batch.num_reqs == len(prompts) and not batch.has_prefill:
-            steps.append(model_runner.step_counts[-1])
-        return sample(*args)
-
-    model_runner.sample_tokens = noting
-    try:
-        generate(
-            llm, prompts, [{"temperature": 0, "max_tokens": 22, "ignore_eos": True}] * len(prompts)
-        )
-    finally:
-        del model_runner.sample_tokens
-    return steps[:3]

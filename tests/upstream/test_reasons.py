@@ -78,7 +78,7 @@ def graph_shapes(llm):
 @reason_for("wrap_decode_query_lens")
 def test_vllm_captures_one_length():
     spec, start = NGRAM | {"adaptive_length": True}, without("wrap_decode_query_lens")
-    with Engine(tiny(TARGET), spec, before_start=start) as engine:
+    with guest(spec, before_start=start) as engine:
         assert {rows for _, rows in engine.run(graph_shapes)} == {5}
 
 
@@ -86,10 +86,20 @@ def test_vllm_captures_one_length():
 @reason_for("choose_graph_shapes")
 def test_vllm_gives_every_length_the_same_sizes():
     sizes = {"decode_cudagraph_capture_request_sizes": [5, 6, 7]}
-    with Engine(
-        tiny(TARGET), NGRAM | {"adaptive_length": True}, compilation_config=sizes
-    ) as engine:
+    spec, start = NGRAM | {"adaptive_length": True}, without("choose_graph_shapes")
+    with guest(spec, before_start=start, compilation_config=sizes) as engine:
         assert engine.run(graph_shapes) >= {(n, rows) for n in (5, 6, 7) for rows in range(1, 6)}
+
+
+@slow
+@reason_for("keep_in_place")
+def test_vllm_moves_a_requests_settings_from_under_a_graph():
+    with Engine(tiny(TARGET), NGRAM, before_start=without("keep_in_place")) as engine:
+        replies = [
+            engine.generate([[7, 8, 9]], max_tokens=20, temperature=1, seed=seed).tokens
+            for seed in (1, 1, 2, 1, 3, 1)
+        ]
+    assert not replies[0] == replies[1] == replies[3] == replies[5]
 
 
 @slow

@@ -4,9 +4,11 @@ Attention reads up to the host's bound on a length, and Ascend multiplies a hidd
 NaN that a block's last owner left would reach the next one's reply.
 """
 
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.core.kv_cache_planning import DefaultKVCacheConfigBuilder
@@ -42,8 +44,11 @@ class BlockZeroer:
         self.zero_block_ids([0])
 
     def zero_block_ids(self, block_ids: list[int]) -> None:
+        # By layer, so that one upload serves every run: a shorter one takes the start of it.
+        firsts, where = np.arange(0, max(map(len, self._runs)), self._blocks), self._runs[0].device
+        places = async_tensor_h2d(np.add.outer(firsts, block_ids).ravel(), device=where)
+        zeros = cache(partial(torch.zeros, device=where))
         for run in self._runs:
-            rows = np.add.outer(block_ids, np.arange(0, len(run), self._blocks)).ravel()
-            places = async_tensor_h2d(rows, device=run.device)
-            for part in workspace.parts(len(rows), run.shape[1]):
-                run.index_copy_(0, places[part], run.new_zeros(len(rows[part]), run.shape[1]))
+            rows, size = places[: len(run) // self._blocks * len(block_ids)], run.shape[1]
+            for some in (rows[part] for part in workspace.parts(len(rows), size)):
+                run.index_copy_(0, some, zeros(len(some), size, dtype=run.dtype))

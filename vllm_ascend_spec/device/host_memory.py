@@ -42,7 +42,7 @@ class Pool:
         block = self._free.pop(place) if fits else torch.empty(size, dtype=torch.uint8)
         storage = _storage_at(block.data_ptr(), size)
         storage.pool = self
-        weakref.finalize(storage, self._release, block).atexit = False  # type: ignore[misc]
+        weakref.finalize(storage, self._release, block).atexit = False
         return _laid_out_as(value, storage).copy_(value)
 
     def _release(self, block: Tensor) -> None:

@@ -215,7 +215,14 @@ class FusedSampler(Sampler):
         first, end = part.starts[:-1], part.starts[1:]
         sizes = rows.most_rows()[part.chosen]
         return Rows(
-            logits, context.input_ids, context.pos, first, end, context.idx_mapping, rows.width, sizes
+            logits,
+            context.input_ids,
+            context.pos,
+            first,
+            end,
+            context.idx_mapping,
+            rows.width,
+            sizes,
         )
 
     def _logprobs(self, rows: Rows, batch: Any, tokens: Tensor) -> Any:

@@ -57,6 +57,8 @@ _NOBODY = np.zeros(0, dtype=int)
 
 
 class StepGraphs(ModelCudaGraphManager):
+    _capture_mem_samples: Any
+
     def __init__(self, runner: Any) -> None:
         config, self._runner = runner.vllm_config, runner
         self.shapes = GraphShapes(config)
@@ -140,6 +142,7 @@ class StepGraphs(ModelCudaGraphManager):
         )
         tables, slots = self.batch.blocks_of(batch)
         with for_a_graph(width), runner.draft_context():
+            sampled, rejected = self._counts[:2, : shape.requests] * (batch.slots >= 0)
             step = Step(
                 batch,
                 runner.model_state.prepare_attn(
@@ -148,8 +151,7 @@ class StepGraphs(ModelCudaGraphManager):
                 build_slot_mappings_by_layer(slots, cache),
                 get_drafter_hidden_states(runner.model, self.hidden_states[: shape.tokens]),
                 [aux[: shape.tokens] for aux in self.aux_hidden_states] or None,
-                *(self._counts[:2, : shape.requests] * (batch.slots >= 0)),
-                *(states.last_sampled_tokens, states.next_prefill_tokens),
+                *(sampled, rejected, states.last_sampled_tokens, states.next_prefill_tokens),
                 *(sampling.temperature.gpu, sampling.seeds.gpu),
                 num_speculative_tokens=self._drafts_made(shape),
             )

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.attention.backends.utils import PAD_SLOT_ID
 from vllm.v1.worker.gpu.block_table import BlockTables
 
@@ -21,8 +23,17 @@ class TensorBlockTables(BlockTables):
         """Nothing here follows raw addresses."""
 
     def apply_staged_writes(self) -> None:
+        """In most steps of a large batch some request gets a block, so this takes few launches."""
         for table in self.block_tables:
-            table.apply_write()
+            if not (ends := table._staged_write_cu_lens):
+                continue
+            rows = np.multiply(table._staged_write_indices, table.gpu.shape[1])
+            firsts = np.array([0, *ends[:-1]])
+            shifts = (rows + table._staged_write_starts - firsts).repeat(ends - firsts)
+            writes = np.stack([shifts + np.arange(ends[-1]), table._staged_write_contents])
+            places, blocks = async_tensor_h2d(writes, device=self.device)
+            table.gpu.view(-1).index_copy_(0, places, blocks.int())
+            table.clear_staged_writes()
 
     def gather_block_tables(
         self,
