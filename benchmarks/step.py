@@ -21,6 +21,7 @@ from vllm_ascend_spec.catalog.methods import Method
 
 K, TARGET_LAYERS, DRAFTER_LAYERS = 4, 36, 28
 TURNS, STEPS_A_TURN = 32, 8  # odd turns are counted, and even ones timed
+REPLY = 160  # the most tokens of a request that comes and goes
 CONFIG = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "vocab_size": 512}
 CONFIG |= {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32, "dtype": "bfloat16"}
 CONFIG |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 2048}
@@ -125,6 +126,18 @@ def _measure(engines: dict[str, Engine], requests: int, sampling: dict[str, Any]
     return rows
 
 
+def _under_load(llm: Any, at_once: int) -> list[str]:
+    inside.runner(llm).audits = True
+    tally = steps.come_and_go(llm, at_once, max(8, 2 * at_once), REPLY)
+    shares = [tally["uneven"] / tally["decode"], tally["on graphs"] / tally["decode"]]
+    return [str(tally["with a prefill"]), str(tally["decode"]), *(f"{s:.0%}" for s in shares)]
+
+
+def _print(heads: list[str], rows: list[list[str]]) -> None:
+    for line in (heads, ["---"] * len(heads), *rows):
+        print(f"| {' | '.join(line)} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--methods", nargs="+", type=Method, default=list(Method))
@@ -143,20 +156,28 @@ def main() -> None:
         engines = {n: stack.enter_context(Engine(target, s, **options)) for n, s in specs.items()}
         for engine in engines.values():
             engine.run(_prepare)
-        heads = ["Method", "Requests", "Sampling", "Launches", "Waits", "Calls issued again"]
-        heads += ["Python, ms", "Times plain", "NPU's host, ms (estimate)"]
-        lines = [heads, ["---"] * len(heads)]
+        steady = []
         for requests in arguments.requests:
             for label, sampling in {"greedy": steps.GREEDY, "top-p": steps.TOP_P}.items():
                 rows = _measure(engines, requests, sampling)
-                lines += [
+                steady += [
                     [n, str(requests), label, *r.cells(rows["plain"])] for n, r in rows.items()
                 ]
-    print("\n".join(f"| {' | '.join(line)} |" for line in lines))
-    print(
-        f"\nThe estimate adds {A_LAUNCH} ms a launch (assumed), and {A_CALL_ISSUED_AGAIN} ms a "
-        "call issued again (measured on a 910B3 in vllm-ascend's issue 13058). No NPU ran."
-    )
+        heads = ["Method", "Requests", "Sampling", "Launches", "Waits", "Calls issued again"]
+        _print([*heads, "Python, ms", "Times plain", "NPU's host, ms (estimate)"], steady)
+        print(
+            f"\nThe estimate adds {A_LAUNCH} ms a launch (assumed), and {A_CALL_ISSUED_AGAIN} ms a "
+            "call issued again (measured on a 910B3 in vllm-ascend's issue 13058). No NPU ran.\n"
+            "\nRequests come and go, and a quarter opt out or are capped:\n",
+            flush=True,
+        )
+        loaded = [
+            [name, str(requests), *engines[name].run(_under_load, requests)]
+            for requests in arguments.requests
+            for name in arguments.methods
+        ]
+        heads = ["Method", "Requests", "Steps with a prefill", "Decode steps"]
+        _print([*heads, "Uneven", "On graphs"], loaded)
 
 
 if __name__ == "__main__":

@@ -126,7 +126,9 @@ def run_and_live_kv(llm, count, use_graphs):
         return execute(output, *args, **kwargs)
 
     runner.execute_model = with_garbage
-    runner.cudagraph_manager._graphs_captured = use_graphs
+    managers = [runner.cudagraph_manager, getattr(owners[1], "decode_cudagraph_manager", None)]
+    for manager in filter(None, managers):
+        manager._graphs_captured = use_graphs
     runner.step_counts.clear()
     try:
         few = {"allowed_token_ids": [3, 4, 5, 6]}  # so that lookups find something
@@ -134,7 +136,8 @@ def run_and_live_kv(llm, count, use_graphs):
         run = inside.generate(llm, prompts(count), params)
     finally:
         del runner.execute_model
-        runner.cudagraph_manager._graphs_captured = True
+        for manager in filter(None, managers):
+            manager._graphs_captured = True
     live = [cache[block, :, :18].clone() for block in blocks.values() for cache in runner.kv_caches]
     return run, live, sum(step.launches["graph"] for step in runner.step_counts)
 

@@ -55,7 +55,7 @@ class GraphShapes:
         self.pads_drafts = not device.current().takes_short_cuts
         self.widths = _widths(config.model_config.max_model_len, config.cache_config.block_size)
         self.drafts_in_passes = bool(record and record.has_weights)
-        self._looks_up = bool(record) and not self.drafts_in_passes
+        self._speculates = bool(record)
         most_requests = config.scheduler_config.max_num_seqs
         most_tokens = decode_cudagraph_capture_max_tokens(compilation)
         wanted = compilation.decode_cudagraph_capture_request_sizes or ()
@@ -79,8 +79,9 @@ class GraphShapes:
     def count(self) -> int:
         """Of graphs, at most."""
         models, widths = 1 + self.drafts_in_passes, len(self.widths)
-        lookups = self._looks_up * len(self.sizes[0]) * widths
-        return 1 + len(self.all) * (models * widths + _WAYS_TO_VERIFY) + lookups
+        # A lookup's, or those of a drafter's later passes.
+        by_requests = self._speculates * len(self.sizes[0]) * widths
+        return 1 + len(self.all) * (models * widths + _WAYS_TO_VERIFY) + by_requests
 
     def fit(self, requests: int, drafts: int) -> Padded | None:
         """For a batch in which no request has more drafts. None if it runs eagerly."""

@@ -11,6 +11,7 @@ from vllm_ascend_spec.cache.drafter import DrafterPlan
 from vllm_ascend_spec.graphs.shapes import captures_whole_steps
 from vllm_ascend_spec.proposers.captured import CapturedProposer
 from vllm_ascend_spec.proposers.interface import NO_DRAFT, Step
+from vllm_ascend_spec.proposers.later_passes import LaterPasses
 from vllm_ascend_spec.proposers.parallel import DraftParallelism
 
 
@@ -63,6 +64,11 @@ class Drafter(CapturedProposer):
 
     def draft_eagerly(self, step: Step) -> Tensor:
         self._graph_slots = getattr(step.input_batch, "slots", None)
+        if isinstance(graphs := getattr(self, "decode_cudagraph_manager", None), LaterPasses):
+            graphs.keys = None
+            if self._graph_slots is None and not step.dummy_run:
+                longest = int(step.input_batch.seq_lens_cpu_upper_bound.max())
+                graphs.keys = longest + self.most_drafts + 1
         return super().draft_eagerly(step)
 
     def _copy_request_inputs(self, requests: int, slots: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -85,9 +91,10 @@ class Drafter(CapturedProposer):
         return drafts.where(places <= self.context_limit, NO_DRAFT)
 
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
-        if not self.takes_graphs or captures_whole_steps(self.vllm_config):
-            cudagraph_mode = CUDAGraphMode.NONE
-        self.init_graphs(cudagraph_mode)
+        whole = captures_whole_steps(self.vllm_config)
+        self.init_graphs(cudagraph_mode if self.takes_graphs and not whole else CUDAGraphMode.NONE)
+        if self.takes_graphs and whole and hasattr(self, "decode_cudagraph_manager"):
+            self.decode_cudagraph_manager = LaterPasses(self.vllm_config, self.device)
 
     def init_graphs(self, mode: Any) -> None:
         super().init_cudagraph_manager(mode)

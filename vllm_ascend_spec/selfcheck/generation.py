@@ -25,6 +25,11 @@ _LENGTHS = (3, 1, 0, 2, 3, 0, 0)  # of one step after another
 _PROMPTS = [[(7 * i + request) % 512 for i in range(120 + request)] for request in range(3)]
 # In 16 bits, the engine and a float32 reference may order logits this close differently.
 _ROUNDING = 0.15
+_WAYS_TO_SAMPLE: dict[str, dict[str, Any]] = {
+    "greedy": {},
+    "sampled": {"temperature": 1, "seed": 1},
+    "top-p": {"temperature": 1, "seed": 2, "top_p": 0.9},
+}
 _OUR_ENGINE = (
     "vllm.model_executor.models.llama",
     "vllm_ascend_spec.engine.worker",
@@ -38,6 +43,7 @@ class Outcome(NamedTuple):
     replies: list[list[tuple[int, float]]]  # each token, with its logprob
     acceptance: float
     drafted: int  # with a reply that repeats itself, so that a lookup finds something
+    unlike: list[str]  # the ways to sample whose tokens change when verification is in a graph
 
 
 def _generate(folder: str, spec: dict[str, Any], eager: bool, devices: int) -> Outcome:
@@ -57,13 +63,14 @@ def _generate(folder: str, spec: dict[str, Any], eager: bool, devices: int) -> O
         num_gpu_blocks_override=16,
         disable_log_stats=False,
     )
-    scheduler, lengths = llm.llm_engine.engine_core.engine_core.scheduler, cycle(_LENGTHS)
+    scheduler = llm.llm_engine.engine_core.engine_core.scheduler
     tunes = control_of(llm.llm_engine.vllm_config) is Control.TUNES
     require(tunes, "the length cannot tune itself here; `vllm serve` logs why")
-    scheduler.planner.tuner.choose = lambda requests, context: [next(lengths)] * len(requests)
 
-    def run(**own: Any) -> tuple[list[Any], int, int]:
-        params = SamplingParams(temperature=0, max_tokens=_TOKENS, ignore_eos=True, **own)
+    def run(temperature: float = 0, **own: Any) -> tuple[list[Any], int, int]:
+        lengths = cycle(_LENGTHS)
+        scheduler.planner.tuner.choose = lambda requests, context: [next(lengths)] * len(requests)
+        params = SamplingParams(temperature=temperature, max_tokens=_TOKENS, ignore_eos=True, **own)
         outputs = llm.generate([{"prompt_token_ids": p} for p in _PROMPTS], params, use_tqdm=False)
         counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
         hits, tries = (counts[f"vllm:spec_decode_num_{n}_tokens"] for n in ("accepted", "draft"))
@@ -74,7 +81,16 @@ def _generate(folder: str, spec: dict[str, Any], eager: bool, devices: int) -> O
         [(t, entry[t].logprob) for t, entry in zip(reply.token_ids, reply.logprobs, strict=True)]
         for reply in outputs
     ]
-    return Outcome(replies, accepted / max(drafted, 1), drafted or run(logit_bias={5: 100})[2])
+    acceptance, drafted = accepted / max(drafted, 1), drafted or run(logit_bias={5: 100})[2]
+
+    def tokens(**own: Any) -> list[Any]:
+        return [reply.token_ids for reply in run(**own)[0]]
+
+    # Logprobs take verification out of its graph. A lookup's corpus would change the second run.
+    compares = device.is_active() and not eager and spec["method"] == Method.DRAFT_MODEL
+    ways = _WAYS_TO_SAMPLE.items() if compares else ()
+    unlike = [name for name, way in ways if tokens(**way) != tokens(**way, logprobs=0)]
+    return Outcome(replies, acceptance, drafted, unlike)
 
 
 class _Trials:
@@ -113,6 +129,8 @@ class _Trials:
             gap = float((rows.amax(1) - rows.gather(1, tokens[:, len(prompt) :].T)[:, 0]).max())
             require(gap <= _ROUNDING, f"a token's logit is {gap:.2f} below the best")
         require(outcome.drafted, "nothing was drafted")
+        unlike = " and ".join(outcome.unlike)
+        require(not unlike, f"{unlike} tokens change when verification is in a graph")
         if method is not Method.DRAFT_MODEL:
             return f"transformers' tokens at changing lengths; {outcome.drafted} drafts verified"
         share = f"{outcome.acceptance:.0%}"

@@ -1,0 +1,62 @@
+"""Which batches have graphs, within the budget."""
+
+from itertools import product
+
+import pytest
+
+from tests.support import inside, tiny_heads
+from tests.support.checkpoints import tiny
+from tests.support.engines import Engine
+from vllm_ascend_spec.graphs.shapes import GraphShapes
+from vllm_ascend_spec.operators.limits import MOST_GRAPHS
+
+TARGET = "small-vocabulary"
+
+
+@pytest.fixture(scope="module")
+def engine():
+    spec = tiny_heads.spec("eagle") | {"adaptive_length": True, "num_speculative_tokens": 2}
+    with Engine(tiny(TARGET), spec, max_num_seqs=3) as engine:
+        yield engine
+
+
+def test_an_engine_captures_the_graphs_that_the_budget_counts(engine):
+    def captured_and_counted(llm):
+        runner = inside.runner(llm)
+        graphs, later = runner.cudagraph_manager, runner.speculator.decode_cudagraph_manager
+        return len(graphs.graphs) + len(later.graphs), graphs.shapes.count
+
+    sizes, lengths, graphs_each = 3, 3, 5  # the target, its drafter and three ways to verify
+    assert engine.run(captured_and_counted) == (1 + sizes * lengths * graphs_each + sizes,) * 2
+
+
+def test_in_a_step_with_a_prefill_a_drafters_later_passes_are_graphs(engine):
+    def graphs_in_the_first_step(llm):
+        inside.dictate_steps(llm, [2])
+        (counts := inside.runner(llm).step_counts).clear()
+        inside.generate(llm, [[7, 8, 9]] * 3, [{"max_tokens": 4}] * 3)
+        return counts[0].launches["graph"]
+
+    assert engine.run(graphs_in_the_first_step) == 1
+
+
+def shapes_of(llm, target, spec, requests):
+    from vllm import EngineArgs
+
+    limits = {"max_num_seqs": requests, "max_num_batched_tokens": 16 * requests}
+    context = {"hf_overrides": {"max_position_embeddings": 40960}, "max_model_len": 40960}
+    arguments = EngineArgs(target, speculative_config=spec, **limits, **context)
+    return GraphShapes(arguments.create_engine_config())
+
+
+@pytest.mark.parametrize(
+    ("name", "ceiling", "most"), list(product(["suffix", "eagle"], [4, 15], [100, 1024]))
+)
+def test_every_decode_batch_fits_a_graph_within_the_budget(engine, name, ceiling, most):
+    spec = tiny_heads.spec(name) | {"adaptive_length": True, "num_speculative_tokens": ceiling}
+    shapes = engine.run(shapes_of, tiny(TARGET), spec, most)
+    assert shapes.count <= MOST_GRAPHS and shapes.widths == [2048, 9216, 40960]
+    for requests, drafts in product(range(1, most + 1), range(ceiling + 1)):
+        padded = shapes.fit(requests, drafts)
+        assert requests <= padded.requests <= 2 * requests and drafts <= padded.drafts
+        assert drafts or not padded.drafts  # plain decoding pays for no row of a draft
