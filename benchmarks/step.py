@@ -81,7 +81,9 @@ def _prepare(llm: Any) -> None:
     if runner.speculator is not None:  # the tuner does its work, and is overruled
         tuner = inside.scheduler(llm).planner.tuner
         choose = tuner.choose
-        tuner.choose = lambda requests, context: [K] * len(choose(requests, context))
+        tuner.choose = lambda requests, context: [
+            min(K, each.cap) for each, _ in zip(requests, choose(requests, context), strict=True)
+        ]
 
 
 def _turn(llm: Any, counted: bool) -> tuple[float, int, list[Any]]:
