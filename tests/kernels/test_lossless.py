@@ -7,7 +7,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from tests.support.verification import BODIES, even_rows, settings
+from tests.support.verification import BODIES, DEVICE, even_rows, settings
 from vllm_ascend_spec.kernels.verify import Rule
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -92,23 +92,26 @@ MODES = {
     "block-full": (Rule.BLOCK, True),
 }
 every_mode = pytest.mark.parametrize("rule, full_drafts", MODES.values(), ids=MODES)
+every_fast_body = pytest.mark.parametrize(
+    "body", ["torch", "cpp"] if DEVICE.type == "cpu" else BODIES
+)
 
 
 @every_mode
 @pytest.mark.parametrize("sampler", SAMPLERS)
-@pytest.mark.parametrize("body", ["torch", "cpp"])
+@every_fast_body
 def test_the_first_three_tokens_follow_the_target(body, sampler, rule, full_drafts):
     assert p_value(BODIES[body], 40_000, rule, full_drafts, SAMPLERS[sampler]) > 1e-3
 
 
 @every_mode
-@pytest.mark.parametrize("body", ["torch", "cpp"])
+@every_fast_body
 def test_a_biased_verifier_fails_the_same_test(body, rule, full_drafts):
     assert p_value(biased(BODIES[body]), 40_000, rule, full_drafts, {}) < 1e-6
 
 
 @pytest.mark.parametrize("rule", [Rule.RATIO, Rule.BLOCK], ids=["ratio", "block"])
-@pytest.mark.parametrize("body", ["torch", "cpp"])
+@every_fast_body
 def test_wrong_draft_probabilities_fail_the_same_test(body, rule):
     assert p_value(misinformed(BODIES[body]), 40_000, rule, True, {}) < 1e-6
 

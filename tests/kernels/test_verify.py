@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.verification import BODIES, delivered, even_rows, random_batch, settings
-from vllm_ascend_spec.kernels.verify import Rule, ascend_body, ascend_kernels
+from vllm_ascend_spec.kernels.verify import Rule, ascend_kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 seeds = st.integers(0, 2**31)
@@ -140,5 +140,5 @@ def test_ascend_spreads_one_request_over_all_vector_cores_in_two_launches(monkey
     for name in ("find_cutoffs", "scan_rows", "scan_residuals", "decide"):
         monkeypatch.setattr(ascend_kernels, name, Watched(getattr(ascend_kernels, name)))
     rows = even_rows(torch.randn(1, 5, 32_000), torch.zeros(1, 4))
-    ascend_body.verify(rows, settings(1, 32_000, temperature=0, any_sampled=False), cores=40)
+    BODIES["ascend"](rows, settings(1, 32_000, temperature=0, any_sampled=False))
     assert grids == [(40,), (1,)]

@@ -1,6 +1,5 @@
 """Every body of verification gives the tokens of vLLM's own kernels, draw for draw."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -11,8 +10,8 @@ from vllm.v1.worker.gpu.sample.gumbel import apply_temperature, gumbel_sample
 from vllm.v1.worker.gpu.sample.min_p import apply_min_p
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
 
-from tests.support.verification import BODIES, DEVICE, delivered, random_batch
-from vllm_ascend_spec.kernels.verify import Rows, Rule
+from tests.support.verification import BODIES, DEVICE, delivered, moved, random_batch
+from vllm_ascend_spec.kernels.verify import Rule
 
 pytestmark = [pytest.mark.parity, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
@@ -23,18 +22,6 @@ def log1p_for_the_interpreter(monkeypatch):
     if DEVICE.type == "cpu":
         library = SimpleNamespace(log1p=lambda x: tl.log(1 + x))
         monkeypatch.setattr(rejection_sampler_utils, "tldevice", library)
-
-
-def batch(seed, rule, full_drafts, device):
-    rows, sampling = random_batch(seed, rule, full_drafts)
-    tensors = {
-        name: value.to(device)
-        for name in sampling.__slots__
-        if isinstance(value := getattr(sampling, name), torch.Tensor)
-    }
-    tensors["seeded"] = torch.zeros_like(tensors["seeded"])
-    moved = (field.to(device) if torch.is_tensor(field) else field for field in rows)
-    return Rows._make(moved), replace(sampling, **tensors)
 
 
 def upstream(rows, sampling):
@@ -69,7 +56,8 @@ def upstream(rows, sampling):
 @pytest.mark.parametrize("full_drafts", [False, True])
 @pytest.mark.parametrize("rule", Rule, ids=lambda rule: rule.name)
 def test_every_body_gives_upstreams_tokens(rule, full_drafts, seed):
-    wanted = upstream(*batch(seed, rule, full_drafts, DEVICE))
+    rows, sampling = random_batch(seed, rule, full_drafts)
+    sampling.seeded.zero_()
+    wanted = upstream(*moved(DEVICE, rows, sampling))
     for name, body in BODIES.items():
-        device = "cpu" if name == "cpp" else DEVICE
-        assert delivered(body(*batch(seed, rule, full_drafts, device))) == wanted, name
+        assert delivered(body(rows, sampling)) == wanted, name

@@ -1,7 +1,6 @@
 """Batches to verify, and the three bodies that verify them."""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -9,10 +8,29 @@ import torch
 from vllm_ascend_spec.kernels.verify import Rows, Rule, Sampling, ascend_body, host_body, torch_body
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def moved(where, rows, sampling):
+    def move(value):
+        return value.to(where) if torch.is_tensor(value) else value
+
+    fields = {name: move(getattr(sampling, name)) for name in sampling.__slots__}
+    return Rows._make(map(move, rows)), Sampling(**fields)
+
+
+def on_the_device(body, **options):
+    def verify(*batch):
+        verdict = body(*moved(DEVICE, *batch), **options)
+        return verdict._make(field.cpu() for field in verdict)
+
+    return verify
+
+
+# Each takes and gives tensors on the CPU.
 BODIES = {
-    "torch": torch_body.verify,
+    "torch": on_the_device(torch_body.verify),
     "cpp": host_body.verify,
-    "ascend": partial(ascend_body.verify, cores=40),
+    "ascend": on_the_device(ascend_body.verify, cores=40),
 }
 
 
