@@ -9,6 +9,7 @@ from tests.support.verification import DEVICE
 from vllm_ascend_spec.device import audit, plain_operators
 from vllm_ascend_spec.kernels.bookkeeping.table import JOINT_TRIALS, STAND_INS
 from vllm_ascend_spec.kernels.bookkeeping.world import World
+from vllm_ascend_spec.kernels.choice import Kernels
 from vllm_ascend_spec.selfcheck.kernels import assert_same, interpretable
 
 pytestmark = [pytest.mark.parity, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -37,7 +38,9 @@ def test_stand_in_matches_upstream(name, seed):
 @settings(max_examples=15)
 @given(seeds)
 def test_family_of_stand_ins_matches_upstream(name, seed):
-    assert_same(JOINT_TRIALS[name](seed, DEVICE, True), JOINT_TRIALS[name](seed, DEVICE, False))
+    wanted = JOINT_TRIALS[name](seed, DEVICE, Kernels.REFERENCE)
+    for kernels in (Kernels.TORCH, Kernels.TRITON):
+        assert_same(JOINT_TRIALS[name](seed, DEVICE, kernels), wanted)
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="the audit models an NPU on the host")

@@ -107,6 +107,32 @@ def bookkeeping():
                 stand_in.trial(World(seed), getattr(*stand_in.place))
 
 
+def lookups():
+    """At the largest sizes that an NPU takes, and at two widths of search."""
+    from vllm_ascend_spec.kernels.bookkeeping import lookup
+    from vllm_ascend_spec.kernels.bookkeeping.stand_in import in_place
+    from vllm_ascend_spec.kernels.bookkeeping.world import SLOTS, World
+    from vllm_ascend_spec.kernels.choice import Kernels
+    from vllm_ascend_spec.operators.limits import MOST_DRAFTS, MOST_KEYS
+
+    w = World(0)
+    w.tokens = torch.zeros(SLOTS, MOST_KEYS, dtype=torch.int32)
+    options = {"prompt_lookup_min": 2, "prompt_lookup_max": 24}
+    options |= {"suffix_decoding_max_tree_depth": 24, "suffix_decoding_max_cached_requests": 9}
+    for kind, corpus_tokens in [
+        (lookup.NgramGPUSpeculator, 0),
+        (lookup.SuffixSpeculator, 0),
+        (lookup.SuffixSpeculator, 2**20),
+    ]:
+        options["suffix_decoding_corpus_tokens"] = corpus_tokens
+        speculator = lookup.speculator_for(kind, w, MOST_DRAFTS, **options)
+        with in_place(lookup.FAMILY, Kernels.TRITON):
+            speculator.on_requests_finished({"0"})
+        for blocks in (speculator.n_blocks, 3):
+            speculator.n_blocks = blocks
+            lookup.proposal(speculator, w, Kernels.TRITON)
+
+
 def oversized():
     from vllm_ascend_spec.kernels.verify import ascend_body
 
@@ -138,5 +164,5 @@ def main(work, limit):
 
 
 if __name__ == "__main__":
-    work = {"verification": verification, "bookkeeping": bookkeeping, "oversized": oversized}
+    work = {each.__name__: each for each in (verification, bookkeeping, lookups, oversized)}
     main(work[sys.argv[1]], 2 if sys.argv[1] == "oversized" else None)

@@ -9,6 +9,7 @@ from torch import Tensor
 from vllm.utils.math_utils import cdiv
 
 from vllm_ascend_spec.kernels import choice
+from vllm_ascend_spec.kernels.bookkeeping.lookup import best_scores
 from vllm_ascend_spec.kernels.rows import count_to
 from vllm_ascend_spec.proposers.captured import CapturedProposer
 from vllm_ascend_spec.proposers.interface import NO_DRAFT, Step
@@ -25,6 +26,10 @@ class LookupProposer(CapturedProposer):
     def count_found(self, batch: Any) -> Tensor:
         """[requests]: how many of upstream's drafts come from a match, and are not filler."""
 
+    def best_scores(self, batch: Any) -> Tensor:
+        """[requests]: each one's best match in its own history, as upstream packs it."""
+        return best_scores(self.scratch[: batch.num_reqs], self.n_blocks, not self._narrows_search)
+
     def reaches_the_end(self, batch: Any, found: Tensor) -> Tensor:
         """[requests, 1]: whether those drafts are the last tokens of the request's own history."""
         return found > 0
@@ -37,7 +42,7 @@ class LookupProposer(CapturedProposer):
     def generate_token_ids(self, step: Step) -> Tensor:
         if step.num_speculative_tokens == 0 and self._narrows_search:
             return self.no_drafts(step)
-        if self._narrows_search:
+        if self._narrows_search:  # under capture, the bound is the graph's width
             longest = int(step.input_batch.seq_lens_cpu_upper_bound.max()) + 1
             self.n_blocks = min(self._all_blocks, cdiv(longest, self.block_l))
         drafts = self.upstream_propose(step)

@@ -14,5 +14,5 @@ class NgramProposer(LookupProposer, NgramGPUSpeculator):
     name = Method.NGRAM
 
     def count_found(self, batch: Any) -> Tensor:
-        starts = ngram_match(self.scratch[: batch.num_reqs, : self.n_blocks], self.max_model_len)
+        starts = ngram_match(self.best_scores(batch), self.max_model_len)
         return (self.req_states.total_len.gpu[batch.idx_mapping] - starts) * (starts > 0)

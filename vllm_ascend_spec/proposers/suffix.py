@@ -8,6 +8,7 @@ from torch import Tensor
 from vllm.v1.worker.gpu.spec_decode.suffix.speculator import SuffixSpeculator
 
 from vllm_ascend_spec.catalog.methods import Method
+from vllm_ascend_spec.kernels.bookkeeping.corpus import longest_reply
 from vllm_ascend_spec.proposers.interface import Step
 from vllm_ascend_spec.proposers.lookup import LookupProposer
 from vllm_ascend_spec.proposers.salts import SaltedHistory
@@ -24,7 +25,16 @@ class SuffixProposer(LookupProposer, SuffixSpeculator):
         self.salted.add_request(super().add_request, req_index, new_req_data)
 
     def on_requests_finished(self, finished_req_ids: Iterable[str]) -> None:
-        self.salted.on_requests_finished(super().on_requests_finished, finished_req_ids)
+        self.salted.on_requests_finished(self._ingest, finished_req_ids)
+
+    def _ingest(self, finished: Iterable[str]) -> None:
+        # Upstream takes max_model_len for the longest reply, and for nothing else here.
+        whole = self.max_model_len
+        self.max_model_len = min(whole, longest_reply(self.req_states, finished, self.most_drafts))
+        try:
+            super().on_requests_finished(finished)
+        finally:
+            self.max_model_len = whole
 
     def _padded_drafts(self, step: Step) -> Tensor:
         unsalted = super()._padded_drafts
@@ -36,6 +46,6 @@ class SuffixProposer(LookupProposer, SuffixSpeculator):
         return self.num_valid[: batch.num_reqs]
 
     def reaches_the_end(self, batch: Any, found: Tensor) -> Tensor:
-        own_match = self.scratch[: batch.num_reqs, : self.n_blocks].amax(dim=1, keepdim=True)
+        own_match = self.best_scores(batch)[:, None]
         lengths = self.req_states.total_len.gpu[batch.idx_mapping, None]
         return (own_match > 0) & (own_match % (self.max_model_len + 1) + found == lengths)

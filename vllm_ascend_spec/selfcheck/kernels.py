@@ -19,6 +19,7 @@ from vllm_ascend_spec import environment
 from vllm_ascend_spec.kernels import choice
 from vllm_ascend_spec.kernels.bookkeeping.table import JOINT_TRIALS, STAND_INS
 from vllm_ascend_spec.kernels.bookkeeping.world import World
+from vllm_ascend_spec.kernels.choice import Kernels
 from vllm_ascend_spec.kernels.verify import Rule, torch_body, verify
 from vllm_ascend_spec.kernels.verify.trial import mixed_batch
 from vllm_ascend_spec.selfcheck import Finding, attempt, require
@@ -78,7 +79,7 @@ class _OnDevice:
 
 def _stand_in(name: str, trial: Any, where: torch.device, interprets: bool) -> str:
     ours = STAND_INS[name]
-    fused = ours.fused_on_ascend and choice.current() is choice.Kernels.TRITON
+    fused = ours.fused_on_ascend and choice.current() is Kernels.TRITON
     served = _OnDevice(getattr(*ours.place) if fused else ours, where)
     reference = interpretable(name) if interprets and not fused else ours
     return _compare(
@@ -89,9 +90,10 @@ def _stand_in(name: str, trial: Any, where: torch.device, interprets: bool) -> s
 
 
 def _joint(run: Callable[..., Any], where: torch.device, interprets: bool) -> str:
+    fuses = choice.current() is Kernels.TRITON
     return _compare(
-        lambda seed: run(seed, where, True),
-        lambda seed: run(seed, _CPU, not interprets),
+        lambda seed: run(seed, where, Kernels.TRITON if fuses else Kernels.TORCH),
+        lambda seed: run(seed, _CPU, Kernels.REFERENCE if interprets else Kernels.TORCH),
         reference_is_interpreted=interprets,
     )
 

@@ -15,6 +15,7 @@ from vllm_ascend_spec.kernels.bookkeeping.world import (
     World,
     ints,
 )
+from vllm_ascend_spec.kernels.choice import Kernels
 from vllm_ascend_spec.kernels.rows import count_to, read, spread
 
 
@@ -77,7 +78,8 @@ class TensorBlockTables(BlockTables):
 
 
 @joint_trial("block tables")
-def _(seed: int, where: torch.device, ours: bool) -> Any:
+def _(seed: int, where: torch.device, kernels: Kernels) -> Any:
+    ours = kernels is not Kernels.REFERENCE
     w, blocks = World(seed).to(where), ints(99, SLOTS, 2, 12).tolist()
     slots = w.slots.masked_fill((ints(5, w.requests) == 0).to(where), -1)
     kind = TensorBlockTables if ours else BlockTables

@@ -4,8 +4,10 @@ The corpus is a ring of replies with -1 between them. Its index is [2, buckets, 
 the 4 and on the 2 tokens before a place; an entry is (reply number << 32 | place), or -1.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -68,6 +70,15 @@ def draft(
     return (sizes * real).gather(1, best)[:, 0], drafts[:, 0]
 
 
+def longest_reply(states: Any, finished: Iterable[str], most_drafts: int) -> int:
+    """The host's bound on the tokens that any of these requests adds to the corpus."""
+    slots = [states.req_id_to_index[each] for each in finished if each in states.req_id_to_index]
+    # The host's count is from before the last step, which ran one token and drew up to k + 1.
+    known = np.maximum(states.num_computed_tokens_np[slots] + 1, states.prefill_len.np[slots])
+    prompt_kept = LONG_KEY - 1
+    return int((known - states.prompt_len.np[slots]).max(initial=0)) + most_drafts + 1 + prompt_kept
+
+
 def _last_of_each(cells: Tensor, wanted: Tensor) -> Tensor:
     """Which wanted places are the last with their cell. The first place must be unwanted."""
     keys, order = (cells + 1) * wanted, count_to(len(cells), cells)
@@ -77,9 +88,9 @@ def _last_of_each(cells: Tensor, wanted: Tensor) -> Tensor:
     return wanted & (torch.empty_like(order).index_copy_(0, order, rise) != 0)
 
 
-@stands_in_for("spec_decode.suffix.speculator._suffix_ingest_kernel")
+@stands_in_for("spec_decode.suffix.speculator._suffix_ingest_kernel", has_triton_body=True)
 def ingest(
-    grid: Any,
+    grid: tuple[int, int],  # the replies, and the blocks that the longest may have
     token_ids: Tensor,
     token_ids_stride: int,
     documents: Tensor,  # [2 * count]; each one's slot and first place
@@ -93,9 +104,18 @@ def ingest(
     number_out: Tensor,
     table: Tensor,
     HASH_MUL: int,
+    BLOCK: int,
+    in_triton: bool = False,
     **constants: Any,
 ) -> None:
-    offsets = count_to(token_ids.shape[1] + 1, corpus)
+    if in_triton:
+        from vllm_ascend_spec.kernels.lookup.corpus import WRITERS, add_replies  # needs Triton
+
+        replies = (token_ids, token_ids_stride, documents, count, total_len)
+        ring = (corpus, capacity, head, number, head_out, number_out)
+        add_replies[(WRITERS,)](*replies, *ring, table, table.shape[1], HASH_MUL)
+        return
+    offsets = count_to(min(grid[1] * BLOCK, token_ids.shape[1]) + 1, corpus)
     key_sizes = LONG_KEY - count_to(2, corpus) * (LONG_KEY - SHORT_KEY)
     # In order, once a reply ends: each starts where the last one stopped, and may overwrite it.
     for slot, first in documents.long().view(count, 2, 1):

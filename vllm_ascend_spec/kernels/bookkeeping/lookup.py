@@ -1,5 +1,6 @@
 """Stand-ins for the kernels that draft from a request's own history: n-gram and suffix."""
 
+import math
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,10 +19,19 @@ from vllm_ascend_spec.kernels.bookkeeping.world import (
     World,
     ints,
 )
+from vllm_ascend_spec.kernels.choice import Kernels
 from vllm_ascend_spec.kernels.rows import count_to, read
 
 _NGRAM = "spec_decode.ngram.speculator."
 _SUFFIX = "spec_decode.suffix.speculator."
+
+
+def _histories(token_ids: Tensor, slots: Tensor, width: int) -> Tensor:
+    """`token_ids[slots, :width]`, for which Ascend would first copy every slot's row."""
+    length = token_ids.shape[1]
+    run = math.gcd(length, width := min(width, length))
+    runs = slots[:, None] * (length // run) + count_to(width // run, slots)
+    return token_ids.view(-1, run)[runs].flatten(1)
 
 
 def _longest_match(tokens: Tensor, lengths: Tensor, depth: int) -> tuple[Tensor, Tensor]:
@@ -42,15 +52,20 @@ def _longest_match(tokens: Tensor, lengths: Tensor, depth: int) -> tuple[Tensor,
     return best // width, best % width
 
 
-def _store_scores(scratch: Tensor, scores: Tensor) -> None:
-    """Upstream keeps a best score for each block of the history; one holds them all here."""
-    scratch[: len(scores)].zero_()
-    scratch[: len(scores), 0] = scores
+def _search(*arguments: Any, is_ngram: bool) -> Any:
+    from vllm_ascend_spec.kernels.lookup.history import Search  # needs Triton
+
+    return Search(*arguments, is_ngram=is_ngram)
+
+
+def best_scores(scratch: Tensor, blocks: int, from_upstream: bool) -> Tensor:
+    """[requests], after drafting. Upstream keeps a score for each block; we put the best first."""
+    return scratch[:, :blocks].amax(dim=1) if from_upstream else scratch[:, 0]
 
 
 def ngram_match(scores: Tensor, max_model_len: int) -> Tensor:
-    """Where the drafts start in the history, from the scan's packed scores. 0 means no match."""
-    packed = (scores.amax(dim=1) - 1).clamp(min=0)
+    """Where the drafts start in the history, from the best scores. 0 means no match."""
+    packed = (scores - 1).clamp(min=0)
     return packed // (max_model_len + 1) + packed % (max_model_len + 1)
 
 
@@ -62,7 +77,7 @@ def _continuation(
     return read(token_ids, slots[:, None], places).long().where(found, -1)
 
 
-@stands_in_for(_NGRAM + "_ngram_scan_kernel")
+@stands_in_for(_NGRAM + "_ngram_scan_kernel", has_triton_body=True)
 def ngram_scan(
     grid: tuple[int, int],
     token_ids: Tensor,
@@ -77,14 +92,19 @@ def ngram_scan(
     max_n: int,
     max_n_padded: int,
     block: int,
+    in_triton: bool = False,
     **launch_options: Any,
 ) -> None:
-    size, end = _longest_match(token_ids[slots][:, : grid[1] * block], total_len[slots], max_n)
+    if in_triton:
+        given = (token_ids, slots, total_len, num_sampled, scratch, grid[1], max_model_len + 1)
+        return _search(*given, is_ngram=True).scan(min_n, max_n)
+    tokens = _histories(token_ids, slots, grid[1] * block)
+    size, end = _longest_match(tokens, total_len[slots], max_n)
     packed = size * (max_model_len + 1) + end - size + 1
-    _store_scores(scratch, packed * ((size >= min_n) & (num_sampled > 0)))
+    scratch[: len(slots), 0] = packed * ((size >= min_n) & (num_sampled > 0))
 
 
-@stands_in_for(_NGRAM + "_ngram_finalize_kernel")
+@stands_in_for(_NGRAM + "_ngram_finalize_kernel", has_triton_body=True)
 def ngram_finalize(
     grid: tuple[int],
     token_ids: Tensor,
@@ -99,14 +119,18 @@ def ngram_finalize(
     max_model_len: int,
     blocks: int,
     *constants: int,
+    in_triton: bool = False,
     **launch_options: Any,
 ) -> None:
-    starts = ngram_match(scratch[: len(slots), :blocks], max_model_len)
+    if in_triton:
+        given = (token_ids, slots, total_len, num_sampled, scratch, blocks, max_model_len + 1)
+        return _search(*given, is_ngram=True).draft(last_sampled, drafts)
+    starts = ngram_match(scratch[: len(slots), 0], max_model_len)
     found = _continuation(token_ids, slots, starts, total_len, drafts.shape[1])
     torch.where(found >= 0, found, last_sampled[slots, None], out=drafts[: len(slots)])
 
 
-@stands_in_for(_SUFFIX + "_suffix_local_scan_kernel")
+@stands_in_for(_SUFFIX + "_suffix_local_scan_kernel", has_triton_body=True)
 def suffix_scan(
     grid: tuple[int, int],
     token_ids: Tensor,
@@ -119,13 +143,18 @@ def suffix_scan(
     radix: int,
     MAX_DEPTH: int,
     BLOCK: int,
+    in_triton: bool = False,
     **launch_options: Any,
 ) -> None:
-    size, end = _longest_match(token_ids[slots][:, : grid[1] * BLOCK], total_len[slots], MAX_DEPTH)
-    _store_scores(scratch, (size * radix + end) * ((size > 0) & (num_sampled > 0)))
+    if in_triton:
+        given = (token_ids, slots, total_len, num_sampled, scratch, grid[1], radix)
+        return _search(*given, is_ngram=False).scan(1, MAX_DEPTH)
+    tokens = _histories(token_ids, slots, grid[1] * BLOCK)
+    size, end = _longest_match(tokens, total_len[slots], MAX_DEPTH)
+    scratch[: len(slots), 0] = (size * radix + end) * ((size > 0) & (num_sampled > 0))
 
 
-@stands_in_for(_SUFFIX + "_suffix_finalize_kernel")
+@stands_in_for(_SUFFIX + "_suffix_finalize_kernel", has_triton_body=True)
 def suffix_finalize(
     grid: tuple[int],
     token_ids: Tensor,
@@ -147,10 +176,15 @@ def suffix_finalize(
     HAS_CORPUS: bool,
     HASH_MUL: int,
     MAX_DEPTH: int,
+    in_triton: bool = False,
     **constants: Any,
 ) -> None:
+    if in_triton:
+        given = (token_ids, slots, total_len, num_sampled, scratch, blocks, radix)
+        shared = (corpus_tokens, table, MAX_DEPTH, HASH_MUL) if HAS_CORPUS else ()
+        return _search(*given, is_ngram=False).draft(last_sampled, drafts, num_valid, *shared)
     requests, count = len(slots), drafts.shape[1]
-    packed = scratch[:requests, :blocks].amax(dim=1)
+    packed = scratch[:requests, 0]
     found = _continuation(token_ids, slots, packed % radix, total_len, count)
     if HAS_CORPUS:
         places = total_len[slots, None] - 1 - count_to(max(MAX_DEPTH, corpus.LONG_KEY), slots)
@@ -162,12 +196,16 @@ def suffix_finalize(
     num_valid[:requests] = valid.sum(dim=1)
 
 
-def _speculator(kind: type, w: World, **options: int) -> Any:
-    spec = SimpleNamespace(num_speculative_tokens=K, enable_adaptive_verification=False, **options)
+FAMILY = (ngram_scan, ngram_finalize, suffix_scan, suffix_finalize, corpus.ingest)
+
+
+def speculator_for(kind: type, w: World, k: int = K, **options: int) -> Any:
+    """Upstream's, over a world's histories."""
+    spec = SimpleNamespace(num_speculative_tokens=k, enable_adaptive_verification=False, **options)
     config = SimpleNamespace(
         speculative_config=spec,
         scheduler_config=SimpleNamespace(max_num_seqs=SLOTS),
-        model_config=SimpleNamespace(max_model_len=LENGTH),
+        model_config=SimpleNamespace(max_model_len=w.tokens.shape[1]),
     )
     states = SimpleNamespace(
         all_token_ids=SimpleNamespace(gpu=w.tokens),
@@ -179,33 +217,35 @@ def _speculator(kind: type, w: World, **options: int) -> Any:
     return kind(config, w.tokens.device, states)
 
 
-def _propose(speculator: Any, w: World) -> torch.Tensor:
+def proposal(speculator: Any, w: World, kernels: Kernels) -> tuple[Tensor, Tensor]:
+    """The drafts, and the best scores."""
     outcome = (w.num_sampled, w.num_rejected, w.last_sampled)
-    return speculator.propose(w.batch(), None, None, None, None, *outcome, None, None, None)
+    with in_place(FAMILY, kernels):
+        drafts = speculator.propose(w.batch(), None, None, None, None, *outcome, None, None, None)
+    from_upstream = kernels is Kernels.REFERENCE
+    return drafts, best_scores(speculator.scratch, speculator.n_blocks, from_upstream)
 
 
 @joint_trial("ngram")
-def _(seed: int, where: torch.device, ours: bool) -> Any:
+def _(seed: int, where: torch.device, kernels: Kernels) -> Any:
     w, shortest = World(seed).to(where), int(ints(4, low=1))
     sizes = {"prompt_lookup_min": shortest, "prompt_lookup_max": shortest + int(ints(4))}
-    with in_place([ngram_scan, ngram_finalize] * ours):
-        speculator = _speculator(NgramGPUSpeculator, w, **sizes)
-        return _propose(speculator, w), speculator.scratch.amax(dim=1)
+    return proposal(speculator_for(NgramGPUSpeculator, w, **sizes), w, kernels)
 
 
 @joint_trial("suffix")
-def _(seed: int, where: torch.device, ours: bool) -> Any:
+def _(seed: int, where: torch.device, kernels: Kernels) -> Any:
     w = World(seed).to(where)
-    with in_place([suffix_scan, suffix_finalize, corpus.ingest] * ours):
-        speculator = _speculator(
-            SuffixSpeculator,
-            w,
-            suffix_decoding_max_tree_depth=(3, 8)[int(ints(2))],
-            suffix_decoding_corpus_tokens=(0, 20, 300, 300)[int(ints(4))],
-            suffix_decoding_max_cached_requests=9,
-        )
+    speculator = speculator_for(
+        SuffixSpeculator,
+        w,
+        suffix_decoding_max_tree_depth=(3, 8)[int(ints(2))],
+        suffix_decoding_corpus_tokens=(0, 20, 300, 300)[int(ints(4))],
+        suffix_decoding_max_cached_requests=9,
+    )
+    with in_place(FAMILY, kernels):
         for _ in range(3):
             speculator.on_requests_finished(set(map(str, range(SLOTS))))
             w.tokens.copy_(ints(3, SLOTS, LENGTH))
-        state = (speculator.corpus, speculator.table, speculator.corpus_head)
-        return _propose(speculator, w), speculator.num_valid, state
+    state = (speculator.corpus, speculator.table, speculator.corpus_head)
+    return proposal(speculator, w, kernels), speculator.num_valid, state

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -11,12 +12,13 @@ import torch
 
 from vllm_ascend_spec import upstream
 from vllm_ascend_spec.kernels.bookkeeping.world import World
+from vllm_ascend_spec.kernels.choice import Kernels
 
 RUNNER = "vllm.v1.worker.gpu."
 # A kernel, or the function that launches it, under RUNNER -> what replaces it.
 STAND_INS: dict[str, "StandIn"] = {}
-# Stand-ins that only work together -> run(seed, device, ours), as a trial of them all.
-JOINT_TRIALS: dict[str, Callable[[int, torch.device, bool], Any]] = {}
+# Stand-ins that only work together -> run(seed, device, kernels), as a trial of them all.
+JOINT_TRIALS: dict[str, Callable[[int, torch.device, Kernels], Any]] = {}
 
 
 @dataclass
@@ -25,6 +27,8 @@ class StandIn:
     function: Callable[..., Any]
     # Upstream's kernel lowers for Ascend. With Triton-Ascend it stays: one launch, not a dozen.
     fused_on_ascend: bool
+    # Or the function launches a Triton kernel of ours, when it is given `in_triton=True`.
+    has_triton_body: bool
     # run(world, kernel) returns what this and upstream's kernel must agree on.
     trial: Callable[[World, Any], Any] | None = None
 
@@ -32,6 +36,14 @@ class StandIn:
     def place(self) -> tuple[ModuleType, str]:
         module, attribute = (RUNNER + self.name).rsplit(".", 1)
         return import_module(module), attribute
+
+    def under(self, kernels: Kernels) -> "StandIn | None":
+        """What takes upstream's place with these kernels, if anything does."""
+        if kernels is Kernels.REFERENCE or (kernels is Kernels.TRITON and self.fused_on_ascend):
+            return None
+        if kernels is Kernels.TRITON and self.has_triton_body:
+            return replace(self, function=partial(self.function, in_triton=True))
+        return self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -48,13 +60,18 @@ class StandIn:
         self.trial = lambda world, kernel: (kernel(*(args := make(world))), args)
 
 
-def stands_in_for(name: str, fused_on_ascend: bool = False) -> Callable[[Any], StandIn]:
-    return lambda function: STAND_INS.setdefault(name, StandIn(name, function, fused_on_ascend))
+def stands_in_for(
+    name: str, fused_on_ascend: bool = False, has_triton_body: bool = False
+) -> Callable[[Any], StandIn]:
+    return lambda function: STAND_INS.setdefault(
+        name, StandIn(name, function, fused_on_ascend, has_triton_body)
+    )
 
 
 def joint_trial(name: str) -> Callable[[Any], Any]:
     return lambda run: JOINT_TRIALS.setdefault(name, run)
 
 
-def in_place(stand_ins: Iterable[StandIn]) -> AbstractContextManager[None]:
-    return upstream.standing_in({each.place: each for each in stand_ins})
+def in_place(stand_ins: Iterable[StandIn], kernels: Kernels) -> AbstractContextManager[None]:
+    chosen = (each.under(kernels) for each in stand_ins)
+    return upstream.standing_in({each.place: each for each in chosen if each})

@@ -23,8 +23,7 @@ def register(kernels: Kernels) -> None:
     if kernels is Kernels.REFERENCE:
         chosen = [apply_top_k_top_p]  # upstream's fails in Triton's interpreter
     else:
-        fuses = kernels is Kernels.TRITON
-        chosen = [each for each in STAND_INS.values() if not (fuses and each.fused_on_ascend)]
+        chosen = [body for each in STAND_INS.values() if (body := each.under(kernels))]
         upstream.allow_lookup_speculators_without_triton()
         upstream.replace_block_tables(TensorBlockTables)
     # vLLM looks into every loaded module for copies of each name, which deprecated objects notice.

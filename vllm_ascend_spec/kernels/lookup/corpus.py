@@ -1,0 +1,116 @@
+"""Reads and writes suffix decoding's corpus, whose format bookkeeping/corpus.py describes.
+
+Scattered reads clamp their places and take no mask. vllm-ascend found that a mask carried round a
+loop does not compile for the chip.
+"""
+
+from typing import TypeAlias
+
+import triton
+import triton.language as tl
+
+T: TypeAlias = tl.tensor
+SLOTS = tl.constexpr(8)  # of a bucket
+LONG_KEY, SHORT_KEY = tl.constexpr(4), tl.constexpr(2)
+WRITERS = 3  # the programs of `add_replies`
+
+
+@triton.jit
+def _bucket(row: T, end: T, key_size: T, buckets: T, MULTIPLIER: tl.constexpr) -> T:
+    """Of the tokens before `end`."""
+    mixed = tl.cast(0, tl.int64)
+    for back in range(key_size):
+        mixed = (mixed ^ tl.load(row + tl.maximum(end - 1 - back, 0)).to(tl.int64)) * MULTIPLIER
+    return (((mixed >> 29) ^ mixed) & (buckets - 1)).to(tl.int32)
+
+
+@triton.jit
+def _tokens_at(corpus: T, capacity: T, places: T) -> T:
+    inside = tl.minimum(tl.maximum(places, 0), capacity - 1)
+    return tl.where(inside == places, tl.load(corpus + inside), -1)
+
+
+@triton.jit
+def _elect(corpus: T, capacity: T, places: T, newer: T, voters: T, count: T) -> tuple[T, T, T]:
+    """Votes token by token. Gives the winners' votes, a place that has them all, and how many."""
+    votes, start, found = 0, 0, 0
+    for step in range(count):
+        if found == step:
+            tokens = _tokens_at(corpus, capacity, places + step)
+            voters = tl.where(tokens >= 0, voters, 0.0)
+            agree = tokens[:, None] == tokens[None, :]
+            support = tl.sum(tl.where(agree, voters[None, :], 0.0), axis=1) * voters
+            most = tl.max(support, axis=0)
+            standing = support * (2 * SLOTS) + newer
+            wins = standing == tl.max(standing, axis=0)
+            voters = tl.where(tokens == tl.max(tl.where(wins, tokens, -1), axis=0), voters, 0.0)
+            start = tl.where(most > 0.0, tl.max(tl.where(wins, places, 0), axis=0), start)
+            votes, found = votes + most.to(tl.int32), found + (most > 0.0).to(tl.int32)
+    return votes, start, found
+
+
+@triton.jit
+def best_reply(
+    corpus: T, capacity: T, table_words: T, buckets: T, row: T, length: T, depth: T, count: T,
+    MULTIPLIER: tl.constexpr,
+) -> tuple[T, T, T]:  # fmt: skip
+    """The match's length (0 if none), where its drafts start in the corpus, and how many."""
+    order = tl.arange(0, 2 * SLOTS)
+    by_long_key = _bucket(row, length, LONG_KEY, buckets, MULTIPLIER) * SLOTS
+    by_short_key = (buckets + _bucket(row, length, SHORT_KEY, buckets, MULTIPLIER) - 1) * SLOTS
+    entries = table_words + 2 * (order + tl.where(order < SLOTS, by_long_key, by_short_key))
+    places, replies = tl.load(entries), tl.load(entries + 1)  # an empty slot's are -1
+    alive = tl.where(_tokens_at(corpus, capacity, places) >= 0, 1.0, 0.0)
+    sizes = alive * 0.0
+    for back in range(tl.minimum(depth, length)):
+        before = _tokens_at(corpus, capacity, places - 1 - back)
+        alive = tl.where(before == tl.load(row + length - 1 - back), alive, 0.0)
+        sizes += alive
+    sizes = tl.where(sizes >= tl.where(order < SLOTS, 1.0 * LONG_KEY, 1.0 * SHORT_KEY), sizes, 0.0)
+    repeats = (places[:, None] == places[None, :]) & (order[None, :] < order[:, None])
+    sizes = tl.where(tl.max(tl.where(repeats, sizes[None, :], 0.0), axis=1) > 0.0, 0.0, sizes)
+    later = (replies[:, None] == replies[None, :]) & (places[:, None] > places[None, :])
+    newer = tl.sum(tl.where((replies[:, None] > replies[None, :]) | later, 1.0, 0.0), axis=1)
+
+    # One election for each length of match, from the longest. The largest share of votes wins.
+    best_size, best_start, best_found, best_votes, best_electorate = 0, 0, 0, 0, 1
+    size = tl.max(sizes, axis=0)
+    for _ in range(2 * SLOTS):
+        if size > 0.0:
+            voters = tl.where(sizes >= size, 1.0, 0.0)
+            electorate = tl.sum(voters, axis=0).to(tl.int32)
+            votes, start, found = _elect(corpus, capacity, places, newer, voters, count)
+            if votes * best_electorate > best_votes * electorate:
+                best_size, best_start, best_found = size.to(tl.int32), start, found
+                best_votes, best_electorate = votes, electorate
+            size = tl.max(sizes * (1.0 - voters), axis=0)
+    return best_size, best_start, best_found
+
+
+@triton.jit(do_not_specialize=["stride", "documents", "count", "capacity", "buckets"])
+def add_replies(
+    token_ids: T, stride: T, documents: T, count: T, total_len: T, corpus: T, capacity: T,
+    head: T, number: T, head_out: T, number_out: T, table: T, buckets: T, MULTIPLIER: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program writes the ring, and one each half of the index. Each goes token by token, in
+    order, so the newest write stands with no atomic operation."""
+    writer, place, reply = tl.program_id(0), tl.load(head).to(tl.int32), tl.load(number)
+    for document in range(count):
+        slot = tl.load(documents + 2 * document).to(tl.int64)
+        end = tl.load(total_len + slot)
+        first = tl.maximum(tl.load(documents + 2 * document + 1), end - (capacity - 1))
+        row, size = token_ids + slot * stride + first, tl.maximum(end - first, 0)
+        place = tl.where(place + size < capacity, place, 0)
+        if writer == 2:
+            for offset in range(size):
+                tl.store(corpus + place + offset, tl.load(row + offset))
+            tl.store(corpus + place + size, -1)
+        else:
+            key_size = tl.where(writer == 0, LONG_KEY, SHORT_KEY)
+            for offset in range(key_size, size):
+                bucket = writer * buckets + _bucket(row, offset, key_size, buckets, MULTIPLIER)
+                tl.store(table + bucket * SLOTS + reply % SLOTS, (reply << 32) + place + offset)
+        place, reply = place + size + 1, reply + 1
+    if writer == 2:
+        tl.store(head_out, place.to(tl.int64))
+        tl.store(number_out, reply)
