@@ -6,54 +6,70 @@
 
 constexpr int kPanel = 2 * kLanes;
 constexpr int kTileRows = kRegisters >= 32 ? 12 : 6;
-constexpr int64_t kRowsAtOnce = 192;
-constexpr int64_t kPrefetchBytes = 2048;  // in flight, over all the panels that a tile reads
+constexpr int64_t kRowsAtOnce = 144;
+
+template <class Term>
+constexpr int64_t kStepBytes = kPanel * sizeof(Term);
+
+// In flight, over all the panels that a tile reads. Few rows take long steps so fast that the
+// processor's own prefetcher is better left to lead.
+template <class Term>
+constexpr int64_t prefetch_bytes(int64_t rows) {
+  if (kStepBytes<Term> < 128) return 2048;
+  return rows <= 4 ? 1024 : 8192;
+}
 
 inline void pack(const Matrix& weight, void* packed) {
-  with_type(weight.dtype, [&]<class T>(T) {
+  with_terms(weight, [&]<class T, class Term>(T, Term, int64_t depth) {
 #pragma omp parallel for
     for (int64_t panel = 0; panel < ceil_div(weight.rows, kPanel); ++panel) {
-      T* to = static_cast<T*>(packed) + panel * weight.columns * kPanel;
+      Term* to = static_cast<Term*>(packed) + panel * depth * kPanel;
       for (int lane = 0; lane < kPanel; ++lane) {
         const int64_t row = panel * kPanel + lane;
         // The order that load_pair undoes.
-        const int place = std::is_same_v<T, BFloat> ? lane % kLanes * 2 + lane / kLanes : lane;
-        for (int64_t k = 0; k < weight.columns; ++k)
-          to[k * kPanel + place] = row < weight.rows ? row_of<T>(weight, row)[k] : T{};
+        const int place = std::is_same_v<Term, BFloat> ? lane % kLanes * 2 + lane / kLanes : lane;
+        for (int64_t k = 0; k < depth; ++k)
+          to[k * kPanel + place] =
+              row < weight.rows ? reinterpret_cast<Term*>(row_of<T>(weight, row))[k] : Term{};
       }
     }
   });
 }
 
-template <class T>
+template <class T, class Term>
 struct Tile {
-  const float* x;  // [depth, rows]
-  const T* panels;
+  const float* x;  // [depth / kLanes, rows, kLanes]
+  const Term* panels;
   const T* bias;
   T* out;
   int64_t depth, out_stride, columns_left;
-  uintptr_t prefetch, prefetch_step;
+  int64_t prefetch, prefetch_step;  // in bytes
 };
 
-template <class T, int kRows, int kPanels>
-void multiply_tile(const Tile<T>& tile) {
+template <int kRows, int kPanels, class T, class Term>
+void multiply_tile(const Tile<T, Term>& tile) {
   Floats sums[kRows][2 * kPanels] = {};
   const int64_t panel_size = tile.depth * kPanel;
-  uintptr_t ahead = tile.prefetch;
+  int64_t ahead = tile.prefetch;
+  for (int64_t first = 0; first < tile.depth; first += kLanes) {
+    const float* inputs = tile.x + first * kRows;
+    const int64_t end = std::min(first + kLanes, tile.depth);
 #pragma GCC unroll 2
-  for (int64_t k = 0; k < tile.depth; ++k, ahead += tile.prefetch_step) {
+    for (int64_t k = first; k < end; ++k, ++inputs, ahead += tile.prefetch_step)
 #pragma GCC unroll 4
-    for (int p = 0; p < kPanels; ++p) {
-      __builtin_prefetch(reinterpret_cast<void*>(ahead + p * panel_size * sizeof(T)), 0, 2);
-      Floats left, right;
-      load_pair(tile.panels + p * panel_size + k * kPanel, left, right);
+      for (int p = 0; p < kPanels; ++p) {
+#pragma GCC unroll 2
+        for (int64_t line = 0; line < kStepBytes<Term>; line += 64)
+          prefetch(tile.panels + p * panel_size, ahead + line);
+        Floats left, right;
+        load_pair(tile.panels + p * panel_size + k * kPanel, left, right);
 #pragma GCC unroll 12
-      for (int r = 0; r < kRows; ++r) {
-        const Floats x = splat(tile.x[k * kRows + r]);
-        sums[r][2 * p] += x * left;
-        sums[r][2 * p + 1] += x * right;
+        for (int r = 0; r < kRows; ++r) {
+          const Floats x = splat_bits(inputs + r * kLanes);
+          sums[r][2 * p] = multiply_add<Term>(left, x, sums[r][2 * p]);
+          sums[r][2 * p + 1] = multiply_add<Term>(right, x, sums[r][2 * p + 1]);
+        }
       }
-    }
   }
   // Through memory, so that the loop above keeps its sums in registers.
   float results[kRows][kPanels * kPanel];
@@ -71,63 +87,66 @@ void multiply_tile(const Tile<T>& tile) {
 }
 
 // With few rows, several panels at once give enough independent sums to hide their latency.
-constexpr int panels_at_once(int64_t rows) { return rows == 1 ? 4 : rows < kTileRows / 2 ? 2 : 1; }
+// A panel of long steps outruns memory by itself, and one stream is faster than several.
+template <class Term>
+constexpr int panels_at_once(int64_t rows) {
+  if (kStepBytes<Term> >= 128) return 1;
+  return rows == 1 ? 4 : rows < kTileRows / 2 ? 2 : 1;
+}
 
-template <class T, int kRows = kTileRows>
-void multiply(const Tile<T>& tile, int64_t rows, bool several_panels) {
+template <int kRows = kTileRows, class T, class Term>
+void multiply(const Tile<T, Term>& tile, int64_t rows, bool several_panels) {
   if constexpr (kRows > 1)
-    if (rows < kRows) return multiply<T, kRows - 1>(tile, rows, several_panels);
-  if (several_panels) return multiply_tile<T, kRows, panels_at_once(kRows)>(tile);
-  multiply_tile<T, kRows, 1>(tile);
+    if (rows < kRows) return multiply<kRows - 1>(tile, rows, several_panels);
+  if (several_panels) return multiply_tile<kRows, panels_at_once<Term>(kRows)>(tile);
+  multiply_tile<kRows, 1>(tile);
 }
 
-template <class T>
-void transpose_to_floats(const Matrix& x, int64_t first_row, int64_t rows, float* to) {
-  for (int64_t r = 0; r < rows; ++r)
-    for (int64_t k = 0; k < x.columns; k += kLanes) {
-      const int64_t count = std::min<int64_t>(kLanes, x.columns - k);
-      float values[kLanes];
-      store(values, load_some(row_of<T>(x, first_row + r) + k, count));
-      for (int64_t i = 0; i < count; ++i) to[(k + i) * rows + r] = values[i];
-    }
+// Interleaves a tile's rows a vector at a time, so that it reads them as one stream.
+template <class T, class Term>
+void interleave(const Matrix& x, int64_t first_row, int64_t rows, int64_t depth, float* to) {
+  for (int64_t r = 0; r < rows; ++r) {
+    const Term* from = reinterpret_cast<Term*>(row_of<T>(x, first_row + r));
+    for (int64_t k = 0; k < depth; k += kLanes)
+      store(to + k * rows + r * kLanes, load_some(from + k, depth - k));
+  }
 }
 
-template <class T>
-void linear_rows(const Matrix& x, int64_t first_row, int64_t rows, const T* packed, const T* bias,
-                 const Matrix& out) {
-  const int64_t depth = x.columns, panels = ceil_div(out.columns, kPanel);
+template <class T, class Term>
+void linear_rows(const Matrix& x, int64_t first_row, int64_t rows, int64_t depth,
+                 const Term* packed, const T* bias, const Matrix& out) {
+  const int64_t panels = ceil_div(out.columns, kPanel), width = ceil_div(depth, kLanes) * kLanes;
   // Two half-empty tiles would both wait for their sums. So a few rows, alone or after one full
   // tile, make a thin tile that spans a group of panels. Otherwise the tiles share the rows evenly.
   const int64_t rest = rows % kTileRows;
-  const int64_t group = rest && rows < 2 * kTileRows ? panels_at_once(rest) : 1;
+  const int64_t group = rest && rows < 2 * kTileRows ? panels_at_once<Term>(rest) : 1;
   const int64_t wide_rows = group > 1 ? rows - rest : rows, tiles = ceil_div(wide_rows, kTileRows);
   const auto tile_start = [&](int64_t t) {
     return t < tiles ? t * wide_rows / tiles : t == tiles ? wide_rows : rows;
   };
-  const int64_t step_bytes = kPanel * sizeof(T), panel_bytes = depth * step_bytes;
-#pragma omp parallel if (depth * out.columns * rows > 1 << 16)
+  const int64_t step_bytes = kStepBytes<Term>, panel_bytes = depth * step_bytes;
+#pragma omp parallel if (x.columns * out.columns * rows > 1 << 16)
   {
     // Each thread has its own copy: fetching one from another core's cache costs more.
-    thread_local std::vector<float> inputs;
-    if (int64_t(inputs.size()) < rows * depth) inputs.resize(rows * depth);
+    float* inputs = scratch(rows * width);
     for (int64_t t = 0; t <= tiles; ++t)
-      transpose_to_floats<T>(x, first_row + tile_start(t), tile_start(t + 1) - tile_start(t),
-                             inputs.data() + tile_start(t) * depth);
+      interleave<T, Term>(x, first_row + tile_start(t), tile_start(t + 1) - tile_start(t), depth,
+                          inputs + tile_start(t) * width);
 
     const auto run = [&](int64_t p, int64_t t, bool whole_group) {
-      const T* panel = packed + p * depth * kPanel;
+      const Term* panel = packed + p * depth * kPanel;
       // Several tiles reread this panel from the cache while they share fetching the next.
       const int64_t ahead = tiles > 1 ? panel_bytes + t * panel_bytes / tiles
-                                      : kPrefetchBytes / (whole_group ? group : 1);
-      const Tile<T> tile{inputs.data() + tile_start(t) * depth,
-                         panel,
-                         bias ? bias + p * kPanel : nullptr,
-                         row_of<T>(out, first_row + tile_start(t)) + p * kPanel,
-                         depth,
-                         out.stride,
-                         out.columns - p * kPanel,
-                         reinterpret_cast<uintptr_t>(panel) + ahead,
-                         uintptr_t(tiles > 1 ? ceil_div(step_bytes, tiles) : step_bytes)};
+                                      : prefetch_bytes<Term>(rows) / (whole_group ? group : 1);
+      const Tile<T, Term> tile{inputs + tile_start(t) * width,
+                               panel,
+                               bias ? bias + p * kPanel : nullptr,
+                               row_of<T>(out, first_row + tile_start(t)) + p * kPanel,
+                               depth,
+                               out.stride,
+                               out.columns - p * kPanel,
+                               ahead,
+                               tiles > 1 ? ceil_div(step_bytes, tiles) : step_bytes};
       multiply(tile, tile_start(t + 1) - tile_start(t), whole_group);
     };
 #pragma omp for schedule(guided, 2) nowait
@@ -145,9 +164,9 @@ void linear_rows(const Matrix& x, int64_t first_row, int64_t rows, const T* pack
 }
 
 inline void linear(const Matrix& x, const void* packed, const void* bias, const Matrix& out) {
-  with_type(x.dtype, [&]<class T>(T) {
+  with_terms(x, [&]<class T, class Term>(T, Term, int64_t depth) {
     for (int64_t row = 0; row < x.rows; row += kRowsAtOnce)
-      linear_rows(x, row, std::min(kRowsAtOnce, x.rows - row), static_cast<const T*>(packed),
-                  static_cast<const T*>(bias), out);
+      linear_rows(x, row, std::min(kRowsAtOnce, x.rows - row), depth,
+                  static_cast<const Term*>(packed), static_cast<const T*>(bias), out);
   });
 }

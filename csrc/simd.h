@@ -13,6 +13,10 @@ struct Half {
 struct BFloat {
   uint16_t bits;
 };
+// Neighbours in a row, for the processor's bfloat16 dot product: twice the work of a multiply-add.
+struct Pair {
+  BFloat first, second;
+};
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
@@ -27,9 +31,27 @@ ALWAYS_INLINE void with_type(DType dtype, Body body) {
   }
 }
 
+// Calls body(T, Term, terms in a row). A Term is what one multiply-add takes from a row of Ts: a T,
+// or a Pair. The number of rows has no say, or it would change a row's bits.
+template <class Body>
+ALWAYS_INLINE void with_terms(const Matrix& matrix, Body body) {
+#if defined(ISA_BF16)
+  if (matrix.dtype == DType::kBFloat16 && matrix.columns % 2 == 0)
+    return body(BFloat{}, Pair{}, matrix.columns / 2);
+#endif
+  with_type(matrix.dtype, [&]<class T>(T) { body(T{}, T{}, matrix.columns); });
+}
+
 template <class T>
 ALWAYS_INLINE T* row_of(const Matrix& matrix, int64_t row) {
   return static_cast<T*>(matrix.data) + row * matrix.stride;
+}
+
+// This thread's working memory, until its next call. No vector in it straddles two cache lines.
+inline float* scratch(size_t floats) {
+  thread_local std::vector<float> memory;
+  if (memory.size() < floats + 16) memory.resize(floats + 16);
+  return memory.data() + -reinterpret_cast<uintptr_t>(memory.data()) % 64 / sizeof(float);
 }
 
 template <class Vector>
@@ -40,6 +62,17 @@ ALWAYS_INLINE Vector load_bits(const void* from) {
 }
 
 ALWAYS_INLINE Floats splat(float value) { return value - Floats{}; }
+
+// With no arithmetic, which could change bits that are not a float's.
+ALWAYS_INLINE Floats splat_bits(const float* from) {
+  return Floats(Words{} + load_bits<uint32_t>(from));
+}
+
+// Into the second level of the cache. The address need not be valid.
+ALWAYS_INLINE void prefetch(const void* from, int64_t bytes_ahead) {
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from) + bytes_ahead), 0,
+                     2);
+}
 
 ALWAYS_INLINE Ints lane_numbers() {
   Ints numbers{};
@@ -76,6 +109,20 @@ ALWAYS_INLINE Floats load(const Half* from) {
   const Words value = magnitude >= 0x0f800000 ? (magnitude | 0x7f800000) : rebiased;
   return Floats(value | ((half & 0x8000) << 16));
 #endif
+}
+
+// The lanes hold the pairs' bits, which only multiply_add<Pair> reads.
+ALWAYS_INLINE Floats load(const Pair* from) { return load_bits<Floats>(from); }
+
+template <class Term>
+ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
+#if defined(ISA_BF16) && defined(ISA_AVX512)
+  if constexpr (std::is_same_v<Term, Pair>) return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+#elif defined(ISA_BF16)
+  if constexpr (std::is_same_v<Term, Pair>)
+    return vbfdotq_f32(sum, vreinterpretq_bf16_f32(a), vreinterpretq_bf16_f32(b));
+#endif
+  return sum + a * b;
 }
 
 // Loads 2 * kLanes values. Bfloat16 comes as even and odd elements, which costs no shuffle.
@@ -153,16 +200,33 @@ ALWAYS_INLINE float max_of_lanes(Floats values) {
   return values[0];
 }
 
-// Lane i of the result is the sum of the lanes of sums[i]. Overwrites `sums`.
-ALWAYS_INLINE Floats sum_each(Floats (&sums)[kLanes]) {
-  const Ints even = lane_numbers() * 2;
+// Bit i is set if lane i is at least `floor`, which NaN is not.
+ALWAYS_INLINE uint32_t at_least(Floats values, float floor) {
+#if defined(ISA_AVX512)
+  return _mm512_cmp_ps_mask(values, splat(floor), _CMP_GE_OQ);
+#elif defined(ISA_AVX2)
+  return _mm256_movemask_ps(Floats(values >= floor));
+#else
+  const Ints flags = (values >= floor) & ((Ints{} + 1) << lane_numbers());
+  uint32_t bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits |= flags[lane];
+  return bits;
+#endif
+}
+
+ALWAYS_INLINE void transpose(Floats (&square)[kLanes]) {
+  const Ints lane = lane_numbers(), zip = (lane >> 1) + (lane & 1) * kLanes;
 #pragma GCC unroll 4
-  for (int count = kLanes / 2; count > 0; count /= 2)
+  for (int round = 1; round < kLanes; round *= 2) {
+    Floats zipped[kLanes];
 #pragma GCC unroll 8
-    for (int i = 0; i < count; ++i)
-      sums[i] = __builtin_shuffle(sums[2 * i], sums[2 * i + 1], even) +
-                __builtin_shuffle(sums[2 * i], sums[2 * i + 1], even + 1);
-  return sums[0];
+    for (int i = 0; i < kLanes / 2; ++i) {
+      zipped[2 * i] = __builtin_shuffle(square[i], square[i + kLanes / 2], zip);
+      zipped[2 * i + 1] = __builtin_shuffle(square[i], square[i + kLanes / 2], zip + kLanes / 2);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) square[i] = zipped[i];
+  }
 }
 
 // e^x to about one unit in the last place, for x up to 88. Exactly zero below -87.

@@ -1,5 +1,7 @@
 """The C++ operators: right on every instruction set, and closed to wrong arguments."""
 
+from itertools import product
+
 import pytest
 import torch
 from hypothesis import given
@@ -55,12 +57,51 @@ def test_verification_gives_its_definition(instruction_set, seed, rule, full_dra
     assert torch.equal(host_body.verify(*batch).tokens, torch_body.verify(*batch).tokens)
 
 
-def test_a_row_gets_the_same_bits_alone_and_among_others(instruction_set):
+@pytest.mark.parametrize(
+    ("requests", "filters"), [(1, {}), (24, {}), (8, {"top_p": 0.9}), (8, {"top_k": 50})]
+)
+def test_a_far_token_of_a_large_vocabulary_wins_when_it_should(instruction_set, requests, filters):
+    """Half of the mass is in a tail that only the rarest noise lifts to the peak."""
+    torch.manual_seed(requests)
+    logits = (
+        torch.randn(requests, 1, 70_001).mul_(0.5).sub_(11.3).index_fill_(2, torch.tensor(7), 0)
+    )
+    rows = even_rows(logits.bfloat16(), torch.zeros(requests, 0))
+    sampling = settings(requests, 70_001, any_filtered=bool(filters), **filters)
+    tokens = host_body.verify(rows, sampling).tokens
+    assert torch.equal(tokens, torch_body.verify(rows, sampling).tokens)
+    assert requests == 1 or "top_k" in filters or 0 < (tokens != 7).sum() < requests
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("inputs", [300, 301])  # bfloat16 goes in pairs where it can
+def test_a_row_gets_the_same_bits_alone_and_among_others(instruction_set, dtype, inputs):
     torch.manual_seed(0)
-    x, packed = torch.randn(16, 300), OPS.pack(torch.randn(70, 300))
-    alone = torch.cat([OPS.linear(row, packed, 70, None) for row in x.split(1)])
-    for rows in range(2, 17):  # each count is cut into tiles in its own way
-        assert torch.equal(OPS.linear(x[:rows], packed, 70, None), alone[:rows])
+    x, weight = torch.randn(200, inputs).to(dtype), torch.randn(170, inputs).to(dtype)
+    # Large terms that cancel, so that another order of sums shows even in 16 bits.
+    x[:, 0], x[:, -1], weight[:, 0], weight[:, -1] = 1024, 1024, 1024, -1024
+    packed = OPS.pack(weight)
+    alone = torch.cat([OPS.linear(row, packed, 170, None) for row in x.split(1)])
+    for rows in (*range(2, 27), 200):  # each count is cut into tiles in its own way
+        assert torch.equal(OPS.linear(x[:rows], packed, 170, None), alone[:rows])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_a_query_gets_the_same_bits_whatever_its_drafts_and_the_slack(instruction_set, dtype):
+    torch.manual_seed(0)
+    context, table = 90, torch.arange(4).int()[None]
+    query, caches = torch.randn(1, 70, 6, 64).to(dtype), torch.randn(2, 4, 128, 128).to(dtype)
+    caches.flatten(1, 2)[:, context + 70 :] = torch.nan
+    hidden = (torch.arange(512) > context + torch.arange(70)[:, None])[None, None]
+
+    def attend(first, end, slack=None):
+        mask = None if slack is None else hidden[:, :, first:end]
+        rest = ([end - first], 0.2, 512, [context + end + (slack or 0)])
+        return call("attention", [query[:, first:end], *caches, table, mask, *rest])
+
+    alone = torch.cat([attend(row, row + 1) for row in range(70)], dim=1)
+    for rows, slack in product((1, 2, 3, 5, 7, 16, 17, 70), (None, 0, 300)):
+        assert torch.equal(attend(0, rows, slack), alone[:, :rows])
 
 
 @pytest.mark.parametrize("requests", [1, 64])
