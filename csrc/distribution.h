@@ -21,7 +21,9 @@ ALWAYS_INLINE float block_peak(const T* from) {
   Floats peaks[4] = {splat(-kInfinity), splat(-kInfinity), splat(-kInfinity), splat(-kInfinity)};
 #pragma GCC unroll 4
   for (int64_t i = 0; i < kBlock; i += 4 * kLanes) {
-    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from + i) + 2048));
+#pragma GCC unroll 4
+    for (size_t line = 0; line < 4 * kLanes * sizeof(T); line += 64)
+      prefetch<3>(from + i, 4096 + line);
     Floats values[4];
     load_pair(from + i, values[0], values[1]);
     load_pair(from + i + 2 * kLanes, values[2], values[3]);
@@ -48,13 +50,13 @@ class Distribution {
         for (int64_t b = begin; b < end; ++b) peaks_[b] = block_peak(from + b * kBlock);
       });
     });
-    float values[kBlock];
     if (whole_blocks < blocks_) {
-      read(whole_blocks, values);
-      peaks_[whole_blocks] = block_peak(values);
+      read(whole_blocks, last_block_);
+      peaks_[whole_blocks] = block_peak(last_block_);
     }
     const int64_t best = std::max_element(peaks_.begin(), peaks_.end()) - peaks_.begin();
     peak_ = peaks_[best];
+    float values[kBlock];
     read(best, values);
     argmax_ = best * kBlock + (std::find(values, values + kBlock, peak_) - values);
   }
@@ -65,9 +67,12 @@ class Distribution {
   // Each filter only raises the smallest logit that survives, so ties stay together.
   void filter(int64_t top_k, float top_p, float min_p) {
     if (min_p > 0) cutoff_ = peak_ + temperature_ * std::log(min_p);
-    const bool by_count = top_k > 0 && top_k < logits_->columns;
-    if (by_count) keep_top_k(top_k);
-    if (top_p < 1) keep_top_p(top_p);
+    if (top_k > 0 && top_k < logits_->columns) {
+      const int64_t count = keep_top_k(top_k);
+      if (top_p < 1) keep_mass(top_p * mass_of(survivors_.data(), count), count);
+    } else if (top_p < 1) {
+      keep_top_p(top_p);
+    }
   }
 
   // Needed before any probability is asked for.
@@ -80,10 +85,7 @@ class Distribution {
   }
 
   float log_probability(int64_t token) const {
-    float logit = 0;
-    with_type(logits_->dtype,
-              [&]<class T>(T) { logit = load_some(row_of<T>(*logits_, row_) + token, 1)[0]; });
-    return logit >= cutoff_ ? (logit - peak_) / temperature_ - log_total_ : -kInfinity;
+    return (logit_of(token) - peak_) / temperature_ - log_total_;
   }
 
   // The sum over tokens of max(weight * this - other, 0).
@@ -117,29 +119,39 @@ class Distribution {
     };
     Draw start{-kInfinity, argmax_}, results[kThreadsPerRow];
     start.consider(score(peak_, argmax_), argmax_);
-    std::fill_n(results, kThreadsPerRow, start);
     const float inverse = 1 / temperature_;
     const float rounding = std::abs(peak_ * inverse) * 0x1p-20f;
-    for_each_block(blocks_, threaded_, [&](int64_t begin, int64_t end) {
-      Draw best = start;
-      float values[kBlock], bounds[kBlock];
+    // Considers each token that would win with so much noise.
+    const auto search = [&](Draw best, int64_t begin, int64_t end, float luck) {
+      uint32_t tokens[kBlock + kLanes] = {};
       for (int64_t b = begin; b < end; ++b) {
-        if (peaks_[b] < cutoff_ || peaks_[b] * inverse + Noise::kLargest + rounding < best.score)
-          continue;
-        read(b, values);
-        Floats highest = splat(-kInfinity);
-        Words tokens = Words(lane_numbers()) + uint32_t(b * kBlock);
-        for (int64_t i = 0; i < kBlock; i += kLanes, tokens += kLanes) {
-          const Floats bound = load(values + i) * inverse + noise.bound(tokens);
-          store(bounds + i, bound);
-          highest = larger(bound, highest);
+        const float least = std::max(cutoff_, (best.score - luck - rounding) * temperature_);
+        const int64_t count =
+            collect(b, least, tokens, [](Floats, Words own) { return own; }) - tokens;
+        for (int64_t i = 0; i < count; i += kLanes) {
+          const Floats bounds = noise.bound(load_bits<Words>(tokens + i)) + rounding;
+          uint32_t lanes = at_least(peaks_[b] * inverse + bounds, best.score);
+          for (lanes &= below(Words(lane_numbers()), count - i); lanes; lanes &= lanes - 1) {
+            const int lane = std::countr_zero(lanes);
+            const float logit = logit_of(tokens[i + lane]);
+            if (logit * inverse + bounds[lane] >= best.score)
+              best.consider(score(logit, tokens[i + lane]), tokens[i + lane]);
+          }
         }
-        if (max_of_lanes(highest) + rounding < best.score) continue;
-        for (int64_t i = 0; i < kBlock; ++i)
-          if (bounds[i] + rounding >= best.score && values[i] > -kInfinity)
-            best.consider(score(values[i], b * kBlock + i), b * kBlock + i);
       }
-      results[threaded_ ? omp_get_thread_num() : 0] = best;
+      return best;
+    };
+    start = search(start, 0, blocks_, 2);  // the likely winners, which let the rest skip more
+    float luck = Noise::largest_of_rest(logits_->columns);
+    if (cutoff_ * inverse + luck >= start.score)
+      luck = kInfinity;  // the filter skips more
+    else
+      noise.for_each_lucky(logits_->columns, [&](int64_t token) {
+        start.consider(score(logit_of(token), token), token);
+      });
+    std::fill_n(results, kThreadsPerRow, start);
+    for_each_block(blocks_, threaded_, [&](int64_t begin, int64_t end) {
+      results[threaded_ ? omp_get_thread_num() : 0] = search(start, begin, end, luck);
     });
     for (const Draw& result : results) start.consider(result.score, result.token);
     return start.token;
@@ -148,6 +160,14 @@ class Distribution {
  private:
   ALWAYS_INLINE Floats relative(Floats logits) const {
     return (logits - peak_) * (1 / temperature_);
+  }
+
+  // -inf if it is NaN or was filtered out.
+  float logit_of(int64_t token) const {
+    float logit = 0;
+    with_type(logits_->dtype,
+              [&]<class T>(T) { logit = load_some(row_of<T>(*logits_, row_) + token, 1)[0]; });
+    return logit >= cutoff_ ? logit : -kInfinity;
   }
 
   // A block as floats; -inf stands for NaN, for what was filtered out and past the end.
@@ -181,58 +201,81 @@ class Distribution {
     return total;
   }
 
-  // Gathers the finite logits that are at least the cutoff, and returns how many there are.
-  int64_t gather_survivors() {
-    survivors_.resize(logits_->columns + kBlock);
-    float values[kBlock], *to = survivors_.data();
-    for (int64_t b = 0; b < blocks_; ++b) {
-      if (peaks_[b] < cutoff_) continue;
-      read(b, values);
-      for (int64_t first = 0; first < kBlock; first += 4 * kLanes) {
-        const float* part = values + first;
-        const Floats highest = larger(larger(load(part), load(part + kLanes)),
-                                      larger(load(part + 2 * kLanes), load(part + 3 * kLanes)));
-        if (max_of_lanes(highest) == -kInfinity) continue;
-        for (int i = 0; i < 4 * kLanes; ++i) {
-          *to = part[i];
-          to += part[i] > -kInfinity;
-        }
+  // Appends pick(logits, tokens) for a block's finite logits of `least` or more. Returns the end.
+  template <class Item, class Pick>
+  ALWAYS_INLINE Item* collect(int64_t block, float least, Item* to, Pick pick) const {
+    least = std::max(least, std::numeric_limits<float>::lowest());
+    if (peaks_[block] < least) return to;
+    const int64_t first = block * kBlock;
+    const auto scan = [=](const auto* from, Item* end) {
+      Words tokens = Words(lane_numbers()) + uint32_t(first);
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < kBlock; i += kLanes, tokens += kLanes) {
+        const Floats logits = load(from + i);
+        end = append(end, pick(logits, tokens), at_least(logits, least));
       }
-    }
+      return end;
+    };
+    if (first + kBlock > logits_->columns) return scan(last_block_, to);
+    with_type(logits_->dtype,
+              [&]<class T>(T) { to = scan(row_of<T>(*logits_, row_) + first, to); });
+    return to;
+  }
+
+  // Gathers the finite logits of `least` or more, and returns how many there are.
+  int64_t gather(float least) {
+    survivors_.resize(logits_->columns + kLanes);
+    float* to = survivors_.data();
+    for (int64_t b = 0; b < blocks_; ++b)
+      to = collect(b, least, to, [](Floats logits, Words) { return logits; });
     return to - survivors_.data();
   }
 
-  void keep_top_k(int64_t k) {
+  // Of some survivors, where the peak's is 1.
+  double mass_of(const float* values, int64_t count) const {
+    Floats sum{};
+    for (int64_t i = 0; i < count; i += kLanes)
+      sum += lane_numbers() < int32_t(count - i) ? exp(relative(load(values + i))) : Floats{};
+    return sum_of_lanes(sum);
+  }
+
+  // Leaves the survivors gathered, and returns how many there are.
+  int64_t keep_top_k(int64_t k) {
     if (k <= blocks_) {  // k blocks reach the k-th largest peak, so k logits do too
       sums_ = peaks_;
       std::nth_element(sums_.begin(), sums_.begin() + k - 1, sums_.end(), Descending{});
       cutoff_ = std::max(cutoff_, sums_[k - 1]);
     }
-    const int64_t count = gather_survivors();
-    if (count < k) return;
+    const int64_t count = gather(cutoff_);
+    if (count < k) return count;
     float* values = survivors_.data();
     std::nth_element(values, values + k - 1, values + count, Descending{});
     cutoff_ = values[k - 1];
+    return std::remove_if(values + k, values + count, [&](float x) { return x < cutoff_; }) -
+           values;
   }
 
-  // A logit survives while the mass above it is below top_p. Selects by halving; never sorts.
+  // Most rows have nearly all their mass close to the peak, so this looks there first.
   void keep_top_p(float top_p) {
     normalize();
-    // Logits below this floor hold less than 1 - top_p between them.
-    const float floor = log_total_ + std::log((1 - top_p) / logits_->columns);
-    cutoff_ = std::max(cutoff_, std::min(peak_, peak_ + temperature_ * floor));
-    int64_t count = gather_survivors();
+    const double wanted = top_p * std::exp(double(log_total_));
+    // Logits so far below the peak hold less than 1 - top_p between them.
+    const float deepest = -log_total_ - std::log((1 - top_p) / logits_->columns);
+    for (float depth = 4;; depth += 3) {
+      const float least = peak_ - temperature_ * std::clamp(deepest, 0.0f, depth);
+      const int64_t count = gather(std::max(cutoff_, least));
+      if (depth >= deepest || mass_of(survivors_.data(), count) >= wanted)
+        return keep_mass(wanted, count);
+    }
+  }
+
+  // A survivor stays while the mass above it is below `wanted`. Selects by halving; never sorts.
+  void keep_mass(double wanted, int64_t count) {
     float* values = survivors_.data();
-    double wanted = top_p;
     while (count > 1) {
       const int64_t half = count / 2;
       std::nth_element(values, values + half, values + count, Descending{});
-      Floats sum{};
-      for (int64_t i = 0; i < half; i += kLanes) {
-        const Floats mass = exp(relative(load(values + i)) - log_total_);
-        sum += lane_numbers() < int32_t(half - i) ? mass : Floats{};
-      }
-      const double upper_mass = sum_of_lanes(sum);
+      const double upper_mass = mass_of(values, half);
       if (upper_mass >= wanted) {
         count = half;
       } else {
@@ -249,6 +292,7 @@ class Distribution {
   float temperature_ = 1, peak_ = 0, cutoff_ = 0, log_total_ = 0;
   bool threaded_ = false;
   std::vector<float> peaks_, sums_, survivors_;
+  float last_block_[kBlock];  // if the row ends inside it
 };
 
 // A plain read of whole blocks of some rows, threaded like verification: its speed limit.

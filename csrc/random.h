@@ -8,11 +8,16 @@ ALWAYS_INLINE Word murmur_absorb(Word state, Word word) {
   return ((state << 13) | (state >> 19)) * 5u + 0xe6546b64u;
 }
 
+// Of an odd number, modulo 2^32, by Newton's method.
+consteval uint32_t reciprocal(uint32_t odd) {
+  uint32_t result = odd;
+  while (result * odd != 1) result *= 2 - odd * result;
+  return result;
+}
+
 // Gumbel noise for every token at one position of one request.
 class Noise {
  public:
-  static constexpr float kLargest = 22.9f;  // 33 ln 2
-
   Noise(int64_t seed, int64_t position) {
     for (const int64_t word : {seed, seed >> 32, position})
       state_ = murmur_absorb(state_, uint32_t(word));
@@ -32,7 +37,40 @@ class Noise {
     return (158 * kLn2 + 0.01f) - __builtin_convertvector(Ints(scaled), Floats) * (kLn2 * 0x1p-23f);
   }
 
+  // The smallest hashes give the largest noise, and the hash can be undone. So this finds the
+  // luckiest tokens with no look at the others: body(token), for each whose noise may exceed
+  // largest_of_rest(vocab).
+  template <class Body>
+  void for_each_lucky(uint32_t vocab, Body body) const {
+    static const std::vector<uint32_t> undone = undo_smallest_hashes();
+    for (uint32_t first = 0; first < lucky_hashes(vocab); first += kLanes) {
+      const Words word = (load_bits<Words>(&undone[first]) ^ state_) * reciprocal(0x1b873593u);
+      const Words tokens = ((word >> 15) | (word << 17)) * reciprocal(0xcc9e2d51u);
+      for (uint32_t lanes = below(tokens, vocab); lanes; lanes &= lanes - 1)
+        body(tokens[std::countr_zero(lanes)]);
+    }
+  }
+
+  static float largest_of_rest(uint32_t vocab) {
+    return 0.01f - std::log(lucky_hashes(vocab) * 0x1p-32f);
+  }
+
  private:
+  static constexpr uint32_t kMostLuckyHashes = 1 << 15;
+
+  static uint32_t lucky_hashes(uint32_t vocab) { return std::min(vocab / 4 + 1, kMostLuckyHashes); }
+
+  // As far back as the state has no part in it.
+  static std::vector<uint32_t> undo_smallest_hashes() {
+    std::vector<uint32_t> undone;
+    for (uint32_t hash = 0; hash < kMostLuckyHashes; ++hash) {
+      uint32_t bits = (hash ^ (hash >> 16)) * reciprocal(0xc2b2ae35u);
+      bits = (bits ^ (bits >> 13) ^ (bits >> 26)) * reciprocal(0x85ebca6bu);
+      undone.push_back(std::rotr(((bits ^ (bits >> 16) ^ 16u) - 0xe6546b64u) * reciprocal(5), 13));
+    }
+    return undone;
+  }
+
   template <class Word>
   ALWAYS_INLINE Word hash(Word token) const {
     Word bits = murmur_absorb<Word>(Word{} + state_, token) ^ 16u;

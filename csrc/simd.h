@@ -68,10 +68,11 @@ ALWAYS_INLINE Floats splat_bits(const float* from) {
   return Floats(Words{} + load_bits<uint32_t>(from));
 }
 
-// Into the second level of the cache. The address need not be valid.
+// Into the second level of the cache, or with a locality of 3 the first. Any address will do.
+template <int kLocality = 2>
 ALWAYS_INLINE void prefetch(const void* from, int64_t bytes_ahead) {
-  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from) + bytes_ahead), 0,
-                     2);
+  const uintptr_t address = reinterpret_cast<uintptr_t>(from) + bytes_ahead;
+  __builtin_prefetch(reinterpret_cast<void*>(address), 0, kLocality);
 }
 
 ALWAYS_INLINE Ints lane_numbers() {
@@ -211,6 +212,27 @@ ALWAYS_INLINE uint32_t at_least(Floats values, float floor) {
   uint32_t bits = 0;
   for (int lane = 0; lane < kLanes; ++lane) bits |= flags[lane];
   return bits;
+#endif
+}
+
+// Bit i is set if lane i is less than `limit`.
+ALWAYS_INLINE uint32_t below(Words values, uint32_t limit) {
+#if defined(ISA_AVX512)
+  return _mm512_cmplt_epu32_mask(__m512i(values), _mm512_set1_epi32(limit));
+#else
+  return at_least(values < limit ? splat(1) : Floats{}, 1);
+#endif
+}
+
+// Writes the chosen lanes side by side and returns their end. May write a whole vector.
+template <class Item, class Vector>
+ALWAYS_INLINE Item* append(Item* to, Vector items, uint32_t lanes) {
+#if defined(ISA_AVX512)
+  _mm512_storeu_si512(to, _mm512_mask_compress_epi32(__m512i(items), lanes, __m512i(items)));
+  return to + __builtin_popcount(lanes);
+#else
+  for (; lanes; lanes &= lanes - 1) *to++ = items[std::countr_zero(lanes)];
+  return to;
 #endif
 }
 
