@@ -1,6 +1,6 @@
 """Lets a draft model rest while its drafts are not wanted, and tracks what its KV cache misses."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,36 +8,67 @@ from typing import Any
 @dataclass(frozen=True)
 class DrafterPlan:
     rests: bool = False
-    catch_up_from: dict[str, int] = field(default_factory=dict)  # request -> first missing token
+    # Request -> first missing token. A later request may read blocks that an earlier one fills.
+    catch_up_from: dict[str, int] = field(default_factory=dict)
 
 
 class DrafterCache:
-    def __init__(self, block_size: int) -> None:
-        self._block_size = block_size
+    def __init__(self, block_size: int, blocks_of: Callable[[str], Sequence[Any]]) -> None:
+        self._block_size, self._blocks_of = block_size, blocks_of
         self.first_missing: dict[str, int] = {}
         # The prefix cache hands such blocks on as if the drafter had filled them.
         self._incomplete_blocks: set[int] = set()
+        self._noted: dict[str, int] = {}  # the end of the last block that was marked either way
 
-    def admit(self, request_id: str, blocks: Sequence[Any], cached_tokens: int) -> None:
+    def admit(self, request: Any) -> None:
+        name = request.request_id
+        self.first_missing.pop(name, None)
+        self._noted[name] = 0
+        if (missing := self._first_incomplete(request, 0)) is not None:
+            self.first_missing[name] = missing
+
+    def forget(self, request_id: str) -> None:
         self.first_missing.pop(request_id, None)
-        for index, block in enumerate(self._covering(blocks, 0, cached_tokens)):
+        self._noted.pop(request_id, None)
+
+    def plan(
+        self, requests: list[Any], ends: list[int], lengths: list[int], new: set[str]
+    ) -> DrafterPlan:
+        """For a step that computes each request up to its end, and then drafts its length."""
+        rests, size, catch_up_from = not any(lengths), self._block_size, {}
+        first_missing, noted = self.first_missing, self._noted
+        for request, end, length in zip(requests, ends, lengths, strict=True):
+            name = request.request_id
+            if name in new:  # again, for its prefix may be of this very step
+                self.admit(request)
+            behind = name in first_missing
+            skips = rests or (behind and not length)
+            if skips == behind and end <= noted[name]:
+                continue
+            noted[name] = -(-end // size) * size
+            # Drafts still in flight may be rejected; only confirmed tokens are certain.
+            start = min(request.num_computed_tokens, request.num_tokens - 1)
+            if skips:
+                first_missing.setdefault(name, start)
+                self._incomplete_blocks.update(self._covering(name, start, end))
+                continue
+            if behind and (gap := self._first_incomplete(request, first_missing[name])) is not None:
+                start = catch_up_from[name] = gap
+            first_missing.pop(name, None)
+            self._incomplete_blocks.difference_update(self._covering(name, start, end))
+        for request in requests if catch_up_from else ():  # a shared prefix is filled for all
+            if (missing := first_missing.get(request.request_id)) is not None:
+                gap = self._first_incomplete(request, missing)
+                first_missing[request.request_id] = missing if gap is None else gap
+        return DrafterPlan(rests, catch_up_from)
+
+    def _first_incomplete(self, request: Any, start: int) -> int | None:
+        blocks = self._covering(request.request_id, start, request.num_computed_tokens)
+        for index, block in enumerate(blocks, start // self._block_size):
             if block in self._incomplete_blocks:
-                self.first_missing[request_id] = index * self._block_size
-                return
+                return max(start, index * self._block_size)
+        return None
 
-    def skip(self, request_id: str, blocks: Sequence[Any], start: int, end: int) -> None:
-        """The target computes these tokens, and the drafter does not, or not in order."""
-        self.first_missing.setdefault(request_id, start)
-        self._incomplete_blocks.update(self._covering(blocks, start, end))
-
-    def fill(self, request_id: str, blocks: Sequence[Any], start: int, end: int) -> int | None:
-        """The drafter computes these tokens. Returns where it must catch up from first."""
-        missing = self.first_missing.pop(request_id, None)
-        if self._incomplete_blocks:
-            first = start if missing is None else missing
-            self._incomplete_blocks.difference_update(self._covering(blocks, first, end))
-        return missing
-
-    def _covering(self, blocks: Sequence[Any], start: int, end: int) -> list[int]:
-        size = self._block_size
+    def _covering(self, request_id: str, start: int, end: int) -> list[int]:
+        size, blocks = self._block_size, self._blocks_of(request_id)
         return [block.block_id for block in blocks[start // size : -(-end // size)]]

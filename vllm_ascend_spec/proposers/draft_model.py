@@ -3,8 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.attn_utils import build_attn_metadata, build_slot_mappings_by_layer
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 
@@ -46,37 +48,51 @@ class DraftModelProposer(Drafter, StandaloneARSpeculator):
         super().dummy_run(step)
 
     def catch_up(self, step: Step) -> None:
-        batch = step.input_batch
+        """Runs the drafter over the tokens that went by while it rested, in as few passes as fit."""
+        batch, pieces, room = step.input_batch, list[tuple[int, int, int]](), self.max_num_tokens
         for request_id, start in self.plan.catch_up_from.items():
             index = batch.req_ids.index(request_id)
             # An upper bound: what it overshoots, this step's first pass writes again.
             end = min(int(batch.num_computed_tokens_np[index]), self.max_model_len)
-            for first in range(start, end, self.max_num_tokens):
-                with self.parallelism.scope():
-                    self._fill_cache(step, index, first, min(end, first + self.max_num_tokens))
+            while count := min(max(end - start, 0), room):
+                pieces.append((count, start, index))
+                start, room = start + count, room - count
+                if not room:
+                    self._fill_cache(step, pieces)
+                    pieces, room = [], self.max_num_tokens
+        if pieces:
+            self._fill_cache(step, pieces)
 
-    def _fill_cache(self, step: Step, index: int, start: int, end: int) -> None:
-        """Runs the drafter over tokens of one request that went by while it rested."""
-        batch, count, row = step.input_batch, end - start, slice(index, index + 1)
-        tokens = self.req_states.all_token_ids.gpu[int(batch.idx_mapping_np[index]), start:end]
-        positions = torch.arange(start, end, device=self.device)
-        starts = self.arange_gpu[:2] * count
-        slots = self.block_tables.compute_slot_mappings(
-            batch.idx_mapping[row], starts, positions, count, out=self.expanded_slot_mappings
+    def _fill_cache(self, step: Step, pieces: list[tuple[int, int, int]]) -> None:
+        """One pass. A piece is a count of tokens, the first's position, and a row of the batch."""
+        # Neighbours of a similar length share an attention call.
+        counts, firsts, rows = np.array(sorted(pieces)).T
+        batch, ends, offsets = step.input_batch, firsts + counts, np.r_[0, counts.cumsum()]
+        tokens = int(offsets[-1])
+        places = np.arange(tokens) + np.repeat(firsts - offsets[:-1], counts)
+        owners = np.repeat(batch.idx_mapping_np[rows], counts)
+        parts = (places, owners, rows, offsets, ends)
+        uploaded = async_tensor_h2d(np.concatenate(parts), self.device, torch.int64)
+        positions, slots, indices, starts, lengths = uploaded.split([len(part) for part in parts])
+        starts = starts.int()
+        slot_mappings = self.block_tables.compute_slot_mappings(
+            batch.idx_mapping[indices], starts, positions, tokens, out=self.expanded_slot_mappings
         )
         metadata = build_attn_metadata(
             attn_groups=self.attn_groups,
-            num_reqs=1,
-            num_tokens=count,
+            num_reqs=len(pieces),
+            num_tokens=tokens,
             query_start_loc_gpu=starts,
-            query_start_loc_cpu=torch.tensor([0, count], dtype=torch.int32),
-            max_query_len=count,
-            seq_lens=starts[1:] + start,
-            seq_lens_cpu_upper_bound=torch.tensor([end], dtype=torch.int32),
-            max_seq_len=end,
-            block_tables=[table[row] for table in self.block_tables.input_block_tables],
-            slot_mappings=slots,
+            query_start_loc_cpu=torch.from_numpy(offsets).int(),
+            max_query_len=int(counts[-1]),
+            seq_lens=lengths.int(),
+            seq_lens_cpu_upper_bound=torch.from_numpy(ends).int(),
+            max_seq_len=int(ends.max()),
+            block_tables=[table[indices] for table in self.block_tables.input_block_tables],
+            slot_mappings=slot_mappings,
             kv_cache_config=self.kv_cache_config,
         )
-        slots_by_layer = build_slot_mappings_by_layer(slots, self.kv_cache_config)
-        self._run_model(tokens, positions, metadata, slots_by_layer, None)
+        ids = self.req_states.all_token_ids.gpu[slots, positions]
+        by_layer = build_slot_mappings_by_layer(slot_mappings, self.kv_cache_config)
+        with self.parallelism.scope():
+            self._run_model(ids, positions, metadata, by_layer, None)

@@ -1,37 +1,81 @@
-"""Recent acceptance, of one request or of all."""
+"""How often drafts are found and kept, for each request and for all.
 
-from dataclasses import dataclass, field
+Three rates, learnt apart: that the method has a draft at all, that the first is accepted, and that
+a later one is, given those before it.
+"""
 
-_PRIOR_TRIALS = 2.0
+from collections.abc import Sequence
+
+Rates = tuple[float, float, float]  # in that order
+
+_HOPEFUL = (0.7, 0.7, 0.8)  # assumed before anything is known
 _SUREST = 0.96  # every run ends, however long it has lasted
+_MATCH_MEMORY = 0.75  # the weight that the past keeps at each offer: matches come in bursts
+_MEMORY, _OVERALL_MEMORY = 0.97, 0.99  # likewise, at each step
+_MATCH_PRIOR, _PRIOR = 1.5, 8.0  # what all requests' rates count for in one's own, in trials
+_LEAST_WEIGHT, _MOST_WEIGHT = 3.0, 300.0  # of all requests' past, in trials
 
 
-@dataclass
-class _Rate:
-    hits: float = 0.0
-    trials: float = 0.0
-
-    def add(self, hits: int, trials: int, memory: float) -> None:
-        self.hits = self.hits * memory + hits
-        self.trials = self.trials * memory + trials
-
-    def estimate(self, prior: float) -> float:
-        return (self.hits + _PRIOR_TRIALS * prior) / (self.trials + _PRIOR_TRIALS)
-
-
-@dataclass
 class Acceptance:
-    """Two rates, because lookups are bursty: a first draft often fails, and later ones seldom."""
+    """One request's. A step only counts; `Overall.update` does the arithmetic, far less often."""
 
-    memory: float  # the weight that the past keeps at each step
-    first: _Rate = field(default_factory=_Rate)
-    later: _Rate = field(default_factory=_Rate)
+    def __init__(self) -> None:
+        self.offers = self.matches = self.firsts = self.later_trials = self.laters = 0
+        self.past = (0.0,) * 4  # of the last four, fading
+        self.recent_offers = self.recent_matches = 0.0
+        self.matched = True
 
-    def observe(self, offered: int, accepted: int) -> None:
-        self.first.add(min(accepted, 1), 1, self.memory)
-        if accepted and offered > 1:
-            self.later.add(accepted - 1, min(accepted, offered - 1), self.memory)
+    def observe(self, offered: int, matched: bool, accepted: int) -> bool:
+        """Returns whether a burst of matches has begun or ended."""
+        self.offers += 1
+        self.recent_offers = self.recent_offers * _MATCH_MEMORY + 1
+        self.recent_matches = self.recent_matches * _MATCH_MEMORY + matched
+        if matched:
+            self.matches += 1
+            if accepted:
+                self.firsts += 1
+                self.laters += accepted - 1
+                self.later_trials += accepted - (accepted >= offered)
+        turned, self.matched = matched is not self.matched, matched
+        return turned
 
-    def rates(self, prior: tuple[float, float]) -> tuple[float, float]:
-        """The chance of the first draft, and of each later one given those before it."""
-        return self.first.estimate(prior[0]), min(self.later.estimate(prior[1]), _SUREST)
+
+class Overall:
+    def __init__(self) -> None:
+        self.rates, self._weights = list(_HOPEFUL), [_LEAST_WEIGHT] * 3
+        self.offers = 0  # ever
+
+    def update(self, requests: Sequence[Acceptance], steps: int) -> list[Rates]:
+        """Takes in what the last `steps` have counted. Returns each request's rates."""
+        counts = [(r.offers, r.matches, r.firsts, r.later_trials, r.laters) for r in requests]
+        offers, matches, firsts, trials, laters = map(sum, zip(*counts, strict=True))
+        self.offers += offers
+        fading = _OVERALL_MEMORY**steps
+        for i, (hits, tries) in enumerate(((matches, offers), (firsts, matches), (laters, trials))):
+            past = min(max(self._weights[i] * fading, _LEAST_WEIGHT), _MOST_WEIGHT)
+            self._weights[i] = past + tries
+            self.rates[i] += (hits - tries * self.rates[i]) / self._weights[i]
+        match, first, later = self.rates
+        fading, rates = _MEMORY**steps, []
+        for own, (offers, matches, firsts, trials, laters) in zip(requests, counts, strict=True):
+            own.offers = own.matches = own.firsts = own.later_trials = own.laters = 0
+            if not offers:
+                own.recent_offers *= fading
+                own.recent_matches *= fading
+            past_matches, past_firsts, past_trials, past_laters = own.past
+            own.past = matches, firsts, trials, laters = (
+                past_matches * fading + matches,
+                past_firsts * fading + firsts,
+                past_trials * fading + trials,
+                past_laters * fading + laters,
+            )
+            own_later = (laters + _PRIOR * later) / (trials + _PRIOR)
+            rates.append(
+                (
+                    (own.recent_matches + _MATCH_PRIOR * match)
+                    / (own.recent_offers + _MATCH_PRIOR),
+                    (firsts + _PRIOR * first) / (matches + _PRIOR),
+                    own_later if own_later < _SUREST else _SUREST,
+                )
+            )
+        return rates

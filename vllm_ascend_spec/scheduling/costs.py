@@ -1,94 +1,181 @@
 """Predicts a step's time from the steps measured so far."""
 
 from collections import deque
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from scipy.optimize import nnls
 
+from vllm_ascend_spec.scheduling.steps import Drafting, Forward, Shape, Work
+
 # Rows are nearly free while memory is the limit, and cost ever more after that.
-_ROW_KNOTS = np.array([0, 4, 6, 8, 12, 16, 32, 64, 128, 256])
-_SAMPLES_A_SHAPE = 5
-_MOST_SHAPES = 96
-_REFIT_EVERY = 16
+_ROW_KNOTS = (0, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+# The features that are no part of a shape. They come last.
+_CONTEXT, _DRAFTER_CONTEXT, _PREFILLED, _DRAFTER_READ, _WOKEN = range(-5, 0)
+_SAMPLES_A_SHAPE, _MOST_SHAPES = 9, 48
+_SPELLS_A_KIND, _MOST_KINDS = 6, 16
+_LONGEST_SPELL = 6
+_NEWS = (2, 5)  # with so many samples of its own, a shape or kind asks for a fit
+_STEPS_A_FIT, _MOST_FITS_SAVED = 48, 12  # on average; and how many may come sooner
+_OLDEST_FIT = 128  # steps
+_TOKENS_READ_IN_A_STEP = 1024
 
 
-class Shape(NamedTuple):
-    """A decode step, or arrays of them."""
-
-    requests: Any
-    drafts: Any  # verified, over all requests
-    passes: Any  # of the drafter
-    irregular: Any  # has no graph, because the requests' lengths differ or are unusual
-    caught_up: Any = 0  # tokens that a rested draft model reads first
+@lru_cache(maxsize=1024)
+def _features(shape: Shape, prefills: bool) -> np.ndarray:
+    (_, rows, eager), (drafted, passes, eager_passes) = shape
+    target = (1, eager, prefills, *(max(rows - knot, 0) for knot in _ROW_KNOTS))
+    proposer = (passes > 0, max(passes - 1, 0), passes * drafted, passes * eager_passes)
+    return np.array([*target, *proposer, *[0] * -_CONTEXT], dtype=float)
 
 
-def _features(shape: Shape, context: float) -> np.ndarray:
-    requests, drafts, passes, irregular, caught_up = np.broadcast_arrays(*map(np.atleast_1d, shape))
-    ones = np.ones(len(requests))
-    others = (
-        ones,
-        requests,
-        passes > 0,
-        passes,
-        passes * requests,
-        irregular,
-        caught_up > 0,
-        caught_up / 100,
-        ones * context / 1e3,
-    )
-    rows = np.maximum((requests + drafts)[:, None] - _ROW_KNOTS, 0)
-    return np.concatenate([np.stack(others, axis=1), rows], axis=1)
+def _recent(table: dict[Any, deque[Any]], key: Any, samples: int, keys: int) -> deque[Any]:
+    """Forgets the key that has gone unused for longest."""
+    found = table[key] = table.pop(key, None) or deque(maxlen=samples)
+    if len(table) > keys:
+        del table[next(iter(table))]
+    return found
 
 
 class StepCosts:
-    """Fits costs that cannot be negative, so more work never looks cheaper. What was never
-    measured tends to look free, which gets it tried."""
+    """Fits costs that cannot be negative. What was never measured tends to look free, which gets
+    it tried. A shape that was measured is then moved towards its own time.
 
-    def __init__(self) -> None:
-        self._samples: dict[Shape, deque[tuple[np.ndarray, float]]] = {}
-        self._weights: np.ndarray | None = None
-        self._unfitted = 0
+    An accelerator's host works ahead of it, and it hands over a step's output before it drafts. So
+    there the time between two outputs is `blurred`: it may hold work of the step before or after.
+    It is a shape's own only between two steps like it. Other steps are summed, in spells.
+    """
 
-    @property
-    def ready(self) -> bool:
-        return self._weights is not None
+    def __init__(self, blurred: bool) -> None:
+        self._blurred = blurred
+        self._steady: dict[Shape, deque[tuple[float, int]]] = {}  # seconds and context
+        self._spells: dict[Any, deque[np.ndarray]] = {}  # features over seconds
+        self._spell: list[tuple[Work, float]] = []
+        self._before: Shape | None = None
+        self._held: tuple[Work, float] | None = None  # until the step after it is known
+        self._weights = np.zeros(0)
+        self._loose: list[float] = []  # the last of those, as Python's floats
+        self._corrections: dict[Shape, float] = {}
+        self._prices: dict[tuple[Shape, bool], tuple[float, float]] = {}
+        self._wakings = self._unfitted = 0
+        self._credit, self._has_news = float(_MOST_FITS_SAVED), False
+        self.fits = 0
 
-    def record(self, shape: Shape, context: int, seconds: float) -> None:
-        samples = self._samples.pop(shape, None) or deque(maxlen=_SAMPLES_A_SHAPE)
-        self._samples[shape] = samples  # the most recently seen come last
-        if len(self._samples) > _MOST_SHAPES:
-            del self._samples[next(iter(self._samples))]
+    def record(self, work: Work, seconds: float) -> None:
+        shape = _own(work)
+        if not self._blurred:
+            self._file(work, seconds, shape is not None)
+            self._end_spell()
+        else:
+            if self._held:
+                held, taken = self._held
+                self._file(held, taken, shape is not None and self._before == shape == _own(held))
+                self._before = _own(held)
+            self._held = work, seconds
         self._unfitted += 1
-        is_news = len(samples) < 2
-        samples.append((_features(shape, context)[0], seconds))
-        if is_news or self._unfitted >= _REFIT_EVERY:
-            self._fit()
+        self._credit = min(self._credit + 1 / _STEPS_A_FIT, _MOST_FITS_SAVED)
+        due = self._has_news or self._unfitted >= _OLDEST_FIT
+        if due and self._credit >= 1:
+            self.fit()
 
-    def _fit(self) -> None:
-        # Each shape's median sample, so that a pause of the machine does not count.
-        medians = [
-            sorted(samples, key=lambda sample: sample[1])[(len(samples) - 1) // 2]
-            for samples in self._samples.values()
-        ]
-        counts = np.array([len(samples) for samples in self._samples.values()])
-        trust = np.sqrt(counts)
-        relative = np.array([features / seconds for features, seconds in medians]) * trust[:, None]
+    def interrupt(self) -> None:
+        """A step went by untimed."""
+        self._end_spell()
+        self._before = self._held = None
+
+    def _file(self, work: Work, seconds: float, steady: bool) -> None:
+        if steady:
+            samples = _recent(self._steady, work.shape, _SAMPLES_A_SHAPE, _MOST_SHAPES)
+            samples.append((seconds, work.context))
+            self._has_news |= len(samples) in _NEWS
+        else:
+            self._spell.append((work, seconds))
+        if steady or len(self._spell) >= _LONGEST_SPELL:
+            self._end_spell()
+
+    def _end_spell(self) -> None:
+        if not self._spell:
+            return
+        works, times = zip(*self._spell, strict=True)
+        total, self._spell = sum(map(_row, works)), []
+        rows = max(work.shape[0].rows for work in works)
+        drafts = any(work.shape[1].passes for work in works)
+        woke = any(work.caught_up for work in works)
+        prefills = any(work.prefilled for work in works)
+        kind = (rows.bit_length(), drafts, woke, prefills)
+        spells = _recent(self._spells, kind, _SPELLS_A_KIND, _MOST_KINDS)
+        spells.append(np.divide(total, sum(times)))
+        self._wakings += woke
+        self._has_news |= len(spells) in _NEWS or (woke and self._wakings == 2)
+
+    def fit(self) -> None:
+        # Each shape's median sample, so that a pause of the machine does not count. Errors are
+        # relative, so that a paused spell counts for little.
+        rows, counts = [], []
+        for shape, samples in self._steady.items():
+            seconds, context = sorted(samples)[(len(samples) - 1) // 2]
+            rows.append(_row(Work(shape, context)) / seconds)
+            counts.append(len(samples))
+        spells = [row for kind in self._spells.values() for row in kind]
+        if not rows and not spells:
+            return
+        relative, weight = np.array(rows + spells), np.array(counts + [1] * len(spells))
         # A cost seen once may have been a stall, such as a first compilation. It has to recur.
-        relative[:, 1:] *= counts @ (relative[:, 1:] > 0) > 1
+        relative[:, 1:] *= weight @ (relative[:, 1:] > 0) > 1
+        trust = np.sqrt(weight)
         # Of equally good fits, a slight penalty picks the one that blames the fixed cost.
-        penalty = np.diag(np.r_[0, np.full(relative.shape[1] - 1, 0.02)]) * relative[:, 0].min()
-        wanted = np.r_[trust, np.zeros(len(penalty))]
-        self._weights, _ = nnls(np.vstack([relative, penalty]), wanted, maxiter=1000)
-        self._unfitted = 0
+        penalty = 0.02 * np.diag(np.minimum(relative.max(axis=0), np.median(relative[:, 0])))[1:]
+        wanted = np.concatenate([trust, np.zeros(len(penalty))])
+        system = np.vstack([relative * trust[:, None], penalty])
+        self._weights, _ = nnls(system, wanted, maxiter=1000)
+        self._loose = self._weights[_CONTEXT:].tolist()
+        fitted = (relative[: len(rows)] @ self._weights).tolist()
+        self._corrections = {
+            shape: max(ratio, 1e-3) ** -(count / (count + 3))
+            for shape, ratio, count in zip(self._steady, fitted, counts, strict=True)
+            if count > 2
+        }
+        self._prices.clear()
+        self.fits += 1
+        self._credit, self._unfitted, self._has_news = self._credit - 1, 0, False
 
-    def predict(self, shape: Shape, context: int) -> np.ndarray:
-        assert self._weights is not None
-        return np.maximum(_features(shape, context) @ self._weights, 1e-9)
+    def predict(self, shape: Shape, context: float, prefills: bool = False) -> float:
+        """Without the prefill's own tokens, and any catching up."""
+        if (price := self._prices.get((shape, prefills))) is None:
+            factor = 1 if prefills else self._corrections.get(shape, 1)
+            fixed = max(float(_features(shape, prefills) @ self._weights), 1e-9)
+            a_key = self._loose[_CONTEXT] + self._loose[_DRAFTER_CONTEXT] * shape[1].passes
+            price = self._prices[shape, prefills] = factor * fixed, factor * a_key / 1e3
+        return price[0] + price[1] * context
 
-    def catching_up(self, tokens: np.ndarray) -> np.ndarray:
-        """The seconds that it adds to a step, for each of these counts."""
-        if not tokens.any():
-            return np.zeros(len(tokens))
-        seconds = self.predict(Shape(0, 0, 0, False, np.r_[0, tokens]), 0)
-        return seconds[1:] - seconds[0]
+    def reading(self, tokens: float) -> float:
+        """What a drafter takes for so many tokens of a prompt, or of those that it has missed."""
+        return self._loose[_DRAFTER_READ] * tokens / 100
+
+    def waking(self, tokens: int, plain: float) -> float:
+        """What a rested draft model takes to catch up. Until that is measured, a guess in `plain`
+        steps."""
+        if not tokens:
+            return 0.0
+        if self._wakings < 2:
+            return plain * (1 + tokens / _TOKENS_READ_IN_A_STEP)
+        return self._loose[_WOKEN] + self.reading(tokens)
+
+
+def _own(work: Work) -> Shape | None:
+    return None if work.prefilled or work.caught_up else work.shape
+
+
+def _row(work: Work) -> np.ndarray:
+    shape, context, prefilled, caught_up, _ = work
+    row, passes = _features(shape, prefilled > 0).copy(), shape[1].passes
+    read = (passes > 0) * prefilled + caught_up
+    row[_CONTEXT:] = (
+        context / 1e3,
+        passes * context / 1e3,
+        prefilled / 100,
+        read / 100,
+        caught_up > 0,
+    )
+    return row

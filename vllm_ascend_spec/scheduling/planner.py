@@ -1,64 +1,124 @@
-"""Plans each step's drafts, and learns from its outcome."""
+"""Plans each step's drafts, and learns from its outcome.
 
+Its loops run for every request in every step, so they do as little as they can.
+"""
+
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_ascend_spec import device
+from vllm_ascend_spec.cache.drafter import DrafterCache, DrafterPlan
 from vllm_ascend_spec.catalog.control import Control, control_of
 from vllm_ascend_spec.catalog.methods import method_of
 from vllm_ascend_spec.graphs.lengths import batch_lengths
 from vllm_ascend_spec.kernels.choice import verifies_with_ours
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.scheduling.cap import request_cap
-from vllm_ascend_spec.scheduling.costs import Shape
+from vllm_ascend_spec.scheduling.forecast import Candidate
 from vllm_ascend_spec.scheduling.report import Reason, Report
-from vllm_ascend_spec.scheduling.tuner import Candidate, LengthTuner
+from vllm_ascend_spec.scheduling.steps import StepShapes, Work
+from vllm_ascend_spec.scheduling.stopwatch import Stopwatch
+from vllm_ascend_spec.scheduling.tuner import LengthTuner
+
+_AWAKE = DrafterPlan()
 
 
-@dataclass
+@dataclass(slots=True)
 class RequestPlan(Candidate):
     params: Any = None  # each turn of a streamed input brings its own
     own_cap: int | None = None
+    ceilings: tuple[int, int] | None = None  # that the cap was worked out for
     length: int = 0  # for its next step
-    reason: Reason | None = None  # if that length is 0
+    reason: Reason = Reason.NOT_WORTHWHILE  # for when that length is 0
 
 
-@dataclass
-class StepRecord:
-    """A scheduled step, kept until its output arrives."""
+@dataclass(slots=True)
+class _Step:
+    """Kept until its output arrives."""
 
-    shape: Shape | None  # None unless it only decodes, so that its time means something
-    context: int
-    undrafted: dict[str, Reason | None] = field(default_factory=dict)  # for those that decode
+    work: Work
+    decoding: dict[str, Any]  # request -> its planned length, or the Reason that it has none
+    requests: int = 0  # that were delivered tokens
     tokens: int = 0
-    seconds: float | None = None
-    finished: bool = False
+    undrafted: list[Reason] = field(default_factory=list)
 
 
 class Planner:
-    def __init__(self, vllm_config: Any) -> None:
+    def __init__(
+        self, vllm_config: Any, block_size: int, blocks_of: Callable[[str], Sequence[Any]]
+    ) -> None:
         spec = vllm_config.speculative_config
         self.plans: dict[str, RequestPlan] = {}
-        # Another platform's step outside its graphs is too slow to be worth trying.
-        graphed = vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
-        self.tuner = LengthTuner(
-            batch_lengths(vllm_config), keeps_even=graphed and not device.is_active()
-        )
+        self.stopwatch, self._shapes = Stopwatch(vllm_config), StepShapes(vllm_config)
+        self.tuner = LengthTuner(batch_lengths(vllm_config), self._shapes, self.stopwatch.blurs)
         self.report = Report(method_of(spec))
         self.ceiling: int = spec.num_speculative_tokens  # an operator may lower it
         self.adaptive = self._learns = control_of(vllm_config) is Control.TUNES
+        self.is_uneven = False  # whether the last plan gave some request less than the longest
         self._caps = control_of(vllm_config) is not Control.COUNTS
         self._context_limit = self._caps and getattr(spec.speculator_config, "context_limit", None)
+        self._cache = DrafterCache(block_size, blocks_of) if self._shapes.can_rest else None
+        self._in_flight: deque[_Step] = deque()
 
-    def admit(self, request: Any) -> RequestPlan:
-        if (plan := self.plans.get(request.request_id)) is None:
-            plan = self.plans[request.request_id] = RequestPlan()
+    def plan(self, output: Any, known: Mapping[str, Any], now: float) -> None:
+        """Sets each scheduled request's next length, and in `output` what the proposer must do."""
+        new = {data.req_id for data in output.scheduled_new_reqs}
+        ceilings, limited = (output.num_spec_tokens_to_schedule, self.ceiling), self._context_limit
+        requests, plans, ends, decoding, prefilled = [], [], [], {}, 0
+        for name, count in output.num_scheduled_tokens.items():
+            request = known[name]
+            plan = self.plans.get(name) or self.plans.setdefault(name, RequestPlan())
+            end = request.num_computed_tokens + count
+            if request.is_prefill_chunk or name in new:
+                prefilled += count
+            else:
+                decoding[name] = plan.length or plan.reason
+            if plan.params is not request.sampling_params or plan.ceilings != ceilings or limited:
+                self._limit(plan, request, ceilings, end)
+            requests.append(request)
+            plans.append(plan)
+            ends.append(end)
+        if self._cache:
+            self._note_missing(self._cache, requests, plans, new)
+
+        context = sum(ends)
+        if self.adaptive:
+            self.tuner.traffic.prefills_now = prefilled > 0
+            lengths = self.tuner.choose(plans, context)
+        else:
+            lengths = [plan.cap for plan in plans]
+        for plan, length in zip(plans, lengths, strict=True):
+            plan.length = length
+        wanted = output.num_spec_tokens_to_schedule = max(lengths)
+        self.report.draft_length = mean = sum(lengths) / len(lengths)
+        self.is_uneven, output.drafter_plan, caught_up = mean < wanted, _AWAKE, 0
+        if self._cache:
+            output.drafter_plan = self._cache.plan(requests, ends, lengths, new)
+            for name, start in output.drafter_plan.catch_up_from.items():
+                caught_up += known[name].num_computed_tokens - start
+                self.plans[name].behind = 0
+
+        drafts = output.scheduled_spec_decode_tokens.values()
+        most, total = max(map(len, drafts), default=0), sum(map(len, drafts))
+        wanted = min(wanted, 1) if output.skip_drafts else wanted  # a drafter still reads the step
+        shape = self._shapes.of(len(plans), most, total, wanted, prefilled > 0)
+        work = Work(shape, context, prefilled, caught_up, most if decoding else None)
+        self._in_flight.append(_Step(work, decoding))
+        self.stopwatch.start(work, now, bool(decoding))
+
+    def _limit(self, plan: RequestPlan, request: Any, ceilings: tuple[int, int], end: int) -> None:
         if plan.params is not (params := request.sampling_params):
             plan.params, plan.own_cap = params, self._own_cap(request)
             # Under vLLM's rejection sampler, a seed's tokens depend on the draft lengths.
             seeded = params.seed is not None and params.temperature > 0
             plan.pinned = seeded and not verifies_with_ours()
-        return plan
+        cap, reason = min(ceilings), Reason.NOT_WORTHWHILE if self.ceiling else Reason.STEERED
+        if self._context_limit and (room := self._context_limit - end) <= cap:
+            cap, reason = max(room, 0), reason if room > 0 else Reason.DRAFTER_CONTEXT
+        if plan.own_cap is not None:
+            cap, reason = min(cap, plan.own_cap), reason if plan.own_cap else Reason.OPTED_OUT
+        plan.ceilings, plan.cap, plan.reason = ceilings, cap, reason
 
     def _own_cap(self, request: Any) -> int | None:
         try:
@@ -71,40 +131,58 @@ class Planner:
             return None
         return cap
 
-    def plan(self, ends: dict[str, int], ceiling: int) -> int:
-        """Sets the next length of each request, given where its scheduled tokens end.
+    def _note_missing(
+        self, cache: DrafterCache, requests: list[Any], plans: list[RequestPlan], new: set[str]
+    ) -> None:
+        if new or cache.first_missing:
+            for request, plan in zip(requests, plans, strict=True):
+                if request.request_id in new:
+                    cache.admit(request)
+                start = request.num_computed_tokens
+                plan.behind = start - cache.first_missing.get(request.request_id, start)
 
-        Returns how many drafts the proposer has to make.
-        """
-        plans = [self.plans[request_id] for request_id in ends]
-        for plan, end in zip(plans, ends.values(), strict=True):
-            limits = {Reason.NOT_WORTHWHILE: ceiling, Reason.STEERED: self.ceiling}
-            if self._context_limit:
-                limits[Reason.DRAFTER_CONTEXT] = max(self._context_limit - end, 0)
-            if plan.own_cap is not None:
-                limits[Reason.OPTED_OUT] = plan.own_cap
-            plan.cap = min(limits.values())
-            forbidding = [reason for reason, limit in limits.items() if limit == 0]
-            plan.reason = forbidding[-1] if forbidding else Reason.NOT_WORTHWHILE
-        lengths = [plan.cap for plan in plans]
-        if self.adaptive:
-            lengths = self.tuner.choose(list(plans), sum(ends.values()))
-        for plan, length in zip(plans, lengths, strict=True):
-            plan.length = length
-            plan.reason = None if length else plan.reason
-        self.report.draft_length = sum(lengths) / len(lengths)
-        return max(lengths)
+    def receive(self, now: float) -> None:
+        """The oldest step's output has come. `observe` and `settle` follow."""
+        work, seconds = self.stopwatch.stop(now)
+        if self._learns:
+            self.tuner.time(work, seconds)
 
-    def settle(self, record: StepRecord) -> None:
-        """Learns from a step once both its time and its tokens are known."""
-        if not self._learns or record.shape is None or not record.seconds or not record.finished:
+    def observe(self, name: str, offered: int, found: int, sampled: int, delivered: int) -> int:
+        """One request's part of that output. Returns how many of its drafts were real."""
+        step, accepted = self._in_flight[0], sampled - 1
+        # Padding and filler are no drafts, unless they turn out to be right.
+        if (planned := step.decoding.get(name)) is None:
+            return accepted
+        step.requests += 1
+        step.tokens += delivered
+        if accepted > found:
+            found = accepted
+        if isinstance(planned, int):
+            if self._shapes.trims:
+                offered = planned
+            if offered and self.plans[name].acceptance.observe(offered, found > 0, accepted):
+                self.tuner.changes += 1
+            planned = Reason.NO_MATCH
+        if not found:
+            step.undrafted.append(planned)
+        return found
+
+    def settle(self) -> None:
+        step = self._in_flight.popleft()
+        work, costs = step.work, self.tuner.costs
+        self.tuner.count(work, step.requests, step.tokens)
+        if not step.requests:
             return
-        costs, requests = self.tuner.costs, record.shape.requests
-        costs.record(record.shape, record.context, record.seconds)
-        if self.adaptive:  # a fixed length never measures a plain step
+        self.report.count_step(step.requests, step.tokens, step.undrafted)
+        if (
+            self.adaptive and costs.fits and not work.prefilled
+        ):  # a fixed length times no plain step
             # Both from the fit, so that a pause of the machine is not blamed on speculation.
-            taken, plain = (
-                float(costs.predict(shape, record.context)[0])
-                for shape in (record.shape, Shape(requests, 0, 0, False))
-            )
-            self.report.time_step(taken, plain * record.tokens / requests)
+            plain = costs.predict(self._shapes.of(step.requests, 0, 0, 0, False), work.context)
+            taken = costs.predict(work.shape, work.context) + costs.waking(work.caught_up, plain)
+            self.report.time_step(taken, plain * step.tokens / step.requests)
+
+    def forget(self, request_id: str) -> None:
+        self.plans.pop(request_id, None)
+        if self._cache:
+            self._cache.forget(request_id)

@@ -1,6 +1,6 @@
 """What speculation is achieving, as the scheduler counts it for the metrics."""
 
-from collections import Counter
+from collections import defaultdict
 from enum import StrEnum
 
 from vllm_ascend_spec.logs import logger
@@ -25,31 +25,34 @@ class Reason(StrEnum):
 class Report:
     def __init__(self, method: str) -> None:
         self._method = method
-        self._counts: Counter[str] = Counter()
+        self._counts: dict[str, int] = defaultdict(int)
         self._fruitless_steps = 0
         self._warned = False
         self._plain_seconds = self._seconds = 0.0
         self.draft_length = 0.0
 
-    def count_step(self, tokens: int, undrafted: Reason | None) -> None:
-        """One decode step of one request."""
-        self._counts.update(steps=1, tokens=tokens)
-        if undrafted:
-            self._counts[undrafted] += 1
-        if undrafted not in (Reason.OPTED_OUT, Reason.STEERED):
-            self._fruitless_steps = 0 if tokens > 1 else self._fruitless_steps + 1
+    def count_step(self, requests: int, tokens: int, undrafted: list[Reason]) -> None:
+        """Of the requests that decoded in one step. Each that had no drafts gives its reason."""
+        counts, willing = self._counts, requests
+        counts["steps"] += requests
+        counts["tokens"] += tokens
+        for reason in set(undrafted):
+            counts[reason] += (count := undrafted.count(reason))
+            willing -= count * (reason in (Reason.OPTED_OUT, Reason.STEERED))
+        self._fruitless_steps = 0 if tokens > requests else self._fruitless_steps + willing
         if self._fruitless_steps >= _FRUITLESS_STEPS and not self._warned:
             self._warned = True
             logger.warning(
                 "Speculation (%s) is on, but no draft was accepted in the last %d decode steps "
                 "(the last: %s). Check that the drafter suits the model and the work: "
                 "`vllm-ascend-spec bench` compares methods on your prompts.",
-                *(self._method, _FRUITLESS_STEPS, undrafted or "drafts rejected"),
+                *(self._method, _FRUITLESS_STEPS),
+                undrafted[-1] if undrafted else "drafts rejected",
             )
 
     def count_faults(self, nans_by_request: dict[str, int]) -> None:
         """Leaves just the NaNs, which vLLM reads too."""
-        for request, packed in nans_by_request.items():
+        for request, packed in nans_by_request.items() if any(nans_by_request.values()) else ():
             dropped, nans_by_request[request] = divmod(packed, A_DROPPED_DRAFT)
             if nans_by_request[request]:
                 self._counts["unusable"] += 1
@@ -69,7 +72,7 @@ class Report:
 
     def drain(self) -> dict[str, int]:
         """The counts since the last call, and the gauges."""
-        counts, self._counts = self._counts, Counter()
+        counts, self._counts = self._counts, defaultdict(int)
         gauges = {"draft_length": round(SCALE * self.draft_length)}
         if self._seconds:
             gauges["speedup"] = round(SCALE * self._plain_seconds / self._seconds)

@@ -1,163 +1,116 @@
-"""Chooses each step's draft lengths, for the most tokens a second."""
+"""Chooses the draft lengths, for the most tokens a second.
 
-from collections import defaultdict
-from dataclasses import dataclass, field
+It decides every few steps, or sooner when the batch changes. A step between only looks them up.
+"""
 
-import numpy as np
+from collections.abc import Sequence
 
-from vllm_ascend_spec.scheduling.acceptance import Acceptance
-from vllm_ascend_spec.scheduling.costs import Shape, StepCosts
+from vllm_ascend_spec.scheduling.acceptance import Overall
+from vllm_ascend_spec.scheduling.costs import StepCosts
+from vllm_ascend_spec.scheduling.forecast import Candidate, Forecast, Traffic
+from vllm_ascend_spec.scheduling.ramp import Ramp
+from vllm_ascend_spec.scheduling.steps import StepShapes, Work
+from vllm_ascend_spec.scheduling.trials import Trial, Trials
 
-_HOPEFUL = (0.7, 0.8)  # the rates assumed before anything is known
-_EXPLORE_EVERY = 24
-_WORTH_EXPLORING = 0.8  # of the best plan's predicted speed
-# The longest drafts of the first steps at each size of batch. Plain steps measure what speculation
-# has to beat, and growing from there keeps a useless drafter cheap to find out. Each limit holds
-# until a step has reached it.
-_RAMP = (0, 0, 0, 1, 1, 3, 3, 7)
-_STEPS_TO_REPAY_CATCHING_UP = 32
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 4, 64
-# Probes are paid from savings, counted in plain steps, to which every step adds its share.
-_PROBING_SHARE = 0.02
-_SAVINGS_WHILE_DRAFTING = 1.0  # the most; enough for a quick look after a run of bad luck
-
-
-@dataclass
-class Candidate:
-    """A request that may get drafts."""
-
-    cap: int = 0
-    pinned: bool = False  # always takes its cap
-    behind: int = 0  # tokens that a rested draft model would have to read first
-    last_probed: int = -1
-    acceptance: Acceptance = field(default_factory=lambda: Acceptance(memory=0.9))
+_STEPS_A_DECISION = 8  # twice that in a larger batch, where it takes longer and matters less
+_FIRST_OFFERS = 4  # are probes, so that no whole batch pays for a mere hope
+_MARGIN, _UNTIMED_MARGIN = 1.02, 1.1  # by which drafting has to beat plain steps
 
 
 class LengthTuner:
-    def __init__(self, lengths: list[int], keeps_even: bool = False) -> None:
-        """If it `keeps_even`, only the requests' own caps make their lengths differ."""
-        self._keeps_even = keeps_even
-        self.costs = StepCosts()
-        self._lengths = np.array(lengths)
-        self._overall = Acceptance(memory=0.98)
-        self._steps = 0
-        self._ramps: dict[int, list[int]] = defaultdict(lambda: list(_RAMP))
-        self._undrafted_steps = 0
-        self._pause = _SHORTEST_PAUSE
-        self._savings = _SAVINGS_WHILE_DRAFTING
+    def __init__(self, lengths: list[int], shapes: StepShapes, blurred: bool) -> None:
+        self.costs, self.traffic, self.overall = StepCosts(blurred), Traffic(), Overall()
+        self.changes = 0  # requests that came, went, or began or ceased to match
+        self.decisions = 0
+        self._lengths, self._shapes = lengths, shapes
+        steps_to_time = 5 if blurred else 3
+        self._ramp, self._trials = Ramp(steps_to_time), Trials(steps_to_time)
+        self._steps = self._decided = self._due = self._count = 0
+        self._level = 0  # for a request that comes before the next decision
 
-    def observe(self, request: Candidate, offered: int, accepted: int) -> None:
-        request.acceptance.observe(offered, accepted)
-        self._overall.observe(offered, accepted)
-        if accepted:
-            self._pause = 0  # if that was a probe, the next follows at once
-
-    def shape_of(self, lengths: list[int], passes: int, caught_up: int = 0) -> Shape:
-        regular = min(lengths) == max(lengths) and lengths[0] in self._lengths
-        return Shape(len(lengths), sum(lengths), passes, not regular, caught_up)
-
-    def choose(self, requests: list[Candidate], context: int) -> list[int]:
-        self._steps += 1
-        caps = np.array([request.cap for request in requests])
-        floors = caps * [request.pinned for request in requests]
-        if self._keeps_even:
-            floors = np.minimum(caps, floors.max())
-        if not caps.any():
-            return caps.tolist()
-        if ramp := self._ramps[len(requests).bit_length()]:
-            caps = np.clip(ramp[0], floors, caps)
-        lengths = caps
-        if self.costs.ready and caps.any():
-            lengths = self._fastest_or_probe(requests, floors, caps, context)
-        if ramp and lengths.max() == caps.max():
-            del ramp[0]
-        return lengths.tolist()
-
-    def _fastest_or_probe(
-        self, requests: list[Candidate], floors: np.ndarray, caps: np.ndarray, context: int
-    ) -> np.ndarray:
-        lengths = self._fastest(requests, floors, caps, context)
-        self._savings += _PROBING_SHARE
-        if (lengths > floors).any():
-            self._undrafted_steps = 0
-            self._savings = min(self._savings, _SAVINGS_WHILE_DRAFTING)
-        else:
-            self._probe(requests, lengths, context)
-        return lengths
-
-    def _fastest(
-        self, requests: list[Candidate], floors: np.ndarray, caps: np.ndarray, context: int
-    ) -> np.ndarray:
-        count, steps = len(requests), np.arange(caps.max())
-        prior = self._overall.rates(_HOPEFUL)
-        first, later = np.array([request.acceptance.rates(prior) for request in requests]).T
-        gains = first[:, None] * later[:, None] ** steps  # the chance that each draft is kept
-        behind = np.array([request.behind for request in requests])
-        waking = self.costs.catching_up(behind) / _STEPS_TO_REPAY_CATCHING_UP
-
-        # Plans with one length for everyone.
-        even = np.clip(self._lengths[:, None], floors, caps)
-        tokens = count + (gains * (steps < even[..., None])).sum(axis=(1, 2))
-        longest = even.max(axis=1)
-        irregular = (even.min(axis=1) < longest) | (longest != self._lengths)
-        seconds = self.costs.predict(Shape(count, even.sum(1), longest, irregular), context)
-        speeds = tokens / (seconds + (even > 0) @ waking)
-        best = int(speeds.argmax())
-        if best and self._steps % _EXPLORE_EVERY == 0:
-            # Try the neighbours in turn, so that no estimate of their cost or gain goes stale.
-            other = best + (1 if self._steps // _EXPLORE_EVERY % 2 else -1)
-            if other < len(even) and speeds[other] >= _WORTH_EXPLORING * speeds[best]:
-                return even[other]
-        owners, places = np.nonzero((steps >= floors[:, None]) & (steps < caps[:, None]))
-        if count == 1 or self._keeps_even or not len(owners):
-            return even[best]
-
-        # Plans that take the likeliest drafts first, whoever they belong to.
-        order = np.argsort(-gains[owners, places], kind="stable")
-        owners, places = owners[order], places[order]
-        passes = np.maximum(np.maximum.accumulate(places + 1), floors.max())
-        shape = Shape(count, floors.sum() + np.arange(1, len(order) + 1), passes, True)
-        seconds = self.costs.predict(shape, context) + (waking[owners] * (places == 0)).cumsum()
-        uneven = (tokens[0] + gains[owners, places].cumsum()) / seconds
-        if uneven.max() <= speeds[best]:
-            return even[best]
-        return floors + np.bincount(owners[: uneven.argmax() + 1], minlength=count)
-
-    def _probe(self, requests: list[Candidate], lengths: np.ndarray, context: int) -> None:
-        """While nothing is worth drafting, now and then gives one request one draft.
-
-        If lengths are to stay even, that request's neighbours get one too.
-        """
-        self._undrafted_steps += 1
-        if self._undrafted_steps <= self._pause:
+    def time(self, work: Work | None, seconds: float) -> None:
+        if work is None or seconds <= 0:
+            self.costs.interrupt()
             return
-        prices = self._probe_prices(requests, lengths, context)
-        succeeded = self._pause == 0
-        ready = [
+        self.costs.record(work, seconds)
+        # A prefill hides what drafts cost, so it counts only where there is little else.
+        weight = 0.25 * self.traffic.always_prefills if work.prefilled else 1
+        if work.longest is not None and self._ramp.climb(self._count or 1, work.longest, weight):
+            self.costs.fit()
+            self._due = 0
+
+    def count(self, work: Work, requests: int, tokens: int) -> None:
+        """What a step has delivered to those that decoded."""
+        self.traffic.count(work.prefilled, tokens)
+        if tokens > requests and self._trials.note_success():
+            self._due = 0
+
+    def choose(self, requests: Sequence[Candidate], context: int) -> list[int]:
+        self._steps += 1
+        count = len(requests)
+        self.changes, self._count = self.changes + abs(count - self._count), count
+        for request in [request for request in requests if request.wanted is None]:
+            # Waking a drafter has a price, so it waits for a decision.
+            request.wanted = 0 if request.behind else self._level
+            self.changes += count if request.pinned else 1
+        if self._steps >= self._due or 4 * self.changes >= count:
+            self._decide(requests, context)
+        return [r.cap if r.pinned or r.cap < (r.wanted or 0) else r.wanted or 0 for r in requests]
+
+    def _decide(self, requests: Sequence[Candidate], context: int) -> None:
+        elapsed, self._decided, self.changes = self._steps - self._decided, self._steps, 0
+        rates = self.overall.update([request.acceptance for request in requests], elapsed)
+        floors = [request.cap if request.pinned else 0 for request in requests]
+        if self._shapes.keeps_even and (pinned := max(floors)):
+            floors = [min(request.cap, pinned) for request in requests]
+        lengths, steps = floors, _STEPS_A_DECISION * (1 + (len(requests) > _STEPS_A_DECISION))
+        self._level = max(floors) * self._shapes.keeps_even
+        limit = self._ramp.limit(len(requests))
+        if limit and self.costs.fits and floors != [request.cap for request in requests]:
+            self._trials.save(elapsed)
+            forecast = Forecast(self.costs, self._shapes, self.traffic, requests, rates, context)
+            lengths, trial = self._best(forecast, floors, limit)
+            lengths, steps = trial or (lengths, steps)
+        for request, length in zip(requests, lengths, strict=True):
+            request.wanted = length
+        self._due = self._steps + steps
+        self.decisions += 1
+
+    def _best(
+        self, forecast: Forecast, floors: list[int], limit: int
+    ) -> tuple[list[int], Trial | None]:
+        """The fastest lengths that the ramp allows, and any trial to make first."""
+        if self.overall.offers < _FIRST_OFFERS:
+            return floors, self._trials.probe(forecast, floors, free=True)
+        requests = forecast.requests
+        asleep = [
             index
             for index, request in enumerate(requests)
-            if lengths[index] < request.cap
-            # A success is followed up on credit, but a long catch-up never is.
-            and prices[index] <= self._savings + succeeded * _SAVINGS_WHILE_DRAFTING
+            if request.behind and request.cap > floors[index] and not forecast.repays_waking(index)
         ]
-        if ready:
-            # After a success, stay with that request; otherwise take turns.
-            pick = max if succeeded else min
-            index = pick(ready, key=lambda index: requests[index].last_probed)
-            for probed in range(len(requests)) if self._keeps_even else [index]:
-                lengths[probed] = max(lengths[probed], min(requests[probed].cap, 1))
-                requests[probed].last_probed = self._steps
-            self._savings -= prices[index]
-            self._undrafted_steps = 0
-            self._pause = min(max(2 * self._pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        caps = [request.cap for request in requests]
+        for index in asleep:
+            caps[index] = floors[index]
+        top = max(caps)
+        even = [_clip(caps, floors, length) for length in self._lengths if length < top] + [caps]
+        speeds = [forecast.speed(lengths) for lengths in even]
+        best = speeds.index(speed := max(speeds))
+        fastest = even[best]
+        if len(requests) > 1 and not self._shapes.favours_even(len(requests), max(*fastest, 1)):
+            for lengths in forecast.likeliest_first(floors, caps):
+                if (uneven := forecast.speed(lengths)) > speed:
+                    fastest, speed = lengths, uneven
+        if speed < speeds[0] * (_MARGIN if limit > 1 else _UNTIMED_MARGIN):
+            return floors, self._trials.probe(forecast, floors, free=False)
 
-    def _probe_prices(
-        self, requests: list[Candidate], lengths: np.ndarray, context: int
-    ) -> np.ndarray:
-        """What one draft for each request would add to this step, as a share of it."""
-        without = self.shape_of(lengths.tolist(), lengths.max())
-        behind = np.array([request.behind for request in requests])
-        count, passes = len(requests), max(without.passes, 1)
-        added = count if self._keeps_even else 1
-        probing = Shape(count, without.drafts + added, passes, count > added, behind)
-        return self.costs.predict(probing, context) / self.costs.predict(without, context) - 1
+        self._level = min(max(even[best]), limit)
+        if max(fastest) > limit:
+            return _clip(fastest, floors, limit), None
+        longer = even[best + 1] if best + 1 < len(even) and max(even[best + 1]) <= limit else None
+        shorter = even[best - 1] if best else None
+        return fastest, self._trials.beside(forecast, fastest, longer, shorter, asleep)
+
+
+def _clip(caps: list[int], floors: list[int], length: int) -> list[int]:
+    clipped = [cap if cap < length else length for cap in caps]
+    return list(map(max, clipped, floors)) if any(floors) else clipped

@@ -1,0 +1,273 @@
+"""The real planner and tuner under vLLM's real configuration, on a simulated device and clock.
+
+Requests come and go, and are scheduled in vLLM's order: prefills in chunks, beside those that
+decode, and one step ahead of the output where the device is asynchronous.
+"""
+
+import math
+import os
+import random
+from collections import Counter, deque
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import count, cycle
+from typing import NamedTuple
+
+from vllm import EngineArgs, SamplingParams
+from vllm.v1.core.kv_cache_utils import KVCacheBlock
+from vllm.v1.core.sched.output import SchedulerOutput
+
+from tests.support import tiny_heads
+from tests.support.checkpoints import tiny
+from tests.support.simulated_devices import DRAFTERS, NPU, Device
+from vllm_ascend_spec.graphs.lengths import draft_lengths
+from vllm_ascend_spec.graphs.shapes import GraphShapes
+from vllm_ascend_spec.scheduling.planner import Planner
+
+CEILING, BLOCK, CHUNK = 7, 128, 2048
+_NOISE, _DRIFT = 0.05, 0.07  # of each launch, and of the machine over 600 tokens of a request
+_STALLS = 0.002  # the share of steps that take 100 ms more
+
+
+@dataclass(frozen=True)
+class Text:
+    accepts: float  # a draft, after those before it
+    matches: float = 1.0  # the share of places that have any, in runs of 20 or more
+
+
+@dataclass(frozen=True)
+class Load:
+    """A new request replaces each that ends. Texts and caps go round."""
+
+    method: str
+    requests: int
+    texts: tuple[Text, ...]
+    caps: tuple[int | None, ...] = (None,)
+    prompt: int = 300  # like the reply, from half to one and a half times this
+    reply: int = 400
+    shared: int = 0  # blocks before the prompt, which the prefix cache holds
+    tokens: int = 3000  # for each place in the batch
+    device: Device = NPU
+    seed: int = 0
+
+
+class _Request:
+    def __init__(self, load, number, text, cap, cached):
+        rng = random.Random(f"{load.seed} {number}")
+        self.request_id = self.req_id = str(number)
+        self.num_tokens = load.shared * BLOCK + int(load.prompt * rng.uniform(0.5, 1.5))
+        self.prompt, self.num_computed_tokens = self.num_tokens, cached
+        self.reply = int(load.reply * rng.uniform(0.5, 1.5))
+        self.sampling_params = _params(cap)
+        self.is_prefill_chunk, self.is_new, self.drafts = False, True, 0
+        own = range(1000 * number, 1000 * number + (self.prompt + self.reply) // BLOCK + 2)
+        self.blocks = [KVCacheBlock(block) for block in (*range(-load.shared, 0), *own)]
+        # By place in the reply, so that every run meets the same text. -1 is no match.
+        self.runs, run, matching = [], 0, True
+        for _ in range(self.reply + 3 * CEILING + 3):
+            if rng.random() < 0.05 or not self.runs:
+                matching = rng.random() < text.matches
+            run = run + 1 if matching and rng.random() < text.accepts else 0
+            self.runs.append(run if matching else -1)
+        self.runs.reverse()
+        self.written, self.drafter_missed = 0, False  # on the device
+
+
+class _Launched(NamedTuple):
+    outcomes: list[tuple[_Request, int, int, int]]  # drafts offered and found, and tokens sampled
+    ready: float
+
+
+@cache
+def _params(cap):
+    return SamplingParams(temperature=0, extra_args={"num_speculative_tokens": cap})
+
+
+@contextmanager
+def _taken_for(device):
+    saved = dict(os.environ)
+    os.environ["ASCEND_SPEC_REHEARSAL"] = str(int(device.kind != "cpu"))
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(saved)
+
+
+@cache
+def _config(method, device):
+    spec = tiny_heads.spec(method) | {"num_speculative_tokens": CEILING, "adaptive_length": True}
+    options = {"max_num_seqs": 128, "async_scheduling": device.asynchronous}
+    args = EngineArgs(tiny("small-vocabulary"), speculative_config=spec, **options)
+    config = args.create_engine_config()
+    config.device_config.device_type = device.kind
+    config.parallel_config.distributed_executor_backend = device.executor
+    return config
+
+
+class Simulation:
+    """At a fixed length, of which 0 is plain decoding with no drafter, or else tuned."""
+
+    def __init__(self, load, length=None):
+        self.load, self.counts = load, Counter()
+        self.stalls = {}  # step -> milliseconds
+        self.lengths = []  # the longest draft of each step in which some request decodes
+        self.drafts = Counter()  # by request
+        self.requests = requests = {}
+        with _taken_for(load.device):
+            self._shapes = GraphShapes(config := _config(load.method, load.device))
+            self.planner = Planner(config, BLOCK, lambda name: requests[name].blocks)
+        if length is not None:
+            self.planner.adaptive, self.planner.ceiling = False, length
+        self._drafter = DRAFTERS[load.method] if length != 0 else None
+        self._rng, self._drift, self._numbers = random.Random(load.seed), 0.0, count()
+        self.now = self._host = self._device = 0.0  # the scheduler's clock, and the worker's two
+        self._queue, self._prefix_cached, self._prefix_missed = deque(), False, False
+
+    def run(self, **changes):
+        """Tokens a millisecond. The changes hold for requests that arrive from now on."""
+        load = self.load = replace(self.load, **changes)
+        began, tokens, texts, caps = self.now, 0, cycle(load.texts), cycle(load.caps)
+        while tokens < load.tokens * load.requests:
+            while len(self.requests) < load.requests:
+                cached = load.shared * BLOCK * self._prefix_cached
+                request = _Request(load, next(self._numbers), next(texts), next(caps), cached)
+                request.drafter_missed = bool(cached) and self._prefix_missed
+                self.requests[request.request_id] = request
+                if load.shared and not self._prefix_cached:
+                    break
+            self._drift = _DRIFT * math.sin(math.tau * tokens / load.requests / 600)
+            self._queue.append(self._execute(self._schedule()))
+            if len(self._queue) > load.device.asynchronous:
+                tokens += self._deliver(self._queue.popleft())
+        return tokens / (self.now - began)
+
+    def _schedule(self):
+        output, budget = SchedulerOutput.make_empty(), CHUNK
+        output.num_spec_tokens_to_schedule = CEILING
+        for name, request in self.requests.items():
+            if (left := request.prompt - request.num_computed_tokens) <= 0:
+                output.num_scheduled_tokens[name] = 1 + request.drafts
+                if request.drafts:
+                    output.scheduled_spec_decode_tokens[name] = [-1] * request.drafts
+            elif budget:
+                output.num_scheduled_tokens[name] = min(left, budget)
+                budget -= min(left, budget)
+                output.scheduled_new_reqs += [request] * request.is_new
+                request.is_new = False
+        self.planner.plan(output, self.requests, self.now / 1e3)
+        return output
+
+    def _deliver(self, launched):
+        planner, delivered = self.planner, 0
+        self.now = max(self.now, launched.ready)
+        planner.receive(self.now / 1e3)
+        for request, offered, found, sampled in launched.outcomes:
+            if (name := request.request_id) in self.requests:
+                tokens = min(sampled, left := request.prompt + request.reply - request.num_tokens)
+                planner.observe(name, offered, found, sampled, tokens)
+                request.num_computed_tokens -= offered + 1 - sampled
+                request.num_tokens += tokens
+                delivered += tokens
+                if tokens == left:
+                    planner.forget(name)
+                    del self.requests[name]
+        planner.settle()
+        if not self.load.device.asynchronous:  # the drafts are read, and the host drops the missing
+            self.now = max(self.now, self._device)
+            for request in self.requests.values() if self.load.device.kind == "cpu" else ():
+                request.drafts *= request.runs[request.written] >= 0
+        return delivered
+
+    def _launch(self, host, device, stall=0):
+        """Returns when the work ends."""
+        pace = math.exp(self._drift + self._rng.gauss(0, _NOISE))
+        began = max(self._host, self.now)
+        self._host = began + host * pace + stall
+        if self.load.device.kind == "cpu":
+            self._host += device * pace
+        self._device = max(max(self._device, began) + device * pace, self._host)
+        if self.load.device.executor == "uni":
+            self.now = self._host
+        return self._device
+
+    def _execute(self, output):
+        device, scheduled, outcomes = self.load.device, output.num_scheduled_tokens, []
+        caught_up = 0
+        for name, start in output.drafter_plan.catch_up_from.items():
+            caught_up += self.requests[name].num_computed_tokens - start
+        prefills, decodes, most, keys = False, False, 0, 0
+        for name, rows in scheduled.items():
+            request = self.requests[name]
+            prefilling = request.num_computed_tokens < request.prompt
+            prefills, decodes = prefills or prefilling, decodes or not prefilling
+            request.num_computed_tokens += rows
+            keys += request.num_computed_tokens
+            request.is_prefill_chunk = request.num_computed_tokens < request.prompt
+            if request.is_prefill_chunk:
+                continue
+            offered, run = request.drafts, request.runs[request.written]
+            sampled = 1 + min(max(run, 0), offered)
+            outcomes.append((request, offered, offered * (run >= 0), sampled))
+            request.written, request.drafts = request.written + sampled, self._planned(name)
+            if offered:
+                assert not request.drafter_missed
+                most = max(most, offered)
+                self.drafts[name] += offered
+        self.lengths += [most] * decodes
+        padded = None if prefills else self._shapes.fit(len(scheduled), most)
+        rows = padded.tokens if padded else sum(scheduled.values())
+        host = device.graph_launch if padded else device.eager_launches
+        stall = self.stalls.get(self.counts["steps"], 100 * (self._rng.random() < _STALLS))
+        ready = self._launch(host, device.forward(rows, keys), stall)
+        if self._drafter:
+            self._propose(output, prefills, most, keys, caught_up)
+        self._prefix_cached |= bool(outcomes)
+        self.counts["steps"] += 1
+        self.counts["prefills"] += prefills
+        return _Launched(outcomes, ready)
+
+    def _planned(self, name):
+        return self.planner.plans[name].length
+
+    def _propose(self, output, prefills, verified, keys, caught_up):
+        device, drafter, plan = self.load.device, self._drafter, output.drafter_plan
+        scheduled, wanted = output.num_scheduled_tokens, output.num_spec_tokens_to_schedule
+        eager_pass = drafter.launches * device.eager_launches
+        if plan.rests:
+            self._prefix_missed |= not self._prefix_cached
+            for name in scheduled:
+                self.requests[name].drafter_missed = True
+            return
+        if plan.catch_up_from:
+            self._prefix_missed &= min(plan.catch_up_from.values()) >= self.load.shared * BLOCK
+            self.counts.update(wakings=1, caught_up=caught_up)
+            passes = math.ceil(caught_up / CHUNK)
+            self._launch(passes * eager_pass, device.draft_pass(drafter, max(caught_up, 1), 0))
+        for name in plan.catch_up_from:
+            self.requests[name].drafter_missed = False
+        padded = None if prefills else self._shapes.fit_proposer(len(scheduled), verified, wanted)
+        if self.load.method == "ngram":
+            passes, rows = min(wanted, 1), 1
+        else:
+            passes = max(padded.drafts if padded else wanted, 1)
+            rows = padded.tokens if padded else sum(scheduled.values())
+        if passes:
+            later = device.draft_pass(drafter, padded.requests if padded else len(scheduled), keys)
+            work = device.draft_pass(drafter, rows, keys) + (passes - 1) * later
+            self._launch(device.graph_launch / 3 if padded else passes * eager_pass, work)
+
+
+class Comparison(NamedTuple):
+    over_best: float  # the tuner's speed, over the best fixed length's
+    over_plain: float
+    best: int
+    mean_length: float  # of the tuner's longest draft
+
+
+def compare(load):
+    fixed = {length: Simulation(load, length).run() for length in draft_lengths(CEILING)}
+    tuned, best = (simulation := Simulation(load)).run(), max(fixed, key=fixed.get)
+    mean = sum(simulation.lengths) / len(simulation.lengths)
+    return Comparison(tuned / fixed[best], tuned / fixed[0], best, mean)

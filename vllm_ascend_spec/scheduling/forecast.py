@@ -1,0 +1,121 @@
+"""The tokens a second that one batch would get, at any draft lengths."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from math import prod
+
+from vllm_ascend_spec.scheduling.acceptance import Acceptance, Rates
+from vllm_ascend_spec.scheduling.costs import StepCosts
+from vllm_ascend_spec.scheduling.steps import StepShapes
+
+_STEPS_TO_REPAY_WAKING = 128
+_TRAFFIC_MEMORY = 0.995  # the weight that the past keeps at each step
+_STEPS_ASSUMED = 32  # of decoding, beside those seen: a burst of prompts has its replies to come
+
+
+@dataclass(slots=True)
+class Candidate:
+    """A request that may get drafts."""
+
+    cap: int = 0
+    pinned: bool = False  # always takes its cap
+    behind: int = 0  # tokens that a rested draft model would have to read first
+    wanted: int | None = None  # until the tuner next decides
+    last_probed: int = -1
+    acceptance: Acceptance = field(default_factory=Acceptance)
+
+
+class Traffic:
+    """How much prefill comes with the decoding. Sums that fade."""
+
+    def __init__(self) -> None:
+        self.prefills_now = False
+        self._steps = self._prefill_steps = self._tokens = self._prefilled = 0.0
+
+    def count(self, prefilled: int, tokens: int) -> None:
+        self._prefilled += prefilled
+        if tokens:
+            self._steps = self._steps * _TRAFFIC_MEMORY + 1
+            self._prefill_steps = self._prefill_steps * _TRAFFIC_MEMORY + (prefilled > 0)
+            self._tokens = self._tokens * _TRAFFIC_MEMORY + tokens
+            self._prefilled *= _TRAFFIC_MEMORY
+
+    @property
+    def always_prefills(self) -> bool:
+        return self._prefill_steps > 0.75 * (self._steps + _STEPS_ASSUMED)
+
+    def for_a_token(self, requests: int) -> tuple[float, float]:
+        """The chance that a decoded token brings no step with a prefill, and the prompt tokens."""
+        steps, tokens = self._steps + _STEPS_ASSUMED, self._tokens + _STEPS_ASSUMED * requests
+        return (1 - self._prefill_steps / steps) ** (steps / tokens), self._prefilled / tokens
+
+
+class Forecast:
+    """Leaves out the target's time for prompts, which no length changes."""
+
+    def __init__(
+        self,
+        costs: StepCosts,
+        shapes: StepShapes,
+        traffic: Traffic,
+        requests: Sequence[Candidate],
+        rates: list[Rates],
+        context: int,
+    ) -> None:
+        self.costs, self.shapes, self.traffic, self.requests = costs, shapes, traffic, requests
+        self._rates, self._context, self._count = rates, context, len(requests)
+        self._no_prefill, prompt_tokens = traffic.for_a_token(self._count)
+        self._reading = costs.reading(prompt_tokens) if shapes.can_rest else 0.0
+        self._behind = [request.behind for request in requests]
+        self._any_behind = any(self._behind)
+        # The drafts kept of n are limit * (1 - later**n).
+        self._runs = [(match * first / (1 - later), later) for match, first, later in rates]
+        self.plain = self.step(0, 0, 0)
+
+    def step(self, most: int, drafts: int, wanted: int, prefills: bool = False) -> float:
+        shape = self.shapes.of(self._count, most, drafts, wanted, prefills)
+        return self.costs.predict(shape, self._context, prefills)
+
+    def repays_waking(self, index: int) -> bool:
+        """Whether this request's own gain would pay for its own tokens."""
+        match, first, _ = self._rates[index]
+        saved = match * first * self.plain / self._count
+        return self.costs.reading(self._behind[index]) <= saved * _STEPS_TO_REPAY_WAKING
+
+    def speed(self, lengths: list[int]) -> float:
+        most, drafts, tokens, matches = max(lengths), sum(lengths), float(self._count), 1.0
+        if most:
+            runs = zip(self._runs, lengths, strict=True)
+            tokens += sum([limit * (1 - later**length) for (limit, later), length in runs])
+        if most and self.shapes.trims:  # a request with no match takes no rows
+            offers = [(rates[0], n) for rates, n in zip(self._rates, lengths, strict=True) if n]
+            matches = max(1 - prod(1 - match for match, _ in offers), 1e-6)
+            drafts = round(sum(match * n for match, n in offers) / matches)
+        seconds = self.step(most, drafts, most)
+        if (prefills := 1 - self._no_prefill**tokens) > 0.01:
+            seconds += prefills * (self.step(most, drafts, most, True) - seconds)
+        if matches < 1:
+            seconds -= (1 - matches) * (self.step(most, drafts, most) - self.step(0, 0, most))
+        if most:  # a drafter reads each prompt, in its prefill or when it wakes
+            seconds += max(self._reading * tokens, self.waking(lengths) / _STEPS_TO_REPAY_WAKING)
+        return tokens / seconds
+
+    def waking(self, lengths: list[int]) -> float:
+        if not self._any_behind:
+            return 0.0
+        missed = sum([behind for behind, n in zip(self._behind, lengths, strict=True) if n])
+        return self.costs.waking(missed, self.plain)
+
+    def likeliest_first(self, floors: list[int], caps: list[int]) -> Iterator[list[int]]:
+        """Lengths with ever more drafts, whoever they belong to."""
+        chances = [
+            (first * later**place * (1 if self.shapes.trims else match), index)
+            for index, (match, first, later) in enumerate(self._rates)
+            for place in range(floors[index], caps[index])
+        ]
+        lengths, due = list(floors), 1
+        for count, (_, index) in enumerate(sorted(chances, reverse=True), 1):
+            lengths[index] += 1
+            if count == due:
+                due += 1 + count // 4
+                yield list(lengths)

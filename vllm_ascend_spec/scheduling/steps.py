@@ -1,0 +1,116 @@
+"""What a step makes the device run: which graphs, padded to what."""
+
+from bisect import bisect_left
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from vllm.config.compilation import (
+    decode_cudagraph_capture_max_tokens,
+    decode_cudagraph_capture_shapes,
+)
+
+from vllm_ascend_spec import device
+from vllm_ascend_spec.catalog.control import changes_length
+from vllm_ascend_spec.catalog.methods import method_of, record_of
+from vllm_ascend_spec.graphs.lengths import fewer_shapes
+from vllm_ascend_spec.graphs.shapes import GraphShapes, Padded, captures_whole_steps
+
+
+class Forward(NamedTuple):
+    """The target's part, with its padding."""
+
+    requests: int
+    rows: int
+    eager: bool
+
+
+class Drafting(NamedTuple):
+    """The proposer's part, likewise."""
+
+    requests: int = 0
+    passes: int = 0
+    eager: bool = False
+
+
+Shape = tuple[Forward, Drafting]
+
+
+class Work(NamedTuple):
+    shape: Shape
+    context: int  # tokens, over all requests
+    prefilled: int = 0  # tokens
+    caught_up: int = 0  # tokens that a rested draft model reads first, in an eager pass
+    longest: int | None = None  # of the drafts that it verifies. None if no request decodes
+
+
+def drafter_can_rest(config: Any) -> bool:
+    spec = config.speculative_config
+    record = record_of(method_of(spec))
+    # A sliding window frees blocks that catching up would write to.
+    models = (spec.target_model_config, spec.draft_model_config)
+    return (
+        device.is_active()
+        and bool(record and record.can_rest)
+        and not any(model.get_sliding_window() for model in models)
+    )
+
+
+def _even_graphs(config: Any) -> dict[int, list[int]]:
+    """vLLM's own graphs: drafts -> the request counts that have one."""
+    compilation, sizes = config.compilation_config, dict[int, list[int]]()
+    if compilation.cudagraph_mode.has_full_cudagraphs():
+        thinned = changes_length(config) and not device.is_active()
+        widest = config.uniform_decode_query_len
+        for requests, rows in sorted(
+            (fewer_shapes(config) if thinned else decode_cudagraph_capture_shapes)(
+                compilation.decode_cudagraph_capture_request_sizes or (),
+                config.get_decode_cudagraph_query_lens(widest),
+                decode_cudagraph_capture_max_tokens(compilation),
+            )
+        ):
+            sizes.setdefault(rows - widest + config.num_speculative_tokens, []).append(requests)
+    return sizes
+
+
+class StepShapes:
+    def __init__(self, config: Any) -> None:
+        spec, ours = config.speculative_config, device.is_active()
+        record = record_of(method_of(spec))
+        self._whole = GraphShapes(config) if captures_whole_steps(config) else None
+        self._even = {} if self._whole else _even_graphs(config)
+        self._looks_up = bool(record and not record.has_weights)
+        self._eager_drafter = bool(spec.enforce_eager) and not self._looks_up
+        self.can_rest = drafter_can_rest(config)
+        # A drafter with a KV cache makes its first pass even when no draft is wanted.
+        self._keeps_cache = bool(record and record.has_weights and not record.stages)
+        self._keeps_cache = (self._keeps_cache and not self.can_rest) or not (record or ours)
+        # Another platform's step outside its graphs is too slow to be worth trying.
+        self.keeps_even = bool(self._even) and not ours
+        # Whether the rows of missing drafts are left out: see the runner's take_draft_token_ids.
+        ahead = config.scheduler_config.async_scheduling
+        self.trims = ours and device.current().takes_short_cuts and not ahead
+        self.of = lru_cache(maxsize=4096)(self._of)
+
+    def favours_even(self, requests: int, drafts: int) -> bool:
+        """Whether a request with fewer drafts than the others saves nothing."""
+        return self.keeps_even or bool(self._whole and self._whole.fit(requests, drafts))
+
+    def _of(self, requests: int, most: int, drafts: int, wanted: int, prefills: bool) -> Shape:
+        """A step verifies `drafts`, `most` of one request, and then drafts `wanted` for each."""
+        target = proposer = None
+        if self._whole and not prefills:
+            target = self._whole.fit(requests, most)
+            proposer = self._whole.fit_proposer(requests, most, wanted)
+        elif not prefills and drafts == requests * most:
+            sizes = self._even.get(most, [])
+            if (place := bisect_left(sizes, requests)) < len(sizes):
+                target, proposer = Padded(sizes[place], most), Padded(sizes[place], wanted)
+        forward = Forward(requests, requests + drafts, True)
+        if target:
+            forward = Forward(target.requests, target.tokens, False)
+        if not wanted and not self._keeps_cache:
+            return forward, Drafting()
+        eager = self._eager_drafter or not proposer
+        if proposer and not eager:
+            requests, wanted = proposer.requests, max(proposer.drafts, wanted)
+        return forward, Drafting(requests, 1 if self._looks_up else max(wanted, 1), eager)

@@ -1,0 +1,112 @@
+"""Tries lengths that do not look best, so that no estimate goes stale, in a small share of the time.
+
+Prices and savings are in plain steps.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from vllm_ascend_spec.scheduling.forecast import Candidate, Forecast
+
+_SHARE = 0.01
+_CREDIT = 3.0  # for following up a probe that succeeded
+_CHEAPEST_PROBE, _CHEAPEST_NEIGHBOUR = 0.08, 0.4  # whatever the forecast says
+_LONGEST_PROBE = 4  # steps
+
+
+class Trial(NamedTuple):
+    lengths: list[int]
+    steps: int
+
+
+class Trials:
+    def __init__(self, steps_to_time: int) -> None:
+        self._steps_to_time = steps_to_time
+        self._savings = 0.0
+        self._turn = self._probes = 0
+        self._probing = self._follows_up = False
+
+    def save(self, steps: int) -> None:
+        self._savings += _SHARE * steps
+
+    def note_success(self) -> bool:
+        """A draft was accepted. Returns whether it was a probe's."""
+        probed, self._probing = self._probing, False
+        self._follows_up |= probed
+        return probed
+
+    def beside(
+        self,
+        forecast: Forecast,
+        fastest: list[int],
+        longer: list[int] | None,
+        shorter: list[int] | None,
+        asleep: list[int],
+    ) -> Trial | None:
+        """While drafting pays: its two neighbours in turn, and a request too dear to wake alone,
+        whose prefix others may share."""
+        self._probing = self._follows_up = False
+        if self._savings < _CHEAPEST_NEIGHBOUR or not (longer or shorter or asleep):
+            return None
+        while not (longer, shorter, asleep)[self._turn]:
+            self._turn = (self._turn + 1) % 3
+        if lengths := (longer, shorter, None)[self._turn]:
+            price = self._steps_to_time * (1 - forecast.speed(lengths) / forecast.speed(fastest))
+        else:
+            lengths, requests = list(fastest), forecast.requests
+            index = min(asleep, key=lambda index: requests[index].behind)
+            lengths[index] = min(max(fastest), requests[index].cap)
+            price = forecast.waking(lengths) / forecast.plain
+        if not self._pay(max(price, _CHEAPEST_NEIGHBOUR)):
+            return None
+        self._turn = (self._turn + 1) % 3
+        return Trial(lengths, self._steps_to_time)
+
+    def probe(self, forecast: Forecast, floors: list[int], free: bool) -> Trial | None:
+        """While nothing is worth drafting: one draft, to see whether that still holds."""
+        prefills, follows_up = forecast.traffic.prefills_now, self._follows_up
+        if prefills and not forecast.traffic.always_prefills:
+            return Trial(floors, 1) if free or follows_up else None  # the next step, then
+        self._follows_up, credit = False, _CREDIT * follows_up
+        if not free and self._savings + credit < _CHEAPEST_PROBE:
+            return None
+        probed = _cheapest(forecast, floors, follows_up)
+        lengths = list(floors)
+        for index in probed:
+            lengths[index] += 1
+        most, usual = max(lengths), (max(floors), sum(floors))
+        drafting = forecast.step(*usual, most, prefills)
+        verifying = forecast.step(most, sum(lengths), max(floors), prefills)
+        a_step = (drafting + verifying) / forecast.step(*usual, max(floors), prefills) - 2
+        a_step, waking = max(a_step, _CHEAPEST_PROBE), forecast.waking(lengths) / forecast.plain
+        # A drafter that was dear to wake may as well have a few tries.
+        steps = 1 if free else min(1 + int(waking / a_step / 2), _LONGEST_PROBE)
+        if not free and not self._pay(waking + steps * a_step, credit):
+            return None
+        self._probes, self._probing = self._probes + 1, True
+        for index in probed:
+            forecast.requests[index].last_probed = self._probes
+        return Trial(lengths, steps)
+
+    def _pay(self, price: float, credit: float = 0.0) -> bool:
+        if affordable := price <= self._savings + credit:
+            self._savings -= price
+        return affordable
+
+
+def _cheapest(forecast: Forecast, floors: list[int], follows_up: bool) -> Sequence[int]:
+    """One request to probe, and those that add little to its price. They take turns, except after a
+    success."""
+    requests, sign = forecast.requests, -1 if follows_up else 1
+    order = sorted(
+        (index for index, request in enumerate(requests) if floors[index] < request.cap),
+        key=lambda index: (requests[index].behind, sign * requests[index].last_probed),
+    )
+    if not forecast.shapes.favours_even(len(requests), max(*floors, 1)):
+        return order[:1]
+    missed, most = 0, 2 * forecast.costs.waking(requests[order[0]].behind, forecast.plain)
+    for count, index in enumerate(order):
+        missed += requests[index].behind
+        if forecast.costs.waking(missed, forecast.plain) > most:
+            return order[:count]
+    return order
