@@ -1,110 +1,209 @@
-"""The tuner against a simulated device, whose costs and acceptance are known."""
+"""The real planner and tuner on a simulated device, whose costs and acceptance are known."""
 
 import logging
-import random
-from statistics import harmonic_mean
+from dataclasses import replace
 
 import pytest
 
-from vllm_ascend_spec.graphs.lengths import draft_lengths
+from tests.support.checkpoints import tiny
+from tests.support.engines import Engine
+from tests.support.simulated_devices import HOST, NPU
+from tests.support.simulated_loads import (
+    EDITS,
+    FAIR,
+    GOOD,
+    HOST_IN_STEP,
+    NO_REPEATS,
+    ON_AN_NPU,
+    ON_THE_HOST,
+    SOAK,
+    USELESS,
+)
+from tests.support.simulation import BLOCK, CHUNK, Load, Simulation, Text, compare
 from vllm_ascend_spec.scheduling.report import Reason, Report
-from vllm_ascend_spec.scheduling.tuner import Candidate, LengthTuner
 
-CEILING = 7
-
-
-def cost(requests, drafts, passes):
-    """Bound by memory up to 6 rows and by arithmetic after that; a drafter pass is a fifth."""
-    return max(1, (requests + drafts) / 6) + 0.2 * passes
+LOADS = ON_AN_NPU | ON_THE_HOST
 
 
-class Simulation:
-    def __init__(self, requests, catch_up=0.0, keeps_even=False):
-        """`catch_up` is what a rested draft model takes for each token that it missed."""
-        self.catch_up, self.stalls = catch_up, iter(())
-        self.tuner, self.rng = LengthTuner(draft_lengths(CEILING), keeps_even), random.Random(0)
-        self.plans = set()
-        self.requests = [Candidate(cap=CEILING) for _ in range(requests)]
-
-    def speedup(self, rates, steps):
-        tokens = seconds = 0
-        self.totals = [0] * len(rates)
-        for _ in range(steps):
-            lengths = self.tuner.choose(self.requests, 100)
-            self.plans.add(tuple(lengths))
-            missed = sum(r.behind for r, n in zip(self.requests, lengths, strict=True) if n)
-            shape = self.tuner.shape_of(lengths, max(lengths), missed)
-            seconds += (taken := cost(*shape[:3]) + self.catch_up * missed)
-            measured = taken * self.rng.uniform(0.95, 1.05) + next(self.stalls, 0)
-            self.tuner.costs.record(shape, 100, measured)
-            for index, (length, rate) in enumerate(zip(lengths, rates, strict=True)):
-                kept = next((i for i in range(length) if self.rng.random() > rate), length)
-                tokens += 1 + kept
-                self.totals[index] += length
-                if length:
-                    self.tuner.observe(self.requests[index], length, kept)
-                    self.requests[index].behind = 0
-                elif self.catch_up:
-                    self.requests[index].behind += 1
-        return tokens / seconds / (len(rates) / cost(len(rates), 0, 0))
+@pytest.fixture(scope="module")
+def apart():
+    """Runs a function in another process, for vLLM's configuration changes the one it is made in."""
+    with Engine(tiny("small-vocabulary"), enforce_eager=True) as engine:
+        yield lambda function, *args: engine.run(lambda llm: function(*args))
 
 
-@pytest.mark.parametrize("rate", [0.5, 0.7, 0.9, 1.0])
-def test_it_comes_close_to_the_best_fixed_length(rate):
-    best = max(sum(rate**i for i in range(k + 1)) / cost(1, k, k) for k in range(CEILING + 1))
-    assert Simulation(1).speedup([rate], 1500) > 0.92 * best
+def over_plain(simulation, **changes):
+    """Of the simulation's next run."""
+    speed = simulation.run(**changes)
+    return speed / Simulation(simulation.load, 0).run()
 
 
-@pytest.mark.parametrize("requests", [1, 8, 32])
-def test_useless_drafts_cost_under_three_percent_and_good_ones_bring_it_back(requests):
-    simulation = Simulation(requests)
-    assert simulation.speedup([0] * requests, 400) > 0.97
-    if requests == 1:  # larger batches are bound by arithmetic, and never gain
-        simulation.speedup([0.9], 100)
-        assert simulation.speedup([0.9], 200) > 2
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (load.requests > 16))
+        for name, load in LOADS.items()
+    ],
+)
+def test_it_is_within_5_percent_of_the_best_fixed_length_and_3_of_plain_decoding(apart, name):
+    found = apart(compare, LOADS[name])
+    assert found.over_best > 0.95 and found.over_plain > 0.97, found
 
 
-@pytest.mark.parametrize("requests", [1, 8, 32])
-@pytest.mark.parametrize("catch_up", [0.001, 0.016, 0.1])
-def test_probing_stays_cheap_whatever_a_rested_drafter_costs_to_wake(requests, catch_up):
-    simulation = Simulation(requests, catch_up)
-    simulation.speedup([0] * requests, 100)
-    speedups = []
-    for _ in range(10):
-        simulation.requests = [Candidate(cap=CEILING, behind=50) for _ in range(requests)]
-        speedups.append(simulation.speedup([0] * requests, 100))
-    assert harmonic_mean(speedups) > 0.975
+def test_no_one_length_would_pass_that(apart):
+    def shares_of_the_best():
+        names = ("draft model, good", "draft model, useless")
+        speeds = [[Simulation(LOADS[name], k).run() for k in (0, 1, 4)] for name in names]
+        return [[speed / max(each) for speed in each] for each in speeds]
+
+    assert all(min(shares) < 0.95 for shares in zip(*apart(shares_of_the_best), strict=True))
 
 
-@pytest.mark.parametrize("catch_up, prompt", [(0.0002, 4000), (0.016, 50)])
-def test_a_rested_drafter_comes_back_once_its_catching_up_is_affordable(catch_up, prompt):
-    simulation = Simulation(1, catch_up)
-    simulation.speedup([0], 400)
-    simulation.requests = [Candidate(cap=CEILING, behind=prompt)]
-    simulation.speedup([0.9], 300)
-    assert simulation.speedup([0.9], 200) > 2
+@pytest.mark.parametrize("device", [NPU, HOST, HOST_IN_STEP], ids=["npu", "host", "in step"])
+def test_no_match_is_not_taken_for_a_rejection(apart, device):
+    def rates(text):
+        (simulation := Simulation(Load("ngram", 1, (text,), device=device))).run()
+        return simulation.planner.tuner.overall.rates
+
+    match, first, _ = apart(rates, Text(1.0, matches=0.4))
+    assert match < 0.7 and first > 0.95
+    match, first, _ = apart(rates, Text(0.4))
+    assert match > 0.95 and first < 0.6
 
 
-@pytest.mark.parametrize("step", range(12))
-def test_one_stalled_step_does_not_end_speculation(step):
+@pytest.mark.parametrize("requests", [1, 2])
+def test_the_chunks_of_a_prefill_leave_the_ramp_alone(apart, requests):
+    def lengths_beside_and_after_the_prefills():
+        load = Load("eagle3", requests, GOOD, prompt=30 * CHUNK, reply=200, tokens=45)
+        (simulation := Simulation(load)).run()
+        return simulation.lengths[-simulation.counts["decodes alone"] :], simulation.counts
+
+    lengths, counts = apart(lengths_beside_and_after_the_prefills)
+    assert counts["prefills"] > 15
+    assert lengths[:5] == [0] * 5 and next(filter(None, lengths)) == 1 and max(lengths) >= 3
+
+
+def test_a_cached_prefix_that_the_drafter_missed_has_a_price(apart):
+    def prices_and_tokens_read(texts):
+        load = Load("draft_model", 4, texts, prompt=20, shared=400, reply=100, tokens=400)
+        simulation, first_prices = Simulation(load), {}
+        choose = (planner := simulation.planner).tuner.choose
+
+        def noting(requests, context):
+            for name, plan in planner.plans.items():
+                first_prices.setdefault(name, plan.behind)
+            return choose(requests, context)
+
+        planner.tuner.choose = noting
+        simulation.run()
+        return list(first_prices.values()), simulation.counts["caught_up"]
+
+    prices, read = apart(prices_and_tokens_read, GOOD)
+    assert prices[:4] == [0] + [400 * BLOCK] * 3 and prices[-1] == 0
+    assert 400 * BLOCK <= read < 420 * BLOCK  # once, for all that share it
+
+
+def test_a_drafter_is_not_woken_for_less_than_it_costs(apart):
+    def speedup():
+        simulation = Simulation(Load("draft_model", 1, USELESS, reply=100, device=HOST, tokens=500))
+        simulation.run()
+        return over_plain(simulation, texts=GOOD, prompt=20, shared=100, tokens=2000)
+
+    assert apart(speedup) > 0.97
+
+
+def test_a_busy_server_seldom_refits_or_decides(apart):
+    def counts():
+        (simulation := Simulation(Load("eagle3", 32, FAIR, reply=100, tokens=2000))).run()
+        tuner = simulation.planner.tuner
+        return simulation.counts, tuner.costs.fits, tuner.decisions
+
+    steps, fits, decisions = apart(counts)
+    assert steps["prefills"] > steps["steps"] / 3
+    assert fits < steps["steps"] / 25 and decisions < steps["steps"] / 6
+
+
+def test_a_mixed_load_gets_few_drafts_only_if_every_fixed_length_would_lose(apart):
+    soak, smaller = apart(compare, SOAK), replace(SOAK, drafter=None, device=NPU, reply=60)
+    assert soak.best == 0 and soak.mean_length < 0.1 and soak.over_plain > 0.97
+    smaller = apart(compare, smaller)
+    assert smaller.best > 0 and smaller.mean_length > 1 and smaller.over_best > 0.95
+
+
+@pytest.mark.parametrize(
+    "load, good",
+    [
+        (Load("draft_model", 1, USELESS), GOOD),
+        (Load("draft_model", 16, USELESS), GOOD),
+        (Load("draft_model", 16, USELESS, prompt=60, shared=16), GOOD),
+        (Load("draft_model", 1, USELESS, prompt=50, device=HOST), GOOD),
+        (Load("eagle3", 8, USELESS), GOOD),
+        (Load("ngram", 1, NO_REPEATS, device=HOST, prompt=50), EDITS),
+    ],
+)
+def test_speculation_ends_when_it_is_useless_and_comes_back(apart, load, good):
+    def speedups():
+        simulation = Simulation(replace(load, tokens=1000, texts=good))
+        for texts in (good, load.texts, good):
+            simulation.run(texts=texts)
+            yield over_plain(simulation)
+
+    before, useless, after = apart(lambda: list(speedups()))
+    assert useless < 1.1 and after > 0.9 * before > 1.2
+
+
+def test_one_stalled_step_does_not_end_speculation(apart):
     """The first step of a kind may compile a kernel, and is then the only evidence of its cost."""
-    simulation = Simulation(1, catch_up=0.016)
-    simulation.stalls = iter([0] * step + [1000])
-    simulation.speedup([0.9], 100)
-    assert simulation.speedup([0.9], 200) > 2
+
+    def speedup(step, device):
+        simulation = Simulation(Load("draft_model", 1, GOOD, prompt=50, tokens=600, device=device))
+        simulation.stalls = {step: 30_000}
+        simulation.run()
+        return over_plain(simulation)
+
+    assert min(apart(speedup, step, device) for step in range(24) for device in (NPU, HOST)) > 1.5
 
 
-def test_drafts_go_to_the_requests_that_accept_them():
-    simulation = Simulation(3)
-    simulation.speedup([0.95, 0, 0], 400)
-    assert simulation.totals[0] > 2 * max(simulation.totals[1:])
+def test_without_graphs_drafts_go_to_the_requests_that_accept_them(apart):
+    def drafts():
+        texts = (Text(0.95), Text(0), Text(0))
+        load = Load("ngram", 3, texts, prompt=50, reply=4000, tokens=400, device=HOST)
+        (simulation := Simulation(load)).run()
+        return [simulation.drafts[name] for name in "012"]
+
+    good, *useless = apart(drafts)
+    assert good > 3 * max(useless)
 
 
-def test_a_cap_holds_and_a_pinned_request_keeps_its_length():
-    simulation = Simulation(2)
-    simulation.requests = [Candidate(cap=2), Candidate(cap=3, pinned=True)]
-    simulation.speedup([1, 0], 100)
-    assert simulation.totals[0] <= 200 and simulation.totals[1] == 300
+def plans_of(load, pinned=(), keeps_even=False):
+    """The lengths of each step, while the first requests last."""
+    simulation, plans = Simulation(load), []
+    planner = simulation.planner
+    planner.tuner.shapes.keeps_even, choose = keeps_even, planner.tuner.choose
+
+    def noting(requests, context):
+        for index in pinned:
+            requests[index].pinned = True
+        plans.append(tuple(choose(requests, context)))
+        return plans[-1]
+
+    planner.tuner.choose = noting
+    simulation.run()
+    return plans
+
+
+def test_a_cap_holds_and_a_pinned_request_keeps_its_length(apart):
+    load = Load("ngram", 2, (Text(1), Text(0)), caps=(2, 3), reply=4000, tokens=300)
+    capped, pinned = zip(*apart(plans_of, load, [1]), strict=True)
+    assert max(capped) == 2 and set(pinned) == {3}
+
+
+@pytest.mark.parametrize("pinned", [(), (0,)])
+def test_kept_even_a_batch_has_one_length(apart, pinned):
+    load = Load("ngram", 2, (Text(0.95), Text(0)), reply=100, prompt=50, tokens=500, device=HOST)
+    assert any(len(set(plan)) > 1 for plan in apart(plans_of, load, pinned))
+    plans = apart(plans_of, load, pinned, True)
+    assert all(len(set(plan)) == 1 for plan in plans) and max(plans)[0] > 1
 
 
 def test_fruitless_speculation_warns_once(monkeypatch):
@@ -113,18 +212,8 @@ def test_fruitless_speculation_warns_once(monkeypatch):
     handler.emit = warnings.append
     monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [handler])
     for _ in range(500):
-        report.count_step(1, Reason.OPTED_OUT)
+        report.count_step(2, 2, [Reason.OPTED_OUT, Reason.STEERED])
     assert not warnings
     for _ in range(500):
-        report.count_step(1, Reason.NO_MATCH)
+        report.count_step(1, 1, [Reason.NO_MATCH])
     assert len(warnings) == 1 and "no_match" in warnings[0].getMessage()
-
-
-def test_kept_even_every_plan_has_a_graph_and_speculation_still_ends_and_returns():
-    simulation = Simulation(2, keeps_even=True)
-    assert simulation.speedup([0, 0], 400) > 0.97
-    simulation.speedup([0.95, 0.6], 200)
-    assert simulation.speedup([0.95, 0.6], 200) > 1.5
-    simulation.requests[0].pinned = True
-    simulation.speedup([0, 0], 50)
-    assert simulation.plans <= {(length, length) for length in draft_lengths(CEILING)}

@@ -20,7 +20,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 
 from tests.support import tiny_heads
 from tests.support.checkpoints import tiny
-from tests.support.simulated_devices import DRAFTERS, NPU, Device
+from tests.support.simulated_devices import DRAFTERS, NPU, Device, Drafter
 from vllm_ascend_spec.graphs.lengths import draft_lengths
 from vllm_ascend_spec.graphs.shapes import GraphShapes
 from vllm_ascend_spec.scheduling.planner import Planner
@@ -49,6 +49,7 @@ class Load:
     shared: int = 0  # blocks before the prompt, which the prefix cache holds
     tokens: int = 3000  # for each place in the batch
     device: Device = NPU
+    drafter: Drafter | None = None  # if not the method's usual one
     seed: int = 0
 
 
@@ -120,7 +121,7 @@ class Simulation:
             self.planner = Planner(config, BLOCK, lambda name: requests[name].blocks)
         if length is not None:
             self.planner.adaptive, self.planner.ceiling = False, length
-        self._drafter = DRAFTERS[load.method] if length != 0 else None
+        self._drafter = (load.drafter or DRAFTERS[load.method]) if length != 0 else None
         self._rng, self._drift, self._numbers = random.Random(load.seed), 0.0, count()
         self.now = self._host = self._device = 0.0  # the scheduler's clock, and the worker's two
         self._queue, self._prefix_cached, self._prefix_missed = deque(), False, False
@@ -194,7 +195,7 @@ class Simulation:
 
     def _execute(self, output):
         device, scheduled, outcomes = self.load.device, output.num_scheduled_tokens, []
-        caught_up = 0
+        plans, caught_up = self.planner.plans, 0
         for name, start in output.drafter_plan.catch_up_from.items():
             caught_up += self.requests[name].num_computed_tokens - start
         prefills, decodes, most, keys = False, False, 0, 0
@@ -210,7 +211,7 @@ class Simulation:
             offered, run = request.drafts, request.runs[request.written]
             sampled = 1 + min(max(run, 0), offered)
             outcomes.append((request, offered, offered * (run >= 0), sampled))
-            request.written, request.drafts = request.written + sampled, self._planned(name)
+            request.written, request.drafts = request.written + sampled, plans[name].length
             if offered:
                 assert not request.drafter_missed
                 most = max(most, offered)
@@ -225,11 +226,8 @@ class Simulation:
             self._propose(output, prefills, most, keys, caught_up)
         self._prefix_cached |= bool(outcomes)
         self.counts["steps"] += 1
-        self.counts["prefills"] += prefills
+        self.counts["prefills" if prefills else "decodes alone"] += 1
         return _Launched(outcomes, ready)
-
-    def _planned(self, name):
-        return self.planner.plans[name].length
 
     def _propose(self, output, prefills, verified, keys, caught_up):
         device, drafter, plan = self.load.device, self._drafter, output.drafter_plan
@@ -256,7 +254,11 @@ class Simulation:
         if passes:
             later = device.draft_pass(drafter, padded.requests if padded else len(scheduled), keys)
             work = device.draft_pass(drafter, rows, keys) + (passes - 1) * later
-            self._launch(device.graph_launch / 3 if padded else passes * eager_pass, work)
+            host = a_graph = device.graph_launch / 3
+            if not padded:
+                later_on_graphs = self._shapes.fit(len(scheduled), 0)
+                host = eager_pass + (passes - 1) * (a_graph if later_on_graphs else eager_pass)
+            self._launch(host, work)
 
 
 class Comparison(NamedTuple):

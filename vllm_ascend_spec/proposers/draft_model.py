@@ -48,7 +48,7 @@ class DraftModelProposer(Drafter, StandaloneARSpeculator):
         super().dummy_run(step)
 
     def catch_up(self, step: Step) -> None:
-        """Runs the drafter over the tokens that went by while it rested, in as few passes as fit."""
+        """Reads the tokens that went by while the drafter rested, in as few passes as fit."""
         batch, pieces, room = step.input_batch, list[tuple[int, int, int]](), self.max_num_tokens
         for request_id, start in self.plan.catch_up_from.items():
             index = batch.req_ids.index(request_id)

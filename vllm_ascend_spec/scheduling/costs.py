@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import nnls
 
-from vllm_ascend_spec.scheduling.steps import Drafting, Forward, Shape, Work
+from vllm_ascend_spec.scheduling.steps import Shape, Work
 
 # Rows are nearly free while memory is the limit, and cost ever more after that.
 _ROW_KNOTS = (0, 2, 4, 8, 16, 32, 64, 128, 256, 512)
@@ -26,7 +26,7 @@ _TOKENS_READ_IN_A_STEP = 1024
 def _features(shape: Shape, prefills: bool) -> np.ndarray:
     (_, rows, eager), (drafted, passes, eager_passes) = shape
     target = (1, eager, prefills, *(max(rows - knot, 0) for knot in _ROW_KNOTS))
-    proposer = (passes > 0, max(passes - 1, 0), passes * drafted, passes * eager_passes)
+    proposer = (passes > 0, max(passes - 1, 0), passes * drafted, eager_passes)
     return np.array([*target, *proposer, *[0] * -_CONTEXT], dtype=float)
 
 

@@ -29,7 +29,7 @@ class Drafting(NamedTuple):
 
     requests: int = 0
     passes: int = 0
-    eager: bool = False
+    eager_passes: int = 0
 
 
 Shape = tuple[Forward, Drafting]
@@ -82,8 +82,9 @@ class StepShapes:
         self._eager_drafter = bool(spec.enforce_eager) and not self._looks_up
         self.can_rest = drafter_can_rest(config)
         # A drafter with a KV cache makes its first pass even when no draft is wanted.
-        self._keeps_cache = bool(record and record.has_weights and not record.stages)
-        self._keeps_cache = (self._keeps_cache and not self.can_rest) or not (record or ours)
+        has_cache = bool(record.has_weights and not record.stages) if record else not ours
+        self._keeps_cache = has_cache and not self.can_rest
+        self._has_later_graphs = has_cache and not self._eager_drafter
         # Another platform's step outside its graphs is too slow to be worth trying.
         self.keeps_even = bool(self._even) and not ours
         # Whether the rows of missing drafts are left out: see the runner's take_draft_token_ids.
@@ -110,7 +111,10 @@ class StepShapes:
             forward = Forward(target.requests, target.tokens, False)
         if not wanted and not self._keeps_cache:
             return forward, Drafting()
-        eager = self._eager_drafter or not proposer
-        if proposer and not eager:
-            requests, wanted = proposer.requests, max(proposer.drafts, wanted)
-        return forward, Drafting(requests, 1 if self._looks_up else max(wanted, 1), eager)
+        passes = 1 if self._looks_up else max(wanted, 1)
+        if proposer and not self._eager_drafter:
+            padded = 1 if self._looks_up else max(proposer.drafts, passes)
+            return forward, Drafting(proposer.requests, padded)
+        # Passes after the first have graphs of their own: see proposers/later_passes.py.
+        later = self._has_later_graphs and self._whole and self._whole.fit(requests, 0)
+        return forward, Drafting(requests, passes, 1 if later else passes)

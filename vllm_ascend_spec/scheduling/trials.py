@@ -1,4 +1,4 @@
-"""Tries lengths that do not look best, so that no estimate goes stale, in a small share of the time.
+"""Spends a small share of the time on lengths that do not look best, so no estimate goes stale.
 
 Prices and savings are in plain steps.
 """
@@ -6,7 +6,7 @@ Prices and savings are in plain steps.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vllm_ascend_spec.scheduling.forecast import Candidate, Forecast
+from vllm_ascend_spec.scheduling.forecast import Forecast
 
 _SHARE = 0.01
 _CREDIT = 3.0  # for following up a probe that succeeded

@@ -22,7 +22,7 @@ class LengthTuner:
         self.costs, self.traffic, self.overall = StepCosts(blurred), Traffic(), Overall()
         self.changes = 0  # requests that came, went, or began or ceased to match
         self.decisions = 0
-        self._lengths, self._shapes = lengths, shapes
+        self._lengths, self.shapes = lengths, shapes
         steps_to_time = 5 if blurred else 3
         self._ramp, self._trials = Ramp(steps_to_time), Trials(steps_to_time)
         self._steps = self._decided = self._due = self._count = 0
@@ -61,14 +61,14 @@ class LengthTuner:
         elapsed, self._decided, self.changes = self._steps - self._decided, self._steps, 0
         rates = self.overall.update([request.acceptance for request in requests], elapsed)
         floors = [request.cap if request.pinned else 0 for request in requests]
-        if self._shapes.keeps_even and (pinned := max(floors)):
+        if self.shapes.keeps_even and (pinned := max(floors)):
             floors = [min(request.cap, pinned) for request in requests]
         lengths, steps = floors, _STEPS_A_DECISION * (1 + (len(requests) > _STEPS_A_DECISION))
-        self._level = max(floors) * self._shapes.keeps_even
+        self._level = max(floors) * self.shapes.keeps_even
         limit = self._ramp.limit(len(requests))
         if limit and self.costs.fits and floors != [request.cap for request in requests]:
             self._trials.save(elapsed)
-            forecast = Forecast(self.costs, self._shapes, self.traffic, requests, rates, context)
+            forecast = Forecast(self.costs, self.shapes, self.traffic, requests, rates, context)
             lengths, trial = self._best(forecast, floors, limit)
             lengths, steps = trial or (lengths, steps)
         for request, length in zip(requests, lengths, strict=True):
@@ -96,7 +96,7 @@ class LengthTuner:
         speeds = [forecast.speed(lengths) for lengths in even]
         best = speeds.index(speed := max(speeds))
         fastest = even[best]
-        if len(requests) > 1 and not self._shapes.favours_even(len(requests), max(*fastest, 1)):
+        if len(requests) > 1 and not self.shapes.favours_even(len(requests), max(*fastest, 1)):
             for lengths in forecast.likeliest_first(floors, caps):
                 if (uneven := forecast.speed(lengths)) > speed:
                     fastest, speed = lengths, uneven
