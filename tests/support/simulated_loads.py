@@ -13,7 +13,15 @@ WORKERS = replace(NPU, executor="mp")
 HOST_IN_STEP = replace(HOST, asynchronous=False)
 # Like tests/e2e/test_soak.py: the target drafts for itself, and replies are short.
 SOAK = Load(
-    "draft_model", 16, (Text(1.0),), CAPS, 116, 15, tokens=500, device=HOST, drafter=Drafter(1, 1, 1)
+    "draft_model",
+    16,
+    (Text(1.0),),
+    CAPS,
+    116,
+    15,
+    tokens=500,
+    device=HOST,
+    drafter=Drafter(1, 1, 1),
 )
 
 ON_AN_NPU = {
@@ -25,7 +33,9 @@ ON_AN_NPU = {
     "draft model, good, many": Load("draft_model", 64, GOOD),
     "draft model, mixed, with caps": Load("draft_model", 16, MIXED, CAPS),
     "draft model, good, on a cached prefix": Load("draft_model", 16, GOOD, prompt=60, shared=16),
-    "draft model, short replies to long prompts": Load("draft_model", 32, GOOD, prompt=1500, reply=30),
+    "draft model, short replies to long prompts": Load(
+        "draft_model", 32, GOOD, prompt=1500, reply=30
+    ),
     "head": Load("eagle3", 1, FAIR),
     "head, in a worker process": Load("eagle3", 8, FAIR, device=WORKERS),
     "head, many": Load("eagle3", 64, FAIR),

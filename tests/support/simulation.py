@@ -61,6 +61,7 @@ class _Request:
         self.prompt, self.num_computed_tokens = self.num_tokens, cached
         self.reply = int(load.reply * rng.uniform(0.5, 1.5))
         self.sampling_params = _params(cap)
+        self.shares = load.shared > 0
         self.is_prefill_chunk, self.is_new, self.drafts = False, True, 0
         own = range(1000 * number, 1000 * number + (self.prompt + self.reply) // BLOCK + 2)
         self.blocks = [KVCacheBlock(block) for block in (*range(-load.shared, 0), *own)]
@@ -131,13 +132,13 @@ class Simulation:
         load = self.load = replace(self.load, **changes)
         began, tokens, texts, caps = self.now, 0, cycle(load.texts), cycle(load.caps)
         while tokens < load.tokens * load.requests:
-            while len(self.requests) < load.requests:
+            # The first to bring a shared prefix comes alone.
+            at_once = 1 if load.shared and not self._prefix_cached else load.requests
+            while len(self.requests) < at_once:
                 cached = load.shared * BLOCK * self._prefix_cached
                 request = _Request(load, next(self._numbers), next(texts), next(caps), cached)
                 request.drafter_missed = bool(cached) and self._prefix_missed
                 self.requests[request.request_id] = request
-                if load.shared and not self._prefix_cached:
-                    break
             self._drift = _DRIFT * math.sin(math.tau * tokens / load.requests / 600)
             self._queue.append(self._execute(self._schedule()))
             if len(self._queue) > load.device.asynchronous:
@@ -224,7 +225,7 @@ class Simulation:
         ready = self._launch(host, device.forward(rows, keys), stall)
         if self._drafter:
             self._propose(output, prefills, most, keys, caught_up)
-        self._prefix_cached |= bool(outcomes)
+        self._prefix_cached |= any(request.shares for request, *_ in outcomes)
         self.counts["steps"] += 1
         self.counts["prefills" if prefills else "decodes alone"] += 1
         return _Launched(outcomes, ready)
@@ -234,8 +235,8 @@ class Simulation:
         scheduled, wanted = output.num_scheduled_tokens, output.num_spec_tokens_to_schedule
         eager_pass = drafter.launches * device.eager_launches
         if plan.rests:
-            self._prefix_missed |= not self._prefix_cached
             for name in scheduled:
+                self._prefix_missed |= self.requests[name].shares and not self._prefix_cached
                 self.requests[name].drafter_missed = True
             return
         if plan.catch_up_from:

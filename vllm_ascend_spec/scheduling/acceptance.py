@@ -43,11 +43,13 @@ class Acceptance:
 class Overall:
     def __init__(self) -> None:
         self.rates, self._weights = list(_HOPEFUL), [_LEAST_WEIGHT] * 3
-        self.offers = 0  # ever
+        self.offers = 0.0  # ever
 
     def update(self, requests: Sequence[Acceptance], steps: int) -> list[Rates]:
         """Takes in what the last `steps` have counted. Returns each request's rates."""
-        counts = [(r.offers, r.matches, r.firsts, r.later_trials, r.laters) for r in requests]
+        counts: list[tuple[float, ...]] = [
+            (r.offers, r.matches, r.firsts, r.later_trials, r.laters) for r in requests
+        ]
         offers, matches, firsts, trials, laters = map(sum, zip(*counts, strict=True))
         self.offers += offers
         fading = _OVERALL_MEMORY**steps
@@ -62,13 +64,11 @@ class Overall:
             if not offers:
                 own.recent_offers *= fading
                 own.recent_matches *= fading
-            past_matches, past_firsts, past_trials, past_laters = own.past
-            own.past = matches, firsts, trials, laters = (
-                past_matches * fading + matches,
-                past_firsts * fading + firsts,
-                past_trials * fading + trials,
-                past_laters * fading + laters,
-            )
+            matches = own.past[0] * fading + matches
+            firsts = own.past[1] * fading + firsts
+            trials = own.past[2] * fading + trials
+            laters = own.past[3] * fading + laters
+            own.past = matches, firsts, trials, laters
             own_later = (laters + _PRIOR * later) / (trials + _PRIOR)
             rates.append(
                 (

@@ -32,7 +32,7 @@ def _features(shape: Shape, prefills: bool) -> np.ndarray:
 
 def _recent(table: dict[Any, deque[Any]], key: Any, samples: int, keys: int) -> deque[Any]:
     """Forgets the key that has gone unused for longest."""
-    found = table[key] = table.pop(key, None) or deque(maxlen=samples)
+    found = table[key] = table.pop(key) if key in table else deque(maxlen=samples)
     if len(table) > keys:
         del table[next(iter(table))]
     return found
@@ -154,12 +154,13 @@ class StepCosts:
         return self._loose[_DRAFTER_READ] * tokens / 100
 
     def waking(self, tokens: int, plain: float) -> float:
-        """What a rested draft model takes to catch up. Until that is measured, a guess in `plain`
-        steps."""
+        """What a rested draft model takes to catch up. Until that is measured, a guess from a
+        `plain` step and the target's own prefill."""
         if not tokens:
             return 0.0
         if self._wakings < 2:
-            return plain * (1 + tokens / _TOKENS_READ_IN_A_STEP)
+            a_token = max(plain / _TOKENS_READ_IN_A_STEP, self._loose[_PREFILLED] / 100 / 4)
+            return plain + a_token * tokens
         return self._loose[_WOKEN] + self.reading(tokens)
 
 

@@ -1,0 +1,34 @@
+"""The self-tuning length beside the best fixed one, on simulated devices with made-up costs."""
+
+import argparse
+import os
+from dataclasses import replace
+from statistics import mean
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=3)
+    seeds = range(parser.parse_args().seeds)
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    from tests.support.simulated_loads import ON_AN_NPU, ON_THE_HOST, SOAK
+    from tests.support.simulation import compare
+
+    heads = ["Load", "Requests", "Scheduling", "Best fixed length", "Tuner's mean length"]
+    heads += ["Times the best", "Times plain"]
+    print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
+    for name, load in (ON_AN_NPU | ON_THE_HOST | {"host, drafts for itself": SOAK}).items():
+        over_best, over_plain, best, length = zip(
+            *(compare(replace(load, seed=seed)) for seed in seeds), strict=True
+        )
+        scheduling = "asynchronous" if load.device.asynchronous else "synchronous"
+        print(
+            f"| {name} | {load.requests} | {scheduling} | {', '.join(map(str, sorted({*best})))} "
+            f"| {mean(length):.2f} | {min(over_best):.3f} | {min(over_plain):.3f} |",
+            flush=True,
+        )
+    print(f"\nSpeeds are the worst of {len(seeds)} seeds, from a cold start, prefill included.")
+
+
+if __name__ == "__main__":
+    main()
