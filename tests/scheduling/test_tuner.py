@@ -104,12 +104,14 @@ def test_a_cached_prefix_that_the_drafter_missed_has_a_price(apart):
 
 
 def test_a_drafter_is_not_woken_for_less_than_it_costs(apart):
-    def speedup():
+    def tokens_read(blocks):
         simulation = Simulation(Load("draft_model", 1, USELESS, reply=100, device=HOST, tokens=500))
         simulation.run()
-        return over_plain(simulation, texts=GOOD, prompt=20, shared=100, tokens=2000)
+        before = simulation.counts["caught_up"]
+        simulation.run(prompt=20, shared=blocks, tokens=2000)
+        return simulation.counts["caught_up"] - before
 
-    assert apart(speedup) > 0.97
+    assert apart(tokens_read, 100) == 0 and apart(tokens_read, 1) > BLOCK
 
 
 def test_a_busy_server_seldom_refits_or_decides(apart):
