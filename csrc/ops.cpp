@@ -292,6 +292,16 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> verify(
   return {std::move(tokens), std::move(num_tokens), std::move(unusable), std::move(rows_read)};
 }
 
+Tensor copy_rows(const Tensor& x) {
+  const Matrix from = matrix(x, "x");
+  Tensor out = Tensor::empty(x.sizes(), x.type());
+  const int64_t bytes = x.type().bytes;
+  for (int64_t row = 0; row < from.rows && from.columns > 0; ++row)
+    std::memmove(out.data<char>() + row * from.columns * bytes,
+                 x.data<char>() + row * from.stride * bytes, from.columns * bytes);
+  return out;
+}
+
 int64_t read_rows(const Tensor& x, const Tensor& rows) {
   const Matrix from = matrix(x, "x");
   const int64_t* row = values<int64_t>(rows, rows.numel(), "rows");
@@ -304,39 +314,53 @@ void define_operators() {
   library.define<instruction_sets>("instruction_sets() -> str[]");
   library.define<use_instruction_set>("use_instruction_set(str name) -> ()");
   library.define<pack>("pack(Tensor weight) -> Tensor");
-  library.define<linear>("linear(Tensor x, Tensor packed, int outputs, Tensor? bias) -> Tensor");
+  library.define_recordable<linear>(
+      "linear(Tensor x, Tensor packed, int outputs, Tensor? bias) -> Tensor");
   // The last argument has torch_npu's name, because a graph updates it by name.
-  library.define<attention>(
+  library.define_recordable<attention>(
       "attention(Tensor query, Tensor keys, Tensor values, Tensor block_table, Tensor? hidden, "
       "int[] lengths, float scale, int look_back, *, int[] actual_seq_lengths_kv) -> Tensor");
-  library.define<write_kv>(
+  library.define_recordable<write_kv>(
       "write_kv(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, "
       "Tensor slots) -> ()");
-  library.define<rms_norm>("rms_norm(Tensor x, Tensor gamma, float epsilon) -> Tensor");
-  library.define<add_rms_norm>(
+  library.define_recordable<rms_norm>("rms_norm(Tensor x, Tensor gamma, float epsilon) -> Tensor");
+  library.define_recordable<add_rms_norm>(
       "add_rms_norm(Tensor x, Tensor residual, Tensor gamma, float epsilon) -> (Tensor, Tensor)");
-  library.define<rotary>(
+  library.define_recordable<rotary>(
       "rotary(Tensor positions, Tensor query, Tensor key, Tensor cos_sin, int head_size, "
       "bool interleaved) -> (Tensor, Tensor)");
-  library.define<swiglu>("swiglu(Tensor x) -> Tensor");
-  library.define<verify>(
+  library.define_recordable<swiglu>("swiglu(Tensor x) -> Tensor");
+  library.define_recordable<verify>(
       "verify(Tensor logits, Tensor? draft_logits, Tensor inputs, Tensor positions, "
       "Tensor first_rows, Tensor end_rows, Tensor slots, Tensor temperature, Tensor top_k, "
       "Tensor top_p, Tensor min_p, Tensor seeds, Tensor seeded, int rule, int width) "
       "-> (Tensor, Tensor, Tensor, Tensor)");
+  library.define_recordable<copy_rows>("copy_rows(Tensor x) -> Tensor");
   library.define<read_rows>("read_rows(Tensor x, Tensor rows) -> int");
 }
 
-}  // namespace
-}  // namespace ascend_spec
-
-// Returns null, or what went wrong.
-extern "C" const char* ascend_spec_define_operators() {
-  static std::string problem;
+// Null, or what went wrong.
+const char* problem_of(auto work) {
+  thread_local std::string problem;
   try {
-    ascend_spec::define_operators();
+    work();
     return nullptr;
   } catch (const std::exception& error) {
     return (problem = error.what()).c_str();
   }
 }
+
+}  // namespace
+}  // namespace ascend_spec
+
+extern "C" const char* ascend_spec_define_operators() {
+  return ascend_spec::problem_of(ascend_spec::define_operators);
+}
+
+extern "C" const char* ascend_spec_run(torch_abi::RecordedCall* const* calls, int count) {
+  return ascend_spec::problem_of([=] {
+    for (const torch_abi::RecordedCall* call : std::span(calls, count)) (*call)();
+  });
+}
+
+extern "C" void ascend_spec_forget(torch_abi::RecordedCall* call) { delete call; }

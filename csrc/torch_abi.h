@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -99,7 +100,11 @@ class Tensor {
     type_ = types().of(code);
   }
 
+  // While a recorded call runs: where its results go, in the order in which it makes them.
+  static inline thread_local std::optional<std::span<const Tensor>> destinations;
+
   static Tensor empty(Integers sizes, Type type) {
+    if (destinations) return next_destination(sizes, type);
     std::vector<int64_t> strides(sizes.size(), 1);
     for (size_t i = sizes.size(); i > 1; --i)
       strides[i - 2] = strides[i - 1] * std::max<int64_t>(sizes[i - 1], 1);
@@ -135,6 +140,17 @@ class Tensor {
   void* release() { return handle_.release(); }
 
  private:
+  static Tensor next_destination(Integers sizes, Type type) {
+    REQUIRE(!destinations->empty(), "each result must have a destination");
+    const Tensor& next = destinations->front();
+    destinations = destinations->subspan(1);
+    REQUIRE(std::ranges::equal(next.sizes(), sizes) && next.type() == type && next.is_contiguous(),
+            "a destination must be contiguous ", type.name, " of shape ", sizes);
+    void* handle;
+    TORCH_CALL(aoti_torch_new_tensor_handle, next.handle_.get(), &handle);
+    return Tensor(handle);
+  }
+
   struct Drop {
     void operator()(void* handle) const { TORCH_VALUE(aoti_torch_delete_tensor_object, handle); }
   };
@@ -156,11 +172,16 @@ T take(Slot slot) {
     const Slot inner = *static_cast<Slot*>(handle);
     TORCH_CALL(torch_delete_stable_ivalue, handle);
     return take<Tensor>(inner);
-  } else if constexpr (std::is_same_v<T, std::vector<int64_t>>) {
+  } else if constexpr (std::is_same_v<T, std::vector<int64_t>> ||
+                       std::is_same_v<T, std::vector<Tensor>>) {
     size_t size;
     TORCH_CALL(torch_list_size, handle, &size);
-    T values(size);
-    for (size_t i = 0; i < size; ++i) TORCH_CALL(torch_list_get_item, handle, i, &values[i]);
+    T values;
+    values.reserve(size);
+    for (size_t i = 0; i < size; ++i) {
+      TORCH_CALL(torch_list_get_item, handle, i, &slot);
+      values.push_back(take<typename T::value_type>(slot));
+    }
     TORCH_CALL(torch_delete_list, handle);
     return values;
   } else if constexpr (std::is_same_v<T, std::string>) {
@@ -195,14 +216,36 @@ void give(Slot* stack, std::tuple<Results...> results) {
 }
 
 template <class Result, class... Parameters>
-void call(Result (*function)(Parameters...), Slot* stack) {
-  const auto arguments = [&]<size_t... places>(std::index_sequence<places...>) {
+auto take_arguments(Result (*)(Parameters...), Slot* stack) {
+  return [&]<size_t... places>(std::index_sequence<places...>) {
     return std::tuple(take<std::decay_t<Parameters>>(stack[places])...);
   }(std::index_sequence_for<Parameters...>());
-  if constexpr (std::is_void_v<Result>)
+}
+
+template <auto function>
+void call(Slot* stack, uint64_t, uint64_t) {
+  const auto arguments = take_arguments(function, stack);
+  if constexpr (std::is_void_v<decltype(std::apply(function, arguments))>)
     std::apply(function, arguments);
   else
     give(stack, std::apply(function, arguments));
+}
+
+// An operator with its arguments, to be run again and again without Python or the dispatcher.
+using RecordedCall = std::function<void()>;
+
+// Takes the destinations, then the operator's arguments. Gives the address of a new RecordedCall.
+template <auto function>
+void record(Slot* stack, uint64_t, uint64_t) {
+  auto taken = std::pair(take<std::vector<Tensor>>(stack[0]), take_arguments(function, stack + 1));
+  const auto kept = std::make_shared<decltype(taken)>(std::move(taken));
+  *stack = std::bit_cast<Slot>(new RecordedCall([kept] {
+    struct Reset {
+      ~Reset() { Tensor::destinations.reset(); }
+    } at_the_end;
+    Tensor::destinations = kept->first;
+    std::apply(function, kept->second);
+  }));
 }
 
 // A namespace under torch.ops. It lasts as long as the process.
@@ -214,9 +257,21 @@ class Library {
 
   template <auto function>
   void define(const std::string& schema) {
+    define(schema, call<function>);
+  }
+
+  // Also as record_<name>(Tensor[] destinations, <its parameters>) -> int.
+  template <auto function>
+  void define_recordable(const std::string& schema) {
+    define<function>(schema);
+    std::string recorder = "record_" + schema.substr(0, schema.find("->")) + "-> int";
+    define(recorder.insert(recorder.find('(') + 1, "Tensor[] destinations, "), record<function>);
+  }
+
+ private:
+  void define(const std::string& schema, void (*boxed)(Slot*, uint64_t, uint64_t)) {
     const bool has_tensors = schema.find("Tensor") != schema.npos;
     const char* key = has_tensors ? "CPU" : "CompositeExplicitAutograd";
-    const auto boxed = +[](Slot* stack, uint64_t, uint64_t) { call(function, stack); };
     const std::string name = schema.substr(0, schema.find('('));
     void* bodies;
     TORCH_CALL(aoti_torch_library_def, schemas_, schema.c_str());
@@ -224,7 +279,6 @@ class Library {
     TORCH_CALL(torch_library_impl, bodies, name.c_str(), boxed, kVersion);
   }
 
- private:
   const char* name_;
   void* schemas_;
 };
