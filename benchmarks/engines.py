@@ -1,8 +1,10 @@
 """The benchmarks' engines, timed by the same code as `vllm-ascend-spec bench`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+
+import psutil
 
 from vllm_ascend_spec.timing import noise, turns
 from vllm_ascend_spec.timing.engines import Engine
@@ -13,10 +15,25 @@ _FLAGS += ["--max-num-batched-tokens=2048", "--num-gpu-blocks-override=40"]
 _MOST_REQUESTS = 32
 
 
+class _Paused(Engine):
+    """Stopped between calls, or its idle threads would slow the others by some percent."""
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        process, call = psutil.Process(self._process.pid), super().__getattr__(method)
+
+        def resumed(*args: Any) -> Any:
+            process.resume()
+            result = call(*args)
+            process.suspend()
+            return result
+
+        return resumed
+
+
 @contextmanager
 def start(model: str, specs: dict[str, Any]) -> Iterator[dict[str, Engine]]:
     with ExitStack() as stack:
-        engines = {name: stack.enter_context(Engine()) for name in specs}
+        engines = {name: stack.enter_context(_Paused()) for name in specs}
         for name, engine in engines.items():
             engine.start(model, _FLAGS, _MOST_REQUESTS, specs[name], False)
         yield engines

@@ -1,0 +1,132 @@
+"""llama.cpp and transformers, as engines that take turns with ours.
+
+Each runs in a process of its own, which is stopped between its turns.
+"""
+
+import json
+import multiprocessing
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psutil
+import requests
+import torch
+
+from vllm_ascend_spec.timing.records import Load, Timing
+
+_TURN_SECONDS = 0.1
+Stream = Callable[[list[int], int], Iterator[list[int]]]  # a prompt, the most tokens of its reply
+
+
+class Peer:
+    """Has the methods that `turns.one_round` calls. Decodes greedily, one request at a time."""
+
+    def __init__(self, pid: int, stream: Stream) -> None:
+        self._process, self._stream = psutil.Process(pid), stream
+        self._process.suspend()
+
+    def begin(self, load: Load, length: None) -> None:
+        self._timing = Timing()
+        self._shares = self._decode(load.prompts, load.sampling["max_tokens"])
+
+    def turn(self) -> float:
+        share, start = 0.0, time.perf_counter()
+        self._process.resume()
+        while share < 1 and time.perf_counter() < start + _TURN_SECONDS:
+            share = next(self._shares, 1.0)
+        self._process.suspend()
+        self._timing.seconds += time.perf_counter() - start
+        return share
+
+    def finish(self) -> Timing:
+        return self._timing
+
+    def _decode(self, prompts: list[list[int]], most: int) -> Iterator[float]:
+        for done, prompt in enumerate(prompts):
+            self._timing.replies.append(reply := [])
+            for tokens in self._stream(prompt, most):
+                reply += tokens
+                self._timing.tokens += len(tokens)
+                yield (done + len(reply) / (most + 1)) / len(prompts)
+
+
+@contextmanager
+def llama_cpp(program: str, model: str, *flags: str) -> Iterator[Peer]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    address, threads = f"http://127.0.0.1:{port}", str(torch.get_num_threads())
+    command = [program, "-m", model, "--port", str(port), "-t", threads, "-c", "1024", "-np", "1"]
+
+    def stream(prompt: list[int], most: int) -> Iterator[list[int]]:
+        body = {"prompt": prompt, "n_predict": most, "temperature": 0}
+        body |= {"cache_prompt": False, "stream": True}
+        with requests.post(f"{address}/completion", json=body, stream=True, timeout=900) as answer:
+            answer.raise_for_status()
+            for line in answer.iter_lines(chunk_size=None):
+                if line.startswith(b"data:"):
+                    yield json.loads(line.removeprefix(b"data:"))["tokens"]
+
+    server = subprocess.Popen([*command, "--log-disable", *flags], stderr=subprocess.DEVNULL)
+    try:
+        while server.poll() is None:
+            with suppress(requests.ConnectionError):
+                if requests.get(f"{address}/health", timeout=10).ok:
+                    break
+            time.sleep(0.5)
+        else:
+            raise RuntimeError(f"{program} ended with status {server.returncode}")
+        yield Peer(server.pid, stream)
+    finally:
+        server.kill()
+        server.wait()
+
+
+def _serve_transformers(pipe: Any, model: str, drafter: str | None, options: Any) -> None:
+    from transformers import AutoModelForCausalLM
+    from transformers.generation.streamers import BaseStreamer
+
+    class Sender(BaseStreamer):
+        def put(self, value: torch.Tensor) -> None:
+            pipe.send(value.flatten().tolist())
+
+        def end(self) -> None:
+            pipe.send(None)
+
+    def load(folder: str) -> Any:
+        return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+
+    target = load(model)
+    options |= {"assistant_model": drafter and load(drafter), "streamer": Sender()}
+    pipe.send("ready")
+    while True:
+        prompt, most = pipe.recv()
+        inputs = torch.tensor([prompt])
+        mask = torch.ones_like(inputs)
+        target.generate(
+            inputs, attention_mask=mask, max_new_tokens=most, do_sample=False, **options
+        )
+
+
+@contextmanager
+def transformers(model: str, drafter: str | None = None, **options: Any) -> Iterator[Peer]:
+    def stream(prompt: list[int], most: int) -> Iterator[list[int]]:
+        pipe.send((prompt, most))
+        pipe.recv()  # the prompt comes back first
+        return iter(pipe.recv, None)
+
+    context = multiprocessing.get_context("forkserver")
+    pipe, theirs = context.Pipe()
+    process = context.Process(target=_serve_transformers, args=(theirs, model, drafter, options))
+    process.start()
+    theirs.close()
+    try:
+        pipe.recv()
+        assert process.pid is not None
+        yield Peer(process.pid, stream)
+    finally:
+        process.kill()
+        process.join()
