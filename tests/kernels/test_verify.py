@@ -126,7 +126,7 @@ def test_cpp_gives_the_same_tokens_on_any_number_of_threads():
     assert verdicts[0] == verdicts[1] == verdicts[2]
 
 
-def test_ascend_spreads_one_request_over_all_vector_cores_in_two_launches(monkeypatch):
+def test_ascend_spreads_one_request_over_all_vector_cores_in_three_launches(monkeypatch):
     grids = []
 
     class Watched:
@@ -137,8 +137,8 @@ def test_ascend_spreads_one_request_over_all_vector_cores_in_two_launches(monkey
             grids.append(grid)
             return self.kernel[grid]
 
-    for name in ("find_cutoffs", "scan_rows", "scan_residuals", "decide"):
+    for name in ("trim_rows", "find_cutoffs", "scan_rows", "scan_residuals", "decide"):
         monkeypatch.setattr(ascend_kernels, name, Watched(getattr(ascend_kernels, name)))
     rows = even_rows(torch.randn(1, 5, 32_000), torch.zeros(1, 4))
     BODIES["ascend"](rows, settings(1, 32_000, temperature=0, any_sampled=False))
-    assert grids == [(40,), (1,)]
+    assert grids == [(1,), (40,), (1,)]

@@ -128,6 +128,16 @@ def test_triton_gives_every_core_an_equal_share_of_the_rows_held(tiles_by_core, 
     assert delivered(verdict) == delivered(BODIES["cpp"](rows, sampling))
 
 
+def test_triton_reads_no_row_past_a_missing_draft(tiles_by_core):
+    rows = ragged_rows([8] * 4, 160, False)
+    rows.inputs[[1, 8 + 3, 8 + 6, 16 + 1, 24 + 7]] = -1
+    sampling = settings(4, 160, temperature=0, any_sampled=False)
+    verdict = ascend_body.verify(rows, sampling, cores=40)
+    assert verdict.rows_read.tolist() == [1, 3, 1, 7]
+    assert tiles_by_core == dict.fromkeys(range(40), 3)
+    assert delivered(verdict) == delivered(BODIES["cpp"](rows, sampling))
+
+
 def test_triton_searches_for_cutoffs_on_a_core_for_each_row_held(tiles_by_core):
     rows = ragged_rows([1, 1, 1, 4, 1, 1], 16, False)
     ascend_body.verify(rows, settings(6, 16, min_p=0.1), cores=12)
@@ -135,7 +145,7 @@ def test_triton_searches_for_cutoffs_on_a_core_for_each_row_held(tiles_by_core):
 
 
 @every_rule
-@pytest.mark.parametrize("cores", [1, 3, 100])
+@pytest.mark.parametrize("cores", [1, 3, 40])
 def test_triton_gives_the_same_tokens_however_rows_are_cut(tiles_by_core, rule, cores):
     rows, sampling = random_batch(4, rule, full_drafts=True, vocab=70, filters=False)
     sampling = replace(sampling, min_p=sampling.min_p + 0.001)

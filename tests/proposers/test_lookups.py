@@ -48,6 +48,27 @@ def test_replies_are_shared_only_among_requests_with_the_same_salt(suffix):
     assert suffix.run(accepted, 6, "a", None, "c") == [False, True, False]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["ngram", "suffix"])
+def test_the_triton_lookups_draft_from_inside_a_graph(method):
+    spec = {"method": method, "num_speculative_tokens": K, "adaptive_length": False}
+    options = {"env": {"ASCEND_SPEC_KERNELS": "triton"}, "max_num_seqs": 2}
+    with Engine(counting.target(), spec, skip_tokenizer_init=True, **options) as engine:
+        assert engine.run(launches_in_graphs_of_drafts) == {(1, 1)}
+        run = engine.generate([[3] * 8], logit_bias={3: 100}, **GREEDY)
+        assert run.tokens == [[3] * 17] and run.tokens_a_step == K + 1
+        if method == "suffix":
+            engine.run(inside.use_corpus, True)
+            assert engine.run(accepted, 5, "a") == [False]
+            assert engine.run(accepted, 5, "b", "a") == [False, True]
+
+
+def launches_in_graphs_of_drafts(llm):
+    graphs = inside.runner(llm).speculator.graphs.graphs
+    launches = [graphs[key].captured.counts.launches for key in graphs if key.stage.name == "DRAFTS"]
+    return {(each["triton::scan_history"], each["triton::write_drafts"]) for each in launches}
+
+
 def test_a_salts_number_is_given_again_only_once_its_replies_are_forgotten(suffix):
     def allow_two_salts(llm):
         salted = inside.runner(llm).speculator.salted

@@ -1,6 +1,6 @@
 """Verification in Triton, for Ascend: plans the launches of ascend_kernels.py.
 
-Greedy and plain sampling take two launches. Filters add one, and so does a rule other than MATCH.
+Greedy and plain sampling take three launches. Filters add one, as does a rule other than MATCH.
 """
 
 from typing import Any
@@ -19,12 +19,16 @@ TILE = 2048
 def verify(rows: Rows, sampling: Sampling, cores: int | None = None) -> Verdict:
     requests, vocab = rows.slots.shape[0], rows.logits.shape[1]
     tokens = rows.slots.new_empty((requests, rows.width))
-    num_tokens, unusable = rows.inputs.new_empty((2, requests))
-    verdict = Verdict(tokens, num_tokens, unusable, rows.end_rows - rows.first_rows)
+    num_tokens, unusable, rows_read, ends = rows.inputs.new_empty((4, requests))
+    verdict = Verdict(tokens, num_tokens, unusable, rows_read)
     if requests == 0:  # Ascend refuses an empty grid
         return verdict
 
     cores = cores or device.current().compute_units()
+    by_request = (min(cores, requests),)
+    kernels.trim_rows[by_request](
+        rows.inputs, rows.first_rows, rows.end_rows, requests, ends, rows_read
+    )
     held = int(rows.most_rows().sum())
     rule = sampling.rule if sampling.any_sampled and rows.width > 1 else Rule.MATCH
     draft_logits = sampling.draft_logits if rule is not Rule.MATCH else None
@@ -33,7 +37,7 @@ def verify(rows: Rows, sampling: Sampling, cores: int | None = None) -> Verdict:
         "logits": rows.logits,
         "row_stride": rows.logits.stride(0),
         "first_rows": rows.first_rows,
-        "end_rows": rows.end_rows,
+        "end_rows": ends,
         "slots": rows.slots,
         "temperatures": sampling.temperature,
         "notes": torch.empty(shape, dtype=torch.float32, device=tokens.device),
@@ -60,7 +64,7 @@ def verify(rows: Rows, sampling: Sampling, cores: int | None = None) -> Verdict:
     kernels.scan_rows[grid](**shared, filtered=int(filtered), TILE=TILE)
     if rule is not Rule.MATCH:
         kernels.scan_residuals[grid](**shared, TILE=TILE)
-    kernels.decide[(min(cores, requests),)](
+    kernels.decide[by_request](
         **shared, tokens=tokens, num_tokens=num_tokens, unusable=unusable
     )
     return verdict

@@ -118,6 +118,19 @@ def _log_ratio(note: T, row: T, draft_row: T, draft: T, scale: T, ONE_HOT: tl.co
     return tl.where(ratio > float("-inf"), ratio, float("-inf"))
 
 
+@triton.jit(do_not_specialize=["requests", "first_rows", "end_rows", "ends", "sizes"])
+def trim_rows(inputs: T, first_rows: T, end_rows: T, requests: T, ends: T, sizes: T) -> None:
+    """Ends each request at its first missing draft. A scheduler that runs ahead gives a lookup all
+    its rows, before it is known how many it fills."""
+    for request in range(tl.program_id(0), requests, tl.num_programs(0)):
+        first_row, end_row = tl.load(first_rows + request), tl.load(end_rows + request)
+        end = end_row
+        for row in range(first_row + 1, end_row):
+            end = tl.where(tl.load(inputs + row) < 0, tl.minimum(end, row), end)
+        tl.store(ends + request, end)
+        tl.store(sizes + request, end - first_row)
+
+
 @triton.jit(do_not_specialize=_VARYING)
 def find_cutoffs(
     logits: T, row_stride: T, first_rows: T, end_rows: T, slots: T, temperatures: T, notes: T,
