@@ -73,7 +73,8 @@ class Operator:
         _LIBRARY.define(
             torch.library.infer_schema(self.formula, mutates_args=self.mutates, op_name=self.name)
         )
-        _LIBRARY.impl(self.name, body, "CPU")
+        for backend in ("CPU", "CUDA"):  # on a GPU, a formula meets vLLM's compiled kernels
+            _LIBRARY.impl(self.name, body, backend)
         return getattr(torch.ops.ascend_spec_host, self.name).default
 
     def check(self, arguments: Arguments) -> None:
