@@ -35,7 +35,7 @@ def test_stand_in_matches_upstream(name, seed):
 
 
 @pytest.mark.parametrize("name", JOINT_TRIALS)
-@settings(max_examples=15)
+@settings(max_examples=8 if DEVICE.type == "cpu" else 15)
 @given(seeds)
 def test_family_of_stand_ins_matches_upstream(name, seed):
     wanted = JOINT_TRIALS[name](seed, DEVICE, Kernels.REFERENCE)

@@ -65,7 +65,9 @@ def test_the_triton_lookups_draft_from_inside_a_graph(method):
 
 def launches_in_graphs_of_drafts(llm):
     graphs = inside.runner(llm).speculator.graphs.graphs
-    launches = [graphs[key].captured.counts.launches for key in graphs if key.stage.name == "DRAFTS"]
+    launches = [
+        graphs[key].captured.counts.launches for key in graphs if key.stage.name == "DRAFTS"
+    ]
     return {(each["triton::scan_history"], each["triton::write_drafts"]) for each in launches}
 
 

@@ -64,7 +64,5 @@ def verify(rows: Rows, sampling: Sampling, cores: int | None = None) -> Verdict:
     kernels.scan_rows[grid](**shared, filtered=int(filtered), TILE=TILE)
     if rule is not Rule.MATCH:
         kernels.scan_residuals[grid](**shared, TILE=TILE)
-    kernels.decide[by_request](
-        **shared, tokens=tokens, num_tokens=num_tokens, unusable=unusable
-    )
+    kernels.decide[by_request](**shared, tokens=tokens, num_tokens=num_tokens, unusable=unusable)
     return verdict
