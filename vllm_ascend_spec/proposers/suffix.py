@@ -16,6 +16,7 @@ from vllm_ascend_spec.proposers.salts import SaltedHistory
 
 class SuffixProposer(LookupProposer, SuffixSpeculator):
     name = Method.SUFFIX
+    max_model_len: int
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         super().__init__(vllm_config, device, req_states)

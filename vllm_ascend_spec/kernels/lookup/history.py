@@ -113,6 +113,7 @@ class Search:
         scores: Tensor,
         blocks: int,
         radix: int,
+        *,
         is_ngram: bool,
     ) -> None:
         self._requests, self._is_ngram = len(slots), is_ngram
