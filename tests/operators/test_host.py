@@ -6,8 +6,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._pytree import tree_leaves
 
 from tests.support.verification import even_rows, random_batch, settings
+from vllm_ascend_spec.device import host_calls
 from vllm_ascend_spec.device.host import native
 from vllm_ascend_spec.kernels.verify import Rule, host_body, torch_body
 from vllm_ascend_spec.operators.table import OPERATORS
@@ -131,10 +133,63 @@ def valid_calls():
     }
 
 
-def call(name, arguments):
+def by_place_and_name(name, arguments):
     if name == "attention":
-        return OPS.attention(*arguments[:-1], actual_seq_lengths_kv=arguments[-1])
-    return getattr(OPS, name)(*arguments)
+        return arguments[:-1], {"actual_seq_lengths_kv": arguments[-1]}
+    return arguments, {}
+
+
+def call(name, arguments):
+    args, kwargs = by_place_and_name(name, arguments)
+    return getattr(OPS, name)(*args, **kwargs)
+
+
+def recorded(name, arguments, outputs):
+    operator = getattr(OPS, name).default
+    return host_calls.Run(
+        [host_calls.record(operator, *by_place_and_name(name, arguments), outputs)]
+    )
+
+
+def tensors_in(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+@pytest.mark.parametrize("name", valid_calls())
+def test_a_recorded_call_works_on_what_its_tensors_hold_when_it_runs(name):
+    torch.manual_seed(0)
+    arguments = valid_calls()[name]
+    outputs = [torch.full_like(each, -9) for each in tensors_in(call(name, arguments))]
+    run = recorded(name, arguments, outputs)
+    for _ in range(2):
+        next(t for t in tensors_in(arguments) if t.is_floating_point()).normal_()
+        run()
+        found = [each.clone() for each in outputs + tensors_in(arguments)]
+        expected = tensors_in([call(name, arguments), arguments])
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_a_recorded_call_is_checked_each_time_it_runs():
+    arguments = valid_calls()["rotary"]
+    good = call("rotary", arguments)
+    for wrong in ([good[0]], [good[0], good[1][:1]], [good[0], good[1].half()]):
+        with pytest.raises(RuntimeError, match="destination"):
+            recorded("rotary", arguments, wrong)()
+    run = recorded("rotary", arguments, list(good))
+    run()
+    arguments[0][0] = 1000
+    with pytest.raises(RuntimeError, match="out of the range"):
+        run()
+    assert call("swiglu", [good[0]]).shape == (2, 32)  # no destination is left behind
+
+
+def test_only_a_copy_of_whole_rows_is_recorded():
+    source, to, copy = torch.randn(3, 5, 4), torch.zeros(3, 2, 4), torch.ops.aten.copy_.default
+    host_calls.Run([host_calls.record(copy, (to, source[:, 1:3]), {}, [])])()
+    assert torch.equal(to, source[:, 1:3])
+    for other in (source[:, ::3], source[:1, :2], source[:, :2].half(), 1.0):
+        assert host_calls.record(copy, (to, other), {}, []) is None
+    assert host_calls.record(copy, (source[:, :2], to), {}, []) is None
 
 
 SPOILERS = {

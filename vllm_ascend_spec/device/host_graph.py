@@ -4,6 +4,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -11,18 +13,30 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from vllm_ascend_spec import environment
-from vllm_ascend_spec.device import audit
+from vllm_ascend_spec.device import audit, host_calls
 from vllm_ascend_spec.device.audit import ContractError
 from vllm_ascend_spec.device.host_memory import Pool, weak_ref
 from vllm_ascend_spec.device.host_streams import MAIN_STREAM, Stream, Work
 
 
-@dataclass(slots=True)
+@dataclass
 class Task:
     run: Callable[..., Any]
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     outputs: list[Tensor] = field(default_factory=list)  # where its results live
+
+    @cached_property
+    def recorded(self) -> Any:
+        return host_calls.record(self.run, self.args, self.kwargs, self.outputs)
+
+    def __call__(self) -> None:
+        result = self.run(*self.args, **self.kwargs)
+        if len(self.outputs) == 1:
+            self.outputs[0].copy_(result)
+        elif self.outputs:
+            for output, value in zip(self.outputs, result, strict=True):
+                output.copy_(value)
 
 
 class NPUGraph:
@@ -53,13 +67,19 @@ class NPUGraph:
             raise ContractError("A replay would race an update. Make its stream wait first.")
         self.last_work = MAIN_STREAM.add_work()
         with audit.one_launch("graph"):
-            for task in self.tasks:
-                result = task.run(*task.args, **task.kwargs)
-                if len(task.outputs) == 1:
-                    task.outputs[0].copy_(result)
-                elif task.outputs:
-                    for output, value in zip(task.outputs, result, strict=True):
-                        output.copy_(value)
+            for step in self.steps:
+                step()
+
+    @cached_property
+    def steps(self) -> list[Callable[[], None]]:
+        """The tasks, with each run of those that C++ has as one call."""
+        steps: list[Callable[[], None]] = []
+        for in_python, tasks in groupby(self.tasks, lambda task: task.recorded is None):
+            if in_python:
+                steps += tasks
+            else:
+                steps.append(host_calls.Run([task.recorded for task in tasks]))
+        return steps
 
 
 def _refuse(cause: str) -> None:
@@ -157,6 +177,7 @@ class _Updater(audit.Watcher):
         if task is None or not is_same:
             raise ContractError("An update must issue its group's operators, on the same tensors.")
         task.args, task.kwargs = args, kwargs or {}
+        vars(task).pop("recorded", None)
         return task.outputs[0] if task.outputs else tuple(task.kwargs["out"])
 
 
@@ -168,6 +189,7 @@ def graph_task_update_begin(stream: Stream, handle: _TaskGroup) -> None:
     if not stream.is_behind(owner.last_work):
         raise ContractError("An update would race a replay. Make its stream wait first.")
     owner.last_work = stream.add_work()
+    vars(owner).pop("steps", None)
     audit.note_update()
     _updating.enter_context(_Updater(handle.tasks))
 
