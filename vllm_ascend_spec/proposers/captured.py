@@ -28,7 +28,7 @@ class CapturedProposer(Proposer):
         return super()._padded_drafts(step)
 
     def _padded_drafts(self, step: Step) -> Tensor:
-        if step.dummy_run or self.rests(step):
+        if step.dummy_run or not step.input_batch.num_reqs or self.rests(step):
             return self.draft_eagerly(step)
         self.catch_up(step)
         if graph := self.graphs and self.graphs.graph_of_drafts(step):

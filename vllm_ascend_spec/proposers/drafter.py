@@ -67,7 +67,7 @@ class Drafter(CapturedProposer):
         if isinstance(graphs := getattr(self, "decode_cudagraph_manager", None), LaterPasses):
             graphs.keys = None
             if self._graph_slots is None and not step.dummy_run:
-                longest = int(step.input_batch.seq_lens_cpu_upper_bound.max())
+                longest = int(step.input_batch.seq_lens_cpu_upper_bound.numpy().max(initial=0))
                 graphs.keys = longest + self.most_drafts + 1
         return super().draft_eagerly(step)
 
