@@ -6,7 +6,7 @@ Memory shared with NumPy is the host's, and results live where their inputs do.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from vllm_ascend_spec.device import plain_operators
 
@@ -79,6 +78,20 @@ def one_launch(name: str) -> Iterator[None]:
         yield
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    """Of an operator's arguments or results. torch's pytree would double the time of a capture."""
+    if isinstance(value, tuple | list):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        items = [map_tensors(change, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return change(value) if isinstance(value, Tensor) else value
+
+
 class Call:
     """An operator that has just run."""
 
@@ -86,10 +99,7 @@ class Call:
         self.operator, self.args, self.kwargs = operator, args, kwargs
         self.name: str = operator.overloadpacket.__name__
         self.result = operator(*args, **kwargs)
-        self.inputs, self.outputs = (
-            [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-            for tree in ((*args, *kwargs.values()), self.result)
-        )
+        self.inputs, self.outputs = tensors_in((*args, *kwargs.values())), tensors_in(self.result)
         self.in_place = operator._schema.is_mutable or operator.namespace == "c10d"
 
     @property

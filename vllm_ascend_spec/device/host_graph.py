@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from vllm_ascend_spec import environment
 from vllm_ascend_spec.device import audit, host_calls
 from vllm_ascend_spec.device.audit import ContractError
-from vllm_ascend_spec.device.host_memory import Pool, weak_ref
+from vllm_ascend_spec.device.host_memory import Pool, same_memory
 from vllm_ascend_spec.device.host_streams import MAIN_STREAM, Stream, Work
 
 
@@ -58,7 +57,7 @@ class NPUGraph:
             self.owners[id(pool)] = pool
         elif id(storage) not in self.owners:
             self.owners[id(storage)] = weakref.ref(storage, self._freed.append)
-        return weak_ref(tensor)
+        return same_memory(tensor)
 
     def replay(self) -> None:
         if self._freed:
@@ -106,15 +105,18 @@ class _Recorder(audit.Operators):
         self.graph, self._pool, self.group_start = graph, pool, 0
 
     def allocated(self, call: audit.Call) -> None:
-        call.result = tree_map_only(Tensor, self._pool.holding, call.result)
+        call.result = audit.map_tensors(self._pool.holding, call.result)
+        call.outputs = audit.tensors_in(call.result)
 
     def launched(self, call: audit.Call) -> None:
         run = call.operator
         if run.namespace == "c10d":
             run = lambda *args, run=run, **kwargs: _finish(run(*args, **kwargs))  # noqa: E731
-        outputs = [] if call.in_place else tree_leaves(call.result)
-        addresses = tree_map_only(Tensor, self.graph.address_of, (call.args, call.kwargs, outputs))
-        self.graph.tasks.append(Task(run, *addresses))
+        values = call.args, list(call.kwargs.values()), [] if call.in_place else call.outputs
+        args, named, outputs = audit.map_tensors(self.graph.address_of, values)
+        self.graph.tasks.append(
+            Task(run, args, dict(zip(call.kwargs, named, strict=True)), outputs)
+        )
 
 
 def _finish(collective: Any) -> None:
@@ -158,8 +160,8 @@ def graph_task_group_end(stream: Stream) -> _TaskGroup:
     return _TaskGroup(weakref.ref(recorder.graph), recorder.graph.tasks[recorder.group_start :])
 
 
-def _memory(*arguments: Any) -> list[Any]:
-    return [(t.data_ptr(), t.shape) for t in tree_leaves(arguments) if isinstance(t, Tensor)]
+def _memory(args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    return [(t.data_ptr(), t.shape) for t in audit.tensors_in((*args, *kwargs.values()))]
 
 
 class _Updater(audit.Watcher):
@@ -173,7 +175,7 @@ class _Updater(audit.Watcher):
         task = next(self._tasks, None)
         is_same = task is not None and task.run is func
         if is_same and environment.contracts():
-            is_same = _memory(args, kwargs) == _memory(task.args, task.kwargs)  # type: ignore[union-attr]
+            is_same = _memory(args, kwargs or {}) == _memory(task.args, task.kwargs)  # type: ignore[union-attr]
         if task is None or not is_same:
             raise ContractError("An update must issue its group's operators, on the same tensors.")
         task.args, task.kwargs = args, kwargs or {}

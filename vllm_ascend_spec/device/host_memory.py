@@ -21,11 +21,15 @@ def _laid_out_as(tensor: Tensor, storage: Any) -> Tensor:
     return torch.empty(0, dtype=tensor.dtype).set_(storage, *layout)
 
 
+def same_memory(tensor: Tensor) -> Tensor:
+    """The result does not keep it from being freed or handed out again."""
+    storage = tensor.untyped_storage()
+    return _laid_out_as(tensor, _storage_at(storage.data_ptr(), storage.nbytes()))
+
+
 def weak_ref(tensor: Tensor) -> Tensor:
-    """The same memory, which this does not keep from being freed or handed out again."""
     with audit.unobserved():
-        storage = tensor.untyped_storage()
-        return _laid_out_as(tensor, _storage_at(storage.data_ptr(), storage.nbytes()))
+        return same_memory(tensor)
 
 
 class Pool:
