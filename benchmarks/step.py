@@ -6,11 +6,13 @@ is zero, so a greedy request accepts every draft, which is the worst case for gr
 
 import argparse
 import json
+import logging
 import os
 import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
@@ -146,12 +148,13 @@ def main() -> None:
     parser.add_argument("--requests", nargs="+", type=int, default=[1, 64])
     arguments = parser.parse_args()
     os.environ |= {"ASCEND_SPEC_REHEARSAL": "1", "ASCEND_SPEC_CONTRACTS": "0"}
-    os.environ |= {"OMP_NUM_THREADS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
+    os.environ |= {"OMP_NUM_THREADS": "1"}
     most = max(arguments.requests)
     options = {"dtype": "bfloat16", "load_format": "dummy", "skip_tokenizer_init": True}
     options |= {"max_model_len": 2048, "max_num_seqs": most, "max_num_batched_tokens": 2048}
     options |= {"num_gpu_blocks_override": 12 * most + 8, "enable_prefix_caching": False}
     options["compilation_config"] = {"decode_cudagraph_capture_request_sizes": arguments.requests}
+    options["before_start"] = partial(logging.disable, logging.WARNING)
     with tempfile.TemporaryDirectory() as parent, ExitStack() as stack:
         target = _folder(parent, "target", {"num_hidden_layers": TARGET_LAYERS})
         specs = {"plain": None} | {each.value: _spec(parent, each) for each in arguments.methods}
