@@ -1,5 +1,6 @@
-"""What speculation costs when it cannot help."""
+"""What speculation costs when it cannot help, beside plain decoding that is scheduled alike."""
 
+import argparse
 from pathlib import Path
 
 from benchmarks import engines, work
@@ -8,7 +9,8 @@ from tests.support.checkpoints import smol
 from tests.support.references import tokenizer
 
 REPLIES = {"max_tokens": 32, "ignore_eos": True}
-ROUNDS = {1: 12, 8: 4, 32: 2}  # by the number of requests
+ROUNDS = {1: 8, 8: 3, 32: 2}  # by the number of requests
+SCHEDULING = {"asynchronous": "--async-scheduling", "synchronous": "--no-async-scheduling"}
 
 
 def useless_drafter() -> str:
@@ -22,23 +24,38 @@ def useless_drafter() -> str:
     return checkpoints.cached_folder("useless", build)
 
 
-def main() -> None:
+def _print_rows(model: str, scheduling: str, counts: list[int]) -> None:
     specs = {
         "plain": None,
         "useless drafter": {"model": useless_drafter(), "num_speculative_tokens": 5},
         "n-gram, no repeats": {"method": "ngram", "num_speculative_tokens": 5},
     }
     prompts = [tokenizer().encode(prompt) for prompt in work.FRESH]
-    with engines.start(smol("1.7B"), specs) as started:
+    with engines.start(smol(model), specs, SCHEDULING[scheduling]) as started:
         engines.run(started, prompts[-1:], **REPLIES)  # warm-up
-        print("| Requests | Rounds | Plain, tokens/s | Useless drafter | N-gram, no repeats |")
-        print("|---" * 5 + "|")
-        for count, rounds in ROUNDS.items():
+        for count in counts:
+            rounds = ROUNDS[count]
             batches = [(prompts * rounds)[i * count : (i + 1) * count] for i in range(rounds)]
             runs = [engines.run(started, batch, count, **REPLIES) for batch in batches]
             plain, *others = ([run[name] for run in runs] for name in started)
-            ratios = " | ".join(engines.ratio(other, plain) for other in others)
-            print(f"| {count} | {rounds} | {engines.speed(plain):.1f} | {ratios} |", flush=True)
+            cells = [model, scheduling, count, rounds, f"{engines.speed(plain):.1f}"]
+            for other in others:
+                wasted = sum(sum(run.verified) - sum(run.accepted) for run in other)
+                cells += [engines.ratio(other, plain), wasted]
+            print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=["1.7B", "360M"], default=["1.7B", "360M"])
+    parser.add_argument("--scheduling", choices=SCHEDULING, default="asynchronous")
+    parser.add_argument("--requests", nargs="+", type=int, choices=ROUNDS, default=list(ROUNDS))
+    arguments = parser.parse_args()
+    heads = ["SmolLM2", "Scheduling", "Requests", "Rounds", "Plain, tokens/s"]
+    heads += ["Useless drafter", "Its rejected drafts", "N-gram, no repeats", "Its rejected drafts"]
+    print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
+    for model in arguments.models:
+        _print_rows(model, arguments.scheduling, arguments.requests)
 
 
 if __name__ == "__main__":

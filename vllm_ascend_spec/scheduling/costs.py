@@ -14,7 +14,7 @@ _ROW_KNOTS = (0, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 # The features that are no part of a shape. They come last.
 _CONTEXT, _DRAFTER_CONTEXT, _PREFILLED, _DRAFTER_READ, _WOKEN = range(-5, 0)
 _SAMPLES_A_SHAPE, _MOST_SHAPES = 9, 48
-_SPELLS_A_KIND, _MOST_KINDS = 6, 16
+_SPELLS_A_KIND, _MOST_KINDS = 6, 24
 _LONGEST_SPELL = 6
 _NEWS = (2, 5)  # with so many samples of its own, a shape or kind asks for a fit
 _STEPS_A_FIT, _MOST_FITS_SAVED = 48, 12  # on average; and how many may come sooner
@@ -99,11 +99,11 @@ class StepCosts:
             return
         works, times = zip(*self._spell, strict=True)
         total, self._spell = sum(map(_row, works)), []
-        rows = max(work.shape[0].rows for work in works)
-        drafts = any(work.shape[1].passes for work in works)
+        lengths = sorted(work.longest or 0 for work in works)
         woke = any(work.caught_up for work in works)
         prefills = any(work.prefilled for work in works)
-        kind = (rows.bit_length(), drafts, woke, prefills)
+        size = (works[0].shape[0].requests - 1).bit_length()
+        kind = (size, lengths[0], lengths[-1], woke, prefills)
         spells = _recent(self._spells, kind, _SPELLS_A_KIND, _MOST_KINDS)
         spells.append(np.divide(total, sum(times)))
         self._wakings += woke

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from math import prod
+from math import exp, log1p, prod
 
 from vllm_ascend_spec.scheduling.acceptance import Acceptance, Rates
 from vllm_ascend_spec.scheduling.costs import StepCosts
@@ -68,7 +68,7 @@ class Forecast:
         self._reading = costs.reading(prompt_tokens) if shapes.can_rest else 0.0
         self._behind = [request.behind for request in requests]
         self._any_behind = any(self._behind)
-        # The drafts kept of n are limit * (1 - later**n).
+        # The drafts kept of n are top * (1 - later**n).
         self._runs = [(match * first / (1 - later), later) for match, first, later in rates]
         self.plain = self.step(0, 0, 0)
 
@@ -83,10 +83,12 @@ class Forecast:
         return self.costs.reading(self._behind[index]) <= saved * _STEPS_TO_REPAY_WAKING
 
     def speed(self, lengths: list[int]) -> float:
+        """By the geometric mean of the requests' yields. A request that gains more ends sooner and
+        leaves the batch to those that gain less, so the plain mean promises too much."""
         most, drafts, tokens, matches = max(lengths), sum(lengths), float(self._count), 1.0
         if most:
             runs = zip(self._runs, lengths, strict=True)
-            tokens += sum([limit * (1 - later**length) for (limit, later), length in runs])
+            tokens *= exp(sum([log1p(top * (1 - later**n)) for (top, later), n in runs]) / tokens)
         if most and self.shapes.trims:  # a request with no match takes no rows
             offers = [(rates[0], n) for rates, n in zip(self._rates, lengths, strict=True) if n]
             matches = max(1 - prod(1 - match for match, _ in offers), 1e-6)
@@ -106,15 +108,16 @@ class Forecast:
         missed = sum([behind for behind, n in zip(self._behind, lengths, strict=True) if n])
         return self.costs.waking(missed, self.plain)
 
-    def likeliest_first(self, floors: list[int], caps: list[int]) -> Iterator[list[int]]:
-        """Lengths with ever more drafts, whoever they belong to."""
-        chances = [
-            (first * later**place * (1 if self.shapes.trims else match), index)
-            for index, (match, first, later) in enumerate(self._rates)
-            for place in range(floors[index], caps[index])
-        ]
+    def uneven_lengths(self, floors: list[int], caps: list[int]) -> Iterator[list[int]]:
+        """Lengths with ever more drafts, the most useful first, whoever they belong to."""
+        gains = []  # for a row, as a share of its request's yield
+        for index, (top, later) in enumerate(self._runs):
+            rows = max(self._rates[index][0], 1e-6) if self.shapes.trims else 1
+            for place in range(floors[index], caps[index]):
+                left = top * later**place
+                gains.append((left * (1 - later) / (1 + top - left) / rows, index))
         lengths, due = list(floors), 1
-        for count, (_, index) in enumerate(sorted(chances, reverse=True), 1):
+        for count, (_, index) in enumerate(sorted(gains, reverse=True), 1):
             lengths[index] += 1
             if count == due:
                 due += 1 + count // 4

@@ -10,7 +10,8 @@ from vllm_ascend_spec.scheduling.forecast import Forecast
 
 _SHARE = 0.01
 _CREDIT = 3.0  # for following up a probe that succeeded
-_CHEAPEST_PROBE, _CHEAPEST_NEIGHBOUR = 0.08, 0.4  # whatever the forecast says
+# Whatever the forecast says, for a rare step's cost is the least well known.
+_CHEAPEST_PROBE, _CHEAPEST_NEIGHBOUR, _CHEAPEST_WAKING = 0.08, 0.4, 0.6
 _LONGEST_PROBE = 4  # steps
 
 
@@ -79,6 +80,8 @@ class Trials:
         verifying = forecast.step(most, sum(lengths), max(floors), prefills)
         a_step = (drafting + verifying) / forecast.step(*usual, max(floors), prefills) - 2
         a_step, waking = max(a_step, _CHEAPEST_PROBE), forecast.waking(lengths) / forecast.plain
+        if any(forecast.requests[index].behind for index in probed):
+            waking = max(waking, _CHEAPEST_WAKING)
         # A drafter that was dear to wake may as well have a few tries.
         steps = 1 if free else min(1 + int(waking / a_step / 2), _LONGEST_PROBE)
         if not free and not self._pay(waking + steps * a_step, credit):

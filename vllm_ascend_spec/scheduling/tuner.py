@@ -97,7 +97,7 @@ class LengthTuner:
         best = speeds.index(speed := max(speeds))
         fastest = even[best]
         if len(requests) > 1 and not self.shapes.favours_even(len(requests), max(*fastest, 1)):
-            for lengths in forecast.likeliest_first(floors, caps):
+            for lengths in forecast.uneven_lengths(floors, caps):
                 if (uneven := forecast.speed(lengths)) > speed:
                     fastest, speed = lengths, uneven
         if speed < speeds[0] * (_MARGIN if limit > 1 else _UNTIMED_MARGIN):
