@@ -31,11 +31,11 @@ class _Paused(Engine):
 
 
 @contextmanager
-def start(model: str, specs: dict[str, Any]) -> Iterator[dict[str, Engine]]:
+def start(model: str, specs: dict[str, Any], *flags: str) -> Iterator[dict[str, Engine]]:
     with ExitStack() as stack:
         engines = {name: stack.enter_context(_Paused()) for name in specs}
         for name, engine in engines.items():
-            engine.start(model, _FLAGS, _MOST_REQUESTS, specs[name], False)
+            engine.start(model, [*_FLAGS, *flags], _MOST_REQUESTS, specs[name], False)
         yield engines
 
 

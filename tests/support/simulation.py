@@ -164,7 +164,6 @@ class Simulation:
     def _deliver(self, launched):
         planner, delivered = self.planner, 0
         self.now = max(self.now, launched.ready)
-        planner.receive(self.now / 1e3)
         for request, offered, found, sampled in launched.outcomes:
             if (name := request.request_id) in self.requests:
                 tokens = min(sampled, left := request.prompt + request.reply - request.num_tokens)
@@ -175,7 +174,7 @@ class Simulation:
                 if tokens == left:
                     planner.forget(name)
                     del self.requests[name]
-        planner.settle()
+        planner.settle(self.now / 1e3)
         if not self.load.device.asynchronous:  # the drafts are read, and the host drops the missing
             self.now = max(self.now, self._device)
             for request in self.requests.values() if self.load.device.kind == "cpu" else ():

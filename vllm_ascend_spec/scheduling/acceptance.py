@@ -11,7 +11,8 @@ Rates = tuple[float, float, float]  # in that order
 _HOPEFUL = (0.7, 0.7, 0.8)  # assumed before anything is known
 _SUREST = 0.96  # every run ends, however long it has lasted
 _MATCH_MEMORY = 0.75  # the weight that the past keeps at each offer: matches come in bursts
-_MEMORY, _OVERALL_MEMORY = 0.97, 0.99  # likewise, at each step
+_MEMORY = 0.97  # likewise, at each step
+_OVERALL_MEMORIES = (0.998, 0.99, 0.99)  # the first outlasts the gaps between those bursts
 _MATCH_PRIOR, _PRIOR = 1.5, 8.0  # what all requests' rates count for in one's own, in trials
 _LEAST_WEIGHT, _MOST_WEIGHT = 3.0, 300.0  # of all requests' past, in trials
 
@@ -52,9 +53,9 @@ class Overall:
         ]
         offers, matches, firsts, trials, laters = map(sum, zip(*counts, strict=True))
         self.offers += offers
-        fading = _OVERALL_MEMORY**steps
         for i, (hits, tries) in enumerate(((matches, offers), (firsts, matches), (laters, trials))):
-            past = min(max(self._weights[i] * fading, _LEAST_WEIGHT), _MOST_WEIGHT)
+            past = self._weights[i] * _OVERALL_MEMORIES[i] ** steps
+            past = min(max(past, _LEAST_WEIGHT), _MOST_WEIGHT)
             self._weights[i] = past + tries
             self.rates[i] += (hits - tries * self.rates[i]) / self._weights[i]
         match, first, later = self.rates

@@ -102,7 +102,7 @@ class StepCosts:
         lengths = sorted(work.longest or 0 for work in works)
         woke = any(work.caught_up for work in works)
         prefills = any(work.prefilled for work in works)
-        size = (works[0].shape[0].requests - 1).bit_length()
+        size = (works[0].requests - 1).bit_length()
         kind = (size, lengths[0], lengths[-1], woke, prefills)
         spells = _recent(self._spells, kind, _SPELLS_A_KIND, _MOST_KINDS)
         spells.append(np.divide(total, sum(times)))
@@ -169,7 +169,7 @@ def _own(work: Work) -> Shape | None:
 
 
 def _row(work: Work) -> np.ndarray:
-    shape, context, prefilled, caught_up, _ = work
+    shape, context, _, prefilled, caught_up, _ = work
     row, passes = _features(shape, prefilled > 0).copy(), shape[1].passes
     read = (passes > 0) * prefilled + caught_up
     row[_CONTEXT:] = (

@@ -19,7 +19,7 @@ from vllm_ascend_spec.scheduling.forecast import Candidate
 from vllm_ascend_spec.scheduling.report import Reason, Report
 from vllm_ascend_spec.scheduling.steps import StepShapes, Work
 from vllm_ascend_spec.scheduling.stopwatch import Stopwatch
-from vllm_ascend_spec.scheduling.tuner import LengthTuner
+from vllm_ascend_spec.scheduling.tuner import LengthTuner, Outcome
 
 _AWAKE = DrafterPlan()
 
@@ -51,8 +51,8 @@ class Planner:
         spec = vllm_config.speculative_config
         self.plans: dict[str, RequestPlan] = {}
         self.stopwatch, self._shapes = Stopwatch(vllm_config), StepShapes(vllm_config)
-        self.tuner = LengthTuner(batch_lengths(vllm_config), self._shapes, self.stopwatch.blurs)
-        self.report = Report(method_of(spec))
+        self.report, lengths = Report(method_of(spec)), batch_lengths(vllm_config)
+        self.tuner = LengthTuner(lengths, self._shapes, self.stopwatch.blurs, self.report)
         self.ceiling: int = spec.num_speculative_tokens  # an operator may lower it
         self.adaptive = self._learns = control_of(vllm_config) is Control.TUNES
         self.is_uneven = False  # whether the last plan gave some request less than the longest
@@ -103,7 +103,7 @@ class Planner:
         most, total = max(map(len, drafts), default=0), sum(map(len, drafts))
         wanted = min(wanted, 1) if output.skip_drafts else wanted  # a drafter still reads the step
         shape = self._shapes.of(len(plans), most, total, wanted, prefilled > 0)
-        work = Work(shape, context, prefilled, caught_up, most if decoding else None)
+        work = Work(shape, context, len(plans), prefilled, caught_up, most if decoding else None)
         self._in_flight.append(_Step(work, decoding))
         self.stopwatch.start(work, now, bool(decoding))
 
@@ -141,14 +141,8 @@ class Planner:
                 start = request.num_computed_tokens
                 plan.behind = start - cache.first_missing.get(request.request_id, start)
 
-    def receive(self, now: float) -> None:
-        """The oldest step's output has come. `observe` and `settle` follow."""
-        work, seconds = self.stopwatch.stop(now)
-        if self._learns:
-            self.tuner.time(work, seconds)
-
     def observe(self, name: str, offered: int, found: int, sampled: int, delivered: int) -> int:
-        """One request's part of that output. Returns how many of its drafts were real."""
+        """One request's part of the oldest step's output. Returns how many of its drafts were real."""
         step, accepted = self._in_flight[0], sampled - 1
         # Padding and filler are no drafts, unless they turn out to be right.
         if (planned := step.decoding.get(name)) is None:
@@ -161,26 +155,19 @@ class Planner:
             if self._shapes.trims:
                 offered = planned
             if offered and self.plans[name].acceptance.observe(offered, found > 0, accepted):
-                self.tuner.changes += 1
+                self.tuner.changes += self._shapes.rows_are_dear  # else not worth a decision
             planned = Reason.NO_MATCH
         if not found:
             step.undrafted.append(planned)
         return found
 
-    def settle(self) -> None:
-        step = self._in_flight.popleft()
-        work, costs = step.work, self.tuner.costs
-        self.tuner.count(work, step.requests, step.tokens)
-        if not step.requests:
-            return
-        self.report.count_step(step.requests, step.tokens, step.undrafted)
-        if (
-            self.adaptive and costs.fits and not work.prefilled
-        ):  # a fixed length times no plain step
-            # Both from the fit, so that a pause of the machine is not blamed on speculation.
-            plain = costs.predict(self._shapes.of(step.requests, 0, 0, 0, False), work.context)
-            taken = costs.predict(work.shape, work.context) + costs.waking(work.caught_up, plain)
-            self.report.time_step(taken, plain * step.tokens / step.requests)
+    def settle(self, now: float) -> None:
+        """The oldest step's output came at this time, and has been observed."""
+        step, timing = self._in_flight.popleft(), self.stopwatch.stop(now)
+        if self._learns:
+            self.tuner.note(Outcome(step.work, step.requests, step.tokens, *timing))
+        if step.requests:
+            self.report.count_step(step.requests, step.tokens, step.undrafted)
 
     def forget(self, request_id: str) -> None:
         self.plans.pop(request_id, None)

@@ -66,11 +66,11 @@ class SpeculationScheduler(Scheduler):
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         if not scheduler_output.num_scheduled_tokens:
             return super().update_from_output(scheduler_output, model_runner_output)
-        self.planner.receive(time.perf_counter())
+        now = time.perf_counter()
         self._scheduled_drafts = scheduler_output.scheduled_spec_decode_tokens
         self.planner.report.count_faults(model_runner_output.num_nans_in_logits or {})
         outputs = super().update_from_output(scheduler_output, model_runner_output)
-        self.planner.settle()
+        self.planner.settle(now)
         return outputs
 
     def forget_step_times(self) -> None:

@@ -38,6 +38,7 @@ Shape = tuple[Forward, Drafting]
 class Work(NamedTuple):
     shape: Shape
     context: int  # tokens, over all requests
+    requests: int = 0
     prefilled: int = 0  # tokens
     caught_up: int = 0  # tokens that a rested draft model reads first, in an eager pass
     longest: int | None = None  # of the drafts that it verifies. None if no request decodes
@@ -87,9 +88,9 @@ class StepShapes:
         self._has_later_graphs = has_cache and not self._eager_drafter
         # Another platform's step outside its graphs is too slow to be worth trying.
         self.keeps_even = bool(self._even) and not ours
+        self.rows_are_dear = ours and device.current().takes_short_cuts
         # Whether the rows of missing drafts are left out: see the runner's take_draft_token_ids.
-        ahead = config.scheduler_config.async_scheduling
-        self.trims = ours and device.current().takes_short_cuts and not ahead
+        self.trims = self.rows_are_dear and not config.scheduler_config.async_scheduling
         self.of = lru_cache(maxsize=4096)(self._of)
 
     def favours_even(self, requests: int, drafts: int) -> bool:

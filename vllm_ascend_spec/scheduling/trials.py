@@ -25,16 +25,14 @@ class Trials:
         self._steps_to_time = steps_to_time
         self._savings = 0.0
         self._turn = self._probes = 0
-        self._probing = self._follows_up = False
+        self.probing = self._follows_up = False
 
     def save(self, steps: int) -> None:
         self._savings += _SHARE * steps
 
-    def note_success(self) -> bool:
-        """A draft was accepted. Returns whether it was a probe's."""
-        probed, self._probing = self._probing, False
-        self._follows_up |= probed
-        return probed
+    def note_success(self) -> None:
+        """A probe's draft was accepted."""
+        self.probing, self._follows_up = False, True
 
     def beside(
         self,
@@ -46,7 +44,7 @@ class Trials:
     ) -> Trial | None:
         """While drafting pays: its two neighbours in turn, and a request too dear to wake alone,
         whose prefix others may share."""
-        self._probing = self._follows_up = False
+        self.probing = self._follows_up = False
         if self._savings < _CHEAPEST_NEIGHBOUR or not (longer or shorter or asleep):
             return None
         while not (longer, shorter, asleep)[self._turn]:
@@ -86,7 +84,7 @@ class Trials:
         steps = 1 if free else min(1 + int(waking / a_step / 2), _LONGEST_PROBE)
         if not free and not self._pay(waking + steps * a_step, credit):
             return None
-        self._probes, self._probing = self._probes + 1, True
+        self._probes, self.probing = self._probes + 1, True
         for index in probed:
             forecast.requests[index].last_probed = self._probes
         return Trial(lengths, steps)

@@ -4,46 +4,79 @@ It decides every few steps, or sooner when the batch changes. A step between onl
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from vllm_ascend_spec.scheduling.acceptance import Overall
 from vllm_ascend_spec.scheduling.costs import StepCosts
 from vllm_ascend_spec.scheduling.forecast import Candidate, Forecast, Traffic
 from vllm_ascend_spec.scheduling.ramp import Ramp
+from vllm_ascend_spec.scheduling.report import Report
 from vllm_ascend_spec.scheduling.steps import StepShapes, Work
 from vllm_ascend_spec.scheduling.trials import Trial, Trials
 
-_STEPS_A_DECISION = 8  # twice that in a larger batch, where it takes longer and matters less
+# Twice as many in a large batch, and twice again while the same drafts keep winning.
+_STEPS_A_DECISION, _LARGE_BATCH = 8, 9
+_STEPS_A_DECISION_ON_THE_RAMP = 2
+_MOST_UNREAD = 32
 _FIRST_OFFERS = 4  # are probes, so that no whole batch pays for a mere hope
 _MARGIN, _UNTIMED_MARGIN = 1.02, 1.1  # by which drafting has to beat plain steps
 
 
+class Outcome(NamedTuple):
+    """What one output tells."""
+
+    work: Work
+    requests: int  # that decoded
+    tokens: int  # that they were delivered
+    timed: Work | None  # the step that took the seconds, which may be a later one
+    seconds: float
+
+
 class LengthTuner:
-    def __init__(self, lengths: list[int], shapes: StepShapes, blurred: bool) -> None:
+    def __init__(
+        self, lengths: list[int], shapes: StepShapes, blurred: bool, report: Report
+    ) -> None:
         self.costs, self.traffic, self.overall = StepCosts(blurred), Traffic(), Overall()
-        self.changes = 0  # requests that came, went, or began or ceased to match
+        self.changes = 0  # since the last decision: requests that came or went, and the like
         self.decisions = 0
-        self._lengths, self.shapes = lengths, shapes
+        self._lengths, self.shapes, self._report = lengths, shapes, report
+        self._unread: list[Outcome] = []
         steps_to_time = 5 if blurred else 3
         self._ramp, self._trials = Ramp(steps_to_time), Trials(steps_to_time)
         self._steps = self._decided = self._due = self._count = 0
         self._level = 0  # for a request that comes before the next decision
 
-    def time(self, work: Work | None, seconds: float) -> None:
-        if work is None or seconds <= 0:
-            self.costs.interrupt()
-            return
-        self.costs.record(work, seconds)
-        # A prefill hides what drafts cost, so it counts only where there is little else.
-        weight = 0.25 * self.traffic.always_prefills if work.prefilled else 1
-        if work.longest is not None and self._ramp.climb(self._count or 1, work.longest, weight):
-            self.costs.fit()
+    def note(self, outcome: Outcome) -> None:
+        self._unread.append(outcome)
+        if len(self._unread) > _MOST_UNREAD:
+            self._learn()
+        if self._trials.probing and outcome.tokens > outcome.requests:
+            self._trials.note_success()
             self._due = 0
 
-    def count(self, work: Work, requests: int, tokens: int) -> None:
-        """What a step has delivered to those that decoded."""
-        self.traffic.count(work.prefilled, tokens)
-        if tokens > requests and self._trials.note_success():
-            self._due = 0
+    def _learn(self) -> None:
+        """From several steps at once, which finds the processor's caches warm."""
+        costs, traffic, climbed = self.costs, self.traffic, False
+        for work, requests, tokens, timed, seconds in self._unread:
+            traffic.count(work.prefilled, tokens)
+            if timed is None or seconds <= 0:
+                costs.interrupt()
+                continue
+            costs.record(timed, seconds)
+            # A prefill hides what drafts cost, so it counts only where there is little else.
+            weight = 0.25 * traffic.always_prefills if timed.prefilled else 1
+            if timed.longest is not None:
+                climbed |= self._ramp.climb(timed.requests, timed.longest, weight)
+            if requests and costs.fits and not work.prefilled:
+                # Both from the fit, so that a pause of the machine is not blamed on speculation.
+                plain = costs.predict(self.shapes.of(requests, 0, 0, 0, False), work.context)
+                taken = costs.predict(work.shape, work.context) + costs.waking(
+                    work.caught_up, plain
+                )
+                self._report.time_step(taken, plain * tokens / requests)
+        self._unread.clear()
+        if climbed:
+            costs.fit()
 
     def choose(self, requests: Sequence[Candidate], context: int) -> list[int]:
         self._steps += 1
@@ -58,19 +91,22 @@ class LengthTuner:
         return [r.cap if r.pinned or r.cap < (r.wanted or 0) else r.wanted or 0 for r in requests]
 
     def _decide(self, requests: Sequence[Candidate], context: int) -> None:
+        self._learn()
         elapsed, self._decided, self.changes = self._steps - self._decided, self._steps, 0
         rates = self.overall.update([request.acceptance for request in requests], elapsed)
         floors = [request.cap if request.pinned else 0 for request in requests]
         if self.shapes.keeps_even and (pinned := max(floors)):
             floors = [min(request.cap, pinned) for request in requests]
-        lengths, steps = floors, _STEPS_A_DECISION * (1 + (len(requests) > _STEPS_A_DECISION))
-        self._level = max(floors) * self.shapes.keeps_even
-        limit = self._ramp.limit(len(requests))
+        lengths, trial, limit = floors, None, self._ramp.limit(len(requests))
+        before, self._level = self._level, max(floors) * self.shapes.keeps_even
         if limit and self.costs.fits and floors != [request.cap for request in requests]:
             self._trials.save(elapsed)
             forecast = Forecast(self.costs, self.shapes, self.traffic, requests, rates, context)
             lengths, trial = self._best(forecast, floors, limit)
-            lengths, steps = trial or (lengths, steps)
+        steps = _STEPS_A_DECISION << (len(requests) >= _LARGE_BATCH) + (0 < before == self._level)
+        if limit <= max(lengths) < max(request.cap for request in requests) or not limit:
+            steps = _STEPS_A_DECISION_ON_THE_RAMP
+        lengths, steps = trial or (lengths, steps)
         for request, length in zip(requests, lengths, strict=True):
             request.wanted = length
         self._due = self._steps + steps
