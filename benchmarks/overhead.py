@@ -9,7 +9,8 @@ from tests.support.checkpoints import smol
 from tests.support.references import tokenizer
 
 REPLIES = {"max_tokens": 32, "ignore_eos": True}
-ROUNDS = {1: 8, 8: 3, 32: 2}  # by the number of requests
+REQUESTS = [1, 8, 32]
+ROUNDS = {"1.7B": {1: 8, 8: 3, 32: 3}, "360M": {1: 24, 8: 6, 32: 4}}  # by the number of requests
 SCHEDULING = {"asynchronous": "--async-scheduling", "synchronous": "--no-async-scheduling"}
 
 
@@ -34,25 +35,23 @@ def _print_rows(model: str, scheduling: str, counts: list[int]) -> None:
     with engines.start(smol(model), specs, SCHEDULING[scheduling]) as started:
         engines.run(started, prompts[-1:], **REPLIES)  # warm-up
         for count in counts:
-            rounds = ROUNDS[count]
+            rounds = ROUNDS[model][count]
             batches = [(prompts * rounds)[i * count : (i + 1) * count] for i in range(rounds)]
             runs = [engines.run(started, batch, count, **REPLIES) for batch in batches]
             plain, *others = ([run[name] for run in runs] for name in started)
             cells = [model, scheduling, count, rounds, f"{engines.speed(plain):.1f}"]
-            for other in others:
-                wasted = sum(sum(run.verified) - sum(run.accepted) for run in other)
-                cells += [engines.ratio(other, plain), wasted]
+            cells += [engines.ratio(other, plain) for other in others]
             print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=["1.7B", "360M"], default=["1.7B", "360M"])
+    parser.add_argument("--models", nargs="+", choices=ROUNDS, default=list(ROUNDS))
     parser.add_argument("--scheduling", choices=SCHEDULING, default="asynchronous")
-    parser.add_argument("--requests", nargs="+", type=int, choices=ROUNDS, default=list(ROUNDS))
+    parser.add_argument("--requests", nargs="+", type=int, choices=REQUESTS, default=REQUESTS)
     arguments = parser.parse_args()
     heads = ["SmolLM2", "Scheduling", "Requests", "Rounds", "Plain, tokens/s"]
-    heads += ["Useless drafter", "Its rejected drafts", "N-gram, no repeats", "Its rejected drafts"]
+    heads += ["Useless drafter", "N-gram, no repeats"]
     print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
     for model in arguments.models:
         _print_rows(model, arguments.scheduling, arguments.requests)
