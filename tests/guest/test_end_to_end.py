@@ -6,7 +6,15 @@ from enum import StrEnum
 
 import pytest
 
-from tests.support import checkpoints, counting, inside, other_platform, references, tiny_heads
+from tests.support import (
+    checkpoints,
+    counting,
+    inside,
+    other_platform,
+    planned,
+    references,
+    tiny_heads,
+)
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine, EngineError, user_environment
 from tests.support.prompts import TINY_PROMPTS
@@ -55,6 +63,9 @@ def test_replies_are_plain_decodings_while_the_length_changes(name, asynchronous
         engine.run(inside.dictate_steps, [4, 1, 0, 3, 2, 0, 0])
         dictated, shapes = engine.run(inside.generate_noting_graphs, TINY_PROMPTS, greedy)
         assert {rows for _, rows in shapes} == {1, 2, 3, 4, 5}
+        engine.run(inside.dictate_requests, [2] * 7 + [0, 4])
+        foreseen, replayed = engine.run(planned.foreseen_and_replayed, TINY_PROMPTS, greedy)
+        assert foreseen == replayed and replayed.count(None) > 1 and any(replayed)
     assert by_tuner.tokens == dictated.tokens == references.greedy(tiny(TARGET), TINY_PROMPTS, 24)
     if name == "draft_model":  # it drafts for itself
         assert dictated.accepted == dictated.drafted > 20

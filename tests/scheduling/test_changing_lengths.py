@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support import inside, methods, references, tiny_heads
+from tests.support import inside, methods, planned, references, tiny_heads
 from tests.support.checkpoints import smol, tiny
 from tests.support.engines import Engine
 from tests.support.prompts import CYCLE, EIGHT
@@ -54,6 +54,32 @@ def test_the_real_tuner_and_then_any_lengths_give_the_references_replies_and_dra
             engine.run(inside.dictate_requests, lengths)
             seeded.append(engine.generate(PROMPTS, temperature=1, seed=3, max_tokens=12).tokens)
         assert seeded[0] == seeded[1]
+
+        engine.run(inside.dictate_requests, [0, 0, 0, 1, 0, 2, 4, 3, 3, 1, 1])
+        foreseen, replayed = engine.run(planned.foreseen_and_replayed, PROMPTS, GREEDY)
+        assert foreseen == replayed and None in replayed and len(set(replayed)) > 4
+        if name == "draft_model":
+            assert_it_wakes_for_all_in_as_few_passes_as_fit(engine, spec, target)
+
+
+def assert_it_wakes_for_all_in_as_few_passes_as_fit(engine, spec, target):
+    def passes_and_run(llm, prompts):
+        drafter, passes = inside.runner(llm).speculator, []
+        fill = drafter._fill_cache
+        drafter._fill_cache = lambda step, pieces: (passes.append(pieces), fill(step, pieces))
+        inside.forget_prefixes(llm)
+        inside.dictate_steps(llm, [0] * 4 + [4] * 100)
+        inside.runner(llm).step_counts.clear()
+        run = inside.generate(llm, prompts, [GREEDY] * len(prompts))
+        del drafter._fill_cache
+        waits = sum(step.waits.total() for step in list(inside.runner(llm).step_counts)[1:])
+        return [[count for count, *_ in pieces] for pieces in passes], run, waits
+
+    prefix = [3, 4, 5, 6, 7] * 52  # two whole blocks, which are read once
+    prompts = [[*prefix, 8], [*prefix, 9, 9], [9, 8, 7], [7, 9, 4] * 100]
+    (first, second), run, waits = engine.run(passes_and_run, prompts)
+    assert len(first) == 4 and sum(first) == 512 and len(second) == 1 and second[0] < 100
+    assert count_reference_drafts(spec, target, run) > 40 and waits == 0
 
 
 @pytest.mark.parametrize("method", ["eagle", "eagle3"], indirect=True)

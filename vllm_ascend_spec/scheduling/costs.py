@@ -50,7 +50,8 @@ class StepCosts:
     def __init__(self, blurred: bool) -> None:
         self._blurred = blurred
         self._steady: dict[Shape, deque[tuple[float, int]]] = {}  # seconds and context
-        self._spells: dict[Any, deque[np.ndarray]] = {}  # features over seconds
+        # Features over seconds. By kind, so that the usual steps do not crowd the rare ones out.
+        self._spells: dict[Any, deque[np.ndarray]] = {}
         self._spell: list[tuple[Work, float]] = []
         self._before: Shape | None = None
         self._held: tuple[Work, float] | None = None  # until the step after it is known
@@ -171,12 +172,7 @@ def _own(work: Work) -> Shape | None:
 def _row(work: Work) -> np.ndarray:
     shape, context, _, prefilled, caught_up, _ = work
     row, passes = _features(shape, prefilled > 0).copy(), shape[1].passes
-    read = (passes > 0) * prefilled + caught_up
-    row[_CONTEXT:] = (
-        context / 1e3,
-        passes * context / 1e3,
-        prefilled / 100,
-        read / 100,
-        caught_up > 0,
-    )
+    row[_CONTEXT], row[_DRAFTER_CONTEXT] = context / 1e3, passes * context / 1e3
+    row[_PREFILLED], row[_WOKEN] = prefilled / 100, caught_up > 0
+    row[_DRAFTER_READ] = ((passes > 0) * prefilled + caught_up) / 100
     return row

@@ -97,7 +97,7 @@ class Forecast:
         if (prefills := 1 - self._no_prefill**tokens) > 0.01:
             seconds += prefills * (self.step(most, drafts, most, True) - seconds)
         if matches < 1:
-            seconds -= (1 - matches) * (self.step(most, drafts, most) - self.step(0, 0, most))
+            seconds = matches * seconds + (1 - matches) * self.step(0, 0, most)
         if most:  # a drafter reads each prompt, in its prefill or when it wakes
             seconds += max(self._reading * tokens, self.waking(lengths) / _STEPS_TO_REPAY_WAKING)
         return tokens / seconds

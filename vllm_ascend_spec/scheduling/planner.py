@@ -118,6 +118,7 @@ class Planner:
             cap, reason = max(room, 0), reason if room > 0 else Reason.DRAFTER_CONTEXT
         if plan.own_cap is not None:
             cap, reason = min(cap, plan.own_cap), reason if plan.own_cap else Reason.OPTED_OUT
+        self.tuner.changes += plan.ceilings is not None and cap > plan.cap
         plan.ceilings, plan.cap, plan.reason = ceilings, cap, reason
 
     def _own_cap(self, request: Any) -> int | None:
@@ -155,7 +156,8 @@ class Planner:
             if self._shapes.trims:
                 offered = planned
             if offered and self.plans[name].acceptance.observe(offered, found > 0, accepted):
-                self.tuner.changes += self._shapes.rows_are_dear  # else not worth a decision
+                # Where rows are cheap, a burst of matches is not worth a decision of its own.
+                self.tuner.changes += self._shapes.rows_are_dear
             planned = Reason.NO_MATCH
         if not found:
             step.undrafted.append(planned)

@@ -20,5 +20,7 @@ class Ramp:
         """Counts a timed step. Returns whether the limit has risen."""
         if longest < (limit := self.limit(requests)):
             return False
+        if longest and not limit:  # no plain step, but a pinned request may never allow one
+            weight /= 16
         self._timed[(requests - 1).bit_length()] += weight
         return self.limit(requests) > limit

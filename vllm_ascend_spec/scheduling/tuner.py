@@ -17,7 +17,7 @@ from vllm_ascend_spec.scheduling.trials import Trial, Trials
 # Twice as many in a large batch, and twice again while the same drafts keep winning.
 _STEPS_A_DECISION, _LARGE_BATCH = 8, 9
 _STEPS_A_DECISION_ON_THE_RAMP = 2
-_MOST_UNREAD = 32
+_MOST_UNREAD = 64
 _FIRST_OFFERS = 4  # are probes, so that no whole batch pays for a mere hope
 _MARGIN, _UNTIMED_MARGIN = 1.02, 1.1  # by which drafting has to beat plain steps
 
@@ -48,33 +48,36 @@ class LengthTuner:
 
     def note(self, outcome: Outcome) -> None:
         self._unread.append(outcome)
-        if len(self._unread) > _MOST_UNREAD:
-            self._learn()
+        if len(self._unread) > _MOST_UNREAD:  # for now, the length is fixed
+            self._read_costs()
         if self._trials.probing and outcome.tokens > outcome.requests:
             self._trials.note_success()
             self._due = 0
 
-    def _learn(self) -> None:
-        """From several steps at once, which finds the processor's caches warm."""
-        costs, traffic, climbed = self.costs, self.traffic, False
-        for work, requests, tokens, timed, seconds in self._unread:
-            traffic.count(work.prefilled, tokens)
+    def _read_costs(self) -> list[Outcome]:
+        """Of several steps at once, which finds the processor's caches warm."""
+        outcomes, self._unread = self._unread, []
+        for work, _, tokens, timed, seconds in outcomes:
+            self.traffic.count(work.prefilled, tokens)
             if timed is None or seconds <= 0:
-                costs.interrupt()
-                continue
-            costs.record(timed, seconds)
-            # A prefill hides what drafts cost, so it counts only where there is little else.
-            weight = 0.25 * traffic.always_prefills if timed.prefilled else 1
-            if timed.longest is not None:
+                self.costs.interrupt()
+            else:
+                self.costs.record(timed, seconds)
+        return outcomes
+
+    def _learn(self) -> None:
+        costs, climbed = self.costs, False
+        for work, requests, tokens, timed, _ in self._read_costs():
+            if timed and timed.longest is not None:
+                # A prefill hides what drafts cost, so it counts only where there is little else.
+                weight = 0.25 * self.traffic.always_prefills if timed.prefilled else 1
                 climbed |= self._ramp.climb(timed.requests, timed.longest, weight)
             if requests and costs.fits and not work.prefilled:
                 # Both from the fit, so that a pause of the machine is not blamed on speculation.
                 plain = costs.predict(self.shapes.of(requests, 0, 0, 0, False), work.context)
-                taken = costs.predict(work.shape, work.context) + costs.waking(
-                    work.caught_up, plain
-                )
+                taken = costs.predict(work.shape, work.context)
+                taken += costs.waking(work.caught_up, plain)
                 self._report.time_step(taken, plain * tokens / requests)
-        self._unread.clear()
         if climbed:
             costs.fit()
 
@@ -98,15 +101,18 @@ class LengthTuner:
         if self.shapes.keeps_even and (pinned := max(floors)):
             floors = [min(request.cap, pinned) for request in requests]
         lengths, trial, limit = floors, None, self._ramp.limit(len(requests))
-        before, self._level = self._level, max(floors) * self.shapes.keeps_even
+        before, self._level = self._level, 0
         if limit and self.costs.fits and floors != [request.cap for request in requests]:
             self._trials.save(elapsed)
             forecast = Forecast(self.costs, self.shapes, self.traffic, requests, rates, context)
             lengths, trial = self._best(forecast, floors, limit)
-        steps = _STEPS_A_DECISION << (len(requests) >= _LARGE_BATCH) + (0 < before == self._level)
+        doublings = (len(requests) >= _LARGE_BATCH) + (0 < before == self._level)
+        steps = _STEPS_A_DECISION << doublings
         if limit <= max(lengths) < max(request.cap for request in requests) or not limit:
             steps = _STEPS_A_DECISION_ON_THE_RAMP
         lengths, steps = trial or (lengths, steps)
+        if self.shapes.favours_even(len(requests), longest := max(lengths)):
+            self._level = longest
         for request, length in zip(requests, lengths, strict=True):
             request.wanted = length
         self._due = self._steps + steps
