@@ -49,7 +49,7 @@ ON_AN_NPU = {
 }
 ON_THE_HOST = {
     f"host, {name}{'' if device.asynchronous else ', in step'}, {requests}": Load(
-        method, requests, texts, prompt=50, reply=100, tokens=1000, device=device
+        method, requests, texts, prompt=50, reply=100, tokens=2000, device=device
     )
     for name, method, texts in [
         ("useless", "draft_model", USELESS),

@@ -143,7 +143,7 @@ class Planner:
                 plan.behind = start - cache.first_missing.get(request.request_id, start)
 
     def observe(self, name: str, offered: int, found: int, sampled: int, delivered: int) -> int:
-        """One request's part of the oldest step's output. Returns how many of its drafts were real."""
+        """One request's part of the oldest output. Returns how many of its drafts were real."""
         step, accepted = self._in_flight[0], sampled - 1
         # Padding and filler are no drafts, unless they turn out to be right.
         if (planned := step.decoding.get(name)) is None:
