@@ -19,7 +19,7 @@ _LONGEST_SPELL = 6
 _NEWS = (2, 5)  # with so many samples of its own, a shape or kind asks for a fit
 _STEPS_A_FIT, _MOST_FITS_SAVED = 48, 12  # on average; and how many may come sooner
 _OLDEST_FIT = 128  # steps
-_TOKENS_READ_IN_A_STEP = 1024
+_TOKENS_READ_IN_A_STEP = 1024  # by a drafter; assumed
 
 
 @lru_cache(maxsize=1024)
@@ -56,10 +56,10 @@ class StepCosts:
         self._before: Shape | None = None
         self._held: tuple[Work, float] | None = None  # until the step after it is known
         self._weights = np.zeros(0)
-        self._loose: list[float] = []  # the last of those, as Python's floats
+        self._fixed, self._loose = 0.0, list[float]()  # the first and the last of those
         self._corrections: dict[Shape, float] = {}
         self._prices: dict[tuple[Shape, bool], tuple[float, float]] = {}
-        self._wakings = self._unfitted = 0
+        self._wakings = self._longest_read = self._unfitted = 0
         self._credit, self._has_news = float(_MOST_FITS_SAVED), False
         self.fits = 0
 
@@ -102,12 +102,13 @@ class StepCosts:
         total, self._spell = sum(map(_row, works)), []
         lengths = sorted(work.longest or 0 for work in works)
         woke = any(work.caught_up for work in works)
-        prefills = any(work.prefilled for work in works)
+        prefills = (sum(work.prefilled for work in works).bit_length() + 2) // 3  # by powers of 8
         size = (works[0].requests - 1).bit_length()
         kind = (size, lengths[0], lengths[-1], woke, prefills)
         spells = _recent(self._spells, kind, _SPELLS_A_KIND, _MOST_KINDS)
         spells.append(np.divide(total, sum(times)))
         self._wakings += woke
+        self._longest_read = max(self._longest_read, *map(_read, works))
         self._has_news |= len(spells) in _NEWS or (woke and self._wakings == 2)
 
     def fit(self) -> None:
@@ -130,7 +131,7 @@ class StepCosts:
         wanted = np.concatenate([trust, np.zeros(len(penalty))])
         system = np.vstack([relative * trust[:, None], penalty])
         self._weights, _ = nnls(system, wanted, maxiter=1000)
-        self._loose = self._weights[_CONTEXT:].tolist()
+        self._fixed, self._loose = float(self._weights[0]), self._weights[_CONTEXT:].tolist()
         fitted = (relative[: len(rows)] @ self._weights).tolist()
         self._corrections = {
             shape: max(ratio, 1e-3) ** -(count / (count + 3))
@@ -152,21 +153,25 @@ class StepCosts:
 
     def reading(self, tokens: float) -> float:
         """What a drafter takes for so many tokens of a prompt, or of those that it has missed."""
-        return self._loose[_DRAFTER_READ] * tokens / 100
+        # Short reads say little about a long one, which is too dear to try at no price.
+        unseen = tokens - 2 * self._longest_read
+        guess = max(self._fixed / _TOKENS_READ_IN_A_STEP, self._loose[_PREFILLED] / 100 / 4)
+        return max(self._loose[_DRAFTER_READ] * tokens / 100, guess * unseen)
 
     def waking(self, tokens: int, plain: float) -> float:
-        """What a rested draft model takes to catch up. Until that is measured, a guess from a
-        `plain` step and the target's own prefill."""
+        """What a rested draft model takes to catch up. Its pass is taken for a `plain` step until
+        it has been measured."""
         if not tokens:
             return 0.0
-        if self._wakings < 2:
-            a_token = max(plain / _TOKENS_READ_IN_A_STEP, self._loose[_PREFILLED] / 100 / 4)
-            return plain + a_token * tokens
-        return self._loose[_WOKEN] + self.reading(tokens)
+        return (plain if self._wakings < 2 else self._loose[_WOKEN]) + self.reading(tokens)
 
 
 def _own(work: Work) -> Shape | None:
     return None if work.prefilled or work.caught_up else work.shape
+
+
+def _read(work: Work) -> int:
+    return (work.shape[1].passes > 0) * work.prefilled + work.caught_up
 
 
 def _row(work: Work) -> np.ndarray:
@@ -174,5 +179,5 @@ def _row(work: Work) -> np.ndarray:
     row, passes = _features(shape, prefilled > 0).copy(), shape[1].passes
     row[_CONTEXT], row[_DRAFTER_CONTEXT] = context / 1e3, passes * context / 1e3
     row[_PREFILLED], row[_WOKEN] = prefilled / 100, caught_up > 0
-    row[_DRAFTER_READ] = ((passes > 0) * prefilled + caught_up) / 100
+    row[_DRAFTER_READ] = _read(work) / 100
     return row
