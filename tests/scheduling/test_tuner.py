@@ -126,7 +126,10 @@ def test_a_busy_server_seldom_refits_or_decides(apart):
 
 
 def test_a_mixed_load_gets_few_drafts_only_if_every_fixed_length_would_lose(apart):
-    soak, smaller = apart(compare, SOAK), replace(SOAK, drafter=None, device=NPU, reply=60, tokens=3000)
+    soak, smaller = (
+        apart(compare, SOAK),
+        replace(SOAK, drafter=None, device=NPU, reply=60, tokens=3000),
+    )
     assert soak.best == 0 and soak.mean_length < 0.1 and soak.over_plain > 0.97
     smaller = apart(compare, smaller)
     assert smaller.best > 0 and smaller.mean_length > 1 and smaller.over_best > 0.95
