@@ -1,7 +1,8 @@
 """The benchmarks' engines, timed by the same code as `vllm-ascend-spec bench`."""
 
+import signal
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import psutil
@@ -19,15 +20,19 @@ class _Paused(Engine):
     """Stopped between calls, or its idle threads would slow the others by some percent."""
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
-        process, call = psutil.Process(self._process.pid), super().__getattr__(method)
+        call = super().__getattr__(method)
 
         def resumed(*args: Any) -> Any:
-            process.resume()
+            self._send(signal.SIGCONT)
             result = call(*args)
-            process.suspend()
+            self._send(signal.SIGSTOP)
             return result
 
         return resumed
+
+    def _send(self, number: int) -> None:
+        with suppress(psutil.NoSuchProcess):  # a call then says what ended it
+            psutil.Process(self._process.pid).send_signal(number)
 
 
 @contextmanager
