@@ -5,6 +5,7 @@ Each runs in a process of its own, which is stopped between its turns.
 
 import json
 import multiprocessing
+import os
 import socket
 import subprocess
 import time
@@ -70,7 +71,10 @@ def llama_cpp(program: str, model: str, *flags: str) -> Iterator[Peer]:
                 if line.startswith(b"data:"):
                     yield json.loads(line.removeprefix(b"data:"))["tokens"]
 
-    server = subprocess.Popen([*command, "--log-disable", *flags], stderr=subprocess.DEVNULL)
+    # Its weights go in huge pages, as ours do. A mapped file is much slower in a virtual machine.
+    command += ["--load-mode", "none", "--log-disable", *flags]
+    huge_pages = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+    server = subprocess.Popen(command, env=huge_pages, stderr=subprocess.DEVNULL)
     try:
         while server.poll() is None:
             with suppress(requests.ConnectionError):

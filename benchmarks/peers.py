@@ -20,11 +20,11 @@ ROUNDS = 3  # of one prompt each
 OURS = "vllm-ascend-spec"
 Results = dict[str, dict[str, list[Timing]]]  # by case and engine
 
-# The fastest of those that docs/performance.md lists.
+# The fastest of the lengths and thresholds that were tried.
 LLAMA_CPP_FLAGS = {
     "plain": "",
-    "drafter": "--spec-type draft-simple --spec-draft-n-max 5",
-    "lookup": "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 15",
+    "drafter": "--spec-type draft-simple --spec-draft-n-max 3",
+    "lookup": "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 31",
 }
 
 
