@@ -7,6 +7,7 @@ Under our mask any upper bound will do, so they are given slack and most replays
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from operator import gt
 from typing import Any, ClassVar
 
 import numpy as np
@@ -32,7 +33,7 @@ class Graph:
     def __init__(self) -> None:
         self.captured = self.runtime.NPUGraph()
         self._calls: list[tuple[Any, Callable[..., Any]]] = []  # a task group, and what issues it
-        self._lens = np.zeros(0, dtype=int)
+        self._bounds: list[int] = []
         self._slack, self._width = _LEAST_SLACK, 0
 
     @contextmanager
@@ -53,21 +54,20 @@ class Graph:
         # Real references would keep every layer's tensors out of the pool.
         args, named = tree_map_only(Tensor, type(self).weak_ref, (call.args, call.keywords))
         self._calls.append((group, partial(call.func, *args, **named)))
-        self._lens = np.zeros(len(named["actual_seq_lengths_kv"]), dtype=int)
+        self._bounds = [0] * len(named["actual_seq_lengths_kv"])
         self._slack, self._width = max(self._slack, _STEPS_OF_SLACK * rows), width
         return output
 
     def replay(self) -> None:
-        if self._calls and self._is_outdated(needed := np.minimum(Graph.kv_lens, self._width)):
-            self._lens[:] = self._slack
-            self._lens[: len(needed)] += needed
-            self._update(self._lens.clip(max=self._width, out=self._lens).tolist())
+        if self._calls and self._is_outdated(needed := Graph.kv_lens.tolist()):
+            padding = [0] * (len(self._bounds) - len(needed))
+            self._bounds = [length + self._slack for length in needed + padding]
+            self._update([min(bound, self._width) for bound in self._bounds])
         self.captured.replay()
 
-    def _is_outdated(self, needed: np.ndarray) -> bool:
-        if (needed > self._lens[: len(needed)]).any():
-            return True
-        return self._lens.sum() > _MOST_WASTE * (needed.sum() + self._slack * len(self._lens))
+    def _is_outdated(self, needed: list[int]) -> bool:
+        fresh = sum(needed) + self._slack * len(self._bounds)
+        return any(map(gt, needed, self._bounds)) or sum(self._bounds) > _MOST_WASTE * fresh
 
     def _update(self, lens: list[int]) -> None:
         # The device waits, not the host, which issues these while earlier graphs still run.
