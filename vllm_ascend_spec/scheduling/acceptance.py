@@ -5,6 +5,7 @@ a later one is, given those before it.
 """
 
 from collections.abc import Sequence
+from math import fsum
 
 Rates = tuple[float, float, float]  # in that order
 
@@ -51,7 +52,7 @@ class Overall:
         counts: list[tuple[float, ...]] = [
             (r.offers, r.matches, r.firsts, r.later_trials, r.laters) for r in requests
         ]
-        offers, matches, firsts, trials, laters = map(sum, zip(*counts, strict=True))
+        offers, matches, firsts, trials, laters = map(fsum, zip(*counts, strict=True))
         self.offers += offers
         for i, (hits, tries) in enumerate(((matches, offers), (firsts, matches), (laters, trials))):
             past = self._weights[i] * _OVERALL_MEMORIES[i] ** steps
