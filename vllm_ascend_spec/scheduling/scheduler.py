@@ -37,6 +37,7 @@ class SpeculationScheduler(Scheduler):
             self.dynamic_sd_lookup: list[int] = self.dynamic_sd_lookup or (
                 [self.num_spec_tokens] * (self.scheduler_config.max_num_seqs + 1)
             )
+        self._arrived: float | None = None  # when the output came that is being read
         self._verified: tuple[Any, int] | None = None
         self._scheduled_drafts: dict[str, list[int]] = {}
 
@@ -66,12 +67,17 @@ class SpeculationScheduler(Scheduler):
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         if not scheduler_output.num_scheduled_tokens:
             return super().update_from_output(scheduler_output, model_runner_output)
-        now = time.perf_counter()
+        self._arrived = time.perf_counter()
         self._scheduled_drafts = scheduler_output.scheduled_spec_decode_tokens
         self.planner.report.count_faults(model_runner_output.num_nans_in_logits or {})
         outputs = super().update_from_output(scheduler_output, model_runner_output)
-        self.planner.settle(now)
+        self._settle()
         return outputs
+
+    def _settle(self) -> None:
+        if self._arrived is not None:
+            self.planner.settle(self._arrived)
+            self._arrived = None
 
     def forget_step_times(self) -> None:
         """For a caller that has paused the engine with steps in flight."""
@@ -112,6 +118,7 @@ class SpeculationScheduler(Scheduler):
         return super()._free_request(request, *args, **kwargs)
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
+        self._settle()  # vLLM asks at the end of an update, and the step must be in the counts
         stats = super().make_stats(*args, **kwargs)
         if stats is not None:
             upstream.attach_report(stats, self.planner.report.drain())
