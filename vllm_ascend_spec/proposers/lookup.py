@@ -15,6 +15,15 @@ from vllm_ascend_spec.proposers.captured import CapturedProposer
 from vllm_ascend_spec.proposers.interface import NO_DRAFT, Step
 
 
+def best_matches(speculator: Any, batch: Any) -> Tensor:
+    """[requests]: each one's best match in its own history, as upstream packs it.
+
+    A guest asks this of upstream's own speculators too.
+    """
+    by_upstream = not (isinstance(speculator, LookupProposer) and speculator._narrows_search)
+    return best_scores(speculator.scratch[: batch.num_reqs], speculator.n_blocks, by_upstream)
+
+
 class LookupProposer(CapturedProposer):
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         super().__init__(vllm_config, device, req_states)
@@ -25,10 +34,6 @@ class LookupProposer(CapturedProposer):
     @abstractmethod
     def count_found(self, batch: Any) -> Tensor:
         """[requests]: how many of upstream's drafts come from a match, and are not filler."""
-
-    def best_scores(self, batch: Any) -> Tensor:
-        """[requests]: each one's best match in its own history, as upstream packs it."""
-        return best_scores(self.scratch[: batch.num_reqs], self.n_blocks, not self._narrows_search)
 
     def reaches_the_end(self, batch: Any, found: Tensor) -> Tensor:
         """[requests, 1]: whether those drafts are the last tokens of the request's own history."""

@@ -7,12 +7,12 @@ from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 
 from vllm_ascend_spec.catalog.methods import Method
 from vllm_ascend_spec.kernels.bookkeeping.lookup import ngram_match
-from vllm_ascend_spec.proposers.lookup import LookupProposer
+from vllm_ascend_spec.proposers.lookup import LookupProposer, best_matches
 
 
 class NgramProposer(LookupProposer, NgramGPUSpeculator):
     name = Method.NGRAM
 
     def count_found(self, batch: Any) -> Tensor:
-        starts = ngram_match(self.best_scores(batch), self.max_model_len)
+        starts = ngram_match(best_matches(self, batch), self.max_model_len)
         return (self.req_states.total_len.gpu[batch.idx_mapping] - starts) * (starts > 0)

@@ -10,7 +10,7 @@ from vllm.v1.worker.gpu.spec_decode.suffix.speculator import SuffixSpeculator
 from vllm_ascend_spec.catalog.methods import Method
 from vllm_ascend_spec.kernels.bookkeeping.corpus import longest_reply
 from vllm_ascend_spec.proposers.interface import Step
-from vllm_ascend_spec.proposers.lookup import LookupProposer
+from vllm_ascend_spec.proposers.lookup import LookupProposer, best_matches
 from vllm_ascend_spec.proposers.salts import SaltedHistory
 
 
@@ -47,6 +47,6 @@ class SuffixProposer(LookupProposer, SuffixSpeculator):
         return self.num_valid[: batch.num_reqs]
 
     def reaches_the_end(self, batch: Any, found: Tensor) -> Tensor:
-        own_match = self.best_scores(batch)[:, None]
+        own_match = best_matches(self, batch)[:, None]
         lengths = self.req_states.total_len.gpu[batch.idx_mapping, None]
         return (own_match > 0) & (own_match % (self.max_model_len + 1) + found == lengths)
