@@ -12,6 +12,7 @@ from tests.support import inside, methods, references
 from tests.support.checkpoints import smol
 from tests.support.engines import Engine
 from tests.support.prompts import CYCLE, EIGHT, LOOP, chat
+from vllm_ascend_spec.engine.sampler import Way
 
 pytestmark = pytest.mark.in_ci_for("ngram", "eagle3")
 COUNTING = LOOP + "one two"  # LOOP ends in a space, after which this model switches to digits
@@ -221,7 +222,7 @@ def generate_with_a_poisoned_row(llm, poison, position):
             poisoned.append(logits[row + position].fill_(poison))
         return sample(logits, batch, draft_logits)
 
-    runner.rejection_sampler = poisoning
+    runner.rejection_sampler, runner.sampler.way_of = poisoning, lambda slots: Way.EAGER
     params = [{"temperature": 0, "max_tokens": 8, "ignore_eos": True}] * 2
     try:
         return inside.count_reports(
@@ -229,6 +230,7 @@ def generate_with_a_poisoned_row(llm, poison, position):
         )
     finally:
         runner.rejection_sampler = sample
+        del runner.sampler.way_of
 
 
 @pytest.mark.parametrize("poison", [torch.nan, -torch.inf])
@@ -239,6 +241,36 @@ def test_nan_logits_stay_in_range_and_in_their_request(engine, plain, poison):
         assert all(0 <= token < 49152 for token in run.tokens[0]) and run.accepted
         assert run.tokens[0][position + 1] == 0
         assert run.tokens[1] == wanted[1] and counts["unusable"] == 1
+
+
+def generate_with_a_nan_in_a_graph(llm):
+    runner, poisoned = inside.runner(llm), []
+
+    def poisoning(states, batch, grammar, sample=runner.sample):
+        if poisoned or not runner.cudagraph_manager.target:
+            return sample(states, batch, grammar)
+        first = batch.req_ids.index(min(batch.req_ids, key=lambda name: int(name.split("-")[0])))
+        row = states[int(batch.cu_num_logits_np[first])]
+        poisoned.append(row.clone())
+        row.fill_(torch.nan)
+        outcome = sample(states, batch, grammar)
+        row.copy_(poisoned[0])  # a head reads it next
+        return outcome
+
+    runner.sample = poisoning
+    params = [{"temperature": 0, "max_tokens": 8, "ignore_eos": True}] * 2
+    try:
+        return inside.count_reports(
+            llm, lambda llm: inside.generate(llm, [CYCLE, COUNTING], params)
+        )
+    finally:
+        del runner.sample
+
+
+def test_so_they_do_when_verification_is_a_graph(engine, plain):
+    wanted = plain.generate([CYCLE, COUNTING], max_tokens=8, ignore_eos=True).tokens
+    run, counts = engine.run(generate_with_a_nan_in_a_graph)
+    assert run.tokens[0][1] == 0 and run.tokens[1] == wanted[1] and counts["unusable"] == 1
 
 
 def test_several_choices_differ_and_repeat(engine):

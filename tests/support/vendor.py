@@ -64,13 +64,22 @@ def _names_that_the_shape_functions_import():
     return modules
 
 
+def _as_registered(schema):
+    """The build turns the several outputs of an `out` form into one list."""
+    if not schema.startswith(name := "npu_fused_infer_attention_score.out("):
+        return schema
+    binary = (torch_npu_folder() / "lib/libtorch_npu.so").read_bytes()
+    start = binary.index(name.encode())
+    return binary[start : binary.index(0, start)].decode()
+
+
 @cache
 def define_operators():
     """Defines torch.ops.npu.* from torch-npu's own schemas, with its own shape functions."""
     library = torch.library.Library("npu", "FRAGMENT")
     for entry in operator_table()["custom"]:
         try:
-            library.define(entry["func"])
+            library.define(_as_registered(entry["func"]))
         except RuntimeError:
             assert "npu_fused_infer_attention_score(" not in entry["func"]
     register, modules = torch.library.impl, _names_that_the_shape_functions_import()

@@ -100,7 +100,10 @@ class Call:
         self.name: str = operator.overloadpacket.__name__
         self.result = operator(*args, **kwargs)
         self.inputs, self.outputs = tensors_in((*args, *kwargs.values())), tensors_in(self.result)
-        self.in_place = operator._schema.is_mutable or operator.namespace == "c10d"
+        # The schemas of collectives, and of torch_npu's `out` forms, do not say what they write.
+        self.in_place = (
+            operator._schema.is_mutable or operator.namespace == "c10d" or "out" in kwargs
+        )
 
     @property
     def does_work(self) -> bool:
