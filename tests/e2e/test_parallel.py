@@ -52,7 +52,7 @@ def watch(worker):
 
 def on_two_ranks(target, spec, prompts, sampled_tokens=0, **options):
     """The greedy run, rank 0's drafts for its first prompt, and its collective calls."""
-    with Engine(target, spec, tensor_parallel_size=2, **options) as engine:
+    with Engine(target, spec, tensor_parallel_size=2, max_num_seqs=2, **options) as engine:
         engine.run(lambda llm: llm.collective_rpc(watch))
         run = engine.generate(prompts, max_tokens=16, ignore_eos=True)
         if sampled_tokens:
@@ -113,7 +113,8 @@ def test_a_1_7b_target_is_split_and_its_135m_drafter_is_not():
 
 @pytest.mark.parametrize("name", ["draft_model", pytest.param("eagle3", marks=slow)])
 def test_two_pipeline_stages(name):
-    with Engine(tiny(TARGET), tiny_heads.spec(name), pipeline_parallel_size=2) as engine:
+    options = {"pipeline_parallel_size": 2, "max_num_seqs": 4}
+    with Engine(tiny(TARGET), tiny_heads.spec(name), **options) as engine:
         run = engine.generate(TINY_PROMPTS, max_tokens=16, ignore_eos=True)
     assert run.tokens == references.greedy(tiny(TARGET), TINY_PROMPTS, 16) and run.drafted
     assert name != "draft_model" or run.accepted == run.drafted
