@@ -10,7 +10,7 @@ from tests.support.references import tokenizer
 
 REPLIES = {"max_tokens": 32, "ignore_eos": True}
 REQUESTS = [1, 8, 32]
-ROUNDS = {"1.7B": {1: 8, 8: 3, 32: 3}, "360M": {1: 24, 8: 6, 32: 4}}  # by the number of requests
+ROUNDS = {"1.7B": {1: 8, 8: 9, 32: 3}, "360M": {1: 24, 8: 6, 32: 9}}  # by the number of requests
 SCHEDULING = {"asynchronous": "--async-scheduling", "synchronous": "--no-async-scheduling"}
 
 
