@@ -59,6 +59,15 @@ def test_a_steady_step_is_four_graphs_few_launches_and_no_wait(padded, requests,
     assert calls and sum(step.updates for step in counts) <= calls * len(counts) / 10
 
 
+def first_decode_step(llm, requests, sampling):
+    """One, because Triton's interpreter takes half a minute for a large batch."""
+    names = [steps.add_request(llm, 11, max_tokens=2, **sampling) for _ in range(requests)]
+    try:
+        return steps.counts_of(llm, 2)[1:]
+    finally:
+        steps.end(llm, names)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", methods.ALL)
 def test_so_is_a_step_with_tritons_kernels(name):
@@ -67,7 +76,7 @@ def test_so_is_a_step_with_tritons_kernels(name):
     options["env"] = {"ASCEND_SPEC_KERNELS": "triton"}
     with Engine(tiny("small-vocabulary"), tiny_heads.spec(name), **options) as engine:
         for requests, sampling in product((1, 64), (steps.GREEDY, steps.TOP_P)):
-            counts = engine.run(steps.steady_counts, requests, sampling, 2)
+            counts = engine.run(first_decode_step, requests, sampling)
             print(name, requests, sampling, [step.launches.total() for step in counts])
             assert not any(step.waits for step in counts)
             assert {step.launches["graph"] for step in counts} == {4}

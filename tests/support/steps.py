@@ -46,14 +46,6 @@ def counts_of(llm, steps):
     return list(audited)
 
 
-def steady_counts(llm, requests, sampling, steps):
-    names = begin(llm, requests, sampling)
-    try:
-        return counts_of(llm, steps)
-    finally:
-        end(llm, names)
-
-
 @contextmanager
 def _tallied_steps(llm):
     runner, tally = inside.runner(llm), Counter()
