@@ -85,7 +85,8 @@ class Proposer(BaseSpeculator):
         self, *args: Any, num_speculative_tokens: int | None = None, **kwargs: Any
     ) -> Tensor:
         wanted = self.most_drafts if num_speculative_tokens is None else num_speculative_tokens
-        return self._padded_drafts(Step(*args, **kwargs | {"num_speculative_tokens": wanted}))
+        kwargs["num_speculative_tokens"] = wanted
+        return self._padded_drafts(Step(*args, **kwargs))
 
     def _padded_drafts(self, step: Step) -> Tensor:
         shape = (step.input_batch.num_reqs, self.most_drafts)
