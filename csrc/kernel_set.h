@@ -6,11 +6,24 @@
 #include "linear.h"
 #include "attention.h"
 #include "layers.h"
+#include "experts.h"
 #include "random.h"
 #include "distribution.h"
 #include "verify.h"
 // clang-format on
 
 extern const Kernels kKernels;
-const Kernels kKernels{kName,    kPanel, pack,   linear, attention,
-                       rms_norm, rotary, swiglu, verify, read_rows};
+const Kernels kKernels{
+    .name = kName,
+    .panel_width = kPanel,
+    .pack = pack,
+    .linear = linear,
+    .grouped_matmul = grouped_matmul,
+    .mix_experts = mix_experts,
+    .attention = attention,
+    .rms_norm = rms_norm,
+    .rotary = rotary,
+    .swiglu = swiglu,
+    .verify = verify,
+    .read_rows = read_rows,
+};

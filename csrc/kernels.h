@@ -66,6 +66,10 @@ struct Kernels {
   int64_t panel_width;
   void (*pack)(const Matrix& weight, void* packed);
   void (*linear)(const Matrix& x, const void* packed, const void* bias, const Matrix& out);
+  void (*grouped_matmul)(const Matrix& x, const void* packed, const int64_t* ends, int64_t experts,
+                         const Matrix& out);
+  void (*mix_experts)(const Matrix& rows, const int32_t* places, const float* weights, int64_t k,
+                      const Matrix& out);
   void (*attention)(const Attention&);
   void (*rms_norm)(const Matrix& x, const Matrix* residual, const void* gamma, float epsilon,
                    const Matrix& out, const Matrix* sum);

@@ -112,6 +112,7 @@ void interleave(const Matrix& x, int64_t first_row, int64_t rows, int64_t depth,
   }
 }
 
+// Each thread of a team calls this, and takes its share of the panels.
 template <class T, class Term>
 void linear_rows(const Matrix& x, int64_t first_row, int64_t rows, int64_t depth,
                  const Term* packed, const T* bias, const Matrix& out) {
@@ -125,8 +126,6 @@ void linear_rows(const Matrix& x, int64_t first_row, int64_t rows, int64_t depth
     return t < tiles ? t * wide_rows / tiles : t == tiles ? wide_rows : rows;
   };
   const int64_t step_bytes = kStepBytes<Term>, panel_bytes = depth * step_bytes;
-#pragma omp parallel if (x.columns * out.columns * rows > 1 << 16)
-  {
     // Each thread has its own copy: fetching one from another core's cache costs more.
     float* inputs = scratch(rows * width);
     for (int64_t t = 0; t <= tiles; ++t)
@@ -160,11 +159,15 @@ void linear_rows(const Matrix& x, int64_t first_row, int64_t rows, int64_t depth
       else
         for (int64_t p = first; p < end; ++p) run(p, tiles, false);
     }
-  }
+}
+
+inline bool worth_threads(const Matrix& x, const Matrix& out) {
+  return x.rows * x.columns * out.columns > 1 << 16;
 }
 
 inline void linear(const Matrix& x, const void* packed, const void* bias, const Matrix& out) {
   with_terms(x, [&]<class T, class Term>(T, Term, int64_t depth) {
+#pragma omp parallel if (worth_threads(x, out))
     for (int64_t row = 0; row < x.rows; row += kRowsAtOnce)
       linear_rows(x, row, std::min(kRowsAtOnce, x.rows - row), depth,
                   static_cast<const Term*>(packed), static_cast<const T*>(bias), out);

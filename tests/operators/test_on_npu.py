@@ -48,6 +48,7 @@ def test_its_arguments_mean_its_formula_as_the_vendor_reads_them(name, trial, mo
     torch.manual_seed(0)
     operator = OPERATORS[name]
     monkeypatch.setattr(operator, "body", operator.on_npu)
+    monkeypatch.setattr(operator, "calls_torch_npu", True)
     assert error_of(operator, operator.trials[trial](torch.bfloat16), torch.device("cpu")) < 0.02
 
 
@@ -58,7 +59,7 @@ def vendor_calls(llm):
 @pytest.mark.parametrize(
     ("model", "spec"),
     [
-        ("qwen3", {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3}),
+        ("qwen3-moe", {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3}),
         ("mistral", {"method": "draft_model"}),
     ],
 )

@@ -104,6 +104,13 @@ _GRANITE_SCALES = {
     "residual_multiplier": 0.6,
     "logits_scaling": 2.0,
 }
+_EXPERTS = {"num_local_experts": 7, "num_experts_per_tok": 3, "vocab_size": 512}
+_GLM = {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3}
+_GLM |= {"moe_intermediate_size": 64, "routed_scaling_factor": 2.5, "first_k_dense_replace": 1}
+_GLM |= {"head_dim": 128, "attention_bias": True, "use_qk_norm": True, "vocab_size": 512}
+_QWEN_MOE = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 96}
+_QWEN_MOE |= {"head_dim": 128, "vocab_size": 512}
+_MINIMAX = {"head_dim": 128, "rotary_dim": 64, "bos_token_id": 1, "eos_token_id": 2}
 TINY = {
     "llama": ("llama", {"rope_parameters": _LLAMA3_ROPE}),
     "other-llama": ("llama", {}),
@@ -112,6 +119,13 @@ TINY = {
     "qwen3": ("qwen3", {"head_dim": 128}),
     "small-vocabulary": ("llama", {"vocab_size": 512}),
     "granite": ("granite", _GRANITE_SCALES | {"vocab_size": 49155}),  # which vLLM has to pad
+    "qwen3-moe": ("qwen3_moe", _QWEN_MOE | {"norm_topk_prob": True}),
+    "glm-4-moe": ("glm4_moe", _GLM),
+    "mixtral": ("mixtral", _EXPERTS),
+    "minimax-m2": ("minimax_m2", _EXPERTS | _MINIMAX),
+    "granitemoe": ("granitemoe", _EXPERTS | _GRANITE_SCALES),
+    "unscaled-softmax": ("qwen3_moe", _QWEN_MOE | {"norm_topk_prob": False}),
+    "unscaled-sigmoids": ("glm4_moe", _GLM | {"norm_topk_prob": False}),
 }
 
 
@@ -131,9 +145,9 @@ def tiny(name):
         )
         torch.manual_seed(list(TINY).index(name))
         model = transformers.AutoModelForCausalLM.from_config(config)
-        for parameter in model.parameters():
-            if parameter.dim() == 1:  # norms and biases, which start out neutral
-                parameter.data += 0.2 * torch.randn_like(parameter)
+        for weight in model.state_dict().values():
+            if weight.dim() == 1:  # norms and biases, which start out neutral
+                weight += 0.2 * torch.randn_like(weight)
         model.save_pretrained(folder)
         _copy_tokenizer(folder)
         _cut_tokenizer(folder, config.vocab_size)

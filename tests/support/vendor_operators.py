@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.support import vendor
+from vllm_ascend_spec.device.host import native
 from vllm_ascend_spec.operators.attention import BAND, NO_WINDOW, OWN_MASK
 from vllm_ascend_spec.operators.table import OPERATORS
 
@@ -71,6 +72,25 @@ def npu_swiglu(x):
 
 def npu_top_k_top_p(logits, p, k):
     return HOST.top_k_top_p(logits, p, k)
+
+
+def npu_moe_gating_top_k(x, k, *, bias=None, k_group=1, group_count=1, **modes):
+    by_best_two = modes.pop("group_select_mode", 0) == 1
+    assert group_count == 1 or by_best_two == (bias is not None)
+    sigmoid = modes.pop("norm_type", 0) == 1
+    assert not modes
+    return HOST.choose_experts(x, bias, k, group_count, k_group, sigmoid)
+
+
+def npu_moe_init_routing_v2(x, expert_idx, *, expert_num, active_expert_range, **modes):
+    assert modes == {"expert_tokens_num_flag": True}  # the rest: sums, and each choice's place
+    return HOST.sort_by_expert(x, expert_idx, expert_num, *active_expert_range)
+
+
+def npu_grouped_matmul(x, weight, *, group_list, **modes):
+    assert modes == {"split_item": 2, "group_type": 0} and len(x) == len(weight) == 1
+    packed = native().pack_experts(weight[0].mT.contiguous())
+    return [HOST.grouped_matmul(x[0], packed, group_list, weight[0].shape[2])]
 
 
 KERNELS = {name: kernel for name, kernel in globals().items() if name.startswith("npu_")}

@@ -1,6 +1,8 @@
 """One record a family of models that our own device serves."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -12,6 +14,12 @@ class Family:
     # Weights that a layer has beyond Llama's.
     qkv_bias: bool = False
     qk_norm: bool = False
+    trial: Mapping[str, Any] = field(default_factory=dict)  # the config of `check`'s model
+
+
+def _experts(key: str, **others: Any) -> dict[str, Any]:
+    """Each token takes them all, or 16-bit rounding would change its choice and its logits."""
+    return {key: 4, "num_experts_per_tok": 4, **others}
 
 
 # By the architecture in config.json, which is also the name of transformers' class.
@@ -21,5 +29,18 @@ FAMILIES = {
     "Qwen2ForCausalLM": Family("Qwen2", "vllm_ascend_spec.models.qwen2:Qwen2", qkv_bias=True),
     "Qwen3ForCausalLM": Family("Qwen3", qk_norm=True),
     "GraniteForCausalLM": Family("Granite"),
+    "Qwen3MoeForCausalLM": Family(
+        "Qwen3-MoE", trial=_experts("num_experts", moe_intermediate_size=128)
+    ),
+    "Glm4MoeForCausalLM": Family(
+        "GLM-4-MoE", trial=_experts("n_routed_experts", moe_intermediate_size=128)
+    ),
+    "MixtralForCausalLM": Family("Mixtral", trial=_experts("num_local_experts")),
+    "MiniMaxM2ForCausalLM": Family(
+        "MiniMax-M2",
+        "vllm_ascend_spec.models.minimax:MiniMaxM2",
+        trial=_experts("num_local_experts", bos_token_id=1, eos_token_id=2),
+    ),
+    "GraniteMoeForCausalLM": Family("GraniteMoE", trial=_experts("num_local_experts")),
 }
-SERVED = f"dense models of these families: {', '.join(each.name for each in FAMILIES.values())}"
+SERVED = f"these families: {', '.join(each.name for each in FAMILIES.values())}"

@@ -1,14 +1,15 @@
-"""Norms, activations and rotary embeddings, which vLLM lets a platform replace."""
+"""Norms, activations, rotary embeddings and experts, which vLLM lets a platform replace."""
 
 from functools import cache
 from typing import Any
 
 from torch import Tensor
-from vllm.model_executor.custom_op import CustomOp
+from vllm.model_executor.custom_op import CustomOp, PluggableLayer
 from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
 
+from vllm_ascend_spec.layers.experts import Experts, ExpertsRunner
 from vllm_ascend_spec.operators.add_rms_norm import add_rms_norm
 from vllm_ascend_spec.operators.rms_norm import rms_norm
 from vllm_ascend_spec.operators.rotary import rotary
@@ -45,3 +46,5 @@ def register_custom_ops() -> None:
     for base, forward in forwards.items():
         subclass = type(f"Ascend{base.__name__}", (base,), {"forward_oot": forward})
         CustomOp.register_oot(subclass, name=base.__name__)
+    CustomOp.register_oot(Experts, name="UnquantizedFusedMoEMethod")
+    PluggableLayer.register_oot(ExpertsRunner, name="MoERunner")

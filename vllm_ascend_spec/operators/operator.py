@@ -41,6 +41,8 @@ class Operator:
     on_host: Callable[..., Any] | None = None  # a fast body, from csrc/
     mutates: Sequence[str] = ()
     packs: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)  # its weights
+    # Cuts from (arguments, results) what an NPU leaves undefined.
+    defined: Callable[[Any, list[Tensor]], list[Tensor]] = lambda call, results: results
 
     @property
     def name(self) -> str:

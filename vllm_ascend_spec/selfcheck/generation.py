@@ -102,7 +102,8 @@ class _Trials:
         kind, folder = getattr(transformers, architecture), self._folder / architecture
         if not folder.exists():
             torch.manual_seed(0)
-            model = kind(kind.config_class(initializer_range=0.05, **_SIZES))
+            sizes = _SIZES | dict(FAMILIES[architecture].trial)
+            model = kind(kind.config_class(initializer_range=0.05, **sizes))
             model.bfloat16().save_pretrained(folder)
         return kind.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
 

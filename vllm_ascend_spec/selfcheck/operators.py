@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -27,8 +28,9 @@ def error_of(operator: Operator, arguments: Arguments, where: torch.device) -> f
     exact = tree_map_only(Tensor, lambda t: t.to(_widened(t.dtype), copy=True), arguments)
     there = tree_map_only(Tensor, lambda t: t.to(where), arguments)
     there |= {name: pack(there[name]) for name, pack in operator.packs.items()}
-    results, errors = outcome(operator, operator, there), []
-    for got, wanted in zip(results, outcome(operator, operator.formula, exact), strict=True):
+    both = outcome(operator, operator, there), outcome(operator, operator.formula, exact)
+    defined, errors = partial(operator.defined, SimpleNamespace(**arguments)), []
+    for got, wanted in zip(*map(defined, both), strict=True):
         require(got.shape == wanted.shape, f"shape {list(got.shape)}, not {list(wanted.shape)}")
         got, wanted = (t.masked_fill(t.isneginf(), -100) for t in (got.cpu().float(), wanted))
         errors.append((got - wanted).abs().max() / wanted.abs().max().clamp(min=1))

@@ -144,6 +144,8 @@ def check(spec: Any, weights: Weights) -> None:
     model, method = spec.draft_model_config, method_of(spec)
     if "tok_embeddings.weight" in weights.shapes and method == Method.DRAFT_MODEL:
         return  # Mistral's own format, which vLLM renames
+    if model.is_moe and method == Method.DRAFT_MODEL:
+        return  # experts are saved in several layouts, and vLLM's loader names what is missing
     layout = _LAYOUTS[method](model)
     known = layout.required | layout.optional
     names = {layout.spell(name): name for name in weights.shapes if not name.endswith(_NEVER_READ)}

@@ -8,10 +8,12 @@ import torch
 from vllm_ascend_spec import device
 from vllm_ascend_spec.catalog.families import FAMILIES, SERVED
 from vllm_ascend_spec.catalog.methods import HEADS
+from vllm_ascend_spec.operators.choose_experts import has_fit_groups
 from vllm_ascend_spec.operators.limits import (
     BLOCK_SIZES,
     LARGEST_HEAD_SIZE,
     MOST_KEYS,
+    MOST_LOCAL_EXPERTS,
     ROTARY_BYTES,
 )
 
@@ -42,7 +44,28 @@ REFUSED: dict[str, Callable[[Any], Any]] = {
     "float64 noise (--use-fp64-gumbel)": lambda c: c.model_config.use_fp64_gumbel,
     "trace replay (--enable-trace-replay)": lambda c: c.model_config.enable_trace_replay,
     "sampling masks (--return-sampling-mask)": lambda c: c.model_config.return_sampling_mask,
+    "balancing of experts (--enable-eplb)": lambda c: c.parallel_config.enable_eplb,
+    "elastic expert parallelism (--enable-elastic-ep)": lambda c: (
+        c.parallel_config.enable_elastic_ep
+    ),
+    "another placement of experts (--expert-placement-strategy)": lambda c: (
+        c.parallel_config.expert_placement_strategy != "linear"
+    ),
+    "another exchange between experts (--all2all-backend)": lambda c: (
+        c.model_config.is_moe and c.parallel_config.all2all_backend != "allgather_reducescatter"
+    ),
+    "another kernel for experts (--moe-backend)": lambda c: (
+        c.model_config.is_moe and c.kernel_config.moe_backend != "auto"
+    ),
+    "routed experts in replies (--enable-return-routed-experts)": lambda c: (
+        c.aux_output_config.enable_return_routed_experts
+    ),
 }
+# For a model or a format that we refuse.
+GUEST_MODE = (
+    "If vllm-ascend serves it, install that and leave it the device: we then speculate beside it, "
+    "in guest mode (docs/guest.md)."
+)
 
 
 def has_draft_weights(config: Any) -> bool:
@@ -79,7 +102,8 @@ def check_model(model: Any, is_drafter: bool) -> None:
     architecture = model.architectures[0]
     if architecture not in FAMILIES and not (is_drafter and architecture in HEADS):
         raise ValueError(
-            f"vllm-ascend-spec cannot serve {architecture} ({model.model}). It serves {SERVED}."
+            f"vllm-ascend-spec cannot serve {architecture} ({model.model}). It serves {SERVED}. "
+            f"{GUEST_MODE}"
         )
     if model.quantization:
         raise ValueError(
@@ -92,4 +116,16 @@ def check_model(model: Any, is_drafter: bool) -> None:
         raise ValueError(
             f"{model.model} has head size {model.get_head_size()}, but Ascend's operators need "
             f"a multiple of {_HEAD_SIZES.step}, at most {LARGEST_HEAD_SIZE}. Use another model."
+        )
+    if model.is_moe:
+        _check_experts(model)
+
+
+def _check_experts(model: Any) -> None:
+    experts, groups = model.get_num_experts(), getattr(model.hf_config, "n_group", None) or 1
+    if experts > MOST_LOCAL_EXPERTS or not has_fit_groups(experts, groups):
+        raise ValueError(
+            f"{model.model} has {experts:,} experts in {groups} group(s), but Ascend's operators "
+            f"take at most {MOST_LOCAL_EXPERTS:,}, in at most 64 equal groups of 3 or more. "
+            f"{GUEST_MODE}"
         )

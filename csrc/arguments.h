@@ -1,0 +1,80 @@
+// From torch's tensors to what the kernels take. Kernels trust their arguments, so these check.
+#pragma once
+
+#include <sys/mman.h>
+
+#include "kernels.h"
+#include "torch_abi.h"
+
+namespace ascend_spec {
+
+using torch_abi::Integers, torch_abi::Tensor, torch_abi::Type, torch_abi::types;
+using OptionalTensor = std::optional<Tensor>;
+
+inline const Kernels* kernels = available_kernels().front();
+
+inline DType float_type(const Tensor& tensor, const char* name) {
+  const Type type = tensor.type();
+  if (type == types().float32) return DType::kFloat32;
+  if (type == types().float16) return DType::kFloat16;
+  REQUIRE(type == types().bfloat16, name, " must be float32, float16 or bfloat16, not ", type.name);
+  return DType::kBFloat16;
+}
+
+inline Matrix matrix(const Tensor& tensor, const char* name) {
+  REQUIRE(tensor.dim() == 2, name, " must have 2 dimensions, not shape ", tensor.sizes());
+  REQUIRE(tensor.stride(1) == 1 || tensor.size(1) <= 1 || tensor.size(0) == 0, name,
+          " must have stride 1 along its rows");
+  return {tensor.data(), float_type(tensor, name), tensor.size(0), tensor.size(1),
+          tensor.stride(0)};
+}
+
+// A contiguous tensor as rows of `columns` values.
+inline Matrix flat(const Tensor& tensor, int64_t columns, const char* name) {
+  REQUIRE(tensor.is_contiguous(), name, " must be contiguous");
+  REQUIRE(columns > 0, name, " must not have empty rows");
+  return {tensor.data(), float_type(tensor, name), tensor.numel() / columns, columns, columns};
+}
+
+inline void expect(const Tensor& tensor, Integers shape, Type type, const char* name) {
+  REQUIRE(std::ranges::equal(tensor.sizes(), shape), name, " must have shape ", shape, ", not ",
+          tensor.sizes());
+  REQUIRE(tensor.type() == type, name, " must be ", type.name, ", not ", tensor.type().name);
+  REQUIRE(tensor.is_contiguous(), name, " must be contiguous");
+}
+
+inline void expect(const Tensor& tensor, std::initializer_list<int64_t> shape, Type type,
+            const char* name) {
+  expect(tensor, Integers(shape), type, name);
+}
+
+inline Type type_of(float) { return types().float32; }
+inline Type type_of(int32_t) { return types().int32; }
+inline Type type_of(int64_t) { return types().int64; }
+inline Type type_of(bool) { return types().boolean; }
+
+template <class T>
+const T* values(const Tensor& tensor, int64_t length, const char* name) {
+  expect(tensor, {length}, type_of(T{}), name);
+  return tensor.data<T>();
+}
+
+template <class T>
+void expect_within(const T* indices, int64_t count, int64_t begin, int64_t end, const char* name) {
+  for (int64_t i = 0; i < count; ++i)
+    REQUIRE(begin <= indices[i] && indices[i] < end, name, " holds ", indices[i],
+            ", out of the range [", begin, ", ", end, ")");
+}
+
+// Every step streams the weights, and small pages cost it a page walk every 4 KiB. Only a hint.
+inline void prefer_huge_pages(const Tensor& untouched) {
+  constexpr size_t kHugePage = 2 << 20;
+  void* start = untouched.data();
+  size_t bytes = untouched.nbytes();
+  if (std::align(kHugePage, kHugePage, start, bytes))
+    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
+
+void define_expert_operators(torch_abi::Library& library);
+
+}  // namespace ascend_spec
