@@ -26,9 +26,6 @@ class Control(Enum):
 Hazards = Mapping[str, Callable[[Any], Any]]
 
 SEVERAL_SCHEDULERS: Hazards = {
-    "data-parallel ranks share the model's experts, and must make the same passes": lambda c: (
-        c.parallel_config.data_parallel_size > 1 and c.model_config.is_moe
-    ),
     "each rank of an external launcher has a scheduler of its own": lambda c: (
         c.parallel_config.distributed_executor_backend == "external_launcher"
     ),

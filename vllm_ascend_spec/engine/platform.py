@@ -86,6 +86,10 @@ class AscendPlatform(Platform):
         return "vllm_ascend_spec.attention.paged.backend.AscendBackend"
 
     @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm_ascend_spec.engine.communicator.Communicator"
+
+    @classmethod
     def get_kv_cache_config_builder_cls(cls, vllm_config: Any) -> str:
         return "vllm_ascend_spec.cache.zeroing.ZeroingCacheBuilder"
 

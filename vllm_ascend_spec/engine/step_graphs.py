@@ -3,7 +3,8 @@
 Each graph is a capture of the code that an eager step runs, so any one can give way to that code.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache
@@ -68,7 +69,8 @@ class StepGraphs(ModelCudaGraphManager):
         super().__init__(config, runner.device, CUDAGraphMode.FULL_DECODE_ONLY, {1: 1})
         self.batch = PaddedBatch(runner, self.shapes.all)
         self.target: Key | None = None  # this step's graph
-        self._verified = 0  # the most drafts of any request in this step
+        self._own = Padded(0, 0)  # this step's requests, and the most drafts of any
+        self._largest = self._own  # the same, over all ranks that share experts
 
         # What the graphs leave for each other and for the host.
         requests, self._ceiling = self.max_num_reqs, config.num_speculative_tokens
@@ -133,7 +135,8 @@ class StepGraphs(ModelCudaGraphManager):
             runner, batch.slots, tokens, *outcome, batch.query_start_loc
         )
 
-    def _draft(self, shape: Padded, width: int) -> None:
+    @contextmanager
+    def _step(self, shape: Padded, width: int, wanted: int) -> Iterator[Step]:
         runner, batch = self._runner, self.batch.padded(shape, width)
         states, sampling, cache = (
             runner.req_states,
@@ -143,7 +146,7 @@ class StepGraphs(ModelCudaGraphManager):
         tables, slots = self.batch.blocks_of(batch)
         with for_a_graph(width), runner.draft_context():
             sampled, rejected = self._counts[:2, : shape.requests] * (batch.slots >= 0)
-            step = Step(
+            yield Step(
                 batch,
                 runner.model_state.prepare_attn(
                     batch, CUDAGraphMode.NONE, tables, slots, runner.attn_groups, cache
@@ -153,8 +156,11 @@ class StepGraphs(ModelCudaGraphManager):
                 [aux[: shape.tokens] for aux in self.aux_hidden_states] or None,
                 *(sampled, rejected, states.last_sampled_tokens, states.next_prefill_tokens),
                 *(sampling.temperature.gpu, sampling.seeds.gpu),
-                num_speculative_tokens=self._drafts_made(shape),
+                num_speculative_tokens=wanted,
             )
+
+    def _draft(self, shape: Padded, width: int) -> None:
+        with self._step(shape, width, self._drafts_made(shape)) as step:
             self._drafts[: shape.requests] = self._proposer.draft_eagerly(step)
 
     def _drafts_made(self, shape: Padded) -> int:
@@ -162,17 +168,33 @@ class StepGraphs(ModelCudaGraphManager):
 
     def choose(self, state: Any) -> None:
         """Picks the graph for a step's requests, if they all decode."""
-        self.target = None
-        if state is None or state.has_prefill or not self._graphs_captured:
-            return
-        rows = state.num_scheduled_tokens
-        self._verified = int(rows.max()) - 1
-        if shape := self.shapes.fit(len(rows), self._verified):
+        self.target, self._state, self._width = None, state, self.shapes.widths[0]
+        if state is not None and not state.has_prefill:
+            rows = state.num_scheduled_tokens
             computed = self._runner.req_states.num_computed_tokens_np[state.idx_mapping_np]
             # Room for the drafter's passes too, so that one width serves the step.
-            keys = int(computed.max()) + 2 * (self._ceiling + 1)
-            self.target = _key(Stage.TARGET, shape, self.shapes.width(keys))
-            self._state = state
+            self._width = self.shapes.width(int(computed.max()) + 2 * (self._ceiling + 1))
+            self._own = Padded(len(rows), int(rows.max()) - 1)
+            self.aim_at(self._own)
+
+    def aim_at(self, largest: Padded | None) -> None:
+        self.target = None
+        if largest and self._graphs_captured and (shape := self.shapes.fit(*largest)):
+            self.target, self._largest = _key(Stage.TARGET, shape, self._width), largest
+
+    def run_idle(self, with_drafts: bool) -> None:
+        """The step with padding alone, for other ranks that need this one's experts."""
+        self.batch.upload(_NOBODY, _NOBODY)
+        Graph.kv_lens = np.array([self._ceiling + 2])
+        self.graphs[_INPUTS].replay()
+        self.graphs[self.target].replay()
+        if not with_drafts:
+            return
+        proposer = self._runner.speculator
+        if key := self._proposer and self.graph_of_drafts(proposer.agreed_length):
+            return self.graphs[key].replay()
+        with self._step(Padded(1, 0), self._width, proposer.agreed_length) as step:
+            proposer.propose(**vars(step) | {"dummy_run": True})
 
     def dispatch(self, *args: Any, **kwargs: Any) -> BatchExecutionDescriptor:
         return self.target or super().dispatch(*args, **kwargs)
@@ -191,23 +213,24 @@ class StepGraphs(ModelCudaGraphManager):
     def verify(self, requests: int, way: Way) -> tuple[SamplerOutput, tuple[Any, Any]]:
         """Also records the outcome. Returns it, and each request's drafts made and verified."""
         assert self.target is not None
-        self.graphs[_key(Stage.VERIFICATION, self.target.shape, way)].replay()
+        shape = self.shapes.fit(*self._own) or self.target.shape
+        self.graphs[_key(Stage.VERIFICATION, shape, way)].replay()
         # Copies, because the host may still be reading them during the next step.
-        width = self._ceiling + 1 if self._verified else 1
+        width = self._ceiling + 1 if self._own.drafts else 1
         tokens = self._tokens[: requests * width].clone().view(requests, width)
         sampled, rejected, nans, made, verified = self._counts.clone()[:, :requests].unbind()
         output = SamplerOutput(tokens, None, nans, sampled, rejected)
-        return output, (made, verified) if self._verified else (None, None)
+        return output, (made, verified) if self._own.drafts else (None, None)
 
     def note_outcome(self, num_sampled: Tensor, num_rejected: Tensor) -> None:
         """Of an eager verification, for the graph of drafts."""
         self._counts[0, : len(num_sampled)] = num_sampled
         self._counts[1, : len(num_rejected)] = num_rejected
 
-    def graph_of_drafts(self, step: Step) -> Key | None:
-        requests, wanted = step.input_batch.num_reqs, step.num_speculative_tokens
-        shape = self.target and self.shapes.fit_proposer(requests, self._verified, wanted)
-        return self.target and shape and _key(Stage.DRAFTS, shape, self.target.variant)
+    def graph_of_drafts(self, wanted: int) -> Key | None:
+        batch = self._own if self._proposer.agreed_length is None else self._largest
+        shape = self.target and self.shapes.fit_proposer(*batch, wanted)
+        return shape and _key(Stage.DRAFTS, shape, self._width)
 
     def draft(self, key: Key, step: Step) -> Tensor:
         batch = step.input_batch

@@ -24,6 +24,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from vllm_ascend_spec import device, upstream
 from vllm_ascend_spec.catalog.control import SEVERAL_SCHEDULERS, describe_length, first_hazard
 from vllm_ascend_spec.catalog.methods import method_of
+from vllm_ascend_spec.engine.lockstep import LockstepRunner
 from vllm_ascend_spec.engine.runner import AscendRunner
 from vllm_ascend_spec.kernels import choice
 from vllm_ascend_spec.kernels.bookkeeping import table
@@ -64,7 +65,8 @@ class AscendWorker(Worker):
         return nullcontext()
 
     def _make_model_runner(self) -> AscendRunner:
-        return AscendRunner(self.vllm_config, self.device)
+        shares_experts = self.parallel_config.data_parallel_size > 1  # vLLM says 1 for the dense
+        return (LockstepRunner if shares_experts else AscendRunner)(self.vllm_config, self.device)
 
     def init_device(self) -> None:
         parallel = self.parallel_config

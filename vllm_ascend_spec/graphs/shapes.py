@@ -33,11 +33,13 @@ class Padded(NamedTuple):
 
 def captures_whole_steps(config: Any) -> bool:
     """Otherwise any graphs are vLLM's, which hold a model alone and take only even batches."""
-    return (
-        verifies_with_ours()
-        and config.compilation_config.cudagraph_mode.has_full_cudagraphs()
-        and config.parallel_config.data_parallel_size == 1  # more only where ranks share experts
-    )
+    return verifies_with_ours() and config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+
+
+def drafter_shares_experts(config: Any) -> bool:
+    """With other data-parallel ranks. vLLM tells each rank of a dense target that it is alone."""
+    drafter = config.speculative_config.draft_model_config
+    return config.parallel_config.data_parallel_size > 1 and drafter.is_moe
 
 
 def _widths(longest: int, block: int) -> list[int]:

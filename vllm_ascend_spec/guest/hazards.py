@@ -44,6 +44,9 @@ def _has_specialised_code(model: Any) -> bool:
 
 
 _ANYWHERE: Hazards = {
+    "data-parallel ranks share the model's experts, and must make the same passes": lambda c: (
+        c.parallel_config.data_parallel_size > 1 and c.model_config.is_moe
+    ),
     **SEVERAL_SCHEDULERS,
     "the model keeps a recurrent state, which a shorter draft can corrupt": lambda c: (
         c.model_config.is_hybrid or c.model_config.is_attention_free

@@ -31,6 +31,6 @@ class CapturedProposer(Proposer):
         if step.dummy_run or not step.input_batch.num_reqs or self.rests(step):
             return self.draft_eagerly(step)
         self.catch_up(step)
-        if graph := self.graphs and self.graphs.graph_of_drafts(step):
+        if graph := self.graphs and self.graphs.graph_of_drafts(step.num_speculative_tokens):
             return self.graphs.draft(graph, step)
         return self.draft_eagerly(step)

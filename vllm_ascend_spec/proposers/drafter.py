@@ -1,5 +1,6 @@
 """What the methods with weights share: parallelism, graphs, and a drafter unlike its target."""
 
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -7,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from vllm.config import CUDAGraphMode
 
+from vllm_ascend_spec import device as seam
 from vllm_ascend_spec.cache.drafter import DrafterPlan
-from vllm_ascend_spec.graphs.shapes import captures_whole_steps
+from vllm_ascend_spec.graphs.shapes import captures_whole_steps, drafter_shares_experts
 from vllm_ascend_spec.proposers.captured import CapturedProposer
 from vllm_ascend_spec.proposers.interface import NO_DRAFT, Step
 from vllm_ascend_spec.proposers.later_passes import LaterPasses
@@ -35,6 +37,16 @@ class Drafter(CapturedProposer):
         if self.context_limit or self.own_vocab_size < self.vocab_size:
             self.model.register_forward_pre_hook(self._keep_inputs_in_range, with_kwargs=True)
 
+    @property
+    def meets_other_ranks(self) -> bool:
+        return drafter_shares_experts(self.vllm_config)
+
+    def forget_other_ranks(self) -> None:
+        """vLLM has data-parallel ranks meet in each pass, even those of a dense drafter."""
+        self.vllm_config = copy(self.vllm_config)
+        parallel = self.vllm_config.parallel_config = copy(self.vllm_config.parallel_config)
+        self.dp_size, self.dp_rank = parallel.data_parallel_size, parallel.data_parallel_rank = 1, 0
+
     def _keep_inputs_in_range(self, model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         limits = {"input_ids": self.own_vocab_size, "positions": self.context_limit}
         for name, limit in limits.items():
@@ -53,7 +65,9 @@ class Drafter(CapturedProposer):
         return self.fit_vocabulary(super().compute_draft_logits(hidden_states, spec_step_idx))
 
     def draft(self, step: Step) -> Tensor:
-        return self.upstream_propose(step)
+        # What the ranks settled for the target assumes vLLM's graphs. Without it they ask again.
+        stale = step.dp_sync_state is not None and seam.is_active()
+        return self.upstream_propose(replace(step, dp_sync_state=None) if stale else step)
 
     def dummy_run(self, step: Step) -> None:
         with self.parallelism.scope():

@@ -44,6 +44,7 @@ class Proposer(BaseSpeculator):
     """Adapts vLLM's `propose` to two hooks. It comes first among a subclass's bases."""
 
     name: ClassVar[Enum]
+    agreed_length: int | None = None  # of this step, where data-parallel ranks draft in lockstep
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         offered = {"vllm_config": vllm_config, "device": device, "req_states": req_states}
@@ -60,6 +61,11 @@ class Proposer(BaseSpeculator):
             self.num_dropped = torch.zeros(
                 req_states.max_num_reqs, dtype=torch.int64, device=device
             )
+
+    @property
+    def meets_other_ranks(self) -> bool:
+        """Whether data-parallel ranks that share experts may have to draft in lockstep."""
+        return True
 
     def load_model(self, target_model: nn.Module) -> None:
         """Loads the draft weights, if the method has any."""
@@ -86,6 +92,8 @@ class Proposer(BaseSpeculator):
     ) -> Tensor:
         wanted = self.most_drafts if num_speculative_tokens is None else num_speculative_tokens
         kwargs["num_speculative_tokens"] = wanted
+        if self.agreed_length is not None:
+            kwargs["num_speculative_tokens"] = self.agreed_length
         return self._padded_drafts(Step(*args, **kwargs))
 
     def _padded_drafts(self, step: Step) -> Tensor:

@@ -41,7 +41,10 @@ class LaterPasses(SpeculatorCudaGraphManager):
             with for_a_graph(width):
                 super().capture(*args, **kwargs)
 
-    def dispatch(self, requests: int, *args: Any, **kwargs: Any) -> BatchExecutionDescriptor:
-        if self._graphs_captured and self.keys and (shape := self._shapes.fit(requests, 0)):
+    def dispatch(
+        self, requests: int, rows: int, *args: Any, **kwargs: Any
+    ) -> BatchExecutionDescriptor:
+        """There are more rows than requests where another rank that shares experts has more."""
+        if self._graphs_captured and self.keys and (shape := self._shapes.fit(rows, 0)):
             return _key(shape.requests, self._shapes.width(self.keys))
-        return super().dispatch(requests, *args, **kwargs)
+        return super().dispatch(requests, rows, *args, **kwargs)

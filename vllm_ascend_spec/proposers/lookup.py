@@ -25,6 +25,8 @@ def best_matches(speculator: Any, batch: Any) -> Tensor:
 
 
 class LookupProposer(CapturedProposer):
+    meets_other_ranks = False
+
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         super().__init__(vllm_config, device, req_states)
         self._all_blocks: int = self.n_blocks

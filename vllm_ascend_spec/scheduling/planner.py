@@ -14,6 +14,7 @@ from vllm_ascend_spec.catalog.methods import method_of
 from vllm_ascend_spec.graphs.lengths import batch_lengths
 from vllm_ascend_spec.kernels.choice import verifies_with_ours
 from vllm_ascend_spec.logs import logger
+from vllm_ascend_spec.scheduling.agreement import Agreement
 from vllm_ascend_spec.scheduling.cap import request_cap
 from vllm_ascend_spec.scheduling.forecast import Candidate
 from vllm_ascend_spec.scheduling.report import Reason, Report
@@ -39,6 +40,8 @@ class _Step:
 
     work: Work
     decoding: dict[str, Any]  # request -> its planned length, or the Reason that it has none
+    sizes: tuple[int, int, int, int]  # that its shape is of
+    is_tuned: bool
     requests: int = 0  # that were delivered tokens
     tokens: int = 0
     undrafted: list[Reason] = field(default_factory=list)
@@ -60,6 +63,8 @@ class Planner:
         self._context_limit = self._caps and getattr(spec.speculator_config, "context_limit", None)
         self._cache = DrafterCache(block_size, blocks_of) if self._shapes.can_rest else None
         self._in_flight: deque[_Step] = deque()
+        self._rank = vllm_config.parallel_config.data_parallel_rank
+        self._followed: int | None = None  # the length, while another rank's tuner leads
 
     def plan(self, output: Any, known: Mapping[str, Any], now: float) -> None:
         """Sets each scheduled request's next length, and in `output` what the proposer must do."""
@@ -83,11 +88,14 @@ class Planner:
             self._note_missing(self._cache, requests, plans, new)
 
         context = sum(ends)
-        if self.adaptive:
+        output.cap = max(caps := [plan.cap for plan in plans])
+        if not self.adaptive:
+            lengths = caps
+        elif (followed := self._followed) is not None:
+            lengths = [min(cap, followed) for cap in caps]
+        else:
             self.tuner.traffic.prefills_now = prefilled > 0
             lengths = self.tuner.choose(plans, context)
-        else:
-            lengths = [plan.cap for plan in plans]
         for plan, length in zip(plans, lengths, strict=True):
             plan.length = length
         wanted = output.num_spec_tokens_to_schedule = max(lengths)
@@ -102,9 +110,10 @@ class Planner:
         drafts = output.scheduled_spec_decode_tokens.values()
         most, total = max(map(len, drafts), default=0), sum(map(len, drafts))
         wanted = min(wanted, 1) if output.skip_drafts else wanted  # a drafter still reads the step
-        shape = self._shapes.of(len(plans), most, total, wanted, prefilled > 0)
+        sizes = len(plans), most, total, wanted
+        shape = self._shapes.of(*sizes, prefilled > 0)
         work = Work(shape, context, len(plans), prefilled, caught_up, most if decoding else None)
-        self._in_flight.append(_Step(work, decoding))
+        self._in_flight.append(_Step(work, decoding, sizes, self._followed is None))
         self.stopwatch.start(work, now, bool(decoding))
 
     def _limit(self, plan: RequestPlan, request: Any, ceilings: tuple[int, int], end: int) -> None:
@@ -163,11 +172,18 @@ class Planner:
             step.undrafted.append(planned)
         return found
 
-    def settle(self, now: float) -> None:
+    def settle(self, now: float, agreed: Agreement | None = None) -> None:
         """The oldest step's output came at this time, and has been observed."""
-        step, timing = self._in_flight.popleft(), self.stopwatch.stop(now)
-        if self._learns:
-            self.tuner.note(Outcome(step.work, step.requests, step.tokens, *timing))
+        step, (timed, seconds) = self._in_flight.popleft(), self.stopwatch.stop(now)
+        work = step.work
+        if agreed:
+            self._followed = None if agreed.leader == self._rank else agreed.length
+            if agreed.prefilled > work.prefilled:  # another rank's prefill slows this one alike
+                shape = self._shapes.of(*step.sizes, True)
+                work = work._replace(shape=shape, prefilled=agreed.prefilled)
+                timed = work if timed is step.work else None
+        if self._learns and step.is_tuned and self._followed is None:
+            self.tuner.note(Outcome(work, step.requests, step.tokens, timed, seconds))
         if step.requests:
             self.report.count_step(step.requests, step.tokens, step.undrafted)
 

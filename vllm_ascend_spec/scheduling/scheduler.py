@@ -68,6 +68,7 @@ class SpeculationScheduler(Scheduler):
         if not scheduler_output.num_scheduled_tokens:
             return super().update_from_output(scheduler_output, model_runner_output)
         self._arrived = time.perf_counter()
+        self._agreed = getattr(model_runner_output, "agreement", None)
         self._scheduled_drafts = scheduler_output.scheduled_spec_decode_tokens
         self.planner.report.count_faults(model_runner_output.num_nans_in_logits or {})
         outputs = super().update_from_output(scheduler_output, model_runner_output)
@@ -76,7 +77,7 @@ class SpeculationScheduler(Scheduler):
 
     def _settle(self) -> None:
         if self._arrived is not None:
-            self.planner.settle(self._arrived)
+            self.planner.settle(self._arrived, self._agreed)
             self._arrived = None
 
     def forget_step_times(self) -> None:

@@ -13,7 +13,12 @@ from vllm_ascend_spec import device
 from vllm_ascend_spec.catalog.control import changes_length
 from vllm_ascend_spec.catalog.methods import method_of, record_of
 from vllm_ascend_spec.graphs.lengths import fewer_shapes
-from vllm_ascend_spec.graphs.shapes import GraphShapes, Padded, captures_whole_steps
+from vllm_ascend_spec.graphs.shapes import (
+    GraphShapes,
+    Padded,
+    captures_whole_steps,
+    drafter_shares_experts,
+)
 
 
 class Forward(NamedTuple):
@@ -52,6 +57,7 @@ def drafter_can_rest(config: Any) -> bool:
     return (
         device.is_active()
         and bool(record and record.can_rest)
+        and not drafter_shares_experts(config)
         and not any(model.get_sliding_window() for model in models)
     )
 
