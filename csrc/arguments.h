@@ -44,7 +44,7 @@ inline void expect(const Tensor& tensor, Integers shape, Type type, const char* 
 }
 
 inline void expect(const Tensor& tensor, std::initializer_list<int64_t> shape, Type type,
-            const char* name) {
+                   const char* name) {
   expect(tensor, Integers(shape), type, name);
 }
 

@@ -52,9 +52,12 @@ std::tuple<Tensor, Tensor> choose_experts(const Tensor& logits, const OptionalTe
       keys[e] = std::fmax(scores[e] + (offsets ? offsets[e] : 0), kOut);
     if (kept_groups < groups) {
       for (int64_t group = 0; group < groups; ++group) {
-        float best[2];
-        std::ranges::partial_sort_copy(std::span(&keys[group * size], size), best, Descending{});
-        group_keys[group] = std::fmax(offsets ? best[0] + best[1] : best[0], kOut);
+        float best = kOut, second = kOut;
+        for (float key : std::span(&keys[group * size], size)) {
+          second = std::max(second, std::min(best, key));
+          best = std::max(best, key);
+        }
+        group_keys[group] = std::fmax(offsets ? best + second : best, kOut);
       }
       rank(group_keys, kept_groups, order);
       for (int64_t i = kept_groups; i < groups; ++i)

@@ -126,39 +126,39 @@ void linear_rows(const Matrix& x, int64_t first_row, int64_t rows, int64_t depth
     return t < tiles ? t * wide_rows / tiles : t == tiles ? wide_rows : rows;
   };
   const int64_t step_bytes = kStepBytes<Term>, panel_bytes = depth * step_bytes;
-    // Each thread has its own copy: fetching one from another core's cache costs more.
-    float* inputs = scratch(rows * width);
-    for (int64_t t = 0; t <= tiles; ++t)
-      interleave<T, Term>(x, first_row + tile_start(t), tile_start(t + 1) - tile_start(t), depth,
-                          inputs + tile_start(t) * width);
+  // Each thread has its own copy: fetching one from another core's cache costs more.
+  float* inputs = scratch(rows * width);
+  for (int64_t t = 0; t <= tiles; ++t)
+    interleave<T, Term>(x, first_row + tile_start(t), tile_start(t + 1) - tile_start(t), depth,
+                        inputs + tile_start(t) * width);
 
-    const auto run = [&](int64_t p, int64_t t, bool whole_group) {
-      const Term* panel = packed + p * depth * kPanel;
-      // Several tiles reread this panel from the cache while they share fetching the next.
-      const int64_t ahead = tiles > 1 ? panel_bytes + t * panel_bytes / tiles
-                                      : prefetch_bytes<Term>(rows) / (whole_group ? group : 1);
-      const Tile<T, Term> tile{inputs + tile_start(t) * width,
-                               panel,
-                               bias ? bias + p * kPanel : nullptr,
-                               row_of<T>(out, first_row + tile_start(t)) + p * kPanel,
-                               depth,
-                               out.stride,
-                               out.columns - p * kPanel,
-                               ahead,
-                               tiles > 1 ? ceil_div(step_bytes, tiles) : step_bytes};
-      multiply(tile, tile_start(t + 1) - tile_start(t), whole_group);
-    };
+  const auto run = [&](int64_t p, int64_t t, bool whole_group) {
+    const Term* panel = packed + p * depth * kPanel;
+    // Several tiles reread this panel from the cache while they share fetching the next.
+    const int64_t ahead = tiles > 1 ? panel_bytes + t * panel_bytes / tiles
+                                    : prefetch_bytes<Term>(rows) / (whole_group ? group : 1);
+    const Tile<T, Term> tile{inputs + tile_start(t) * width,
+                             panel,
+                             bias ? bias + p * kPanel : nullptr,
+                             row_of<T>(out, first_row + tile_start(t)) + p * kPanel,
+                             depth,
+                             out.stride,
+                             out.columns - p * kPanel,
+                             ahead,
+                             tiles > 1 ? ceil_div(step_bytes, tiles) : step_bytes};
+    multiply(tile, tile_start(t + 1) - tile_start(t), whole_group);
+  };
 #pragma omp for schedule(guided, 2) nowait
-    for (int64_t first = 0; first < panels; first += group) {
-      const int64_t end = std::min(first + group, panels);
-      for (int64_t p = first; p < end; ++p)
-        for (int64_t t = 0; t < tiles; ++t) run(p, t, false);
-      if (group == 1) continue;
-      if (end - first == group)
-        run(first, tiles, true);
-      else
-        for (int64_t p = first; p < end; ++p) run(p, tiles, false);
-    }
+  for (int64_t first = 0; first < panels; first += group) {
+    const int64_t end = std::min(first + group, panels);
+    for (int64_t p = first; p < end; ++p)
+      for (int64_t t = 0; t < tiles; ++t) run(p, t, false);
+    if (group == 1) continue;
+    if (end - first == group)
+      run(first, tiles, true);
+    else
+      for (int64_t p = first; p < end; ++p) run(p, tiles, false);
+  }
 }
 
 inline bool worth_threads(const Matrix& x, const Matrix& out) {

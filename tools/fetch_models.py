@@ -1,10 +1,14 @@
-"""Downloads SmolLM2 models and prints their folders: `python tools/fetch_models.py 135M 360M`."""
+"""Downloads test models and prints their folders: `python tools/fetch_models.py 135M 360M`.
+
+A size names a SmolLM2, and "granite" a mixture of experts.
+"""
 
 import sys
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # File by file, because some mirrors of the Hub do not list repositories.
 FILES = (
     "config.json",
@@ -17,7 +21,7 @@ FILES = (
 
 
 def fetch(size: str) -> str:
-    name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+    name = GRANITE if size == "granite" else f"HuggingFaceTB/SmolLM2-{size}-Instruct"
     for file in FILES:
         path = try_to_load_from_cache(name, file)
         if not isinstance(path, str):

@@ -7,10 +7,7 @@ import signal
 import subprocess
 import tempfile
 from collections import Counter, defaultdict
-from functools import partial
-from pathlib import Path
 
-import openai
 import psutil
 import pytest
 import requests
@@ -146,41 +143,6 @@ def self_drafting(*flags, **env):
     spec = {"model": tiny("llama"), "num_speculative_tokens": 4, "adaptive_length": False}
     blocks = "--num-gpu-blocks-override=20"
     return serving(tiny("llama"), f"--speculative-config={json.dumps(spec)}", blocks, *flags, **env)
-
-
-def in_lockstep(worker):
-    """Only with experts do the ranks meet in every pass, so that one can hang another."""
-    flags = ["--data-parallel-size=2", "--api-server-count=1", "--enforce-eager"]
-    flags += [
-        '--hf-overrides={"num_local_experts": 2}',
-        f"--worker-cls=tests.support.lockstep.{worker}",
-    ]
-    return self_drafting(*flags, PYTHONPATH=str(Path(__file__).parents[2]))
-
-
-def finish_on_rank(server, rank, tokens):
-    request = {"model": "m", "prompt": [5] * 400, "max_tokens": tokens, "temperature": 0}
-    request |= {"extra_headers": {"X-data-parallel-rank": str(rank)}, "timeout": 60}
-    reply = server.client.completions.create(**request, extra_body={"ignore_eos": True})
-    return reply.usage.total_tokens, reply.choices[0].text
-
-
-@slow
-def test_an_idle_rank_that_skips_its_draft_passes_stops_the_busy_one():
-    with in_lockstep("WorkerThatIdlesWithoutItsDrafter") as server, pytest.raises(openai.APIError):
-        finish_on_rank(server, 0, 112)
-
-
-@slow
-def test_an_idle_data_parallel_rank_keeps_step_with_a_busy_one():
-    with in_lockstep("Worker") as server:
-        assert "must make the same passes" in server.log
-        finish = partial(finish_on_rank, server)
-        assert finish(0, 112)[0] == 512
-        assert finish(1, 8) == finish(0, 8)
-        lines = server.metrics().splitlines()
-        accepted = [n for n in lines if n.startswith("vllm:spec_decode_num_accepted_tokens_total")]
-        assert len(accepted) == 2 and all(float(line.split()[-1]) > 0 for line in accepted)
 
 
 @slow

@@ -1,5 +1,7 @@
 """The C++ operators: right on every instruction set, and closed to wrong arguments."""
 
+import ctypes
+import mmap
 from itertools import product
 
 import pytest
@@ -22,6 +24,10 @@ SHAPES = {
     "rms_norm": {"rows": sizes, "size": sizes},
     "add_rms_norm": {"rows": sizes, "size": sizes},
     "swiglu": {"rows": sizes, "size": sizes},
+    "choose_experts": {"tokens": sizes, "size": st.integers(8, 40), "k": st.integers(1, 8)},
+    "sort_by_expert": {"tokens": sizes, "size": sizes},
+    "grouped_matmul": {"rows": sizes | st.just(200), "inputs": sizes, "outputs": sizes},
+    "mix_experts": {"tokens": sizes, "k": st.integers(1, 8), "size": sizes},
     "rotary": {
         "size": st.sampled_from([64, 96, 128]),
         "rotated": st.sampled_from([32, 64]),
@@ -89,6 +95,30 @@ def test_a_row_gets_the_same_bits_alone_and_among_others(instruction_set, dtype,
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
+def test_an_experts_row_gets_the_bits_of_a_linear_layer(instruction_set, dtype):
+    torch.manual_seed(0)
+    x, weight = torch.randn(200, 301).to(dtype), torch.randn(4, 70, 301).to(dtype)
+    x[:, 0], x[:, -1], weight[..., 0], weight[..., -1] = 1024, 1024, 1024, -1024
+    parts = zip(x.split([1, 0, 14, 185]), weight, strict=True)
+    apart = torch.cat([OPS.linear(rows, OPS.pack(own), 70, None) for rows, own in parts])
+    ends = torch.tensor([1, 1, 15, 200])
+    assert torch.equal(OPS.grouped_matmul(x, OPS.pack_experts(weight), ends, 70), apart)
+
+
+def test_only_the_weights_of_experts_with_rows_are_read():
+    packed = OPS.pack_experts(torch.ones(4, 256, 256))
+    with mmap.mmap(-1, packed.nbytes) as memory:
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+        untouched = torch.frombuffer(memory, dtype=packed.dtype).view_as(packed)
+        OPS.grouped_matmul(torch.ones(5, 256), untouched, torch.tensor([0, 2, 2, 5]), 256)
+        pages = (ctypes.c_uint8 * (packed.nbytes // mmap.PAGESIZE))()
+        start, size = ctypes.c_void_p(untouched.data_ptr()), ctypes.c_size_t(packed.nbytes)
+        assert ctypes.CDLL(None).mincore(start, size, pages) == 0
+        del untouched
+    assert torch.tensor(list(pages)).view(4, -1).float().mean(dim=1).tolist() == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
 def test_a_query_gets_the_same_bits_whatever_its_drafts_and_the_slack(instruction_set, dtype):
     torch.manual_seed(0)
     context, table = 90, torch.arange(4).int()[None]
@@ -129,6 +159,10 @@ def valid_calls():
         "add_rms_norm": [x, x, x[0], 1e-5],
         "rotary": [ids, x, x, x, 64, False],
         "swiglu": [x],
+        "choose_experts": [x, x[0], 2, 2, 1, True],
+        "sort_by_expert": [x, torch.tensor([[0, 1], [2, 0]]).int(), 3, 0, 3],
+        "grouped_matmul": [x, OPS.pack_experts(torch.ones(2, 40, 64)), ids + 1, 40],
+        "mix_experts": [x, ids.int(), torch.ones(1, 2)],
         "verify": [rows.logits, torch.ones(2, 1, 8), *rows[1:6], *per_slot, 1, 2],
     }
 
@@ -203,11 +237,14 @@ TENSORS = [
     for place, argument in enumerate(arguments)
     if isinstance(argument, torch.Tensor)
 ]
+ANY_WIDTH = {("sort_by_expert", 0), ("sort_by_expert", 1), ("mix_experts", 0)}
 
 
 @pytest.mark.parametrize("spoiler", SPOILERS)
 def test_a_wrong_tensor_in_any_place_is_refused(spoiler):
     for name, place in TENSORS:
+        if spoiler == "shape" and (name, place) in ANY_WIDTH:
+            continue
         arguments = valid_calls()[name]
         call(name, arguments)
         arguments[place] = SPOILERS[spoiler](arguments[place])
@@ -220,7 +257,8 @@ def test_a_wrong_tensor_in_any_place_is_refused(spoiler):
     ("name", "place"),
     [("attention", place) for place in (3, 5, 8)]
     + [("verify", place) for place in (2, 4, 5, 6)]
-    + [("write_kv", 4), ("rotary", 0)],
+    + [("write_kv", 4), ("rotary", 0)]
+    + [("sort_by_expert", 1), ("grouped_matmul", 2), ("mix_experts", 1)],
 )
 def test_an_index_out_of_range_is_refused(name, place, index):
     arguments = valid_calls()[name]

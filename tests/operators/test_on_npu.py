@@ -16,6 +16,7 @@ from vllm_ascend_spec.selfcheck.operators import error_of, outcome
 
 pytestmark = pytest.mark.skipif(bool(find_spec("torch_npu")), reason="`check` does this on an NPU")
 TRIALS = [(name, trial) for name, each in OPERATORS.items() if each.page for trial in each.trials]
+FOR_EXPERTS = {"npu_moe_gating_top_k", "npu_moe_init_routing_v2", "npu_grouped_matmul"}
 
 
 class VendorCalls(TorchDispatchMode):
@@ -71,7 +72,8 @@ def test_a_bfloat16_engine_runs_through_the_vendors_schemas(model, spec):
     with Engine(folder, spec, dtype="bfloat16", before_start=start) as engine:
         run = engine.generate(prompts, max_tokens=20, ignore_eos=True)
         looping = engine.generate(prompts[:1], max_tokens=12, logit_bias={5: 100})  # in graphs
-        assert engine.run(vendor_calls) >= set(vendor_operators.KERNELS) - {"npu_top_k_top_p"}
+        unused = set(vendor_operators.KERNELS) - engine.run(vendor_calls) - {"npu_top_k_top_p"}
+        assert unused == (FOR_EXPERTS if model == "mistral" else set())
         assert engine.run(lambda llm: bool(inside.runner(llm).cudagraph_manager.graphs))
     assert looping.tokens == [[5] * 12] and run.accepted + looping.accepted > 5
     for output, reply in zip(run.outputs, run.tokens, strict=True):

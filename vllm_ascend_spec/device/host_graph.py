@@ -31,10 +31,9 @@ class Task:
 
     def __call__(self) -> None:
         result = self.run(*self.args, **self.kwargs)
-        if len(self.outputs) == 1:
-            self.outputs[0].copy_(result)
-        elif self.outputs:
-            for output, value in zip(self.outputs, result, strict=True):
+        if self.outputs:
+            results = (result,) if isinstance(result, Tensor) else result
+            for output, value in zip(self.outputs, results, strict=True):
                 output.copy_(value)
 
 

@@ -45,7 +45,7 @@ def _trial(
 ) -> Arguments:
     """In float32, as we call it."""
     experts = groups * size
-    call = {"logits": torch.randn(tokens, experts)}
+    call: Arguments = {"logits": torch.randn(tokens, experts)}
     call |= {"bias": torch.randn(experts) / 8 if biased else None, "k": k}
     return call | {"groups": groups, "kept_groups": -(-groups // 2), "sigmoid": biased}
 
@@ -73,8 +73,9 @@ choose_experts = Operator(
         ),
         Contract(
             "logits have 2 dimensions, and the bias has a value for each expert",
-            lambda c: c.logits.dim() == 2
-            and (c.bias is None or c.bias.shape == c.logits.shape[1:]),
+            lambda c: (
+                c.logits.dim() == 2 and (c.bias is None or c.bias.shape == c.logits.shape[1:])
+            ),
             lambda c: {"bias": c.bias[1:]},
         ),
         Contract(
@@ -84,8 +85,10 @@ choose_experts = Operator(
         ),
         Contract(
             "some of the groups are kept, and they hold k experts",
-            lambda c: c.kept_groups <= c.groups
-            and 0 < c.k <= c.logits.shape[1] // c.groups * c.kept_groups,
+            lambda c: (
+                c.kept_groups <= c.groups
+                and 0 < c.k <= c.logits.shape[1] // c.groups * c.kept_groups
+            ),
             lambda c: {"k": 129},
         ),
     ],

@@ -36,8 +36,11 @@ def _exchange(rank: int, meeting_place: str) -> None:
     both = own.new_empty(2 * len(own))
     distributed.all_gather_into_tensor(both, own)
     distributed.all_reduce(own)
+    share = torch.empty_like(own)
+    distributed.reduce_scatter_tensor(share, both.clone())
     require(both.cpu().tolist() == [1] * 1024 + [2] * 1024, "all-gather gave wrong values")
     require(own.cpu().tolist() == [3] * 1024, "all-reduce gave a wrong sum")
+    require(share.cpu().tolist() == [2 * rank + 2] * 1024, "reduce-scatter gave a wrong sum")
     distributed.destroy_process_group()
 
 
@@ -53,7 +56,7 @@ def _on_two_ranks() -> str:
         finally:
             for process in ranks.processes:
                 process.kill()
-    return "all-reduce and all-gather are right on two devices"
+    return "all-reduce, all-gather and reduce-scatter are right on two devices"
 
 
 def findings() -> Iterator[Finding]:

@@ -115,7 +115,7 @@ def check_model(model: Any, is_drafter: bool) -> None:
     if model.get_head_size() not in (0, *_HEAD_SIZES):  # 0: it has no attention
         raise ValueError(
             f"{model.model} has head size {model.get_head_size()}, but Ascend's operators need "
-            f"a multiple of {_HEAD_SIZES.step}, at most {LARGEST_HEAD_SIZE}. Use another model."
+            f"a multiple of {_HEAD_SIZES.step}, at most {LARGEST_HEAD_SIZE}. {GUEST_MODE}"
         )
     if model.is_moe:
         _check_experts(model)
