@@ -27,6 +27,7 @@ REPLY = 160  # the most tokens of a request that comes and goes
 CONFIG = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "vocab_size": 512}
 CONFIG |= {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32, "dtype": "bfloat16"}
 CONFIG |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 2048}
+MIMO = {"architectures": ["MiMoForCausalLM"], "model_type": "qwen2", "num_nextn_predict_layers": 1}
 # For the estimate, in ms.
 A_CALL_ISSUED_AGAIN = 0.18  # one user's measurement on a 910B3, in vllm-ascend's issue 13058
 A_LAUNCH = 0.025  # assumed, over what it takes here
@@ -41,7 +42,7 @@ def _folder(parent: str, name: str, config: dict[str, Any]) -> str:
 def _spec(parent: str, method: Method) -> dict[str, Any]:
     record = method.record
     spec = {"method": method.value, "num_speculative_tokens": K, **record.suggested}
-    if record.has_weights:
+    if record.has_own_checkpoint:
         config = dict(record.trial_head) or {"num_hidden_layers": DRAFTER_LAYERS}
         if record.trial_head and not record.stages:
             config |= {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
@@ -158,7 +159,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as parent, ExitStack() as stack:
         target = _folder(parent, "target", {"num_hidden_layers": TARGET_LAYERS})
         specs = {"plain": None} | {each.value: _spec(parent, each) for each in arguments.methods}
-        engines = {n: stack.enter_context(Engine(target, s, **options)) for n, s in specs.items()}
+        targets = {Method.MTP: _folder(parent, "mimo", {"num_hidden_layers": TARGET_LAYERS} | MIMO)}
+        engines = {
+            name: stack.enter_context(Engine(targets.get(name, target), spec, **options))
+            for name, spec in specs.items()
+        }
         for engine in engines.values():
             engine.run(_prepare)
         steady = []

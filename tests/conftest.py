@@ -74,7 +74,7 @@ def method(request):
 @pytest.fixture
 def engine(shared, method):
     """SmolLM2-135M with each method, at a fixed length. As a draft model it drafts for itself."""
-    return shared(f"engine {method}", lambda: Engine(smol("135M"), methods.spec(method)))
+    return shared(f"engine {method}", lambda: Engine(methods.target(method), methods.spec(method)))
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ def cramped(shared, method):
     options = {"max_num_seqs": 4, "async_scheduling": False, "enforce_eager": True}
     options["max_num_batched_tokens"] = 128
     return shared(
-        f"cramped {method}", lambda: Engine(smol("135M"), methods.spec(method), **options)
+        f"cramped {method}", lambda: Engine(methods.target(method), methods.spec(method), **options)
     )
 
 

@@ -48,7 +48,7 @@ def test_drafts_past_the_context_end_the_reply_at_its_limit(method, plain):
         prompts, [{"max_tokens": 64 - len(p)} for p in prompts], ignore_eos=True
     )
     options = {"max_model_len": 64, "enforce_eager": True}
-    with Engine(smol("135M"), methods.spec(method), **options) as engine:
+    with Engine(methods.target(method), methods.spec(method), **options) as engine:
         run = engine.generate(prompts, max_tokens=99, ignore_eos=True)
         assert run.endings == wanted.endings and run.accepted
         assert {ending[2] for ending in run.endings} == {"length"}

@@ -18,13 +18,17 @@ def own_history_only(engine):
     engine.run(inside.use_corpus, True)
 
 
+def reference_drafts(method, text, length):
+    return references.drafts(methods.spec(method), text, length, methods.target(method))
+
+
 def assert_reference_drafts(method, run):
     compared = 0
     for output, reply, drafts in zip(run.outputs, run.tokens, run.drafts, strict=True):
         text = output.prompt_token_ids + reply
         for length, found in drafts.items():
             if length + K <= len(text):
-                assert found == references.drafts(methods.spec(method), text, length), length
+                assert found == reference_drafts(method, text, length), length
                 compared += 1
     assert compared >= 2 and run.accepted
 
@@ -34,7 +38,7 @@ def independent_loop(method, prompt, reply):
     accepted, judged = [0] * K, [0] * K
     text, length = prompt + reply, len(prompt) + 1
     while length < len(text):
-        drafts = references.drafts(methods.spec(method), text + text[-1:] * K, length)
+        drafts = reference_drafts(method, text + text[-1:] * K, length)
         truth = text[length:]
         kept = next((i for i, d in enumerate(drafts) if truth[i : i + 1] != [d]), len(drafts))
         ends_inside = kept >= len(truth)

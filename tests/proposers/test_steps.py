@@ -19,7 +19,9 @@ def padded(request):
     options = {"max_num_seqs": 68, "num_gpu_blocks_override": 300, "enable_prefix_caching": False}
     options["max_num_batched_tokens"] = 2048
     spec = tiny_heads.spec(request.param)
-    with Engine(tiny("small-vocabulary"), spec, compilation_config=graphs, **options) as engine:
+    with Engine(
+        tiny_heads.target(request.param), spec, compilation_config=graphs, **options
+    ) as engine:
         engine.run(inside.use_corpus, False)
         yield engine
 
@@ -74,7 +76,7 @@ def test_so_is_a_step_with_tritons_kernels(name):
     options = {"compilation_config": {"decode_cudagraph_capture_request_sizes": [1, 64]}}
     options |= {"max_num_seqs": 64, "num_gpu_blocks_override": 200, "max_num_batched_tokens": 2048}
     options["env"] = {"ASCEND_SPEC_KERNELS": "triton"}
-    with Engine(tiny("small-vocabulary"), tiny_heads.spec(name), **options) as engine:
+    with Engine(tiny_heads.target(name), tiny_heads.spec(name), **options) as engine:
         for requests, sampling in product((1, 64), (steps.GREEDY, steps.TOP_P)):
             counts = engine.run(first_decode_step, requests, sampling)
             print(name, requests, sampling, [step.launches.total() for step in counts])

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support import inside, methods, planned, references, tiny_heads
-from tests.support.checkpoints import smol, tiny
+from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
 from tests.support.prompts import CYCLE, EIGHT
 
@@ -30,7 +30,7 @@ def count_reference_drafts(spec, target, run):
 
 @pytest.mark.parametrize("name", methods.ALL)
 def test_the_real_tuner_and_then_any_lengths_give_the_references_replies_and_drafts(name):
-    spec, target = tiny_heads.spec(name) | {"adaptive_length": True}, tiny(TARGET)
+    spec, target = tiny_heads.spec(name) | {"adaptive_length": True}, tiny_heads.target(name)
     right = references.greedy(target, PROMPTS, 24)
     with Engine(target, spec, max_num_seqs=4) as engine:
         engine.run(inside.use_corpus, False)
@@ -47,7 +47,7 @@ def test_the_real_tuner_and_then_any_lengths_give_the_references_replies_and_dra
             run = engine.generate(PROMPTS[:count], **GREEDY)
             assert run.tokens == right[:count] and run.outputs[0].num_cached_tokens == 128
             compared += count_reference_drafts(spec, target, run)
-        assert compared > (20 if "model" in spec else 0)
+        assert compared > (0 if name in ("ngram", "suffix") else 20)
 
         seeded = []
         for lengths in ([0], [0, 3, 1, 4]):
@@ -82,7 +82,7 @@ def assert_it_wakes_for_all_in_as_few_passes_as_fit(engine, spec, target):
     assert count_reference_drafts(spec, target, run) > 40 and waits == 0
 
 
-@pytest.mark.parametrize("method", ["eagle", "eagle3"], indirect=True)
+@pytest.mark.parametrize("method", ["eagle", "eagle3", "mtp"], indirect=True)
 def test_a_head_whose_drafts_are_accepted_keeps_its_state_while_lengths_change(method, engine):
     def generate_dictated(llm, prompts):
         planner = inside.scheduler(llm).planner
@@ -94,7 +94,8 @@ def test_a_head_whose_drafts_are_accepted_keeps_its_state_while_lengths_change(m
             planner.adaptive = False
 
     run = engine.run(generate_dictated, [CYCLE, EIGHT[0]])
-    assert count_reference_drafts(methods.spec(method), smol("135M"), run) > 20 and run.accepted > 8
+    assert count_reference_drafts(methods.spec(method), methods.target(method), run) > 20
+    assert run.accepted > 8
 
 
 def test_a_pause_between_steps_is_not_taken_for_their_cost():

@@ -138,7 +138,7 @@ def test_a_pipeline_that_would_hang_is_refused(ask):
         ({"num_speculative_tokens": "five"}, "whole number"),
         ({"num_speculative_tokens": None}, "needs num_speculative_tokens"),
         ({"method": "egale"}, "Did you mean 'eagle'"),
-        ({"method": "mtp"}, "does not carry the method 'mtp'"),
+        ({"method": "dfly"}, "does not carry the method 'dfly'"),
         ({"method": None}, "no method and no model"),
         ({"method": "eagle"}, "needs a drafter"),
         (

@@ -126,6 +126,7 @@ TINY = {
     "granitemoe": ("granitemoe", _EXPERTS | _GRANITE_SCALES),
     "unscaled-softmax": ("qwen3_moe", _QWEN_MOE | {"norm_topk_prob": False}),
     "unscaled-sigmoids": ("glm4_moe", _GLM | {"norm_topk_prob": False}),
+    "mimo": ("qwen2", {"vocab_size": 512, "attention_bias": True, "num_nextn_predict_layers": 1}),
 }
 
 
@@ -149,6 +150,9 @@ def tiny(name):
             if weight.dim() == 1:  # norms and biases, which start out neutral
                 weight += 0.2 * torch.randn_like(weight)
         model.save_pretrained(folder)
+        if name == "mimo":  # which transformers knows only as Qwen2
+            model.config.architectures = ["MiMoForCausalLM"]
+            model.config.save_pretrained(folder)
         _copy_tokenizer(folder)
         _cut_tokenizer(folder, config.vocab_size)
 

@@ -1,4 +1,4 @@
-"""EAGLE, EAGLE-3 and the MLP speculator as their papers give them: no cache, no vLLM.
+"""EAGLE, EAGLE-3, MTP and the MLP speculator as their papers give them: no cache, no vLLM.
 
 They work on a checkpoint's dict of weights, so they serve both to train and as references.
 """
@@ -61,6 +61,15 @@ def eagle3(w, states, next_embeddings, shape=SMOL):
     )
     states = _decoder_layer(w, "midlayer.", x, states, shape)
     return states, linear(_norm(states, w["norm.weight"], shape.epsilon), w["lm_head.weight"])
+
+
+def mtp(w, states, next_embeddings, shape=SMOL):
+    """The next normalised state at each place, in MiMo's layout."""
+    parts = ((states, "hidden_layernorm.weight"), (next_embeddings, "token_layernorm.weight"))
+    x = torch.cat([_norm(part, w[name], shape.epsilon) for part, name in parts], dim=-1)
+    x = linear(x, w["input_proj.weight"])
+    x = _decoder_layer(w, "", _norm(x, w["input_layernorm.weight"], shape.epsilon), x, shape)
+    return _norm(x, w["final_layernorm.weight"], shape.epsilon)
 
 
 def mlp_stage(w, config, stage, state, tokens):

@@ -5,7 +5,7 @@ from functools import cache, lru_cache
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support import checkpoints, heads
+from tests.support import checkpoints, heads, mtp
 from tests.support.checkpoints import smol
 
 
@@ -92,6 +92,10 @@ def drafts(spec, text, length, target=None, as_vllm=False):
         return _lookup(text[:length], count, 1, 24, laps)
     if method == "draft_model":  # it drafts for itself
         return text[length : length + count]
+    if method == "mtp":
+        unnormed, normed = (each[:, : length - 1] for each in _states(target, tuple(text))[-2:])
+        layer = mtp.reference(model(target), spec.get("model", target))
+        return layer.drafts(unnormed, normed, text[:length], count)
     return _by_head(method, spec["model"], target or smol("135M"), text, length, count)
 
 

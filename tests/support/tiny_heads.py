@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.support import checkpoints
+from tests.support import checkpoints, mtp
 from tests.support.methods import K
 
 SIZE = 128
@@ -48,10 +48,14 @@ def head(method):
     return checkpoints.cached_folder(f"tiny-{method}", build, __file__)
 
 
+def target(method):
+    return mtp.tiny_mimo() if method == "mtp" else checkpoints.tiny("small-vocabulary")
+
+
 def spec(method):
     settings = {"method": method, "num_speculative_tokens": K, "adaptive_length": False}
     if method == "ngram":
         return settings | {"prompt_lookup_min": 1, "prompt_lookup_max": 4}
     if method == "draft_model":
         return settings | {"model": checkpoints.tiny("small-vocabulary")}
-    return settings if method == "suffix" else settings | {"model": head(method)}
+    return settings if method in ("suffix", "mtp") else settings | {"model": head(method)}

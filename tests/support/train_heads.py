@@ -1,4 +1,4 @@
-"""Trains small EAGLE, EAGLE-3 and MLP heads for SmolLM2-135M on its own replies. Seeded, cached.
+"""Trains small heads and an MTP layer for SmolLM2-135M on its own replies. Seeded, cached.
 
 python -m tests.support.train_heads
 """
@@ -9,10 +9,10 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from torch.nn.functional import cross_entropy, linear, smooth_l1_loss
+from torch.nn.functional import cross_entropy, linear, pad, rms_norm, smooth_l1_loss
 from transformers import AutoModel
 
-from tests.support import checkpoints, heads
+from tests.support import checkpoints, heads, mtp
 from tests.support.engines import Engine
 from tests.support.prompts import chat
 
@@ -49,12 +49,14 @@ def _training_set():
     ]
     tokens = torch.tensor([text[:LENGTH] for text in texts])
     model = AutoModel.from_pretrained(checkpoints.smol("135M"), dtype=torch.float32)
-    features, aux = [], []
+    features, unnormed, aux = [], [], []
+    model.norm.register_forward_pre_hook(lambda norm, inputs: unnormed.extend(inputs))
     for part in tokens.split(8):
         states = model(part, output_hidden_states=True, use_cache=False).hidden_states
         features.append(states[-1])
         aux.append(torch.cat([states[layer] for layer in heads.AUX_LAYERS], dim=-1))
-    return tokens, torch.cat(features), torch.cat(aux), model.embed_tokens.weight.detach()
+    states = map(torch.cat, (features, unnormed, aux))
+    return tokens, *states, model.embed_tokens.weight.detach()
 
 
 def _matrix(outputs, inputs, gain=1.0):
@@ -92,7 +94,7 @@ def _fit(weights, loss_of, examples, epochs, rate):
 
 def _build(folder):
     torch.manual_seed(0)
-    tokens, features, aux, embedding = _training_set()
+    tokens, features, unnormed, aux, embedding = _training_set()
     vocab = torch.bincount(tokens.flatten(), minlength=len(embedding)).topk(DRAFT_VOCAB).indices
     vocab = vocab.sort().values
     # The target's whole distribution teaches more than its one token.
@@ -103,7 +105,7 @@ def _build(folder):
 
     config = json.loads(Path(checkpoints.smol("135M"), "config.json").read_text())
     config |= {"num_hidden_layers": 1, "intermediate_size": INNER, "tie_word_embeddings": False}
-    folders = {name: folder / name for name in ("eagle", "eagle3", "mlp_speculator")}
+    folders = {name: folder / name for name in ("eagle", "eagle3", "mlp_speculator", "mtp")}
     for path in folders.values():
         path.mkdir()
 
@@ -160,6 +162,33 @@ def _build(folder):
     checkpoints.write(
         folders["mlp_speculator"], config, w | frozen | {"speculator.head.0.weight": head}
     )
+    _build_mtp(folders["mtp"], tokens, features, unnormed, embedding, vocab, teacher)
+
+
+def _build_mtp(folder, tokens, features, unnormed, embedding, vocab, teacher):
+    """The whole target, labelled as MiMo, with its layer inside."""
+    torch.manual_seed(0)
+    config, target = checkpoints.read(checkpoints.smol("135M"))
+    w = _layer("", HIDDEN) | {"input_proj.weight": _matrix(HIDDEN, 2 * HIDDEN, 0.3)}
+    w |= {f"{name}_layernorm.weight": torch.ones(HIDDEN) for name in ("input", "token")}
+    w["final_layernorm.weight"] = target["model.norm.weight"].float()
+    whitening = {"hidden_layernorm.weight": 1 / rms_norm(unnormed, (HIDDEN,)).flatten(0, 1).std(0)}
+    head = embedding[vocab]
+
+    def loss(batch):
+        # The first pass reads the target's state before its norm, and a later one its own after.
+        is_later = torch.rand(len(batch), LENGTH, 1) < 0.3
+        states = features[batch].where(is_later, unnormed[batch])
+        guess = heads.mtp(w | whitening, states[:, :-1], embedding[tokens[batch, 1:]])
+        miss = cross_entropy(linear(guess, head).flatten(0, 1), teacher[batch, 1:].flatten(0, 1))
+        return smooth_l1_loss(guess, features[batch, 1:]) * 4 + miss
+
+    _fit(w, loss, len(tokens), epochs=4, rate=1e-3)
+    missing = config["intermediate_size"] - INNER  # the layer must be as wide as the target's
+    for name, padding in (("gate", (0, 0)), ("up", (0, 0)), ("down", ())):
+        w[f"mlp.{name}_proj.weight"] = pad(w[f"mlp.{name}_proj.weight"], (*padding, 0, missing))
+    layer = {mtp.MIMO_PREFIX + name: weight.bfloat16() for name, weight in (w | whitening).items()}
+    mtp.save(folder, *mtp.as_mimo(config, target | layer), beside=checkpoints.smol("135M"))
 
 
 @cache

@@ -11,9 +11,11 @@ class Family:
     # Where vLLM's default is transformers' code, which bypasses the fused rotary embedding and the
     # fused residual add.
     model_class: str | None = None
+    computed_as: str | None = None  # transformers' class, where it has none of this name
     # Weights that a layer has beyond Llama's.
     qkv_bias: bool = False
     qk_norm: bool = False
+    out_bias: bool = True  # whether `attention_bias` gives the output's projection one too
     trial: Mapping[str, Any] = field(default_factory=dict)  # the config of `check`'s model
 
 
@@ -29,11 +31,14 @@ FAMILIES = {
     "Qwen2ForCausalLM": Family("Qwen2", "vllm_ascend_spec.models.qwen2:Qwen2", qkv_bias=True),
     "Qwen3ForCausalLM": Family("Qwen3", qk_norm=True),
     "GraniteForCausalLM": Family("Granite"),
+    "MiMoForCausalLM": Family(
+        "MiMo", computed_as="Qwen2ForCausalLM", qkv_bias=True, out_bias=False
+    ),
     "Qwen3MoeForCausalLM": Family(
         "Qwen3-MoE", trial=_experts("num_experts", moe_intermediate_size=128)
     ),
     "Glm4MoeForCausalLM": Family(
-        "GLM-4-MoE", trial=_experts("n_routed_experts", moe_intermediate_size=128)
+        "GLM-4-MoE", out_bias=False, trial=_experts("n_routed_experts", moe_intermediate_size=128)
     ),
     "MixtralForCausalLM": Family("Mixtral", trial=_experts("num_local_experts")),
     "MiniMaxM2ForCausalLM": Family(

@@ -31,6 +31,7 @@ class Record:
     head_mark: str | None = None  # a key of config.json that only its heads have
     weight_mark: str | None = None  # how a weight's name ends. The last method that fits wins
     stages: str | None = None  # the key of config.json that holds the most that it can draft
+    in_target: bool = False  # its weights are in the target's checkpoint, unless `model` is given
     can_rest: bool = False  # skips its passes while no draft is wanted, and catches up later
     suggested: Mapping[str, Any] = field(default_factory=dict)  # settings for `bench` and `check`
     trial_head: Mapping[str, Any] = field(default_factory=dict)  # its config, over the target's
@@ -38,6 +39,10 @@ class Record:
     @property
     def has_weights(self) -> bool:
         return "model" in self.keys
+
+    @property
+    def has_own_checkpoint(self) -> bool:
+        return self.has_weights and not self.in_target
 
 
 class Method(StrEnum):
@@ -96,6 +101,11 @@ class Method(StrEnum):
         heads=("MLPSpeculatorPreTrainedModel",),
         stages="n_predict",
         trial_head={"model_type": "mlp_speculator"},
+    )  # fmt: skip
+    MTP = "mtp", Record(
+        "mtp.MtpProposer",
+        "mtp.config.MTPSpeculatorConfig",
+        in_target=True,
     )  # fmt: skip
 
 

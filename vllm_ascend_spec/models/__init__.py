@@ -1,6 +1,7 @@
 """Architectures that vLLM lacks."""
 
 from vllm_ascend_spec.catalog.families import FAMILIES
+from vllm_ascend_spec.catalog.mtp import MTP_LAYERS
 
 _HEADS = {
     "EagleLlamaForCausalLM": "Eagle",
@@ -22,6 +23,9 @@ def register(on_our_device: bool) -> None:
         register_families()
         for architecture, name in _HEADS.items():
             ModelRegistry.register_model(architecture, f"{__name__}.eagle:{name}")
+        for layer in MTP_LAYERS.values():
+            if layer.model_class:
+                ModelRegistry.register_model(layer.architecture, f"{__name__}.{layer.model_class}")
 
 
 def register_families() -> None:

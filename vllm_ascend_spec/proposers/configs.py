@@ -11,13 +11,18 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculato
 from vllm_ascend_spec import device
 from vllm_ascend_spec.catalog.families import FAMILIES
 from vllm_ascend_spec.catalog.methods import Method, Record
+from vllm_ascend_spec.catalog.mtp import mtp_layer_of
 
 
 def _adapted(theirs: Callable[[Any], Any], rope: Any, heads: tuple[str, ...], config: Any) -> Any:
     """A drafter's config.json, as vLLM is to read it."""
     if rope and hasattr(config, "rope_parameters"):
         config.rope_parameters = config.rope_parameters | rope
+    # vLLM takes any checkpoint of a family with an MTP layer for that layer alone.
+    identity = ("model_type", "architectures", "num_hidden_layers") if mtp_layer_of(config) else ()
+    whole = {key: getattr(config, key) for key in identity}
     config = theirs(config)
+    config.update(whole)
     # vLLM stretches the drafter's positions like the target's, but leaves its context short.
     if stretched := _yarn_cache_positions(config):
         config.max_position_embeddings = max(
@@ -69,6 +74,31 @@ class DrafterConfig(DraftModelSpeculatorConfig):
             )
 
 
+class InTargetConfig(DrafterConfig):
+    """A layer that vLLM builds from the target's config, and by default loads from its files."""
+
+    @property
+    def context_limit(self) -> int | None:
+        return super().context_limit if self.spec_config.max_model_len else None
+
+    @classmethod
+    def default_model(cls, spec: Any) -> str | None:
+        # vLLM would read the layer from the Hub's newest revision, whichever the target's is.
+        spec.revision = spec.revision or spec.target_model_config.revision
+        spec.code_revision = spec.code_revision or spec.target_model_config.code_revision
+        return super().default_model(spec)
+
+    @classmethod
+    def draft_hf_overrides(cls, spec: Any) -> Callable[[Any], Any]:
+        return super(DrafterConfig, cls).draft_hf_overrides(spec)
+
+    @classmethod
+    def adapt_draft_model_config(cls, spec: Any) -> None:
+        # settings/mtp.py has counted the target's layers, which --hf-overrides can change.
+        spec.draft_model_config.hf_config.n_predict = 1
+        super().adapt_draft_model_config(spec)
+
+
 @cache
 def __getattr__(name: str) -> type:
     if name not in Method.__members__:
@@ -76,5 +106,6 @@ def __getattr__(name: str) -> type:
     record = Method[name].record
     theirs = resolve_obj_by_qualname(f"vllm.v1.worker.gpu.spec_decode.{record.config}")
     members = {"speculator_class": f"{__package__}.{record.proposer}", "record": record}
-    bases = (DrafterConfig, theirs) if record.has_weights else (theirs,)
+    ours = InTargetConfig if record.in_target else DrafterConfig
+    bases = (ours, theirs) if record.has_weights else (theirs,)
     return type(name, bases, members | {"__module__": __name__})

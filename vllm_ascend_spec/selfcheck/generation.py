@@ -15,6 +15,7 @@ from vllm_ascend_spec import device
 from vllm_ascend_spec.catalog.control import Control, control_of
 from vllm_ascend_spec.catalog.families import FAMILIES
 from vllm_ascend_spec.catalog.methods import Method
+from vllm_ascend_spec.catalog.mtp import MTP_LAYERS
 from vllm_ascend_spec.selfcheck import Finding, attempt, require
 from vllm_ascend_spec.selfcheck.isolation import forking_from
 
@@ -36,6 +37,7 @@ _OUR_ENGINE = (
     "vllm_ascend_spec.scheduling.scheduler",
     *(f"vllm_ascend_spec.proposers.{method.record.proposer}" for method in Method),
 )
+_RANDOM_WEIGHTS = {"draft_load_config": {"load_format": "dummy"}}
 _REMEDY = "Do not serve. Report this with `check --json`."
 
 
@@ -99,12 +101,17 @@ class _Trials:
         self.outcome = cache(self._outcome)
 
     def _target(self, architecture: str) -> Any:
-        kind, folder = getattr(transformers, architecture), self._folder / architecture
+        kind = getattr(transformers, FAMILIES[architecture].computed_as or architecture)
+        folder = self._folder / architecture
         if not folder.exists():
             torch.manual_seed(0)
             sizes = _SIZES | dict(FAMILIES[architecture].trial)
             model = kind(kind.config_class(initializer_range=0.05, **sizes))
             model.bfloat16().save_pretrained(folder)
+            model.config.architectures = [architecture]
+            if layer := MTP_LAYERS.get(architecture):
+                setattr(model.config, layer.count_key, 1)
+            model.config.save_pretrained(folder)
         return kind.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
 
     def _outcome(self, architecture: str, method: Method, eager: bool, devices: int) -> Outcome:
@@ -114,7 +121,9 @@ class _Trials:
             (head := self._folder / method).mkdir()
             config = target.config.to_diff_dict() | dict(record.trial_head)
             (head / "config.json").write_text(json.dumps(config))
-            spec |= {"model": str(head), "draft_load_config": {"load_format": "dummy"}}
+            spec |= {"model": str(head), **_RANDOM_WEIGHTS}
+        elif record.in_target:
+            spec |= _RANDOM_WEIGHTS
         elif record.has_weights:
             spec["model"] = target.name_or_path
         return self._run(_generate, target.name_or_path, spec, eager, devices)
@@ -166,8 +175,13 @@ def findings(on_two_devices: bool) -> Iterator[Finding]:
             yield attempt("generation on two devices", remedy, partial(lossless, False, devices=2))
         if not device.is_active():  # the models and the methods are then the platform's
             return
-        cases = {f"family {each.name}": (name, itself) for name, each in FAMILIES.items()}
-        cases |= {f"method {method}": (first, method) for method in Method}
+        cases = {
+            f"family {each.name}": (name, Method.MTP if name in MTP_LAYERS else itself)
+            for name, each in FAMILIES.items()
+        }
+        for method in Method:
+            target = next(iter(MTP_LAYERS)) if method.record.in_target else first
+            cases[f"method {method}"] = (target, method)
         for name, case in cases.items():
             remedy = f"Do not serve with the {name}. Report this with `check --json`."
             yield attempt(name, remedy, partial(trials.lossless, *case, eager=False))

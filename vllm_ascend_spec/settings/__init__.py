@@ -34,6 +34,7 @@ from vllm_ascend_spec.settings import (
     drafters,
     eagle_heads,
     layouts,
+    mtp,
     refusals,
     requests,
     sources,
@@ -53,7 +54,7 @@ def install() -> None:
             register_speculative_method(name, config_class_of(method))
         elif device.is_active():
             upstream.replace_builtin_method(name, config_class_of(method))
-        elif method.record.has_weights:
+        elif method.record.has_own_checkpoint:
             register_speculative_method(ALIAS + name, config_class_of(method))
     if device.is_active():
         upstream.allow_mixed_pages_in_one_group()
@@ -130,16 +131,13 @@ def _settle(args: Any, create: Callable[..., Any], target: Any, parallel: Any) -
         )
     if settings is None:
         return None
+    if settings.get("method") in mtp.SPELLINGS:
+        settings["method"] = Method.MTP.value
     method = settings.get("method", Method.DRAFT_MODEL)  # or what the drafter is found to be
     _require_ours(method)
     found = None
     if method in METHODS and METHODS[method].record.has_weights:
-        drafters.find_subfolder(settings, target, args.download_dir)
-        if "model" in settings:
-            drafter = drafters.read_config(settings, target)
-            found = weights.read(settings, args)
-            drafters.prepare(settings, drafter, found, parallel)
-            sources.complete_length(settings, drafters.stated_length(settings, drafter))
+        found = _find_weights(settings, args, target, parallel)
     checks.check(settings, on_our_device=True)
     if args.scheduler_cls not in (None, *(control.value for control in Control)):
         raise ValueError(
@@ -151,6 +149,22 @@ def _settle(args: Any, create: Callable[..., Any], target: Any, parallel: Any) -
     drafters.check_fit(config)
     _check_weights(config, found)
     return config
+
+
+def _find_weights(
+    settings: dict[str, Any], args: Any, target: Any, parallel: Any
+) -> weights.Weights | None:
+    drafters.find_subfolder(settings, target, args.download_dir)
+    found = None
+    if "model" in settings:
+        drafter = drafters.read_config(settings, target)
+        found = weights.read(settings, args)
+        has_layer = mtp.is_for(target, drafter, found)
+        if has_layer and settings.setdefault("method", Method.MTP.value) == Method.MTP:
+            found = None  # a weight of such a layer may be named like an EAGLE head's
+        drafters.prepare(settings, drafter, found, parallel)
+        sources.complete_length(settings, drafters.stated_length(settings, drafter))
+    return mtp.prepare(settings, args, target) if settings.get("method") == Method.MTP else found
 
 
 def _check_weights(spec: Any, found: weights.Weights | None) -> None:

@@ -5,7 +5,7 @@ import difflib
 from typing import Any, get_args
 
 from vllm.config import SpeculativeConfig
-from vllm.config.speculative import SpeculativeMethod
+from vllm.config.speculative import MTPModelTypes, SpeculativeMethod
 from vllm.v1.worker.gpu.spec_decode.speculator_config import registered_speculative_methods
 
 from vllm_ascend_spec.catalog.methods import (
@@ -38,7 +38,7 @@ def vllm_has(method: str) -> bool:
 
 
 def unknown_method(method: str, on_our_device: bool) -> ValueError:
-    known = METHODS if on_our_device else {*METHODS, *get_args(SpeculativeMethod)}
+    known = {*METHODS, *get_args(MTPModelTypes if on_our_device else SpeculativeMethod)}
     near = difflib.get_close_matches(method, known, n=1)
     hint = f" Did you mean {near[0]!r}?" if near else ""
     if not on_our_device:
@@ -77,7 +77,7 @@ def check(settings: dict[str, Any], on_our_device: bool) -> None:
         raise ValueError(f"Method {method!r} needs num_speculative_tokens. Try 4.")
     if "tensor_parallel_size" in settings:
         raise ValueError("Speculation has no tensor_parallel_size. Use draft_tensor_parallel_size.")
-    if record and record.has_weights and not settings.keys() & {"model", "subfolder"}:
+    if record and record.has_own_checkpoint and not settings.keys() & {"model", "subfolder"}:
         raise ValueError(f"Method {method!r} needs a drafter. Name its folder in 'model'.")
 
     # Only another package knows what its method reads.

@@ -92,7 +92,8 @@ def check_fit(spec: Any) -> None:
     if record is None or not record.has_weights:
         return
     drafter, target = spec.draft_model_config, spec.target_model_config
-    vocabularies.check(drafter, target)
+    if not (record.in_target and drafter.model == target.model):
+        vocabularies.check(drafter, target)
     built_for = getattr(drafter.hf_config, "target_hidden_size", None) or drafter.get_hidden_size()
     if record.heads and built_for != target.get_hidden_size():
         raise ValueError(

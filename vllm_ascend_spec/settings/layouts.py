@@ -10,6 +10,7 @@ from typing import Any
 
 from vllm_ascend_spec.catalog.families import FAMILIES
 from vllm_ascend_spec.catalog.methods import Method, method_of
+from vllm_ascend_spec.catalog.mtp import MTP_LAYERS, mtp_layer_of
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.settings.weights import Shape, Weights
 
@@ -30,6 +31,7 @@ class _Layout:
     optional: Shapes = field(default_factory=dict)
     spell: Callable[[str], str] = str  # a checkpoint's name for a weight -> the one here
     loads_with_extras: bool = False
+    unread: tuple[str, ...] = ()  # how names start that are for another method
 
 
 def _layer(prefix: str, model: Any, inputs: int, qkv_bias: bool, qk_norm: bool) -> Shapes:
@@ -56,15 +58,52 @@ def _layer(prefix: str, model: Any, inputs: int, qkv_bias: bool, qk_norm: bool) 
     return {prefix + name: shape for name, shape in shapes.items()}
 
 
-def _draft_model(model: Any) -> _Layout:
+def _family_layer(prefix: str, model: Any) -> Shapes:
     config, family = model.hf_config, FAMILIES[model.architectures[0]]
+    qk_norm = family.qk_norm or getattr(config, "use_qk_norm", False)
+    shapes = _layer(prefix, model, config.hidden_size, family.qkv_bias, qk_norm)
+    if not family.out_bias:
+        shapes.pop(f"{prefix}self_attn.o_proj.bias", None)
+    return shapes
+
+
+def _experts(prefix: str, config: Any) -> Shapes:
+    """As GLM and DeepSeek save them."""
+    hidden, inner, count = config.hidden_size, config.moe_intermediate_size, config.n_routed_experts
+    widths = {f"experts.{index}": inner for index in range(count)}
+    if config.n_shared_experts:
+        widths["shared_experts"] = inner * config.n_shared_experts
+    shapes: Shapes = {"gate.weight": (count, hidden), "gate.e_score_correction_bias": (count,)}
+    for name, width in widths.items():
+        shapes |= {f"{name}.{part}_proj.weight": (width, hidden) for part in ("gate", "up")}
+        shapes[f"{name}.down_proj.weight"] = (hidden, width)
+    return {prefix + name: shape for name, shape in shapes.items()}
+
+
+def _draft_model(model: Any) -> _Layout:
+    config = model.hf_config
     table = (config.vocab_size, config.hidden_size)
     layout = _Layout({"model.embed_tokens.weight": table, "model.norm.weight": table[1:]})
     (layout.optional if config.tie_word_embeddings else layout.required)["lm_head.weight"] = table
     for index in range(config.num_hidden_layers):
-        own = (config.hidden_size, family.qkv_bias, family.qk_norm)
-        layout.required |= _layer(f"model.layers.{index}.", model, *own)
+        layout.required |= _family_layer(f"model.layers.{index}.", model)
+    if layer := mtp_layer_of(config):
+        layout.unread = (layer.prefix_in(config),)
     return layout
+
+
+def _mtp(target: Any) -> _Layout:
+    config, layer = target.hf_text_config, MTP_LAYERS[target.architectures[0]]
+    prefix, hidden = layer.prefix_in(config), config.hidden_size
+    required = _family_layer(prefix + layer.block, target)
+    if target.is_moe:
+        mlp = f"{prefix}{layer.block}mlp."
+        required = {name: shape for name, shape in required.items() if not name.startswith(mlp)}
+        required |= _experts(mlp, config)
+    required |= {f"{prefix}{norm}.weight": (hidden,) for norm in layer.norms}
+    required[f"{prefix}{layer.mixer}.weight"] = (hidden, 2 * hidden)
+    tables = (prefix + name for name in (layer.embedding, layer.head) if name)
+    return _Layout(required, dict.fromkeys(tables, (config.vocab_size, hidden)))
 
 
 def _eagle(model: Any) -> _Layout:
@@ -131,6 +170,7 @@ _LAYOUTS: dict[str, Callable[[Any], _Layout]] = {
     Method.EAGLE: _eagle,
     Method.EAGLE3: _eagle3,
     Method.MLP_SPECULATOR: _mlp,
+    Method.MTP: _mtp,
 }
 
 
@@ -146,9 +186,11 @@ def check(spec: Any, weights: Weights) -> None:
         return  # Mistral's own format, which vLLM renames
     if model.is_moe and method == Method.DRAFT_MODEL:
         return  # experts are saved in several layouts, and vLLM's loader names what is missing
-    layout = _LAYOUTS[method](model)
+    # vLLM builds an MTP layer from the target's config.
+    layout = _LAYOUTS[method](spec.target_model_config if method == Method.MTP else model)
     known = layout.required | layout.optional
-    names = {layout.spell(name): name for name in weights.shapes if not name.endswith(_NEVER_READ)}
+    read = (name for name in weights.shapes if not name.startswith(layout.unread))
+    names = {layout.spell(name): name for name in read if not name.endswith(_NEVER_READ)}
     remedy = "Its config.json and its weights must be of one model: download both again."
     for ours, name in names.items():
         if known.get(ours, weights.shapes[name]) != weights.shapes[name]:

@@ -8,6 +8,7 @@ import torch
 from vllm_ascend_spec import device
 from vllm_ascend_spec.catalog.families import FAMILIES, SERVED
 from vllm_ascend_spec.catalog.methods import HEADS
+from vllm_ascend_spec.catalog.mtp import MTP_DRAFTERS
 from vllm_ascend_spec.operators.choose_experts import has_fit_groups
 from vllm_ascend_spec.operators.limits import (
     BLOCK_SIZES,
@@ -100,7 +101,8 @@ def check(config: Any) -> None:
 
 def check_model(model: Any, is_drafter: bool) -> None:
     architecture = model.architectures[0]
-    if architecture not in FAMILIES and not (is_drafter and architecture in HEADS):
+    is_head = architecture in HEADS or architecture in MTP_DRAFTERS
+    if architecture not in FAMILIES and not (is_drafter and is_head):
         raise ValueError(
             f"vllm-ascend-spec cannot serve {architecture} ({model.model}). It serves {SERVED}. "
             f"{GUEST_MODE}"

@@ -18,6 +18,9 @@ class Weights:
     def any_ends_with(self, ending: str) -> bool:
         return any(f".{name}".endswith(f".{ending}") for name in self.shapes)
 
+    def under(self, prefix: str) -> "Weights":
+        return Weights({n: s for n, s in self.shapes.items() if n.startswith(prefix)}, self.files)
+
 
 def _header(path: str) -> dict[str, Shape]:
     if path.endswith(".safetensors"):

@@ -1,0 +1,52 @@
+"""One record a family whose checkpoints hold a multi-token prediction (MTP) layer.
+
+Such a layer mixes the target's last state with the next token's embedding, and runs one more
+decoder layer of its family on that.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class MtpLayer:
+    architecture: str  # vLLM's name for the drafter
+    model_class: str | None  # under models/, if vLLM's own will not do
+    prefix: str  # of its weights' names. {depth} is the target's number of layers
+    # After that prefix:
+    mixer: str
+    norms: tuple[str, ...]  # of the embedding, the state and the output
+    block: str = ""  # the decoder layer
+    embedding: str | None = None  # a checkpoint may give the layer its own of these two
+    head: str | None = None
+    count_key: str = "num_nextn_predict_layers"  # of config.json
+
+    def prefix_in(self, config: Any) -> str:
+        return self.prefix.format(depth=config.num_hidden_layers)
+
+
+# By the target's architecture.
+MTP_LAYERS = {
+    "MiMoForCausalLM": MtpLayer(
+        "MiMoMTPModel",
+        "mtp:MiMoMtp",
+        prefix="model.mtp_layers.0.",
+        mixer="input_proj",
+        norms=("token_layernorm", "hidden_layernorm", "final_layernorm"),
+    ),
+    "Glm4MoeForCausalLM": MtpLayer(
+        "Glm4MoeMTPModel",
+        "mtp:Glm4MoeMtp",
+        prefix="model.layers.{depth}.",
+        mixer="eh_proj",
+        norms=("enorm", "hnorm", "shared_head.norm"),
+        embedding="embed_tokens.weight",
+        head="shared_head.head.weight",
+    ),
+}
+MTP_DRAFTERS = {layer.architecture for layer in MTP_LAYERS.values()}
+
+
+def mtp_layer_of(config: Any) -> MtpLayer | None:
+    """Of a config.json."""
+    return MTP_LAYERS.get("".join(config.architectures or ()))
