@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
+from transformers.modeling_layers import MtpModel
 
 from tests.e2e.test_parallel import on_two_ranks
 from tests.scheduling.test_changing_lengths import count_reference_drafts
@@ -20,6 +22,18 @@ MIMO, GLM = mtp.TINY
 
 def test_every_family_with_a_layer_has_a_tiny_checkpoint():
     assert mtp.TINY.keys() == MTP_LAYERS.keys()
+
+
+def test_the_reference_drafts_as_transformers_own_layer_does():
+    target = AutoModelForCausalLM.from_pretrained(mtp.tiny_glm(), dtype=torch.float32)
+    target._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2\."]  # how it finds the layer
+    theirs, text = MtpModel.from_pretrained(target), torch.tensor([PROMPTS[0][:40]])
+    embeddings = target.model.embed_tokens(text[:, 1:]).index_fill(1, torch.tensor(0), 0)
+    states, places = target.model(text[:, :-1]).last_hidden_state, torch.arange(1, 40)[None]
+    following = theirs.forward_layer(0, states, places, None, inputs_embeds=embeddings)
+    wanted = target.lm_head(following[0]).argmax(dim=1).tolist()
+    found = [references.drafts(SPEC, PROMPTS[0][:40], n, mtp.tiny_glm())[0] for n in range(2, 41)]
+    assert found == wanted and len(set(wanted)) > 4
 
 
 def assert_right(target, run, prompts=PROMPTS, spec=SPEC):
@@ -51,7 +65,7 @@ def test_drafts_are_the_references_under_chunked_prefill(served, budget):
     finally:
         engine.run(inside.set_token_budget)
     assert_right(target, run)
-    assert run.accepted or target == mtp.tiny_mimo()
+    assert run.accepted
 
 
 def test_and_after_a_prefix_hit(served):

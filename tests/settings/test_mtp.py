@@ -84,6 +84,21 @@ def test_no_weight_of_the_layer_is_missing_left_over_or_misshapen(ask, changed):
     assert_refused(ask(MTP, model=square), "[128, 128], where [128, 256]")
 
 
+def test_nor_is_one_of_a_layer_with_experts(ask, changed):  # noqa: F811
+    assert ask(MTP, model=mtp.tiny_glm())[0] == ("mtp", 3)
+    lacking = ("experts.11.up_proj.weight", "shared_experts.down_proj.weight", "gate.e_score")
+    for lost in (f"model.layers.2.mlp.{name}" for name in lacking):
+        assert_refused(ask(MTP, model=changed(mtp.tiny_glm, lost)), f"lacks the weights {lost}")
+    assert_refused(ask(MTP, model=tiny("glm-4-moe")), "has no MTP weights", "'model.layers.2.'")
+
+
+def test_a_layer_with_experts_is_only_split_like_its_target(ask):  # noqa: F811
+    whole = MTP | {"draft_tensor_parallel_size": 1}
+    assert ask(whole, model=mtp.tiny_mimo(), tensor_parallel_size=2)[0] == ("mtp", 3)
+    outcome = ask(whole, model=mtp.tiny_glm(), tensor_parallel_size=2)
+    assert_refused(outcome, "draft_tensor_parallel_size is 1", "like the target (2)")
+
+
 def test_the_file_that_holds_the_layer_is_named_if_it_is_lost_or_cut_short(ask, tmp_path):  # noqa: F811
     shard = Path(mtp.as_published(mtp.tiny_mimo(), tmp_path), "mtp.safetensors")
     options = {"model": str(tmp_path), "trust_remote_code": True}
