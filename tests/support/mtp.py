@@ -90,7 +90,7 @@ def _with_untrained_layer(name):
     def build(folder):
         torch.manual_seed(0)
         config, weights = checkpoints.read(checkpoints.tiny(name))
-        weights["lm_head.weight"][20:26] *= 6  # so that some drafts are accepted
+        weights["lm_head.weight"][20:26] *= 3  # so that some drafts are accepted
         save(folder, config, weights | random_layer(config, weights), checkpoints.tiny(name))
 
     return checkpoints.cached_folder(f"mtp-{Path(checkpoints.tiny(name)).name}", build, __file__)
