@@ -62,7 +62,8 @@ def test_a_family_with_no_layer_of_ours_is_refused_by_name(ask):  # noqa: F811
 def test_only_one_layer_is_served(ask, changed, count, words):  # noqa: F811
     folder = changed(num_nextn_predict_layers=count)
     assert_refused(ask(MTP, model=folder), folder, "num_nextn_predict_layers", words)
-    assert ask(MTP, model=folder, hf_overrides={"num_nextn_predict_layers": 1})[0] == ("mtp", 3)
+    found, log = ask(MTP, model=folder, hf_overrides={"num_nextn_predict_layers": 1})
+    assert found == ("mtp", 3), log
 
 
 def test_a_checkpoint_that_lost_its_layer_can_borrow_the_originals(ask, changed):  # noqa: F811

@@ -36,6 +36,13 @@ def _adapted(theirs: Callable[[Any], Any], rope: Any, heads: tuple[str, ...], co
     return config
 
 
+def _one_layer(theirs: Callable[[Any], Any], config: Any) -> Any:
+    """settings/mtp.py found one, perhaps by --hf-overrides, which vLLM keeps from a drafter."""
+    if layer := mtp_layer_of(config):
+        setattr(config.get_text_config(), layer.count_key, 1)
+    return theirs(config)
+
+
 class DrafterConfig(DraftModelSpeculatorConfig):
     """A method with weights."""
 
@@ -90,13 +97,7 @@ class InTargetConfig(DrafterConfig):
 
     @classmethod
     def draft_hf_overrides(cls, spec: Any) -> Callable[[Any], Any]:
-        return super(DrafterConfig, cls).draft_hf_overrides(spec)
-
-    @classmethod
-    def adapt_draft_model_config(cls, spec: Any) -> None:
-        # settings/mtp.py has counted the target's layers, which --hf-overrides can change.
-        spec.draft_model_config.hf_config.n_predict = 1
-        super().adapt_draft_model_config(spec)
+        return partial(_one_layer, super(DrafterConfig, cls).draft_hf_overrides(spec))
 
 
 @cache
