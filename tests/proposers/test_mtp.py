@@ -1,4 +1,6 @@
-"""MTP on tiny models of each family. The shared tests try the trained layer, which is MiMo's."""
+"""MTP on tiny models of each family, and the trained layer, which the shared tests also try."""
+
+from collections import defaultdict
 
 import pytest
 import torch
@@ -7,9 +9,10 @@ from transformers.modeling_layers import MtpModel
 
 from tests.e2e.test_parallel import on_two_ranks
 from tests.scheduling.test_changing_lengths import count_reference_drafts
-from tests.support import checkpoints, inside, mtp, references, steps, tiny_heads
+from tests.support import checkpoints, inside, methods, mtp, references, steps, tiny_heads
 from tests.support.engines import Engine
 from tests.support.methods import K
+from tests.support.prompts import EIGHT
 from vllm_ascend_spec.catalog.mtp import MTP_LAYERS
 
 slow = pytest.mark.slow
@@ -34,6 +37,13 @@ def test_the_reference_drafts_as_transformers_own_layer_does():
     wanted = target.lm_head(following[0]).argmax(dim=1).tolist()
     found = [references.drafts(SPEC, PROMPTS[0][:40], n, mtp.tiny_glm())[0] for n in range(2, 41)]
     assert found == wanted and len(set(wanted)) > 4
+
+
+def test_the_trained_layer_gives_1_3_tokens_a_step_on_new_prompts():
+    with Engine(methods.target("mtp"), methods.spec("mtp"), enforce_eager=True) as engine:
+        run = engine.generate(EIGHT[:6], max_tokens=48)
+    print(f"mtp: {run.tokens_a_step:.2f} tokens a step")
+    assert run.tokens_a_step >= 1.3
 
 
 def assert_right(target, run, prompts=PROMPTS, spec=SPEC):
@@ -163,8 +173,6 @@ def test_on_two_ranks(family, size, splits_experts):
 
 
 def note_drafts(worker):
-    from collections import defaultdict
-
     worker.drafts = defaultdict(dict)
     if worker.model_runner.speculator:
         inside.record_drafts(worker.model_runner, worker.drafts)

@@ -12,7 +12,9 @@ from tests.support.engines import Engine
 MOST_LAUNCHES = 40
 
 
-@pytest.fixture(scope="module", params=methods.ALL)
+@pytest.fixture(
+    scope="module", params=[*methods.IN_CI, pytest.param("mtp", marks=pytest.mark.slow)]
+)
 def padded(request):
     """Has graphs for 4 and 68 requests only, so that 1 and 64 are both padded."""
     graphs = {"decode_cudagraph_capture_request_sizes": [4, 68]}

@@ -6,7 +6,8 @@ from vllm_ascend_spec.catalog.methods import METHODS, Method
 
 K = 4
 ALL = [method.value for method in Method]
-HEADS = [method.value for method in Method if method.record.heads or method.record.in_target]
+IN_CI = [name for name in ALL if name != "mtp"]  # which has cheaper tests of its own
+HEADS = [method.value for method in Method if method.record.heads]
 
 
 def target(method):
