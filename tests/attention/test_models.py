@@ -13,18 +13,14 @@ PROMPTS = [LONG, list(range(20, 37)), [*LONG, 99], [70, 71]]
 
 @pytest.mark.parametrize("name", [family.name.lower() for family in FAMILIES.values()])
 def test_prefill_chunks_cache_hits_and_verification_mix_in_one_batch(name):
-    drafts_for_itself = name != "glm-4-moe"  # vLLM takes a GLM drafter for its MTP layer
-    spec = {"model": tiny(name)} if drafts_for_itself else {"method": "suffix"}
-    spec |= {"num_speculative_tokens": 3, "adaptive_length": False}
+    spec = {"model": tiny(name), "num_speculative_tokens": 3, "adaptive_length": False}
     with Engine(tiny(name), spec, max_num_seqs=4) as engine:
         engine.run(inside.set_token_budget, 70)
         run = engine.generate(PROMPTS, max_tokens=30, ignore_eos=True)
         alone = engine.generate(PROMPTS[:1], max_tokens=30, ignore_eos=True)  # in graphs
     assert run.tokens == references.greedy(tiny(name), PROMPTS, 30)
     assert alone.tokens == run.tokens[:1] and alone.outputs[0].num_cached_tokens == 128
-    assert run.drafted and alone.drafted
-    if drafts_for_itself:
-        assert run.accepted == run.drafted > 60 and alone.accepted == alone.drafted
+    assert run.accepted == run.drafted > 60 and alone.accepted == alone.drafted
 
 
 @pytest.mark.parametrize("drafter", [None, "mistral"])
