@@ -66,6 +66,21 @@ void expect_within(const T* indices, int64_t count, int64_t begin, int64_t end, 
             ", out of the range [", begin, ", ", end, ")");
 }
 
+// Where each expert's rows end.
+inline const int64_t* rising_ends(const Tensor& ends, int64_t rows) {
+  const int64_t* end = values<int64_t>(ends, ends.numel(), "ends");
+  for (int64_t e = 0; e < ends.numel(); ++e)
+    expect_within(end + e, 1, e ? end[e - 1] : 0, rows + 1, "ends");
+  return end;
+}
+
+// An NPU leaves the rows from `first` on as it found them. These bits are NaN in every type.
+inline void spoil_rows(const Tensor& out, int64_t first) {
+  const int64_t bytes = out.size(1) * out.type().bytes;
+  if (first < out.size(0) && bytes)
+    std::memset(out.data<char>() + first * bytes, 0xff, (out.size(0) - first) * bytes);
+}
+
 // Every step streams the weights, and small pages cost it a page walk every 4 KiB. Only a hint.
 inline void prefer_huge_pages(const Tensor& untouched) {
   constexpr size_t kHugePage = 2 << 20;
@@ -76,5 +91,6 @@ inline void prefer_huge_pages(const Tensor& untouched) {
 }
 
 void define_expert_operators(torch_abi::Library& library);
+void define_int8_operators(torch_abi::Library& library);
 
 }  // namespace ascend_spec

@@ -6,13 +6,6 @@
 namespace ascend_spec {
 namespace {
 
-// An NPU leaves the rows from `first` on as it found them. These bits are NaN in every type.
-void spoil_rows(const Tensor& out, int64_t first) {
-  const int64_t bytes = out.size(1) * out.type().bytes;
-  if (first < out.size(0) && bytes)
-    std::memset(out.data<char>() + first * bytes, 0xff, (out.size(0) - first) * bytes);
-}
-
 // Puts the places of the `count` largest keys first in `order`. Of equals, the earlier one wins.
 void rank(const std::vector<float>& keys, int64_t count, std::vector<int32_t>& order) {
   order.resize(keys.size());
@@ -123,9 +116,7 @@ Tensor grouped_matmul(const Tensor& x, const Tensor& packed, const Tensor& ends,
   REQUIRE(outputs >= 0 && experts > 0, "outputs must not be negative, nor ends empty");
   expect(packed, {experts, (outputs + width - 1) / width, inputs.columns, width}, x.type(),
          "packed");
-  const int64_t* end = values<int64_t>(ends, experts, "ends");
-  for (int64_t e = 0; e < experts; ++e)
-    expect_within(end + e, 1, e ? end[e - 1] : 0, inputs.rows + 1, "ends");
+  const int64_t* end = rising_ends(ends, inputs.rows);
   Tensor out = Tensor::empty({inputs.rows, outputs}, x.type());
   kernels->grouped_matmul(inputs, packed.data(), end, experts, matrix(out, "out"));
   spoil_rows(out, end[experts - 1]);

@@ -7,6 +7,7 @@
 #include "attention.h"
 #include "layers.h"
 #include "experts.h"
+#include "int8.h"
 #include "random.h"
 #include "distribution.h"
 #include "verify.h"
@@ -26,4 +27,5 @@ const Kernels kKernels{
     .swiglu = swiglu,
     .verify = verify,
     .read_rows = read_rows,
+    .int8 = kInt8Kernels,
 };

@@ -60,6 +60,25 @@ struct Descending {
   bool operator()(float a, float b) const { return a > b; }
 };
 
+// out = (x @ weight.T + integer_bias) * scales * token_scales + bias. Null stands for no such term.
+struct Int8Product {
+  const int8_t *x, *packed;  // x is [rows, inputs]
+  int64_t inputs;
+  const void* scales;  // [groups, outputs]
+  DType scale_type;
+  const float *token_scales, *bias;
+  const int32_t* integer_bias;  // [groups, outputs]
+  Matrix out;
+};
+
+struct Int8Kernels {
+  int64_t panel_width;
+  void (*dynamic_quant)(const Matrix& x, int8_t* out, float* scales);
+  void (*static_quant)(const Matrix& x, const void* factors, const void* offsets, int8_t* out);
+  void (*pack)(const int8_t* weight, int64_t outputs, int64_t inputs, int8_t* packed);
+  void (*matmul)(const Int8Product&, const int64_t* ends, int64_t groups);
+};
+
 // One instruction set's kernels.
 struct Kernels {
   const char* name;
@@ -78,6 +97,7 @@ struct Kernels {
   void (*swiglu)(const Matrix& x, const Matrix& out);
   void (*verify)(const Verification&);
   uint32_t (*read_rows)(const Matrix& x, const int64_t* rows, int64_t count);
+  Int8Kernels int8;
 };
 
 // Fastest first; only those that this processor runs.

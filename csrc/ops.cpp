@@ -268,6 +268,7 @@ void define_operators() {
   library.define_recordable<copy_rows>("copy_rows(Tensor x) -> Tensor");
   library.define<read_rows>("read_rows(Tensor x, Tensor rows) -> int");
   define_expert_operators(library);
+  define_int8_operators(library);
 }
 
 // Null, or what went wrong.

@@ -69,12 +69,13 @@ struct Types {
   Type float32{TORCH_VALUE(aoti_torch_dtype_float32), "float32", 4};
   Type float16{TORCH_VALUE(aoti_torch_dtype_float16), "float16", 2};
   Type bfloat16{TORCH_VALUE(aoti_torch_dtype_bfloat16), "bfloat16", 2};
+  Type int8{TORCH_VALUE(aoti_torch_dtype_int8), "int8", 1};
   Type int32{TORCH_VALUE(aoti_torch_dtype_int32), "int32", 4};
   Type int64{TORCH_VALUE(aoti_torch_dtype_int64), "int64", 8};
   Type boolean{TORCH_VALUE(aoti_torch_dtype_bool), "bool", 1};
 
   Type of(int32_t code) const {
-    for (const Type* type : {&float32, &float16, &bfloat16, &int32, &int64, &boolean})
+    for (const Type* type : {&float32, &float16, &bfloat16, &int8, &int32, &int64, &boolean})
       if (type->code == code) return *type;
     return {code, "another type", 0};
   }

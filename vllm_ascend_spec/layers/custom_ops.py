@@ -3,7 +3,8 @@
 from functools import cache
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.custom_op import CustomOp, PluggableLayer
 from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.layers.activation import SiluAndMul
@@ -25,10 +26,27 @@ _ROTARY_CLASSES = (
 )
 
 
-def _rms_norm(self: Any, x: Tensor, residual: Tensor | None = None) -> Any:
-    if residual is None:
-        return rms_norm(x, self.weight, self.variance_epsilon)
-    return add_rms_norm(x, residual, self.weight, self.variance_epsilon)
+class AscendRMSNorm(RMSNorm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # ModelSlim's smoothing can give some norms a bias, which vLLM would drop in silence.
+        self._adds_bias = False
+        if getattr(get_current_vllm_config().quant_config, "has_norm_biases", False):
+            self.bias: Any = nn.Parameter(self.weight.new_zeros(self.hidden_size), False)
+            self.bias.weight_loader = self._load_bias
+
+    def _load_bias(self, bias: Tensor, values: Tensor) -> None:
+        bias.data.copy_(values)
+        self._adds_bias = bool(values.any())
+
+    def forward_oot(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        if residual is None:
+            normed = rms_norm(x, self.weight, self.variance_epsilon)
+        else:
+            normed, residual = add_rms_norm(x, residual, self.weight, self.variance_epsilon)
+        if self._adds_bias:
+            normed = normed + self.bias
+        return normed if residual is None else (normed, residual)
 
 
 def _swiglu(self: Any, x: Tensor) -> Tensor:
@@ -42,9 +60,10 @@ def _rotate(self: Any, positions: Tensor, query: Tensor, key: Tensor) -> tuple[T
 
 @cache
 def register_custom_ops() -> None:
-    forwards = {RMSNorm: _rms_norm, SiluAndMul: _swiglu} | dict.fromkeys(_ROTARY_CLASSES, _rotate)
+    forwards = {SiluAndMul: _swiglu} | dict.fromkeys(_ROTARY_CLASSES, _rotate)
     for base, forward in forwards.items():
         subclass = type(f"Ascend{base.__name__}", (base,), {"forward_oot": forward})
         CustomOp.register_oot(subclass, name=base.__name__)
+    CustomOp.register_oot(AscendRMSNorm, name="RMSNorm")
     CustomOp.register_oot(Experts, name="UnquantizedFusedMoEMethod")
     PluggableLayer.register_oot(ExpertsRunner, name="MoERunner")

@@ -41,6 +41,33 @@ def _trial(
     return {"x": x, "weight": weight, "ends": ends, "outputs": outputs}
 
 
+GROUP_CONTRACTS = [  # whatever the types
+    Contract(
+        "x has 2 dimensions, and is not transposed",
+        lambda c: c.x.dim() == 2 and c.x.is_contiguous(),
+        lambda c: {"x": c.x.T.contiguous().T},
+        section="constraints",
+    ),
+    Contract(
+        "a row has fewer than 65,536 inputs",
+        lambda c: c.x.shape[1] < 65_536,
+        lambda c: {"x": c.x.repeat(1, 256)},
+        section="constraints",
+    ),
+    Contract(
+        f"there is an end for each of at most {MOST_LOCAL_EXPERTS:,} experts",
+        lambda c: c.ends.shape == c.weight.shape[:1] and len(c.ends) <= MOST_LOCAL_EXPERTS,
+        lambda c: {"ends": c.ends[1:]},
+        section="constraints",
+    ),
+    Contract(
+        "the ends rise from 0, to at most the number of rows",
+        lambda c: c.ends[0] >= 0 and c.ends.diff().ge(0).all() and c.ends[-1] <= len(c.x),
+        lambda c: {"ends": c.ends.flip(0)},
+        reads_values=True,
+    ),
+]
+
 grouped_matmul: Operator = Operator(
     _grouped_matmul,
     on_npu=_on_npu,
@@ -55,29 +82,6 @@ grouped_matmul: Operator = Operator(
             lambda c: same_type(c.x, c.weight) and c.ends.dtype == torch.int64,
             lambda c: {"ends": c.ends.int()},
         ),
-        Contract(
-            "x has 2 dimensions, and is not transposed",
-            lambda c: c.x.dim() == 2 and c.x.is_contiguous(),
-            lambda c: {"x": c.x.T.contiguous().T},
-            section="constraints",
-        ),
-        Contract(
-            "a row has fewer than 65,536 inputs",
-            lambda c: c.x.shape[1] < 65_536,
-            lambda c: {"x": c.x.repeat(1, 256)},
-            section="constraints",
-        ),
-        Contract(
-            f"there is an end for each of at most {MOST_LOCAL_EXPERTS:,} experts",
-            lambda c: c.ends.shape == c.weight.shape[:1] and len(c.ends) <= MOST_LOCAL_EXPERTS,
-            lambda c: {"ends": c.ends[1:]},
-            section="constraints",
-        ),
-        Contract(
-            "the ends rise from 0, to at most the number of rows",
-            lambda c: c.ends[0] >= 0 and c.ends.diff().ge(0).all() and c.ends[-1] <= len(c.x),
-            lambda c: {"ends": c.ends.flip(0)},
-            reads_values=True,
-        ),
+        *GROUP_CONTRACTS,
     ],
 )

@@ -10,7 +10,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import (
     register_speculative_method,
 )
 
-from vllm_ascend_spec import device, guest, models, upstream
+from vllm_ascend_spec import device, guest, models, quantization, upstream
 from vllm_ascend_spec.catalog.control import (
     SEVERAL_SCHEDULERS,
     Control,
@@ -33,6 +33,7 @@ from vllm_ascend_spec.settings import (
     checks,
     drafters,
     eagle_heads,
+    formats,
     layouts,
     mtp,
     refusals,
@@ -58,6 +59,7 @@ def install() -> None:
             register_speculative_method(ALIAS + name, config_class_of(method))
     if device.is_active():
         upstream.allow_mixed_pages_in_one_group()
+        quantization.register()
 
 
 def _create_speculative_config(
@@ -117,6 +119,7 @@ def _require_ours(method: str) -> None:
 
 def _settle(args: Any, create: Callable[..., Any], target: Any, parallel: Any) -> Any:
     settings = sources.gather(args)
+    formats.settle(target)
     # Without it, vLLM schedules a pipeline's drafts before the token that they follow has come.
     needs_async = settings is not None and parallel.pipeline_parallel_size > 1
     if args.async_scheduling is None and device.current().takes_short_cuts and not needs_async:
@@ -147,6 +150,7 @@ def _settle(args: Any, create: Callable[..., Any], target: Any, parallel: Any) -
     config = create(settings)
     checks.check_length(config.num_speculative_tokens, on_our_device=True)  # or its default
     drafters.check_fit(config)
+    formats.settle_drafter(config)
     _check_weights(config, found)
     return config
 

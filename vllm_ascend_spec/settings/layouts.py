@@ -22,6 +22,8 @@ _NEVER_READ = (
     "t2d",  # for training
     "mask_hidden",  # for drafting in parallel
 )
+# Beside int8 weights. Their loader checks them.
+_OF_QUANTIZATION = ("_scale", "_offset", "_zero_point", "quant_bias", "norm.bias", "rot.weight")
 _NAMES_SHOWN = 4
 
 
@@ -189,8 +191,9 @@ def check(spec: Any, weights: Weights) -> None:
     # vLLM builds an MTP layer from the target's config.
     layout = _LAYOUTS[method](spec.target_model_config if method == Method.MTP else model)
     known = layout.required | layout.optional
+    skipped = _NEVER_READ + (_OF_QUANTIZATION if model.quantization else ())
     read = (name for name in weights.shapes if not name.startswith(layout.unread))
-    names = {layout.spell(name): name for name in read if not name.endswith(_NEVER_READ)}
+    names = {layout.spell(name): name for name in read if not name.endswith(skipped)}
     remedy = "Its config.json and its weights must be of one model: download both again."
     for ours, name in names.items():
         if known.get(ours, weights.shapes[name]) != weights.shapes[name]:

@@ -17,6 +17,7 @@ from vllm_ascend_spec.operators.limits import (
     MOST_LOCAL_EXPERTS,
     ROTARY_BYTES,
 )
+from vllm_ascend_spec.quantization import LAYOUTS
 
 _HEAD_SIZES = range(ROTARY_BYTES // 2, LARGEST_HEAD_SIZE + 1, ROTARY_BYTES // 2)
 
@@ -107,11 +108,7 @@ def check_model(model: Any, is_drafter: bool) -> None:
             f"vllm-ascend-spec cannot serve {architecture} ({model.model}). It serves {SERVED}. "
             f"{GUEST_MODE}"
         )
-    if model.quantization:
-        raise ValueError(
-            f"vllm-ascend-spec cannot serve {model.quantization} quantization ({model.model}). "
-            "Use 16-bit weights."
-        )
+    check_quantization(model)
     if model.dtype == torch.float32 and device.current().name != "host":
         raise ValueError("Ascend's attention has no float32. Use --dtype bfloat16 or float16.")
     if model.get_head_size() not in (0, *_HEAD_SIZES):  # 0: it has no attention
@@ -121,6 +118,20 @@ def check_model(model: Any, is_drafter: bool) -> None:
         )
     if model.is_moe:
         _check_experts(model)
+
+
+def check_quantization(model: Any) -> None:
+    if model.quantization and model.quantization not in LAYOUTS:
+        raise unserved_format(f"{model.quantization} quantization", model)
+    if model.quantization_config:
+        raise unserved_format("quantization while loading (--quantization-config)", model)
+
+
+def unserved_format(what: str, model: Any) -> ValueError:
+    return ValueError(
+        f"vllm-ascend-spec cannot serve {what} ({model.model}). It serves 16-bit weights, and W8A8 "
+        f"from ModelSlim or compressed-tensors (docs/quantization.md). {GUEST_MODE}"
+    )
 
 
 def _check_experts(model: Any) -> None:

@@ -1,0 +1,75 @@
+"""What the layouts share. Every process of vLLM imports this, so its layers are imported late."""
+
+import re
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+
+# The layers that may be int8, as checkpoints name them. Tables and routers may not.
+_PROJECTION = re.compile(r"(^|\.)((q|k|v|qkv|o|gate|up|gate_up|down)_proj|w[123]|fc)$")
+
+
+class UnservedError(ValueError):
+    """Its text names a format that is valid, and that we lack."""
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """The tensors that a checkpoint keeps beside an int8 weight."""
+
+    required: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+
+    @property
+    def is_static(self) -> bool:
+        """Whether inputs have a calibrated scale. Otherwise each token gets its own."""
+        return "input_scale" in self.required
+
+
+def require_projection(layer: str) -> None:
+    if not _PROJECTION.search(layer):
+        raise UnservedError(f"an int8 {layer}")
+
+
+class Layout(QuantizationConfig):
+    name: ClassVar[str]
+
+    @abstractmethod
+    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+        """None for a layer of floats."""
+
+    @abstractmethod
+    def says_int8(self, layer: str) -> bool:
+        """By the checkpoint's own name for it."""
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        from vllm.model_executor.layers.fused_moe import RoutedExperts
+        from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+
+        from vllm_ascend_spec.quantization import experts, linear
+
+        if isinstance(layer, LinearBase):
+            scheme = self.scheme_of(layer, prefix) if _PROJECTION.search(prefix) else None
+            if scheme is None:
+                return UnquantizedLinearMethod()
+            return (linear.StaticLinear if scheme.is_static else linear.DynamicLinear)(scheme)
+        if isinstance(layer, RoutedExperts) and (scheme := self.scheme_of(layer, prefix)):
+            return experts.Int8Experts(layer.moe_config, scheme)
+        return None
+
+    def get_name(self) -> Any:
+        return self.name
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
