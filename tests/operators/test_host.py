@@ -28,6 +28,10 @@ SHAPES = {
     "sort_by_expert": {"tokens": sizes, "size": sizes},
     "grouped_matmul": {"rows": sizes | st.just(200), "inputs": sizes, "outputs": sizes},
     "mix_experts": {"tokens": sizes, "k": st.integers(1, 8), "size": sizes},
+    "dynamic_quant": {"rows": sizes, "size": sizes},
+    "static_quant": {"rows": sizes, "size": sizes},
+    "quant_matmul": {"rows": st.integers(1, 17) | st.just(200), "inputs": sizes, "outputs": sizes},
+    "quant_grouped_matmul": {"rows": sizes | st.just(200), "inputs": sizes, "outputs": sizes},
     "rotary": {
         "size": st.sampled_from([64, 96, 128]),
         "rotated": st.sampled_from([32, 64]),
@@ -105,6 +109,39 @@ def test_an_experts_row_gets_the_bits_of_a_linear_layer(instruction_set, dtype):
     assert torch.equal(OPS.grouped_matmul(x, OPS.pack_experts(weight), ends, 70), apart)
 
 
+def test_int8_sums_are_exact_for_any_number_of_rows(instruction_set):
+    torch.manual_seed(0)
+    x, weight = (torch.randint(-128, 128, (rows, 301), dtype=torch.int8) for rows in (200, 170))
+    x[:2], weight[:2] = torch.tensor([[-128], [127]]), torch.tensor([[-128], [127]])
+    packed, exact = OPS.pack_int8(weight[None]), (x.long() @ weight.long().T).float()
+    for rows in (*range(1, 27), 200):
+        found = OPS.quant_matmul(x[:rows], packed, torch.ones(170), None, None, torch.float32)
+        assert torch.equal(found, exact[:rows])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_an_int8_row_is_scaled_to_the_same_bits_alone_and_among_others(instruction_set, dtype):
+    torch.manual_seed(0)
+    x, weight = torch.randn(30, 301).to(dtype), torch.randint(-128, 128, (1, 170, 301)).char()
+    packed, scales, bias = OPS.pack_int8(weight), torch.rand(170) / 99, torch.randn(170)
+
+    def layer(rows):
+        rounded, token_scales = OPS.dynamic_quant(rows)
+        return OPS.quant_matmul(rounded, packed, scales, token_scales, bias, dtype)
+
+    alone = torch.cat([layer(row) for row in x.split(1)])
+    assert all(torch.equal(layer(x[:rows]), alone[:rows]) for rows in range(2, 31))
+
+
+def test_rounding_takes_a_tie_to_the_even_saturates_and_passes_on_a_nan(instruction_set):
+    x = torch.tensor([[0.5, 1.5, -2.5, 126.6, 127], [0, 0, 0, 0, 0], [1, torch.nan, 0, 0, 0]])
+    rounded, scales = OPS.dynamic_quant(x)
+    assert rounded[:2].tolist() == [[0, 2, -2, 127, 127], [0] * 5]
+    assert scales[:2].tolist() == [1, 0] and scales[2].isnan()
+    far = torch.tensor([[torch.inf, -torch.inf, 1e9, -300, 2.5]])
+    assert OPS.static_quant(far, *torch.ones(2, 5)).tolist() == [[127, -128, 127, -128, 4]]
+
+
 def test_only_the_weights_of_experts_with_rows_are_read():
     packed = OPS.pack_experts(torch.ones(4, 256, 256))
     with mmap.mmap(-1, packed.nbytes) as memory:
@@ -151,6 +188,8 @@ def valid_calls():
     table, mask = torch.tensor([[1]]).int(), torch.zeros(1, 1, 2, 128, dtype=torch.bool)
     rows, s = even_rows(torch.ones(2, 2, 8), torch.ones(2, 1)), settings(2, 8)
     per_slot = [s.temperature, s.top_k, s.top_p, s.min_p, s.seeds, s.seeded]
+    int8, packed = torch.ones(2, 65).char(), OPS.pack_int8(torch.ones(2, 40, 65).char())
+    scales, two, dtype = torch.ones(2, 40), torch.ones(2), torch.float32
     return {
         "linear": [x, OPS.pack(torch.ones(40, 64)), 40, torch.ones(40)],
         "attention": [x.view(1, 2, 1, 64), cache, cache, table, mask, [2], 1.0, 9, [5]],
@@ -163,6 +202,10 @@ def valid_calls():
         "sort_by_expert": [x, torch.tensor([[0, 1], [2, 0]]).int(), 3, 0, 3],
         "grouped_matmul": [x, OPS.pack_experts(torch.ones(2, 40, 64)), ids + 1, 40],
         "mix_experts": [x, ids.int(), torch.ones(1, 2)],
+        "dynamic_quant": [x],
+        "static_quant": [x, x[0], x[1]],
+        "quant_matmul": [int8, packed[:1], scales[0], two, scales[1], dtype],
+        "quant_grouped_matmul": [int8, packed, scales, two, scales.int(), ids + 1, dtype],
         "verify": [rows.logits, torch.ones(2, 1, 8), *rows[1:6], *per_slot, 1, 2],
     }
 
@@ -237,7 +280,7 @@ TENSORS = [
     for place, argument in enumerate(arguments)
     if isinstance(argument, torch.Tensor)
 ]
-ANY_WIDTH = {("sort_by_expert", 0), ("sort_by_expert", 1), ("mix_experts", 0)}
+ANY_WIDTH = {("dynamic_quant", 0), ("sort_by_expert", 0), ("sort_by_expert", 1), ("mix_experts", 0)}
 
 
 @pytest.mark.parametrize("spoiler", SPOILERS)
@@ -258,7 +301,8 @@ def test_a_wrong_tensor_in_any_place_is_refused(spoiler):
     [("attention", place) for place in (3, 5, 8)]
     + [("verify", place) for place in (2, 4, 5, 6)]
     + [("write_kv", 4), ("rotary", 0)]
-    + [("sort_by_expert", 1), ("grouped_matmul", 2), ("mix_experts", 1)],
+    + [("sort_by_expert", 1), ("grouped_matmul", 2), ("mix_experts", 1)]
+    + [("quant_grouped_matmul", 5)],
 )
 def test_an_index_out_of_range_is_refused(name, place, index):
     arguments = valid_calls()[name]

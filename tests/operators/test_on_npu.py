@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from tests.support import inside, references, vendor_operators
+from tests.support import inside, quantized, references, vendor_operators
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
 from tests.support.prompts import CYCLE, EIGHT
@@ -17,6 +17,7 @@ from vllm_ascend_spec.selfcheck.operators import error_of, outcome
 pytestmark = pytest.mark.skipif(bool(find_spec("torch_npu")), reason="`check` does this on an NPU")
 TRIALS = [(name, trial) for name, each in OPERATORS.items() if each.page for trial in each.trials]
 FOR_EXPERTS = {"npu_moe_gating_top_k", "npu_moe_init_routing_v2", "npu_grouped_matmul"}
+FOR_W8A8 = {"npu_dynamic_quant", "npu_quantize", "npu_quant_matmul"}
 
 
 class VendorCalls(TorchDispatchMode):
@@ -73,9 +74,32 @@ def test_a_bfloat16_engine_runs_through_the_vendors_schemas(model, spec):
         run = engine.generate(prompts, max_tokens=20, ignore_eos=True)
         looping = engine.generate(prompts[:1], max_tokens=12, logit_bias={5: 100})  # in graphs
         unused = set(vendor_operators.KERNELS) - engine.run(vendor_calls) - {"npu_top_k_top_p"}
-        assert unused == (FOR_EXPERTS if model == "mistral" else set())
+        assert unused == FOR_W8A8 | (FOR_EXPERTS if model == "mistral" else set())
         assert engine.run(lambda llm: bool(inside.runner(llm).cudagraph_manager.graphs))
     assert looping.tokens == [[5] * 12] and run.accepted + looping.accepted > 5
     for output, reply in zip(run.outputs, run.tokens, strict=True):
         rows = references.log_probabilities(folder, output.prompt_token_ids + reply)[-21:-1]
         assert (rows.amax(dim=1) - rows[range(20), reply]).max() < 0.15  # 16-bit rounding
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layout"),
+    [
+        ("bfloat16", "ascend-static"),
+        pytest.param("float16", "ascend-static", marks=pytest.mark.slow),
+        pytest.param("float16", "compressed-dynamic", marks=pytest.mark.slow),
+    ],
+)
+def test_a_w8a8_engine_runs_through_the_vendors_schemas(dtype, layout):
+    source, start = tiny("glm-4-moe"), vendor_operators.serve_through_the_schemas
+    folder = quantized.quantized(
+        source, layout, **{"for_float16": True} if dtype == "float16" else {}
+    )
+    with Engine(folder, dtype=dtype, before_start=start, max_num_seqs=1) as engine:
+        run = engine.generate([[9, 8, 7]], max_tokens=20, ignore_eos=True)
+        unused = FOR_W8A8 - engine.run(vendor_calls)
+    assert unused == (set() if "static" in layout else {"npu_quantize"})
+    (reply,) = run.tokens
+    (rows,) = quantized.fake_log_probabilities(source, layout, [[9, 8, 7, *reply]])
+    # 16-bit rounding, which now and then wakes another expert.
+    assert (rows[2:-1].amax(dim=1) - rows[range(2, 22), reply]).sort().values[-3] < 0.15

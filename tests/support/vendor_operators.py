@@ -19,6 +19,7 @@ from vllm_ascend_spec.operators.table import OPERATORS
 HOST = SimpleNamespace(**{name: operator.host_body for name, operator in OPERATORS.items()})
 calls = Counter()
 _WORKSPACE = 64
+_QINT8 = 12  # as the dispatcher passes torch.qint8
 
 
 def npu_fused_infer_attention_score(query, key, value, **named):
@@ -88,9 +89,32 @@ def npu_moe_init_routing_v2(x, expert_idx, *, expert_num, active_expert_range, *
 
 
 def npu_grouped_matmul(x, weight, *, group_list, **modes):
+    if x[0].dtype == torch.int8:
+        return _grouped_int8_matmul(x, weight, group_list, **modes)
     assert modes == {"split_item": 2, "group_type": 0} and len(x) == len(weight) == 1
     packed = native().pack_experts(weight[0].mT.contiguous())
     return [HOST.grouped_matmul(x[0], packed, group_list, weight[0].shape[2])]
+
+
+def _grouped_int8_matmul(x, weight, ends, scale, per_token_scale, bias=(None,), **modes):
+    dtype = modes.pop("output_dtype", torch.int8)
+    assert modes == {"split_item": 2, "group_type": 0} and len(x) == len(weight) == 1
+    packed = native().pack_int8(weight[0].mT.contiguous())
+    return [HOST.quant_grouped_matmul(*x, packed, *scale, *per_token_scale, *bias, ends, dtype)]
+
+
+def npu_dynamic_quant(x):
+    return HOST.dynamic_quant(x)
+
+
+def npu_quantize(x, scales, zero_points, dtype, axis=1, div_mode=True):
+    assert dtype == _QINT8 and axis > -2 and not div_mode  # any such axis is the last
+    return HOST.static_quant(x, scales, zero_points)
+
+
+def npu_quant_matmul(x1, x2, scale, *, pertoken_scale=None, bias=None, output_dtype=torch.int8):
+    packed = native().pack_int8(x2.T.contiguous()[None])
+    return HOST.quant_matmul(x1, packed, scale, pertoken_scale, bias, output_dtype)
 
 
 KERNELS = {name: kernel for name, kernel in globals().items() if name.startswith("npu_")}
