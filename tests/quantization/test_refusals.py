@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.settings.test_settings import ask, assert_refused  # noqa: F401
+from tests.support import mtp, rotated, tiny_heads
 from tests.support.checkpoints import tiny
 from tests.support.quantized import DESCRIPTION, quantized
 from vllm_ascend_spec.quantization.modelslim import SCHEMES
@@ -138,3 +139,27 @@ def test_tensors_that_contradict_their_label(changes, words):
 def test_a_layer_wider_than_the_operator_takes():
     with pytest.raises(ValueError, match="65,536 outputs.*--tensor-parallel-size"):
         Int8Tensors(SCHEMES["W8A8"], Q).create(torch.nn.Module(), (65_536, 8), 65_536, None)
+
+
+@pytest.mark.parametrize("method", ["eagle", "mlp_speculator"])
+def test_a_head_that_cannot_follow_a_rotated_target(ask, method):  # noqa: F811
+    target = rotated.rotated(tiny("small-vocabulary"), floats=".")
+    assert_refused(ask(tiny_heads.spec(method), model=target), "rotated", "EAGLE-3")
+    assert ask(tiny_heads.spec("draft_model"), model=target)[0] == ("draft_model", 4)
+
+
+def test_a_rotated_target_without_its_matrix_serves_but_not_with_a_head(ask, tmp_path):  # noqa: F811
+    folder = shutil.copytree(rotated.rotated(tiny("small-vocabulary"), floats="."), tmp_path / "m")
+    (folder / rotated.FILE).unlink()
+    assert ask(model=str(folder))[0] is None
+    assert_refused(ask(tiny_heads.spec("eagle3"), model=str(folder)), rotated.FILE, "Download")
+
+
+def test_an_mtp_layer_that_cannot_read_a_rotated_target(ask, tmp_path):  # noqa: F811
+    source, spec = rotated.with_one_final_norm(mtp.tiny_glm()), tiny_heads.spec("mtp")
+    target = rotated.rotated(source, floats=".")
+    assert_refused(ask(spec | {"model": source}, model=target), "Only one", "rotated")
+    folder = shutil.copytree(target, tmp_path / "model")
+    for file in folder.glob("*.safetensors"):
+        save_file({name: w for name, w in load_file(file).items() if name != "rot.weight"}, file)
+    assert_refused(ask(spec, model=str(folder)), "lacks rot.weight")

@@ -13,6 +13,8 @@ from vllm.model_executor.models.llama_eagle import EagleLlamaForCausalLM
 from vllm.model_executor.models.llama_eagle3 import Eagle3LlamaForCausalLM
 from vllm.model_executor.models.qwen3_eagle3 import Eagle3Qwen3ForCausalLM
 
+from vllm_ascend_spec.quantization import rotation
+
 
 def _add_bias(model: Any) -> None:
     sizes = (model.fc.input_size, model.fc.output_size)
@@ -43,6 +45,15 @@ class _Eagle3Layouts:
         super().__init__(vllm_config=vllm_config, prefix=prefix)  # type: ignore[call-arg]
         if config.fc_bias and self.model.use_aux_hidden_state:
             _add_bias(self.model)
+        matrix = rotation.read(vllm_config.model_config, vllm_config.quant_config)
+        like = self.model.norm.weight
+        self.unrotate = None if matrix is None else rotation.product_with(matrix, like)
+
+    def combine_hidden_states(self, hidden_states: Tensor) -> Tensor:
+        if self.unrotate:  # each of the target's layers by itself
+            each = hidden_states.reshape(-1, self.unrotate.input_size)
+            hidden_states = self.unrotate(each).view_as(hidden_states)
+        return super().combine_hidden_states(hidden_states)  # type: ignore[misc]
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         given = dict(weights)
@@ -52,6 +63,9 @@ class _Eagle3Layouts:
             if self._lacks_output_bias and name.endswith("o_proj.weight"):
                 given[name.replace("weight", "bias")] = weight.new_zeros(len(weight))
         super().load_weights(given.items())  # type: ignore[misc]
+        if (unrotate := self.unrotate) and not any("embed_tokens" in name for name in given):
+            borrowed = self.model.embed_input_ids  # it will look in the target's table
+            self.model.embed_input_ids = lambda ids: unrotate(borrowed(ids))
 
 
 class Eagle3(_Eagle3Layouts, Eagle3LlamaForCausalLM):

@@ -1,17 +1,21 @@
 """vLLM's MTP layers, which here borrow what the target has loaded and keep what is their own."""
 
 from collections.abc import Iterable, Iterator
+from copy import copy
 from typing import Any
 
 from torch import Tensor
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.models.glm4_moe_mtp import Glm4MoeMTP
 from vllm.model_executor.models.mimo_mtp import MiMoMTP
+from vllm.model_executor.models.utils import get_draft_quant_config
 
 from vllm_ascend_spec.catalog.mtp import MTP_LAYERS
+from vllm_ascend_spec.quantization import rotation
 
 Weights = Iterable[tuple[str, Tensor]]
 _TARGETS_EMBEDDING = "model.embed_tokens.weight"
+_ALSO_READ = (_TARGETS_EMBEDDING, rotation.MTP_MATRIX)
 
 
 class _InTarget:
@@ -20,6 +24,9 @@ class _InTarget:
     has_own_lm_head = False
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        # vLLM would take the target's quantization, though the layer be in another checkpoint.
+        vllm_config = copy(vllm_config)
+        vllm_config.quant_config = get_draft_quant_config(vllm_config)
         super().__init__(vllm_config=vllm_config, prefix=prefix)  # type: ignore[call-arg]
         target = vllm_config.model_config
         self._record = MTP_LAYERS[target.architectures[0]]
@@ -36,7 +43,7 @@ class _InTarget:
     def is_unused_checkpoint_weight(self, name: str) -> bool:
         """vLLM opens no file that has only such weights. A last pipeline stage may have no
         embedding to lend, so that one is read."""
-        return not name.startswith(self._prefix) and name != _TARGETS_EMBEDDING
+        return not name.startswith(self._prefix) and name not in _ALSO_READ
 
     def load_weights(self, weights: Weights) -> set[str]:
         self.has_own_embed_tokens = False
@@ -49,12 +56,21 @@ class _InTarget:
             outranked = name == _TARGETS_EMBEDDING and self.has_own_embed_tokens
             if outranked or self.is_unused_checkpoint_weight(name):
                 continue
+            if name == rotation.MTP_MATRIX:
+                self._turn_states_by(weight)
+                continue
             part = name.removeprefix(self._prefix)
             self.has_own_embed_tokens |= part in (self._record.embedding, _TARGETS_EMBEDDING)
             if part == self._record.head:
                 self.has_own_lm_head = True
                 self.lm_head = self.layer.get_submodule(part.removesuffix(".weight"))
             yield name, weight
+
+    def _turn_states_by(self, matrix: Tensor) -> None:
+        """In every pass, as vllm-ascend does."""
+        norm = self.layer.get_submodule(self._record.norms[1])
+        self.rot = rotation.product_with(matrix, norm.weight)
+        norm.register_forward_pre_hook(lambda norm, states: self.rot(*states))
 
 
 class MiMoMtp(_InTarget, MiMoMTP):

@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 import torch
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
+from vllm_ascend_spec.quantization.rotation import MTP_MATRIX
+
 # The layers that may be int8, as checkpoints name them. Tables and routers may not.
 _PROJECTION = re.compile(r"(^|\.)((q|k|v|qkv|o|gate|up|gate_up|down)_proj|w[123]|fc)$")
 
@@ -59,6 +61,12 @@ class Layout(QuantizationConfig):
         if isinstance(layer, RoutedExperts) and (scheme := self.scheme_of(layer, prefix)):
             return experts.Int8Experts(layer.moe_config, scheme)
         return None
+
+    @staticmethod
+    def get_checkpoint_weight_mapper() -> Any:
+        from vllm.model_executor.models.utils import WeightsMapper
+
+        return WeightsMapper(orig_to_new_prefix={MTP_MATRIX: None})  # not the target's
 
     def get_name(self) -> Any:
         return self.name

@@ -103,15 +103,11 @@ class ModelSlim(Layout):
         self._first_layer = getattr(hf_config, "target_layer_count", 0)
 
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
-        name = re.sub(
-            r"(?<=^layers\.)\d+", lambda n: str(int(n[0]) - self._first_layer), _common_name(prefix)
-        )
+        name = _common_name(prefix)
+        name = re.sub(r"(?<=^layers\.)\d+", lambda n: str(int(n[0]) - self._first_layer), name)
+        if name not in self._by_common_name:  # vLLM calls MiMo's MTP layer one more of the target's
+            name = re.sub(r"^layers\.\d+", "mtp_layers.0", name)
         return SCHEMES[self._by_common_name.get(name, "FLOAT")]
 
     def says_int8(self, layer: str) -> bool:
         return self.labels.get(layer, "FLOAT") != "FLOAT"
-
-    def get_checkpoint_weight_mapper(self) -> Any:  # type: ignore[override]
-        from vllm.model_executor.models.utils import WeightsMapper
-
-        return WeightsMapper(orig_to_new_prefix={"rot.": None})  # only an MTP layer reads it

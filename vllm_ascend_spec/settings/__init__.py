@@ -119,7 +119,7 @@ def _require_ours(method: str) -> None:
 
 def _settle(args: Any, create: Callable[..., Any], target: Any, parallel: Any) -> Any:
     settings = sources.gather(args)
-    formats.settle(target)
+    layout = formats.settle(target)
     # Without it, vLLM schedules a pipeline's drafts before the token that they follow has come.
     needs_async = settings is not None and parallel.pipeline_parallel_size > 1
     if args.async_scheduling is None and device.current().takes_short_cuts and not needs_async:
@@ -150,7 +150,7 @@ def _settle(args: Any, create: Callable[..., Any], target: Any, parallel: Any) -
     config = create(settings)
     checks.check_length(config.num_speculative_tokens, on_our_device=True)  # or its default
     drafters.check_fit(config)
-    formats.settle_drafter(config)
+    formats.settle_drafter(config, layout, found)
     _check_weights(config, found)
     return config
 

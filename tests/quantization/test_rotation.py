@@ -1,0 +1,45 @@
+"""A head drafts for a rotated target as it does for the unrotated one."""
+
+import pytest
+
+from tests.support import methods, mtp, quantized, references, rotated, tiny_heads
+from tests.support.checkpoints import smol, tiny
+from tests.support.engines import Engine
+from tests.support.prompts import EIGHT, TINY_PROMPTS
+
+slow = pytest.mark.slow
+TINY = {
+    "eagle3": lambda: tiny("small-vocabulary"),
+    "mtp": lambda: rotated.with_one_final_norm(mtp.tiny_glm()),
+}
+TRAINED = {"eagle3": lambda: smol("135M"), "mtp": lambda: rotated.as_glm(methods.target("mtp"))}
+
+
+@pytest.mark.parametrize("says_so", [True, pytest.param(False, marks=slow)])
+@pytest.mark.parametrize("method", TINY)
+def test_the_drafts_are_those_for_the_unrotated_target_only_with_the_matrix(method, says_so):
+    source, spec = TINY[method](), tiny_heads.spec(method)
+    with Engine(rotated.rotated(source, says_so, floats="."), spec, max_num_seqs=1) as engine:
+        run = engine.generate(TINY_PROMPTS[:1], max_tokens=20, ignore_eos=True)
+    assert run.tokens == references.greedy(source, TINY_PROMPTS[:1], 20)
+    text, (drafts,) = TINY_PROMPTS[0] + run.tokens[0], run.drafts
+    wanted = {n: references.drafts(spec, text, n, source) for n in drafts if n <= len(text)}
+    assert len(wanted) > 5 and (wanted.items() <= drafts.items()) == says_so
+
+
+@slow
+@pytest.mark.parametrize("method", TRAINED)
+def test_a_trained_head_keeps_its_acceptance_and_loses_it_without_the_matrix(method):
+    def accepted_a_step(target):
+        with Engine(target, methods.spec(method), short_cuts=True) as engine:
+            return engine.generate(EIGHT, max_tokens=64).tokens_a_step - 1
+
+    source = TRAINED[method]()
+    targets = (
+        quantized.quantized(source, "ascend-dynamic"),
+        rotated.rotated(source),
+        rotated.rotated(source, says_so=False),
+    )
+    unrotated, turned_back, left_turned = found = list(map(accepted_a_step, targets))
+    print(found)
+    assert unrotated > 0.25 and turned_back > 0.85 * unrotated and left_turned < 0.3 * unrotated
