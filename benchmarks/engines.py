@@ -36,11 +36,15 @@ class _Paused(Engine):
 
 
 @contextmanager
-def start(model: str, specs: dict[str, Any], *flags: str) -> Iterator[dict[str, Engine]]:
+def start(
+    model: str | dict[str, str], specs: dict[str, Any], *flags: str
+) -> Iterator[dict[str, Engine]]:
+    """One model for all, or one for each name."""
     with ExitStack() as stack:
         engines = {name: stack.enter_context(_Paused()) for name in specs}
         for name, engine in engines.items():
-            engine.start(model, [*_FLAGS, *flags], _MOST_REQUESTS, specs[name], False)
+            own = model if isinstance(model, str) else model[name]
+            engine.start(own, [*_FLAGS, *flags], _MOST_REQUESTS, specs[name], False)
         yield engines
 
 

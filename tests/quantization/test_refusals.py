@@ -137,7 +137,7 @@ def test_tensors_that_contradict_their_label(changes, words):
 
 
 def test_a_layer_wider_than_the_operator_takes():
-    with pytest.raises(ValueError, match="65,536 outputs.*--tensor-parallel-size"):
+    with pytest.raises(ValueError, match=r"65,536 outputs.*--tensor-parallel-size"):
         Int8Tensors(SCHEMES["W8A8"], Q).create(torch.nn.Module(), (65_536, 8), 65_536, None)
 
 

@@ -53,6 +53,7 @@ class Layout(QuantizationConfig):
 
         from vllm_ascend_spec.quantization import experts, linear
 
+        prefix = prefix.removeprefix("draft_model.")  # which no checkpoint's names have
         if isinstance(layer, LinearBase):
             scheme = self.scheme_of(layer, prefix) if _PROJECTION.search(prefix) else None
             if scheme is None:

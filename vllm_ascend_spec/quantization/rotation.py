@@ -26,6 +26,10 @@ def needs_mtp_matrix(layout: Any) -> bool:
     return bool(getattr(layout, "description", {}).get("is_rot_used"))
 
 
+def is_rotated(layout: Any) -> bool:
+    return bool(file_of(layout)) or needs_mtp_matrix(layout)
+
+
 def read(target: Any, layout: Any) -> Tensor | None:
     """Q, where the target's states are h @ Q."""
     if (file := file_of(layout)) is None:

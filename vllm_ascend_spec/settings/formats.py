@@ -6,7 +6,7 @@ from typing import Any
 from vllm.config import LoadConfig, VllmConfig
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
-from vllm_ascend_spec.catalog.methods import METHODS, Method, method_of
+from vllm_ascend_spec.catalog.methods import method_of, record_of
 from vllm_ascend_spec.quantization import modelslim, rotation
 from vllm_ascend_spec.quantization.layout import Layout, UnservedError, require_projection
 from vllm_ascend_spec.settings import refusals
@@ -32,38 +32,42 @@ def settle_drafter(spec: Any, targets: Layout | None, found: Weights | None) -> 
     drafter, target = spec.draft_model_config, spec.target_model_config
     if drafter in (None, target):
         return
-    own, method = settle(drafter), method_of(spec)
-    is_rotated = _is_rotated(targets)
-    if method == Method.MTP:
-        if _is_rotated(own) != is_rotated:
-            raise ValueError(
-                f"Only one of {target.model} and {drafter.model} is rotated (QuaRot), so this MTP "
-                "layer cannot read the target's states. Use the one that was quantized with it."
-            )
-        if rotation.needs_mtp_matrix(own) and found and rotation.MTP_MATRIX not in found.files:
-            raise ValueError(
-                f"{drafter.model} has is_rot_used, but lacks {rotation.MTP_MATRIX}, without which "
-                "its MTP layer drafts badly. Download all its files again."
-            )
-    elif is_rotated and method in METHODS and METHODS[method].record.heads:
-        if not (method == Method.EAGLE3 and _can_unrotate(spec, targets, found)):
-            raise ValueError(
-                f"{target.model} is rotated (QuaRot), and its files lack what would turn its states "
-                f"back for {drafter.model}. Only an EAGLE-3 head with an lm_head of its own can "
-                f"follow it, if {modelslim.DESCRIPTION} names a global_rotation. Otherwise use MTP, "
-                "a draft model or a lookup."
-            )
+    own, record = settle(drafter), record_of(method_of(spec))
+    if record and record.in_target:
+        _check_mtp_rotation(spec, targets, own, found)
+    elif record and record.heads and rotation.is_rotated(targets):
+        _check_head_can_unrotate(spec, targets, found)
 
 
-def _is_rotated(layout: Layout | None) -> bool:
-    return bool(rotation.file_of(layout)) or rotation.needs_mtp_matrix(layout)
+def _check_mtp_rotation(
+    spec: Any, targets: Layout | None, own: Layout | None, found: Weights | None
+) -> None:
+    drafter, target = spec.draft_model_config.model, spec.target_model_config.model
+    if rotation.is_rotated(own) != rotation.is_rotated(targets):
+        raise ValueError(
+            f"Only one of {target} and {drafter} is rotated (QuaRot), so this MTP layer cannot "
+            "read the target's states. Use the layer that was quantized with the target."
+        )
+    if rotation.needs_mtp_matrix(own) and found and rotation.MTP_MATRIX not in found.files:
+        raise ValueError(
+            f"{drafter} has is_rot_used, but lacks {rotation.MTP_MATRIX}, without which its MTP "
+            "layer drafts badly. Download all its files again."
+        )
 
 
-def _can_unrotate(spec: Any, targets: Layout | None, found: Weights | None) -> bool:
-    """The final norm's weight is lost in the target's last state and in its output layer."""
-    has_head = found is None or found.any_ends_with("lm_head.weight")
-    matrix = rotation.read(spec.target_model_config, targets)
-    return has_head and spec.uses_aux_hidden_states and matrix is not None
+def _check_head_can_unrotate(spec: Any, targets: Layout | None, found: Weights | None) -> None:
+    """Rotating folds the final norm's weight into the output layer, and nothing parts them again.
+    So a head can use neither that layer nor the last state."""
+    target, has_output = (
+        spec.target_model_config,
+        not found or found.any_ends_with("lm_head.weight"),
+    )
+    if not (spec.uses_aux_hidden_states and has_output) or rotation.read(target, targets) is None:
+        raise ValueError(
+            f"{target.model} is rotated (QuaRot), and its states cannot be turned back for "
+            f"{spec.model}. That takes an EAGLE-3 head with an lm_head of its own, and a "
+            f"global_rotation in {modelslim.DESCRIPTION}. Use those, or a method with no head."
+        )
 
 
 def _check_tensors(model: Any, layout: Layout | None) -> None:

@@ -1,0 +1,41 @@
+"""One request at a time on SmolLM2-1.7B: W8A8 beside its own bfloat16, alone and with `suffix`."""
+
+from benchmarks import engines, work
+from benchmarks.decoding import ROUNDS, decode_speed, methods
+from tests.support.checkpoints import smol
+from tests.support.quantized import quantized
+from tests.support.references import tokenizer
+
+# The replies differ, so all run to one length.
+WORK = {"chat": (work.CHAT, 48), "edit": (work.EDIT[:2], 64)}
+
+
+def main() -> None:
+    encode, int8 = tokenizer().encode, quantized(smol("1.7B"), "ascend-dynamic")
+    models = {"bfloat16": smol("1.7B"), "W8A8": int8, "W8A8, suffix": int8}
+    specs = dict.fromkeys(models) | {"W8A8, suffix": methods("edit")["suffix"]}
+    print("| Work | Weights | Tokens/s | Times bfloat16 | Decoding only |")
+    print("|---" * 5 + "|")
+    with engines.start(models, specs) as started:
+        engines.run(started, [encode(work.FRESH[0])], max_tokens=12)  # warm-up
+        for kind, (prompts, length) in WORK.items():
+            # `suffix` would draft a later round from its own replies in the first.
+            timed = {name: started[name] for name in models if specs[name] is None}
+            encoded, sampling = (
+                list(map(encode, prompts)),
+                {"max_tokens": length, "ignore_eos": True},
+            )
+            runs = [engines.run(timed, encoded, **sampling) for _ in range(ROUNDS)]
+            plain = [run["bfloat16"] for run in runs]
+            for name in timed:
+                timings = [run[name] for run in runs]
+                print(
+                    f"| {kind} | {name} | {engines.speed(timings):.1f} "
+                    f"| {engines.ratio(timings, plain)} "
+                    f"| {decode_speed(timings) / decode_speed(plain):.2f} |",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""GLM-4-MoE in W8A8, with MTP and split experts, started as vllm-ascend's GLM tutorial does."""
+
+import json
+
+import pytest
+
+from tests.support import mtp, quantized
+from tests.support.prompts import TINY_PROMPTS
+from tests.support.servers import serving
+
+COUNT = 40
+GRAPHS = {"cudagraph_capture_sizes": [1, 2, 4, 8, 16], "cudagraph_mode": "FULL_DECODE_ONLY"}
+THEIRS = {
+    "enable_shared_expert_dp": True,
+    "ascend_fusion_config": {"fusion_ops_gmmswigluquant": False},
+}
+FLAGS = [
+    "--enable-expert-parallel",
+    "--seed=1024",
+    "--max-num-batched-tokens=512",
+    "--max-num-seqs=2",
+    "--quantization=ascend",
+    "--trust-remote-code",
+    "--gpu-memory-utilization=0.05",
+    '--speculative-config={"num_speculative_tokens": 3, "method":"mtp", "enforce_eager":true}',
+    f"--compilation-config={json.dumps(GRAPHS)}",
+    f"--additional-config={json.dumps(THEIRS)}",
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("parallel", "ways"), [("tensor", 2), ("data", 1)])
+def test_one_model_has_it_all(parallel, ways):
+    def reply(server, prompt, **extra):
+        body = {"prompt": prompt, "max_tokens": COUNT, "temperature": 0, "logprobs": 0}
+        body |= {"model": "m", "ignore_eos": True, "return_token_ids": True}
+        (choice,) = server.post("/v1/completions", body | extra).json()["choices"]
+        return choice["token_ids"], choice["logprobs"]["token_logprobs"]
+
+    source = mtp.tiny_glm()
+    folder = quantized.quantized(source, "ascend-static")
+    with serving(folder, f"--{parallel}-parallel-size=2", *FLAGS) as server:
+        replies = [reply(server, prompt) for prompt in TINY_PROMPTS]
+        metrics = server.metrics()
+        alone = [reply(server, p, vllm_xargs={"num_speculative_tokens": 0}) for p in TINY_PROMPTS]
+        assert "Local/global number of experts: 6/12" in server.log
+    assert [tokens for tokens, _ in replies] == [tokens for tokens, _ in alone]
+    lines = (line.split() for line in metrics.splitlines() if line.startswith("vllm:"))
+    accepted = sum(float(each[-1]) for each in lines if "num_accepted_tokens_total" in each[0])
+    assert accepted > 0
+    texts = [prompt + tokens for prompt, (tokens, _) in zip(TINY_PROMPTS, replies, strict=True)]
+    tables = quantized.fake_log_probabilities(source, "ascend-static", texts, ways=ways)
+    errors = sorted(
+        abs(float(row[token]) - given)
+        for table, (tokens, logprobs) in zip(tables, replies, strict=True)
+        for row, token, given in zip(table[-COUNT - 1 : -1], tokens, logprobs, strict=True)
+    )
+    print(accepted, errors)
+    assert errors[len(errors) * 9 // 10] < 0.1  # the ranks' ties are not known here
