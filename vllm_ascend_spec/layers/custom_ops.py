@@ -9,6 +9,7 @@ from vllm.model_executor.custom_op import CustomOp, PluggableLayer
 from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.utils import set_weight_attrs
 
 from vllm_ascend_spec.layers.experts import Experts, ExpertsRunner
 from vllm_ascend_spec.operators.add_rms_norm import add_rms_norm
@@ -32,8 +33,8 @@ class AscendRMSNorm(RMSNorm):
         # ModelSlim's smoothing can give some norms a bias, which vLLM would drop in silence.
         self._adds_bias = False
         if getattr(get_current_vllm_config().quant_config, "has_norm_biases", False):
-            self.bias: Any = nn.Parameter(self.weight.new_zeros(self.hidden_size), False)
-            self.bias.weight_loader = self._load_bias
+            self.bias = nn.Parameter(self.weight.new_zeros(self.hidden_size), requires_grad=False)
+            set_weight_attrs(self.bias, {"weight_loader": self._load_bias})
 
     def _load_bias(self, bias: Tensor, values: Tensor) -> None:
         bias.data.copy_(values)

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from vllm_ascend_spec.quantization.layout import Layout, Scheme, UnservedError
+from vllm_ascend_spec.quantization.layout import Layout, UnservedError
+from vllm_ascend_spec.quantization.scheme import Scheme
 
 _ZEROS = ("weight_zero_point", "input_zero_point")  # some releases save them though symmetric
 _DYNAMIC = Scheme(("weight_scale",), _ZEROS[:1])

@@ -15,7 +15,7 @@ from vllm_ascend_spec.operators.quant_grouped_matmul import (
 )
 from vllm_ascend_spec.operators.static_quant import static_quant
 from vllm_ascend_spec.operators.swiglu import swiglu
-from vllm_ascend_spec.quantization.layout import Scheme
+from vllm_ascend_spec.quantization.scheme import Scheme
 from vllm_ascend_spec.quantization.tensors import Int8Tensors, offset_bias
 
 

@@ -2,13 +2,13 @@
 
 import re
 from abc import abstractmethod
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
 from vllm_ascend_spec.quantization.rotation import MTP_MATRIX
+from vllm_ascend_spec.quantization.scheme import Scheme
 
 # The layers that may be int8, as checkpoints name them. Tables and routers may not.
 _PROJECTION = re.compile(r"(^|\.)((q|k|v|qkv|o|gate|up|gate_up|down)_proj|w[123]|fc)$")
@@ -16,19 +16,6 @@ _PROJECTION = re.compile(r"(^|\.)((q|k|v|qkv|o|gate|up|gate_up|down)_proj|w[123]
 
 class UnservedError(ValueError):
     """Its text names a format that is valid, and that we lack."""
-
-
-@dataclass(frozen=True)
-class Scheme:
-    """The tensors that a checkpoint keeps beside an int8 weight."""
-
-    required: tuple[str, ...]
-    optional: tuple[str, ...] = ()
-
-    @property
-    def is_static(self) -> bool:
-        """Whether inputs have a calibrated scale. Otherwise each token gets its own."""
-        return "input_scale" in self.required
 
 
 def require_projection(layer: str) -> None:

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.linear import LinearMethodBase, RowParallelLinea
 from vllm_ascend_spec.operators.dynamic_quant import dynamic_quant
 from vllm_ascend_spec.operators.quant_matmul import encode_scales, pack_int8, quant_matmul
 from vllm_ascend_spec.operators.static_quant import static_quant
-from vllm_ascend_spec.quantization.layout import Scheme
+from vllm_ascend_spec.quantization.scheme import Scheme
 from vllm_ascend_spec.quantization.tensors import Int8Tensors, offset_bias
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
-from vllm_ascend_spec.quantization.layout import Layout, Scheme, UnservedError, require_projection
+from vllm_ascend_spec.quantization.layout import Layout, UnservedError, require_projection
+from vllm_ascend_spec.quantization.scheme import Scheme
 
 DESCRIPTION = "quant_model_description.json"
 _CALIBRATED = ("input_scale", "input_offset", "deq_scale", "quant_bias")

@@ -7,7 +7,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
 MTP_MATRIX = "rot.weight"  # gives an MTP layer the final norm's weight, which rotating folds away
@@ -48,7 +48,7 @@ def read(target: Any, layout: Any) -> Tensor | None:
     return matrix
 
 
-def product_with(matrix: Tensor, like: Tensor) -> nn.Module:
+def product_with(matrix: Tensor, like: Tensor) -> Any:
     """The layer x @ matrix.T, whole on each rank, with the type and the device of `like`."""
     from vllm.model_executor.layers.linear import ReplicatedLinear
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from vllm_ascend_spec.operators.limits import MOST_INT8_COLUMNS
-from vllm_ascend_spec.quantization.layout import Scheme
+from vllm_ascend_spec.quantization.scheme import Scheme
 
 Loader = Callable[..., Any]
 _SYNONYMS = {"weight_zero_point": "weight_offset", "input_zero_point": "input_offset"}
