@@ -79,6 +79,9 @@ def running(command, port, cwd=None, **env):
                 assert process.poll() is None and time.monotonic() < deadline, server.first_error
                 time.sleep(0.5)
             yield server
+        except openai.APIError as error:
+            error.add_note(server.first_error)
+            raise
         finally:
             end_process_tree(process.pid)
             process.wait()

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._distributed_c10d import FakeWork, Work
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -99,6 +100,9 @@ class Call:
         self.operator, self.args, self.kwargs = operator, args, kwargs
         self.name: str = operator.overloadpacket.__name__
         self.result = operator(*args, **kwargs)
+        if self.name == "_reduce_scatter_base_":  # each wait for gloo's would be a visible copy
+            Work.unbox(self.result[1]).wait()
+            self.result = self.result[0], FakeWork().boxed()
         self.inputs, self.outputs = tensors_in((*args, *kwargs.values())), tensors_in(self.result)
         # The schemas of collectives, and of torch_npu's `out` forms, do not say what they write.
         self.in_place = (
@@ -165,6 +169,16 @@ class _Transfers(TorchFunctionMode):
             return result
         self._operators.new_tensors_on_host = wants_host
         return func(*args, **kwargs)
+
+
+class NotingHostTensors(TorchFunctionMode):
+    """A tensor that was made outside an audit counts as the device's, unless it is made in this."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if kwargs and type(kwargs.get("device")) is str and not tensors_in(args):
+            _place(tensors_in(result), on_host=True)
+        return result
 
 
 class Watcher(TorchDispatchMode):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from vllm.distributed import get_dp_group
 
+from vllm_ascend_spec.device.audit import NotingHostTensors
 from vllm_ascend_spec.engine.runner import AscendRunner
 from vllm_ascend_spec.engine.step_graphs import StepGraphs
 from vllm_ascend_spec.proposers.drafter import Drafter
@@ -34,6 +35,10 @@ class LockstepRunner(AscendRunner):
         super().load_model(*args, **kwargs)
         if isinstance(self.speculator, Drafter) and not self.speculator.meets_other_ranks:
             self.speculator.forget_other_ranks()
+
+    def capture_model(self, *, profile_only: bool = False) -> int:
+        with NotingHostTensors():  # a capture reads the ranks' sizes from one
+            return super().capture_model(profile_only=profile_only)
 
     def _vote(self, own: Ballot) -> None:
         group = get_dp_group()
