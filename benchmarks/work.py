@@ -4,6 +4,13 @@ from itertools import product
 
 from tests.support.prompts import chat
 
+
+def question_of(prompt: str) -> str:
+    """For a model with another template."""
+    before, after = chat("\0").split("\0")
+    return prompt.removeprefix(before).removesuffix(after)
+
+
 EDIT = [
     chat(
         "Fix the spelling. Reply with the whole corrected text.\n\n"

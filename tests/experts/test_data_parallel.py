@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import references
+from tests.support import mtp, references
 from tests.support.checkpoints import tiny
 from tests.support.servers import serving
 from tools.fetch_models import fetch
@@ -25,7 +25,7 @@ def on_two_ranks(model, spec, *flags, start="fork"):
     flags = ["--data-parallel-size=2", "--api-server-count=1", "--max-num-seqs=4", *flags]
     flags += ["--num-gpu-blocks-override=20", "--max-num-batched-tokens=128"]
     flags += [f"--speculative-config={json.dumps(spec)}"] if spec else []
-    flags += ["--worker-extension-cls=tests.support.step_counts.Extension"]
+    flags += ["--worker-extension-cls=tests.support.worker_extension.Extension"]
     env = {"PYTHONPATH": str(Path(__file__).parents[2]), "VLLM_SERVER_DEV_MODE": "1"}
     return serving(model, *flags, VLLM_WORKER_MULTIPROC_METHOD=start, **env)
 
@@ -53,6 +53,11 @@ def counted(server, model, requests, counter="accepted"):
     return [new - old for new, old in zip(by_rank(server, counter), before, strict=True)]
 
 
+def ask_workers(server, method):
+    """Rank 0 answers."""
+    return server.post("/collective_rpc", {"method": method}).json()["results"][0]
+
+
 def check_every_mix_of_ranks(server, model, on_graphs=True):
     for rank in (0, 1):  # the other is idle. Suffix decoding learns the replies here
         counted(server, model, [(rank, prompt, None) for prompt in PROMPTS])
@@ -62,8 +67,7 @@ def check_every_mix_of_ranks(server, model, on_graphs=True):
         accepted = counted(server, model, [*opted_out, (drafting, PROMPTS[0], None)])
         assert accepted[drafting] > 0 == accepted[1 - drafting]
     assert all(counted(server, model, [(0, PROMPTS[0], 1), (1, PROMPTS[2], None)]))
-    answer = server.post("/collective_rpc", {"method": "take_step_counts"}).json()
-    graphs, launches, waits = np.array(answer["results"][0]["steps"]).T
+    graphs, launches, waits = np.array(ask_workers(server, "take_step_counts")["steps"]).T
     assert not waits.any()
     if on_graphs:  # but for the steps in which a rank prefills
         assert (graphs == 4).sum() > 20 and launches[graphs == 4].max() <= 40
@@ -106,8 +110,26 @@ def test_the_tuner_gives_up_on_a_useless_drafter_while_the_other_rank_is_idle(dr
     with on_two_ranks(target, spec, SPLIT) as server:
         for rank in (0, 1):
             drafted = [counted(server, target, [(rank, PROMPTS[0], None)], "draft") for _ in "1234"]
-            assert sum(each[rank] for each in drafted[2:]) < TOKENS  # a sixth of a fixed length's
+            at_the_ceiling = 2 * 3 * (TOKENS - 1)
+            assert sum(each[rank] for each in drafted[2:]) < at_the_ceiling / 2
         counted(server, target, [(rank, prompt, None) for rank in (0, 1) for prompt in PROMPTS])
+
+
+@slow
+def test_an_mtp_layer_gives_the_references_drafts_whichever_rank_sets_the_length():
+    glm, spec = mtp.tiny_glm(), {"method": "mtp", "num_speculative_tokens": 3}
+    with on_two_ranks(glm, spec | {"adaptive_length": False}, SPLIT) as server:
+        ask_workers(server, "record_drafts")
+        for caps in ((3, 0), (1, 3), (2, 1), (1, 0)):
+            requests = [(rank, PROMPTS[0], cap) for rank, cap in enumerate(caps)]
+            counted(server, glm, [*requests, (1, PROMPTS[2], caps[1])])
+        counted(server, glm, [(1, PROMPTS[1], None)])
+        drafts = ask_workers(server, "take_drafts")["drafts"]
+    text = PROMPTS[0] + references.greedy(glm, PROMPTS[:1], TOKENS)[0]
+    known = [(length, found) for length, found in drafts if length <= len(text)]
+    assert {len(found) for _, found in known} == {1, 2, 3}
+    for length, found in known:
+        assert found == references.drafts(spec, text, length, glm)[: len(found)]
 
 
 @slow

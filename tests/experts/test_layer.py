@@ -69,13 +69,10 @@ def test_two_processes_hold_half_of_the_experts_or_half_of_each(name, whole_expe
 
 
 @slow
-@pytest.mark.parametrize(
-    ("target", "ranks", "size"),
-    [("small-vocabulary", 1, 1), ("small-vocabulary", 2, 2), ("qwen3-moe", 2, 1)],
-)
-def test_a_drafter_with_experts_drafts_its_own_tokens_under_any_target(target, ranks, size):
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_drafter_with_experts_runs_whole_or_split_and_drafts_its_own_tokens(size):
     spec = {"model": tiny("mixtral"), "num_speculative_tokens": 3, "adaptive_length": False}
-    options = {"tensor_parallel_size": ranks, "enable_expert_parallel": target == "qwen3-moe"}
+    target, options = "qwen3-moe", {"tensor_parallel_size": 2, "enable_expert_parallel": True}
     spec["draft_tensor_parallel_size"] = size
 
     def watch(worker):

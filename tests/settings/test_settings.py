@@ -190,11 +190,33 @@ def test_a_drafter_for_another_model_is_refused_with_both_names(ask, tmp_path):
         ({"kv_cache_dtype": "fp8"}, "quantized KV cache"),
         ({"block_size": 16}, "--block-size"),
         ({"cpu_offload_gb": 1}, "offloading"),
-        ({"hf_overrides": {"architectures": ["GemmaForCausalLM"]}}, "GemmaForCausalLM"),
     ],
 )
 def test_what_the_device_cannot_serve_is_refused_by_name(ask, options, words):
     assert_refused(ask(**options), words)
+
+
+def test_experts_that_cannot_be_served_are_refused_by_name(ask):
+    model = tiny("mixtral")
+    split = {"model": model, "tensor_parallel_size": 2, "enable_expert_parallel": True}
+    assert_refused(ask(enable_eplb=True, **split), "load balancing")  # by vLLM
+    assert_refused(ask(expert_placement_strategy="round_robin", **split), "placement")
+    assert_refused(ask(all2all_backend="deepep_low_latency", **split), "--all2all-backend")
+    assert_refused(ask(model=model, moe_backend="triton"), "--moe-backend")
+    drafter = {"model": model, "num_speculative_tokens": 2}
+    assert_refused(ask(drafter, model=tiny("small-vocabulary")), "has experts", "dense drafter")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "words"),
+    [
+        ("llama", {"architectures": ["GemmaForCausalLM"]}, "GemmaForCausalLM"),
+        ("llama", {"head_dim": 80}, "head size 80"),
+        ("mixtral", {"num_local_experts": 2000}, "2,000 experts"),
+    ],
+)
+def test_a_refused_model_is_pointed_to_guest_mode(ask, name, changes, words):
+    assert_refused(ask(model=tiny(name), hf_overrides=changes), words, "guest mode")
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def runner(llm):
     return executor.driver_worker.model_runner if hasattr(executor, "driver_worker") else None
 
 
-def record_drafts(model_runner, log):
+def record_drafts(model_runner, log, name_of=lambda request: request.split("-")[0]):
     """Notes what the proposer returns, in `log[request][length]`, and changes nothing."""
     propose, states = model_runner.speculator.propose, model_runner.req_states
 
@@ -35,7 +35,7 @@ def record_drafts(model_runner, log):
             lengths = states.total_len.gpu[batch.idx_mapping].tolist()
             for request, length, row in zip(batch.req_ids, lengths, drafts.tolist(), strict=True):
                 if found := [token for token in row if token >= 0]:
-                    log[request.split("-")[0]][length] = found
+                    log[name_of(request)][length] = found
         return drafts
 
     model_runner.speculator.propose = recording

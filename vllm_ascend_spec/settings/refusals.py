@@ -46,10 +46,6 @@ REFUSED: dict[str, Callable[[Any], Any]] = {
     "float64 noise (--use-fp64-gumbel)": lambda c: c.model_config.use_fp64_gumbel,
     "trace replay (--enable-trace-replay)": lambda c: c.model_config.enable_trace_replay,
     "sampling masks (--return-sampling-mask)": lambda c: c.model_config.return_sampling_mask,
-    "balancing of experts (--enable-eplb)": lambda c: c.parallel_config.enable_eplb,
-    "elastic expert parallelism (--enable-elastic-ep)": lambda c: (
-        c.parallel_config.enable_elastic_ep
-    ),
     "another placement of experts (--expert-placement-strategy)": lambda c: (
         c.parallel_config.expert_placement_strategy != "linear"
     ),
@@ -78,7 +74,12 @@ def has_draft_weights(config: Any) -> bool:
 def check(config: Any) -> None:
     check_model(config.model_config, config.model_config.runner_type == "draft")
     if has_draft_weights(config):
-        check_model(config.speculative_config.draft_model_config, is_drafter=True)
+        check_model(drafter := config.speculative_config.draft_model_config, is_drafter=True)
+        if drafter.is_moe and not config.model_config.is_moe:
+            raise ValueError(
+                f"The drafter {drafter.model} has experts, which vLLM runs only beside a target "
+                "that has some. Use a dense drafter."
+            )
     for feature, is_asked_for in REFUSED.items():
         if is_asked_for(config):
             raise ValueError(f"vllm-ascend-spec cannot serve {feature}. Start without it.")
