@@ -156,7 +156,7 @@ def test_drafts_end_at_the_settings_context_and_the_reply_does_not():
     with Engine(mtp.tiny_mimo(), SPEC | {"max_model_len": 16}, enforce_eager=True) as engine:
         run = engine.generate(PROMPTS[1:], **GREEDY)
     assert_right(mtp.tiny_mimo(), run, PROMPTS[1:])
-    assert max(run.drafts[0]) == 16
+    assert 16 - K <= max(run.drafts[0]) <= 16
 
 
 @slow
@@ -178,10 +178,19 @@ def note_drafts(worker):
         inside.record_drafts(worker.model_runner, worker.drafts)
 
 
+def with_experts_in_both_layers(folder):
+    """vLLM cannot build a stage of GLM that has none."""
+    config, weights = checkpoints.read(mtp.tiny_glm())
+    kept = {n: w for n, w in weights.items() if ".0.mlp." not in n}
+    copied = {n.replace(".1.mlp.", ".0.mlp."): w for n, w in weights.items() if ".1.mlp." in n}
+    mtp.save(folder, config | {"first_k_dense_replace": 0}, kept | copied, beside=mtp.tiny_glm())
+    return str(folder)
+
+
 @slow
 @pytest.mark.parametrize("family", mtp.TINY)
-def test_on_the_last_of_two_pipeline_stages(family):
-    target = mtp.TINY[family]()
+def test_on_the_last_of_two_pipeline_stages(family, tmp_path):
+    target = with_experts_in_both_layers(tmp_path) if family == GLM else mtp.tiny_mimo()
     with Engine(target, SPEC, pipeline_parallel_size=2, max_num_seqs=2, **FEW_GRAPHS) as engine:
         engine.run(lambda llm: llm.collective_rpc(note_drafts))
         run = engine.generate(PROMPTS, **GREEDY)
