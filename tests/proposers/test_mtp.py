@@ -10,7 +10,7 @@ from transformers.modeling_layers import MtpModel
 from tests.e2e.test_parallel import on_two_ranks
 from tests.scheduling.test_changing_lengths import count_reference_drafts
 from tests.support import checkpoints, inside, methods, mtp, references, steps, tiny_heads
-from tests.support.engines import Engine
+from tests.support.engines import Engine, EngineError
 from tests.support.methods import K
 from tests.support.prompts import EIGHT
 from vllm_ascend_spec.catalog.mtp import MTP_LAYERS
@@ -149,6 +149,25 @@ def test_the_layer_may_be_in_a_folder_of_its_own(tmp_path):
     spec = SPEC | {"model": str(tmp_path)}
     with Engine(mtp.tiny_mimo(), spec, enforce_eager=True) as engine:
         assert_right(mtp.tiny_mimo(), engine.generate(PROMPTS, **GREEDY), spec=spec)
+
+
+def register_a_streaming_loader():
+    from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
+
+    @register_model_loader("stream")
+    class Stream(BaseModelLoader):
+        def download_model(self, model_config):
+            pass
+
+        def load_weights(self, model, model_config):
+            model.load_weights(checkpoints.read(model_config.model)[1].items())
+
+
+@slow
+def test_a_lost_layer_is_refused_also_when_the_weights_are_streamed():
+    options = {"load_format": "stream", "before_start": register_a_streaming_loader}
+    with pytest.raises(EngineError, match="has no MTP weights"):
+        Engine(checkpoints.tiny("mimo"), SPEC, enforce_eager=True, **options).close()
 
 
 @slow

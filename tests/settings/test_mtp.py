@@ -75,6 +75,22 @@ def test_a_checkpoint_that_lost_its_layer_can_borrow_the_originals(ask, changed)
     )
 
 
+def test_a_target_in_object_storage_is_not_refused_for_its_local_folder(ask, changed):  # noqa: F811
+    """vLLM copies its small files there, and streams the weights."""
+
+    def prepare(llm, folder):
+        from vllm import EngineArgs
+
+        from vllm_ascend_spec.settings.mtp import prepare
+
+        args = EngineArgs(folder, model_weights="s3://bucket/model")
+        return prepare(MTP, args, args.create_model_config())
+
+    Path(folder := changed(), "model.safetensors").unlink()
+    assert_refused(ask(MTP, model=folder), "lacks a file of weights")
+    assert ask.engine.run(prepare, folder) is None
+
+
 def test_no_weight_of_the_layer_is_missing_left_over_or_misshapen(ask, changed):  # noqa: F811
     for lost in ("input_proj.weight", "self_attn.k_proj.bias", "final_layernorm.weight"):
         outcome = ask(MTP, model=changed(drop=LAYER + lost))

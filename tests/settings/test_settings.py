@@ -52,6 +52,7 @@ def ask():
             options |= {"speculative_config": spec}
             return engine.run(configure, model or smol("135M"), flags, env or {}, options)
 
+        ask.engine = engine
         yield ask
 
 

@@ -45,8 +45,17 @@ MTP_LAYERS = {
     ),
 }
 MTP_DRAFTERS = {layer.architecture for layer in MTP_LAYERS.values()}
+OTHER_METHODS = 'method "suffix", or a drafter in "model" with no method'
 
 
 def mtp_layer_of(config: Any) -> MtpLayer | None:
     """Of a config.json."""
     return MTP_LAYERS.get("".join(config.architectures or ()))
+
+
+def no_weights(checkpoint: str, prefix: str) -> ValueError:
+    return ValueError(
+        f"{checkpoint} has no MTP weights: no name starts with {prefix!r}. Fine-tuning and "
+        'quantizing often drop them. Name a checkpoint that has them in "model", such as the '
+        f"original one, or use {OTHER_METHODS}."
+    )

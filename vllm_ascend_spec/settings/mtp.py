@@ -3,16 +3,22 @@
 from typing import Any, get_args
 
 from vllm.config.speculative import MTPModelTypes
+from vllm.transformers_utils.utils import is_cloud_storage
 
 from vllm_ascend_spec.catalog.families import FAMILIES
 from vllm_ascend_spec.catalog.methods import Method
-from vllm_ascend_spec.catalog.mtp import MTP_LAYERS, MtpLayer, mtp_layer_of
+from vllm_ascend_spec.catalog.mtp import (
+    MTP_LAYERS,
+    OTHER_METHODS,
+    MtpLayer,
+    mtp_layer_of,
+    no_weights,
+)
 from vllm_ascend_spec.settings import refusals, weights
 from vllm_ascend_spec.settings.weights import Weights
 
 # To vLLM they all mean one method, whatever the model.
 SPELLINGS: tuple[str, ...] = get_args(MTPModelTypes)
-_OTHER_METHODS = 'method "suffix", or a drafter in "model" with no method'
 
 
 def is_for(target: Any, config: Any, found: Weights | None) -> bool:
@@ -34,16 +40,13 @@ def prepare(settings: dict[str, Any], engine_args: Any, target: Any) -> Weights 
     _check_split(settings, target, engine_args.tensor_parallel_size)
     source = settings
     if "model" not in settings:
-        source = {"model": target.model, "revision": target.revision} | settings
-    if (found := weights.read(source, engine_args)) is None:
+        source = {"model": target.model_weights or target.model, "revision": target.revision}
+        source |= settings
+    if is_cloud_storage(source["model"]) or (found := weights.read(source, engine_args)) is None:
         return None
     prefix = layer.prefix_in(target.hf_text_config)
     if not (own := found.under(prefix)).shapes:
-        raise ValueError(
-            f"{source['model']} has no MTP weights: no name starts with {prefix!r}. Fine-tuning "
-            'and quantizing often drop them. Name a checkpoint that has them in "model", such as '
-            f"the original one, or use {_OTHER_METHODS}."
-        )
+        raise no_weights(source["model"], prefix)
     return own
 
 
@@ -53,18 +56,18 @@ def _only_layer(target: Any) -> MtpLayer:
         families = ", ".join(each.name for name, each in FAMILIES.items() if name in MTP_LAYERS)
         raise ValueError(
             f"vllm-ascend-spec has no MTP layer for {architecture} ({target.model}), only for "
-            f"these families: {families}. Use {_OTHER_METHODS}."
+            f"these families: {families}. Use {OTHER_METHODS}."
         )
     count = getattr(target.hf_text_config, layer.count_key, None)
     if type(count) is not int or count < 1:
         raise ValueError(
             f"{target.model} has no MTP layer: {layer.count_key} is {count!r} in its config.json. "
-            f"If its weights hold one, set that to 1. Otherwise use {_OTHER_METHODS}."
+            f"If its weights hold one, set that to 1. Otherwise use {OTHER_METHODS}."
         )
     if count > 1:
         raise ValueError(
             f"{target.model} has {count} MTP layers ({layer.count_key}), but vllm-ascend-spec "
-            f"cannot serve multi-module MTP. Use {_OTHER_METHODS}. {refusals.GUEST_MODE}"
+            f"cannot serve multi-module MTP. Use {OTHER_METHODS}. {refusals.GUEST_MODE}"
         )
     return layer
 
