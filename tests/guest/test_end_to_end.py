@@ -38,6 +38,12 @@ def tuned(method):
     return tiny_heads.spec(method) | {"adaptive_length": True}
 
 
+def registered_quantizations(llm):
+    from vllm.model_executor.layers import quantization
+
+    return list(quantization._CUSTOMIZED_METHOD_TO_QUANT_CONFIG)
+
+
 def whose(llm):
     runner = inside.runner(llm)
     parts = runner.speculator, runner.rejection_sampler, inside.scheduler(llm).planner
@@ -58,6 +64,7 @@ def test_replies_are_plain_decodings_while_the_length_changes(name, asynchronous
     with guest(tuned(name), async_scheduling=asynchronous) as engine:
         speculator = "vllm_ascend_spec" if name == "mlp_speculator" else "vllm"
         assert engine.run(whose) == [speculator, "vllm", "vllm_ascend_spec"]
+        assert engine.run(registered_quantizations) == []
         by_tuner, shapes = engine.run(inside.generate_noting_graphs, TINY_PROMPTS, greedy)
         assert {1, 2} <= {rows for _, rows in shapes}
         engine.run(inside.dictate_steps, [4, 1, 0, 3, 2, 0, 0])

@@ -102,11 +102,11 @@ def test_two_ranks_that_split_every_weight_add_each_bias_once(layout):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["eagle", "eagle3"])
+@pytest.mark.parametrize("method", ["eagle", "eagle3", "mtp"])
 @pytest.mark.parametrize("layout", ["ascend-dynamic", "compressed-dynamic"])
 def test_a_quantized_head_drafts_much_as_its_floats_do(method, layout):
-    target, spec = tiny("small-vocabulary"), tiny_heads.spec(method)
-    head = quantized.quantized(spec["model"], layout)
+    target, spec = tiny_heads.target(method), tiny_heads.spec(method)
+    head = quantized.quantized(spec.get("model", target), layout)
     with Engine(target, spec | {"model": head}, enforce_eager=True) as engine:
         run = engine.generate(TINY_PROMPTS[:1], max_tokens=40, ignore_eos=True)
         types = engine.run(

@@ -3,8 +3,9 @@
 import json
 
 import pytest
+import torch
 
-from tests.support import mtp, quantized
+from tests.support import checkpoints, mtp, quantized
 from tests.support.prompts import TINY_PROMPTS
 from tests.support.servers import serving
 
@@ -28,6 +29,17 @@ FLAGS = [
 ]
 
 
+def easy_to_draft(folder):
+    """The last token mostly decides the next, and the MTP layer passes that token on."""
+    config, weights = checkpoints.read(mtp.tiny_glm())
+    layer = "model.layers.2"
+    weights["model.embed_tokens.weight"] *= 100
+    weights[f"{layer}.eh_proj.weight"] = 10 * torch.eye(128, 256)
+    weights[f"{layer}.enorm.weight"] = torch.ones(128)
+    weights[f"{layer}.shared_head.norm.weight"] = weights["model.norm.weight"]
+    mtp.save(folder, config, weights, beside=mtp.tiny_glm())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("parallel", "ways"), [("tensor", 2), ("data", 1)])
 def test_one_model_has_it_all(parallel, ways):
@@ -37,7 +49,7 @@ def test_one_model_has_it_all(parallel, ways):
         (choice,) = server.post("/v1/completions", body | extra).json()["choices"]
         return choice["token_ids"], choice["logprobs"]["token_logprobs"]
 
-    source = mtp.tiny_glm()
+    source = checkpoints.cached_folder("easy-glm", easy_to_draft, __file__)
     folder = quantized.quantized(source, "ascend-static")
     with serving(folder, f"--{parallel}-parallel-size=2", *FLAGS) as server:
         replies = [reply(server, prompt) for prompt in TINY_PROMPTS]
@@ -47,7 +59,7 @@ def test_one_model_has_it_all(parallel, ways):
     assert [tokens for tokens, _ in replies] == [tokens for tokens, _ in alone]
     lines = (line.split() for line in metrics.splitlines() if line.startswith("vllm:"))
     accepted = sum(float(each[-1]) for each in lines if "num_accepted_tokens_total" in each[0])
-    assert accepted > 0
+    assert accepted > COUNT // 2
     texts = [prompt + tokens for prompt, (tokens, _) in zip(TINY_PROMPTS, replies, strict=True)]
     tables = quantized.fake_log_probabilities(source, "ascend-static", texts, ways=ways)
     errors = sorted(
@@ -55,5 +67,5 @@ def test_one_model_has_it_all(parallel, ways):
         for table, (tokens, logprobs) in zip(tables, replies, strict=True)
         for row, token, given in zip(table[-COUNT - 1 : -1], tokens, logprobs, strict=True)
     )
-    print(accepted, errors)
-    assert errors[len(errors) * 9 // 10] < 0.1  # the ranks' ties are not known here
+    print("FOUND", accepted, errors[-12:])
+    assert errors[len(errors) * 9 // 10] < 0.01  # the ranks' ties are not known here
