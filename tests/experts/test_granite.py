@@ -10,7 +10,9 @@ from tests.support.servers import serving
 from tools.fetch_models import fetch
 
 pytestmark = pytest.mark.slow
-SUFFIX = "--speculative-config=" + json.dumps({"method": "suffix", "num_speculative_tokens": 7})
+SUFFIX = "--speculative-config=" + json.dumps(
+    {"method": "suffix", "num_speculative_tokens": 7, "adaptive_length": False}
+)
 ASKED = [
     "Repeat exactly: The ferry leaves at nine, and the last one returns at half past six.",
     "Why do leaves change colour in autumn?",
@@ -30,6 +32,7 @@ def test_it_gives_transformers_float32_tokens(flags):
     request = {"prompt": prompts, "max_tokens": 32, "temperature": 0, "ignore_eos": True}
     with serving(granite, *small, "--max-num-batched-tokens=128", *flags) as server:
         answer = server.post("/v1/completions", request | {"return_token_ids": True}).json()
-        assert not flags or server.status()["accepted_tokens"] > 5
+        accepted = flags and server.status()["accepted_tokens"]
     replies = [choice["token_ids"] for choice in answer["choices"]]
     assert replies == references.greedy(granite, prompts, 32)
+    assert not flags or accepted > 10

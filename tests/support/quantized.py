@@ -203,14 +203,19 @@ def _round(steps, candidates):
     own = steps.round()
     if candidates is None:
         return own
-    theirs = candidates[torch.cdist(steps, candidates).argmin(dim=1)]
+    rows, halved_squares = candidates
+    near = rows[(steps @ rows.T - halved_squares).topk(16).indices]  # in float32 that is rough
+    theirs = near[range(len(steps)), (near - steps[:, None]).abs().amax(dim=2).argmin(dim=1)]
     return theirs.where((theirs - steps).abs() < 0.51, own)
 
 
 def fake_log_probabilities(source, layout, texts, engines_rows=None, ways=1):
     """For each text. Under tensor parallelism, each of `ways` ranks scales its own inputs."""
     layout = LAYOUTS[layout]
-    candidates = {width: rows.float() for width, rows in (engines_rows or {}).items()}
+    candidates = {}
+    for width, rows in (engines_rows or {}).items():
+        rows = rows.unique(dim=0).float()
+        candidates[width] = rows, rows.square().sum(dim=1) / 2
 
     def product(name, x, weight, bias):
         (steps, scales), rows = _rounded(weight, layout), x.flatten(0, -2)
