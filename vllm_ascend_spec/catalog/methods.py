@@ -6,6 +6,9 @@ from enum import StrEnum
 from typing import Any
 
 ADAPTIVE_LENGTH = "adaptive_length"
+WITH_LOOKUP, DRAFT_VOCABULARY = "with_lookup", "draft_vocabulary"
+# Keys of our own, with their types. They reach the workers in vLLM's `speculator_options`.
+DRAFTER_OPTIONS: dict[str, type] = {}
 LOSSLESS_RULES = ("standard", "block")
 DRAFTER_KEYS = (
     "model",
@@ -17,6 +20,7 @@ DRAFTER_KEYS = (
     "draft_tensor_parallel_size",
     "enforce_eager",
     "max_model_len",
+    *DRAFTER_OPTIONS,
 )
 
 
@@ -122,6 +126,12 @@ def config_class_of(method: Method) -> str:
 
 def method_of(speculative_config: Any) -> str:
     return (speculative_config.custom_method or speculative_config.method).removeprefix(ALIAS)
+
+
+def drafter_option(speculative_config: Any, key: str) -> Any:
+    """None where it was not given. Another package's method has options of its own."""
+    ours = method_of(speculative_config) in METHODS
+    return (speculative_config.speculator_options or {}).get(key) if ours else None
 
 
 def record_of(method: str | None) -> Record | None:

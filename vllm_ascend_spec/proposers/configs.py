@@ -107,6 +107,8 @@ def __getattr__(name: str) -> type:
     record = Method[name].record
     theirs = resolve_obj_by_qualname(f"vllm.v1.worker.gpu.spec_decode.{record.config}")
     members = {"speculator_class": f"{__package__}.{record.proposer}", "record": record}
+    if record.has_weights:
+        members["supported_options"] = theirs.supported_options | {"speculator_options"}
     ours = InTargetConfig if record.in_target else DrafterConfig
     bases = (ours, theirs) if record.has_weights else (theirs,)
     return type(name, bases, members | {"__module__": __name__})

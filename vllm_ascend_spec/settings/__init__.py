@@ -21,6 +21,7 @@ from vllm_ascend_spec.catalog.control import (
 from vllm_ascend_spec.catalog.methods import (
     ADAPTIVE_LENGTH,
     ALIAS,
+    DRAFTER_OPTIONS,
     METHODS,
     Method,
     config_class_of,
@@ -68,15 +69,28 @@ def _create_speculative_config(
     def create(settings: dict[str, Any] | None = None) -> Any:
         if settings is None:
             return original(args, target, parallel)
-        sources.hand_over(args, {k: v for k, v in settings.items() if k != ADAPTIVE_LENGTH})
+        sources.hand_over(args, _for_vllm(settings))
         try:
             return original(args, target, parallel)
         finally:
-            sources.hand_over(args, settings)  # with our own key, for `_place_scheduler`
+            sources.hand_over(args, settings)  # with our own keys, for `_place_scheduler`
 
     settle = _settle if device.is_active() else as_guest.settle
     with refusing_plainly():
         return settle(args, create, target, parallel)
+
+
+def _for_vllm(settings: dict[str, Any]) -> dict[str, Any]:
+    theirs = {key: value for key, value in settings.items() if key != ADAPTIVE_LENGTH}
+    given = {key: theirs.pop(key) for key in DRAFTER_OPTIONS if key in theirs}
+    if options := {key: value for key, value in given.items() if value}:
+        if not device.is_active():
+            raise ValueError(
+                f"{next(iter(options))} needs vllm-ascend-spec's own device, and here it is a "
+                "guest. Remove the setting, or see docs/install.md."
+            )
+        theirs["speculator_options"] = options
+    return theirs
 
 
 def _resolve(args: Any, original: Callable[[], Any]) -> Any:

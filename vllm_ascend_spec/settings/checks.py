@@ -83,7 +83,7 @@ def check(settings: dict[str, Any], on_our_device: bool) -> None:
     # Only another package knows what its method reads.
     own = set(record.keys) if record else _OF_SOME_METHOD
     for key, value in settings.items():
-        if key in _ALWAYS | own or value == _DEFAULTS[key]:
+        if key in _ALWAYS | own or value == _DEFAULTS.get(key, False):
             continue
         if key == "speculator_options" and not value:
             continue
