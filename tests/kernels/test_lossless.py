@@ -16,6 +16,7 @@ FEW_REPLIES = 120  # Triton's interpreter takes about half a second for each
 # The next token's probabilities after each token. The drafter prefers what the target avoids.
 TARGET = torch.tensor([[0.5, 0.3, 0.2], [0.25, 0.2, 0.55], [0.31, 0.49, 0.2]])
 DRAFTER = (1 / TARGET) / (1 / TARGET).sum(dim=1, keepdim=True)
+LISTED = DRAFTER * torch.tensor([1, 0, 1])  # token 1 is not in its vocabulary
 SAMPLERS = {
     "plain": {},
     "temperature": {"temperature": 0.6},
@@ -33,12 +34,13 @@ def transitions(temperature=1.0, top_k=None, top_p=1.0, min_p=0.0):
     return probabilities / probabilities.sum(dim=1, keepdim=True)
 
 
-def p_value(body, replies, rule, full_drafts, sampler):
+def p_value(body, replies, rule, full_drafts, sampler, draws=DRAFTER, claims=None):
+    """The drafter `draws` by these probabilities, and tells the verifier so unless it `claims`."""
     torch.manual_seed(0)
     texts = torch.zeros(replies, 8, dtype=torch.int64)  # each starts after token 0
     lengths = torch.ones(replies, dtype=torch.int64)
     sampling = settings(replies, VOCAB, rule=rule, any_filtered=bool(sampler), **sampler)
-    drafter = DRAFTER.log() / sampler.get("temperature", 1)
+    drafter = draws.log() / sampler.get("temperature", 1)
     while len(active := (lengths < 4).nonzero()[:, 0]):
         chain = [texts[active, lengths[active] - 1]]
         for _ in range(DRAFTS):
@@ -47,7 +49,7 @@ def p_value(body, replies, rule, full_drafts, sampler):
         chain = torch.stack(chain, dim=1)
         rows = even_rows(TARGET.log()[chain], chain[:, 1:], lengths[active, None])
         draft_logits = torch.zeros(replies, DRAFTS, VOCAB)
-        draft_logits[active] = DRAFTER.log()[chain[:, :-1]]
+        draft_logits[active] = (draws if claims is None else claims).log()[chain[:, :-1]]
         sampling = replace(sampling, draft_logits=draft_logits if full_drafts else None)
         verdict = body(rows._replace(slots=active), sampling)
         texts[active[:, None], lengths[active, None] + torch.arange(DRAFTS + 1)] = verdict.tokens
@@ -114,6 +116,14 @@ def test_a_biased_verifier_fails_the_same_test(body, rule, full_drafts):
 @every_fast_body
 def test_wrong_draft_probabilities_fail_the_same_test(body, rule):
     assert p_value(misinformed(BODIES[body]), 40_000, rule, True, {}) < 1e-6
+
+
+@pytest.mark.parametrize("rule", [Rule.RATIO, Rule.BLOCK], ids=["ratio", "block"])
+@every_fast_body
+def test_a_listed_vocabulary_follows_the_target_if_the_verifier_is_told_of_it(body, rule):
+    case = (BODIES[body], 40_000, rule, True, {})
+    assert p_value(*case, draws=LISTED) > 1e-3
+    assert p_value(*case, draws=LISTED, claims=DRAFTER) < 1e-6
 
 
 def follows_the_target(body, *case):

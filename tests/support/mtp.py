@@ -143,7 +143,7 @@ class Reference:
         assert not any(report.values()), report
         self.block, self.epsilon = model.model.requires_grad_(False), config.rms_norm_eps
 
-    def drafts(self, unnormed, normed, tokens, count):
+    def drafts(self, unnormed, normed, tokens, count, choose=torch.argmax):
         """The target's last states are for all of `tokens` but the last."""
         states, tokens = normed if self.names.reads_normed_state else unnormed, tokens[1:]
         for _ in range(count):
@@ -155,7 +155,7 @@ class Reference:
             ]
             mixed = linear(torch.cat(parts[:: -1 if self.names.state_first else 1], -1), self.mixer)
             following = self.block(inputs_embeds=mixed, use_cache=False).last_hidden_state[:, -1:]
-            tokens.append(int(linear(following, self.head).argmax()))
+            tokens.append(int(choose(linear(following, self.head).flatten())))
             states = torch.cat([states, following], dim=1)
         return tokens[-count:]
 

@@ -1,6 +1,8 @@
 """What transformers decodes, and what each method should draft. Nothing here uses vLLM."""
 
-from functools import cache, lru_cache
+import json
+from functools import cache, lru_cache, partial
+from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -56,7 +58,21 @@ def _lookup(known, count, shortest, longest, laps):
 _checkpoint = lru_cache(2)(checkpoints.read)
 
 
-def _by_head(method, folder, target, text, length, count):
+def _best(logits, listed, tokens=None):
+    """`tokens` has each logit's token, where that is not its place."""
+    tokens = torch.arange(len(logits)) if tokens is None else tokens
+    if listed is not None:
+        logits = logits.where(torch.isin(tokens, torch.tensor(listed)), -torch.inf)
+    return int(tokens[logits.argmax()])
+
+
+def _by_model(folder, known, count, listed):
+    for _ in range(count):
+        known = [*known, _best(log_probabilities(folder, known)[-1], listed)]
+    return known[-count:]
+
+
+def _by_head(method, folder, target, text, length, count, listed):
     (config, w), own = _checkpoint(folder), model(target).config
     embedding = model(target).model.embed_tokens.weight
     shape = heads.Shape(own.head_dim, own.rms_norm_eps, own.rope_parameters["rope_theta"])
@@ -69,14 +85,14 @@ def _by_head(method, folder, target, text, length, count):
     for stage in range(count):
         if method == "mlp_speculator":
             state, logits = heads.mlp_stage(w, config, stage, state[:, -1:], tokens[-1:])
-            tokens.append(int(logits.argmax()))
+            tokens.append(_best(logits.flatten(), listed))
             continue
         if method == "eagle":
             following = heads.eagle(w, state, embedding[None, tokens], shape)
-            tokens.append(int(model(target).lm_head(following[0, -1]).argmax()))
+            tokens.append(_best(model(target).lm_head(following[0, -1]), listed))
         else:
             following, logits = heads.eagle3(w, state, embedding[None, tokens], shape)
-            tokens.append(int(best := logits[0, -1].argmax()) + int(w["d2t"][best]))
+            tokens.append(_best(logits[0, -1], listed, w["d2t"] + torch.arange(len(w["d2t"]))))
         state = torch.cat([state, following[:, -1:]], dim=1)
     return tokens[-count:]
 
@@ -84,19 +100,23 @@ def _by_head(method, folder, target, text, length, count):
 def drafts(spec, text, length, target=None, as_vllm=False):
     """For the first `length` tokens of `text`, which SmolLM2-135M or `target` wrote greedily."""
     method, count = spec["method"], spec["num_speculative_tokens"]
+    listed = spec.get("draft_vocabulary")
+    listed = listed and list(map(int, json.loads(Path(listed).read_text())["tokens"]))
     laps = 1 if as_vllm else count  # its lookups stop at the end of the text, and ours go round
     if method == "ngram":
         sizes = spec["prompt_lookup_min"], spec["prompt_lookup_max"]
         return _lookup(text[:length], count, *sizes, laps)
     if method == "suffix":
         return _lookup(text[:length], count, 1, 24, laps)
+    if method == "draft_model" and listed:
+        return _by_model(spec["model"], text[:length], count, listed)
     if method == "draft_model":  # it drafts for itself
         return text[length : length + count]
     if method == "mtp":
         unnormed, normed = (each[:, : length - 1] for each in _states(target, tuple(text))[-2:])
         layer = mtp.reference(model(target), spec.get("model", target))
-        return layer.drafts(unnormed, normed, text[:length], count)
-    return _by_head(method, spec["model"], target or smol("135M"), text, length, count)
+        return layer.drafts(unnormed, normed, text[:length], count, partial(_best, listed=listed))
+    return _by_head(method, spec["model"], target or smol("135M"), text, length, count, listed)
 
 
 def last_hidden_states(folder, tokens):

@@ -10,7 +10,10 @@ from vllm.config import CUDAGraphMode
 
 from vllm_ascend_spec import device as seam
 from vllm_ascend_spec.cache.drafter import DrafterPlan
+from vllm_ascend_spec.catalog.methods import DRAFT_VOCABULARY, drafter_option
 from vllm_ascend_spec.graphs.shapes import captures_whole_steps, drafter_shares_experts
+from vllm_ascend_spec.layers.listed_vocabulary import ListedVocabulary
+from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.proposers.captured import CapturedProposer
 from vllm_ascend_spec.proposers.interface import NO_DRAFT, Step
 from vllm_ascend_spec.proposers.later_passes import LaterPasses
@@ -20,6 +23,7 @@ from vllm_ascend_spec.proposers.parallel import DraftParallelism
 class Drafter(CapturedProposer):
     _graph_slots: Tensor | None = None
     plan = DrafterPlan()  # the scheduler's for this step, if the method can rest
+    listed: ListedVocabulary | None = None
     vllm_config: Any
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
@@ -34,6 +38,10 @@ class Drafter(CapturedProposer):
     def load_model(self, target_model: nn.Module) -> None:
         with self.parallelism.scope():
             super().load_model(target_model)
+            if drafter_option(self.speculative_config, DRAFT_VOCABULARY):
+                tokens = self.draft_model_config.hf_config.listed_tokens
+                self.listed = ListedVocabulary(self.model, tokens, self.vocab_size)
+                logger.info("The drafter scores %d listed tokens.", len(self.listed.tokens))
         if self.context_limit or self.own_vocab_size < self.vocab_size:
             self.model.register_forward_pre_hook(self._keep_inputs_in_range, with_kwargs=True)
 
@@ -61,8 +69,22 @@ class Drafter(CapturedProposer):
             return nn.functional.pad(logits, (0, missing), value=-torch.inf)
         return logits[:, : self.vocab_size]
 
+    def own_logits(self, hidden_states: Tensor, spec_step_idx: int) -> Tensor:
+        if self.listed and hasattr(self.model, "draft_id_to_target_id"):
+            # Such a head would spread them by its own vocabulary.
+            return self.model.logits_processor(self.model.lm_head, hidden_states)
+        return super().compute_draft_logits(hidden_states, spec_step_idx)
+
     def compute_draft_logits(self, hidden_states: Tensor, spec_step_idx: int) -> Tensor:
-        return self.fit_vocabulary(super().compute_draft_logits(hidden_states, spec_step_idx))
+        logits = self.own_logits(hidden_states, spec_step_idx)
+        if self.listed is None:
+            return self.fit_vocabulary(logits)
+        # Only the verifier of sampled drafts needs a column for every token.
+        return logits if self.draft_logits is None else self.listed.spread(logits)
+
+    def sample_draft(self, *args: Any, **kwargs: Any) -> Tensor:
+        drafts = super().sample_draft(*args, **kwargs)
+        return self.listed.tokens[drafts] if self.listed and self.draft_logits is None else drafts
 
     def draft(self, step: Step) -> Tensor:
         # What the ranks settled for the target assumes vLLM's graphs. Without it they ask again.

@@ -40,8 +40,8 @@ class MlpProposer(Drafter, DraftModelSpeculator):
             load_config=get_draft_load_config(self.vllm_config),
         )
 
-    def compute_draft_logits(self, hidden_states: Tensor, spec_step_idx: int) -> Tensor:
-        return self.fit_vocabulary(self.model.compute_logits(hidden_states, spec_step_idx))
+    def own_logits(self, hidden_states: Tensor, spec_step_idx: int) -> Tensor:
+        return self.model.compute_logits(hidden_states, spec_step_idx)
 
     def rests(self, step: Step) -> bool:
         return step.num_speculative_tokens == 0

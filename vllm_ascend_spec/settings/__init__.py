@@ -32,6 +32,7 @@ from vllm_ascend_spec.logs import logger, refusing_plainly
 from vllm_ascend_spec.settings import (
     as_guest,
     checks,
+    draft_vocabulary,
     drafters,
     eagle_heads,
     formats,
@@ -166,6 +167,7 @@ def _settle(args: Any, create: Callable[..., Any], target: Any, parallel: Any) -
     drafters.check_fit(config)
     formats.settle_drafter(config, layout, found)
     _check_weights(config, found)
+    draft_vocabulary.settle(config)
     return config
 
 
