@@ -27,7 +27,9 @@ def test_an_engine_captures_the_graphs_that_the_budget_counts(engine):
         return len(graphs.graphs) + len(later.graphs), graphs.shapes.count
 
     sizes, lengths, graphs_each = 3, 3, 5  # the target, its drafter and three ways to verify
-    assert engine.run(captured_and_counted) == (1 + sizes * lengths * graphs_each + sizes,) * 2
+    by_size = 2  # later passes, and copies
+    expected = 1 + sizes * (lengths * graphs_each + by_size)
+    assert engine.run(captured_and_counted) == (expected, expected)
 
 
 def test_in_a_step_with_a_prefill_a_drafters_later_passes_are_graphs(engine):
@@ -50,13 +52,18 @@ def shapes_of(llm, target, spec, requests):
 
 
 @pytest.mark.parametrize(
-    ("name", "ceiling", "most"), list(product(["suffix", "eagle"], [4, 15], [100, 1024]))
+    ("name", "ceiling", "most"), list(product(["suffix", "eagle", "eagle+"], [4, 15], [100, 1024]))
 )
 def test_every_decode_batch_fits_a_graph_within_the_budget(engine, name, ceiling, most):
-    spec = tiny_heads.spec(name) | {"adaptive_length": True, "num_speculative_tokens": ceiling}
+    own = {"adaptive_length": True, "num_speculative_tokens": ceiling, "with_lookup": "+" in name}
+    spec = tiny_heads.spec(name.rstrip("+")) | own
     shapes = engine.run(shapes_of, tiny(TARGET), spec, most)
     assert shapes.count <= MOST_GRAPHS and shapes.widths == [2048, 9216, 40960]
     for requests, drafts in product(range(1, most + 1), range(ceiling + 1)):
         padded = shapes.fit(requests, drafts)
         assert requests <= padded.requests <= 2 * requests and drafts <= padded.drafts
         assert drafts or not padded.drafts  # plain decoding pays for no row of a draft
+    for verified, wanted in product(range(16 if "+" in name else 0), range(ceiling + 1)):
+        padded = shapes.fit_proposer(most, verified, wanted)
+        assert padded.drafts >= verified and wanted <= shapes.passes(padded, wanted) <= ceiling
+        assert wanted != 1 or shapes.passes(padded, wanted) == 1

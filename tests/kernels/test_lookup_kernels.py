@@ -75,7 +75,9 @@ def test_replies_that_share_long_runs_elect_the_same_drafts(seed):
                 speculator.on_requests_finished(set(map(str, range(SLOTS))))
         w.tokens.copy_(text)
         w.total_len.copy_(ints(59, SLOTS, low=25))
-        outcomes.append((lookup.proposal(speculator, w, kernels), speculator.num_valid))
+        found = lookup.proposal(speculator, w, kernels)
+        sizes = speculator.last_bucket[: len(w.num_sampled)] * (w.num_sampled > 0)
+        outcomes.append((found, speculator.num_valid, sizes))
     assert_same(*outcomes)
     assert speculator.num_valid.count_nonzero() >= SLOTS // 2
 

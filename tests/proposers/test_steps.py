@@ -63,6 +63,35 @@ def test_a_steady_step_is_four_graphs_few_launches_and_no_wait(padded, requests,
     assert calls and sum(step.updates for step in counts) <= calls * len(counts) / 10
 
 
+def predicted(tokens):
+    return {"extra_args": {"prediction": tokens}}
+
+
+def usage(output):
+    metrics = output.outputs[0].spec_decode_metrics
+    return metrics.accepted_prediction_tokens, metrics.rejected_prediction_tokens
+
+
+@pytest.mark.parametrize("draws", [{}, {"temperature": 1, "seed": 3}], ids=["greedy", "seeded"])
+def test_a_prediction_drafts_for_its_own_request_alone_and_changes_no_reply(padded, draws):
+    prompt, shared = prompts(1), {"max_tokens": 21, "ignore_eos": True} | draws
+    alone = padded.generate(prompt, [{"extra_args": {"num_speculative_tokens": 0}}], **shared)
+    (reply,), own = alone.tokens, padded.generate(prompt, **shared).drafts[0]
+    edited = [*reply[:6], 500, 501, *reply[7:]]
+    params = [predicted(reply), {}, predicted(edited), predicted(list(range(480, 510)))]
+    run = padded.generate(prompt * 4, params, **shared)
+    assert run.tokens == [reply] * 4 and run.drafts[1] == own
+    assert usage(run.outputs[0]) == (16, 0) and usage(run.outputs[3])[0] == 0
+    assert usage(run.outputs[2])[0] >= 12 or run.accepted > 40  # if the method is always right
+    assert padded.generate(prompt * 4, **shared).drafts == [own] * 4  # in the same slots
+
+
+def test_a_step_with_a_prediction_has_one_more_graph_and_no_wait(padded):
+    counts, _ = padded.run(counts_and_calls, 3, steps.GREEDY | predicted([3, 4] * 300), 5)
+    assert {(step.launches["graph"], step.waits.total()) for step in counts} == {(5, 0)}
+    assert max(step.launches.total() for step in counts) <= MOST_LAUNCHES
+
+
 def first_decode_step(llm, requests, sampling):
     """One, because Triton's interpreter takes half a minute for a large batch."""
     names = [steps.add_request(llm, 11, max_tokens=2, **sampling) for _ in range(requests)]
@@ -94,7 +123,8 @@ def test_requests_that_opt_out_or_are_capped_keep_the_batch_on_graphs(padded):
 
 def operators_of_every_feature(llm):
     features = [
-        {"temperature": 0, "logprobs": 2, "prompt_logprobs": 1, "min_tokens": 3},
+        predicted([3, 4, 5])
+        | {"temperature": 0, "logprobs": 2, "prompt_logprobs": 1, "min_tokens": 3},
         {"top_k": 5, "top_p": 0.9, "min_p": 0.1, "seed": 1, "logit_bias": {3: 1}},
         {"repetition_penalty": 1.2, "frequency_penalty": 1, "allowed_token_ids": [3, 4, 5]},
     ]

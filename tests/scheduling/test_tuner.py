@@ -180,6 +180,22 @@ def test_without_graphs_drafts_go_to_the_requests_that_accept_them(apart):
     assert good > 3 * max(useless)
 
 
+def beside_a_lookup(load, copied):
+    """The speed over that of the drafter alone, and the drafter's passes a step."""
+    load = replace(load, texts=(Text(0.7, copied=copied),), prompt=100, tokens=1500)
+    speed = (simulation := Simulation(replace(load, with_lookup=True))).run()
+    return speed / Simulation(load).run(), simulation.counts["passes"] / simulation.counts["steps"]
+
+
+@pytest.mark.parametrize("method", ["draft_model", "eagle3"])
+@pytest.mark.parametrize(("device", "requests"), [(NPU, 1), (NPU, 8), (HOST_IN_STEP, 1)])
+def test_beside_a_lookup_a_drafter_works_only_where_no_copy_serves(apart, method, device, requests):
+    load = Load(method, requests, (), device=device)
+    never, half, always = (apart(beside_a_lookup, load, share) for share in (0, 0.5, 1))
+    assert never[0] > 0.95 and half[0] > 1.05 and always[0] > 1.3
+    assert never[1] > 2 and always[1] < (0.5 if method == "draft_model" else 2)  # a head takes 1
+
+
 def plans_of(load, pinned=(), keeps_even=False):
     """The lengths of each step, while the first requests last."""
     simulation, plans = Simulation(load), []

@@ -88,6 +88,15 @@ def test_yaml_dotted_and_short_flags(ask, tmp_path):
     assert ask(None, "--spec-method=ngram", "--spec-tokens=5")[0] == ("ngram", 5)
 
 
+def test_a_lookup_beside_a_drafter_drafts_up_to_the_devices_limit(ask):
+    spec = {"model": tiny_heads.head("mlp_speculator"), "suffix_decoding_corpus_tokens": 9}
+    target = tiny("small-vocabulary")
+    assert ask(spec | {"with_lookup": "true"}, model=target)[0] == ("mlp_speculator", 15)
+    assert_refused(ask(spec, model=target), "suffix_decoding_corpus_tokens", "no effect")
+    assert_refused(ask(spec | {"with_lookup": 7}, model=target), "with_lookup", "true or false")
+    assert_refused(ask(NGRAM | {"with_lookup": True}), "with_lookup", "no effect")
+
+
 def test_sagemakers_variables(ask):
     path = smol("135M")
     config = json.dumps({"model": path, "num_speculative_tokens": 3})

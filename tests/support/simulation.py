@@ -21,12 +21,15 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from tests.support import tiny_heads
 from tests.support.checkpoints import tiny
 from tests.support.simulated_devices import DRAFTERS, NPU, Device, Drafter
+from vllm_ascend_spec.catalog.copies import Origin, Source
 from vllm_ascend_spec.graphs.lengths import draft_lengths
 from vllm_ascend_spec.graphs.shapes import GraphShapes
+from vllm_ascend_spec.operators.limits import MOST_DRAFTS
 from vllm_ascend_spec.scheduling.planner import Planner
 
 CEILING, BLOCK, CHUNK = 7, 128, 2048
 _NOISE, _DRIFT = 0.05, 0.07  # of each launch, and of the machine over 600 tokens of a request
+_COPIES_ACCEPTED, _SURE_COPY = 0.96, Origin(Source.LOOKUP, is_sure=True)
 _STALLS = 0.002  # the share of steps that take 100 ms more
 
 
@@ -34,6 +37,7 @@ _STALLS = 0.002  # the share of steps that take 100 ms more
 class Text:
     accepts: float  # a draft, after those before it
     matches: float = 1.0  # the share of places that have any, in runs of 20 or more
+    copied: float = 0.0  # likewise, of those that a lookup beside the method is sure of
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,7 @@ class Load:
     device: Device = NPU
     drafter: Drafter | None = None  # if not the method's usual one
     seed: int = 0
+    with_lookup: bool = False
 
 
 class _Request:
@@ -65,19 +70,33 @@ class _Request:
         self.is_prefill_chunk, self.is_new, self.drafts = False, True, 0
         own = range(1000 * number, 1000 * number + (self.prompt + self.reply) // BLOCK + 2)
         self.blocks = [KVCacheBlock(block) for block in (*range(-load.shared, 0), *own)]
-        # By place in the reply, so that every run meets the same text. -1 is no match.
-        self.runs, run, matching = [], 0, True
-        for _ in range(self.reply + 3 * CEILING + 3):
-            if rng.random() < 0.05 or not self.runs:
-                matching = rng.random() < text.matches
-            run = run + 1 if matching and rng.random() < text.accepts else 0
-            self.runs.append(run if matching else -1)
-        self.runs.reverse()
-        self.written, self.drafter_missed = 0, False  # on the device
+        places = self.reply + 3 * CEILING + 3 + 3 * MOST_DRAFTS * load.with_lookup
+        self.runs = _runs(rng, self.reply + 3 * CEILING + 3, text.matches, text.accepts)
+        self.runs += [0] * (places - len(self.runs))
+        self.copies = _runs(rng, places, text.copied * load.with_lookup, _COPIES_ACCEPTED)
+        self.written, self.passes, self.drafter_missed = 0, 0, False  # on the device
+
+    @property
+    def found(self):
+        """Of the drafts that it was planned to have."""
+        if self.copies[self.written] >= 0:
+            return self.drafts
+        return min(self.drafts, self.passes) * (self.runs[self.written] >= 0)
+
+
+def _runs(rng, places, matches, accepts):
+    """By place in the reply, so that every simulation meets the same text. -1 is no match."""
+    runs, run, matching = [], 0, True
+    for _ in range(places):
+        if rng.random() < 0.05 or not runs:
+            matching = rng.random() < matches
+        run = run + 1 if matching and rng.random() < accepts else 0
+        runs.append(run if matching else -1)
+    return runs[::-1]
 
 
 class _Launched(NamedTuple):
-    outcomes: list[tuple[_Request, int, int, int]]  # drafts offered and found, and tokens sampled
+    outcomes: list[tuple[_Request, int, int, int, Origin]]  # drafts offered, found; tokens sampled
     ready: float
 
 
@@ -98,8 +117,9 @@ def _taken_for(device):
 
 
 @cache
-def _config(method, device):
+def _config(method, device, with_lookup):
     spec = tiny_heads.spec(method) | {"num_speculative_tokens": CEILING, "adaptive_length": True}
+    spec |= {"with_lookup": True} if with_lookup else {}
     options = {"max_num_seqs": 128, "async_scheduling": device.asynchronous}
     args = EngineArgs(tiny("small-vocabulary"), speculative_config=spec, **options)
     config = args.create_engine_config()
@@ -118,7 +138,8 @@ class Simulation:
         self.drafts = Counter()  # by request
         self.requests = requests = {}
         with _taken_for(load.device):
-            self._shapes = GraphShapes(config := _config(load.method, load.device))
+            config = _config(load.method, load.device, load.with_lookup)
+            self._shapes, self._ceiling = GraphShapes(config), config.num_speculative_tokens
             self.planner = Planner(config, BLOCK, lambda name: requests[name].blocks)
         if length is not None:
             self.planner.adaptive, self.planner.ceiling = False, length
@@ -147,7 +168,7 @@ class Simulation:
 
     def _schedule(self):
         output, budget = SchedulerOutput.make_empty(), CHUNK
-        output.num_spec_tokens_to_schedule = CEILING
+        output.num_spec_tokens_to_schedule = self._ceiling
         for name, request in self.requests.items():
             if (left := request.prompt - request.num_computed_tokens) <= 0:
                 output.num_scheduled_tokens[name] = 1 + request.drafts
@@ -164,10 +185,10 @@ class Simulation:
     def _deliver(self, launched):
         planner, delivered = self.planner, 0
         self.now = max(self.now, launched.ready)
-        for request, offered, found, sampled in launched.outcomes:
+        for request, offered, found, sampled, origin in launched.outcomes:
             if (name := request.request_id) in self.requests:
                 tokens = min(sampled, left := request.prompt + request.reply - request.num_tokens)
-                planner.observe(name, offered, found, sampled, tokens)
+                planner.observe(name, offered, found, sampled, tokens, origin)
                 request.num_computed_tokens -= offered + 1 - sampled
                 request.num_tokens += tokens
                 delivered += tokens
@@ -178,7 +199,7 @@ class Simulation:
         if not self.load.device.asynchronous:  # the drafts are read, and the host drops the missing
             self.now = max(self.now, self._device)
             for request in self.requests.values() if self.load.device.kind == "cpu" else ():
-                request.drafts *= request.runs[request.written] >= 0
+                request.drafts = request.found
         return delivered
 
     def _launch(self, host, device, stall=0):
@@ -208,12 +229,14 @@ class Simulation:
             request.is_prefill_chunk = request.num_computed_tokens < request.prompt
             if request.is_prefill_chunk:
                 continue
-            offered, run = request.drafts, request.runs[request.written]
-            sampled = 1 + min(max(run, 0), offered)
-            outcomes.append((request, offered, offered * (run >= 0), sampled))
+            offered, found, copy = request.drafts, request.found, request.copies[request.written]
+            sampled = 1 + min(max(request.runs[request.written] if copy < 0 else copy, 0), found)
+            origin = _SURE_COPY if found and copy >= 0 else Origin()
+            outcomes.append((request, offered, found, sampled, origin))
+            assert not (offered and request.passes and request.drafter_missed)
             request.written, request.drafts = request.written + sampled, plans[name].length
+            request.passes = output.passes
             if offered:
-                assert not request.drafter_missed
                 most = max(most, offered)
                 self.drafts[name] += offered
         self.lengths += [most] * decodes
@@ -232,6 +255,7 @@ class Simulation:
     def _propose(self, output, prefills, verified, keys, caught_up):
         device, drafter, plan = self.load.device, self._drafter, output.drafter_plan
         scheduled, wanted = output.num_scheduled_tokens, output.num_spec_tokens_to_schedule
+        wanted = min(wanted, output.passes)
         eager_pass = drafter.launches * device.eager_launches
         if plan.rests:
             for name in scheduled:
@@ -249,8 +273,9 @@ class Simulation:
         if self.load.method == "ngram":
             passes, rows = min(wanted, 1), 1
         else:
-            passes = max(padded.drafts if padded else wanted, 1)
+            passes = max(self._shapes.passes(padded, wanted) if padded else wanted, 1)
             rows = padded.tokens if padded else sum(scheduled.values())
+        self.counts["passes"] += passes
         if passes:
             later = device.draft_pass(drafter, padded.requests if padded else len(scheduled), keys)
             work = device.draft_pass(drafter, rows, keys) + (passes - 1) * later

@@ -243,5 +243,27 @@ asyncio.run(main())
     assert "\nTimeoutError" in result.stderr
 
 
+@reason_for("after_processing_inputs", "around_predicted_chats")
+def test_vllm_knows_no_prediction():
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+
+    messages, prediction = [{"role": "user", "content": "a"}], {"type": "content", "content": "b"}
+    request = ChatCompletionRequest(messages=messages, prediction=prediction)
+    assert request.model_extra == {"prediction": prediction}
+    assert request.to_sampling_params(1, {}).extra_args is None
+
+
+@reason_for("with_prediction_counts", "receive_prediction_counts")
+def test_a_requests_metrics_lose_any_field_of_ours_on_their_way():
+    from vllm.v1.engine import EngineCoreOutput
+    from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+
+    from vllm_ascend_spec.settings.predictions import PredictionMetrics
+
+    sent = EngineCoreOutput("a", [1], spec_decode_metrics=PredictionMetrics(2))
+    arrived = MsgpackDecoder(EngineCoreOutput).decode(MsgpackEncoder().encode(sent))
+    assert not hasattr(arrived.spec_decode_metrics, "accepted_prediction_tokens")
+
+
 def test_every_reach_has_its_test():
     assert {name for name, _ in inspect.getmembers(upstream, callable)} == TESTED

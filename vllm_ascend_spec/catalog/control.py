@@ -10,6 +10,7 @@ from enum import Enum
 from typing import Any
 
 from vllm_ascend_spec import environment
+from vllm_ascend_spec.catalog.copies import looks_up_too, most_passes
 
 STEERING_ROUTE = "/v1/speculation"  # --api-key guards what is under /v1
 _SCHEDULERS = "vllm_ascend_spec.scheduling.scheduler."
@@ -56,4 +57,6 @@ def take_control(vllm_config: Any, adaptive: bool, hazard: str | None) -> None:
 def describe_length(vllm_config: Any, hazard: str | None) -> str:
     bound = "up to" if control_of(vllm_config) is Control.TUNES else "exactly"
     length = f"{bound} {vllm_config.num_speculative_tokens} drafts a step"
+    if looks_up_too(vllm_config):
+        length += f" by lookup, or {most_passes(vllm_config)} by the drafter"
     return f"{length}, with no tuning and no per-request cap: {hazard}" if hazard else length

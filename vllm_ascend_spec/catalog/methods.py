@@ -8,7 +8,7 @@ from typing import Any
 ADAPTIVE_LENGTH = "adaptive_length"
 WITH_LOOKUP, DRAFT_VOCABULARY = "with_lookup", "draft_vocabulary"
 # Keys of our own, with their types. They reach the workers in vLLM's `speculator_options`.
-DRAFTER_OPTIONS: dict[str, type] = {DRAFT_VOCABULARY: str}
+DRAFTER_OPTIONS: dict[str, type] = {WITH_LOOKUP: bool, DRAFT_VOCABULARY: str}
 LOSSLESS_RULES = ("standard", "block")
 DRAFTER_KEYS = (
     "model",

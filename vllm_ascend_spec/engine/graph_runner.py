@@ -9,11 +9,13 @@ from vllm_ascend_spec import upstream
 from vllm_ascend_spec.engine.sampler import Way
 from vllm_ascend_spec.engine.step_graphs import StepGraphs
 from vllm_ascend_spec.graphs.shapes import captures_whole_steps
+from vllm_ascend_spec.proposers.copier import Copier
 
 
 class GraphRunner(GPUModelRunner):
     sampler: Any
     cudagraph_manager: Any
+    copier: Copier | None = None
     _graphs: StepGraphs | None = None  # while the step is on them
     _drafted_and_verified: tuple[Any, Any] | None = None  # while its verification was, too
 
@@ -65,7 +67,15 @@ class GraphRunner(GPUModelRunner):
         return output, output.num_sampled, output.num_rejected
 
     def _get_num_drafted_and_verified(self, input_batch: Any) -> tuple[Any, Any]:
-        return self._drafted_and_verified or super()._get_num_drafted_and_verified(input_batch)
+        copies = self.copier is not None and not self.copier.is_idle
+        return self._drafted_and_verified or self.count_drafts(input_batch, copies)
+
+    def count_drafts(self, batch: Any, with_origins: bool) -> tuple[Any, Any]:
+        """Each request's that were made, and those that were verified."""
+        made, verified = super()._get_num_drafted_and_verified(batch)
+        if with_origins and self.copier is not None and made is not None:
+            made = made + self.copier.origins[batch.idx_mapping]
+        return made, verified
 
     def postprocess_sampled(self, *args: Any, **kwargs: Any) -> None:
         if not self._drafted_and_verified:

@@ -17,6 +17,7 @@ from vllm_ascend_spec.engine.graph_runner import GraphRunner
 from vllm_ascend_spec.engine.sampler import FusedSampler
 from vllm_ascend_spec.kernels import choice
 from vllm_ascend_spec.layers.linear import route_matrix_products
+from vllm_ascend_spec.proposers.copier import Copier
 from vllm_ascend_spec.proposers.drafter import Drafter
 
 
@@ -41,6 +42,26 @@ class AscendRunner(GraphRunner):
                 self.sampler.dropped_drafts = getattr(self.speculator, "num_dropped", None)
             if isinstance(self.speculator, Drafter):
                 self.speculator.seeded = self.sampler.seeded
+            if self.speculator is not None:
+                self._add_copier()
+
+    def _add_copier(self) -> None:
+        has_model = isinstance(self.speculator, DraftModelSpeculator)
+        self.copier = self.speculator._copier = Copier(self.vllm_config, self.req_states, has_model)
+        if self.speculator.draft_logits is not None:
+            self.sampler.origins = self.copier.origins
+            self.copier.are_drawn = self.sampler.judges_by_chance
+
+    def add_requests(self, scheduler_output: Any) -> None:
+        super().add_requests(scheduler_output)
+        if self.copier is not None:
+            for data in scheduler_output.scheduled_new_reqs:
+                self.copier.add_request(self.req_states.req_id_to_index[data.req_id], data)
+
+    def finish_requests(self, scheduler_output: Any) -> None:
+        if self.copier is not None and scheduler_output.finished_req_ids:
+            self.copier.on_requests_finished(scheduler_output.finished_req_ids)
+        super().finish_requests(scheduler_output)
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError("vllm-ascend-spec cannot reload weights. Restart the engine.")
@@ -86,6 +107,8 @@ class AscendRunner(GraphRunner):
             return super().execute_model(scheduler_output, *args, **kwargs)
         if isinstance(self.speculator, Drafter):
             self.speculator.plan = getattr(scheduler_output, "drafter_plan", DrafterPlan())
+        if self.copier is not None:
+            self.copier.passes = getattr(scheduler_output, "passes", None)
         if self.audits:
             self.step_counts.append(audit.StepCounts())
         with self._audited():

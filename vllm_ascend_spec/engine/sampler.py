@@ -70,6 +70,7 @@ class FusedSampler(Sampler):
         )  # each slot's way, if it is not eager
         self._ways = self._draws.copy()
         self.dropped_drafts: Tensor | None = None  # [slots]; the proposer's, for the metrics
+        self.origins: Tensor | None = None  # [slots]; not 0 where the drafts were copied
         self._editors = [*self.logits_processors, self.thinking_budget_state]
         self._uses_editor = np.zeros((states.max_num_reqs, len(self._editors)), dtype=bool)
         model, spec = vllm_config.model_config, vllm_config.speculative_config
@@ -109,6 +110,10 @@ class FusedSampler(Sampler):
     def apply_staged_writes(self) -> None:
         super().apply_staged_writes()
         self.seeded.copy_to_uva()
+
+    def judges_by_chance(self) -> Tensor:
+        """[slots]: whose drafts are drawn at random, under `probabilistic`."""
+        return (self.sampling_states.temperature.gpu > 0) & ~self.seeded.gpu
 
     def way_of(self, slots: np.ndarray) -> Way:
         return Way(self._ways[slots].max())
@@ -168,11 +173,13 @@ class FusedSampler(Sampler):
         )
 
     def _sampling(self, way: Way, draft_logits: Any) -> Sampling:
-        states = self.sampling_states
+        states, matches = self.sampling_states, self.seeded.gpu
+        if draft_logits and self.origins is not None:  # a copy was not drawn from those logits
+            matches = matches | (self.origins > 0)
         return Sampling(
             *(states.temperature.gpu, states.top_k.gpu, states.top_p.gpu, states.min_p.gpu),
             seeds=states.seeds.gpu,
-            seeded=self.seeded.gpu,
+            seeded=matches,
             rule=self._rule,
             draft_logits=draft_logits and draft_logits.values,
             any_sampled=way >= Way.SAMPLED,

@@ -1,4 +1,5 @@
-"""A decode step as four graphs: its inputs, the target, verification, and the next drafts.
+"""A decode step as four graphs: its inputs, the target, verification, and the next drafts. A fifth
+sets copied drafts beside those, in a step that may have any.
 
 Each graph is a capture of the code that an eager step runs, so any one can give way to that code.
 """
@@ -38,6 +39,7 @@ class Stage(Enum):
     INPUTS = auto()
     VERIFICATION = auto()
     DRAFTS = auto()
+    COPIES = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,12 +47,13 @@ class Key(BatchExecutionDescriptor):
     stage: Stage
     shape: Padded
     variant: int  # the width in keys, or the way to verify
+    passes: int  # the drafts that a proposer makes
 
 
 @cache
-def _key(stage: Stage, shape: Padded, variant: int) -> Key:
+def _key(stage: Stage, shape: Padded, variant: int, passes: int = 0) -> Key:
     sizes = shape.tokens, shape.requests, shape.drafts + 1
-    return Key(CUDAGraphMode.FULL, *sizes, stage=stage, shape=shape, variant=variant)
+    return Key(CUDAGraphMode.FULL, *sizes, stage=stage, shape=shape, variant=variant, passes=passes)
 
 
 _INPUTS = _key(Stage.INPUTS, Padded(1, 0), 0)
@@ -62,7 +65,7 @@ class StepGraphs(ModelCudaGraphManager):
 
     def __init__(self, runner: Any) -> None:
         config, self._runner = runner.vllm_config, runner
-        self.shapes = GraphShapes(config)
+        self.shapes, self._ceiling = GraphShapes(config), config.num_speculative_tokens
         self._proposer = runner.speculator
         if not isinstance(self._proposer, CapturedProposer) or not self._proposer.takes_graphs:
             self._proposer = None
@@ -73,10 +76,11 @@ class StepGraphs(ModelCudaGraphManager):
         self._largest = self._own  # the same, over all ranks that share experts
 
         # What the graphs leave for each other and for the host.
-        requests, self._ceiling = self.max_num_reqs, config.num_speculative_tokens
+        requests = self.max_num_reqs
         self._tokens = torch.zeros(requests * (self._ceiling + 1), device=self.device).long()
         self._counts = torch.zeros(5, requests, dtype=torch.int32, device=self.device)
-        self._drafts = self._tokens.new_zeros(requests, self._ceiling)
+        self._drafts = self._tokens.new_full((requests, self._ceiling), NO_DRAFT)
+        self._copies = self._drafts.clone()
 
     def _init_candidates(self) -> None:
         self._capture_descs = {CUDAGraphMode.FULL: [key for run in self._runs() for key in run]}
@@ -90,9 +94,14 @@ class StepGraphs(ModelCudaGraphManager):
         if self._runner.sampler is not None:
             ways = (Way.FILTERED, Way.SAMPLED, Way.GREEDY)
             runs += [[_key(Stage.VERIFICATION, shape, way) for shape in shapes] for way in ways]
+        by_requests = [shape for shape in shapes if not shape.drafts]
         if self._proposer is not None:
-            shapes = [s for s in shapes if self.shapes.drafts_in_passes or not s.drafts]
-            runs += [[_key(Stage.DRAFTS, shape, width) for shape in shapes] for width in widths]
+            kinds = [(shape, self._ceiling) for shape in by_requests]
+            if self.shapes.drafts_in_passes:
+                kinds = [(shape, n) for shape in shapes for n in self.shapes.passes_at(shape)[::-1]]
+            runs += [[_key(Stage.DRAFTS, s, width, n) for s, n in kinds] for width in widths]
+        if self._runner.copier is not None:
+            runs += [[_key(Stage.COPIES, s, width) for s in by_requests] for width in widths]
         return runs
 
     def capture(self, *args: Any, **kwargs: Any) -> None:
@@ -113,11 +122,15 @@ class StepGraphs(ModelCudaGraphManager):
         self._capture_descs = every_key
         if self._proposer is not None:
             self._proposer.graphs = self
+        if self._runner.copier is not None:
+            self._runner.copier.graphs = self
 
     def _work_of(self, key: Any) -> Callable[[CUDAGraphMode], None]:
         if key.stage is Stage.INPUTS:
             return lambda mode: self.batch.fill()
-        work = self._verify if key.stage is Stage.VERIFICATION else self._draft
+        if key.stage is Stage.DRAFTS:
+            return lambda mode: self._draft(key.shape, key.variant, key.passes)
+        work = self._verify if key.stage is Stage.VERIFICATION else self._copy
         return lambda mode: work(key.shape, key.variant)
 
     def _verify(self, shape: Padded, way: Any) -> None:
@@ -126,7 +139,7 @@ class StepGraphs(ModelCudaGraphManager):
         draft_logits = getattr(runner.speculator, "draft_logits", None) if shape.drafts else None
         output = runner.sampler.in_a_graph(logits, batch, draft_logits, way)
         tokens, outcome = output.sampled_token_ids, (output.num_sampled, output.num_rejected)
-        drafted = GPUModelRunner._get_num_drafted_and_verified(runner, batch)
+        drafted = runner.count_drafts(batch, with_origins=True)
         for kept, counts in zip(self._counts, (*outcome, output.num_nans, *drafted), strict=True):
             if counts is not None:
                 kept[: shape.requests] = counts
@@ -136,7 +149,7 @@ class StepGraphs(ModelCudaGraphManager):
         )
 
     @contextmanager
-    def _step(self, shape: Padded, width: int, wanted: int) -> Iterator[Step]:
+    def _step(self, shape: Padded, width: int, wanted: int, attends: bool = True) -> Iterator[Step]:
         runner, batch = self._runner, self.batch.padded(shape, width)
         states, sampling, cache = (
             runner.req_states,
@@ -150,7 +163,9 @@ class StepGraphs(ModelCudaGraphManager):
                 batch,
                 runner.model_state.prepare_attn(
                     batch, CUDAGraphMode.NONE, tables, slots, runner.attn_groups, cache
-                ),
+                )
+                if attends
+                else None,
                 build_slot_mappings_by_layer(slots, cache),
                 get_drafter_hidden_states(runner.model, self.hidden_states[: shape.tokens]),
                 [aux[: shape.tokens] for aux in self.aux_hidden_states] or None,
@@ -159,12 +174,15 @@ class StepGraphs(ModelCudaGraphManager):
                 num_speculative_tokens=wanted,
             )
 
-    def _draft(self, shape: Padded, width: int) -> None:
-        with self._step(shape, width, self._drafts_made(shape)) as step:
-            self._drafts[: shape.requests] = self._proposer.draft_eagerly(step)
+    def _draft(self, shape: Padded, width: int, passes: int) -> None:
+        with self._step(shape, width, passes) as step:
+            drafts = self._proposer.draft_eagerly(step)
+            self._drafts[: shape.requests, : drafts.shape[1]] = drafts
 
-    def _drafts_made(self, shape: Padded) -> int:
-        return shape.drafts if self.shapes.drafts_in_passes else self._ceiling
+    def _copy(self, shape: Padded, width: int) -> None:
+        with self._step(shape, width, self._ceiling, attends=False) as step:
+            own = self._copies[: shape.requests]
+            own.copy_(self._runner.copier.mix(step, own, width))
 
     def choose(self, state: Any) -> None:
         """Picks the graph for a step's requests, if they all decode."""
@@ -229,8 +247,22 @@ class StepGraphs(ModelCudaGraphManager):
 
     def graph_of_drafts(self, wanted: int) -> Key | None:
         batch = self._own if self._proposer.agreed_length is None else self._largest
-        shape = self.target and self.shapes.fit_proposer(*batch, wanted)
-        return shape and _key(Stage.DRAFTS, shape, self._width)
+        wanted = min(wanted, self.shapes.most_passes)
+        if not (shape := self.target and self.shapes.fit_proposer(*batch, wanted)):
+            return None
+        in_passes = self.shapes.drafts_in_passes
+        passes = self.shapes.passes(shape, wanted) if in_passes else self._ceiling
+        return _key(Stage.DRAFTS, shape, self._width, passes)
+
+    def graph_of_copies(self, longest_prediction: int) -> Key | None:
+        if not (shape := self.target and self.shapes.fit(self._own.requests, 0)):
+            return None
+        return _key(Stage.COPIES, shape, self.shapes.width(max(self._width, longest_prediction)))
+
+    def copy(self, key: Key, own: Tensor) -> Tensor:
+        drafts = self._copies[: len(own)].copy_(own)
+        self.graphs[key].replay()
+        return drafts
 
     def draft(self, key: Key, step: Step) -> Tensor:
         batch = step.input_batch
@@ -239,6 +271,6 @@ class StepGraphs(ModelCudaGraphManager):
         )
         self.graphs[key].replay()
         drafts = self._drafts[: batch.num_reqs]
-        if step.num_speculative_tokens < self._drafts_made(key.shape):
+        if step.num_speculative_tokens < key.passes:
             drafts[:, step.num_speculative_tokens :] = NO_DRAFT
         return drafts

@@ -11,6 +11,7 @@ from vllm.config.compilation import decode_cudagraph_capture_max_tokens
 from vllm.utils.math_utils import round_up
 
 from vllm_ascend_spec import device
+from vllm_ascend_spec.catalog.copies import looks_up_too, most_passes
 from vllm_ascend_spec.catalog.methods import method_of, record_of
 from vllm_ascend_spec.graphs.lengths import batch_lengths, scheduled_ceilings
 from vllm_ascend_spec.kernels.choice import verifies_with_ours
@@ -20,6 +21,7 @@ _WAYS_TO_VERIFY = 3  # greedy, sampled, and sampled with a filter
 _NARROWEST = 2048  # keys
 _MOST_ROWS_TO_TUNE = 1024  # in a larger step, a length under the ceiling is not worth its graphs
 _FIRST_TO_GO = (11, 4, 5, 2, 7, 3, 1)
+_PASSES_AFTER_A_COPY = (1, 2, 4)  # with graphs, beside the drafter's most
 
 
 class Padded(NamedTuple):
@@ -57,7 +59,10 @@ class GraphShapes:
         self.pads_drafts = not device.current().takes_short_cuts
         self.widths = _widths(config.model_config.max_model_len, config.cache_config.block_size)
         self.drafts_in_passes = bool(record and record.has_weights)
-        self._speculates = bool(record)
+        self._speculates = bool(spec)
+        self._ceiling = max(scheduled_ceilings(config))
+        self._looks_up = looks_up_too(config)
+        self.most_passes: int = min(most_passes(config), self._ceiling)
         most_requests = config.scheduler_config.max_num_seqs
         most_tokens = decode_cudagraph_capture_max_tokens(compilation)
         wanted = compilation.decode_cudagraph_capture_request_sizes or ()
@@ -80,10 +85,23 @@ class GraphShapes:
     @property
     def count(self) -> int:
         """Of graphs, at most."""
-        models, widths = 1 + self.drafts_in_passes, len(self.widths)
-        # A lookup's, or those of a drafter's later passes.
-        by_requests = self._speculates * len(self.sizes[0]) * widths
-        return 1 + len(self.all) * (models * widths + _WAYS_TO_VERIFY) + by_requests
+        drafting = sum(len(self.passes_at(shape)) for shape in self.all) * self.drafts_in_passes
+        # Those of copies, and a lookup's or those of a drafter's later passes.
+        by_requests = 2 * self._speculates * len(self.sizes[0])
+        by_width = len(self.all) + drafting + by_requests
+        return 1 + len(self.all) * _WAYS_TO_VERIFY + by_width * len(self.widths)
+
+    def passes_at(self, shape: Padded) -> list[int]:
+        """The drafts that each of a drafter's graphs of this shape makes. It reads as many as it
+        makes, except after long copies, which all take the widest shape."""
+        if self._looks_up and shape.drafts == self._ceiling:
+            fewer = [passes for passes in _PASSES_AFTER_A_COPY if passes < self.most_passes]
+            return [*fewer, self.most_passes]
+        return [shape.drafts] if shape.drafts <= self.most_passes else []
+
+    def passes(self, shape: Padded, wanted: int) -> int:
+        """Of the graph that serves `wanted`, at a shape from `fit_proposer`."""
+        return next(passes for passes in self.passes_at(shape) if passes >= wanted)
 
     def fit(self, requests: int, drafts: int) -> Padded | None:
         """For a batch in which no request has more drafts. None if it runs eagerly."""
@@ -94,12 +112,15 @@ class GraphShapes:
         return None
 
     def fit_proposer(self, requests: int, verified: int, wanted: int) -> Padded | None:
-        """For the drafts after such a batch. A drafter's graph reads as many as it makes."""
+        """For the drafts after such a batch."""
         if not self.drafts_in_passes:
             return self.fit(requests, 0)
-        if wanted < verified and not self.pads_drafts:
-            return None
-        return self.fit(requests, max(verified, wanted))
+        shape = self.fit(requests, drafts := max(verified, wanted))
+        if self._looks_up and shape and (shape.drafts > self.most_passes or wanted < verified):
+            shape = self.fit(requests, self._ceiling)
+        if shape and not self.pads_drafts:
+            return shape if (shape.drafts, self.passes(shape, wanted)) == (drafts, wanted) else None
+        return shape
 
     def width(self, keys: int) -> int:
         """Of the block table, the mask and a lookup's search, when no request is longer."""

@@ -15,6 +15,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
+from vllm_ascend_spec.catalog.copies import most_passes
+
 
 class _ShiftedNorm(nn.Module):
     def __init__(self, size: int) -> None:
@@ -32,7 +34,7 @@ class MlpSpeculator(nn.Module):
         self._source = vllm_config.speculative_config.model
         config = vllm_config.speculative_config.draft_model_config.hf_config
         stages, size, vocab = (
-            vllm_config.num_speculative_tokens,
+            most_passes(vllm_config),
             config.state_size,
             config.vocab_size,
         )

@@ -10,6 +10,7 @@ from vllm.config import CUDAGraphMode
 
 from vllm_ascend_spec import device as seam
 from vllm_ascend_spec.cache.drafter import DrafterPlan
+from vllm_ascend_spec.catalog.copies import most_passes
 from vllm_ascend_spec.catalog.methods import DRAFT_VOCABULARY, drafter_option
 from vllm_ascend_spec.graphs.shapes import captures_whole_steps, drafter_shares_experts
 from vllm_ascend_spec.layers.listed_vocabulary import ListedVocabulary
@@ -28,6 +29,7 @@ class Drafter(CapturedProposer):
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         super().__init__(vllm_config, device, req_states)
+        self.most_drafts = most_passes(vllm_config)
         self.parallelism = DraftParallelism(vllm_config)
         self.context_limit: int | None = self.speculative_config.speculator_config.context_limit
         self.own_vocab_size: int = self.draft_model_config.get_vocab_size()
@@ -44,6 +46,11 @@ class Drafter(CapturedProposer):
                 logger.info("The drafter scores %d listed tokens.", len(self.listed.tokens))
         if self.context_limit or self.own_vocab_size < self.vocab_size:
             self.model.register_forward_pre_hook(self._keep_inputs_in_range, with_kwargs=True)
+
+    def reset_state(self) -> None:
+        super().reset_state()
+        if self._copier is not None:
+            self._copier.reset_state()
 
     @property
     def meets_other_ranks(self) -> bool:

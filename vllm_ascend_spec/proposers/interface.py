@@ -45,6 +45,7 @@ class Proposer(BaseSpeculator):
 
     name: ClassVar[Enum]
     agreed_length: int | None = None  # of this step, where data-parallel ranks draft in lockstep
+    _copier: Any = None  # on our own device, the runner's
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         offered = {"vllm_config": vllm_config, "device": device, "req_states": req_states}
@@ -94,7 +95,10 @@ class Proposer(BaseSpeculator):
         kwargs["num_speculative_tokens"] = wanted
         if self.agreed_length is not None:
             kwargs["num_speculative_tokens"] = self.agreed_length
-        return self._padded_drafts(Step(*args, **kwargs))
+        step = Step(*args, **kwargs)
+        if self._copier is None or self._copier.is_idle:
+            return self._padded_drafts(step)
+        return self._copier.propose(step, self._padded_drafts)
 
     def _padded_drafts(self, step: Step) -> Tensor:
         shape = (step.input_batch.num_reqs, self.most_drafts)

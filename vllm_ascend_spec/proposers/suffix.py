@@ -46,6 +46,10 @@ class SuffixProposer(LookupProposer, SuffixSpeculator):
     def count_found(self, batch: Any) -> Tensor:
         return self.num_valid[: batch.num_reqs]
 
+    def match_sizes(self, batch: Any) -> Tensor:
+        """[requests], after drafting. Only our own kernels leave them."""
+        return self.last_bucket[: batch.num_reqs]
+
     def reaches_the_end(self, batch: Any, found: Tensor) -> Tensor:
         own_match = best_matches(self, batch)[:, None]
         lengths = self.req_states.total_len.gpu[batch.idx_mapping, None]

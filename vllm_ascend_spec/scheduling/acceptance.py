@@ -21,6 +21,8 @@ _LEAST_WEIGHT, _MOST_WEIGHT = 3.0, 300.0  # of all requests' past, in trials
 class Acceptance:
     """One request's. A step only counts; `Overall.update` does the arithmetic, far less often."""
 
+    match_memory, match_prior = _MATCH_MEMORY, _MATCH_PRIOR
+
     def __init__(self) -> None:
         self.offers = self.matches = self.firsts = self.later_trials = self.laters = 0
         self.past = (0.0,) * 4  # of the last four, fading
@@ -30,8 +32,8 @@ class Acceptance:
     def observe(self, offered: int, matched: bool, accepted: int) -> bool:
         """Returns whether a burst of matches has begun or ended."""
         self.offers += 1
-        self.recent_offers = self.recent_offers * _MATCH_MEMORY + 1
-        self.recent_matches = self.recent_matches * _MATCH_MEMORY + matched
+        self.recent_offers = self.recent_offers * self.match_memory + 1
+        self.recent_matches = self.recent_matches * self.match_memory + matched
         if matched:
             self.matches += 1
             if accepted:
@@ -42,6 +44,12 @@ class Acceptance:
         return turned
 
 
+class CopyAcceptance(Acceptance):
+    """Here a match is a sure copy. Those come in long bursts, so the last few steps tell most."""
+
+    match_memory, match_prior = 0.6, 0.5
+
+
 class Overall:
     def __init__(self) -> None:
         self.rates, self._weights = list(_HOPEFUL), [_LEAST_WEIGHT] * 3
@@ -49,6 +57,8 @@ class Overall:
 
     def update(self, requests: Sequence[Acceptance], steps: int) -> list[Rates]:
         """Takes in what the last `steps` have counted. Returns each request's rates."""
+        if not requests:
+            return []
         counts: list[tuple[float, ...]] = [
             (r.offers, r.matches, r.firsts, r.later_trials, r.laters) for r in requests
         ]
@@ -74,8 +84,8 @@ class Overall:
             own_later = (laters + _PRIOR * later) / (trials + _PRIOR)
             rates.append(
                 (
-                    (own.recent_matches + _MATCH_PRIOR * match)
-                    / (own.recent_offers + _MATCH_PRIOR),
+                    (own.recent_matches + own.match_prior * match)
+                    / (own.recent_offers + own.match_prior),
                     (firsts + _PRIOR * first) / (matches + _PRIOR),
                     own_later if own_later < _SUREST else _SUREST,
                 )

@@ -8,7 +8,7 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 
 from vllm_ascend_spec import upstream
 from vllm_ascend_spec.catalog.methods import method_of
-from vllm_ascend_spec.scheduling.report import SCALE, Reason
+from vllm_ascend_spec.scheduling.report import BY_SOURCE, SCALE, Reason
 
 PREFIX = "ascend_spec:"
 _LABELS = ("model_name", "engine")
@@ -18,6 +18,10 @@ _COUNTERS = {
     "unusable": ("unusable_rows", "Rows of logits with no finite maximum."),
     "dropped": ("dropped_drafts", "Drafts dropped for a token outside the vocabulary."),
 }
+_OF_A_SOURCE = (
+    ("drafts", "Drafts that were judged, by where they came from."),
+    ("accepted_drafts", "Those of them that were accepted."),
+)
 _GAUGES = {
     "draft_length": ("draft_length", "Mean number of drafts planned for a request's next step."),
     "speedup": ("estimated_speedup", "Recent decoding speed over plain decoding's, estimated."),
@@ -36,6 +40,12 @@ def publish_ceiling(vllm_config: Any, engine_index: int, ceiling: int) -> None:
     gauge.labels(vllm_config.model_config.served_model_name, str(engine_index)).set(ceiling)
 
 
+def count_unused_prediction(vllm_config: Any, reason: str) -> None:
+    """At the front end, before any engine is chosen."""
+    counter = _metric(Counter, "unused_predictions", "Predictions that were set aside.", "reason")
+    counter.labels(vllm_config.model_config.served_model_name, "", reason).inc()
+
+
 class SpeculationMetrics(StatLoggerBase):
     def __init__(self, vllm_config: Any, engine_index: int = 0) -> None:
         self._labels = (vllm_config.model_config.served_model_name, str(engine_index))
@@ -52,6 +62,10 @@ class SpeculationMetrics(StatLoggerBase):
         )
         for reason in Reason:
             self._counters[reason] = undrafted.labels(*self._labels, reason)
+        for source, keys in BY_SOURCE.items():
+            for key, described in zip(keys, _OF_A_SOURCE, strict=True):
+                counter = _metric(Counter, *described, "source")
+                self._counters[key] = counter.labels(*self._labels, source.name.lower())
 
     def record(self, scheduler_stats: Any, iteration_stats: Any, *args: Any, **kwargs: Any) -> None:
         if scheduler_stats is None or not self._counters:

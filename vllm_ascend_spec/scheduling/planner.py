@@ -10,10 +10,12 @@ from typing import Any
 
 from vllm_ascend_spec.cache.drafter import DrafterCache, DrafterPlan
 from vllm_ascend_spec.catalog.control import Control, control_of
+from vllm_ascend_spec.catalog.copies import Origin, Source, looks_up_too, prediction_of
 from vllm_ascend_spec.catalog.methods import method_of
 from vllm_ascend_spec.graphs.lengths import batch_lengths
 from vllm_ascend_spec.kernels.choice import verifies_with_ours
 from vllm_ascend_spec.logs import logger
+from vllm_ascend_spec.scheduling.acceptance import Acceptance, CopyAcceptance, Overall
 from vllm_ascend_spec.scheduling.agreement import Agreement
 from vllm_ascend_spec.scheduling.cap import request_cap
 from vllm_ascend_spec.scheduling.forecast import Candidate
@@ -22,7 +24,8 @@ from vllm_ascend_spec.scheduling.steps import StepShapes, Work
 from vllm_ascend_spec.scheduling.stopwatch import Stopwatch
 from vllm_ascend_spec.scheduling.tuner import LengthTuner, Outcome
 
-_AWAKE = DrafterPlan()
+_AWAKE, _UNCOPIED = DrafterPlan(), Origin()
+_FEW_REQUESTS, _SURPRISE = 8, 0.5
 
 
 @dataclass(slots=True)
@@ -42,6 +45,7 @@ class _Step:
     decoding: dict[str, Any]  # request -> its planned length, or the Reason that it has none
     sizes: tuple[int, int, int, int]  # that its shape is of
     is_tuned: bool
+    passes: int  # the most drafts of the method's own that it verifies
     requests: int = 0  # that were delivered tokens
     tokens: int = 0
     undrafted: list[Reason] = field(default_factory=list)
@@ -63,6 +67,7 @@ class Planner:
         self._context_limit = self._caps and getattr(spec.speculator_config, "context_limit", None)
         self._cache = DrafterCache(block_size, blocks_of) if self._shapes.can_rest else None
         self._in_flight: deque[_Step] = deque()
+        self._looks_up, self._passes = looks_up_too(vllm_config), 0
         self._rank = vllm_config.parallel_config.data_parallel_rank
         self._followed: int | None = None  # the length, while another rank's tuner leads
 
@@ -89,20 +94,23 @@ class Planner:
 
         context = sum(ends)
         output.cap = max(caps := [plan.cap for plan in plans])
+        passes = self._shapes.most_passes
         if not self.adaptive:
             lengths = caps
         elif (followed := self._followed) is not None:
             lengths = [min(cap, followed) for cap in caps]
         else:
             self.tuner.traffic.prefills_now = prefilled > 0
-            lengths = self.tuner.choose(plans, context)
+            lengths, passes = self.tuner.choose(plans, context), self.tuner.passes
         for plan, length in zip(plans, lengths, strict=True):
             plan.length = length
         wanted = output.num_spec_tokens_to_schedule = max(lengths)
         self.report.draft_length = mean = sum(lengths) / len(lengths)
         self.is_uneven, output.drafter_plan, caught_up = mean < wanted, _AWAKE, 0
+        output.passes, verified_passes, self._passes = passes, self._passes, passes
         if self._cache:
-            output.drafter_plan = self._cache.plan(requests, ends, lengths, new)
+            own = lengths if passes else [0] * len(lengths)
+            output.drafter_plan = self._cache.plan(requests, ends, own, new)
             for name, start in output.drafter_plan.catch_up_from.items():
                 caught_up += known[name].num_computed_tokens - start
                 self.plans[name].behind = 0
@@ -110,10 +118,11 @@ class Planner:
         drafts = output.scheduled_spec_decode_tokens.values()
         most, total = max(map(len, drafts), default=0), sum(map(len, drafts))
         wanted = min(wanted, 1) if output.skip_drafts else wanted  # a drafter still reads the step
-        sizes = len(plans), most, total, wanted
+        sizes = len(plans), most, total, min(wanted, passes)
         shape = self._shapes.of(*sizes, prefilled > 0)
         work = Work(shape, context, len(plans), prefilled, caught_up, most if decoding else None)
-        self._in_flight.append(_Step(work, decoding, sizes, self._followed is None))
+        is_tuned = self._followed is None
+        self._in_flight.append(_Step(work, decoding, sizes, is_tuned, verified_passes))
         self.stopwatch.start(work, now, bool(decoding))
 
     def _limit(self, plan: RequestPlan, request: Any, ceilings: tuple[int, int], end: int) -> None:
@@ -122,6 +131,8 @@ class Planner:
             # Under vLLM's rejection sampler, a seed's tokens depend on the draft lengths.
             seeded = params.seed is not None and params.temperature > 0
             plan.pinned = seeded and not verifies_with_ours()
+            plan.prediction = Overall() if verifies_with_ours() and prediction_of(params) else None
+            plan.copies = CopyAcceptance() if plan.prediction or self._looks_up else None
         cap, reason = min(ceilings), Reason.NOT_WORTHWHILE if self.ceiling else Reason.STEERED
         if self._context_limit and (room := self._context_limit - end) <= cap:
             cap, reason = max(room, 0), reason if room > 0 else Reason.DRAFTER_CONTEXT
@@ -151,7 +162,15 @@ class Planner:
                 start = request.num_computed_tokens
                 plan.behind = start - cache.first_missing.get(request.request_id, start)
 
-    def observe(self, name: str, offered: int, found: int, sampled: int, delivered: int) -> int:
+    def observe(
+        self,
+        name: str,
+        offered: int,
+        found: int,
+        sampled: int,
+        delivered: int,
+        origin: Origin = _UNCOPIED,
+    ) -> int:
         """One request's part of the oldest output. Returns how many of its drafts were real."""
         step, accepted = self._in_flight[0], sampled - 1
         # Padding and filler are no drafts, unless they turn out to be right.
@@ -164,13 +183,24 @@ class Planner:
         if isinstance(planned, int):
             if self._shapes.trims:
                 offered = planned
-            if offered and self.plans[name].acceptance.observe(offered, found > 0, accepted):
+            plan = self.plans[name]
+            if offered and plan.copies:
+                self._observe_copy(plan.copies, offered, accepted, origin)
+            offered = min(offered, step.passes) if origin.source is Source.METHOD else 0
+            if offered and plan.acceptance.observe(offered, found > 0, accepted):
                 # Where rows are cheap, a burst of matches is not worth a decision of its own.
                 self.tuner.changes += self._shapes.rows_are_dear
             planned = Reason.NO_MATCH
         if not found:
             step.undrafted.append(planned)
         return found
+
+    def _observe_copy(self, copies: Acceptance, offered: int, accepted: int, by: Origin) -> None:
+        # For some steps after a burst has begun or ended, the best number of passes keeps changing.
+        is_news = abs(by.is_sure * copies.recent_offers - copies.recent_matches) > _SURPRISE
+        is_news |= copies.observe(offered, by.is_sure, accepted)
+        if is_news and (self._shapes.rows_are_dear or len(self.plans) <= _FEW_REQUESTS):
+            self.tuner.changes += 1
 
     def settle(self, now: float, agreed: Agreement | None = None) -> None:
         """The oldest step's output came at this time, and has been observed."""
@@ -188,6 +218,7 @@ class Planner:
             self.report.count_step(step.requests, step.tokens, step.undrafted)
 
     def forget(self, request_id: str) -> None:
-        self.plans.pop(request_id, None)
+        if (plan := self.plans.pop(request_id, None)) and plan.prediction:
+            self.tuner.changes += len(self.plans) + 1  # the passes may have been cut for its sake
         if self._cache:
             self._cache.forget(request_id)

@@ -3,11 +3,13 @@
 from collections import defaultdict
 from enum import StrEnum
 
+from vllm_ascend_spec.catalog.copies import Origin, Source
 from vllm_ascend_spec.logs import logger
 
 SCALE = 1000  # gauges travel as integers
 # A step's output has one count a request, of NaNs. Dropped drafts ride in its high bits.
 A_DROPPED_DRAFT = 2**24
+BY_SOURCE = {source: (f"drafts {source}", f"accepted {source}") for source in Source}
 _FRUITLESS_STEPS = 200
 _SPEED_MEMORY = 0.99
 
@@ -49,6 +51,16 @@ class Report:
                 *(self._method, _FRUITLESS_STEPS),
                 undrafted[-1] if undrafted else "drafts rejected",
             )
+
+    def count_drafts(self, origin: Origin, judged: int, accepted: int) -> None:
+        """Of one request's step."""
+        counts, (source, _, own) = self._counts, origin
+        if own:
+            self.count_drafts(Origin(), min(judged, own), min(accepted, own))
+            judged, accepted = max(judged - own, 0), max(accepted - own, 0)
+        drafts, kept = BY_SOURCE[source]
+        counts[drafts] += judged
+        counts[kept] += accepted
 
     def count_faults(self, nans_by_request: dict[str, int]) -> None:
         """Leaves just the NaNs, which vLLM reads too."""

@@ -1,14 +1,18 @@
 """vLLM's schedulers, with a planned draft length and true counts."""
 
 import time
+from dataclasses import dataclass
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.metrics.stats import RequestSpecDecodeMetrics
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
 from vllm_ascend_spec import device, upstream
 from vllm_ascend_spec.catalog.control import changes_length
+from vllm_ascend_spec.catalog.copies import Source, origin_in, prediction_of
+from vllm_ascend_spec.kernels.choice import verifies_with_ours
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.scheduling.planner import Planner
 
@@ -20,6 +24,13 @@ def steer_speculation(engine: Any, ceiling: int | None) -> tuple[int, int]:
         logger.info("The ceiling on drafts goes from %d to %d.", planner.ceiling, ceiling)
         planner.ceiling = ceiling
     return engine.vllm_config.parallel_config.data_parallel_index, planner.ceiling
+
+
+@dataclass
+class _Prediction:
+    request: Any
+    accepted: int = 0
+    rejected: int = 0
 
 
 class SpeculationScheduler(Scheduler):
@@ -37,8 +48,10 @@ class SpeculationScheduler(Scheduler):
             self.dynamic_sd_lookup: list[int] = self.dynamic_sd_lookup or (
                 [self.num_spec_tokens] * (self.scheduler_config.max_num_seqs + 1)
             )
+        self._predicts = verifies_with_ours()
         self._arrived: float | None = None  # when the output came that is being read
-        self._verified: tuple[Any, int] | None = None
+        self._verified: tuple[Any, int, int] | None = None
+        self._predicted: dict[str, _Prediction] = {}
         self._scheduled_drafts: dict[str, list[int]] = {}
 
     def _blocks_of(self, request_id: str) -> Any:
@@ -47,7 +60,12 @@ class SpeculationScheduler(Scheduler):
 
     def _update_after_schedule(self, scheduler_output: Any) -> None:
         for data in scheduler_output.scheduled_new_reqs:
-            data.cache_salt = self.requests[data.req_id].cache_salt  # for proposers/salts.py
+            request = self.requests[data.req_id]
+            data.cache_salt = request.cache_salt  # for proposers/salts.py
+            if self._predicts and prediction_of(request.sampling_params):
+                if request.spec_decode_metrics is None:
+                    request.spec_decode_metrics = RequestSpecDecodeMetrics.new(self.num_spec_tokens)
+                self._predicted.setdefault(data.req_id, _Prediction(request))
         if scheduler_output.num_scheduled_tokens:
             self.planner.plan(scheduler_output, self.requests, time.perf_counter())
         super()._update_after_schedule(scheduler_output)
@@ -73,7 +91,18 @@ class SpeculationScheduler(Scheduler):
         self.planner.report.count_faults(model_runner_output.num_nans_in_logits or {})
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         self._settle()
+        if self._predicted:
+            self._report_predictions(outputs)
         return outputs
+
+    def _report_predictions(self, outputs: dict[int, Any]) -> None:
+        """With every output, since a stop string ends a reply without the engine's knowing."""
+        for output in (output for client in outputs.values() for output in client.outputs):
+            if found := self._predicted.get(output.request_id):
+                output.spec_decode_metrics = upstream.with_prediction_counts(
+                    found.request.spec_decode_metrics, found.accepted, found.rejected
+                )
+        self._predicted = {n: p for n, p in self._predicted.items() if not p.request.is_finished()}
 
     def _settle(self) -> None:
         if self._arrived is not None:
@@ -94,7 +123,7 @@ class SpeculationScheduler(Scheduler):
         """Counts later, in the next method, once it is known where the reply stops."""
         if self.collect_stats and spec_decoding_stats is None:
             spec_decoding_stats = SpecDecodingStats.new(self.num_spec_tokens)
-        self._verified = (spec_decoding_stats, num_verified_tokens)
+        self._verified = (spec_decoding_stats, num_verified_tokens, num_draft_tokens)
         return spec_decoding_stats
 
     def _update_request_with_output(
@@ -102,14 +131,19 @@ class SpeculationScheduler(Scheduler):
     ) -> tuple[list[int], bool]:
         sampled, request_id = len(new_token_ids), request.request_id
         delivered, stopped = super()._update_request_with_output(request, new_token_ids, is_stale)
-        (stats, reported), self._verified = self._verified or (None, 0), None
-        offered = len(self._scheduled_drafts.get(request_id, ()))
-        verified = self.planner.observe(request_id, offered, reported, sampled, len(delivered))
+        (stats, reported, made), self._verified = self._verified or (None, 0, 0), None
+        offered, origin = len(self._scheduled_drafts.get(request_id, ())), origin_in(made)
+        outcome = (offered, reported, sampled, len(delivered), origin)
+        verified = self.planner.observe(request_id, *outcome)
         accepted = len(delivered) - 1
         # Drafts past the end of a reply were neither accepted nor rejected.
         judged = accepted if len(delivered) < sampled else verified
         if verified and stats is not None:
             stats.observe_draft_stats_per_req(judged, accepted, judged)
+            self.planner.report.count_drafts(origin, judged, accepted)
+        if origin.source is Source.PREDICTION and (counts := self._predicted.get(request_id)):
+            counts.accepted += accepted
+            counts.rejected += judged - accepted
         if offered and request.spec_decode_metrics is not None:
             _recount(request.spec_decode_metrics, sampled - 1, reported, accepted, judged)
         return delivered, stopped

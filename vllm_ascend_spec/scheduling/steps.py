@@ -11,6 +11,7 @@ from vllm.config.compilation import (
 
 from vllm_ascend_spec import device
 from vllm_ascend_spec.catalog.control import changes_length
+from vllm_ascend_spec.catalog.copies import most_passes
 from vllm_ascend_spec.catalog.methods import method_of, record_of
 from vllm_ascend_spec.graphs.lengths import fewer_shapes
 from vllm_ascend_spec.graphs.shapes import (
@@ -88,6 +89,11 @@ class StepShapes:
         self._looks_up = bool(record and not record.has_weights)
         self._eager_drafter = bool(spec.enforce_eager) and not self._looks_up
         self.can_rest = drafter_can_rest(config)
+        self.most_passes = most_passes(config)
+        # Whether a step with copied drafts may ask fewer of the method. Ranks agree on one length.
+        self.saves_passes = bool(record and record.has_weights) and not drafter_shares_experts(
+            config
+        )
         # A drafter with a KV cache makes its first pass even when no draft is wanted.
         has_cache = bool(record.has_weights and not record.stages) if record else not ours
         self._keeps_cache = has_cache and not self.can_rest
@@ -120,7 +126,10 @@ class StepShapes:
             return forward, Drafting()
         passes = 1 if self._looks_up else max(wanted, 1)
         if proposer and not self._eager_drafter:
-            padded = 1 if self._looks_up else max(proposer.drafts, passes)
+            made = proposer.drafts
+            if self._whole and self._whole.drafts_in_passes:
+                made = self._whole.passes(proposer, wanted)
+            padded = 1 if self._looks_up else max(made, passes)
             return forward, Drafting(proposer.requests, padded)
         # Passes after the first have graphs of their own: see proposers/later_passes.py.
         later = self._has_later_graphs and self._whole and self._whole.fit(requests, 0)

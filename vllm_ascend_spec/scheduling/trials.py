@@ -18,6 +18,7 @@ _LONGEST_PROBE = 4  # steps
 class Trial(NamedTuple):
     lengths: list[int]
     steps: int
+    passes: int | None = None  # if not the forecast's
 
 
 class Trials:
@@ -41,25 +42,32 @@ class Trials:
         longer: list[int] | None,
         shorter: list[int] | None,
         asleep: list[int],
+        more_passes: int | None,
     ) -> Trial | None:
-        """While drafting pays: its two neighbours in turn, and a request too dear to wake alone,
-        whose prefix others may share."""
+        """While drafting pays, in turn: its two neighbours, a request too dear to wake alone, whose
+        prefix others may share, and more of the method's own drafts beside copies."""
         self.probing = self._follows_up = False
-        if self._savings < _CHEAPEST_NEIGHBOUR or not (longer or shorter or asleep):
+        choices = (longer, shorter, asleep, more_passes)
+        if self._savings < _CHEAPEST_NEIGHBOUR or not any(choices):
             return None
-        while not (longer, shorter, asleep)[self._turn]:
-            self._turn = (self._turn + 1) % 3
-        if lengths := (longer, shorter, None)[self._turn]:
-            price = self._steps_to_time * (1 - forecast.speed(lengths) / forecast.speed(fastest))
-        else:
+        while not choices[self._turn]:
+            self._turn = (self._turn + 1) % len(choices)
+        speed, passes = forecast.speed(fastest), None
+        if lengths := (longer, shorter, None, None)[self._turn]:
+            price = self._steps_to_time * (1 - forecast.speed(lengths) / speed)
+        elif choices[self._turn] is asleep:
             lengths, requests = list(fastest), forecast.requests
             index = min(asleep, key=lambda index: requests[index].behind)
             lengths[index] = min(max(fastest), requests[index].cap)
             price = forecast.waking(lengths) / forecast.plain
+        else:
+            lengths, passes, other = fastest, more_passes, forecast.with_passes(more_passes)
+            price = self._steps_to_time * (1 - other.speed(lengths) / speed)
+            price += other.waking(lengths) / forecast.plain
         if not self._pay(max(price, _CHEAPEST_NEIGHBOUR)):
             return None
-        self._turn = (self._turn + 1) % 3
-        return Trial(lengths, self._steps_to_time)
+        self._turn = (self._turn + 1) % len(choices)
+        return Trial(lengths, self._steps_to_time, passes)
 
     def probe(self, forecast: Forecast, floors: list[int], free: bool) -> Trial | None:
         """While nothing is worth drafting: one draft, to see whether that still holds."""
@@ -69,6 +77,10 @@ class Trials:
         self._follows_up, credit = False, _CREDIT * follows_up
         if not free and self._savings + credit < _CHEAPEST_PROBE:
             return None
+        if forecast.copy_rates and forecast.shapes.saves_passes and not any(floors):
+            # In turn with the method and without it, unless it is a first probe or a success's.
+            alone = not free and (self._probes + follows_up) % 2
+            forecast = forecast.with_passes(0 if alone else None)
         probed = _cheapest(forecast, floors, follows_up)
         lengths = list(floors)
         for index in probed:
@@ -87,7 +99,7 @@ class Trials:
         self._probes, self.probing = self._probes + 1, True
         for index in probed:
             forecast.requests[index].last_probed = self._probes
-        return Trial(lengths, steps)
+        return Trial(lengths, steps, forecast.passes)
 
     def _pay(self, price: float, credit: float = 0.0) -> bool:
         if affordable := price <= self._savings + credit:

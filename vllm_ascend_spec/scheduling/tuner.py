@@ -6,7 +6,7 @@ It decides every few steps, or sooner when the batch changes. A step between onl
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vllm_ascend_spec.scheduling.acceptance import Overall
+from vllm_ascend_spec.scheduling.acceptance import Overall, Rates
 from vllm_ascend_spec.scheduling.costs import StepCosts
 from vllm_ascend_spec.scheduling.forecast import Candidate, Forecast, Traffic
 from vllm_ascend_spec.scheduling.ramp import Ramp
@@ -18,8 +18,10 @@ from vllm_ascend_spec.scheduling.trials import Trial, Trials
 _STEPS_A_DECISION, _LARGE_BATCH = 8, 9
 _STEPS_A_DECISION_ON_THE_RAMP = 2
 _MOST_UNREAD = 64
+_NO_COPIES = (0.0, 0.0, 0.0)
 _FIRST_OFFERS = 4  # are probes, so that no whole batch pays for a mere hope
 _MARGIN, _UNTIMED_MARGIN = 1.02, 1.1  # by which drafting has to beat plain steps
+_MARGIN_OF_PASSES = 1.005
 
 
 class Outcome(NamedTuple):
@@ -37,6 +39,8 @@ class LengthTuner:
         self, lengths: list[int], shapes: StepShapes, blurred: bool, report: Report
     ) -> None:
         self.costs, self.traffic, self.overall = StepCosts(blurred), Traffic(), Overall()
+        self.passes: int = shapes.most_passes  # the most drafts of the method's own
+        self._lookups, self._copy_offers = Overall(), 0
         self.changes = 0  # since the last decision: requests that came or went, and the like
         self.decisions = 0
         self._lengths, self.shapes, self._report = lengths, shapes, report
@@ -88,7 +92,7 @@ class LengthTuner:
         for request in [request for request in requests if request.wanted is None]:
             # Waking a drafter has a price, so it waits for a decision.
             request.wanted = 0 if request.behind else self._level
-            self.changes += count if request.pinned else 1
+            self.changes += count if request.pinned or request.prediction else 1
         if self._steps >= self._due or 4 * self.changes >= count:
             self._decide(requests, context)
         return [r.cap if r.pinned or r.cap < (r.wanted or 0) else r.wanted or 0 for r in requests]
@@ -97,20 +101,27 @@ class LengthTuner:
         self._learn()
         elapsed, self._decided, self.changes = self._steps - self._decided, self._steps, 0
         rates = self.overall.update([request.acceptance for request in requests], elapsed)
+        copy_rates = self._copy_rates(requests, elapsed)
         floors = [request.cap if request.pinned else 0 for request in requests]
         if self.shapes.keeps_even and (pinned := max(floors)):
             floors = [min(request.cap, pinned) for request in requests]
         lengths, trial, limit = floors, None, self._ramp.limit(len(requests))
-        before, self._level = self._level, 0
+        before, self._level, self.passes = self._level, 0, self.shapes.most_passes
         if limit and self.costs.fits and floors != [request.cap for request in requests]:
             self._trials.save(elapsed)
-            forecast = Forecast(self.costs, self.shapes, self.traffic, requests, rates, context)
+            known = (self.costs, self.shapes, self.traffic, requests, rates, copy_rates, context)
+            forecast = Forecast(*known)
+            if copy_rates and self.shapes.saves_passes and not any(floors):
+                forecast = self._with_best_passes(forecast, limit)
+            self.passes = forecast.passes
             lengths, trial = self._best(forecast, floors, limit)
         doublings = (len(requests) >= _LARGE_BATCH) + (0 < before == self._level)
         steps = _STEPS_A_DECISION << doublings
         if limit <= max(lengths) < max(request.cap for request in requests) or not limit:
             steps = _STEPS_A_DECISION_ON_THE_RAMP
-        lengths, steps = trial or (lengths, steps)
+        if trial:
+            lengths, steps, passes = trial
+            self.passes = self.passes if passes is None else passes
         if self.shapes.favours_even(len(requests), longest := max(lengths)):
             self._level = longest
         for request, length in zip(requests, lengths, strict=True):
@@ -118,11 +129,38 @@ class LengthTuner:
         self._due = self._steps + steps
         self.decisions += 1
 
+    def _copy_rates(self, requests: Sequence[Candidate], steps: int) -> list[Rates] | None:
+        if not (copying := [(r.copies, r.prediction) for r in requests if r.copies]):
+            return None
+        self._copy_offers += sum(copies.offers for copies, _ in copying)
+        shared = iter(self._lookups.update([copies for copies, own in copying if not own], steps))
+        found = (own.update([copies], steps)[0] if own else next(shared) for copies, own in copying)
+        return [next(found) if request.copies else _NO_COPIES for request in requests]
+
+    def _with_best_passes(self, forecast: Forecast, limit: int) -> Forecast:
+        """Where copies serve, the method's passes are wasted."""
+        caps, most = [request.cap for request in forecast.requests], self.shapes.most_passes
+        nothing, options = [0] * len(caps), []
+        even = [_clip(caps, nothing, n) for n in self._lengths if 0 < n <= limit]
+        for passes in (*(n for n in self._lengths if n < most), most):
+            option = forecast.with_passes(passes)
+            for lengths in even:
+                if (longest := max(lengths)) >= passes:
+                    options.append((option.speed(lengths), passes, longest))
+        if not options:
+            return forecast
+        # Passes that were never timed look free, so more of them have to promise something.
+        enough = max(options)[0] / _MARGIN_OF_PASSES
+        fewest = min(passes for speed, passes, _ in options if speed >= enough)
+        _, passes, longest = max(option for option in options if option[1] == fewest)
+        # Where the method drafts them all, a trial of longer drafts is one of more passes.
+        return forecast.with_passes(passes if passes < longest else None)
+
     def _best(
         self, forecast: Forecast, floors: list[int], limit: int
     ) -> tuple[list[int], Trial | None]:
         """The fastest lengths that the ramp allows, and any trial to make first."""
-        if self.overall.offers < _FIRST_OFFERS:
+        if self.overall.offers + self._copy_offers < _FIRST_OFFERS:
             return floors, self._trials.probe(forecast, floors, free=True)
         requests = forecast.requests
         asleep = [
@@ -142,7 +180,10 @@ class LengthTuner:
             for lengths in forecast.uneven_lengths(floors, caps):
                 if (uneven := forecast.speed(lengths)) > speed:
                     fastest, speed = lengths, uneven
-        if speed < speeds[0] * (_MARGIN if limit > 1 else _UNTIMED_MARGIN):
+        margin = _MARGIN if limit > 1 else _UNTIMED_MARGIN
+        if self.shapes.trims and forecast.copy_rates and not self._asks_a_model(forecast):
+            margin = 1  # a copy that is not found costs nothing
+        if fastest is even[0] or speed < speeds[0] * margin:
             return floors, self._trials.probe(forecast, floors, free=False)
 
         self._level = min(max(even[best]), limit)
@@ -150,7 +191,12 @@ class LengthTuner:
             return _clip(fastest, floors, limit), None
         longer = even[best + 1] if best + 1 < len(even) and max(even[best + 1]) <= limit else None
         shorter = even[best - 1] if best else None
-        return fastest, self._trials.beside(forecast, fastest, longer, shorter, asleep)
+        most = min(self.shapes.most_passes, max(fastest))
+        more = next((n for n in self._lengths if forecast.passes < n <= most), None)
+        return fastest, self._trials.beside(forecast, fastest, longer, shorter, asleep, more)
+
+    def _asks_a_model(self, forecast: Forecast) -> bool:
+        return self.shapes.saves_passes and forecast.passes > 0
 
 
 def _clip(caps: list[int], floors: list[int], length: int) -> list[int]:

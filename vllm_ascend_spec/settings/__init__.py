@@ -18,6 +18,7 @@ from vllm_ascend_spec.catalog.control import (
     first_hazard,
     take_control,
 )
+from vllm_ascend_spec.catalog.copies import make_room_for_lookups
 from vllm_ascend_spec.catalog.methods import (
     ADAPTIVE_LENGTH,
     ALIAS,
@@ -29,6 +30,7 @@ from vllm_ascend_spec.catalog.methods import (
 from vllm_ascend_spec.graphs.lengths import record_sizes, with_each_length
 from vllm_ascend_spec.guest import hazards
 from vllm_ascend_spec.logs import logger, refusing_plainly
+from vllm_ascend_spec.operators.limits import MOST_DRAFTS
 from vllm_ascend_spec.settings import (
     as_guest,
     checks,
@@ -38,6 +40,7 @@ from vllm_ascend_spec.settings import (
     formats,
     layouts,
     mtp,
+    predictions,
     refusals,
     requests,
     sources,
@@ -96,11 +99,14 @@ def _for_vllm(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _resolve(args: Any, original: Callable[[], Any]) -> Any:
     """Runs once, in the user's process. A platform's hooks run again in every worker."""
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
     with refusing_plainly() if device.is_active() else nullcontext():
         vllm_config = original()
     if device.is_active() or hazards.has_known_worker(vllm_config):
         upstream.check_sampling_params(requests.check)
     upstream.end_open_requests_at_shutdown()
+    predictions.install(serves=isinstance(args, AsyncEngineArgs))
     if device.is_active():
         captures_graphs = vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
         for change in device.current().prepare_process(captures_graphs):
@@ -168,6 +174,7 @@ def _settle(args: Any, create: Callable[..., Any], target: Any, parallel: Any) -
     formats.settle_drafter(config, layout, found)
     _check_weights(config, found)
     draft_vocabulary.settle(config)
+    make_room_for_lookups(config, MOST_DRAFTS)
     return config
 
 

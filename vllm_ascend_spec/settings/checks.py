@@ -10,11 +10,14 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import registered_speculat
 
 from vllm_ascend_spec.catalog.methods import (
     ADAPTIVE_LENGTH,
+    DRAFTER_OPTIONS,
     LOSSLESS_RULES,
     METHODS,
+    WITH_LOOKUP,
     Method,
     record_of,
 )
+from vllm_ascend_spec.kernels.choice import verifies_with_ours
 from vllm_ascend_spec.operators.limits import MOST_DRAFTS
 
 _DEFAULTS = {
@@ -81,7 +84,11 @@ def check(settings: dict[str, Any], on_our_device: bool) -> None:
         raise ValueError(f"Method {method!r} needs a drafter. Name its folder in 'model'.")
 
     # Only another package knows what its method reads.
-    own = set(record.keys) if record else _OF_SOME_METHOD
+    own = set(record.keys) if record else _OF_SOME_METHOD - DRAFTER_OPTIONS.keys()
+    if settings.get(WITH_LOOKUP) and WITH_LOOKUP in own:
+        own |= set(Method.SUFFIX.record.keys)
+        if on_our_device and not verifies_with_ours():
+            raise ValueError(f"{WITH_LOOKUP} needs our own kernels. Unset ASCEND_SPEC_KERNELS.")
     for key, value in settings.items():
         if key in _ALWAYS | own or value == _DEFAULTS.get(key, False):
             continue

@@ -19,6 +19,12 @@ from vllm_ascend_spec.upstream.kernels import (
     standing_in,
     uncompile_embedding_mask,
 )
+from vllm_ascend_spec.upstream.predictions import (
+    after_processing_inputs,
+    around_predicted_chats,
+    receive_prediction_counts,
+    with_prediction_counts,
+)
 from vllm_ascend_spec.upstream.serving import (
     add_engine_method,
     check_sampling_params,

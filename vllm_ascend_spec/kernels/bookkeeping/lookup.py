@@ -26,12 +26,24 @@ _NGRAM = "spec_decode.ngram.speculator."
 _SUFFIX = "spec_decode.suffix.speculator."
 
 
-def _histories(token_ids: Tensor, slots: Tensor, width: int) -> Tensor:
+def histories(token_ids: Tensor, slots: Tensor, width: int) -> Tensor:
     """`token_ids[slots, :width]`, for which Ascend would first copy every slot's row."""
     length = token_ids.shape[1]
     run = math.gcd(length, width := min(width, length))
     runs = slots[:, None] * (length // run) + count_to(width // run, slots)
     return token_ids.view(-1, run)[runs].flatten(1)
+
+
+def match_sizes(tokens: Tensor, tail: Tensor, wanted: Tensor) -> Tensor:
+    """For each wanted place, how many tokens before it match a row's tail, newest first."""
+    width, depth = tokens.shape[1], tail.shape[1]
+    shifted = torch.nn.functional.pad(tokens, (depth, 0), value=-1)
+    alive, sizes = wanted, torch.zeros_like(tokens)
+    for back in range(depth):
+        start = depth - 1 - back
+        alive = alive & (shifted[:, start : start + width] == tail[:, back, None])
+        sizes += alive
+    return sizes
 
 
 def _longest_match(tokens: Tensor, lengths: Tensor, depth: int) -> tuple[Tensor, Tensor]:
@@ -41,13 +53,7 @@ def _longest_match(tokens: Tensor, lengths: Tensor, depth: int) -> tuple[Tensor,
     places = count_to(width, tokens).int()
     tail_places = lengths[:, None] - 1 - count_to(depth, tokens)
     tail = tokens.gather(1, tail_places.clamp(0, width - 1))
-    shifted = torch.nn.functional.pad(tokens, (depth, 0), value=-1)
-    alive = places < lengths[:, None]
-    sizes = torch.zeros_like(tokens)
-    for back in range(depth):
-        start = depth - 1 - back
-        alive &= shifted[:, start : start + width] == tail[:, back, None]
-        sizes += alive
+    sizes = match_sizes(tokens, tail, places < lengths[:, None])
     best = (sizes * width + places).amax(dim=1).long()
     return best // width, best % width
 
@@ -98,7 +104,7 @@ def ngram_scan(
     if in_triton:
         given = (token_ids, slots, total_len, num_sampled, scratch, grid[1], max_model_len + 1)
         return _search(*given, is_ngram=True).scan(min_n, max_n)
-    tokens = _histories(token_ids, slots, grid[1] * block)
+    tokens = histories(token_ids, slots, grid[1] * block)
     size, end = _longest_match(tokens, total_len[slots], max_n)
     packed = size * (max_model_len + 1) + end - size + 1
     scratch[: len(slots), 0] = packed * ((size >= min_n) & (num_sampled > 0))
@@ -149,7 +155,7 @@ def suffix_scan(
     if in_triton:
         given = (token_ids, slots, total_len, num_sampled, scratch, grid[1], radix)
         return _search(*given, is_ngram=False).scan(1, MAX_DEPTH)
-    tokens = _histories(token_ids, slots, grid[1] * BLOCK)
+    tokens = histories(token_ids, slots, grid[1] * BLOCK)
     size, end = _longest_match(tokens, total_len[slots], MAX_DEPTH)
     scratch[: len(slots), 0] = (size * radix + end) * ((size > 0) & (num_sampled > 0))
 
@@ -172,6 +178,8 @@ def suffix_finalize(
     table: Tensor,
     drafts: Tensor,
     num_valid: Tensor,
+    statistics: Tensor,
+    sizes: Tensor,  # of each match. Upstream uses it only in adaptive verification, which we refuse
     *adaptive_verification_state: Tensor,
     HAS_CORPUS: bool,
     HASH_MUL: int,
@@ -182,15 +190,19 @@ def suffix_finalize(
     if in_triton:
         given = (token_ids, slots, total_len, num_sampled, scratch, blocks, radix)
         shared = (corpus_tokens, table, MAX_DEPTH, HASH_MUL) if HAS_CORPUS else ()
-        return _search(*given, is_ngram=False).draft(last_sampled, drafts, num_valid, *shared)
+        search = _search(*given, is_ngram=False)
+        return search.draft(last_sampled, drafts, (num_valid, sizes), *shared)
     requests, count = len(slots), drafts.shape[1]
     packed = scratch[:requests, 0]
     found = _continuation(token_ids, slots, packed % radix, total_len, count)
+    matched = packed // radix
     if HAS_CORPUS:
         places = total_len[slots, None] - 1 - count_to(max(MAX_DEPTH, corpus.LONG_KEY), slots)
         tail = read(token_ids, slots[:, None], places).where(places >= 0, -2)
         size, voted = corpus.draft(corpus_tokens, table, tail, MAX_DEPTH, count, HASH_MUL)
-        found = torch.where((size > packed // radix)[:, None], voted, found)
+        found = torch.where((size > matched)[:, None], voted, found)
+        matched = torch.maximum(matched, size)
+    sizes[:requests] = matched
     valid = (found >= 0) & (num_sampled > 0)[:, None]
     torch.where(valid, found, last_sampled[slots, None], out=drafts[:requests])
     num_valid[:requests] = valid.sum(dim=1)

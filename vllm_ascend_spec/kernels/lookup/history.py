@@ -67,7 +67,7 @@ def scan_history(
 def write_drafts(
     token_ids: T, stride: T, slots: T, total_len: T, num_sampled: T, scores: T, scores_stride: T,
     requests: T, parts: T, radix: T, depth: T, last_sampled: T, drafts: T, count: T, num_valid: T,
-    corpus: T, capacity: T, table_words: T, buckets: T,
+    sizes: T, corpus: T, capacity: T, table_words: T, buckets: T,
     NGRAM: tl.constexpr, HAS_CORPUS: tl.constexpr, MULTIPLIER: tl.constexpr,
 ) -> None:  # fmt: skip
     """Continues the best match, or a longer one in the corpus. Leaves the best score first."""
@@ -99,6 +99,9 @@ def write_drafts(
             tl.store(drafts + request * count + step, token)
         if not NGRAM:
             tl.store(num_valid + request, found)
+            if HAS_CORPUS:
+                size = tl.maximum(size, shared_size)
+            tl.store(sizes + request, size)
 
 
 class Search:
@@ -131,7 +134,7 @@ class Search:
         self,
         last_sampled: Tensor,
         drafts: Tensor,
-        num_valid: Tensor | None = None,
+        counts: tuple[Tensor | None, Tensor | None] = (None, None),  # of drafts, and matched tokens
         corpus: Tensor | None = None,
         table: Tensor | None = None,
         depth: int = 0,
@@ -142,7 +145,7 @@ class Search:
             assert table.shape[2] == SLOTS.value
             shared = (corpus, len(corpus), table.view(torch.int32), table.shape[1])
         write_drafts[(min(device.current().compute_units(), self._requests),)](
-            *(*self._given, depth, last_sampled, drafts, drafts.shape[1], num_valid, *shared),
+            *(*self._given, depth, last_sampled, drafts, drafts.shape[1], *counts, *shared),
             NGRAM=self._is_ngram,
             HAS_CORPUS=corpus is not None,
             MULTIPLIER=multiplier,

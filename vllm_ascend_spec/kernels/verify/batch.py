@@ -49,7 +49,7 @@ class Sampling:
     top_p: Tensor  # [slots], float32
     min_p: Tensor  # [slots], float32
     seeds: Tensor  # [slots], int64
-    seeded: Tensor  # [slots], bool; the user chose the seed
+    seeded: Tensor  # [slots], bool; takes the rule MATCH, as when the user chose the seed
     rule: Rule = Rule.MATCH
     draft_logits: Tensor | None = None  # [slots, k, vocab], before temperature; None is one-hot
     # What the host knows about the batch, so that a body can leave work out.

@@ -1,0 +1,88 @@
+"""A prediction's drafts follow the reply, whatever has been changed in it."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from vllm_ascend_spec.proposers.prediction import Predictions
+
+K, LENGTH, PROMPT = 15, 4096, [7, 8, 9]
+TEXT = random.Random(0).sample(range(100, 10_000), 3000)
+OTHER = list(range(20_000, 21_000))
+
+
+def decode(prediction, reply, prompt=PROMPT):
+    """The drafts kept and wasted in each step, for a target that is set on `reply`."""
+    tokens, total = torch.zeros(2, LENGTH, dtype=torch.int32), torch.zeros(2, dtype=torch.int32)
+    history = {"all_token_ids": tokens, "total_len": total}
+    states = SimpleNamespace(max_num_reqs=2, max_model_len=LENGTH, device=tokens.device)
+    vars(states).update({name: SimpleNamespace(gpu=values) for name, values in history.items()})
+    predictions, done, steps = Predictions(states), 1, []
+    predictions.put(1, OTHER + TEXT, 0)  # what an earlier request left
+    predictions.put(1, prediction, len(prompt))
+    batch = SimpleNamespace(idx_mapping=torch.tensor([1, 1]))  # the second is padding
+    step = SimpleNamespace(input_batch=batch, num_sampled=torch.tensor([1, 0]))
+    while done < len(reply):
+        total[1] = len(prompt) + done
+        tokens[1, : total[1]] = torch.tensor(prompt + reply[:done])
+        drafts, padding = predictions.follow(step, len(prediction), K, 2**15 - 1).drafts.tolist()
+        assert padding == [-1] * K
+        drafts = [token for token in drafts if token >= 0]
+        kept = next((n for n in range(K) if drafts[n : n + 1] != reply[done + n :][:1]), K)
+        kept = min(kept, len(drafts))
+        steps.append((kept, len(drafts) - kept))
+        done += kept + 1
+    return steps
+
+
+def test_a_right_prediction_drafts_from_the_first_step_to_its_end():
+    assert decode(TEXT[:40], TEXT[:40]) == [(15, 0), (15, 0), (7, 0)]
+
+
+EDITS = {  # the prediction's middle, the reply's, and the steps that the change may cost
+    "a token replaced": (OTHER[:1], OTHER[1:2], 0),
+    "a token deleted": (OTHER[:1], [], 0),
+    "a token inserted": ([], OTHER[:1], 1),
+    "two for three": (OTHER[:2], OTHER[2:5], 3),
+    "a line deleted": (OTHER[:12], [], 2),
+    "a chapter deleted": (TEXT[1000:3000], [], 3),
+    "a paragraph inserted": ([], OTHER[:100], 102),
+}
+
+
+@pytest.mark.parametrize(("old", "new", "price"), EDITS.values(), ids=EDITS)
+def test_an_edit_costs_few_steps_beyond_its_new_tokens(old, new, price):
+    head, tail = TEXT[:20], TEXT[20:52]  # two steps each
+    assert len(decode(head + old + tail, head + new + tail)) <= 4 + price
+
+
+def test_the_reply_may_start_with_a_preamble_or_go_back():
+    steps = decode(TEXT[:300], OTHER[:9] + TEXT[:300] + TEXT[100:200])
+    assert sum(kept for kept, _ in steps) >= 400 * 15 // 16 - 8
+
+
+def test_among_lines_that_start_alike_it_keeps_its_place():
+    lines = [token for end in TEXT[:20] for token in (*OTHER[:11], end)]
+    assert not any(wasted for _, wasted in decode(lines, lines))
+
+
+def test_a_prompt_that_ends_as_the_prediction_does_is_no_part_of_the_reply():
+    assert decode(TEXT[:40], TEXT[:20], prompt=TEXT[20:30])[0] == (15, 0)
+
+
+def test_a_wholly_wrong_prediction_wastes_one_step():
+    assert [step for step in decode(TEXT[:200], OTHER[:50]) if any(step)] == [(0, 15)]
+
+
+@settings(max_examples=10)
+@given(st.randoms(use_true_random=False), st.integers(20, 2000))
+def test_with_one_token_in_twenty_changed_most_are_drafted(chance, vocabulary):
+    reply = random.Random(vocabulary).choices(range(vocabulary), k=200)
+    prediction = list(reply)
+    for place in range(190, 0, -20):
+        prediction[place : place + chance.randint(0, 2)] = OTHER[: chance.randint(0, 2)]
+    assert len(decode(prediction, reply)) <= 50

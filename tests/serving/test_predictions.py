@@ -1,0 +1,121 @@
+"""OpenAI's Predicted Outputs, from its own client."""
+
+import re
+from uuid import uuid4
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.checkpoints import tiny
+from tests.support.references import tokenizer
+from tests.support.servers import serving
+
+pytestmark = pytest.mark.xdist_group("serving")
+# A reply in words of one token each, so that its text gives the same tokens again.
+WORDS = [token for token in range(256, 512) if re.fullmatch(r" [a-z]+", tokenizer().decode(token))]
+
+
+def content(text):
+    return {"type": "content", "content": text}
+
+
+def ask(server, **fields):
+    """Under a new salt, so that no earlier reply drafts for it."""
+    body = {"cache_salt": uuid4().hex, "allowed_token_ids": WORDS} | fields.pop("extra_body", {})
+    request = {"model": "m", "messages": [{"role": "user", "content": "a"}], "max_tokens": 80}
+    request |= {"temperature": 2, "seed": 1}
+    return server.client.chat.completions.create(**request | fields, extra_body=body)
+
+
+@pytest.fixture
+def text(server):
+    return ask(server).choices[0].message.content
+
+
+def counts(usage):
+    details = usage.completion_tokens_details
+    return details.accepted_prediction_tokens, details.rejected_prediction_tokens
+
+
+def counter(server, name, **labels):
+    samples = [s for f in text_string_to_metric_families(server.metrics()) for s in f.samples]
+    named = [s for s in samples if s.name == f"ascend_spec:{name}_total"]
+    return sum(s.value for s in named if labels.items() <= s.labels.items())
+
+
+def test_a_string_or_its_parts_draft_the_reply(server, text):
+    parts = [{"type": "text", "text": part} for part in (text[:50], text[50:])]
+    for prediction in (content(text), content(parts)):
+        before = counter(server, "accepted_drafts", source="prediction")
+        answer = ask(server, prediction=prediction)
+        accepted, rejected = counts(answer.usage)
+        assert answer.choices[0].message.content == text and accepted > 30 and rejected == 0
+        assert counter(server, "accepted_drafts", source="prediction") == before + accepted
+
+
+def test_a_stream_ends_with_the_counts(server, text):
+    words = text.split(" ")
+    edited = " ".join([*words[:40], "-", *words[45:]])
+    options = {"stream": True, "stream_options": {"include_usage": True}}
+    *chunks, last = ask(server, prediction=content(edited), **options)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
+    accepted, rejected = counts(last.usage)
+    assert accepted > 20 and rejected > 0
+
+
+def test_several_choices_and_a_stop_string_are_counted(server, text):
+    stop = " ".join(text.split(" ")[60:64])
+    answer = ask(server, prediction=content(text), stop=stop, n=2)
+    assert answer.choices[0].message.content == text[: text.index(stop)]
+    assert counts(answer.usage)[0] > 20
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("prediction", "words"),
+    [
+        (content(" a" * 513), "513 tokens, but the limit is 512 tokens"),
+        (content("a" * 10**6), "1,000,000 characters, but the limit is 512 tokens"),
+        ({"type": "file", "content": "a"}, "malformed"),
+        ({"type": "content"}, "malformed"),
+        (content([{"type": "image_url", "image_url": "a"}]), "malformed"),
+        (content([1, 2]), "malformed"),
+        ([3, 512], "token id 512"),
+        ([True], "malformed"),
+    ],
+)
+def test_a_bad_one_gets_a_400_that_names_the_cause(server, prediction, words, stream):
+    request = {"messages": [{"role": "user", "content": "a"}], "prediction": prediction}
+    answer = server.post("/v1/chat/completions", request | {"stream": stream})
+    assert answer.status_code == 400 and words in answer.json()["error"]["message"]
+
+
+def test_text_as_users_paste_it_still_drafts(server, text):
+    pasted = "\ufeff\ud800" + text + "\r\n"
+    request = {"messages": [{"role": "user", "content": "a"}], "prediction": content(pasted)}
+    request |= {"allowed_token_ids": WORDS, "temperature": 2, "seed": 1, "max_tokens": 80}
+    answer = server.post("/v1/chat/completions", request | {"cache_salt": "pasted"}).json()
+    assert answer["usage"]["completion_tokens_details"]["accepted_prediction_tokens"] > 20
+
+
+@pytest.mark.parametrize(
+    ("reason", "fields"),
+    [
+        ("opted_out", {"extra_body": {"vllm_xargs": {"num_speculative_tokens": 0}}}),
+        ("empty", {"prediction": content("")}),
+    ],
+)
+def test_the_log_and_the_metrics_say_why_one_is_not_used(server, text, reason, fields):
+    before = counter(server, "unused_predictions", reason=reason)
+    assert counts(ask(server, **{"prediction": content(text)} | fields).usage) == (0, 0)
+    assert counter(server, "unused_predictions", reason=reason) == before + 1
+    assert "A request's prediction is not used" in server.log
+
+
+@pytest.mark.slow
+def test_a_server_that_does_not_speculate_says_so_and_refuses_none():
+    with serving(tiny("small-vocabulary"), "--enforce-eager") as server:
+        for prediction in (content("a"), {"type": "other"}):
+            assert counts(ask(server, prediction=prediction).usage) == (0, 0)
+        assert counter(server, "unused_predictions", reason="speculation_off") == 2
+        assert "not used: speculation is off" in server.log
