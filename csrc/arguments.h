@@ -92,5 +92,6 @@ inline void prefer_huge_pages(const Tensor& untouched) {
 
 void define_expert_operators(torch_abi::Library& library);
 void define_int8_operators(torch_abi::Library& library);
+void define_lookup_operators(torch_abi::Library& library);
 
 }  // namespace ascend_spec

@@ -269,6 +269,7 @@ void define_operators() {
   library.define<read_rows>("read_rows(Tensor x, Tensor rows) -> int");
   define_expert_operators(library);
   define_int8_operators(library);
+  define_lookup_operators(library);
 }
 
 // Null, or what went wrong.

@@ -60,10 +60,27 @@ def test_a_match_is_found_wherever_it_lies_among_the_tiles(kind, blocks):
     assert_same((drafts, scores), plain)
 
 
-@pytest.mark.parametrize("seed", range(1 if DEVICE.type == "cpu" else 50))
-def test_replies_that_share_long_runs_elect_the_same_drafts(seed):
+@on_the_host
+@pytest.mark.parametrize("name", KINDS)
+def test_the_hosts_bodies_draft_as_the_torch_ones_do(name):
+    def trial(seed, kernels):
+        torch.manual_seed(seed)
+        return JOINT_TRIALS[name](seed, DEVICE, kernels)
+
+    for seed in range(40):
+        assert_same(trial(seed, Kernels.CPP), trial(seed, Kernels.TORCH))
+
+
+ON_THE_HOST = [(Kernels.TRITON, 0), *((Kernels.CPP, seed) for seed in range(12))]
+
+
+@pytest.mark.parametrize(
+    ("body", "seed"),
+    ON_THE_HOST if DEVICE.type == "cpu" else [(Kernels.TRITON, seed) for seed in range(50)],
+)
+def test_replies_that_share_long_runs_elect_the_same_drafts(body, seed):
     outcomes = []
-    for kernels in (Kernels.TORCH, Kernels.TRITON):
+    for kernels in (Kernels.TORCH, body):
         w = world(60).to(DEVICE)
         torch.manual_seed(seed)
         text = ints(1000, 60) + 2**30  # as large as a salted token

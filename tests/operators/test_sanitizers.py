@@ -35,5 +35,6 @@ def test_the_operators_run_clean(tmp_path, flags):
     preload = f"{runtime('libasan.so')} {runtime('libstdc++.so')}"
     env |= {"LD_PRELOAD": preload, "ASAN_OPTIONS": "detect_leaks=0"}  # Python keeps its objects
     tests = [sys.executable, "-m", "pytest", "-q", "tests/operators/test_host.py"]
+    tests += ["tests/kernels/test_lookup_kernels.py", "-k", "test_host or bodies or CPP"]
     result = subprocess.run(tests, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]

@@ -28,6 +28,13 @@ def test_a_reply_of_one_repeated_token_gets_every_draft(method):
     assert run.tokens == [[3] * 17] and run.tokens_a_step == K + 1
 
 
+def test_on_the_host_a_short_match_gets_few_drafts():
+    text = counting.reply(1, 20)
+    with start("suffix", short_cuts=True) as engine:
+        run = engine.generate([[*text, 0, *text[1:size]] for size in (2, 3, 5)], **GREEDY)
+    assert [len(drafts[min(drafts)]) for drafts in run.drafts] == [3, 5, K]
+
+
 def accepted(llm, first_token, *salts):
     """For the same prompt under each of these salts, in one batch."""
     prompts = [{"prompt_token_ids": [first_token], "cache_salt": salt} for salt in salts]

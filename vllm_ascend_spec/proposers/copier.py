@@ -14,13 +14,12 @@ from vllm.utils.math_utils import next_power_of_2
 
 from vllm_ascend_spec.catalog import copies
 from vllm_ascend_spec.catalog.copies import Source
-from vllm_ascend_spec.kernels.rows import count_to, leading_count, put_where
+from vllm_ascend_spec.kernels.rows import leading_count, put_where
 from vllm_ascend_spec.proposers.interface import NO_DRAFT, Step
 from vllm_ascend_spec.proposers.prediction import Predictions
-from vllm_ascend_spec.proposers.suffix import SuffixProposer
+from vllm_ascend_spec.proposers.suffix import SuffixProposer, hedged
 
 SURE_MATCH = 6  # tokens
-_DRAFTS_A_MATCHED_TOKEN = 2  # of a copy that is not sure, whose rows are mostly wasted
 
 
 class Copier:
@@ -85,7 +84,7 @@ class Copier:
 
     def mix(self, step: Step, own: Tensor, longest_prediction: int) -> Tensor:
         """Reads only the device's state, so a graph may hold it."""
-        slots, places = step.input_batch.idx_mapping.long(), count_to(self._ceiling, own)
+        slots = step.input_batch.idx_mapping.long()
         copy, match, is_predicted = self._best_copies(step, longest_prediction)
         count = leading_count(own >= 0)[:, None]
         agrees = (leading_count(own == copy)[:, None] >= count) & (count > 0)
@@ -94,7 +93,7 @@ class Copier:
         has_copy = copy[:, :1] >= 0
         is_sure = has_copy & (match + count * agrees >= SURE_MATCH)
         is_used = is_sure | (has_copy & (count == 0))
-        copy = copy.where(is_sure | (places <= _DRAFTS_A_MATCHED_TOKEN * match), NO_DRAFT)
+        copy = copy.where(is_sure, hedged(copy, match))
 
         source = int(Source.LOOKUP) + (Source.PREDICTION - Source.LOOKUP) * is_predicted.long()
         extended = count * (agrees & ~is_predicted & (match < SURE_MATCH))

@@ -7,11 +7,19 @@ import torch
 from torch import Tensor
 from vllm.v1.worker.gpu.spec_decode.suffix.speculator import SuffixSpeculator
 
+from vllm_ascend_spec.catalog.copies import looks_up_too
 from vllm_ascend_spec.catalog.methods import Method
+from vllm_ascend_spec.kernels import choice
 from vllm_ascend_spec.kernels.bookkeeping.corpus import longest_reply
-from vllm_ascend_spec.proposers.interface import Step
+from vllm_ascend_spec.kernels.rows import count_to
+from vllm_ascend_spec.proposers.interface import NO_DRAFT, Step
 from vllm_ascend_spec.proposers.lookup import LookupProposer, best_matches
 from vllm_ascend_spec.proposers.salts import SaltedHistory
+
+
+def hedged(drafts: Tensor, match: Tensor) -> Tensor:
+    """Few drafts after a short match, which seldom goes on. For where a row has a price."""
+    return drafts.where(count_to(drafts.shape[1], drafts) < 2 * match - 1, NO_DRAFT)
 
 
 class SuffixProposer(LookupProposer, SuffixSpeculator):
@@ -21,6 +29,9 @@ class SuffixProposer(LookupProposer, SuffixSpeculator):
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         super().__init__(vllm_config, device, req_states)
         self.salted = SaltedHistory(self)
+        self._rows_are_dear = choice.current() is choice.Kernels.CPP and not looks_up_too(
+            vllm_config
+        )
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         self.salted.add_request(super().add_request, req_index, new_req_data)
@@ -42,6 +53,12 @@ class SuffixProposer(LookupProposer, SuffixSpeculator):
         return self.salted.propose(
             lambda batch, dummy_run: unsalted(step), step.input_batch, dummy_run=step.dummy_run
         )
+
+    def generate_token_ids(self, step: Step) -> Tensor:
+        drafts = super().generate_token_ids(step)
+        if not (self._rows_are_dear and drafts.shape[1]):
+            return drafts
+        return hedged(drafts, self.match_sizes(step.input_batch)[:, None])
 
     def count_found(self, batch: Any) -> Tensor:
         return self.num_valid[: batch.num_reqs]

@@ -10,6 +10,7 @@ from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 from vllm.v1.worker.gpu.spec_decode.suffix.speculator import SuffixSpeculator
 
 from vllm_ascend_spec import upstream
+from vllm_ascend_spec.device.host import native
 from vllm_ascend_spec.kernels.bookkeeping import corpus
 from vllm_ascend_spec.kernels.bookkeeping.stand_in import in_place, joint_trial, stands_in_for
 from vllm_ascend_spec.kernels.bookkeeping.world import (
@@ -46,9 +47,14 @@ def match_sizes(tokens: Tensor, tail: Tensor, wanted: Tensor) -> Tensor:
     return sizes
 
 
-def _longest_match(tokens: Tensor, lengths: Tensor, depth: int) -> tuple[Tensor, Tensor]:
+def _longest_match(
+    token_ids: Tensor, slots: Tensor, total_len: Tensor, depth: int, most: int, in_cpp: bool
+) -> tuple[Tensor, Tensor]:
     """The longest earlier occurrence of each row's ending: its length (0 if none), and the place
-    just after it. The latest of equals wins."""
+    just after it. The latest of equals wins. No history has more than `most` tokens."""
+    if in_cpp:
+        return native().longest_match.default(token_ids, slots.long(), total_len, depth)
+    tokens, lengths = histories(token_ids, slots, most), total_len[slots]
     width = tokens.shape[1]
     places = count_to(width, tokens).int()
     tail_places = lengths[:, None] - 1 - count_to(depth, tokens)
@@ -83,7 +89,7 @@ def _continuation(
     return read(token_ids, slots[:, None], places).long().where(found, -1)
 
 
-@stands_in_for(_NGRAM + "_ngram_scan_kernel", has_triton_body=True)
+@stands_in_for(_NGRAM + "_ngram_scan_kernel", has_triton_body=True, has_host_body=True)
 def ngram_scan(
     grid: tuple[int, int],
     token_ids: Tensor,
@@ -99,13 +105,13 @@ def ngram_scan(
     max_n_padded: int,
     block: int,
     in_triton: bool = False,
+    in_cpp: bool = False,
     **launch_options: Any,
 ) -> None:
     if in_triton:
         given = (token_ids, slots, total_len, num_sampled, scratch, grid[1], max_model_len + 1)
         return _search(*given, is_ngram=True).scan(min_n, max_n)
-    tokens = histories(token_ids, slots, grid[1] * block)
-    size, end = _longest_match(tokens, total_len[slots], max_n)
+    size, end = _longest_match(token_ids, slots, total_len, max_n, grid[1] * block, in_cpp)
     packed = size * (max_model_len + 1) + end - size + 1
     scratch[: len(slots), 0] = packed * ((size >= min_n) & (num_sampled > 0))
 
@@ -136,7 +142,7 @@ def ngram_finalize(
     torch.where(found >= 0, found, last_sampled[slots, None], out=drafts[: len(slots)])
 
 
-@stands_in_for(_SUFFIX + "_suffix_local_scan_kernel", has_triton_body=True)
+@stands_in_for(_SUFFIX + "_suffix_local_scan_kernel", has_triton_body=True, has_host_body=True)
 def suffix_scan(
     grid: tuple[int, int],
     token_ids: Tensor,
@@ -150,17 +156,17 @@ def suffix_scan(
     MAX_DEPTH: int,
     BLOCK: int,
     in_triton: bool = False,
+    in_cpp: bool = False,
     **launch_options: Any,
 ) -> None:
     if in_triton:
         given = (token_ids, slots, total_len, num_sampled, scratch, grid[1], radix)
         return _search(*given, is_ngram=False).scan(1, MAX_DEPTH)
-    tokens = histories(token_ids, slots, grid[1] * BLOCK)
-    size, end = _longest_match(tokens, total_len[slots], MAX_DEPTH)
+    size, end = _longest_match(token_ids, slots, total_len, MAX_DEPTH, grid[1] * BLOCK, in_cpp)
     scratch[: len(slots), 0] = (size * radix + end) * ((size > 0) & (num_sampled > 0))
 
 
-@stands_in_for(_SUFFIX + "_suffix_finalize_kernel", has_triton_body=True)
+@stands_in_for(_SUFFIX + "_suffix_finalize_kernel", has_triton_body=True, has_host_body=True)
 def suffix_finalize(
     grid: tuple[int],
     token_ids: Tensor,
@@ -185,6 +191,7 @@ def suffix_finalize(
     HASH_MUL: int,
     MAX_DEPTH: int,
     in_triton: bool = False,
+    in_cpp: bool = False,
     **constants: Any,
 ) -> None:
     if in_triton:
@@ -199,7 +206,8 @@ def suffix_finalize(
     if HAS_CORPUS:
         places = total_len[slots, None] - 1 - count_to(max(MAX_DEPTH, corpus.LONG_KEY), slots)
         tail = read(token_ids, slots[:, None], places).where(places >= 0, -2)
-        size, voted = corpus.draft(corpus_tokens, table, tail, MAX_DEPTH, count, HASH_MUL)
+        draft = native().draft_from_corpus.default if in_cpp else corpus.draft
+        size, voted = draft(corpus_tokens, table, tail, MAX_DEPTH, count, HASH_MUL)
         found = torch.where((size > matched)[:, None], voted, found)
         matched = torch.maximum(matched, size)
     sizes[:requests] = matched

@@ -29,6 +29,7 @@ class StandIn:
     fused_on_ascend: bool
     # Or the function launches a Triton kernel of ours, when it is given `in_triton=True`.
     has_triton_body: bool
+    has_host_body: bool  # likewise one in csrc/, when it is given `in_cpp=True`
     # run(world, kernel) returns what this and upstream's kernel must agree on.
     trial: Callable[[World, Any], Any] | None = None
 
@@ -43,6 +44,8 @@ class StandIn:
             return None
         if kernels is Kernels.TRITON and self.has_triton_body:
             return replace(self, function=partial(self.function, in_triton=True))
+        if kernels is Kernels.CPP and self.has_host_body:
+            return replace(self, function=partial(self.function, in_cpp=True))
         return self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -61,10 +64,13 @@ class StandIn:
 
 
 def stands_in_for(
-    name: str, fused_on_ascend: bool = False, has_triton_body: bool = False
+    name: str,
+    fused_on_ascend: bool = False,
+    has_triton_body: bool = False,
+    has_host_body: bool = False,
 ) -> Callable[[Any], StandIn]:
     return lambda function: STAND_INS.setdefault(
-        name, StandIn(name, function, fused_on_ascend, has_triton_body)
+        name, StandIn(name, function, fused_on_ascend, has_triton_body, has_host_body)
     )
 
 
