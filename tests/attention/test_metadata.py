@@ -1,4 +1,4 @@
-"""A group's padding, masks and tables, against plain causal attention."""
+"""A group's padding, masks and tables, against plain attention."""
 
 import torch
 from hypothesis import given
@@ -15,9 +15,10 @@ BLOCK, HEADS = 128, 4
     st.booleans(),
     st.sampled_from([64, 128]),
     st.none() | st.integers(1, 200),
+    st.booleans(),
 )
-def test_a_group_attends_causally_whatever_lies_in_blocks_that_are_not_its_own(
-    requests, masked, in_a_graph, size, window
+def test_a_group_attends_as_it_should_whatever_lies_in_blocks_that_are_not_its_own(
+    requests, masked, in_a_graph, size, window, causal
 ):
     torch.manual_seed(0)
     query_lens, lengths = [rows for rows, _ in requests], list(map(sum, requests))
@@ -37,13 +38,14 @@ def test_a_group_attends_causally_whatever_lies_in_blocks_that_are_not_its_own(
     kind = masked, size == 128 and not masked, in_a_graph or len(set(query_lens)) > 1
     group = Group(slice(0, sum(planned)), planned, *where, *kind)
     padded = torch.cat([query, torch.randn(sum(planned) - len(query), HEADS, size)])
-    group.attend(padded, *caches, window, 0.2, output := torch.empty_like(padded))
+    causal |= not masked  # only a block of drafts is not
+    group.attend(padded, *caches, window, 0.2, output := torch.empty_like(padded), causal)
     got = output[: len(query)].split(query_lens)
 
     for rows, found, blocks, length in zip(query.split(query_lens), got, own, lengths, strict=True):
         k, v = (cache[blocks].view(-1, 2, size)[:length].transpose(0, 1) for cache in caches)
         back = torch.arange(length - len(rows), length)[:, None] - torch.arange(length)
-        seen = (back >= 0) & (back < (window or length))
+        seen = ((back >= 0) | (not causal)) & (back < (window or length))
         wanted = torch.nn.functional.scaled_dot_product_attention(
             rows.transpose(0, 1), k, v, seen, scale=0.2, enable_gqa=True
         )

@@ -12,9 +12,7 @@ from tests.support.engines import Engine
 MOST_LAUNCHES = 40
 
 
-@pytest.fixture(
-    scope="module", params=[*methods.IN_CI, pytest.param("mtp", marks=pytest.mark.slow)]
-)
+@pytest.fixture(scope="module", params=methods.slow_but_for(methods.IN_CI))
 def padded(request):
     """Has graphs for 4 and 68 requests only, so that 1 and 64 are both padded."""
     graphs = {"decode_cudagraph_capture_request_sizes": [4, 68]}
@@ -191,7 +189,7 @@ def test_garbage_in_padded_rows_changes_nothing(padded, count):
     eager, eager_live, eager_replays = padded.run(run_and_live_kv, count, False)
     assert replays > 0 == eager_replays
     assert (run.tokens, run.drafts) == (eager.tokens, eager.drafts) and any(run.drafts)
-    assert torch.equal(torch.stack(live), torch.stack(eager_live))
+    assert torch.equal(torch.cat(live, dim=-1), torch.cat(eager_live, dim=-1))
 
 
 def widths_and_tokens(llm, prompt, count):

@@ -28,7 +28,7 @@ def count_reference_drafts(spec, target, run):
     return compared
 
 
-@pytest.mark.parametrize("name", methods.ALL)
+@pytest.mark.parametrize("name", methods.slow_but_for([*methods.IN_CI, "mtp"]))
 def test_the_real_tuner_and_then_any_lengths_give_the_references_replies_and_drafts(name):
     spec, target = tiny_heads.spec(name) | {"adaptive_length": True}, tiny_heads.target(name)
     right = references.greedy(target, PROMPTS, 24)
@@ -82,7 +82,7 @@ def assert_it_wakes_for_all_in_as_few_passes_as_fit(engine, spec, target):
     assert count_reference_drafts(spec, target, run) > 40 and waits == 0
 
 
-@pytest.mark.parametrize("method", ["eagle", "eagle3", "mtp"], indirect=True)
+@pytest.mark.parametrize("method", ["eagle", "eagle3", "mtp", "dflash", "dspark"], indirect=True)
 def test_a_head_whose_drafts_are_accepted_keeps_its_state_while_lengths_change(method, engine):
     def generate_dictated(llm, prompts):
         planner = inside.scheduler(llm).planner

@@ -77,3 +77,22 @@ def eagle3(layers, value_bias=False, fc_bias=False):
     moves = torch.cat([_move(DEPTH - layer) for layer in layers], dim=1)
     w["fc.weight"] = (moves + _NOISE[:, None] * fc_bias) / len(layers)
     return w | {"lm_head.weight": EYE} | ({"fc.bias": -_NOISE} if fc_bias else {})
+
+
+def _write_dspark(folder):
+    """Its Markov head counts. But a row that sees no mask drafts its own token again, and under a
+    causal mask the first row sees none."""
+    w = _layer("layers.0.", 0) | {
+        f"layers.0.self_attn.{n}_norm.weight": torch.ones(32) for n in "qk"
+    }
+    w["layers.0.self_attn.v_proj.weight"][0, 0] = 100  # token 0 is the mask
+    w |= {name: torch.ones(SIZE) for name in ("hidden_norm.weight", "norm.weight")}
+    w |= {"fc.weight": 0 * EYE, "lm_head.weight": EYE * (1 - EYE[0])}
+    w |= {"markov_head.markov_w1.weight": EYE, "markov_head.markov_w2.weight": _move(DEPTH)}
+    own = {"architectures": ["Qwen3DSparkModel"], "model_type": "qwen3", "head_dim": 32}
+    own |= {"block_size": 3, "mask_token_id": 0, "target_layer_ids": [0], "markov_rank": SIZE}
+    checkpoints.write(folder, CONFIG | own, w)
+
+
+def dspark():
+    return checkpoints.cached_folder("counting-dspark", _write_dspark, __file__)

@@ -1,13 +1,25 @@
 """Each method's settings for SmolLM2-135M."""
 
+import pytest
+
+from tests.support import train_blocks, train_heads
 from tests.support.checkpoints import smol
-from tests.support.train_heads import trained
 from vllm_ascend_spec.catalog.methods import METHODS, Method
 
 K = 4
 ALL = [method.value for method in Method]
-IN_CI = [name for name in ALL if name != "mtp"]  # which has cheaper tests of its own
+# The others have cheaper tests of their own.
+IN_CI = [name for name in ALL if name not in ("mtp", *train_blocks.METHODS)]
 HEADS = [method.value for method in Method if method.record.heads]
+
+
+def slow_but_for(names):
+    """Every method, as a parameter."""
+    return [pytest.param(name, marks=[] if name in names else pytest.mark.slow) for name in ALL]
+
+
+def trained(method):
+    return (train_blocks if method in train_blocks.METHODS else train_heads).trained(method)
 
 
 def target(method):

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support import checkpoints, heads, mtp
+from tests.support import blocks, checkpoints, heads, mtp
 from tests.support.checkpoints import smol
 
 
@@ -116,6 +116,11 @@ def drafts(spec, text, length, target=None, as_vllm=False):
         unnormed, normed = (each[:, : length - 1] for each in _states(target, tuple(text))[-2:])
         layer = mtp.reference(model(target), spec.get("model", target))
         return layer.drafts(unnormed, normed, text[:length], count, partial(_best, listed=listed))
+    if method in ("dflash", "dspark"):
+        target = target or smol("135M")
+        states = [state[:, : length - 1] for state in _states(target, tuple(text))]
+        head, best = _checkpoint(spec["model"]), partial(_best, listed=listed)
+        return blocks.drafts(*head, model(target), states, text[:length], count, best)
     return _by_head(method, spec["model"], target or smol("135M"), text, length, count, listed)
 
 

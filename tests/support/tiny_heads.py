@@ -2,10 +2,11 @@
 
 import torch
 
-from tests.support import checkpoints, mtp
+from tests.support import blocks, checkpoints, mtp
 from tests.support.methods import K
 
 SIZE = 128
+_BLOCKS = {"dflash": "z-lab dflash", "dspark": "DeepSpec dspark"}
 
 
 def _weights(method, vocab, layer):
@@ -30,6 +31,9 @@ def _weights(method, vocab, layer):
 
 
 def head(method):
+    if method in _BLOCKS:
+        return blocks.tiny(_BLOCKS[method])
+
     def build(folder):
         torch.manual_seed(0)
         config, target = checkpoints.read(checkpoints.tiny("small-vocabulary"))

@@ -9,6 +9,7 @@ ADAPTIVE_LENGTH = "adaptive_length"
 WITH_LOOKUP, DRAFT_VOCABULARY = "with_lookup", "draft_vocabulary"
 # Keys of our own, with their types. They reach the workers in vLLM's `speculator_options`.
 DRAFTER_OPTIONS: dict[str, type] = {WITH_LOOKUP: bool, DRAFT_VOCABULARY: str}
+DRAFTS_A_BLOCK = "drafts_a_block"  # models/block_config.py adds this key to a head's config
 LOSSLESS_RULES = ("standard", "block")
 DRAFTER_KEYS = (
     "model",
@@ -35,6 +36,7 @@ class Record:
     head_mark: str | None = None  # a key of config.json that only its heads have
     weight_mark: str | None = None  # how a weight's name ends. The last method that fits wins
     stages: str | None = None  # the key of config.json that holds the most that it can draft
+    one_pass: bool = False  # makes all its drafts at once, so their number does not change its cost
     in_target: bool = False  # its weights are in the target's checkpoint, unless `model` is given
     can_rest: bool = False  # skips its passes while no draft is wanted, and catches up later
     suggested: Mapping[str, Any] = field(default_factory=dict)  # settings for `bench` and `check`
@@ -47,6 +49,19 @@ class Record:
     @property
     def has_own_checkpoint(self) -> bool:
         return self.has_weights and not self.in_target
+
+    @property
+    def drafts_for_a_guest(self) -> bool:
+        """Where the platform's own would not do. A block needs our attention."""
+        return self.has_own_checkpoint and not self.one_pass
+
+
+_TRIAL_BLOCK = {
+    "num_hidden_layers": 1,
+    "block_size": 8,
+    "mask_token_id": 1,
+    "target_layer_ids": [0, 1],
+}
 
 
 class Method(StrEnum):
@@ -110,6 +125,24 @@ class Method(StrEnum):
         "mtp.MtpProposer",
         "mtp.config.MTPSpeculatorConfig",
         in_target=True,
+    )  # fmt: skip
+    DFLASH = "dflash", Record(
+        "blocks.DFlashProposer",
+        "dflash.config.DFlashSpeculatorConfig",
+        needs_length=False,
+        heads=("DFlashDraftModel",),
+        stages=DRAFTS_A_BLOCK,
+        one_pass=True,
+        trial_head=_TRIAL_BLOCK | {"architectures": ["DFlashDraftModel"]},
+    )  # fmt: skip
+    DSPARK = "dspark", Record(
+        "blocks.DSparkProposer",
+        "dspark.config.DSparkSpeculatorConfig",
+        needs_length=False,
+        heads=("Qwen3DSparkModel",),
+        stages=DRAFTS_A_BLOCK,
+        one_pass=True,
+        trial_head=_TRIAL_BLOCK | {"architectures": ["Qwen3DSparkModel"], "markov_rank": 32},
     )  # fmt: skip
 
 

@@ -157,6 +157,9 @@ class StepGraphs(ModelCudaGraphManager):
             runner.kv_cache_config,
         )
         tables, slots = self.batch.blocks_of(batch)
+        # Earlier stages of a pipeline send the layers that they have of those that a head reads.
+        sent = runner.pp_handler.upstream_aux_keys if runner.pp_handler else ()
+        layers = [*(runner.intermediate_tensors[key] for key in sent), *self.aux_hidden_states]
         with for_a_graph(width), runner.draft_context():
             sampled, rejected = self._counts[:2, : shape.requests] * (batch.slots >= 0)
             yield Step(
@@ -168,7 +171,7 @@ class StepGraphs(ModelCudaGraphManager):
                 else None,
                 build_slot_mappings_by_layer(slots, cache),
                 get_drafter_hidden_states(runner.model, self.hidden_states[: shape.tokens]),
-                [aux[: shape.tokens] for aux in self.aux_hidden_states] or None,
+                [aux[: shape.tokens] for aux in layers] or None,
                 *(sampled, rejected, states.last_sampled_tokens, states.next_prefill_tokens),
                 *(sampling.temperature.gpu, sampling.seeds.gpu),
                 num_speculative_tokens=wanted,
@@ -266,9 +269,8 @@ class StepGraphs(ModelCudaGraphManager):
 
     def draft(self, key: Key, step: Step) -> Tensor:
         batch = step.input_batch
-        Graph.kv_lens = (
-            batch.num_computed_tokens_np + batch.num_scheduled_tokens + key.shape.drafts + 1
-        )
+        reach = self._ceiling + 1  # a block has that many rows, however few drafts are wanted
+        Graph.kv_lens = batch.num_computed_tokens_np + batch.num_scheduled_tokens + reach
         self.graphs[key].replay()
         drafts = self._drafts[: batch.num_reqs]
         if step.num_speculative_tokens < key.passes:

@@ -63,7 +63,9 @@ class GraphShapes:
         self._ceiling = max(scheduled_ceilings(config))
         self._looks_up = looks_up_too(config)
         self.most_passes: int = min(most_passes(config), self._ceiling)
-        most_requests = config.scheduler_config.max_num_seqs
+        # vLLM lowers the first until a block of drafts for each request fits its buffers.
+        scheduler = config.scheduler_config
+        most_requests = scheduler.max_num_active_seqs or scheduler.max_num_seqs
         most_tokens = decode_cudagraph_capture_max_tokens(compilation)
         wanted = compilation.decode_cudagraph_capture_request_sizes or ()
         needed = {0, *scheduled_ceilings(config)}

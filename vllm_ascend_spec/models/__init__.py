@@ -1,13 +1,17 @@
 """Architectures that vLLM lacks."""
 
+import sys
+
 from vllm_ascend_spec.catalog.families import FAMILIES
 from vllm_ascend_spec.catalog.mtp import MTP_LAYERS
 
 _HEADS = {
-    "EagleLlamaForCausalLM": "Eagle",
-    "Eagle3LlamaForCausalLM": "Eagle3",
-    "LlamaForCausalLMEagle3": "Eagle3",
-    "Eagle3Qwen3ForCausalLM": "Eagle3Qwen3",
+    "EagleLlamaForCausalLM": "eagle:Eagle",
+    "Eagle3LlamaForCausalLM": "eagle:Eagle3",
+    "LlamaForCausalLMEagle3": "eagle:Eagle3",
+    "Eagle3Qwen3ForCausalLM": "eagle:Eagle3Qwen3",
+    "DFlashDraftModel": "blocks:DFlash",
+    "Qwen3DSparkModel": "blocks:DSpark",
 }
 
 
@@ -22,7 +26,9 @@ def register(on_our_device: bool) -> None:
     if on_our_device:
         register_families()
         for architecture, name in _HEADS.items():
-            ModelRegistry.register_model(architecture, f"{__name__}.eagle:{name}")
+            # vLLM takes seconds, in a new process, to look into a class that is only named.
+            module, _, kind = (path := f"{__name__}.{name}").partition(":")
+            ModelRegistry.register_model(architecture, getattr(sys.modules.get(module), kind, path))
         for layer in MTP_LAYERS.values():
             if layer.model_class:
                 ModelRegistry.register_model(layer.architecture, f"{__name__}.{layer.model_class}")

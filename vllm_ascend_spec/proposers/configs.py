@@ -12,6 +12,7 @@ from vllm_ascend_spec import device
 from vllm_ascend_spec.catalog.families import FAMILIES
 from vllm_ascend_spec.catalog.methods import Method, Record
 from vllm_ascend_spec.catalog.mtp import mtp_layer_of
+from vllm_ascend_spec.models import block_config
 
 
 def _adapted(theirs: Callable[[Any], Any], rope: Any, heads: tuple[str, ...], config: Any) -> Any:
@@ -41,6 +42,10 @@ def _one_layer(theirs: Callable[[Any], Any], config: Any) -> Any:
     if layer := mtp_layer_of(config):
         setattr(config.get_text_config(), layer.count_key, 1)
     return theirs(config)
+
+
+def _block(theirs: Callable[[Any], Any], model: str, revision: str | None, config: Any) -> Any:
+    return block_config.adapt(theirs(config), model, revision)
 
 
 class DrafterConfig(DraftModelSpeculatorConfig):
@@ -75,9 +80,10 @@ class DrafterConfig(DraftModelSpeculatorConfig):
         stages = getattr(spec.draft_model_config.hf_config, cls.record.stages)
         spec.num_speculative_tokens = spec.num_speculative_tokens or stages
         if spec.num_speculative_tokens > stages:
+            unit = "drafts in its block" if cls.record.one_pass else "stages"
             raise ValueError(
                 f"num_speculative_tokens is {spec.num_speculative_tokens}, but the drafter "
-                f"{spec.model} has {stages} stages. Ask for at most {stages}."
+                f"{spec.model} has {stages} {unit}. Ask for at most {stages}."
             )
 
 
@@ -100,6 +106,12 @@ class InTargetConfig(DrafterConfig):
         return partial(_one_layer, super(DrafterConfig, cls).draft_hf_overrides(spec))
 
 
+class BlockConfig(DrafterConfig):
+    @classmethod
+    def draft_hf_overrides(cls, spec: Any) -> Callable[[Any], Any]:
+        return partial(_block, super().draft_hf_overrides(spec), spec.model, spec.revision)
+
+
 @cache
 def __getattr__(name: str) -> type:
     if name not in Method.__members__:
@@ -109,6 +121,6 @@ def __getattr__(name: str) -> type:
     members = {"speculator_class": f"{__package__}.{record.proposer}", "record": record}
     if record.has_weights:
         members["supported_options"] = theirs.supported_options | {"speculator_options"}
-    ours = InTargetConfig if record.in_target else DrafterConfig
+    ours = InTargetConfig if record.in_target else BlockConfig if record.one_pass else DrafterConfig
     bases = (ours, theirs) if record.has_weights else (theirs,)
     return type(name, bases, members | {"__module__": __name__})

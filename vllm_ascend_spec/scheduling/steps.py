@@ -88,13 +88,15 @@ class StepShapes:
         self._even = {} if self._whole else _even_graphs(config)
         self._looks_up = bool(record and not record.has_weights)
         self._eager_drafter = bool(spec.enforce_eager) and not self._looks_up
+        self._one_pass = self._looks_up or bool(record and record.one_pass)
         self.can_rest = drafter_can_rest(config)
         self.most_passes = most_passes(config)
         # Whether a step with copied drafts may ask fewer of the method. Ranks agree on one length.
         self.saves_passes = bool(record and record.has_weights) and not drafter_shares_experts(
             config
         )
-        # A drafter with a KV cache makes its first pass even when no draft is wanted.
+        # A drafter with a KV cache makes its first pass even when no draft is wanted. A block's
+        # cache takes no pass, and costs every step the same.
         has_cache = bool(record.has_weights and not record.stages) if record else not ours
         self._keeps_cache = has_cache and not self.can_rest
         self._has_later_graphs = has_cache and not self._eager_drafter
@@ -124,12 +126,12 @@ class StepShapes:
             forward = Forward(target.requests, target.tokens, False)
         if not wanted and not self._keeps_cache:
             return forward, Drafting()
-        passes = 1 if self._looks_up else max(wanted, 1)
+        passes = 1 if self._one_pass else max(wanted, 1)
         if proposer and not self._eager_drafter:
             made = proposer.drafts
             if self._whole and self._whole.drafts_in_passes:
                 made = self._whole.passes(proposer, wanted)
-            padded = 1 if self._looks_up else max(made, passes)
+            padded = 1 if self._one_pass else max(made, passes)
             return forward, Drafting(proposer.requests, padded)
         # Passes after the first have graphs of their own: see proposers/later_passes.py.
         later = self._has_later_graphs and self._whole and self._whole.fit(requests, 0)

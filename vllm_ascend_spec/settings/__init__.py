@@ -60,7 +60,7 @@ def install() -> None:
             register_speculative_method(name, config_class_of(method))
         elif device.is_active():
             upstream.replace_builtin_method(name, config_class_of(method))
-        elif method.record.has_own_checkpoint:
+        elif method.record.drafts_for_a_guest:
             register_speculative_method(ALIAS + name, config_class_of(method))
     if device.is_active():
         upstream.allow_mixed_pages_in_one_group()
@@ -200,6 +200,7 @@ def _check_weights(spec: Any, found: weights.Weights | None) -> None:
         eagle_heads.follow_weights(drafter.hf_config, found)
     if spec.method == Method.EAGLE3:
         eagle_heads.name_layers(drafter.hf_config, depth)
+    if spec.method in (Method.EAGLE3, *drafters.BLOCKS):
         eagle_heads.check_layers(spec, depth)
     if found is not None:
         refusals.check_model(drafter, is_drafter=True)

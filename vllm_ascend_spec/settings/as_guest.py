@@ -79,7 +79,7 @@ def _method_for_our_drafter(
         heads = theirs.draft_model_config.hf_text_config
         fits &= drafters.splits(heads, parallel.tensor_parallel_size)
     record = record_of(method)
-    return method if not fits and record and record.has_own_checkpoint else None
+    return method if not fits and record and record.drafts_for_a_guest else None
 
 
 def _with_our_drafter(

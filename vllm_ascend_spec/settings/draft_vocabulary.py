@@ -13,8 +13,7 @@ from vllm_ascend_spec.logs import logger
 
 FORMAT, VERSION = "vllm-ascend-spec draft vocabulary", 1
 LARGEST_FILE = 32 * 2**20
-# DSpark adds a bias for each token of its own vocabulary to the logits, and samples for itself.
-UNSERVED = ("dspark",)
+UNSERVED: tuple[str, ...] = ()  # methods that cannot take a list
 _REMEDY = "`vllm-ascend-spec bench` makes one, and docs/methods.md gives the format."
 
 

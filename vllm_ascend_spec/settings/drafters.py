@@ -8,13 +8,16 @@ from vllm.transformers_utils.configs.speculators import SpeculatorsConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict, get_subfolder_path
 from vllm.transformers_utils.utils import is_cloud_storage
 
+from vllm_ascend_spec import device
 from vllm_ascend_spec.catalog.families import FAMILIES
 from vllm_ascend_spec.catalog.methods import HEADS, Method, method_of, record_of
 from vllm_ascend_spec.logs import logger
-from vllm_ascend_spec.settings import vocabularies
+from vllm_ascend_spec.models import block_config
+from vllm_ascend_spec.settings import block_heads, vocabularies
 from vllm_ascend_spec.settings.weights import Weights
 
 EAGLES = {Method.EAGLE, Method.EAGLE3}
+BLOCKS = {method for method in Method if method.record.one_pass}
 
 
 def find_subfolder(settings: dict[str, Any], target: Any, download_dir: str | None) -> None:
@@ -32,20 +35,25 @@ def read_config(settings: dict[str, Any], target: Any) -> Any:
             "AdditionalModelDataSources and name /opt/ml/additional-model-data-sources/CHANNEL."
         )
     try:
-        return get_config(model, target.trust_remote_code, *revisions, target.config_format)
+        config = get_config(model, target.trust_remote_code, *revisions, target.config_format)
     except Exception as error:  # vLLM, transformers and the Hub each raise their own kinds
         raise ValueError(
             f"vLLM finds no config that it can read for the drafter {model!r}. Name the folder "
             f"or the Hub's model that holds its config.json, as UTF-8 with no BOM.\n{error}"
         ) from None
+    if not device.is_active():
+        return config
+    return block_config.adapt(config, model, settings.get("revision"))
 
 
 def method_of_head(config: Any, weights: Weights | None = None) -> str | None:
     """vLLM recognises these heads only by a word in their folder's name."""
+    architecture = "".join(config.architectures or ())
+    if HEADS.get(architecture) in BLOCKS:  # some weights are named like EAGLE's
+        return HEADS[architecture].value if device.is_active() else None  # or it is the platform's
     for method in reversed(Method):
         if weights and (mark := method.record.weight_mark) and weights.any_ends_with(mark):
             return method.value
-    architecture = "".join(config.architectures or ())
     marked = (method for method in Method if hasattr(config, method.record.head_mark or ""))
     found = next(marked, None) if architecture in FAMILIES else HEADS.get(architecture)
     return found and found.value
@@ -67,13 +75,16 @@ def stated_length(settings: dict[str, Any], config: Any) -> int | None:
 
 def prepare(settings: dict[str, Any], config: Any, weights: Weights | None, parallel: Any) -> None:
     """Settles what vLLM would get wrong, or refuse, while it resolves the drafter."""
+    if device.is_active():
+        block_heads.refuse_variants(settings, config)
     found = method_of_head(config, weights)
     method = settings.setdefault("method", found or Method.DRAFT_MODEL.value)
     is_whole_model = weights and method in EAGLES and weights.any_ends_with("model.norm.weight")
-    if {found, method} == EAGLES:  # other engines have one name for both
+    needs_a_mark = method == Method.MLP_SPECULATOR or method in BLOCKS
+    if {found, method} in (EAGLES, BLOCKS):  # other engines have one name for both
         logger.warning("%s is a head for %s, so that is the method.", settings["model"], found)
         settings["method"] = found
-    elif found != method and (found or method == Method.MLP_SPECULATOR or is_whole_model):
+    elif found != method and (found or needs_a_mark or is_whole_model):
         raise ValueError(
             f"The method is {method!r}, but {settings['model']} is a checkpoint for "
             f"{found or 'another method'}. Set the method to match, or leave it out."
@@ -83,6 +94,8 @@ def prepare(settings: dict[str, Any], config: Any, weights: Weights | None, para
         raise ValueError(
             f"The config.json of {settings['model']} has vocab_size {size!r}. Give an integer."
         )
+    if found in BLOCKS:
+        block_heads.check_config(settings["model"], config)
     _choose_tensor_parallel_size(settings, text, parallel.tensor_parallel_size)
 
 

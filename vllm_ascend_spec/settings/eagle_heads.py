@@ -38,9 +38,10 @@ def check_layers(spec: Any, depth: int) -> None:
     layers = list(get_eagle3_aux_layers_from_config(spec) or _default_layers(depth))
     config.num_aux_hidden_states = len(layers)
     if spec.uses_aux_hidden_states and len({*range(depth + 1)} & {*layers}) < len(layers):
+        key = LAYERS if spec.method == "eagle3" else "target_layer_ids, which are each 1 less"
         raise ValueError(
             f"The head {spec.model} reads the layers {layers}, but they must differ, and the "
-            f"target has 0 to {depth}. Use a head made for the target, or mend its {LAYERS}."
+            f"target has 0 to {depth}. Use a head made for the target, or mend its {key}."
         )
 
 

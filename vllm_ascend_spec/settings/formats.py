@@ -9,7 +9,7 @@ from vllm.transformers_utils.config import get_safetensors_params_metadata
 from vllm_ascend_spec.catalog.methods import method_of, record_of
 from vllm_ascend_spec.quantization import modelslim, rotation
 from vllm_ascend_spec.quantization.layout import Layout, UnservedError, require_projection
-from vllm_ascend_spec.settings import refusals
+from vllm_ascend_spec.settings import block_heads, refusals
 from vllm_ascend_spec.settings.weights import Weights
 
 _NARROW = ("I8", "U8", "F8", "F6", "F4")  # how safetensors' names for such types start
@@ -33,6 +33,8 @@ def settle_drafter(spec: Any, targets: Layout | None, found: Weights | None) -> 
     if drafter in (None, target):
         return
     own, record = settle(drafter), record_of(method_of(spec))
+    if record and record.one_pass:
+        block_heads.check_borrowing(spec, targets, found)
     if record and record.in_target:
         _check_mtp_rotation(spec, targets, own, found)
     elif record and record.heads and rotation.is_rotated(targets):
@@ -65,8 +67,9 @@ def _check_head_can_unrotate(spec: Any, targets: Layout | None, found: Weights |
     if not (spec.uses_aux_hidden_states and has_output) or rotation.read(target, targets) is None:
         raise ValueError(
             f"{target.model} is rotated (QuaRot), and its states cannot be turned back for "
-            f"{spec.model}. That takes an EAGLE-3 head with an lm_head of its own, and a "
-            f"global_rotation in {modelslim.DESCRIPTION}. Use those, or a method with no head."
+            f"{spec.model}. That takes an EAGLE-3, DFlash or DSpark head with an lm_head of its "
+            f"own, and a global_rotation in {modelslim.DESCRIPTION}. Use those, or a method with "
+            "no head."
         )
 
 

@@ -145,6 +145,32 @@ def _eagle3(model: Any) -> _Layout:
     return layout
 
 
+def _block(model: Any) -> _Layout:
+    config, hidden = model.hf_config, model.hf_config.hidden_size
+    drafted = getattr(config, "draft_vocab_size", None) or config.vocab_size
+    state = getattr(config, "target_hidden_size", None) or hidden
+    layout = _Layout(
+        {"fc.weight": (hidden, config.num_aux_hidden_states * state)},
+        {"embed_tokens.weight": (config.vocab_size, hidden)},
+        spell=lambda name: name.replace("midlayer.", "layers.0."),
+        unread=("confidence_head.",),
+    )
+    layout.required |= dict.fromkeys(("hidden_norm.weight", "norm.weight"), (hidden,))
+    own_vocabulary = {"lm_head.weight": (drafted, hidden), "d2t": (drafted,)}
+    (layout.required if drafted < config.vocab_size else layout.optional).update(own_vocabulary)
+    for index in range(config.num_hidden_layers):
+        layout.required |= _layer(f"layers.{index}.", model, hidden, False, True)
+    return layout
+
+
+def _dspark(model: Any) -> _Layout:
+    layout, config = _block(model), model.hf_config
+    drafted = getattr(config, "draft_vocab_size", None) or config.vocab_size
+    for name, rows in (("w1", config.vocab_size), ("w2", drafted)):
+        layout.required[f"markov_head.markov_{name}.weight"] = (rows, config.markov_rank)
+    return layout
+
+
 def _mlp(model: Any) -> _Layout:
     config, size = model.hf_config, model.hf_config.state_size
     table = (config.vocab_size, size)
@@ -173,6 +199,8 @@ _LAYOUTS: dict[str, Callable[[Any], _Layout]] = {
     Method.EAGLE3: _eagle3,
     Method.MLP_SPECULATOR: _mlp,
     Method.MTP: _mtp,
+    Method.DFLASH: _block,
+    Method.DSPARK: _dspark,
 }
 
 

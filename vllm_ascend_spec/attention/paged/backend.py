@@ -14,6 +14,20 @@ from vllm_ascend_spec.operators.limits import BLOCK_SIZES
 from vllm_ascend_spec.operators.write_kv import write_kv
 
 
+def _write(key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the cache's keys and its values."""
+    keys, values = kv_cache.unbind(1)
+    by_head = (*keys.shape[:2], *key.shape[1:])
+    write_kv(
+        key[: slots.shape[0]].contiguous(),
+        value[: slots.shape[0]].contiguous(),
+        keys.view(by_head),
+        values.view(by_head),
+        slots,
+    )
+    return keys, values
+
+
 class AscendAttention(AttentionImpl):
     def __init__(
         self,
@@ -46,6 +60,13 @@ class AscendAttention(AttentionImpl):
         self.scale = scale
         self.kv_cache_dtype = kv_cache_dtype
         self.window = sliding_window
+        self.causal = True  # models/blocks.py decides otherwise, a layer at a time
+
+    def do_kv_cache_update(
+        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+    ) -> None:
+        """For keys that come from no forward pass. Rows with slot -1 go to the null block."""
+        _write(key, value, kv_cache, slot_mapping.clamp(min=0))
 
     def forward(
         self,
@@ -61,18 +82,9 @@ class AscendAttention(AttentionImpl):
     ) -> Tensor:
         if attn_metadata is None:  # memory profiling
             return output.zero_()
-        keys, values = kv_cache.unbind(1)
-        slots = attn_metadata.slots
-        by_head = (*keys.shape[:2], *key.shape[1:])
-        write_kv(
-            key[: slots.shape[0]].contiguous(),
-            value[: slots.shape[0]].contiguous(),
-            keys.view(by_head),
-            values.view(by_head),
-            slots,
-        )
+        keys, values = _write(key, value, kv_cache, attn_metadata.slots)
         for group in attn_metadata.groups:
-            group.attend(query, keys, values, self.window, self.scale, output)
+            group.attend(query, keys, values, self.window, self.scale, output, self.causal)
         return output
 
 
@@ -97,6 +109,10 @@ class AscendBackend(AttentionBackend):
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_non_causal(cls) -> bool:
         return True
 
     @classmethod

@@ -67,7 +67,7 @@ class Group:
     masked: bool
     packed: bool
     ragged: bool  # in a graph, only the device knows whether the requests have equal rows
-    _arguments: dict[int | None, tuple[Any, ...]] = field(default_factory=dict)  # by window
+    _arguments: dict[Any, tuple[Any, ...]] = field(default_factory=dict)  # by window and causality
 
     @cached_property
     def rows(self) -> int:
@@ -97,15 +97,16 @@ class Group:
         window: int | None,
         scale: float,
         output: Tensor,  # likewise; this group's part is written
+        causal: bool = True,  # or a row also sees its request's later rows
     ) -> None:
-        if window not in self._arguments:
-            self._arguments[window] = self._make_arguments(window)
+        if (window, causal) not in self._arguments:
+            self._arguments[window, causal] = self._make_arguments(window, causal)
         query = query[self.tokens].contiguous()
         if padded := self.ragged and not self.packed and len(self.query_lens) > 1:
             query = query.index_select(0, self._padding_indices[0])
         result = attend(
             query if self.packed else query.unflatten(0, (-1, self.rows)),
-            *(keys, values, *self._arguments[window], scale),
+            *(keys, values, *self._arguments[window, causal], scale),
             kv_lens=self.kv_lens,
         ).flatten(0, -3)
         if padded:
@@ -113,10 +114,11 @@ class Group:
         else:
             output[self.tokens] = result
 
-    def _make_arguments(self, window: int | None) -> tuple[Any, ...]:
+    def _make_arguments(self, window: int | None, causal: bool) -> tuple[Any, ...]:
         table = self._own_blocks() if self.masked or window else self.block_table.contiguous()
         if self.masked:
-            return table, self._mask(window), OWN_MASK, NO_WINDOW, self.query_lens
+            return table, self._mask(window, causal), OWN_MASK, NO_WINDOW, self.query_lens
+        assert causal, "a block of drafts is never as long as a prefill"
         lens = list(accumulate(self.query_lens)) if self.packed else self.query_lens
         mode, look_back = (BAND, window - 1) if window else (CAUSAL, NO_WINDOW)
         return table, fixed_mask(table.device), mode, look_back, lens
@@ -129,12 +131,12 @@ class Group:
         columns = torch.arange(table.shape[1], device=table.device)
         return table.where((table != NULL_BLOCK) & (columns < last), table.gather(1, last))
 
-    def _mask(self, window: int | None) -> Tensor:
+    def _mask(self, window: int | None, causal: bool) -> Tensor:
         # A padded request may have length 0. It sees key 0: Ascend mishandles a fully masked row.
         own_key = (self.seq_lens[:, None] - self._steps_back).clamp(min=0)[:, None, :, None]
         width = self.block_table.shape[1] * self.block_size
         keys = torch.arange(width, dtype=torch.int32, device=own_key.device)
-        hidden = keys > own_key
+        hidden = keys > (own_key if causal else own_key[:, :, -1:].expand_as(own_key))
         return hidden | (keys <= own_key - window) if window else hidden
 
 
@@ -178,7 +180,8 @@ class AscendMetadataBuilder(AttentionMetadataBuilder):
         sizes = starts[1:] - starts[:-1]
         if sizes[-1] == 0:  # padded for one of vLLM's graphs: every request has the same rows
             sizes[:] = sizes[0]
-        Graph.kv_lens = np.maximum(sizes, common.seq_lens_cpu_upper_bound.numpy()[: len(sizes)])
+        bounds = common.seq_lens_cpu_upper_bound  # vLLM gives none as it captures a block's graph
+        Graph.kv_lens = np.maximum(sizes, 0 if bounds is None else bounds.numpy()[: len(sizes)])
         query_lens, kv_lens = sizes.tolist(), Graph.kv_lens.tolist()
         if graph_keys:
             kv_lens = [min(length, graph_keys) for length in kv_lens]

@@ -71,7 +71,7 @@ def gumbel_sample(
     slots, present = expanded_idx_mapping.long(), expanded_idx_mapping >= 0
     scale, seeds = temperature[slots] * present, seed[slots]
     if logits_cache is not None and logits_cache_col is not None:
-        seeds = seeds ^ (logits_cache_col * 2**32)
+        seeds = seeds ^ (logits_cache_col.long() * 2**32)
         # Padded rows repeat the first row's write; with no request at all, nothing changes.
         source = count_to(len(slots), slots) * present
         cache = logits_cache.flatten(0, 1)
@@ -93,9 +93,11 @@ def _(w: World, function: Any) -> Any:
         ints(2**62, SLOTS, dtype=torch.int64),
         ints(99, len(slots)).long(),
     )
+    # One column for all rows, or one each as in a block.
+    columns = ints(K, len(slots)) if ints(2) else ints(K).long()
     tokens = function(
         *(torch.randn(len(slots), VOCAB), slots, *given, bool(ints(2)), bool(ints(2))),
         logits_cache=cache,
-        logits_cache_col=None if cache is None else ints(K).long(),
+        logits_cache_col=None if cache is None else columns,
     )
     return tokens, cache
