@@ -7,6 +7,7 @@ from benchmarks import work
 from tests.support.checkpoints import smol
 from vllm_ascend_spec.cli import verdict
 from vllm_ascend_spec.cli.contest import Contest
+from vllm_ascend_spec.cli.prompts import Prompt
 
 RUNS, ROUNDS = 10, 4
 SPEC = {"method": "ngram", "num_speculative_tokens": 7, "adaptive_length": False}
@@ -22,7 +23,7 @@ while True:
 
 
 def one_run() -> verdict.Verdict:
-    prompts = [[{"role": "user", "content": work.EDIT[0].split("\n", 1)[1].partition("<|")[0]}]]
+    prompts = [Prompt([{"role": "user", "content": work.question_of(work.EDIT[0])}])]
     sampling = {"temperature": 0, "max_tokens": 48}
     contest = Contest(smol("135M"), [], prompts, sampling, 1, ROUNDS, lambda stage, done: None)
     for _ in range(2):

@@ -3,18 +3,22 @@
 import json
 import os
 import random
+import re
 import shlex
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from tests.support import counting
-from tests.support.checkpoints import tiny
+from tests.support import counting, references
+from tests.support.checkpoints import smol, tiny
 from tests.support.engines import AS_USERS_RUN_THE_HOST, user_environment
 from tests.support.servers import BIN
 from vllm_ascend_spec.cli import plot, verdict
+from vllm_ascend_spec.cli.bench import _keep
 from vllm_ascend_spec.cli.contest import Contest, SetUp, _Group
+from vllm_ascend_spec.cli.prompts import Prompt
 from vllm_ascend_spec.timing.records import Timing
 
 SMALL = ["--max-model-len=256", "--dtype=float32", "--num-gpu-blocks-override=40"]
@@ -56,6 +60,7 @@ def test_eight_stay_open_on_three_prompts_and_ctrl_c_prints_what_is_finished(tmp
     model = tiny("small-vocabulary")
     flags = ["--methods", "--drafter", model, "--lengths=1,3", "--concurrency=8", "--rounds=999"]
     flags += ["--max-tokens=25", "--ignore-eos", "--temperature=0.8", "--top-p=0.9", "--json"]
+    flags += ["--extras=draft_vocabulary"]  # which is interrupted before its turn
     process = bench(tmp_path, model, *flags, OPTION_SPECULATIVE_CONFIG='{"method": "suffix"}')
     assert any("round 3 of 999" in line and "%" in line for line in process.stderr)
     os.killpg(process.pid, signal.SIGINT)  # as a terminal does
@@ -77,7 +82,7 @@ def test_a_rehearsal_on_two_ranks_measures_each_length(tmp_path):
     model = tiny("small-vocabulary")
     given = json.dumps({"model": model, "num_speculative_tokens": 2, "adaptive_length": False})
     flags = ["--speculative-config", given, "--drafter", model, "--lengths=1,3", "--max-tokens=13"]
-    flags += ["-tp", "2", "--rounds=2", "--ignore-eos", "--json"]
+    flags += ["-tp", "2", "--rounds=2", "--ignore-eos", "--json", "--extras"]
     found = finished(bench(tmp_path, model, *flags, ASCEND_SPEC_REHEARSAL="1"))
     one, three, tuned, as_given = found["results"]
     assert [r["tokens_a_step"] for r in (one, three, as_given)] == [2, 4, 3]
@@ -103,8 +108,49 @@ def test_a_flag_that_nobody_knows_is_refused_before_any_engine_starts(tmp_path):
     assert process.returncode == 2 and "--dtpye" in log and "starting" not in log
 
 
-def judged(*speedups, noise=0.0, seed=0, lengths=None):
-    """Of set-ups that are so many times as fast as plain decoding, in four noisy rounds."""
+@pytest.mark.slow
+@pytest.mark.parametrize("room", ["for two", "for one"])
+def test_a_drafter_is_also_tried_with_lookup_and_with_a_list(tmp_path, room):
+    model, words = tiny("small-vocabulary"), ["One", "Two", "long " * 300, "Four", "Five", "Six"]
+    (tmp_path / "six.txt").write_text("\n".join(words))
+    (tmp_path / "small_device.py").write_text(ROOM_FOR_ONE)
+    flags = ["--methods", "--drafter", model, "--lengths=3", "--prompts=six.txt", "--limit=2"]
+    flags += ["--rounds=1", "--max-tokens=40", "--ignore-eos", "--json"]
+    flags += ["--worker-cls=small_device.Worker"] * (room == "for one")
+    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    process = bench(tmp_path, model, *flags, PYTHONPATH=path, VLLM_LOGGING_LEVEL="INFO")
+    out, log = process.communicate()
+    assert process.returncode == 0 and ("They will alternate" in log) == (room == "for one"), log
+    assert len(re.findall(r"The drafter scores \d+ listed tokens", log)) == 1
+    found = json.loads(out)
+    fixed, tuned, with_lookup, listed = found["results"]
+    assert with_lookup["name"] == tuned["name"] + " + lookup" and listed["name"].endswith("+ list")
+    assert with_lookup["speculative_config"] == tuned["speculative_config"] | {"with_lookup": True}
+    assert (fixed["length"], with_lookup["length"], listed["length"]) == (3, None, None)
+    assert {result["outputs_matched"] for result in found["results"]} == {2}
+    # One round is no evidence.
+    assert found["draft_vocabulary"] is listed["speculative_config"] is None
+    assert not list(tmp_path.glob("*.json"))
+
+
+@pytest.mark.slow
+def test_a_prompts_prediction_drafts_for_it(tmp_path):
+    question = "Tell me about owls."
+    text = references.tokenizer().apply_chat_template(
+        [{"role": "user", "content": question}], tokenize=False, add_generation_prompt=True
+    )
+    (reply,) = references.greedy(smol("135M"), [text], 33)
+    record = {"prompt": question, "prediction": references.tokenizer().decode(reply)}
+    spec = {"method": "ngram", "num_speculative_tokens": 3, "adaptive_length": False}
+    flags = ["--speculative-config", json.dumps(spec), "--prompts=one.jsonl", "--max-tokens=33"]
+    (tmp_path / "one.jsonl").write_text(json.dumps(record))
+    found = finished(bench(tmp_path, smol("135M"), *flags, "--rounds=1", "--json"))
+    assert found["results"][0]["tokens_a_step"] > 3 and "1 predicted" in found["load"]
+
+
+def judged(*speedups, noise=0.0, seed=0, lengths=None, keep=None):
+    """Of set-ups that are so many times as fast as plain decoding, in four noisy rounds.
+    With `keep`, the last is the first with a list."""
     draw, set_ups = random.Random(seed), []
 
     def timing(speed):
@@ -116,10 +162,13 @@ def judged(*speedups, noise=0.0, seed=0, lengths=None):
         rounds = [(timing(speedup), timing(1)) for _ in range(4)]
         set_ups.append(SetUp("ngram", length, {"speedup": speedup, "model": "it's $\\x$"}, rounds))
     contest = Contest(
-        "$\\bad{$", [], [[]], {"temperature": 0, "max_tokens": 9}, 1, 4, print, "chip"
+        "$\\bad{$", [], [Prompt([])], {"temperature": 0, "max_tokens": 9}, 1, 4, print, "chip"
     )
     contest._groups = [_Group(None, set_ups)]
-    return verdict.judge(contest)
+    if keep is None:
+        return verdict.judge(contest)
+    set_ups[-1].unlisted, set_ups[-1].spec["draft_vocabulary"] = set_ups[0], "made.json"
+    return verdict.judge(contest, keep)
 
 
 @pytest.mark.parametrize("noise", [0.01, 0.05, 0.3])
@@ -147,3 +196,27 @@ def test_among_equals_the_self_tuning_length_is_recommended_and_a_loss_never_is(
     assert found.winner is None and found.best[0].length is None
     assert "No clear winner" in verdict.conclusion(found)
     assert "Serve without speculation" in verdict.conclusion(judged(0.8, 1.02))
+
+
+@pytest.mark.parametrize(
+    ("without", "listed", "is_kept"),
+    [(1.5, 1.6, True), (1.5, 1.52, False), (1.5, 1.3, False), (0.7, 0.9, False)],
+)
+def test_a_list_is_written_and_offered_only_if_it_was_faster(
+    without, listed, is_kept, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    Path("made.json").write_text("the list")
+    found = judged(without, listed, keep=lambda made: _keep(made, Path()))
+    written = list(map(str, tmp_path.glob("draft-vocabulary-*.json")))
+    offered = (found.as_json()["recommended"] or {}).get("draft_vocabulary")
+    assert [Path(each).read_text() for each in written] == ["the list"] * is_kept
+    assert offered == found.draft_vocabulary == (written[0] if is_kept else None)
+    assert bool(found.results[1].speculative_config) == is_kept
+    verdict.show(found)
+    assert ("was not kept" in capsys.readouterr().out) != is_kept
+
+
+def test_noise_is_seldom_taken_for_a_lists_gain():
+    runs = [judged(2, 2, noise=0.05, seed=seed, keep=str) for seed in range(100)]
+    assert sum(bool(found.draft_vocabulary) for found in runs) <= 5

@@ -23,7 +23,16 @@ FORMS = {
 def test_each_format_as_people_save_it(tmp_path, encoding, newline):
     for name, text in FORMS.items():
         (tmp_path / name).write_bytes(text.replace("\n", newline).encode(encoding))
-        assert read_prompts(tmp_path / name) == [[{"role": "user", "content": p}] for p in PROMPTS]
+        found = read_prompts(tmp_path / name)
+        assert found == [([{"role": "user", "content": p}], "") for p in PROMPTS]
+
+
+def test_a_prediction_is_text_or_in_any_of_openais_forms(tmp_path):
+    parts = [{"type": "text", "text": "a "}, {"type": "text", "text": "b"}]
+    forms = ["a b", parts, *({"type": "content", "content": each} for each in ("a b", parts)), None]
+    lines = (json.dumps({"prompt": "Go", "Prediction": form}) for form in forms)
+    (path := tmp_path / "predicted.jsonl").write_text("\n".join(lines))
+    assert [prompt.prediction for prompt in read_prompts(path)] == ["a b"] * 4 + [""]
 
 
 @pytest.mark.parametrize(
@@ -35,6 +44,7 @@ def test_each_format_as_people_save_it(tmp_path, encoding, newline):
         ("keys.jsonl", b'{"prompt": "a"}\n\n{"input": "b"}', "line 3, holds no prompt"),
         ("long.json", json.dumps(["a"] * 40 + [{}], indent=2).encode(), "record 41 of the list"),
         ("null.jsonl", b'{"messages": [{"role": "user", "content": null}]}', "no text in its"),
+        ("label.jsonl", b'{"prompt": "a", "prediction": 1}', "line 1, has a prediction that"),
         ("half.jsonl", b'{"prompt": "\\ud800"}', "no text in its"),
         pytest.param("deep.json", b"[" * 100_000, "nested too deeply", id="deep"),
         ("table.csv", b"a,b", "is a table"),

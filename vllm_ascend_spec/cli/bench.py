@@ -1,21 +1,24 @@
 """Find which method and draft length are fastest, on your prompts and this device."""
 
 import argparse
+import hashlib
 import json
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-from vllm_ascend_spec.catalog.methods import METHODS, Method
+from vllm_ascend_spec.catalog.methods import DRAFT_VOCABULARY, METHODS, WITH_LOOKUP, Method
 from vllm_ascend_spec.cli import verdict
 from vllm_ascend_spec.cli.contest import Contest
-from vllm_ascend_spec.cli.prompts import Conversation, read_prompts
+from vllm_ascend_spec.cli.prompts import Prompt, evenly, read_prompts
 from vllm_ascend_spec.environment import tidy
 from vllm_ascend_spec.operators.limits import MOST_DRAFTS
 
 _SAMPLE_PROMPTS = Path(__file__).with_name("sample_prompts.txt")
 _LOOKUPS = [method.value for method in Method if not method.record.has_weights]
+_EXTRAS = [WITH_LOOKUP, DRAFT_VOCABULARY]
 _SAMPLING = {"top_p": float, "top_k": int, "min_p": float}
 _SAMPLING |= {f"{kind}_penalty": float for kind in ("repetition", "presence", "frequency")}
 _SECONDS_BETWEEN_REPORTS = 10
@@ -55,6 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--speculative-config", type=_settings, action="append", default=[], metavar="JSON",
         help="may be repeated. One that gives its length is tried as it is")  # fmt: skip
     add("--lengths", type=_lengths, default=[2, 4, 7], help="draft lengths (default: 2,4,7)")
+    add("--extras", nargs="*", choices=_EXTRAS, default=_EXTRAS,
+        help="settings to try adding to each drafter (default: both)")  # fmt: skip
     add = parser.add_argument_group("load").add_argument
     add("--prompts", type=Path, default=_SAMPLE_PROMPTS, help="text, JSONL or Spec-Bench file")
     add("--limit", type=_positive, default=16, help="prompts to use, evenly spread (default: 16)")
@@ -67,11 +72,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--unseeded", action="store_true", help="sample with no seed, so that no replies match")
 
 
-def _prompts(options: argparse.Namespace) -> list[Conversation]:
+def _prompts(options: argparse.Namespace) -> tuple[list[Prompt], list[Prompt]]:
+    """Those to time, and the others."""
     prompts = read_prompts(options.prompts)
-    count = min(len(prompts), options.limit)
-    print(f"Using {count} of the {len(prompts)} prompts in {options.prompts}", file=sys.stderr)
-    return [prompts[index * len(prompts) // count] for index in range(count)]
+    timed = evenly(prompts, options.limit)
+    note = f"Using {len(timed)} of the {len(prompts)} prompts in {options.prompts}"
+    if predicted := sum(bool(prompt.prediction) for prompt in timed):
+        note += f", {predicted} with a prediction"
+    print(note, file=sys.stderr)
+    return timed, [prompt for prompt in prompts if prompt not in timed]
 
 
 def _specs(options: argparse.Namespace) -> list[dict[str, Any]]:
@@ -106,13 +115,21 @@ def run(options: argparse.Namespace) -> int:
     names = ("max_tokens", "temperature", "ignore_eos", *_SAMPLING)
     sampling = {name: value for name in names if (value := getattr(options, name)) is not None}
     sampling["seed"] = None if options.unseeded else 0
-    contest = Contest(
-        *(options.model, options.engine_flags, _prompts(options), sampling),
-        *(options.concurrency, options.rounds, _Progress()),
-    )
+    timed, spare = _prompts(options)
+    with tempfile.TemporaryDirectory() as folder:
+        contest = Contest(
+            *(options.model, options.engine_flags, timed, sampling),
+            *(options.concurrency, options.rounds, _Progress()),
+            spare_prompts=spare,
+            vocabulary=Path(folder, "list.json"),
+        )
+        return _hold(contest, options)
+
+
+def _hold(contest: Contest, options: argparse.Namespace) -> int:
     contest.say("checking the settings", 0)
     for spec in _specs(options):
-        contest.enter(spec, options.lengths)
+        contest.enter(spec, options.lengths, options.extras)
     status = 0
     try:
         contest.run()
@@ -123,8 +140,16 @@ def run(options: argparse.Namespace) -> int:
         print(f"vllm-ascend-spec: {error}", file=sys.stderr)
         status = 2
     if any(set_up.rounds for set_up in contest.set_ups):
-        _report(verdict.judge(contest), options)
+        _report(verdict.judge(contest, lambda made: _keep(made, options.plot.parent)), options)
     return status
+
+
+def _keep(vocabulary: Path, folder: Path) -> Path:
+    """Named for its contents, so that it replaces no list that a server uses."""
+    data = vocabulary.read_bytes()
+    kept = folder.resolve() / f"draft-vocabulary-{hashlib.sha256(data).hexdigest()[:8]}.json"
+    kept.write_bytes(data)
+    return kept
 
 
 def _report(found: verdict.Verdict, options: argparse.Namespace) -> None:

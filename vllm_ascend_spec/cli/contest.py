@@ -1,25 +1,28 @@
 """Puts each of `bench`'s set-ups through rounds against plain decoding."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from vllm_ascend_spec.catalog.methods import ADAPTIVE_LENGTH
-from vllm_ascend_spec.cli.prompts import Conversation
-from vllm_ascend_spec.timing import turns
+from vllm_ascend_spec.catalog.methods import ADAPTIVE_LENGTH, DRAFT_VOCABULARY, WITH_LOOKUP
+from vllm_ascend_spec.cli.prompts import Prompt, evenly
+from vllm_ascend_spec.timing import noise, turns
 from vllm_ascend_spec.timing.engines import Engine, EngineFailure
-from vllm_ascend_spec.timing.records import Load, Timing
+from vllm_ascend_spec.timing.records import Load, Plan, Timing
 
 PLAIN = "plain"
+_REPLIES_A_PROMPT = 4  # that make the list, for each that is timed: about one set-up's rounds
 
 
-@dataclass
+@dataclass(eq=False)
 class SetUp:
     method: str
     length: int | None  # None: it tunes itself
     spec: dict[str, Any] | None  # what to serve with
     rounds: list[tuple[Timing, Timing]] = field(default_factory=list)  # its own, and plain's
+    unlisted: "SetUp | None" = None  # the same without the list that `bench` made, if it has that
 
 
 @dataclass
@@ -28,11 +31,16 @@ class _Group:
 
     spec: dict[str, Any] | None
     set_ups: list[SetUp]
+    rivals: list[SetUp] = field(default_factory=list)  # it will be the best of these, with a list
 
     def lengths(self, turn: int = 0) -> list[int | None]:
         """Each round starts with another, so that none always meets the same moment."""
         lengths = [set_up.length for set_up in self.set_ups]
         return lengths[turn % len(lengths) :] + lengths[: turn % len(lengths)]
+
+
+def _is_tried_as_given(spec: dict[str, Any]) -> bool:
+    return bool(spec.keys() & {"num_speculative_tokens", ADAPTIVE_LENGTH})
 
 
 def _plain() -> _Group:
@@ -43,12 +51,14 @@ def _plain() -> _Group:
 class Contest:
     model: str
     flags: list[str]
-    prompts: list[Conversation]
+    prompts: list[Prompt]
     sampling: dict[str, Any]
     concurrency: int
     rounds: int
     say: Callable[[str, float], None]  # what goes on, and the share of all that is done
     device: str = ""
+    spare_prompts: list[Prompt] = field(default_factory=list)  # which are not timed
+    vocabulary: Path | None = None  # where to keep the list, if one is to be tried
     _groups: list[_Group] = field(default_factory=list)
     _load: Load | None = None
 
@@ -56,16 +66,35 @@ class Contest:
     def set_ups(self) -> list[SetUp]:
         return [set_up for group in self._groups for set_up in group.set_ups]
 
-    def enter(self, spec: dict[str, Any], lengths: list[int]) -> None:
-        """Refuses bad settings before any engine starts."""
+    def enter(self, spec: dict[str, Any], lengths: list[int], extras: Collection[str] = ()) -> None:
+        """Refuses bad settings before any engine starts. `extras` are keys to try adding."""
         if spec == {"method": PLAIN}:  # a control: the same as the baseline
             self._groups.append(_plain())
             return
+        earlier, plan = len(self.set_ups), self._plan(spec, lengths[-1])
+        self._enter_lengths(spec, plan, lengths)
+        extras = () if _is_tried_as_given(spec) else plan.extras.intersection(extras)
+        if WITH_LOOKUP in extras:
+            self._enter_with_lookup(plan.spec | {WITH_LOOKUP: True})
+        if DRAFT_VOCABULARY in extras:
+            rivals = self.set_ups[earlier:]
+            self._groups.append(_Group(None, [SetUp(plan.method, None, None)], rivals))
+
+    def _plan(self, spec: dict[str, Any], longest: int) -> Plan:
         with Engine() as engine:
-            plan = engine.plan(self.model, self.flags, self.concurrency, spec, lengths[-1])
+            return engine.plan(self.model, self.flags, self.concurrency, spec, longest)
+
+    def _enter_with_lookup(self, spec: dict[str, Any]) -> None:
+        try:
+            plan = self._plan(spec, spec["num_speculative_tokens"])
+        except EngineFailure as refusal:  # the user did not ask for this one
+            return self.say(f"{WITH_LOOKUP} is left out. {refusal}", 0)
+        self._enter_lengths(spec, plan, [])
+
+    def _enter_lengths(self, spec: dict[str, Any], plan: Plan, lengths: list[int]) -> None:
         shared, ceiling = _Group(plan.spec, []), plan.spec["num_speculative_tokens"]
         fixed_lengths = sorted({min(length, ceiling) for length in lengths})
-        if spec.keys() & {"num_speculative_tokens", ADAPTIVE_LENGTH}:  # it is tried as it is
+        if _is_tried_as_given(spec):
             fixed_lengths = [] if plan.tunes else [ceiling]
         for length in fixed_lengths:
             fixed = plan.spec | {"num_speculative_tokens": length, ADAPTIVE_LENGTH: False}
@@ -91,6 +120,8 @@ class Contest:
     def _side_by_side(self) -> None:
         with self._started(_plain(), shares_device=True) as plain:
             for group in self._groups:
+                if group.rivals:
+                    self._add_list(group, plain)
                 with self._started(group, shares_device=True) as engine:
                     for turn in range(self.rounds):
                         contenders = [(engine, group.lengths(turn)), (plain, [None])]
@@ -99,12 +130,37 @@ class Contest:
 
     def _apart(self) -> None:
         for group in self._groups:
+            if group.rivals and group.spec is None:
+                with self._started(_plain(), shares_device=False) as plain:
+                    self._add_list(group, plain)
             for turn in range(len(group.set_ups[0].rounds), self.rounds):
                 with self._started(group, shares_device=False) as engine:
                     (own,) = self._round(group, turn, [(engine, group.lengths(turn))])
                 with self._started(_plain(), shares_device=False) as plain:
                     ((baseline,),) = self._round(group, turn, [(plain, [None])])
                 self._note(group, turn, own, baseline)
+
+    def _add_list(self, group: _Group, plain: Engine) -> None:
+        """To the fastest of its rivals, with the verdict's preference for a self-tuning length."""
+        assert self.vocabulary is not None
+        if not self.vocabulary.exists():
+            self.say("listing the likely tokens", self._done())
+            self.vocabulary.write_text(self._likely_tokens(plain))
+        best = max(group.rivals, key=lambda r: (r.length is None, noise.speedup(r.rounds).mean))
+        group.spec = (best.spec or {}) | {DRAFT_VOCABULARY: str(self.vocabulary)}
+        group.set_ups = [SetUp(best.method, best.length, group.spec, unlisted=best)]
+
+    def _likely_tokens(self, plain: Engine) -> str:
+        assert self._load is not None
+        timed = dict.fromkeys(map(tuple, self._load.prompts))
+        others: dict[tuple[int, ...], None] = {}
+        most = _REPLIES_A_PROMPT * len(timed)
+        for prompt in evenly(self.spare_prompts, most):
+            with suppress(EngineFailure):  # one that is too long
+                others |= dict.fromkeys(map(tuple, plain.encode([prompt.messages])))
+        new = [list(ids) for ids in others if ids not in timed]
+        rest = [list(ids) for ids in timed][: most - len(new)]
+        return plain.list_tokens(new, rest, self.sampling["max_tokens"])
 
     @contextmanager
     def _started(self, group: _Group, shares_device: bool) -> Iterator[Engine]:
@@ -113,7 +169,11 @@ class Contest:
             place = (self.model, self.flags, self.concurrency)
             self.device = engine.start(*place, group.spec, shares_device)
             if self._load is None:
-                self._load = Load(engine.encode(self.prompts), self.sampling, self.concurrency)
+                self._load = Load(
+                    engine.encode([prompt.messages for prompt in self.prompts]),
+                    *(self.sampling, self.concurrency),
+                    predictions=dict(enumerate(prompt.prediction for prompt in self.prompts)),
+                )
             turns.warm_up(engine, self._load, group.lengths())
             yield engine
 

@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 LARGEST_FILE = 32 * 2**20
 Conversation = list[dict[str, Any]]
@@ -11,6 +11,11 @@ Conversation = list[dict[str, Any]]
 _KEYS = ("messages", "turns", "prompt", "question", "text")
 _TABLES = (".csv", ".tsv", ".xlsx", ".parquet")
 _FORMATS = "Give one prompt a line, as plain text or JSONL."
+
+
+class Prompt(NamedTuple):
+    messages: Conversation
+    prediction: str = ""  # what the reply is expected to be
 
 
 def _decode(data: bytes, path: Path) -> str:
@@ -33,9 +38,13 @@ def _is_text(content: Any) -> bool:
     return isinstance(content, str) and not re.search("[\ud800-\udfff]", content)
 
 
+def _fields(record: dict[str, Any]) -> dict[str, Any]:
+    return {key.strip().lower(): value for key, value in record.items()}
+
+
 def _conversations(record: Any, where: str) -> list[Conversation]:
     if isinstance(record, dict):
-        fields = {key.strip().lower(): value for key, value in record.items()}
+        fields = _fields(record)
         key = next((key for key in _KEYS if fields.get(key)), "")
         record = fields.get(key) if key else None
         if key == "turns" and isinstance(record, list) and isinstance(record[0], str):
@@ -58,9 +67,25 @@ def _conversations(record: Any, where: str) -> list[Conversation]:
     raise ValueError(f"{where} holds no prompt. Put one under a key of: {', '.join(_KEYS)}.")
 
 
-def _json_records(text: str, path: Path) -> list[Conversation]:
+def _prediction(given: Any, where: str) -> str:
+    """As text, or in any of OpenAI's forms."""
+    content: Any = given.get("content") if isinstance(given, dict) else given
+    if not _is_text(content):
+        raise ValueError(f"{where} has a prediction that is not text. Give a string.")
+    if isinstance(content, list):
+        return "".join(_prediction(part["text"], where) for part in content)
+    return content
+
+
+def _prompts(record: Any, where: str) -> list[Prompt]:
+    given = _fields(record).get("prediction") if isinstance(record, dict) else None
+    prediction = "" if given is None else _prediction(given, where)
+    return [Prompt(messages, prediction) for messages in _conversations(record, where)]
+
+
+def _json_records(text: str, path: Path) -> list[Prompt]:
     decoder, place, line = json.JSONDecoder(), 0, 1
-    found: list[Conversation] = []
+    found: list[Prompt] = []
     while start := re.compile(r"[^\s,]").search(text, place):
         line += text.count("\n", place, start.start())
         try:
@@ -77,13 +102,13 @@ def _json_records(text: str, path: Path) -> list[Conversation]:
         line += text.count("\n", start.start(), place)
         if isinstance(record, list) and not found and not text[place:].strip():  # the whole file
             for number, item in enumerate(record, 1):
-                found += _conversations(item, f"{path}, record {number} of the list,")
+                found += _prompts(item, f"{path}, record {number} of the list,")
         else:
-            found += _conversations(record, where)
+            found += _prompts(record, where)
     return found
 
 
-def read_prompts(path: Path) -> list[Conversation]:
+def read_prompts(path: Path) -> list[Prompt]:
     if path.suffix.lower() in _TABLES:
         raise ValueError(f"{path} is a table. {_FORMATS}")
     try:
@@ -98,7 +123,12 @@ def read_prompts(path: Path) -> list[Conversation]:
         prompts = _json_records(text, path)
     else:
         lines = filter(None, map(str.strip, text.split("\n")))
-        prompts = [[{"role": "user", "content": line}] for line in lines]
+        prompts = [Prompt([{"role": "user", "content": line}]) for line in lines]
     if not prompts:
         raise ValueError(f"{path} has no prompts. {_FORMATS}")
     return prompts
+
+
+def evenly(prompts: list[Prompt], most: int) -> list[Prompt]:
+    count = min(len(prompts), most)
+    return [prompts[index * len(prompts) // count] for index in range(count)]

@@ -4,7 +4,8 @@ import json
 import math
 import shlex
 from collections import Counter
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
@@ -14,11 +15,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from vllm_ascend_spec.catalog.methods import DRAFT_VOCABULARY, WITH_LOOKUP
 from vllm_ascend_spec.cli.contest import PLAIN, Contest, SetUp
 from vllm_ascend_spec.timing import noise
 from vllm_ascend_spec.timing.records import Timing
 
 _WORTH_HAVING = 1.1
+_MARKS = {WITH_LOOKUP: " + lookup", DRAFT_VOCABULARY: " + list"}
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Result:
     concurrency: float  # the mean number of requests that the engine held
     acceptance_by_position: list[float]
     outputs_matched: int
-    speculative_config: dict[str, Any] | None
+    speculative_config: dict[str, Any] | None  # None for a control, or a list that was not kept
 
     @property
     def spread(self) -> noise.Speedup:
@@ -57,6 +60,7 @@ class Verdict:
     prompts: int
     plain: Result
     results: list[Result]
+    draft_vocabulary: str | None = None  # the list that `bench` made, if it earned its keep
 
     @property
     def best(self) -> list[Result]:
@@ -110,22 +114,36 @@ def _result(name: str, set_up: SetUp, prompts: int, speedup: noise.Speedup) -> R
     )
 
 
-def judge(contest: Contest) -> Verdict:
+def _name(set_up: SetUp) -> str:
+    spec = set_up.spec or {}
+    name = f"{set_up.method}: {Path(spec['model']).name}" if spec.get("model") else set_up.method
+    return name + "".join(mark for key, mark in _MARKS.items() if spec.get(key))
+
+
+def judge(contest: Contest, keep: Callable[[Path], Path] = lambda made: made) -> Verdict:
+    """`keep` saves a list that proved faster, and says where."""
     timed, prompts = [each for each in contest.set_ups if each.rounds], len(contest.prompts)
     seen: Counter[tuple[str, int | None]] = Counter([(PLAIN, 0)])
-    results = []
+    results, kept = [], None
     for set_up in timed:
-        drafter = (set_up.spec or {}).get("model")
-        name = f"{set_up.method}: {Path(drafter).name}" if drafter else set_up.method
+        name, speedup = _name(set_up), noise.speedup(set_up.rounds, len(timed))
         seen[name, set_up.length] += 1
         name += f" #{count}" if (count := seen[name, set_up.length]) > 1 else ""
-        results.append(_result(name, set_up, prompts, noise.speedup(set_up.rounds, len(timed))))
+        if set_up.unlisted and set_up.spec:
+            spec = None
+            if speedup.low > max(noise.speedup(set_up.unlisted.rounds).mean, 1):
+                kept = kept or str(keep(Path(set_up.spec[DRAFT_VOCABULARY])))
+                spec = set_up.spec | {DRAFT_VOCABULARY: kept}
+            set_up = replace(set_up, spec=spec)
+        results.append(_result(name, set_up, prompts, speedup))
     baselines = {id(plain): (plain, plain) for each in timed for _, plain in each.rounds}
     plain = _result(PLAIN, SetUp(PLAIN, 0, None, list(baselines.values())), prompts, noise.PLAIN)
     temperature, tokens = (contest.sampling[name] for name in ("temperature", "max_tokens"))
     load = f"{contest.concurrency} at once, {prompts} prompts, up to {tokens} tokens, "
     load += f"temperature {temperature:g}" if temperature else "greedy"
-    return Verdict(contest.model, contest.device, load, prompts, plain, results)
+    if predicted := sum(bool(prompt.prediction) for prompt in contest.prompts):
+        load += f", {predicted} predicted"
+    return Verdict(contest.model, contest.device, load, prompts, plain, results, kept)
 
 
 def _row(result: Result, prompts: int) -> list[str]:
@@ -156,6 +174,10 @@ def show(found: Verdict) -> None:
             "\nSome replies differ from plain decoding's. Unseeded ones do, and in 16 bits "
             "rounding can flip a near tie."
         )
+    if found.draft_vocabulary:
+        print(f"\nA list of likely tokens made drafting faster. It is in {found.draft_vocabulary}")
+    elif any(result.method != PLAIN and not result.speculative_config for result in found.results):
+        print("\nA list of likely tokens gained no more than the noise, and was not kept.")
     print(f"\n{conclusion(found)}")
     if found.best:
         print(f"--speculative-config {shlex.quote(json.dumps(found.best[0].speculative_config))}")

@@ -8,12 +8,11 @@ from typing import Any
 
 from vllm.tokenizers import cached_tokenizer_from_config
 
-from vllm_ascend_spec.catalog.methods import DRAFT_VOCABULARY, drafter_option, method_of
+from vllm_ascend_spec.catalog.methods import DRAFT_VOCABULARY, drafter_option
 from vllm_ascend_spec.logs import logger
 
 FORMAT, VERSION = "vllm-ascend-spec draft vocabulary", 1
 LARGEST_FILE = 32 * 2**20
-UNSERVED: tuple[str, ...] = ()  # methods that cannot take a list
 _REMEDY = "`vllm-ascend-spec bench` makes one, and docs/methods.md gives the format."
 
 
@@ -84,10 +83,6 @@ def settle(spec: Any) -> None:
     """Notes the tokens in the drafter's config, so that no worker needs the file."""
     if (given := drafter_option(spec, DRAFT_VOCABULARY)) is None:
         return
-    if (method := method_of(spec)) in UNSERVED:
-        raise ValueError(
-            f"Method {method!r} always scores its whole vocabulary. Remove {DRAFT_VOCABULARY}."
-        )
     if not isinstance(given, str | os.PathLike):
         raise ValueError(f"{DRAFT_VOCABULARY} is {given!r:.60}. Give a file's path: {_REMEDY}")
     listed = read(path := Path(os.path.expanduser(given)))

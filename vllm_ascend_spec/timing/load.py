@@ -11,9 +11,11 @@ import torch
 from vllm import LLM, EngineArgs, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 
+from vllm_ascend_spec import device
 from vllm_ascend_spec.catalog.control import Control, control_of
-from vllm_ascend_spec.catalog.methods import method_of
+from vllm_ascend_spec.catalog.methods import DRAFT_VOCABULARY, WITH_LOOKUP, method_of, record_of
 from vllm_ascend_spec.graphs.lengths import batch_lengths
+from vllm_ascend_spec.timing import likely_tokens
 from vllm_ascend_spec.timing.records import Load, Plan, Timing
 
 _TURN_SECONDS = 0.1
@@ -71,7 +73,12 @@ class Bench:
         args.speculative_config = dict(spec)
         config = args.create_engine_config()
         method, tunes = method_of(config.speculative_config), control_of(config) is Control.TUNES
-        return Plan(method, spec | {"method": method}, tunes, batch_lengths(config))
+        record = record_of(method) if device.is_active() else None
+        extras = {WITH_LOOKUP, DRAFT_VOCABULARY}.intersection(record.keys if record else ())
+        extras.difference_update(spec)
+        # Beside a lookup, a fixed length is the drafter's alone, which `begin` cannot set.
+        shared = [] if spec.get(WITH_LOOKUP) else batch_lengths(config)
+        return Plan(method, spec | {"method": method}, tunes, shared, extras)
 
     def start(
         self, model: str, flags: list[str], concurrency: int, spec: Any, shares_device: bool
@@ -98,6 +105,20 @@ class Bench:
         else:
             outputs = self._llm.chat(conversations, params, use_tqdm=False)
         return [output.prompt_token_ids for output in outputs]
+
+    def list_tokens(self, others: list[list[int]], timed: list[list[int]], max_tokens: int) -> str:
+        """The text of a draft vocabulary, from new replies to two kinds of prompt."""
+        from vllm_ascend_spec.settings import draft_vocabulary
+
+        prompts = [{"prompt_token_ids": ids} for ids in (*others, *timed)]
+        # Sampled, which gives more tokens than greedy replies do, and never the timed reply.
+        params = SamplingParams(temperature=0.8, top_p=0.95, seed=1, max_tokens=max_tokens)
+        outputs = self._llm.generate(prompts, params, use_tqdm=False)
+        replies = [list(each.outputs[0].token_ids) for each in outputs]
+        tokenizer, size = self._llm.get_tokenizer(), self._engine.model_config.get_vocab_size()
+        ends = [token for token in tokenizer.all_special_ids if token < size]
+        tokens = likely_tokens.choose(replies[: len(others)], replies[len(others) :], ends, size)
+        return draft_vocabulary.as_text(tokens, tokenizer)
 
     def begin(self, load: Load, length: int | None) -> None:
         """At this draft length, or else as the engine was started."""
@@ -159,6 +180,9 @@ class Bench:
             "cache_salt": str(lap) if lap else None,
         }
         settings = self._engine.model_config.get_diff_sampling_param() | self._load.sampling | own
+        prediction = self._load.predictions.get(place)
+        if prediction and self._engine.vllm_config.speculative_config:
+            settings["extra_args"] = {"prediction": prediction}
         params = SamplingParams(**settings, output_kind=RequestOutputKind.DELTA)
         self._engine.add_request(f"timed{number}", prompt, params)
         return self._open.setdefault(f"timed{number}", _Request(self._now))

@@ -11,6 +11,7 @@ class Load:
     concurrency: int = 1
     # Whether a new request replaces each that ends. If not, they all run to their end.
     steady: bool = True
+    predictions: dict[int, str] = field(default_factory=dict)  # by the place of their prompt
 
     @property
     def requests(self) -> int:
@@ -26,6 +27,7 @@ class Plan:
     spec: dict[str, Any]  # with its ceiling
     tunes: bool
     shared_lengths: list[int]  # which one engine serves as well as an engine of their own would
+    extras: set[str]  # the keys that it could take as well, and does not give
 
 
 @dataclass

@@ -6,7 +6,7 @@ meet the same drift.
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from vllm_ascend_spec.timing.engines import Engine
 from vllm_ascend_spec.timing.records import Load, Timing
@@ -48,4 +48,4 @@ def one_round(
 
 def warm_up(engine: Engine, load: Load, lengths: Lengths) -> None:
     short = load.sampling | {"max_tokens": min(load.sampling["max_tokens"], 16)}
-    one_round([(engine, lengths)], Load(load.prompts[:1], short, load.concurrency, load.steady))
+    one_round([(engine, lengths)], replace(load, prompts=load.prompts[:1], sampling=short))
