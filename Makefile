@@ -17,7 +17,7 @@ setup: .venv/installed
 serve: setup
 	.venv/bin/vllm serve "$$(.venv/bin/python tools/fetch_models.py 360M)" \
 		--served-model-name smollm2 --host 127.0.0.1 --port $(PORT) \
-		--speculative-config '{"method": "suffix", "num_speculative_tokens": 7}'
+		--speculative-config '{"method": "suffix", "num_speculative_tokens": 15}'
 
 # Ahead of the tests, so that training has every core.
 heads: setup
