@@ -22,6 +22,7 @@ serve: setup
 # Ahead of the tests, so that training has every core.
 heads: setup
 	.venv/bin/python -m tests.support.train_heads
+	.venv/bin/python -m tests.support.model_infos
 
 test: heads
 	.venv/bin/pytest -q -n 2 $(ARGS)
