@@ -62,7 +62,7 @@ def mutate(function, old, new):
 
 
 FAULTS = {
-    "fully masked": lambda: mutate(Group._mask, "keys > own_key", "keys >= own_key"),
+    "fully masked": lambda: mutate(Group._mask, "keys > (own_key", "keys >= (own_key"),
     "right_shift": lambda: mutate(
         noise.gumbel_noise, "_high_bits(bits, 13)", "(bits >> 13 & 0x7FFFF)"
     ),

@@ -56,7 +56,7 @@ def test_eagle3_in_the_speculators_layout(tmp_path):
     checkpoints.write(tmp_path, layout, renamed)
     spec = FIXED | {"model": str(tmp_path), "num_speculative_tokens": 4}
     with Engine(smol("135M"), spec, enforce_eager=True) as engine:
-        run = engine.generate(EIGHT[:1], **GREEDY)
+        run = engine.generate(EIGHT[:4], **GREEDY)  # so small a head may miss all of one reply
     text = run.outputs[0].prompt_token_ids + run.tokens[0]
     for length in sorted(run.drafts[0])[:4]:
         assert run.drafts[0][length] == references.drafts(methods.spec("eagle3"), text, length)
