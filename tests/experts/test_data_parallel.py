@@ -15,7 +15,8 @@ from tools.fetch_models import fetch
 
 slow = pytest.mark.slow
 SPLIT = "--enable-expert-parallel"
-SUFFIX = {"method": "suffix", "num_speculative_tokens": 3}
+# At a fixed length, so that the counts do not depend on how long steps take.
+SUFFIX = {"method": "suffix", "num_speculative_tokens": 3, "adaptive_length": False}
 PROMPTS = [[3, 4, 5, 6] * 5, [9, 8, 7], list(range(20, 170))]
 TOKENS = 24
 
@@ -76,7 +77,6 @@ def check_every_mix_of_ranks(server, model, on_graphs=True):
 @pytest.mark.parametrize("name", ["qwen3-moe", "glm-4-moe", "mixtral", "minimax-m2"])
 def test_each_family_gives_transformers_tokens_while_a_rank_is_idle_or_opts_out(name):
     with on_two_ranks(tiny(name), SUFFIX, SPLIT) as server:
-        assert "up to 3 drafts a step" in server.log
         check_every_mix_of_ranks(server, tiny(name))
 
 
@@ -108,6 +108,7 @@ def test_so_does_a_drafter_with_experts_of_its_own(flags):
 def test_the_tuner_gives_up_on_a_useless_drafter_while_the_other_rank_is_idle(drafter):
     target, spec = tiny("qwen3-moe"), {"model": tiny(drafter), "num_speculative_tokens": 3}
     with on_two_ranks(target, spec, SPLIT) as server:
+        assert "up to 3 drafts a step" in server.log
         for rank in (0, 1):
             drafted = [counted(server, target, [(rank, PROMPTS[0], None)], "draft") for _ in "1234"]
             at_the_ceiling = 2 * 3 * (TOKENS - 1)
