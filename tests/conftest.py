@@ -95,7 +95,7 @@ def pytest_collection_modifyitems(items):
             method = item.callspec.params["method"]
             item.add_marker(pytest.mark.xdist_group(method))
             in_ci = item.get_closest_marker("in_ci_for")
-            if method not in (in_ci.args if in_ci else methods.IN_CI):
+            if method not in (in_ci.args if in_ci else methods.ON_SMOLLM2_IN_CI):
                 item.add_marker(pytest.mark.slow)
         elif not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))

@@ -26,6 +26,7 @@ def run(*command, **env):
     return subprocess.run(command, env=user_environment(**env), capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_check_passes_and_shows_no_secret():
     result = run(BIN / "vllm-ascend-spec", "check", "--json", HF_TOKEN="hf_secret")
     assert result.returncode == 0, result.stdout + result.stderr

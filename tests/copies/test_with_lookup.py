@@ -111,6 +111,7 @@ def test_a_steady_step_has_one_more_graph_and_no_wait(fixed):
     assert max(step.launches.total() for step in found) <= 40
 
 
+@pytest.mark.slow
 def test_while_lookup_serves_everyone_the_model_takes_no_pass(engine):
     def passes_of_each_step(llm):
         runner, log = inside.runner(llm), []

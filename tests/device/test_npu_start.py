@@ -90,6 +90,7 @@ def test_the_trial_passes_a_right_kernel_and_fails_a_wrong_one(monkeypatch):
     assert trial.triton_problem(torch.device("meta"), torch.bfloat16).endswith("is not installed")
 
 
+@pytest.mark.slow
 def test_with_a_triton_that_cannot_compile_the_server_serves_and_names_the_cause():
     # The real Triton-Ascend, with no CANN behind it.
     env = {"ASCEND_SPEC_KERNELS": "triton", "TRITON_INTERPRET": "0"}

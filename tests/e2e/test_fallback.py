@@ -17,6 +17,7 @@ def sampler_name(llm):
     return type(inside.runner(llm).rejection_sampler).__name__
 
 
+@pytest.mark.slow
 def test_an_untied_mlp_speculator_runs_on_upstreams_kernels_with_no_method_named():
     spec = {"model": tiny_heads.head("mlp_speculator")}
     with Engine(tiny(TARGET), spec | {"adaptive_length": False}, env=UPSTREAMS_KERNELS) as engine:

@@ -78,15 +78,10 @@ def test_a_draft_model_runs_whole_or_split_and_the_ranks_stay_in_step(size, env)
     assert run.accepted == run.drafted > 0 and (collectives == 0) == (size == 1)
 
 
+@slow
 @pytest.mark.parametrize(
     ("name", "size"),
-    [
-        pytest.param("eagle", 1, marks=slow),
-        ("mlp_speculator", 1),
-        pytest.param("eagle3", 1, marks=slow),
-        pytest.param("eagle", 2, marks=slow),
-        pytest.param("mlp_speculator", 2, marks=slow),
-    ],
+    [("eagle", 1), ("eagle", 2), ("eagle3", 1), ("mlp_speculator", 1), ("mlp_speculator", 2)],
 )
 def test_a_head_runs_whole_or_split_and_gives_the_references_drafts(name, size):
     whole = methods.spec(name, draft_tensor_parallel_size=size)
@@ -159,14 +154,9 @@ def test_a_killed_worker_ends_the_server_with_an_error():
         assert "died unexpectedly" in server.log
 
 
-@pytest.mark.parametrize(
-    ("flag", "rehearsal"),
-    [
-        pytest.param(flag, rehearsal, marks=() if (flag, rehearsal) == ("-pp", "0") else slow)
-        for flag in ("-tp", "-pp", "-dp")
-        for rehearsal in "01"
-    ],
-)
+@slow
+@pytest.mark.parametrize("flag", ["-tp", "-pp", "-dp"])
+@pytest.mark.parametrize("rehearsal", "01")
 def test_each_parallel_mode_serves_with_no_other_flag_and_is_steered(flag, rehearsal):
     port, spec = free_port(), '{"method": "ngram", "num_speculative_tokens": 2}'
     command = [BIN / "vllm", "serve", counting.target(), flag, "2", "--speculative-config", spec]

@@ -4,6 +4,8 @@ import re
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.support.checkpoints import tiny
 from tests.support.engines import AS_USERS_RUN_THE_HOST, user_environment
 from tests.support.servers import BIN, free_port, running
@@ -39,6 +41,7 @@ def test_the_first_command_serves_and_the_others_see_it_speculate():
         )
 
 
+@pytest.mark.slow
 def test_the_command_for_your_own_model():
     port = free_port()
     command = ["sh", "-c", f"{BIN}/{OWN_MODEL} --host 127.0.0.1 --port {port}"]

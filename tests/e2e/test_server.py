@@ -12,6 +12,7 @@ from tests.support.prompts import EIGHT
 from tests.support.servers import free_port, serving
 from vllm_ascend_spec.cli import main
 
+pytestmark = pytest.mark.slow
 QUESTION = [{"role": "user", "content": "What is a cat?"}]
 
 

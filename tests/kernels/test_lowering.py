@@ -16,7 +16,9 @@ def lowered(what):
     return json.loads(subprocess.check_output(command, env=env, text=True).splitlines()[-1])
 
 
-@pytest.mark.parametrize("what", ["verification", "bookkeeping", "lookups"])
+@pytest.mark.parametrize(
+    "what", ["verification", pytest.param("bookkeeping", marks=pytest.mark.slow), "lookups"]
+)
 def test_each_kernel_fits_the_buffer_of_an_a2_and_an_a3(what):
     plans = lowered(what)
     assert {label[:2] for label in plans} == {"A2", "A3"}

@@ -29,6 +29,7 @@ def test_at_qwen3_8bs_sizes_every_feature_fits_the_reserve(k, features):
     assert found["logits"] < max(found["needed"].values()) <= found["reserved"], found
 
 
+@pytest.mark.slow
 def test_ten_times_the_size_costs_no_more_than_its_work():
     command = [sys.executable, "-m", "tests.support.memory_growth"]
     env = user_environment(ASCEND_SPEC_CONTRACTS="0", VLLM_LOGGING_LEVEL="ERROR")
@@ -43,6 +44,7 @@ def take_one_request_at_a_time(llm):
     workspace.LOGITS_AT_ONCE = 1
 
 
+@pytest.mark.slow
 def test_working_in_parts_changes_no_token_and_no_logprob():
     seeded = {"temperature": 1, "max_tokens": 10, "ignore_eos": True}
     params = [

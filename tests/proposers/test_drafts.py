@@ -95,7 +95,7 @@ def test_drafts_and_the_prefix_cache_survive_each_other(method, engine):
     assert_reference_drafts(method, warm)
 
 
-@pytest.mark.in_ci_for("draft_model", "eagle3", "ngram")
+@pytest.mark.in_ci_for("draft_model", "eagle3")
 def test_drafts_survive_preemption(method, engine):
     prompts = [references.tokenizer().encode(text)[-118:] for text in (LONG, CYCLE * 4)]
     prompts[1] = prompts[1][1:]

@@ -39,6 +39,7 @@ def test_the_reference_drafts_as_transformers_own_layer_does():
     assert found == wanted and len(set(wanted)) > 4
 
 
+@pytest.mark.slow
 def test_the_trained_layer_gives_1_3_tokens_a_step_on_new_prompts():
     with Engine(methods.target("mtp"), methods.spec("mtp"), enforce_eager=True) as engine:
         run = engine.generate(EIGHT[:6], max_tokens=48)

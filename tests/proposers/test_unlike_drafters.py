@@ -28,6 +28,7 @@ def test_vocabularies_may_differ_by_padding(order):
     assert run.tokens == references.greedy(target, EIGHT[:2], 17) and run.accepted == run.drafted
 
 
+@pytest.mark.slow
 def test_a_short_context_stops_the_drafts_of_the_long_request_alone(tmp_path):
     config, weights = checkpoints.read(tiny("other-llama"))
     checkpoints.write(tmp_path, config | {"max_position_embeddings": 64}, weights)

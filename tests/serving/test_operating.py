@@ -87,6 +87,7 @@ def test_a_reply_carries_its_own_figures(server):
     assert figures["num_accepted_draft_tokens"] == figures["num_draft_tokens"] > 0
 
 
+@pytest.mark.slow
 def test_sigterm_ends_an_open_stream_and_the_server_which_had_no_route_to_steer(capsys):
     spec = '--speculative-config={"method": "ngram", "num_speculative_tokens": 1}'
     with serving(tiny("small-vocabulary"), spec, **AS_USERS_RUN_THE_HOST) as server:

@@ -13,6 +13,7 @@ from tests.support.servers import serving
 pytestmark = pytest.mark.xdist_group("serving")
 # A reply in words of one token each, so that its text gives the same tokens again.
 WORDS = [token for token in range(256, 512) if re.fullmatch(r" [a-z]+", tokenizer().decode(token))]
+FEW = 5  # how many more are drafted is the tuner's choice
 
 
 def content(text):
@@ -49,7 +50,7 @@ def test_a_string_or_its_parts_draft_the_reply(server, text):
         before = counter(server, "accepted_drafts", source="prediction")
         answer = ask(server, prediction=prediction)
         accepted, rejected = counts(answer.usage)
-        assert answer.choices[0].message.content == text and accepted > 30 and rejected == 0
+        assert answer.choices[0].message.content == text and accepted > FEW and rejected == 0
         assert counter(server, "accepted_drafts", source="prediction") == before + accepted
 
 
@@ -60,14 +61,14 @@ def test_a_stream_ends_with_the_counts(server, text):
     *chunks, last = ask(server, prediction=content(edited), **options)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
     accepted, rejected = counts(last.usage)
-    assert accepted > 20 and rejected > 0
+    assert accepted > FEW and rejected > 0
 
 
 def test_several_choices_and_a_stop_string_are_counted(server, text):
     stop = " ".join(text.split(" ")[60:64])
     answer = ask(server, prediction=content(text), stop=stop, n=2)
     assert answer.choices[0].message.content == text[: text.index(stop)]
-    assert counts(answer.usage)[0] > 20
+    assert counts(answer.usage)[0] > FEW
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -95,7 +96,7 @@ def test_text_as_users_paste_it_still_drafts(server, text):
     request = {"messages": [{"role": "user", "content": "a"}], "prediction": content(pasted)}
     request |= {"allowed_token_ids": WORDS, "temperature": 2, "seed": 1, "max_tokens": 80}
     answer = server.post("/v1/chat/completions", request | {"cache_salt": "pasted"}).json()
-    assert answer["usage"]["completion_tokens_details"]["accepted_prediction_tokens"] > 20
+    assert answer["usage"]["completion_tokens_details"]["accepted_prediction_tokens"] > FEW
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ K = 4
 ALL = [method.value for method in Method]
 # The others have cheaper tests of their own.
 IN_CI = [name for name in ALL if name not in ("mtp", *train_blocks.METHODS)]
+# On SmolLM2, whose engines are dear, `ngram` and `eagle` leave it to the methods most like them.
+ON_SMOLLM2_IN_CI = [name for name in IN_CI if name not in ("ngram", "eagle")]
 HEADS = [method.value for method in Method if method.record.heads]
 
 
