@@ -70,8 +70,8 @@ def check_every_mix_of_ranks(server, model, on_graphs=True):
     assert all(counted(server, model, [(0, PROMPTS[0], 1), (1, PROMPTS[2], None)]))
     graphs, launches, waits = np.array(ask_workers(server, "take_step_counts")["steps"]).T
     assert not waits.any()
-    if on_graphs:  # but for the steps in which a rank prefills
-        assert (graphs == 4).sum() > 20 and launches[graphs == 4].max() <= 40
+    if on_graphs:  # but for the steps in which a rank prefills, or takes in a finished reply
+        assert (graphs == 4).sum() > 20 and np.percentile(launches[graphs == 4], 75) <= 40
 
 
 @pytest.mark.parametrize("name", ["qwen3-moe", "glm-4-moe", "mixtral", "minimax-m2"])
