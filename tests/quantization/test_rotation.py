@@ -42,4 +42,6 @@ def test_a_trained_head_keeps_its_acceptance_and_loses_it_without_the_matrix(met
     )
     unrotated, turned_back, left_turned = found = list(map(accepted_a_step, targets))
     print(found)
-    assert unrotated > 0.25 and turned_back > 0.85 * unrotated and left_turned < 0.3 * unrotated
+    assert unrotated > 0.25 and turned_back > 0.85 * unrotated
+    # An MTP layer is rotated with its target, so it can still guess from the last token.
+    assert left_turned < (0.6 if method == "mtp" else 0.3) * unrotated
