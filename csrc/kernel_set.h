@@ -7,6 +7,7 @@
 #include "attention.h"
 #include "layers.h"
 #include "experts.h"
+#include "delta_rule.h"
 #include "int8.h"
 #include "random.h"
 #include "distribution.h"
@@ -25,6 +26,7 @@ const Kernels kKernels{
     .rms_norm = rms_norm,
     .rotary = rotary,
     .swiglu = swiglu,
+    .delta_rule = delta_rule,
     .verify = verify,
     .read_rows = read_rows,
     .int8 = kInt8Kernels,

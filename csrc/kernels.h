@@ -56,6 +56,21 @@ struct Verification {
   int32_t *num_tokens, *unusable, *rows_read;  // [requests]
 };
 
+// kernels/delta_rule/batch.py says what these hold.
+struct Span {
+  int32_t slot, start, size, sure, settled, pending;
+};
+
+constexpr int64_t kStateStrip = 32;  // a state's columns that are worked on together
+
+struct DeltaRule {
+  const float *rows, *recent;  // [tokens, width] and [slots, ring, width]
+  float* states;               // [slots, heads, key_size, value_size]
+  float* output;               // [tokens, heads, value_size]
+  const Span* spans;           // [requests]
+  int64_t requests, width, ring, key_heads, heads, key_size, value_size;
+};
+
 struct Descending {
   bool operator()(float a, float b) const { return a > b; }
 };
@@ -95,6 +110,7 @@ struct Kernels {
   void (*rotary)(const Matrix& x, const int64_t* positions, const Matrix& cos_sin,
                  int64_t head_size, bool interleaved, const Matrix& out);
   void (*swiglu)(const Matrix& x, const Matrix& out);
+  void (*delta_rule)(const DeltaRule&);
   void (*verify)(const Verification&);
   uint32_t (*read_rows)(const Matrix& x, const int64_t* rows, int64_t count);
   Int8Kernels int8;

@@ -267,6 +267,7 @@ void define_operators() {
       "-> (Tensor, Tensor, Tensor, Tensor)");
   library.define_recordable<copy_rows>("copy_rows(Tensor x) -> Tensor");
   library.define<read_rows>("read_rows(Tensor x, Tensor rows) -> int");
+  define_delta_rule_operators(library);
   define_expert_operators(library);
   define_int8_operators(library);
   define_lookup_operators(library);

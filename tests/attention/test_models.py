@@ -11,7 +11,9 @@ LONG = [3, 4, 5, 6] * 34
 PROMPTS = [LONG, list(range(20, 37)), [*LONG, 99], [70, 71]]
 
 
-@pytest.mark.parametrize("name", [family.name.lower() for family in FAMILIES.values()])
+@pytest.mark.parametrize(
+    "name", [each.name.lower() for each in FAMILIES.values() if not each.recurrent]
+)
 def test_prefill_chunks_cache_hits_and_verification_mix_in_one_batch(name):
     spec = {"model": tiny(name), "num_speculative_tokens": 3, "adaptive_length": False}
     with Engine(tiny(name), spec, max_num_seqs=4) as engine:

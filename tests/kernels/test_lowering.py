@@ -17,7 +17,8 @@ def lowered(what):
 
 
 @pytest.mark.parametrize(
-    "what", ["verification", pytest.param("bookkeeping", marks=pytest.mark.slow), "lookups"]
+    "what",
+    ["verification", pytest.param("bookkeeping", marks=pytest.mark.slow), "lookups", "delta_rule"],
 )
 def test_each_kernel_fits_the_buffer_of_an_a2_and_an_a3(what):
     plans = lowered(what)

@@ -190,6 +190,8 @@ def valid_calls():
     per_slot = [s.temperature, s.top_k, s.top_p, s.min_p, s.seeds, s.seeded]
     int8, packed = torch.ones(2, 65).char(), OPS.pack_int8(torch.ones(2, 40, 65).char())
     scales, two, dtype = torch.ones(2, 40), torch.ones(2), torch.float32
+    recurrent = -torch.ones(2, 42), torch.ones(2, 3, 42), torch.ones(2, 1, 4, 32)
+    spans = torch.tensor([[1, 0, 2, 1, 0, 2]]).int()
     return {
         "linear": [x, OPS.pack(torch.ones(40, 64)), 40, torch.ones(40)],
         "attention": [x.view(1, 2, 1, 64), cache, cache, table, mask, [2], 1.0, 9, [5]],
@@ -202,6 +204,7 @@ def valid_calls():
         "sort_by_expert": [x, torch.tensor([[0, 1], [2, 0]]).int(), 3, 0, 3],
         "grouped_matmul": [x, OPS.pack_experts(torch.ones(2, 40, 64)), ids + 1, 40],
         "mix_experts": [x, ids.int(), torch.ones(1, 2)],
+        "delta_rule": [*recurrent, spans, torch.ones(2, 1, 32)],
         "dynamic_quant": [x],
         "static_quant": [x, x[0], x[1]],
         "quant_matmul": [int8, packed[:1], scales[0], two, scales[1], dtype],
@@ -302,7 +305,7 @@ def test_a_wrong_tensor_in_any_place_is_refused(spoiler):
     + [("verify", place) for place in (2, 4, 5, 6)]
     + [("write_kv", 4), ("rotary", 0)]
     + [("sort_by_expert", 1), ("grouped_matmul", 2), ("mix_experts", 1)]
-    + [("quant_grouped_matmul", 5)],
+    + [("quant_grouped_matmul", 5), ("delta_rule", 3)],
 )
 def test_an_index_out_of_range_is_refused(name, place, index):
     arguments = valid_calls()[name]

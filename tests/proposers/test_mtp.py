@@ -9,7 +9,16 @@ from transformers.modeling_layers import MtpModel
 
 from tests.e2e.test_parallel import on_two_ranks
 from tests.scheduling.test_changing_lengths import count_reference_drafts
-from tests.support import checkpoints, inside, methods, mtp, references, steps, tiny_heads
+from tests.support import (
+    checkpoints,
+    inside,
+    methods,
+    mtp,
+    recurrent,
+    references,
+    steps,
+    tiny_heads,
+)
 from tests.support.engines import Engine, EngineError
 from tests.support.methods import K
 from tests.support.prompts import EIGHT
@@ -24,7 +33,7 @@ MIMO, GLM = mtp.TINY
 
 
 def test_every_family_with_a_layer_has_a_tiny_checkpoint():
-    assert mtp.TINY.keys() == MTP_LAYERS.keys()
+    assert {*mtp.TINY, *recurrent.ARCHITECTURES} == MTP_LAYERS.keys()
 
 
 def test_the_reference_drafts_as_transformers_own_layer_does():

@@ -133,6 +133,14 @@ def lookups():
             lookup.proposal(speculator, w, Kernels.TRITON)
 
 
+def delta_rule():
+    from vllm_ascend_spec.kernels.delta_rule import ascend_body, trial
+    from vllm_ascend_spec.operators.limits import STATE_KEY_SIZES
+
+    for size in STATE_KEY_SIZES:
+        ascend_body.delta_rule(*trial.mixed_batch(torch.device("cpu"), size), cores=40)
+
+
 def oversized():
     from vllm_ascend_spec.kernels.verify import ascend_body
 
@@ -164,5 +172,6 @@ def main(work, limit):
 
 
 if __name__ == "__main__":
-    work = {each.__name__: each for each in (verification, bookkeeping, lookups, oversized)}
+    kinds = (verification, bookkeeping, lookups, delta_rule, oversized)
+    work = {each.__name__: each for each in kinds}
     main(work[sys.argv[1]], 2 if sys.argv[1] == "oversized" else None)

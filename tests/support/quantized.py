@@ -18,9 +18,9 @@ from transformers import AutoModelForCausalLM
 from tests.support import checkpoints
 
 DESCRIPTION = "quant_model_description.json"
-_PROJECTION = re.compile(r".*\.((q|k|v|o|gate|up|down)_proj|w[123])")
+_PROJECTION = re.compile(r".*\.((q|k|v|o|out|gate|up|down)_proj|in_proj_(qkvz?|z)|w[123])")
 # Calibration cannot hold the outliers of this one's input, so recipes leave it dynamic.
-_DENSE_DOWN = r".*(mlp|shared_experts)\.down_proj$"
+_DENSE_DOWN = r".*(mlp|shared_experts?)\.down_proj$"
 _EXPERTS_PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
@@ -82,6 +82,7 @@ def _calibration(source, layout, name):
     if not layout.is_static or re.match(_DENSE_DOWN, name):
         return None
     name = re.sub(r"w\d$", lambda part: _EXPERTS_PARTS[part[0]], name)
+    name = name.replace("language_model.", "")
     low, high = _ranges(source).get(name.replace("block_sparse_moe", "mlp"), (-4, 5))
     scale = (high - low) / 255 if layout.has_offsets else max(high, -low) / 127
     scale = torch.tensor([scale]).bfloat16().float()  # as checkpoints keep it
@@ -125,7 +126,7 @@ def _compressed_config(layout):
         inputs = {"num_bits": 8, "strategy": "tensor", "symmetric": not layout.has_offsets}
         groups["static"] = groups["dynamic"] | {"input_activations": inputs}
         groups["dynamic"]["targets"] = [f"re:{_DENSE_DOWN}"]
-    ignore = ["lm_head", r"re:.*\.gate$", "re:.*fc$"]
+    ignore = ["lm_head", r"re:.*\.(shared_expert_)?gate$", "re:.*fc$", "re:.*in_proj_(a|ba?)$"]
     config = QuantizationConfig(config_groups=groups, format="int-quantized", ignore=ignore)
     return config.model_dump(mode="json")
 
@@ -224,7 +225,7 @@ def fake_log_probabilities(source, layout, texts, engines_rows=None, ways=1):
             if bias is not None and layout.is_modelslim:
                 bias = (bias / (scale * scales[:, 0])).round() * scale * scales[:, 0]
         else:
-            is_split = re.match(rf"{_DENSE_DOWN}|.*o_proj", name)
+            is_split = re.match(rf"{_DENSE_DOWN}|.*(o|out)_proj", name)
             parts = rows.unflatten(1, (ways if is_split else 1, -1))
             scale = (parts.abs().amax(dim=2, keepdim=True) / 127).expand_as(parts).flatten(1)
             offset = 0

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support import blocks, checkpoints, heads, mtp
+from tests.support import blocks, checkpoints, heads, mtp, recurrent
 from tests.support.checkpoints import smol
 
 
@@ -112,6 +112,9 @@ def drafts(spec, text, length, target=None, as_vllm=False):
         return _by_model(spec["model"], text[:length], count, listed)
     if method == "draft_model":  # it drafts for itself
         return text[length : length + count]
+    if method == "mtp" and hasattr(model(target).config, "linear_num_key_heads"):
+        states = _states(target, tuple(text))[-1][:, : length - 1]
+        return recurrent.mtp_drafts(model(target), target, states, text[:length], count)
     if method == "mtp":
         unnormed, normed = (each[:, : length - 1] for each in _states(target, tuple(text))[-2:])
         layer = mtp.reference(model(target), spec.get("model", target))

@@ -140,7 +140,7 @@ class Simulation:
         with _taken_for(load.device):
             config = _config(load.method, load.device, load.with_lookup)
             self._shapes, self._ceiling = GraphShapes(config), config.num_speculative_tokens
-            self.planner = Planner(config, BLOCK, lambda name: requests[name].blocks)
+            self.planner = Planner(config, BLOCK, lambda name: [requests[name].blocks])
         if length is not None:
             self.planner.adaptive, self.planner.ceiling = False, length
         self._drafter = (load.drafter or DRAFTERS[load.method]) if length != 0 else None

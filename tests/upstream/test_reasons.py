@@ -60,14 +60,6 @@ def test_no_engine_serves_without(name):
         engine.generate([[7, 8, 9]])
 
 
-@slow
-@reason_for("allow_mixed_pages_in_one_group")
-def test_vllm_refuses_our_layout_beside_a_drafter_with_other_pages():
-    spec = {"model": tiny("mistral"), "num_speculative_tokens": 2}
-    with pytest.raises(EngineError, match="LHBNC"):
-        Engine(tiny("llama"), spec, before_start=without("allow_mixed_pages_in_one_group"))
-
-
 def graph_shapes(llm):
     return {
         (g.num_reqs, g.uniform_token_count) for g in inside.runner(llm).cudagraph_manager.graphs
@@ -263,6 +255,22 @@ def test_a_requests_metrics_lose_any_field_of_ours_on_their_way():
     sent = EngineCoreOutput("a", [1], spec_decode_metrics=PredictionMetrics(2))
     arrived = MsgpackDecoder(EngineCoreOutput).decode(MsgpackEncoder().encode(sent))
     assert not hasattr(arrived.spec_decode_metrics, "accepted_prediction_tokens")
+
+
+@reason_for("check_streamed_input")
+def test_no_hook_sees_whether_a_request_will_be_resumed():
+    from vllm.platforms.interface import Platform
+
+    given = list(inspect.signature(Platform.validate_request).parameters)
+    assert given == ["processed_inputs", "params"]
+
+
+@reason_for("check_media")
+def test_vllm_blames_the_model_for_an_image():
+    from vllm.multimodal.registry import MultiModalRegistry
+
+    source = inspect.getsource(inspect.unwrap(MultiModalRegistry.create_processor))
+    assert "is not a multimodal model" in source
 
 
 def test_every_reach_has_its_test():

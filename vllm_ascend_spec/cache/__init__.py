@@ -1,1 +1,1 @@
-"""The KV cache: its layout, its new blocks, and the blocks that a rested drafter has missed."""
+"""The KV cache: its groups, its new blocks, what a rested drafter missed, and recurrent states."""

@@ -14,6 +14,7 @@ class DrafterPlan:
 
 class DrafterCache:
     def __init__(self, block_size: int, blocks_of: Callable[[str], Sequence[Any]]) -> None:
+        """`blocks_of` gives a request's blocks in each group of the cache."""
         self._block_size, self._blocks_of = block_size, blocks_of
         self.first_missing: dict[str, int] = {}
         # The prefix cache hands such blocks on as if the drafter had filled them.
@@ -63,12 +64,12 @@ class DrafterCache:
         return DrafterPlan(rests, catch_up_from)
 
     def _first_incomplete(self, request: Any, start: int) -> int | None:
-        blocks = self._covering(request.request_id, start, request.num_computed_tokens)
-        for index, block in enumerate(blocks, start // self._block_size):
-            if block in self._incomplete_blocks:
-                return max(start, index * self._block_size)
+        size, groups = self._block_size, self._blocks_of(request.request_id)
+        for index in range(start // size, -(-request.num_computed_tokens // size)):
+            if any(blocks[index].block_id in self._incomplete_blocks for blocks in groups):
+                return max(start, index * size)
         return None
 
     def _covering(self, request_id: str, start: int, end: int) -> list[int]:
-        size, blocks = self._block_size, self._blocks_of(request_id)
-        return [block.block_id for block in blocks[start // size : -(-end // size)]]
+        some = slice(start // self._block_size, -(-end // self._block_size))
+        return [block.block_id for blocks in self._blocks_of(request_id) for block in blocks[some]]

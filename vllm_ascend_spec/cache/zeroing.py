@@ -11,17 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from vllm.utils.torch_utils import async_tensor_h2d
-from vllm.v1.core.kv_cache_planning import DefaultKVCacheConfigBuilder
 
 from vllm_ascend_spec.kernels import workspace
 from vllm_ascend_spec.operators.limits import MOST_CACHE_ELEMENTS
-
-
-class ZeroingCacheBuilder(DefaultKVCacheConfigBuilder):
-    def get_kv_cache_config_from_groups(self, *args: Any, **kwargs: Any) -> Any:
-        config = super().get_kv_cache_config_from_groups(*args, **kwargs)
-        config.needs_kv_cache_zeroing = True
-        return config
 
 
 class BlockZeroer:

@@ -1,6 +1,6 @@
 """One record a family of models that our own device serves."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,8 @@ class Family:
     qkv_bias: bool = False
     qk_norm: bool = False
     out_bias: bool = True  # whether `attention_bias` gives the output's projection one too
+    gated_queries: bool = False  # attention's output has a gate, from the queries' projection
+    recurrent: bool = False  # most layers are gated delta nets
     trial: Mapping[str, Any] = field(default_factory=dict)  # the config of `check`'s model
 
 
@@ -23,6 +25,18 @@ def _experts(key: str, **others: Any) -> dict[str, Any]:
     """Each token takes them all, or 16-bit rounding would change its choice and its logits."""
     return {key: 4, "num_experts_per_tok": 4, **others}
 
+
+def _recurrent(name: str, model_class: str, computed_as: str, **trial: Any) -> Family:
+    trial |= {"layer_types": ["linear_attention", "full_attention"]}
+    trial |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    model_class = f"vllm_ascend_spec.models.qwen3_5:{model_class}"
+    own: dict[str, Any] = {"qk_norm": True, "gated_queries": True, "recurrent": True}
+    return Family(name, model_class, computed_as, **own, trial=trial)
+
+
+_SHARED = _experts("num_experts", moe_intermediate_size=128, shared_expert_intermediate_size=128)
+_QWEN3_5 = _recurrent("Qwen3.5", "Qwen3_5", "Qwen3_5ForCausalLM")
+_QWEN3_5_MOE = _recurrent("Qwen3.5-MoE", "Qwen3_5Moe", "Qwen3_5MoeForCausalLM", **_SHARED)
 
 # By the architecture in config.json, which is also the name of transformers' class.
 FAMILIES = {
@@ -47,5 +61,24 @@ FAMILIES = {
         trial=_experts("num_local_experts", bos_token_id=1, eos_token_id=2),
     ),
     "GraniteMoeForCausalLM": Family("GraniteMoE", trial=_experts("num_local_experts")),
+    "Qwen3_5ForConditionalGeneration": _QWEN3_5,
+    "Qwen3_5ForCausalLM": _QWEN3_5,
+    "Qwen3_5MoeForConditionalGeneration": _QWEN3_5_MOE,
+    "Qwen3_5MoeForCausalLM": _QWEN3_5_MOE,
+    "Qwen3NextForCausalLM": _recurrent(
+        "Qwen3-Next", "Qwen3Next", "Qwen3NextForCausalLM", **_SHARED
+    ),
 }
-SERVED = f"these families: {', '.join(each.name for each in FAMILIES.values())}"
+
+
+def names_of(architectures: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(FAMILIES[each].name for each in architectures))
+
+
+SERVED = f"these families: {names_of(FAMILIES)}"
+
+
+def is_recurrent(model: Any) -> bool:
+    """Of a `ModelConfig`, or a config.json."""
+    family = FAMILIES.get("".join((model.architectures or ())[:1]))
+    return bool(family and family.recurrent)

@@ -20,10 +20,19 @@ class MtpLayer:
     embedding: str | None = None  # a checkpoint may give the layer its own of these two
     head: str | None = None
     count_key: str = "num_nextn_predict_layers"  # of config.json
+    usual_count: int | None = None  # where the published config.json has no such key
 
     def prefix_in(self, config: Any) -> str:
         return self.prefix.format(depth=config.num_hidden_layers)
 
+
+def _qwen(architecture: str, model_class: str, **own: Any) -> MtpLayer:
+    norms = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+    return MtpLayer(architecture, f"qwen3_5:{model_class}", "mtp.", "fc", norms, "layers.0.", **own)
+
+
+_QWEN3_5 = _qwen("Qwen3_5MTP", "Qwen3_5Mtp", count_key="mtp_num_hidden_layers")
+_QWEN3_5_MOE = _qwen("Qwen3_5MoeMTP", "Qwen3_5MoeMtp", count_key="mtp_num_hidden_layers")
 
 # By the target's architecture.
 MTP_LAYERS = {
@@ -43,6 +52,11 @@ MTP_LAYERS = {
         embedding="embed_tokens.weight",
         head="shared_head.head.weight",
     ),
+    "Qwen3_5ForConditionalGeneration": _QWEN3_5,
+    "Qwen3_5ForCausalLM": _QWEN3_5,
+    "Qwen3_5MoeForConditionalGeneration": _QWEN3_5_MOE,
+    "Qwen3_5MoeForCausalLM": _QWEN3_5_MOE,
+    "Qwen3NextForCausalLM": _qwen("Qwen3NextMTP", "Qwen3NextMtp", usual_count=1),
 }
 MTP_DRAFTERS = {layer.architecture for layer in MTP_LAYERS.values()}
 OTHER_METHODS = 'method "suffix", or a drafter in "model" with no method'

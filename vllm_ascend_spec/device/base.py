@@ -36,6 +36,7 @@ class Device(ABC):
     weak_ref: Callable[[torch.Tensor], torch.Tensor]  # the same memory, without owning it
     runtime_variables: Sequence[str] = ()  # which Ray must hand on to its workers
     default_kv_cache_bytes: int | None = None  # None: all that profiling leaves
+    default_state_bytes = 12 * 2**30  # for recurrent states, unless --max-num-seqs is given
     can_pin_memory: bool
 
     @property

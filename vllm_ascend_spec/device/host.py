@@ -49,7 +49,7 @@ class HostDevice(Device):
     visible_devices_variable = "HOST_VISIBLE_DEVICES"
     ray_resource = "GPU"  # Ray counts only accelerators as worker slots: `ray start --num-gpus`
     runtime = host_runtime
-    default_kv_cache_bytes = 2 * 2**30
+    default_kv_cache_bytes = default_state_bytes = 2 * 2**30
     can_pin_memory = False
 
     def __init__(self) -> None:

@@ -31,6 +31,7 @@ _VERDICTS = {
     "arange": Verdict("math/range", "il"),
     "argmax": Verdict("math/arg_max_v2", "fh"),
     "bitwise_not": Verdict("math/invert", "b", "il"),
+    "bmm matmul": Verdict("nn:matmul/batch_mat_mul_v3", "fh"),
     "cat": Verdict("conversion/concat_d", "bilfh"),
     "clamp clamp_min clamp_max": Verdict("conversion/clip_by_value_v2", "ilf"),
     "clone contiguous flatten reshape": Verdict("conversion/contiguous", "builfh"),

@@ -40,7 +40,8 @@ class AscendPlatform(Platform):
         from vllm.config import CompilationMode, CUDAGraphMode
 
         from vllm_ascend_spec.attention.paged.backend import AscendBackend
-        from vllm_ascend_spec.settings import refusals
+        from vllm_ascend_spec.catalog.families import is_recurrent
+        from vllm_ascend_spec.settings import recurrent
 
         compilation, parallel = vllm_config.compilation_config, vllm_config.parallel_config
         if compilation.mode not in (None, CompilationMode.NONE):
@@ -64,12 +65,11 @@ class AscendPlatform(Platform):
                 compilation.decode_cudagraph_capture_request_sizes = defaults
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = 128
-        if refusals.has_draft_weights(vllm_config):
-            # A drafter's pages may have another size. vLLM allows our layout only among equal
-            # pages, which its groups of layers share. In one group, no page is shared.
-            vllm_config.scheduler_config.disable_hybrid_kv_cache_manager = True
-            (layout,) = AscendBackend.supported_kv_cache_layouts()
-            vllm_config.cache_config.kv_cache_layout = layout.name
+        if vllm_config.model_config is not None and is_recurrent(vllm_config.model_config):
+            recurrent.turn_off_prefix_caching(vllm_config)
+        # vLLM would not choose it beside a drafter's pages of another size: see cache/groups.py.
+        (layout,) = AscendBackend.supported_kv_cache_layouts()
+        vllm_config.cache_config.kv_cache_layout = layout.name
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_ascend_spec.engine.worker.AscendWorker"
         parallel.disable_custom_all_reduce = True
@@ -91,7 +91,11 @@ class AscendPlatform(Platform):
 
     @classmethod
     def get_kv_cache_config_builder_cls(cls, vllm_config: Any) -> str:
-        return "vllm_ascend_spec.cache.zeroing.ZeroingCacheBuilder"
+        return "vllm_ascend_spec.cache.groups.CacheBuilder"
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
 
     @classmethod
     def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:

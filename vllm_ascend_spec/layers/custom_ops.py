@@ -8,7 +8,7 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.custom_op import CustomOp, PluggableLayer
 from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.layers.activation import SiluAndMul
-from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.utils import set_weight_attrs
 
 from vllm_ascend_spec.layers.experts import Experts, ExpertsRunner
@@ -27,13 +27,16 @@ _ROTARY_CLASSES = (
 )
 
 
-class AscendRMSNorm(RMSNorm):
+class _Norm(CustomOp):
+    weight: Any
+    variance_epsilon: float
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # ModelSlim's smoothing can give some norms a bias, which vLLM would drop in silence.
         self._adds_bias = False
         if getattr(get_current_vllm_config().quant_config, "has_norm_biases", False):
-            self.bias = nn.Parameter(self.weight.new_zeros(self.hidden_size), requires_grad=False)
+            self.bias = nn.Parameter(self.weight.new_zeros(len(self.weight)), requires_grad=False)
             set_weight_attrs(self.bias, {"weight_loader": self._load_bias})
 
     def _load_bias(self, bias: Tensor, values: Tensor) -> None:
@@ -48,6 +51,19 @@ class AscendRMSNorm(RMSNorm):
         if self._adds_bias:
             normed = normed + self.bias
         return normed if residual is None else (normed, residual)
+
+
+class AscendRMSNorm(_Norm, RMSNorm):
+    pass
+
+
+class AscendGemmaRMSNorm(_Norm, GemmaRMSNorm):
+    """Its checkpoint holds the weight less one. Ascend's operators take the weight itself."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.weight.dummy_weight_value = 1.0
+        self.weight.weight_loader = lambda weight, values: weight.data.copy_(values.float() + 1)
 
 
 def _swiglu(self: Any, x: Tensor) -> Tensor:
@@ -66,5 +82,6 @@ def register_custom_ops() -> None:
         subclass = type(f"Ascend{base.__name__}", (base,), {"forward_oot": forward})
         CustomOp.register_oot(subclass, name=base.__name__)
     CustomOp.register_oot(AscendRMSNorm, name="RMSNorm")
+    CustomOp.register_oot(AscendGemmaRMSNorm, name="GemmaRMSNorm")
     CustomOp.register_oot(Experts, name="UnquantizedFusedMoEMethod")
     PluggableLayer.register_oot(ExpertsRunner, name="MoERunner")

@@ -41,6 +41,7 @@ def route_matrix_products(model: nn.Module) -> None:
     for layer in model.modules():
         method = type(getattr(layer, "quant_method", None))
         if isinstance(layer, LinearBase) and method is UnquantizedLinearMethod:
-            layer.quant_method = _Linear(layer)
+            if layer.weight.dim() == 2:  # vLLM keeps a convolution's taps in such a layer too
+                layer.quant_method = _Linear(layer)
         elif isinstance(layer, VocabParallelEmbedding) and method is UnquantizedEmbeddingMethod:
             layer.quant_method = _Vocabulary(layer)

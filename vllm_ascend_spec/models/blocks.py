@@ -20,10 +20,10 @@ class _Backbone(DFlashQwen3Model):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         for own in (layer.self_attn for layer in self.layers):
-            # vLLM has one causality for a group of the cache, and lends a layer with no window the
-            # target's. Here all layers are in one group, which keeps every block.
+            # vLLM has one causality for a group of the cache, which here may hold layers of both
+            # kinds. It also lends a layer with no window the target's.
             own.attn.impl.causal, own.attn.impl.window = own.causal, own.sliding_window
-            own.attn.sliding_window = None
+            own.attn.sliding_window = own.sliding_window
 
     def _build_fused_kv_buffers(self) -> None:
         """As a layer, the product for all keys and values takes our operator."""

@@ -15,5 +15,7 @@ ROTARY_BYTES = 64  # head and rotary sizes are multiples of it; npu_mrope, const
 MOST_EXPERTS = 2048  # with each group rounded up to 32; npu_moe_gating_top_k, parameters
 MOST_LOCAL_EXPERTS = 1024  # of one rank; npu_grouped_matmul, constraints
 MOST_INT8_COLUMNS = 65_535  # of inputs, and of outputs; npu_quant_matmul, constraints
+# Of a recurrent state, in our own kernels: the keys that fit the on-chip buffer, and its columns.
+STATE_KEY_SIZES, STATE_STRIP = (32, 64, 128), 32
 # Of a device's 2,048 streams a graph takes 1, or 3 with collectives: vllm-ascend 0.11's utils.py.
 MOST_GRAPHS = 512

@@ -12,6 +12,7 @@ _DYNAMIC = Scheme(("weight_scale",), _ZEROS[:1])
 _STATIC = Scheme(("weight_scale", "input_scale"), _ZEROS)
 _ASYMMETRIC = Scheme(("weight_scale", "input_scale", "input_zero_point"), _ZEROS[:1])
 _FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
+_FUSED |= {"in_proj_qkvz": ["in_proj_qkv", "in_proj_z"], "in_proj_ba": ["in_proj_b", "in_proj_a"]}
 
 
 def _scheme(weights: Any, inputs: Any) -> Scheme:

@@ -11,7 +11,10 @@ from vllm_ascend_spec.quantization.rotation import MTP_MATRIX
 from vllm_ascend_spec.quantization.scheme import Scheme
 
 # The layers that may be int8, as checkpoints name them. Tables and routers may not.
-_PROJECTION = re.compile(r"(^|\.)((q|k|v|qkv|o|gate|up|gate_up|down)_proj|w[123]|fc)$")
+_PROJECTION = re.compile(
+    r"(^|\.)((q|k|v|qkv|o|gate|up|gate_up|down|out)_proj|in_proj_(qkvz?|z|ba?|a)|w[123]|fc)$"
+)
+UNREAD = "model.visual."  # only text is served
 
 
 class UnservedError(ValueError):
@@ -19,7 +22,7 @@ class UnservedError(ValueError):
 
 
 def require_projection(layer: str) -> None:
-    if not _PROJECTION.search(layer):
+    if not (_PROJECTION.search(layer) or layer.startswith(UNREAD)):
         raise UnservedError(f"an int8 {layer}")
 
 

@@ -21,12 +21,14 @@ SCHEMES = {
 _CACHE_KEYS = ("kv_cache_type", "kv_quant_type", "fa_quant_type", "indexer_quant_type")
 # These take a checkpoint's name for a layer, and vLLM's, to the same name.
 _SPELLINGS = {
-    r"^model\.|mtp_block\.": "",
+    r"^model\.(language_model\.)?|mtp_block\.": "",
     r"^midlayer\.": "layers.0.",
     r"block_sparse_moe": "mlp",
     r"\.experts\..*": ".experts",
     r"\.[qkv]_proj$": ".qkv_proj",
     r"\.(gate|up)_proj$": ".gate_up_proj",
+    r"\.in_proj_(qkv|z)$": ".in_proj_qkvz",
+    r"\.in_proj_[ab]$": ".in_proj_ba",
 }
 
 

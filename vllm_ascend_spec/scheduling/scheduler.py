@@ -55,8 +55,10 @@ class SpeculationScheduler(Scheduler):
         self._scheduled_drafts: dict[str, list[int]] = {}
 
     def _blocks_of(self, request_id: str) -> Any:
-        (blocks,) = self.kv_cache_manager.get_blocks(request_id).blocks
-        return blocks
+        """Of each group that keeps them all. A drafter that can rest has no window."""
+        groups, own = self.kv_cache_config.kv_cache_groups, self.kv_cache_manager.get_blocks
+        both = zip(groups, own(request_id).blocks, strict=True)
+        return [blocks for group, blocks in both if not group.sliding_window_reach]
 
     def _update_after_schedule(self, scheduler_output: Any) -> None:
         for data in scheduler_output.scheduled_new_reqs:

@@ -53,13 +53,11 @@ class Work(NamedTuple):
 def drafter_can_rest(config: Any) -> bool:
     spec = config.speculative_config
     record = record_of(method_of(spec))
-    # A sliding window frees blocks that catching up would write to.
-    models = (spec.target_model_config, spec.draft_model_config)
     return (
         device.is_active()
         and bool(record and record.can_rest)
         and not drafter_shares_experts(config)
-        and not any(model.get_sliding_window() for model in models)
+        and not spec.draft_model_config.get_sliding_window()  # it frees what catching up would need
     )
 
 

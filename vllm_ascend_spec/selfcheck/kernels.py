@@ -20,6 +20,9 @@ from vllm_ascend_spec.kernels import choice
 from vllm_ascend_spec.kernels.bookkeeping.table import JOINT_TRIALS, STAND_INS
 from vllm_ascend_spec.kernels.bookkeeping.world import World
 from vllm_ascend_spec.kernels.choice import Kernels
+from vllm_ascend_spec.kernels.delta_rule import delta_rule
+from vllm_ascend_spec.kernels.delta_rule.torch_body import delta_rule as in_chunks
+from vllm_ascend_spec.kernels.delta_rule.trial import mixed_batch as recurrent_batch
 from vllm_ascend_spec.kernels.verify import Rule, torch_body, verify
 from vllm_ascend_spec.kernels.verify.trial import mixed_batch
 from vllm_ascend_spec.selfcheck import Finding, attempt, require
@@ -121,11 +124,22 @@ def _verification(rule: Rule, where: torch.device) -> str:
     return "equal"
 
 
+def _delta_rule(where: torch.device) -> str:
+    outcomes = []
+    for place, body in ((where, delta_rule), (_CPU, in_chunks)):
+        rows, recent, states, batch = recurrent_batch(place)
+        outcomes.append([body(rows, recent, states, batch).cpu(), states[1:].cpu()])
+    error = max(float((got - wanted).abs().max()) for got, wanted in zip(*outcomes, strict=True))
+    torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-4)  # a product in 16 bits would fail
+    return f"error {error:.1g}"
+
+
 def findings(where: torch.device) -> Iterator[Finding]:
     remedy = "Set ASCEND_SPEC_KERNELS=torch, check again, and report this with `check --json`."
     for rule in Rule:
         name = f"kernel verify ({rule.name.lower()})"
         yield attempt(name, remedy, partial(_verification, rule, where))
+    yield attempt("kernel delta rule", remedy, partial(_delta_rule, where))
     interprets = where.type == "cpu"
     if interprets and not (HAS_TRITON and environment.triton_interprets()):
         return  # the stand-ins would be compared with themselves

@@ -19,6 +19,7 @@ from vllm_ascend_spec.catalog.control import (
     take_control,
 )
 from vllm_ascend_spec.catalog.copies import make_room_for_lookups
+from vllm_ascend_spec.catalog.families import is_recurrent
 from vllm_ascend_spec.catalog.methods import (
     ADAPTIVE_LENGTH,
     ALIAS,
@@ -41,6 +42,7 @@ from vllm_ascend_spec.settings import (
     layouts,
     mtp,
     predictions,
+    recurrent,
     refusals,
     requests,
     sources,
@@ -63,7 +65,6 @@ def install() -> None:
         elif method.record.drafts_for_a_guest:
             register_speculative_method(ALIAS + name, config_class_of(method))
     if device.is_active():
-        upstream.allow_mixed_pages_in_one_group()
         quantization.register()
 
 
@@ -139,6 +140,20 @@ def _require_ours(method: str) -> None:
 
 
 def _settle(args: Any, create: Callable[..., Any], target: Any, parallel: Any) -> Any:
+    if not is_recurrent(target):
+        return _settle_speculation(args, create, target, parallel)
+    refusals.check_model(target, is_drafter=False)
+    recurrent.drop_image_positions(target)
+    config = _settle_speculation(args, create, target, parallel)
+    if config is not None and config.method == Method.MTP:
+        recurrent.drop_image_positions(config.draft_model_config)
+    recurrent.settle(args, target, parallel, config)
+    upstream.check_streamed_input(recurrent.refuse_streamed_input)
+    upstream.check_media(recurrent.refuse_media)
+    return config
+
+
+def _settle_speculation(args: Any, create: Callable[..., Any], target: Any, parallel: Any) -> Any:
     settings = sources.gather(args)
     layout = formats.settle(target)
     # Without it, vLLM schedules a pipeline's drafts before the token that they follow has come.
@@ -189,6 +204,7 @@ def _find_weights(
         has_layer = mtp.is_for(target, drafter, found)
         if has_layer and settings.setdefault("method", Method.MTP.value) == Method.MTP:
             found = None  # a weight of such a layer may be named like an EAGLE head's
+        recurrent.refuse_as_draft_model(settings, drafter)
         drafters.prepare(settings, drafter, found, parallel)
         sources.complete_length(settings, drafters.stated_length(settings, drafter))
     return mtp.prepare(settings, args, target) if settings.get("method") == Method.MTP else found

@@ -37,8 +37,8 @@ class _Layout:
 
 
 def _layer(prefix: str, model: Any, inputs: int, qkv_bias: bool, qk_norm: bool) -> Shapes:
-    config, head = model.hf_config, model.get_head_size()
-    hidden, inner = config.hidden_size, config.intermediate_size
+    config, head = model.hf_text_config, model.get_head_size()
+    hidden, inner = config.hidden_size, getattr(config, "intermediate_size", 0)
     queries, keys = config.num_attention_heads * head, model.get_total_num_kv_heads() * head
     out_bias, mlp_bias = (getattr(config, name, False) for name in ("attention_bias", "mlp_bias"))
     shapes: Shapes = {}
@@ -61,21 +61,32 @@ def _layer(prefix: str, model: Any, inputs: int, qkv_bias: bool, qk_norm: bool) 
 
 
 def _family_layer(prefix: str, model: Any) -> Shapes:
-    config, family = model.hf_config, FAMILIES[model.architectures[0]]
+    config, family = model.hf_text_config, FAMILIES[model.architectures[0]]
     qk_norm = family.qk_norm or getattr(config, "use_qk_norm", False)
     shapes = _layer(prefix, model, config.hidden_size, family.qkv_bias, qk_norm)
     if not family.out_bias:
         shapes.pop(f"{prefix}self_attn.o_proj.bias", None)
+    if family.gated_queries:
+        rows, columns = shapes[name := f"{prefix}self_attn.q_proj.weight"]
+        shapes[name] = (2 * rows, columns)
     return shapes
 
 
-def _experts(prefix: str, config: Any) -> Shapes:
-    """As GLM and DeepSeek save them."""
-    hidden, inner, count = config.hidden_size, config.moe_intermediate_size, config.n_routed_experts
-    widths = {f"experts.{index}": inner for index in range(count)}
-    if config.n_shared_experts:
-        widths["shared_experts"] = inner * config.n_shared_experts
-    shapes: Shapes = {"gate.weight": (count, hidden), "gate.e_score_correction_bias": (count,)}
+def _experts(prefix: str, model: Any, stacked: bool) -> Shapes:
+    config, count = model.hf_text_config, model.get_num_experts()
+    hidden, inner = config.hidden_size, config.moe_intermediate_size
+    shapes: Shapes = {"gate.weight": (count, hidden)}
+    widths = {} if stacked else {f"experts.{index}": inner for index in range(count)}
+    if stacked:
+        shapes["experts.gate_up_proj"] = (count, 2 * inner, hidden)
+        shapes["experts.down_proj"] = (count, hidden, inner)
+    if hasattr(config, "shared_expert_intermediate_size"):  # as Qwen names them
+        widths["shared_expert"] = config.shared_expert_intermediate_size
+        shapes["shared_expert_gate.weight"] = (1, hidden)
+    else:  # as GLM and DeepSeek do
+        shapes["gate.e_score_correction_bias"] = (count,)
+        if config.n_shared_experts:
+            widths["shared_experts"] = inner * config.n_shared_experts
     for name, width in widths.items():
         shapes |= {f"{name}.{part}_proj.weight": (width, hidden) for part in ("gate", "up")}
         shapes[f"{name}.down_proj.weight"] = (hidden, width)
@@ -94,14 +105,14 @@ def _draft_model(model: Any) -> _Layout:
     return layout
 
 
-def _mtp(target: Any) -> _Layout:
+def _mtp(target: Any, weights: Weights) -> _Layout:
     config, layer = target.hf_text_config, MTP_LAYERS[target.architectures[0]]
     prefix, hidden = layer.prefix_in(config), config.hidden_size
     required = _family_layer(prefix + layer.block, target)
     if target.is_moe:
         mlp = f"{prefix}{layer.block}mlp."
         required = {name: shape for name, shape in required.items() if not name.startswith(mlp)}
-        required |= _experts(mlp, config)
+        required |= _experts(mlp, target, weights.any_ends_with("experts.down_proj"))
     required |= {f"{prefix}{norm}.weight": (hidden,) for norm in layer.norms}
     required[f"{prefix}{layer.mixer}.weight"] = (hidden, 2 * hidden)
     tables = (prefix + name for name in (layer.embedding, layer.head) if name)
@@ -198,7 +209,6 @@ _LAYOUTS: dict[str, Callable[[Any], _Layout]] = {
     Method.EAGLE: _eagle,
     Method.EAGLE3: _eagle3,
     Method.MLP_SPECULATOR: _mlp,
-    Method.MTP: _mtp,
     Method.DFLASH: _block,
     Method.DSPARK: _dspark,
 }
@@ -217,7 +227,9 @@ def check(spec: Any, weights: Weights) -> None:
     if model.is_moe and method == Method.DRAFT_MODEL:
         return  # experts are saved in several layouts, and vLLM's loader names what is missing
     # vLLM builds an MTP layer from the target's config.
-    layout = _LAYOUTS[method](spec.target_model_config if method == Method.MTP else model)
+    layout = (
+        _mtp(spec.target_model_config, weights) if method == Method.MTP else _LAYOUTS[method](model)
+    )
     known = layout.required | layout.optional
     skipped = _NEVER_READ + (_OF_QUANTIZATION if model.quantization else ())
     read = (name for name in weights.shapes if not name.startswith(layout.unread))

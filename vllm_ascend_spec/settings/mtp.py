@@ -5,7 +5,7 @@ from typing import Any, get_args
 from vllm.config.speculative import MTPModelTypes
 from vllm.transformers_utils.utils import is_cloud_storage
 
-from vllm_ascend_spec.catalog.families import FAMILIES
+from vllm_ascend_spec.catalog.families import names_of
 from vllm_ascend_spec.catalog.methods import Method
 from vllm_ascend_spec.catalog.mtp import (
     MTP_LAYERS,
@@ -53,12 +53,11 @@ def prepare(settings: dict[str, Any], engine_args: Any, target: Any) -> Weights 
 def _only_layer(target: Any) -> MtpLayer:
     architecture = target.architectures[0]
     if (layer := MTP_LAYERS.get(architecture)) is None:
-        families = ", ".join(each.name for name, each in FAMILIES.items() if name in MTP_LAYERS)
         raise ValueError(
             f"vllm-ascend-spec has no MTP layer for {architecture} ({target.model}), only for "
-            f"these families: {families}. Use {OTHER_METHODS}."
+            f"these families: {names_of(MTP_LAYERS)}. Use {OTHER_METHODS}."
         )
-    count = getattr(target.hf_text_config, layer.count_key, None)
+    count = getattr(target.hf_text_config, layer.count_key, layer.usual_count)
     if type(count) is not int or count < 1:
         raise ValueError(
             f"{target.model} has no MTP layer: {layer.count_key} is {count!r} in its config.json. "

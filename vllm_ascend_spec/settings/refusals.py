@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from vllm_ascend_spec import device
-from vllm_ascend_spec.catalog.families import FAMILIES, SERVED
+from vllm_ascend_spec.catalog.families import FAMILIES, SERVED, is_recurrent
 from vllm_ascend_spec.catalog.methods import HEADS
 from vllm_ascend_spec.catalog.mtp import MTP_DRAFTERS
 from vllm_ascend_spec.operators.choose_experts import has_fit_groups
@@ -18,6 +18,7 @@ from vllm_ascend_spec.operators.limits import (
     ROTARY_BYTES,
 )
 from vllm_ascend_spec.quantization import LAYOUTS
+from vllm_ascend_spec.settings import recurrent
 
 _HEAD_SIZES = range(ROTARY_BYTES // 2, LARGEST_HEAD_SIZE + 1, ROTARY_BYTES // 2)
 
@@ -119,6 +120,8 @@ def check_model(model: Any, is_drafter: bool) -> None:
         )
     if model.is_moe:
         _check_experts(model)
+    if is_recurrent(model):
+        recurrent.check_model(model)
 
 
 def check_quantization(model: Any) -> None:

@@ -6,7 +6,6 @@ imported late, because some of this runs while vLLM is still choosing its platfo
 
 # ruff: noqa: F401
 from vllm_ascend_spec.upstream.config import (
-    allow_mixed_pages_in_one_group,
     replace_builtin_method,
     wrap_decode_query_lens,
     wrap_engine_args,
@@ -27,7 +26,9 @@ from vllm_ascend_spec.upstream.predictions import (
 )
 from vllm_ascend_spec.upstream.serving import (
     add_engine_method,
+    check_media,
     check_sampling_params,
+    check_streamed_input,
     end_open_requests_at_shutdown,
 )
 from vllm_ascend_spec.upstream.stats import attach_report, detach_report

@@ -47,16 +47,3 @@ def replace_builtin_method(name: str, config_class: str) -> None:
     from vllm.v1.worker.gpu.spec_decode import speculator_config
 
     speculator_config._CONFIG_BY_METHOD[name] = config_class
-
-
-def allow_mixed_pages_in_one_group() -> None:
-    """vLLM refuses K and V apart when a drafter's pages have another size than the target's.
-
-    That guards pages that several groups share. In one group, each layer has its own memory.
-    """
-    from vllm.v1.core import kv_cache_planning as module
-
-    validate = module.validate_kv_cache_layout
-    module.validate_kv_cache_layout = lambda layout, groups: (
-        validate(layout, groups) if len(groups) > 1 else None
-    )

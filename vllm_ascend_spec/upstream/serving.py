@@ -27,6 +27,37 @@ def check_sampling_params(check: Callable[[Any], None]) -> None:
     SamplingParams.update_from_generation_config = update_from_generation_config
 
 
+@functools.cache
+def check_streamed_input(check: Callable[[Any], None]) -> None:
+    """No hook is told that a request's input is a stream. `check` gets the `ModelConfig`."""
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    original = AsyncLLM._validate_resumable_request
+
+    @functools.wraps(original)
+    def validate(self: Any) -> None:
+        original(self)
+        check(self.model_config)
+
+    AsyncLLM._validate_resumable_request = validate
+
+
+@functools.cache
+def check_media(check: Callable[[Any], None]) -> None:
+    """A chat with an image ends here, before any hook, with "is not a multimodal model". That
+    misleads where the checkpoint is one. `check` gets the `ModelConfig`."""
+    from vllm.multimodal.registry import MultiModalRegistry
+
+    original = MultiModalRegistry.create_processor
+
+    @functools.wraps(original)
+    def create_processor(self: Any, model_config: Any, **kwargs: Any) -> Any:
+        check(model_config)
+        return original(self, model_config, **kwargs)
+
+    MultiModalRegistry.create_processor = create_processor
+
+
 def add_engine_method(method: Callable[..., Any]) -> None:
     """A route can call the engine's methods by name, but none of them leads to the scheduler."""
     from vllm.v1.engine.core import EngineCore
