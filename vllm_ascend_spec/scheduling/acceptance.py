@@ -49,6 +49,11 @@ class CopyAcceptance(Acceptance):
 
     match_memory, match_prior = 0.6, 0.5
 
+    def __init__(self, is_predicted: bool) -> None:
+        super().__init__()
+        if not is_predicted:  # a reply has no long match until it has begun, whatever others had
+            self.recent_offers, self.matched = 1.0, False
+
 
 class Overall:
     def __init__(self) -> None:

@@ -132,7 +132,8 @@ class Planner:
             seeded = params.seed is not None and params.temperature > 0
             plan.pinned = seeded and not verifies_with_ours()
             plan.prediction = Overall() if verifies_with_ours() and prediction_of(params) else None
-            plan.copies = CopyAcceptance() if plan.prediction or self._looks_up else None
+            copies = plan.prediction or self._looks_up
+            plan.copies = CopyAcceptance(bool(plan.prediction)) if copies else None
         cap, reason = min(ceilings), Reason.NOT_WORTHWHILE if self.ceiling else Reason.STEERED
         if self._context_limit and (room := self._context_limit - end) <= cap:
             cap, reason = max(room, 0), reason if room > 0 else Reason.DRAFTER_CONTEXT
