@@ -17,7 +17,7 @@ from tests.support.references import tokenizer
 SHAPES = ((4, 300), (40, 300), (4, 3000))  # requests, tokens of context
 
 
-def _resident_megabytes(field: str) -> float:
+def resident_megabytes(field: str) -> float:
     found = re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
     assert found
     return int(found[1]) / 1024
@@ -34,12 +34,12 @@ def measure(llm: Any, prompt: list[int], requests: int) -> tuple[float, float]:
     for _ in range(4):  # prefill
         engine.step()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _resident_megabytes("VmRSS")
+    before = resident_megabytes("VmRSS")
     for _ in range(9):
         start = time.perf_counter()
         engine.step()
         seconds.append(time.perf_counter() - start)
-    peak = _resident_megabytes("VmHWM") - before
+    peak = resident_megabytes("VmHWM") - before
     engine.abort_request(names)
     inside.drain(llm)
     return median(seconds), peak

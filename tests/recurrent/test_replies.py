@@ -9,7 +9,7 @@ from tests.e2e.test_parallel import on_two_ranks
 from tests.proposers.test_mtp import FEW_GRAPHS, counts_of_steady_steps
 from tests.quantization.test_replies import assert_fake_quantized
 from tests.scheduling.test_changing_lengths import count_reference_drafts
-from tests.support import inside, quantized, recurrent, references, tiny_heads, vendor_operators
+from tests.support import checkpoints, mtp, inside, quantized, recurrent, references, tiny_heads, vendor_operators
 from tests.support.engines import Engine
 from tests.support.recurrent import DENSE, MOE, NEXT, tiny
 from vllm_ascend_spec.catalog.families import FAMILIES
@@ -139,11 +139,13 @@ def test_acceptance_does_not_fall_over_a_thousand_tokens():
 
 
 @pytest.mark.parametrize(
-    ("family", "splits_experts"), [(DENSE, False), slow(MOE, True), slow(NEXT, False)]
+    ("family", "size", "splits_experts"),
+    [(DENSE, 2, False), slow(DENSE, 1, False), slow(MOE, 2, True), slow(NEXT, 2, False)],
 )
-def test_on_two_ranks(family, splits_experts):
+def test_on_two_ranks(family, size, splits_experts):
     options = FEW_GRAPHS | {"enable_expert_parallel": splits_experts}
-    run, drafts, _ = on_two_ranks(tiny(family), MTP, PROMPTS[:2], **options)  # it checks the tokens
+    spec = MTP | {"draft_tensor_parallel_size": size}
+    run, drafts, _ = on_two_ranks(tiny(family), spec, PROMPTS[:2], **options)  # checks the tokens
     run.drafts = [drafts, {}]
     assert count_reference_drafts(MTP, tiny(family), run) >= 16
 
@@ -169,6 +171,40 @@ def test_a_draft_model_with_no_state_drafts_for_one():
     with Engine(tiny(DENSE), tiny_heads.spec("draft_model"), **OPTIONS) as engine:
         run = engine.generate(PROMPTS, **GREEDY)
     assert run.tokens == references.greedy(tiny(DENSE), PROMPTS, COUNT) and run.drafted > 50
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["dflash", "eagle3"])
+def test_a_head_reads_the_states_of_recurrent_layers(method):
+    spec = tiny_heads.spec(method)
+    with Engine(tiny(DENSE), spec, **OPTIONS) as engine:
+        run = engine.generate(PROMPTS, **GREEDY)
+    assert run.tokens == references.greedy(tiny(DENSE), PROMPTS, COUNT) and run.drafted > 50
+    assert method != "dflash" or count_reference_drafts(spec, tiny(DENSE), run) > 50
+
+
+def tied(config, weights):
+    """As the small models are."""
+    config["tie_word_embeddings"] = config["text_config"]["tie_word_embeddings"] = True
+    del weights["lm_head.weight"]
+
+
+def in_older_keys(config, weights):
+    """As Qwen3-Next was published."""
+    rope, _ = config.pop("rope_parameters"), config.pop("layer_types")
+    config |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor")}
+    config |= {"rope_scaling": None, "full_attention_interval": 2}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "change"), [(DENSE, tied), (NEXT, in_older_keys)])
+def test_other_forms_of_checkpoint(family, change, tmp_path):
+    change(*(saved := checkpoints.read(tiny(family))))
+    mtp.save(folder := str(tmp_path), *saved, beside=tiny(family))
+    with Engine(folder, MTP, enforce_eager=True) as engine:
+        run = engine.generate(PROMPTS[1:], **GREEDY)
+    assert run.tokens == references.greedy(folder, PROMPTS[1:], COUNT)
+    assert count_reference_drafts(MTP, folder, run) >= 8
 
 
 @pytest.mark.slow

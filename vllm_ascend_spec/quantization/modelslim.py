@@ -100,7 +100,7 @@ class ModelSlim(Layout):
                 raise ValueError(
                     f"In {model_name}, {layer} is {label}, but vLLM fuses it with a layer that is "
                     f"{other}. Quantize q, k and v alike, gate and up alike, and a layer's experts "
-                    "alike."
+                    "alike. In a recurrent layer, qkv goes with z, and a with b."
                 )
         # vLLM numbers an EAGLE head's layers after the target's.
         self._first_layer = getattr(hf_config, "target_layer_count", 0)
