@@ -9,7 +9,16 @@ from tests.e2e.test_parallel import on_two_ranks
 from tests.proposers.test_mtp import FEW_GRAPHS, counts_of_steady_steps
 from tests.quantization.test_replies import assert_fake_quantized
 from tests.scheduling.test_changing_lengths import count_reference_drafts
-from tests.support import checkpoints, mtp, inside, quantized, recurrent, references, tiny_heads, vendor_operators
+from tests.support import (
+    checkpoints,
+    inside,
+    mtp,
+    quantized,
+    recurrent,
+    references,
+    tiny_heads,
+    vendor_operators,
+)
 from tests.support.engines import Engine
 from tests.support.recurrent import DENSE, MOE, NEXT, tiny
 from vllm_ascend_spec.catalog.families import FAMILIES

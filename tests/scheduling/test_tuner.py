@@ -20,6 +20,7 @@ from tests.support.simulated_loads import (
     USELESS,
 )
 from tests.support.simulation import BLOCK, CHUNK, Load, Simulation, Text, compare
+from vllm_ascend_spec.scheduling.acceptance import CopyAcceptance, Overall
 from vllm_ascend_spec.scheduling.report import Reason, Report
 
 LOADS = ON_AN_NPU | ON_THE_HOST
@@ -194,6 +195,15 @@ def test_beside_a_lookup_a_drafter_works_only_where_no_copy_serves(apart, method
     never, half, always = (apart(beside_a_lookup, load, share) for share in (0, 0.5, 1))
     assert never[0] > 0.95 and half[0] > 1.05 and always[0] > 1.3
     assert never[1] > 2 and always[1] < (0.5 if method == "draft_model" else 2)  # a head takes 1
+
+
+def test_a_burst_of_copies_promises_the_next_request_none_unless_it_has_a_prediction():
+    overall, editing = Overall(), CopyAcceptance(is_predicted=False)
+    for _ in range(50):
+        editing.observe(offered=7, matched=True, accepted=7)
+    requests = [editing, CopyAcceptance(is_predicted=False), CopyAcceptance(is_predicted=True)]
+    edit, question, predicted = (match for match, *_ in overall.update(requests, steps=1))
+    assert min(edit, predicted) > 0.9 and question < 0.4
 
 
 def plans_of(load, pinned=(), keeps_even=False):
