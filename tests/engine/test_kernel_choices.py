@@ -1,6 +1,7 @@
 """Whole engines on each set of kernels."""
 
 import pytest
+import torch
 
 from tests.support import references, tiny_heads
 from tests.support.checkpoints import tiny
@@ -40,3 +41,17 @@ def test_a_model_accepts_its_own_sampled_drafts(rule, plain_samples):
     assert run.accepted >= 0.99 * run.drafted > 40
     assert run.tokens != references.greedy(tiny(TARGET), TINY_PROMPTS, 40)
     assert seeded.tokens == plain_samples
+
+
+def test_masked_tokens_are_never_sampled_however_surely_they_are_drafted():
+    target, prompt = tiny(TARGET), TINY_PROMPTS[0]
+    masked, text = references.greedy(target, [prompt], 12)[0], list(prompt)
+    for _ in range(12):
+        scores = references.log_probabilities(target, text)[-1].clone()
+        scores[masked] = -torch.inf
+        text.append(int(scores.argmax()))
+    options = {"masked_token_ids": masked, "max_num_seqs": 1}
+    with Engine(target, tiny_heads.spec("draft_model"), **options) as engine:
+        for eagerly in ({}, {"logprobs": 1}):
+            run = engine.generate([prompt], max_tokens=12, ignore_eos=True, **eagerly)
+            assert run.tokens == [text[len(prompt) :]] and run.accepted < run.drafted

@@ -27,6 +27,12 @@ def test_the_checkpoint_gives_the_method_and_the_length(head, layout):
     assert head(layout)[0] == (layout.split()[-1], 7)
 
 
+@pytest.mark.parametrize(("layers", "warns"), [([0, 1], False), ([1, 0], True)])
+def test_layers_that_are_listed_out_of_order_get_a_warning(head, layers, warns):
+    found, log = head(DSPARK, {"target_layer_ids": layers})
+    assert found == ("dspark", 7) and ("in rising order" in log) == warns
+
+
 def test_the_length_is_at_most_the_blocks_and_ascends(head):
     assert head(DSPARK, {"block_size": 16})[0] == ("dspark", 15)
     assert_refused(head(DFLASH, num_speculative_tokens=8), "7 drafts in its block")

@@ -25,6 +25,12 @@ def test_version_1_is_read_however_it_was_saved(tmp_path, encoding):
     assert list(draft_vocabulary.read(path)) == TOKENS
 
 
+@pytest.mark.parametrize("version", [1.0, "1"])
+def test_the_version_may_be_typed_otherwise(tmp_path, version):
+    (path := tmp_path / "list").write_bytes(changed(version=version))
+    assert list(draft_vocabulary.read(path)) == TOKENS
+
+
 def test_a_list_is_written_as_version_1_without_the_rows_that_are_no_tokens():
     text = draft_vocabulary.as_text([*TOKENS[::-1], 30, 49200], references.tokenizer())
     assert text == VERSION_1.read_text()

@@ -8,11 +8,11 @@ import math
 import os
 import random
 from collections import Counter, deque
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import count, cycle
 from typing import NamedTuple
+from unittest.mock import patch
 
 from vllm import EngineArgs, SamplingParams
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
@@ -105,15 +105,8 @@ def _params(cap):
     return SamplingParams(temperature=0, extra_args={"num_speculative_tokens": cap})
 
 
-@contextmanager
 def _taken_for(device):
-    saved = dict(os.environ)
-    os.environ["ASCEND_SPEC_REHEARSAL"] = str(int(device.kind != "cpu"))
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(saved)
+    return patch.dict(os.environ, ASCEND_SPEC_REHEARSAL=str(int(device.kind != "cpu")))
 
 
 @cache

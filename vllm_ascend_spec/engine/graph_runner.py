@@ -59,7 +59,7 @@ class GraphRunner(GPUModelRunner):
         if not self._graphs:
             return super().sample(hidden_states, input_batch, grammar_output)
         way = self.sampler.way_of(input_batch.idx_mapping_np)
-        if way is Way.EAGER or grammar_output is not None or self.masked_token_ids is not None:
+        if way is Way.EAGER or grammar_output is not None:
             output, *outcome = super().sample(hidden_states, input_batch, grammar_output)
             self._graphs.note_outcome(*outcome)
         else:

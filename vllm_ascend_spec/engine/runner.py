@@ -38,6 +38,7 @@ class AscendRunner(GraphRunner):
         if self.sampler is not None and choice.verifies_with_ours():
             self.sampler = FusedSampler(self.vllm_config, self.sampler)
             self.rejection_sampler = self.sampler
+            self.masked_token_ids = None  # ours masks them, and does so in graphs too
             if not envs.VLLM_RAISE_ON_LOGIT_NANS:  # which would take their count for NaNs
                 self.sampler.dropped_drafts = getattr(self.speculator, "num_dropped", None)
             if isinstance(self.speculator, Drafter):

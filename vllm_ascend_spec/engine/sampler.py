@@ -75,6 +75,10 @@ class FusedSampler(Sampler):
         self._uses_editor = np.zeros((states.max_num_reqs, len(self._editors)), dtype=bool)
         model, spec = vllm_config.model_config, vllm_config.speculative_config
         self._most_logprobs = max(model.max_logprobs, 0)
+        self._masked: Tensor | None = None  # [vocabulary]; what `--masked-token-ids` lists
+        if model.masked_token_ids:
+            listed = np.isin(np.arange(states.vocab_size), model.masked_token_ids)
+            self._masked = torch.from_numpy(listed).to(states.device)
         # Editing a row makes temporaries as long as any of these.
         self._longest_row = max(
             states.vocab_size, model.max_model_len, envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS
@@ -131,6 +135,8 @@ class FusedSampler(Sampler):
         return self._output(logits, batch, verdict, None)
 
     def _rows(self, logits: Tensor, batch: Any) -> Rows:
+        if self._masked is not None:
+            logits.masked_fill_(self._masked, -torch.inf)
         starts, sizes = batch.cu_num_logits, np.diff(batch.cu_num_logits_np)
         return Rows(
             logits,

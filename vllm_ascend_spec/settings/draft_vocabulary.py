@@ -47,7 +47,7 @@ def read(path: Path) -> dict[int, str]:
     found = _contents(path)
     if not isinstance(found, dict) or found.get("format") != FORMAT:
         raise _refusal(path, f'lacks "format": "{FORMAT}"')
-    if str(version := found.get("version")) != str(VERSION):
+    if (version := found.get("version")) not in (VERSION, str(VERSION)):
         raise _refusal(
             path,
             f"has version {version!r}, and this release reads version {VERSION}",

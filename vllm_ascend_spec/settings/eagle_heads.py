@@ -43,6 +43,12 @@ def check_layers(spec: Any, depth: int) -> None:
             f"The head {spec.model} reads the layers {layers}, but they must differ, and the "
             f"target has 0 to {depth}. Use a head made for the target, or mend its {key}."
         )
+    if spec.uses_aux_hidden_states and layers != sorted(layers):
+        logger.warning(
+            "The head %s lists the layers %s, but is given them in rising order. If it was trained "
+            "on the listed order, it drafts badly until the columns of its fc.weight are sorted.",
+            *(spec.model, layers),
+        )
 
 
 def follow_weights(config: Any, weights: Weights | None) -> None:
