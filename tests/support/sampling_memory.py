@@ -83,7 +83,7 @@ def make_sampler(k, logprobs_mode="raw_logprobs", compute_nans=False, **spec):
     markers = ("reasoning_start", "reasoning_end", "natural_reasoning_end")
     rules = {"rejection_sample_method": "standard", "draft_sample_method": "greedy"}
     config = SimpleNamespace(
-        model_config=SimpleNamespace(max_model_len=CONTEXT, max_logprobs=20),
+        model_config=SimpleNamespace(max_model_len=CONTEXT, max_logprobs=20, masked_token_ids=None),
         speculative_config=SimpleNamespace(**rules | spec),
         reasoning_config=SimpleNamespace(**{f"{name}_token_ids": [1, 2, 3] for name in markers}),
     )
