@@ -56,7 +56,7 @@ def overlaps(llm):
 @pytest.mark.parametrize(
     ("target", "drafter"),
     [
-        ("mistral", "qwen3"),  # pages of one size
+        pytest.param("mistral", "qwen3", marks=slow),  # pages of one size
         ("qwen2", "mistral"),  # of two sizes, and two windows
         pytest.param("mistral", "other-llama", marks=slow),
     ],

@@ -103,7 +103,8 @@ def test_a_1_7b_target_is_split_and_its_135m_drafter_is_not():
     assert run.tokens_a_step > 1.5 and collectives == 0
 
 
-@pytest.mark.parametrize("name", ["draft_model", pytest.param("eagle3", marks=slow)])
+@slow
+@pytest.mark.parametrize("name", ["draft_model", "eagle3"])
 def test_two_pipeline_stages(name):
     options = {"pipeline_parallel_size": 2, "max_num_seqs": 4}
     with Engine(tiny(TARGET), tiny_heads.spec(name), **options) as engine:

@@ -42,6 +42,7 @@ def beside_plain(engine, plain, prompts, params=None, **shared):
     return run, _plain_runs[key]
 
 
+@pytest.mark.slow
 def test_drafts_past_the_context_end_the_reply_at_its_limit(method, plain):
     prompts = [encode(LOOP * 2)[:length] for length in range(56, 64)]
     wanted = plain.generate(
@@ -191,7 +192,7 @@ def test_neighbours_do_not_change_a_reply(engine, plain):
         )
 
 
-@pytest.mark.parametrize("asynchronous", [True, False])
+@pytest.mark.parametrize("asynchronous", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_no_stale_drafts_after_preemption(engine, cramped, plain, asynchronous):
     # All six fit in one shared block and one of their own, until their replies cross into another.
     shared = encode(CYCLE * 8)[: 246 - len(encode(NEAR_MISS))]

@@ -31,7 +31,7 @@ def test_an_npus_kernels_give_plain_decodings_tokens(kernels, plain_samples):
     assert sampled.tokens == plain_samples and run.accepted == run.drafted > 0
 
 
-@pytest.mark.parametrize("rule", ["standard", "block"])
+@pytest.mark.parametrize("rule", ["standard", pytest.param("block", marks=pytest.mark.slow)])
 def test_a_model_accepts_its_own_sampled_drafts(rule, plain_samples):
     spec = tiny_heads.spec("draft_model")
     spec |= {"draft_sample_method": "probabilistic", "rejection_sample_method": rule}

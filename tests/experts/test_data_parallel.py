@@ -76,7 +76,9 @@ def check_every_mix_of_ranks(server, model, on_graphs=True):
 
 @pytest.mark.parametrize("name", ["qwen3-moe", "glm-4-moe", "mixtral", "minimax-m2"])
 def test_each_family_gives_transformers_tokens_while_a_rank_is_idle_or_opts_out(name):
-    with on_two_ranks(tiny(name), SUFFIX, SPLIT) as server:
+    # One family is enough to show that the ranks agree on a graph.
+    graphs = [] if name == "qwen3-moe" else ["-cc.decode_cudagraph_capture_request_sizes=[4]"]
+    with on_two_ranks(tiny(name), SUFFIX, SPLIT, *graphs) as server:
         check_every_mix_of_ranks(server, tiny(name))
 
 

@@ -45,14 +45,15 @@ def test_a_steady_step_has_no_wait_and_the_launches_of_a_dense_model():
     assert counts[0] == counts[1] and counts[0][0][1] == 4
 
 
+@slow
 @pytest.mark.parametrize(
     ("name", "whole_experts"),
     [
         ("minimax-m2", True),  # 7 experts, and a norm over both ranks' heads
-        pytest.param("qwen3-moe", True, marks=slow),
-        pytest.param("glm-4-moe", True, marks=slow),
-        pytest.param("mixtral", True, marks=slow),
-        pytest.param("glm-4-moe", False, marks=slow),
+        ("qwen3-moe", True),
+        ("glm-4-moe", True),
+        ("mixtral", True),
+        ("glm-4-moe", False),
     ],
 )
 def test_two_processes_hold_half_of_the_experts_or_half_of_each(name, whole_experts):

@@ -210,6 +210,7 @@ def test_bench_measures_a_guests_lengths(tmp_path, env, lengths):
     assert [r["tokens_a_step"] for r in results[:2]] == [2, 4]
 
 
+@pytest.mark.slow
 def test_vllms_own_suffix_decoding_keeps_to_a_salt_and_a_limit_ends_no_engine():
     spec = {"method": "suffix", "num_speculative_tokens": 3, "adaptive_length": False}
     spec["suffix_decoding_corpus_tokens"] = 256

@@ -18,7 +18,11 @@ def lowered(what):
 
 @pytest.mark.parametrize(
     "what",
-    ["verification", pytest.param("bookkeeping", marks=pytest.mark.slow), "lookups", "delta_rule"],
+    [
+        *("verification", "lookups", "delta_rule"),
+        pytest.param("small_vocabularies", marks=pytest.mark.slow),
+        pytest.param("bookkeeping", marks=pytest.mark.slow),
+    ],
 )
 def test_each_kernel_fits_the_buffer_of_an_a2_and_an_a3(what):
     plans = lowered(what)

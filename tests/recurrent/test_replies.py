@@ -147,9 +147,10 @@ def test_acceptance_does_not_fall_over_a_thousand_tokens():
     assert second >= 0.8 * first > 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "size", "splits_experts"),
-    [(DENSE, 2, False), slow(DENSE, 1, False), slow(MOE, 2, True), slow(NEXT, 2, False)],
+    [(DENSE, 2, False), (DENSE, 1, False), (MOE, 2, True), (NEXT, 2, False)],
 )
 def test_on_two_ranks(family, size, splits_experts):
     options = FEW_GRAPHS | {"enable_expert_parallel": splits_experts}

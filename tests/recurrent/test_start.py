@@ -88,7 +88,7 @@ def bytes_held(llm):
     return sum(tensor.nbytes for memory in memories(llm) for tensor in vars(memory).values())
 
 
-@pytest.mark.parametrize("requests", [pytest.param(16, marks=pytest.mark.slow), 160])
+@pytest.mark.parametrize("requests", [16, pytest.param(160, marks=pytest.mark.slow)])
 def test_memory_is_one_state_a_request_however_full_the_batch(requests):
     options = {"max_num_seqs": requests, "num_gpu_blocks_override": 2 * requests}
     prompts = [[3 + n % 7, 9, 8] * 2 for n in range(requests)]

@@ -21,7 +21,6 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 CHIPS = {"A2": "Ascend910B3", "A3": "Ascend910_9382"}
-VOCABULARIES = (32_000, 49_152, 151_936)
 OPTIONS = ("auto-multi-buffer", "auto-bind-sub-block", "hfusion-compile", "hivm-compile")
 
 
@@ -82,11 +81,11 @@ def plan_memory(linalg, chip):
     return {"used": max(ends, default=0), "capacity": capacity}
 
 
-def verification():
+def verification(vocabularies=(151_936,)):
     from tests.support.verification import random_batch
     from vllm_ascend_spec.kernels.verify import Rule, ascend_body
 
-    for vocab in VOCABULARIES:
+    for vocab in vocabularies:
         for rule, full, dtype in [
             (Rule.MATCH, False, torch.bfloat16),
             (Rule.MATCH, False, torch.float32),
@@ -95,6 +94,10 @@ def verification():
             (Rule.BLOCK, False, torch.bfloat16),
         ]:
             ascend_body.verify(*random_batch(0, rule, full, vocab, dtype), cores=40)
+
+
+def small_vocabularies():
+    verification((32_000, 49_152))
 
 
 def bookkeeping():
@@ -172,6 +175,6 @@ def main(work, limit):
 
 
 if __name__ == "__main__":
-    kinds = (verification, bookkeeping, lookups, delta_rule, oversized)
+    kinds = (verification, small_vocabularies, bookkeeping, lookups, delta_rule, oversized)
     work = {each.__name__: each for each in kinds}
     main(work[sys.argv[1]], 2 if sys.argv[1] == "oversized" else None)

@@ -10,8 +10,8 @@ K = 4
 ALL = [method.value for method in Method]
 # The others have cheaper tests of their own.
 IN_CI = [name for name in ALL if name not in ("mtp", *train_blocks.METHODS)]
-# On SmolLM2, whose engines are dear, `ngram` and `eagle` leave it to the methods most like them.
-ON_SMOLLM2_IN_CI = [name for name in IN_CI if name not in ("ngram", "eagle")]
+# Engines on SmolLM2 are dear, so there one lookup, one draft model and one head stand for all.
+ON_SMOLLM2_IN_CI = ["suffix", "draft_model", "eagle3"]
 HEADS = [method.value for method in Method if method.record.heads]
 
 
