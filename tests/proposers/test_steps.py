@@ -8,6 +8,7 @@ import torch
 from tests.support import inside, methods, references, steps, tiny_heads, vendor
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
+from vllm_ascend_spec.catalog.methods import Method
 
 MOST_LAUNCHES = 40
 
@@ -102,11 +103,13 @@ def first_decode_step(llm, requests, sampling):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", methods.ALL)
 def test_so_is_a_step_with_tritons_kernels(name):
-    options = {"compilation_config": {"decode_cudagraph_capture_request_sizes": [1, 64]}}
-    options |= {"max_num_seqs": 64, "num_gpu_blocks_override": 200, "max_num_batched_tokens": 2048}
-    options["env"] = {"ASCEND_SPEC_KERNELS": "triton"}
+    # Triton's interpreter would take ten minutes over a drafter's passes for 64 requests.
+    most = 2 if Method(name).record.has_weights else 64
+    options = {"compilation_config": {"decode_cudagraph_capture_request_sizes": [1, most]}}
+    options |= {"max_num_seqs": most, "num_gpu_blocks_override": 200}
+    options |= {"max_num_batched_tokens": 2048, "env": {"ASCEND_SPEC_KERNELS": "triton"}}
     with Engine(tiny_heads.target(name), tiny_heads.spec(name), **options) as engine:
-        for requests, sampling in product((1, 64), (steps.GREEDY, steps.TOP_P)):
+        for requests, sampling in product((1, most), (steps.GREEDY, steps.TOP_P)):
             counts = engine.run(first_decode_step, requests, sampling)
             print(name, requests, sampling, [step.launches.total() for step in counts])
             assert not any(step.waits for step in counts)
