@@ -78,7 +78,7 @@ class FusedSampler(Sampler):
         self._masked: Tensor | None = None  # [vocabulary]; what `--masked-token-ids` lists
         if model.masked_token_ids:
             listed = np.isin(np.arange(states.vocab_size), model.masked_token_ids)
-            self._masked = torch.from_numpy(listed).to(states.device)
+            self._masked = torch.tensor(listed, device=states.device)
         # Editing a row makes temporaries as long as any of these.
         self._longest_row = max(
             states.vocab_size, model.max_model_len, envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS
