@@ -21,6 +21,8 @@ from vllm_ascend_spec import upstream
 TARGET, NGRAM = "small-vocabulary", tiny_heads.spec("ngram")
 TESTED = {"vllm_version_problem"}  # which reaches for nothing
 TWO_RANKS = {"tensor_parallel_size": 2, "worker_cls": "tests.support.ablation.Worker"}
+# A graph that missed a launch would sample nothing, and the reply would never end.
+EAGER_TRITON = {"env": {"ASCEND_SPEC_KERNELS": "triton"}, "enforce_eager": True}
 slow = pytest.mark.slow
 
 
@@ -44,7 +46,7 @@ FAILURES = {
     "replace_block_tables": ({}, "block_table.py"),
     "redirect_torch": ({}, "accelerator|CUDA|NVIDIA"),
     "replace_graph_capture": (TWO_RANKS, "WorkerProc|Worker failed"),
-    "around_interpreted_launches": ({"env": {"ASCEND_SPEC_KERNELS": "triton"}}, "CANN's source"),
+    "around_interpreted_launches": (EAGER_TRITON, "CANN's source"),
 }
 
 
