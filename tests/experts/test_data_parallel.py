@@ -84,6 +84,9 @@ def test_each_family_gives_transformers_tokens_while_a_rank_is_idle_or_opts_out(
 
 @slow
 def test_so_does_granite_with_its_real_weights():
+    for prompt in PROMPTS:
+        references.greedy(fetch("granite"), [prompt], TOKENS)
+    references.model.cache_clear()  # only its replies fit in memory beside two ranks
     with on_two_ranks(fetch("granite"), SUFFIX, SPLIT, start="spawn") as server:
         check_every_mix_of_ranks(server, fetch("granite"))
 
