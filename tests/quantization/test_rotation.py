@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import methods, mtp, quantized, references, rotated, tiny_heads
+from tests.support import methods, mtp, references, rotated, tiny_heads
 from tests.support.checkpoints import smol, tiny
 from tests.support.engines import Engine
 from tests.support.prompts import EIGHT, TINY_PROMPTS
@@ -31,17 +31,16 @@ def test_the_drafts_are_those_for_the_unrotated_target_only_with_the_matrix(meth
 @pytest.mark.parametrize("method", TRAINED)
 def test_a_trained_head_keeps_its_acceptance_and_loses_it_without_the_matrix(method):
     def accepted_a_step(target):
-        with Engine(target, methods.spec(method), short_cuts=True) as engine:
+        with Engine(target, methods.spec(method), short_cuts=True, enforce_eager=True) as engine:
             return engine.generate(EIGHT, max_tokens=64).tokens_a_step - 1
 
+    # In floats all three give one reply. W8A8 gives another, which moves the figure by a fifth.
     source = TRAINED[method]()
-    targets = (
-        quantized.quantized(source, "ascend-dynamic"),
-        rotated.rotated(source),
-        rotated.rotated(source, says_so=False),
-    )
-    unrotated, turned_back, left_turned = found = list(map(accepted_a_step, targets))
-    print(found)
-    assert unrotated > 0.25 and turned_back > 0.85 * unrotated
+    turned = (rotated.rotated(source, says_so, floats=".") for says_so in (True, False))
+    unrotated, turned_back, left_turned = map(accepted_a_step, (source, *turned))
+    in_int8 = accepted_a_step(rotated.rotated(source))
+    print(unrotated, turned_back, left_turned, in_int8)
+    assert unrotated > 0.25 and turned_back == pytest.approx(unrotated, rel=0.05)
+    assert in_int8 > 0.7 * unrotated
     # An MTP layer is rotated with its target, so it can still guess from the last token.
     assert left_turned < (0.6 if method == "mtp" else 0.3) * unrotated
