@@ -34,7 +34,7 @@ def test_a_trained_head_keeps_its_acceptance_and_loses_it_without_the_matrix(met
         with Engine(target, methods.spec(method), short_cuts=True, enforce_eager=True) as engine:
             return engine.generate(EIGHT, max_tokens=64).tokens_a_step - 1
 
-    # In floats all three give one reply. W8A8 gives another, which moves the figure by a fifth.
+    # In floats all three give one reply. W8A8 gives another, so its figure compares only roughly.
     source = TRAINED[method]()
     turned = (rotated.rotated(source, says_so, floats=".") for says_so in (True, False))
     unrotated, turned_back, left_turned = map(accepted_a_step, (source, *turned))
