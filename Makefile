@@ -38,5 +38,5 @@ lint: setup
 	.venv/bin/clang-format --dry-run --Werror csrc/*
 
 bench: setup
-	for name in step tuner verification decoding drafters copies experts quantization recurrent overhead scaling false_winners; do \
+	for name in step tuner verification decoding drafters copies experts quantization recurrent kept_states overhead scaling false_winners; do \
 		.venv/bin/python -m benchmarks.$$name || exit 1; done

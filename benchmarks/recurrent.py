@@ -29,5 +29,6 @@ if __name__ == "__main__":
         model = recurrent.with_config(recurrent.tiny(recurrent.DENSE), folder, **SIZES)
         for count in BATCHES:
             options |= {"max_num_seqs": count, "num_gpu_blocks_override": count + 16}
+            options["enable_prefix_caching"] = False
             with Engine(model, SPEC, max_num_batched_tokens=1024, **options) as engine:
                 print(engine.run(row, count), flush=True)

@@ -33,7 +33,8 @@ SPECS = {"plain": None, "suffix": tiny_heads.spec("suffix"), "mtp": MTP}
 
 
 def memories(llm):
-    return [m.memory for m in inside.runner(llm).model.modules() if hasattr(m, "memory")]
+    layers = [m for m in inside.runner(llm).model.modules() if hasattr(m, "memory")]
+    return [memory for layer in layers for memory in (layer.memory, layer.kept)]
 
 
 def poison(llm):
@@ -71,6 +72,7 @@ def served(request):
 @pytest.mark.parametrize("budget", [None, 33, 7])
 def test_under_chunked_prefill_and_in_a_graph_that_pads_three_requests_to_four(served, budget):
     target, spec, engine = served
+    engine.run(inside.forget_prefixes)
     engine.run(inside.set_token_budget, budget)
     try:
         run, graphs = engine.run(inside.generate_noting_graphs, PROMPTS, GREEDY)
@@ -89,12 +91,13 @@ def test_after_preemption(served):
     assert not spec or count_reference_drafts(spec, target, run) >= 8
 
 
-def test_in_slots_that_others_have_left_and_with_no_hit_on_their_prefix(served):
+def test_in_slots_that_others_have_left_and_from_the_state_of_their_prefix(served):
     target, spec, engine = served
+    engine.run(inside.forget_prefixes)
     prompts = [*PROMPTS * 3, [5]]
     run = engine.generate(prompts, **GREEDY)
     assert_right(target, spec, run, prompts)
-    assert not any(output.num_cached_tokens for output in run.outputs)
+    assert [output.num_cached_tokens for output in run.outputs[::6]] == [0, 128]
 
 
 def test_a_steady_step_has_no_wait_and_one_more_launch_than_without_a_state(served):

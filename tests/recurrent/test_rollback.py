@@ -41,7 +41,7 @@ class Layer:
 
     def __init__(self, most_drafts):
         self.sizes = StateSizes(1, 2, 32, 32, 4, most_drafts)
-        self.memory = LayerMemory(self.sizes, SLOTS, torch.float32)
+        self.memory = LayerMemory(self.sizes, SLOTS + 1, torch.float32)
         for tensor in vars(self.memory).values():
             tensor.fill_(torch.nan)
         self.settled = torch.zeros(SLOTS + 1, dtype=torch.int32)
@@ -143,7 +143,7 @@ def test_more_requests_than_plain_operators_take_at_once():
     torch.manual_seed(0)
     sizes, rows = StateSizes(1, 2, 32, 32, 4, 1), random_rows(80, 1, 2, 32, 32)
     spans = torch.tensor([[n, 2 * n, 2, 1, 0, 0] for n in range(40)]).int()
-    memory, batch = LayerMemory(sizes, 40, torch.float32), Batch(spans, [2] * 40, 1)
+    memory, batch = LayerMemory(sizes, 41, torch.float32), Batch(spans, [2] * 40, 1)
     output = torch_body.delta_rule(rows, memory.recent, memory.states, batch)
     torch.testing.assert_close(output, torch.cat([plainly(sizes, r)[0] for r in rows.split(2)]))
 

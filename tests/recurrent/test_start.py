@@ -20,14 +20,25 @@ PUBLISHED |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 PUBLISHED["layer_types"] = (["linear_attention"] * 3 + ["full_attention"]) * 16
 
 
-def test_it_says_what_a_request_takes_and_that_prefix_caching_is_off(ask, tmp_path):  # noqa: F811
+def test_it_says_what_a_request_takes_and_how_many_fit(ask, tmp_path):  # noqa: F811
     model = recurrent.with_config(tiny(DENSE), tmp_path, **PUBLISHED)
     spec = {"method": "suffix", "num_speculative_tokens": 15}
     found, log = ask(spec, model=model, dtype="bfloat16")
-    assert found == ("suffix", 15) and "Prefix caching is off" in log
-    assert "takes 194.9 MiB" in log and "--max-num-seqs is 10," in log
-    _, log = ask(model=model, dtype="bfloat16", max_num_seqs=64, enable_prefix_caching=False)
+    assert found == ("suffix", 15) and "so does each prefix" in log
+    assert "takes 194.9 MiB" in log and "--max-num-seqs is 5," in log
+    _, log = ask(spec, model=model, dtype="bfloat16", enable_prefix_caching=False)
+    assert "--max-num-seqs is 10," in log and "each prefix" not in log
+    _, log = ask(model=model, dtype="bfloat16", max_num_seqs=64)
     assert "takes 152.5 MiB" in log and "max-num-seqs" not in log and "Prefix caching" not in log
+
+
+@pytest.mark.parametrize(
+    "flag",
+    ["--no-enable-chunked-prefill", "--scheduler-cls=vllm.v1.core.sched.scheduler.Scheduler"],
+)
+def test_it_says_which_flag_turns_prefix_caching_off(ask, flag):  # noqa: F811
+    _, log = ask(None, flag, model=tiny(DENSE))
+    assert f"Prefix caching is off: with {flag.partition('=')[0]}," in log
 
 
 def test_the_flags_of_tutorials_are_taken(ask):  # noqa: F811
@@ -88,14 +99,17 @@ def bytes_held(llm):
     return sum(tensor.nbytes for memory in memories(llm) for tensor in vars(memory).values())
 
 
-@pytest.mark.parametrize("requests", [16, pytest.param(160, marks=pytest.mark.slow)])
-def test_memory_is_one_state_a_request_however_full_the_batch(requests):
+@pytest.mark.parametrize(
+    ("requests", "kept"), [(16, 16), pytest.param(160, 0, marks=pytest.mark.slow)]
+)
+def test_memory_is_one_state_a_request_or_prefix_however_full_the_batch(requests, kept):
     options = {"max_num_seqs": requests, "num_gpu_blocks_override": 2 * requests}
+    options["enable_prefix_caching"] = kept > 0
     prompts = [[3 + n % 7, 9, 8] * 2 for n in range(requests)]
     with Engine(tiny(DENSE), MTP, enforce_eager=True, **options) as engine:
         run = engine.generate(prompts, max_tokens=6, ignore_eos=True)
         held = engine.run(bytes_held)
-    assert held == (requests + 1) * 2 * StateSizes(2, 4, 32, 64, 4, 4).bytes(4)
+    assert held == (requests + 1 + kept) * 2 * StateSizes(2, 4, 32, 64, 4, 4).bytes(4)
     assert run.tokens == references.greedy(tiny(DENSE), prompts, 6)
 
 

@@ -45,8 +45,9 @@ class Server:
 
     @property
     def first_error(self):
+        """With what led up to it, since a rank may fail because another has died."""
         start = self.log.find("Traceback")
-        return self.log[start : start + 12000] if start >= 0 else self.log[-6000:]
+        return self.log[max(0, start - 2000) : start + 30000] if start >= 0 else self.log[-6000:]
 
     def ask(self, method, route, body=None):
         headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}

@@ -80,10 +80,16 @@ class RecurrentStep:
 class LayerMemory:
     """Nothing is read before its owner has written it, so nothing is ever cleared."""
 
-    def __init__(self, sizes: StateSizes, requests: int, dtype: torch.dtype) -> None:
-        shapes = [(requests + 1, *shape) for shape in sizes.shapes]
+    def __init__(self, sizes: StateSizes, slots: int, dtype: torch.dtype) -> None:
+        shapes = [(slots, *shape) for shape in sizes.shapes]
         self.states, self.recent = (torch.empty(each, dtype=torch.float32) for each in shapes[:2])
         self.inputs = torch.empty(shapes[2], dtype=dtype)  # of the convolution
+
+    def copy_slot(self, slot: int, source: "LayerMemory", its_slot: int) -> None:
+        """The rings too: the state may stand some rows short of the last chunk's end."""
+        self.states[slot].copy_(source.states[its_slot])
+        self.recent[slot].copy_(source.recent[its_slot])
+        self.inputs[slot].copy_(source.inputs[its_slot])
 
     def convolve(self, x: Tensor, taps: Tensor, step: RecurrentStep) -> Tensor:
         """`x` is [tokens, channels]. `taps` is [taps, channels] in float32, as is the result.

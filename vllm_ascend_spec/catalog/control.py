@@ -14,6 +14,7 @@ from vllm_ascend_spec.catalog.copies import looks_up_too, most_passes
 
 STEERING_ROUTE = "/v1/speculation"  # --api-key guards what is under /v1
 _SCHEDULERS = "vllm_ascend_spec.scheduling.scheduler."
+PLAIN_SCHEDULER = _SCHEDULERS + "PlainScheduler"  # without speculation
 
 
 class Control(Enum):

@@ -4,6 +4,17 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
+from vllm_ascend_spec.catalog.families import is_recurrent
+
+_FEWEST_KEPT = 4  # a lone user still has a system prompt and a few chats
+
+
+def kept_states(vllm_config: Any) -> int:
+    """How many prefixes can have their state kept, on our own device."""
+    if vllm_config.cache_config.enable_prefix_caching and is_recurrent(vllm_config.model_config):
+        return max(vllm_config.scheduler_config.max_num_seqs, _FEWEST_KEPT)
+    return 0
+
 
 @dataclass(frozen=True)
 class StateSizes:

@@ -66,7 +66,7 @@ class AscendPlatform(Platform):
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = 128
         if vllm_config.model_config is not None and is_recurrent(vllm_config.model_config):
-            recurrent.turn_off_prefix_caching(vllm_config)
+            recurrent.settle_prefix_caching(vllm_config)
         # vLLM would not choose it beside a drafter's pages of another size: see cache/groups.py.
         (layout,) = AscendBackend.supported_kv_cache_layouts()
         vllm_config.cache_config.kv_cache_layout = layout.name

@@ -11,6 +11,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
 from vllm_ascend_spec import device, environment
 from vllm_ascend_spec.cache.drafter import DrafterPlan
+from vllm_ascend_spec.cache.prefixes import StateCopies
 from vllm_ascend_spec.cache.zeroing import BlockZeroer
 from vllm_ascend_spec.device import audit
 from vllm_ascend_spec.engine.graph_runner import GraphRunner
@@ -20,8 +21,12 @@ from vllm_ascend_spec.layers.linear import route_matrix_products
 from vllm_ascend_spec.proposers.copier import Copier
 from vllm_ascend_spec.proposers.drafter import Drafter
 
+_NO_COPIES = StateCopies()
+
 
 class AscendRunner(GraphRunner):
+    model_state: Any
+
     def __init__(self, vllm_config: Any, where: torch.device) -> None:
         super().__init__(vllm_config, where)
         on_host = device.current().name == "host"
@@ -55,6 +60,8 @@ class AscendRunner(GraphRunner):
 
     def add_requests(self, scheduler_output: Any) -> None:
         super().add_requests(scheduler_output)
+        for name, place in getattr(scheduler_output, "state_copies", _NO_COPIES).restored.items():
+            self.model_state.restore(self.req_states.req_id_to_index[name], place)
         if self.copier is not None:
             for data in scheduler_output.scheduled_new_reqs:
                 self.copier.add_request(self.req_states.req_id_to_index[data.req_id], data)
@@ -113,7 +120,10 @@ class AscendRunner(GraphRunner):
         if self.audits:
             self.step_counts.append(audit.StepCounts())
         with self._audited():
-            return super().execute_model(scheduler_output, *args, **kwargs)
+            output = super().execute_model(scheduler_output, *args, **kwargs)
+            for name, place in getattr(scheduler_output, "state_copies", _NO_COPIES).kept.items():
+                self.model_state.keep(self.req_states.req_id_to_index[name], place)
+        return output
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         with self._audited():

@@ -10,7 +10,7 @@ from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedD
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
 from vllm_ascend_spec.cache.recurrent import LayerMemory, RecurrentStep
-from vllm_ascend_spec.catalog.recurrent import StateSizes
+from vllm_ascend_spec.catalog.recurrent import StateSizes, kept_states
 from vllm_ascend_spec.operators.rms_norm import rms_norm
 from vllm_ascend_spec.operators.swiglu import swiglu
 
@@ -27,8 +27,10 @@ class GatedDeltaNet(QwenGatedDeltaNetAttention):
     def __init__(self, config: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, vllm_config, *args, **kwargs)
         self.sizes, requests = _sizes(vllm_config), vllm_config.scheduler_config.max_num_seqs
+        dtype = vllm_config.model_config.dtype
         try:
-            self.memory = LayerMemory(self.sizes, requests, vllm_config.model_config.dtype)
+            self.memory = LayerMemory(self.sizes, requests + 1, dtype)
+            self.kept = LayerMemory(self.sizes, kept_states(vllm_config), dtype)  # of prefixes
         except RuntimeError as error:
             error.add_note(f"{requests} requests' states do not fit. Lower --max-num-seqs.")
             raise
@@ -89,6 +91,19 @@ class RecurrentModelState(DefaultModelState):
         self._sizes = _sizes(vllm_config)
         self.settled = torch.zeros(self.max_num_reqs + 1, dtype=torch.int32, device=self.device)
         self._slots = self.settled[1:].long()  # where graphs can read them
+        self._kept_settled = self.settled.new_zeros(kept_states(vllm_config))
+        self._layers = [each for each in self.model.modules() if isinstance(each, GatedDeltaNet)]
+
+    def keep(self, request: int, place: int) -> None:
+        """`request` is vLLM's index, one less than its slot."""
+        self._kept_settled[place].copy_(self.settled[request + 1])
+        for layer in self._layers:
+            layer.kept.copy_slot(place, layer.memory, request + 1)
+
+    def restore(self, request: int, place: int) -> None:
+        self.settled[request + 1].copy_(self._kept_settled[place])
+        for layer in self._layers:
+            layer.memory.copy_slot(request + 1, layer.kept, place)
 
     def preprocess_state(self, input_batch: Any, *args: Any) -> None:
         self._slots[: input_batch.num_reqs] = input_batch.idx_mapping[: input_batch.num_reqs]

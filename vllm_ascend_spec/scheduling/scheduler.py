@@ -12,9 +12,11 @@ from vllm.v1.spec_decode.metrics import SpecDecodingStats
 from vllm_ascend_spec import device, upstream
 from vllm_ascend_spec.catalog.control import changes_length
 from vllm_ascend_spec.catalog.copies import Source, origin_in, prediction_of
+from vllm_ascend_spec.catalog.recurrent import kept_states
 from vllm_ascend_spec.kernels.choice import verifies_with_ours
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.scheduling.planner import Planner
+from vllm_ascend_spec.scheduling.prefixes import StateKeeper
 
 
 def steer_speculation(engine: Any, ceiling: int | None) -> tuple[int, int]:
@@ -33,12 +35,19 @@ class _Prediction:
     rejected: int = 0
 
 
-class SpeculationScheduler(Scheduler):
-    def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> "SpeculationScheduler":
-        if vllm_config.scheduler_config.async_scheduling:
-            return super().__new__(type(f"Async{cls.__name__}", (cls, AsyncScheduler), {}))
-        return super().__new__(cls)
+class PlainScheduler(Scheduler):
+    """Takes the further bases that the configuration calls for."""
 
+    def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> "PlainScheduler":
+        name, bases = cls.__name__, list[type]()
+        if device.is_active() and kept_states(vllm_config):
+            bases.append(StateKeeper)
+        if vllm_config.scheduler_config.async_scheduling:
+            name, bases = f"Async{name}", [*bases, AsyncScheduler]
+        return super().__new__(type(name, (cls, *bases), {}) if bases else cls)
+
+
+class SpeculationScheduler(PlainScheduler):
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(vllm_config, *args, **kwargs)
         self.planner = Planner(vllm_config, self.block_size, self._blocks_of)

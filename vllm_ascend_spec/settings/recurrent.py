@@ -5,6 +5,7 @@ from typing import Any
 from vllm.exceptions import VLLMValidationError
 
 from vllm_ascend_spec import device
+from vllm_ascend_spec.catalog.control import PLAIN_SCHEDULER, control_of
 from vllm_ascend_spec.catalog.families import is_recurrent
 from vllm_ascend_spec.catalog.methods import Method
 from vllm_ascend_spec.catalog.recurrent import StateSizes
@@ -58,20 +59,29 @@ def settle(args: Any, target: Any, parallel: Any, spec: Any) -> None:
     sizes = StateSizes.of(config, ranks, spec.num_speculative_tokens if spec else 0)
     layers = -(-config.layer_types.count("linear_attention") // parallel.pipeline_parallel_size)
     each = layers * sizes.bytes(target.dtype.itemsize)
-    fit = max(1, device.current().default_state_bytes // each)
+    fit = max(1, device.current().default_state_bytes // (each * (1 + args.enable_prefix_caching)))
     if args.max_num_seqs is None and fit < _MOST_REQUESTS:
         args.max_num_seqs = fit
         logger.warning("--max-num-seqs is %d, so that the recurrent states fit. Raise it.", fit)
-    logger.info("A request's recurrent state takes %.1f MiB on each device.", each / 2**20)
+    kept = ", and so does each prefix that is cached" if args.enable_prefix_caching else ""
+    logger.info("A request's recurrent state takes %.1f MiB on each device%s.", each / 2**20, kept)
 
 
-def turn_off_prefix_caching(config: Any) -> None:
-    if config.cache_config.enable_prefix_caching:
-        config.cache_config.enable_prefix_caching = False
-        logger.warning(
-            "Prefix caching is off: %s has recurrent layers, whose state is not kept for a prefix.",
-            config.model_config.model,
-        )
+def settle_prefix_caching(config: Any) -> None:
+    """Our scheduler ends a chunk where a state is to be kept."""
+    cache, scheduler = config.cache_config, config.scheduler_config
+    if not cache.enable_prefix_caching:
+        return
+    is_ours = scheduler.scheduler_cls in (None, PLAIN_SCHEDULER) or control_of(config)
+    if is_ours and scheduler.enable_chunked_prefill:
+        scheduler.scheduler_cls = scheduler.scheduler_cls or PLAIN_SCHEDULER
+        return
+    cache.enable_prefix_caching = False
+    logger.warning(
+        "Prefix caching is off: with %s, the recurrent state of a prefix cannot be kept. "
+        "Drop the flag to have it.",
+        "--no-enable-chunked-prefill" if is_ours else "--scheduler-cls",
+    )
 
 
 def refuse_streamed_input(model: Any) -> None:

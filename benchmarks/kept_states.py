@@ -1,0 +1,45 @@
+"""Time to the first token over a recurrent state, with prefix caching and without, by turns."""
+
+import random
+import tempfile
+import time
+from statistics import median
+from typing import Any
+
+from benchmarks.recurrent import SIZES, SPEC
+from tests.support import inside, recurrent
+from tests.support.engines import Engine
+
+ROUNDS = 5
+CASES = {"A chat's first turn": 2000, "Its second": 2200, "Its third": 2400, "A short prompt": 200}
+
+
+def first_token_times(llm: Any, seed: int) -> list[float]:
+    text, seconds = random.Random(seed).choices(range(3, 500), k=max(CASES.values())), []
+    *turns, short = CASES.values()
+    for prompt in [*(text[:length] for length in turns), text[-short:]]:
+        start = time.perf_counter()
+        inside.generate(llm, [prompt], [{"max_tokens": 1}])
+        seconds.append(time.perf_counter() - start)
+    return seconds
+
+
+if __name__ == "__main__":
+    print("| Prompt | Tokens | Without, ms | With, ms | Speed-up |\n" + "|---" * 5 + "|")
+    options: dict[str, Any] = {"dtype": "bfloat16", "load_format": "dummy", "short_cuts": True}
+    options |= {"max_model_len": 4096, "max_num_batched_tokens": 1024, "max_num_seqs": 4}
+    with tempfile.TemporaryDirectory() as folder:
+        model = recurrent.with_config(recurrent.tiny(recurrent.DENSE), folder, **SIZES)
+        with (
+            Engine(model, SPEC, enable_prefix_caching=False, **options) as without,
+            Engine(model, SPEC, **options) as caching,
+        ):
+            _, *rounds = (  # the first warms up
+                [engine.run(first_token_times, seed) for engine in (without, caching)]
+                for seed in range(ROUNDS + 1)
+            )
+    for case, (name, tokens) in enumerate(CASES.items()):
+        off, on = ([1e3 * both[side][case] for both in rounds] for side in (0, 1))
+        ratios = [a / b for a, b in zip(off, on, strict=True)]
+        gain = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"| {name} | {tokens:,} | {median(off):,.0f} | {median(on):,.0f} | {gain} |")
