@@ -37,7 +37,8 @@ def test_check_passes_and_shows_no_secret():
     assert {f"method {method}" for method in Method} <= names
     assert {f"family {family.name}" for family in FAMILIES.values()} <= names
     assert all(f"{name}: ok" in result.stderr for name in names)  # its progress
-    assert "not compared" not in result.stdout
+    assert "not compared" not in result.stdout and "not tried" not in result.stdout
+    assert "supports_pp" not in result.stderr
     assert report["mode"] == "alone" and not any("collectives" in name for name in names)
     assert report["passed"] and "hf_secret" not in result.stdout + result.stderr
 

@@ -5,11 +5,12 @@ import os
 import subprocess
 import sys
 import sysconfig
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from tests.support import references
+from tests.support import recurrent, references
 from tests.support.checkpoints import smol, tiny
 from tests.support.engines import AS_USERS_RUN_THE_HOST, user_environment
 from tests.support.prompts import EIGHT
@@ -91,8 +92,19 @@ def test_one_wheel_serves_under_either_torch(tmp_path, wheel, install):
                 assert reply.choices[0].token_ids == tokens
             assert server.status()["speculating"] and "fused C++ verification" in server.log
     check = [venv / "bin/vllm-ascend-spec", "check"]
-    result = subprocess.run(check, cwd=tmp_path, env=user_environment(), capture_output=True)
-    assert result.returncode == 0 and b"RuntimeError" not in result.stderr, result
+    run = partial(subprocess.run, cwd=tmp_path, capture_output=True, text=True)
+    result = run([*check, "--json"], env=user_environment())
+    assert result.returncode == 0 and "RuntimeError" not in result.stderr, result.stdout
+    checks = json.loads(result.stdout)["checks"]
+    untried = [each["name"] for each in checks if each["detail"].startswith("not tried")]
+    if install is beside_our_dependencies:
+        assert not untried
+        return
+    assert untried == ["family Qwen3.5", "family Qwen3.5-MoE"]  # it has no torchvision
+    serve = [venv / "bin/vllm", "serve", recurrent.tiny(recurrent.DENSE)]
+    for cache in ({}, {"VLLM_CACHE_ROOT": str(tmp_path)}):  # vLLM has seen the class, or has not
+        result = run(serve, env=user_environment(**cache))
+        assert "Cannot start. vLLM's code for Qwen3.5 imports torchvision" in result.stderr
 
 
 @pytest.mark.slow

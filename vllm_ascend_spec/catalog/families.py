@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
 
@@ -18,7 +19,17 @@ class Family:
     out_bias: bool = True  # whether `attention_bias` gives the output's projection one too
     gated_queries: bool = False  # attention's output has a gate, from the queries' projection
     recurrent: bool = False  # most layers are gated delta nets
+    needs: str | None = None  # a package that vLLM imports for it, and may be installed without
     trial: Mapping[str, Any] = field(default_factory=dict)  # the config of `check`'s model
+
+    @property
+    def unmet_need(self) -> str | None:
+        if self.needs is None or find_spec(self.needs):
+            return None
+        return (
+            f"vLLM's code for {self.name} imports {self.needs}, which is not installed. "
+            "Install the build that fits your torch (docs/install.md)."
+        )
 
 
 def _experts(key: str, **others: Any) -> dict[str, Any]:
@@ -26,17 +37,21 @@ def _experts(key: str, **others: Any) -> dict[str, Any]:
     return {key: 4, "num_experts_per_tok": 4, **others}
 
 
-def _recurrent(name: str, model_class: str, computed_as: str, **trial: Any) -> Family:
+def _recurrent(
+    name: str, model_class: str, computed_as: str, needs: str | None, **trial: Any
+) -> Family:
     trial |= {"layer_types": ["linear_attention", "full_attention"]}
     trial |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
-    model_class = f"vllm_ascend_spec.models.qwen3_5:{model_class}"
+    model_class = f"vllm_ascend_spec.models.{model_class}"
     own: dict[str, Any] = {"qk_norm": True, "gated_queries": True, "recurrent": True}
-    return Family(name, model_class, computed_as, **own, trial=trial)
+    return Family(name, model_class, computed_as, **own, needs=needs, trial=trial)
 
 
 _SHARED = _experts("num_experts", moe_intermediate_size=128, shared_expert_intermediate_size=128)
-_QWEN3_5 = _recurrent("Qwen3.5", "Qwen3_5", "Qwen3_5ForCausalLM")
-_QWEN3_5_MOE = _recurrent("Qwen3.5-MoE", "Qwen3_5Moe", "Qwen3_5MoeForCausalLM", **_SHARED)
+_QWEN3_5 = _recurrent("Qwen3.5", "qwen3_5:Qwen3_5", "Qwen3_5ForCausalLM", "torchvision")
+_QWEN3_5_MOE = _recurrent(
+    "Qwen3.5-MoE", "qwen3_5:Qwen3_5Moe", "Qwen3_5MoeForCausalLM", "torchvision", **_SHARED
+)
 
 # By the architecture in config.json, which is also the name of transformers' class.
 FAMILIES = {
@@ -66,7 +81,7 @@ FAMILIES = {
     "Qwen3_5MoeForConditionalGeneration": _QWEN3_5_MOE,
     "Qwen3_5MoeForCausalLM": _QWEN3_5_MOE,
     "Qwen3NextForCausalLM": _recurrent(
-        "Qwen3-Next", "Qwen3Next", "Qwen3NextForCausalLM", **_SHARED
+        "Qwen3-Next", "qwen3_next:Qwen3Next", "Qwen3NextForCausalLM", None, **_SHARED
     ),
 }
 

@@ -28,11 +28,11 @@ class MtpLayer:
 
 def _qwen(architecture: str, model_class: str, **own: Any) -> MtpLayer:
     norms = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
-    return MtpLayer(architecture, f"qwen3_5:{model_class}", "mtp.", "fc", norms, "layers.0.", **own)
+    return MtpLayer(architecture, model_class, "mtp.", "fc", norms, "layers.0.", **own)
 
 
-_QWEN3_5 = _qwen("Qwen3_5MTP", "Qwen3_5Mtp", count_key="mtp_num_hidden_layers")
-_QWEN3_5_MOE = _qwen("Qwen3_5MoeMTP", "Qwen3_5MoeMtp", count_key="mtp_num_hidden_layers")
+_QWEN3_5 = _qwen("Qwen3_5MTP", "qwen3_5:Qwen3_5Mtp", count_key="mtp_num_hidden_layers")
+_QWEN3_5_MOE = _qwen("Qwen3_5MoeMTP", "qwen3_5:Qwen3_5MoeMtp", count_key="mtp_num_hidden_layers")
 
 # By the target's architecture.
 MTP_LAYERS = {
@@ -56,7 +56,7 @@ MTP_LAYERS = {
     "Qwen3_5ForCausalLM": _QWEN3_5,
     "Qwen3_5MoeForConditionalGeneration": _QWEN3_5_MOE,
     "Qwen3_5MoeForCausalLM": _QWEN3_5_MOE,
-    "Qwen3NextForCausalLM": _qwen("Qwen3NextMTP", "Qwen3NextMtp", usual_count=1),
+    "Qwen3NextForCausalLM": _qwen("Qwen3NextMTP", "qwen3_next:Qwen3NextMtp", usual_count=1),
 }
 MTP_DRAFTERS = {layer.architecture for layer in MTP_LAYERS.values()}
 OTHER_METHODS = 'method "suffix", or a drafter in "model" with no method'

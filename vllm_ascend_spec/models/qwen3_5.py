@@ -1,66 +1,25 @@
-"""Qwen3.5 and Qwen3-Next, for text, with their recurrent state outside vLLM's cache."""
+"""Qwen3.5, for text. vLLM's module imports torchvision, which Qwen3-Next does without."""
 
-from copy import copy
-from typing import Any
+from vllm.model_executor.models import qwen3_5, qwen3_5_mtp
+from vllm.model_executor.models.utils import WeightsMapper
 
-from vllm.model_executor.custom_op import PluggableLayer
-from vllm.model_executor.models import qwen3_5, qwen3_5_mtp, qwen3_next, qwen3_next_mtp
-from vllm.model_executor.models.utils import WeightsMapper, get_draft_quant_config
-
-from vllm_ascend_spec.catalog.mtp import MTP_LAYERS, no_weights
-from vllm_ascend_spec.layers.gated_delta_net import GatedDeltaNet, RecurrentModelState
-from vllm_ascend_spec.models.mtp import Weights
+from vllm_ascend_spec.models.qwen3_next import Mtp, Recurrent
 from vllm_ascend_spec.quantization.layout import UNREAD
 
-PluggableLayer.register_oot(GatedDeltaNet, name="QwenGatedDeltaNetAttention")
 _TEXT_ALONE = WeightsMapper(orig_to_new_prefix={UNREAD: None})
 
 
-class _Recurrent:
-    is_hybrid = False  # or vLLM would raise the block size until a page holds a state
-
-    @staticmethod
-    def get_model_state_cls() -> type[RecurrentModelState]:
-        return RecurrentModelState
-
-
-class Qwen3_5(_Recurrent, qwen3_5.Qwen3_5ForCausalLM):
+class Qwen3_5(Recurrent, qwen3_5.Qwen3_5ForCausalLM):
     hf_to_vllm_mapper = qwen3_5.Qwen3_5ForCausalLM.hf_to_vllm_mapper | _TEXT_ALONE
 
 
-class Qwen3_5Moe(_Recurrent, qwen3_5.Qwen3_5MoeForCausalLM):
+class Qwen3_5Moe(Recurrent, qwen3_5.Qwen3_5MoeForCausalLM):
     hf_to_vllm_mapper = Qwen3_5.hf_to_vllm_mapper
 
 
-class Qwen3Next(_Recurrent, qwen3_next.Qwen3NextForCausalLM):
+class Qwen3_5Mtp(Mtp, qwen3_5_mtp.Qwen3_5MTP):
     pass
 
 
-class _Mtp:
-    supports_multimodal = False
-
-    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
-        # vLLM would take the target's quantization, though the layer be in another checkpoint.
-        vllm_config = copy(vllm_config)
-        vllm_config.quant_config = get_draft_quant_config(vllm_config)
-        super().__init__(vllm_config=vllm_config, prefix=prefix)  # type: ignore[call-arg]
-        self._prefix = MTP_LAYERS[vllm_config.model_config.architectures[0]].prefix
-        self._checkpoint = vllm_config.speculative_config.model
-
-    def load_weights(self, weights: Weights) -> set[str]:
-        loaded = super().load_weights(weights)  # type: ignore[misc]
-        if not any(name.startswith("model.layers.") for name in loaded):
-            raise no_weights(self._checkpoint, self._prefix)  # settings cannot look into a stream
-        return loaded
-
-
-class Qwen3_5Mtp(_Mtp, qwen3_5_mtp.Qwen3_5MTP):
-    pass
-
-
-class Qwen3_5MoeMtp(_Mtp, qwen3_5_mtp.Qwen3_5MoeMTP):
-    pass
-
-
-class Qwen3NextMtp(_Mtp, qwen3_next_mtp.Qwen3NextMTP):
+class Qwen3_5MoeMtp(Mtp, qwen3_5_mtp.Qwen3_5MoeMTP):
     pass

@@ -129,6 +129,8 @@ class _Trials:
         return self._run(_generate, target.name_or_path, spec, eager, devices)
 
     def lossless(self, architecture: str, method: Method, eager: bool, devices: int = 1) -> str:
+        if need := FAMILIES[architecture].unmet_need:
+            return f"not tried: {need}"
         outcome, model = (
             self.outcome(architecture, method, eager, devices),
             self._target(architecture),

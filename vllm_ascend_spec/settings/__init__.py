@@ -102,7 +102,10 @@ def _resolve(args: Any, original: Callable[[], Any]) -> Any:
     """Runs once, in the user's process. A platform's hooks run again in every worker."""
     from vllm.engine.arg_utils import AsyncEngineArgs
 
-    with refusing_plainly() if device.is_active() else nullcontext():
+    with (
+        refusing_plainly() if device.is_active() else nullcontext(),
+        refusals.naming_missing_packages(),
+    ):
         vllm_config = original()
     if device.is_active() or hazards.has_known_worker(vllm_config):
         upstream.check_sampling_params(requests.check)

@@ -1,6 +1,7 @@
 """What the device layer can serve. Anything else is refused by name at start-up."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -110,6 +111,7 @@ def check_model(model: Any, is_drafter: bool) -> None:
             f"vllm-ascend-spec cannot serve {architecture} ({model.model}). It serves {SERVED}. "
             f"{GUEST_MODE}"
         )
+    _check_packages(architecture)
     check_quantization(model)
     if model.dtype == torch.float32 and device.current().name != "host":
         raise ValueError("Ascend's attention has no float32. Use --dtype bfloat16 or float16.")
@@ -122,6 +124,23 @@ def check_model(model: Any, is_drafter: bool) -> None:
         _check_experts(model)
     if is_recurrent(model):
         recurrent.check_model(model)
+
+
+def _check_packages(architecture: str) -> None:
+    if architecture in FAMILIES and (need := FAMILIES[architecture].unmet_need):
+        raise ValueError(need)
+
+
+@contextmanager
+def naming_missing_packages() -> Iterator[None]:
+    """vLLM imports a model's class before any of our checks, and says only that it failed."""
+    try:
+        yield
+    except ValueError as error:
+        for architecture in FAMILIES:
+            if f"['{architecture}'] failed to be inspected" in str(error):
+                _check_packages(architecture)
+        raise
 
 
 def check_quantization(model: Any) -> None:

@@ -36,6 +36,11 @@ def silence_warnings_about_us(on_our_device: bool) -> None:
     if on_our_device:
         _silence("vllm.config.vllm", "Inductor compilation was disabled")
         _silence("vllm.config.vllm", "max_num_scheduled_tokens is set to")
+        _silence(
+            "vllm.model_executor.models.interfaces",
+            "The model (%s) sets `supports_pp=True`",  # as vLLM's own block heads do
+            lambda model: model.__module__.startswith("vllm_ascend_spec."),
+        )
         recurrent_layer = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"
         for start in ("Using %s GDN prefill kernel", "GDN spec decode kernel"):  # ours run
             _silence(recurrent_layer, start)

@@ -1,0 +1,48 @@
+"""Qwen3-Next, with its recurrent state outside vLLM's cache, and what Qwen3.5 has of it."""
+
+from copy import copy
+from typing import Any
+
+from vllm.model_executor.custom_op import PluggableLayer
+from vllm.model_executor.models import qwen3_next, qwen3_next_mtp
+from vllm.model_executor.models.utils import get_draft_quant_config
+
+from vllm_ascend_spec.catalog.mtp import MTP_LAYERS, no_weights
+from vllm_ascend_spec.layers.gated_delta_net import GatedDeltaNet, RecurrentModelState
+from vllm_ascend_spec.models.mtp import Weights
+
+PluggableLayer.register_oot(GatedDeltaNet, name="QwenGatedDeltaNetAttention")
+
+
+class Recurrent:
+    is_hybrid = False  # or vLLM would raise the block size until a page holds a state
+
+    @staticmethod
+    def get_model_state_cls() -> type[RecurrentModelState]:
+        return RecurrentModelState
+
+
+class Mtp:
+    supports_multimodal = False
+
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        # vLLM would take the target's quantization, though the layer be in another checkpoint.
+        vllm_config = copy(vllm_config)
+        vllm_config.quant_config = get_draft_quant_config(vllm_config)
+        super().__init__(vllm_config=vllm_config, prefix=prefix)  # type: ignore[call-arg]
+        self._prefix = MTP_LAYERS[vllm_config.model_config.architectures[0]].prefix
+        self._checkpoint = vllm_config.speculative_config.model
+
+    def load_weights(self, weights: Weights) -> set[str]:
+        loaded = super().load_weights(weights)  # type: ignore[misc]
+        if not any(name.startswith("model.layers.") for name in loaded):
+            raise no_weights(self._checkpoint, self._prefix)  # settings cannot look into a stream
+        return loaded
+
+
+class Qwen3Next(Recurrent, qwen3_next.Qwen3NextForCausalLM):
+    pass
+
+
+class Qwen3NextMtp(Mtp, qwen3_next_mtp.Qwen3NextMTP):
+    pass
