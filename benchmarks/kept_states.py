@@ -29,7 +29,8 @@ if __name__ == "__main__":
     options: dict[str, Any] = {"dtype": "bfloat16", "load_format": "dummy", "short_cuts": True}
     options |= {"max_model_len": 4096, "max_num_batched_tokens": 1024, "max_num_seqs": 4}
     with tempfile.TemporaryDirectory() as folder:
-        model = recurrent.with_config(recurrent.tiny(recurrent.DENSE), folder, **SIZES)
+        sizes = SIZES | {"max_position_embeddings": options["max_model_len"]}
+        model = recurrent.with_config(recurrent.tiny(recurrent.DENSE), folder, **sizes)
         with (
             Engine(model, SPEC, enable_prefix_caching=False, **options) as without,
             Engine(model, SPEC, **options) as caching,
