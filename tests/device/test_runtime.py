@@ -3,6 +3,7 @@
 import ast
 import inspect
 from functools import cache, partial
+from threading import Thread
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import torch
 
 from tests.support import vendor
 from vllm_ascend_spec import device
-from vllm_ascend_spec.device import audit, host_runtime, npu
+from vllm_ascend_spec.device import audit, host_memory, host_runtime, npu
 from vllm_ascend_spec.device.audit import ContractError
 from vllm_ascend_spec.device.base import RUNTIME_NAMES
 from vllm_ascend_spec.device.graph import Graph
@@ -168,3 +169,22 @@ def test_torch_npu_defines_all_that_the_device_uses_and_a_class_for_a_class():
         is_class = theirs.rpartition(".")[2][0].isupper()  # libraries use those in annotations
         assert isinstance(vendors(ours), ast.ClassDef if is_class else ast.FunctionDef), ours
         assert not is_class or isinstance(getattr(host_runtime, ours), type)
+
+
+def test_a_pool_hands_out_no_block_that_is_too_small_while_another_thread_frees(monkeypatch):
+    """As gloo's threads do. Here one frees a small block in the midst of each search."""
+    pool, search = host_memory.Pool(), host_memory.bisect_left
+    small = [pool.holding(torch.zeros(1)) for _ in range(8)]
+    large = [pool.holding(torch.zeros(64)) for _ in range(8)]
+    addresses = {each.data_ptr() for each in large}
+    large.clear()
+
+    def interrupted(*args, **kwargs):
+        place = search(*args, **kwargs)
+        (thread := Thread(target=small.pop)).start()
+        thread.join()
+        return place
+
+    monkeypatch.setattr(host_memory, "bisect_left", interrupted)
+    taken = [pool.holding(torch.zeros(64)) for _ in range(8)]
+    assert {each.data_ptr() for each in taken} == addresses

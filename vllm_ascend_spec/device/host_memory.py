@@ -2,6 +2,7 @@
 
 import weakref
 from bisect import bisect_left, insort
+from collections import deque
 from typing import Any
 
 import torch
@@ -37,17 +38,19 @@ class Pool:
 
     def __init__(self) -> None:
         self._free: list[Tensor] = []  # by size
+        # A tensor may be freed on any thread, as gloo's are, and at any line of this one by the
+        # garbage collector. So a release only appends, and `holding` alone touches the sorted list.
+        self._released: deque[Tensor] = deque()
 
     def holding(self, value: Tensor) -> Tensor:
         """A copy in the pool's memory."""
+        while self._released:
+            insort(self._free, self._released.popleft(), key=Tensor.numel)
         size = value.untyped_storage().nbytes()
         place = bisect_left(self._free, size, key=Tensor.numel)
         fits = place < len(self._free)
         block = self._free.pop(place) if fits else torch.empty(size, dtype=torch.uint8)
         storage = _storage_at(block.data_ptr(), size)
         storage.pool = self
-        weakref.finalize(storage, self._release, block).atexit = False
+        weakref.finalize(storage, self._released.append, block).atexit = False
         return _laid_out_as(value, storage).copy_(value)
-
-    def _release(self, block: Tensor) -> None:
-        insort(self._free, block, key=Tensor.numel)
