@@ -1,16 +1,21 @@
 """Layers with a sliding window free their blocks beside others, and no page lies over another."""
 
+from copy import copy
+from dataclasses import replace
 from itertools import combinations
 
 import pytest
 import torch
+from vllm.v1.core.kv_cache_planning import get_kv_cache_configs
 
 from tests.engine.test_rehearsal import generate_among_nans
 from tests.proposers.test_blocks import spec_of
 from tests.proposers.test_mtp import assert_right
 from tests.support import inside, references, tiny_heads
 from tests.support.checkpoints import tiny
-from tests.support.engines import Engine
+from tests.support.engines import Engine, EngineError
+from vllm_ascend_spec.cache.groups import CacheBuilder
+from vllm_ascend_spec.operators.limits import MOST_CACHE_ELEMENTS
 
 slow = pytest.mark.slow
 PROMPTS = [[(7 * place + 3) % 509 for place in range(630)], [9, 8, 7] * 41]
@@ -107,3 +112,28 @@ def test_one_group_can_be_asked_for():
     options = OPTIONS | {"disable_hybrid_kv_cache_manager": True, "enforce_eager": True}
     with Engine(tiny("qwen2"), **options) as engine:
         assert engine.run(blocks_held).keys() == {"whole"}
+
+
+def blocks_given(llm, gibibytes, context):
+    """For a model whose one layer has 64 heads of 128 for keys and as many for values."""
+    config = copy(llm.llm_engine.vllm_config)
+    config.model_config, config.cache_config = copy(config.model_config), copy(config.cache_config)
+    config.model_config.max_model_len, config.cache_config.num_gpu_blocks_override = context, None
+    name, layer = next(iter(inside.runner(llm).get_kv_cache_layer_configs().items()))
+    spec = replace(
+        layer.spec, num_kv_heads=64, head_size=128, head_size_v=128, dtype=torch.bfloat16
+    )
+    spec = replace(spec, state_content_bytes=64 * 128 * 2)
+    layers = {name: replace(layer, spec=spec)}
+    groups = CacheBuilder().get_kv_cache_groups(config, layers)
+    (cache,) = get_kv_cache_configs(config, [layers], [gibibytes * 2**30], groups)
+    assert spec.page_size_bytes == 4 * 2**20 == cache.kv_cache_tensors[0].size / cache.num_blocks
+    return cache.num_blocks
+
+
+def test_a_layers_keys_stay_within_what_attention_can_address():
+    with Engine(tiny("small-vocabulary"), enforce_eager=True) as engine:
+        assert engine.run(blocks_given, 7, context=1024) == 7 * 256
+        assert engine.run(blocks_given, 60, context=1024) == MOST_CACHE_ELEMENTS // 2**20 == 2047
+        with pytest.raises(EngineError, match="Lower --max-model-len"):
+            engine.run(blocks_given, 60, context=262_144)

@@ -22,6 +22,9 @@ from vllm.v1.kv_cache_interface import (
     compute_layout_strides,
 )
 
+from vllm_ascend_spec.logs import logger
+from vllm_ascend_spec.operators.limits import MOST_CACHE_ELEMENTS
+
 _MOST_GROUPS = 8  # each adds a table and a mask to every step
 _LEAST_SAVING = 0.1  # for which more groups are worth that
 
@@ -68,6 +71,28 @@ def _groupings(layers: Layers) -> Iterator[list[KVCacheGroup]]:
             yield [group for each in zip(kinds, ways, strict=True) for group in _split(*each)]
 
 
+def _within_the_operators_limit(vllm_config: Any, groups: list[KVCacheGroup], blocks: int) -> int:
+    """Attention takes all of a layer's keys as one tensor, and counts its elements in 32 bits."""
+    specs = [spec for group in groups for spec in group.kv_cache_specs.values()]
+    keys_a_block = max((s.page_size_bytes // 2 // s.dtype.itemsize for s in specs), default=1)
+    if blocks <= (most := MOST_CACHE_ELEMENTS // keys_a_block):
+        return blocks
+    needed = sum(group.max_allocated_blocks_per_request(vllm_config) for group in groups)
+    if needed >= most:  # one block is vLLM's null block
+        raise ValueError(
+            f"A request of full length needs {needed:,} blocks of the KV cache, but Ascend's "
+            f"attention addresses {most - 1:,} of this model's. Lower --max-model-len, or raise "
+            "--tensor-parallel-size."
+        )
+    logger.info_once(
+        "The KV cache has %d blocks, not the %d that would fit in memory: Ascend's attention "
+        "addresses no more.",
+        most,
+        blocks,
+    )
+    return most
+
+
 class CacheBuilder(DefaultKVCacheConfigBuilder):
     def get_kv_cache_groups(self, vllm_config: Any, layer_configs: Layers) -> list[KVCacheGroup]:
         """Those in which a request of full length takes the least memory."""
@@ -88,6 +113,7 @@ class CacheBuilder(DefaultKVCacheConfigBuilder):
     def get_kv_cache_config_from_groups(
         self, vllm_config: Any, kv_cache_groups: list[KVCacheGroup], num_blocks: int
     ) -> KVCacheConfig:
+        num_blocks = _within_the_operators_limit(vllm_config, kv_cache_groups, num_blocks)
         config = super().get_kv_cache_config_from_groups(vllm_config, [], num_blocks)
         config.num_blocks, config.kv_cache_groups = num_blocks, kv_cache_groups
         config.needs_kv_cache_zeroing = True  # see zeroing.py
