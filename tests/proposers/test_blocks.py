@@ -159,6 +159,27 @@ def test_a_lookup_beside_a_head_leaves_its_block_as_wide_as_it_was(method, way):
     assert_references(spec, run)
 
 
+def drafters_first_keys_in_each_step(llm):
+    runner, scheduler, seen = inside.runner(llm), inside.scheduler(llm), []
+    name = steps.add_request(llm, 110, temperature=0)
+    llm.llm_engine.step()
+    (request,) = scheduler.running
+    ((block,),) = scheduler.kv_cache_manager.get_block_ids(request.request_id)
+    layer = runner.kv_caches_by_layer[min(runner.speculator.draft_attn_layer_names)]
+    while llm.llm_engine.has_unfinished_requests():
+        seen.append(layer[block, 0, :16].clone())
+        llm.llm_engine.step()
+    steps.end(llm, [name])
+    return seen
+
+
+def test_rows_past_the_end_of_the_context_overwrite_no_earlier_key():
+    spec = spec_of("z-lab dflash", num_speculative_tokens=7)
+    with Engine(tiny(blocks.TARGET), spec, max_model_len=128, **EAGER) as engine:
+        first, *later = engine.run(drafters_first_keys_in_each_step)
+    assert first.any() and len(later) > 10 and all(keys.equal(first) for keys in later)
+
+
 @slow
 def test_blocks_that_fill_the_token_budget_and_reach_the_end_of_the_context():
     options = {"max_num_seqs": 8, "max_num_batched_tokens": 24, "max_model_len": 128}

@@ -54,7 +54,8 @@ def prepare_block_inputs(
     """The accepted rows join the context. Each block is then the next token, and masks.
 
     Unlike upstream's kernel it also marks the rows past the last request, which a graph has, and
-    copies the sampling settings of every slot.
+    copies the sampling settings of every slot. And a row past `max_model_len` writes no key:
+    upstream gives it a place in the request's last block, over a key that is still read.
     """
     assert cp_size == 1, "context parallelism is refused"
     requests, tokens = num_reqs_override or input_batch.num_reqs, input_batch.num_tokens
@@ -78,7 +79,8 @@ def prepare_block_inputs(
     _fill(input_buffers.input_ids, anchors[:, None].where(row == 0, parallel_drafting_token_id), 0)
     _fill(input_buffers.positions, positions.clamp(max=max_model_len - 1), 0)
     _fill(input_buffers.seq_lens, (positions[:, -1] + 1).clamp(max=max_model_len), 0)
-    _fill(query_slot_mapping, in_the_cache(request, positions), PAD_SLOT_ID)
+    query_slots = in_the_cache(request, positions).where(positions < max_model_len, PAD_SLOT_ID)
+    _fill(query_slot_mapping, query_slots, PAD_SLOT_ID)
     input_buffers.is_padding.fill_(True)[: positions.numel()].fill_(False)
     firsts = count_to(max_num_reqs + 1, ends).clamp(max=requests) * num_query_per_req
     input_buffers.query_start_loc.copy_(firsts)
@@ -104,4 +106,8 @@ def _(w: World, function: Any) -> Any:
     cache = (ints(9, SLOTS, 8), 4, 4, 0, 1, 1)
     sizes = (K + (not from_anchor), K, SLOTS, TOKENS + 32, 30, from_anchor)
     function(buffers, *rows, *samples, *copies, batch, *outcome, *sampling, *cache, 69, *sizes)
+    # Upstream's rows past the model's length write keys, and ours do not.
+    lasts = batch.positions[batch.query_start_loc[1 : batch.num_reqs + 1] - 1 - w.num_rejected]
+    is_past = (lasts[:, None] + 1 + count_to(sizes[0], lasts) >= sizes[4]).flatten()
+    rows[0][: len(is_past)].masked_fill_(is_past, PAD_SLOT_ID)
     return buffers, rows, samples, [each[w.slots] for each in copies]
