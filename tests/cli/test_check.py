@@ -3,6 +3,8 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -10,7 +12,9 @@ from tests.support.engines import user_environment
 from tests.support.servers import BIN
 from vllm_ascend_spec.catalog.families import FAMILIES
 from vllm_ascend_spec.catalog.methods import Method
+from vllm_ascend_spec.cli import check, main
 from vllm_ascend_spec.operators.table import OPERATORS
+from vllm_ascend_spec.selfcheck import Finding, attempt, generation
 
 SPOILT_CHECK = """
 import sys
@@ -31,13 +35,13 @@ def test_check_passes_and_shows_no_secret():
     result = run(BIN / "vllm-ascend-spec", "check", "--json", HF_TOKEN="hf_secret")
     assert result.returncode == 0, result.stdout + result.stderr
     report = json.loads(result.stdout)
-    names = {check["name"] for check in report["checks"]}
+    names = {each["name"] for each in report["checks"]}
     assert {"vLLM", "kernel verify (block)", "graph against eager"} <= names
     assert {name.split()[1] for name in names if name.startswith("operator")} == set(OPERATORS)
     assert {f"method {method}" for method in Method} <= names
     assert {f"family {family.name}" for family in FAMILIES.values()} <= names
     assert all(f"{name}: ok" in result.stderr for name in names)  # its progress
-    assert "not compared" not in result.stdout and "not tried" not in result.stdout
+    assert all(each["passed"] for each in report["checks"])
     assert "supports_pp" not in result.stderr
     assert report["mode"] == "alone" and not any("collectives" in name for name in names)
     assert report["passed"] and "hf_secret" not in result.stdout + result.stderr
@@ -47,7 +51,7 @@ def test_check_passes_and_shows_no_secret():
 def test_check_covers_the_link_between_two_devices():
     result = run(BIN / "vllm-ascend-spec", "check", "--json", HOST_VISIBLE_DEVICES="0,1")
     assert result.returncode == 0, result.stdout + result.stderr
-    names = {check["name"] for check in json.loads(result.stdout)["checks"]}
+    names = {each["name"] for each in json.loads(result.stdout)["checks"]}
     assert {"collectives (gloo)", "generation on two devices"} <= names
 
 
@@ -63,3 +67,16 @@ def test_check_names_an_operator_that_is_wrong():
     result = run(sys.executable, "-c", SPOILT_CHECK)
     assert result.returncode == 1 and "Remedy" in result.stdout
     assert result.stdout.endswith("checks passed.\nFailed: operator rms_norm\n")
+
+
+def test_what_could_not_be_tried_is_neither_passed_nor_failed(monkeypatch, capsys):
+    qwen = "Qwen3_5ForCausalLM"
+    monkeypatch.setitem(FAMILIES, qwen, replace(FAMILIES[qwen], needs="a_missing_package"))
+    lossless = partial(generation._Trials(None, None).lossless, qwen, Method.MTP, eager=False)
+    found = [Finding("stack", True, ""), attempt("family Qwen3.5", "", lossless)]
+    monkeypatch.setattr(check, "_findings", lambda quick: found)
+    assert main(["check"]) == 0
+    assert capsys.readouterr().out.endswith("1 of 2 checks passed.\nNot tried: family Qwen3.5\n")
+    assert main(["check", "--json"]) == 0
+    (_, untried) = json.loads(capsys.readouterr().out)["checks"]
+    assert untried["passed"] is None and "a_missing_package" in untried["detail"]

@@ -15,6 +15,8 @@ from vllm_ascend_spec import device, environment
 from vllm_ascend_spec.device import detect
 from vllm_ascend_spec.selfcheck import Finding, attempt, versions
 
+_COLOURS = {True: "green", False: "red", None: "yellow"}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quick", action="store_true", help="start no engine")
@@ -80,11 +82,9 @@ def run(options: argparse.Namespace) -> int:
     with console.status("Checking. An engine's first start can take minutes."):
         for finding in _findings(options.quick):
             findings.append(finding)
-            outcome = "ok" if finding.passed else "FAILED"
-            console.out(
-                f"{time.monotonic() - began:4.0f} s  {finding.name}: {outcome}", highlight=False
-            )
-    failures = [finding for finding in findings if not finding.passed]
+            seconds = time.monotonic() - began
+            console.out(f"{seconds:4.0f} s  {finding.name}: {finding.outcome}", highlight=False)
+    failures = [finding for finding in findings if finding.passed is False]
     if options.json:
         report = {"passed": not failures, "mode": _mode(), "checks": list(map(asdict, findings))}
         print(json.dumps(report, indent=2))
@@ -94,8 +94,11 @@ def run(options: argparse.Namespace) -> int:
         table.add_column(heading, overflow="fold", no_wrap=heading == "Result")
     for finding in findings:
         found = escape(finding.detail + (f"\nRemedy: {finding.remedy}" if finding.remedy else ""))
-        table.add_row(escape(finding.name), "[green]ok" if finding.passed else "[red]FAILED", found)
+        result = f"[{_COLOURS[finding.passed]}]{finding.outcome}"
+        table.add_row(escape(finding.name), result, found)
     Console().print(table)
-    failed = "".join(f"\nFailed: {finding.name}" for finding in failures)
-    print(f"\n{len(findings) - len(failures)} of {len(findings)} checks passed.{failed}")
+    print(f"\n{sum(bool(each.passed) for each in findings)} of {len(findings)} checks passed.")
+    for heading, passed in (("Not tried", None), ("Failed", False)):
+        for finding in (each for each in findings if each.passed is passed):
+            print(f"{heading}: {finding.name}")
     return int(bool(failures))

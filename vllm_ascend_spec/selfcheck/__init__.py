@@ -9,15 +9,25 @@ _LONGEST_DETAIL = 300
 @dataclass(frozen=True)
 class Finding:
     name: str
-    passed: bool
+    passed: bool | None  # None: it could not be tried here
     detail: str
     remedy: str | None = None
+
+    @property
+    def outcome(self) -> str:
+        return {True: "ok", False: "FAILED", None: "not tried"}[self.passed]
+
+
+class NotTried(Exception):
+    """Its text says what this machine lacks for a check."""
 
 
 def attempt(name: str, remedy: str, check: Callable[[], str]) -> Finding:
     """`check` returns what it found, or raises."""
     try:
         return Finding(name, True, check())
+    except NotTried as why:
+        return Finding(name, None, str(why))
     except Exception as error:  # whatever the driver raises is a finding
         detail = " ".join(str(error).split())[:_LONGEST_DETAIL] or type(error).__name__
         return Finding(name, False, detail, remedy)

@@ -16,7 +16,7 @@ from vllm_ascend_spec.catalog.control import Control, control_of
 from vllm_ascend_spec.catalog.families import FAMILIES
 from vllm_ascend_spec.catalog.methods import Method
 from vllm_ascend_spec.catalog.mtp import MTP_LAYERS
-from vllm_ascend_spec.selfcheck import Finding, attempt, require
+from vllm_ascend_spec.selfcheck import Finding, NotTried, attempt, require
 from vllm_ascend_spec.selfcheck.isolation import forking_from
 
 _SIZES = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 512, "head_dim": 128}
@@ -88,7 +88,7 @@ def _generate(folder: str, spec: dict[str, Any], eager: bool, devices: int) -> O
     def tokens(**own: Any) -> list[Any]:
         return [reply.token_ids for reply in run(**own)[0]]
 
-    # Logprobs take verification out of its graph. A lookup's corpus would change the second run.
+    # Logprobs take verification out of its graph. One method is enough to show that.
     compares = device.is_active() and not eager and spec["method"] == Method.DRAFT_MODEL
     ways = _WAYS_TO_SAMPLE.items() if compares else ()
     unlike = [name for name, way in ways if tokens(**way) != tokens(**way, logprobs=0)]
@@ -130,7 +130,7 @@ class _Trials:
 
     def lossless(self, architecture: str, method: Method, eager: bool, devices: int = 1) -> str:
         if need := FAMILIES[architecture].unmet_need:
-            return f"not tried: {need}"
+            raise NotTried(need)
         outcome, model = (
             self.outcome(architecture, method, eager, devices),
             self._target(architecture),

@@ -25,7 +25,7 @@ from vllm_ascend_spec.kernels.delta_rule.torch_body import delta_rule as in_chun
 from vllm_ascend_spec.kernels.delta_rule.trial import mixed_batch as recurrent_batch
 from vllm_ascend_spec.kernels.verify import Rule, torch_body, verify
 from vllm_ascend_spec.kernels.verify.trial import mixed_batch
-from vllm_ascend_spec.selfcheck import Finding, attempt, require
+from vllm_ascend_spec.selfcheck import Finding, NotTried, attempt, require
 
 _CPU = torch.device("cpu")
 _SEEDS = range(3)
@@ -112,7 +112,7 @@ def _compare(
             if not reference_is_interpreted:
                 raise
             # Triton 3.9's interpreter fails on some of vLLM's kernels, which is no fault of ours.
-            return f"runs, but is not compared: Triton cannot interpret vLLM's kernel ({error})"
+            raise NotTried(f"it runs, but Triton cannot interpret vLLM's ({error})") from None
         assert_same(got, wanted)
     return "equal"
 
@@ -142,7 +142,8 @@ def findings(where: torch.device) -> Iterator[Finding]:
     yield attempt("kernel delta rule", remedy, partial(_delta_rule, where))
     interprets = where.type == "cpu"
     if interprets and not (HAS_TRITON and environment.triton_interprets()):
-        return  # the stand-ins would be compared with themselves
+        yield Finding("kernels of the runner", None, "comparing them with vLLM's needs Triton")
+        return
     for name, each in STAND_INS.items():
         if each.trial:
             check = partial(_stand_in, name, each.trial, where, interprets)
