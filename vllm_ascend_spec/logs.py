@@ -23,6 +23,11 @@ def reason(error: BaseException) -> str:
     )
 
 
+def is_vllm_command() -> bool:
+    """Otherwise vLLM is a library in someone's program, whose exceptions are theirs to show."""
+    return Path(sys.argv[0]).name in ("vllm", "api_server.py")
+
+
 @contextmanager
 def refusing_plainly() -> Iterator[None]:
     """A ValueError that goes on to end the server is printed with no traceback."""
@@ -37,6 +42,6 @@ def refusing_plainly() -> Iterator[None]:
             logger.debug("The refusal's traceback:", exc_info=refusal)
             print(f"Cannot start. {reason(refusal)}", file=sys.stderr)
 
-        if Path(sys.argv[0]).name in ("vllm", "api_server.py"):
+        if is_vllm_command():
             sys.excepthook = report
         raise

@@ -5,8 +5,10 @@ import os
 import random
 import re
 import shlex
+import shutil
 import signal
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,7 +20,8 @@ from tests.support.servers import BIN
 from vllm_ascend_spec.cli import plot, verdict
 from vllm_ascend_spec.cli.bench import _keep
 from vllm_ascend_spec.cli.contest import Contest, SetUp, _Group
-from vllm_ascend_spec.cli.prompts import Prompt
+from vllm_ascend_spec.cli.prompts import Prompt, read_prompts
+from vllm_ascend_spec.timing import turns
 from vllm_ascend_spec.timing.records import Timing
 
 SMALL = ["--max-model-len=256", "--dtype=float32", "--num-gpu-blocks-override=40"]
@@ -220,3 +223,49 @@ def test_a_list_is_written_and_offered_only_if_it_was_faster(
 def test_noise_is_seldom_taken_for_a_lists_gain():
     runs = [judged(2, 2, noise=0.05, seed=seed, keep=str) for seed in range(100)]
     assert sum(bool(found.draft_vocabulary) for found in runs) <= 5
+
+
+TOOL = {"name": "lookup", "parameters": {"type": "object", "properties": {}}}
+TOOL["parameters"] |= {"additionalProperties": False}
+TEMPLATE = "{{ tools[0].function.name if tools }} {{ messages[0].content }}"
+YES = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": "yes"}}}
+RECORDS = [
+    {"prompt": "a", "max_tokens": 3, "category": "chat", "n": 4},
+    {"prompt": "a", "max_completion_tokens": 5, "max_tokens": None},
+    {"prompt": "a", "response_format": YES},
+    {
+        "messages": [{"role": "user", "content": "a"}],
+        "tools": [{"type": "function", "function": TOOL}],
+        "tool_choice": {"type": "function", "function": {"name": "lookup"}},
+    },
+    {"prompt": "a"},
+]
+
+
+def test_a_records_own_fields_are_sent_and_the_others_are_named(tmp_path, monkeypatch):
+    shutil.copytree(tiny("small-vocabulary"), model := tmp_path / "model")
+    (model / "chat_template.jinja").write_text(TEMPLATE)
+    (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, RECORDS)))
+    for name, value in AS_USERS_RUN_THE_HOST.items():
+        monkeypatch.setenv(name, value)
+    said, flags = (
+        [],
+        [
+            *SMALL,
+            '--structured-outputs-config={"disable_any_whitespace": true, "backend": "xgrammar"}',
+        ],
+    )
+    sampling = {"temperature": 0, "max_tokens": 12}
+    contest = Contest(
+        str(model), flags, read_prompts(path), sampling, 1, 1, lambda line, _: said.append(line)
+    )
+    contest.enter({"method": "plain"}, [])
+    with contest._started(contest._groups[0], shares_device=False) as engine:
+        ((timing,),) = turns.one_round([(engine, [None])], contest._load)
+        with pytest.raises(ValueError, match=r"would refuse a record's fields\. max_tokens"):
+            engine.encode(RECORDS[3]["messages"], {"max_tokens": "many"})
+    decode = partial(references.tokenizer().decode, skip_special_tokens=True)
+    assert [len(timing.replies[index]) for index in (0, 1, 4)] == [3, 5, 12]
+    assert [decode(reply) for reply in timing.replies[2:4]] == ['"yes"', "{}"]
+    assert [decode(prompt) for prompt in contest._load.prompts[3:]] == ["lookup a", " a"]
+    assert "These keys of the records are not sent: 'category', 'n'" in said

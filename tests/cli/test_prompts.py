@@ -24,7 +24,9 @@ def test_each_format_as_people_save_it(tmp_path, encoding, newline):
     for name, text in FORMS.items():
         (tmp_path / name).write_bytes(text.replace("\n", newline).encode(encoding))
         found = read_prompts(tmp_path / name)
-        assert found == [([{"role": "user", "content": p}], "") for p in PROMPTS]
+        assert [each[:2] for each in found] == [
+            ([{"role": "user", "content": p}], "") for p in PROMPTS
+        ]
 
 
 def test_a_prediction_is_text_or_in_any_of_openais_forms(tmp_path):

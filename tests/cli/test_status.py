@@ -1,5 +1,6 @@
 """`status` against servers that are not well."""
 
+import re
 import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -64,3 +65,15 @@ def test_the_api_key_comes_from_a_flag_or_a_variable(monkeypatch):
 def test_a_restart_within_the_window_is_no_negative_count():
     with pytest.raises(ValueError, match="restarted"):
         summarize(f"{ACCEPTED} 3\n", earlier=f"{ACCEPTED} 9\n")
+
+
+def test_a_lookups_drafts_do_not_pass_for_the_drafters(capsys):
+    metrics = f'{ACCEPTED} 30\nascend_spec:max_draft_length{{method="draft_model"}} 15\n'
+    for source, drafted, accepted in (("method", 0, 0), ("lookup", 45, 30), ("prediction", 0, 0)):
+        metrics += f'ascend_spec:drafts_total{{source="{source}"}} {drafted}\n'
+        metrics += f'ascend_spec:accepted_drafts_total{{source="{source}"}} {accepted}\n'
+    with answering(200, [metrics]) as address:
+        assert main(["status", address]) == 0
+    rows = re.findall(r"from (\w+) +(.*)", capsys.readouterr().out)
+    assert rows == [("lookup", "30 of 45"), ("draft_model", "0 of 0")]
+    assert summarize(metrics)["sources"]["lookup"] == {"drafted_tokens": 45, "accepted_tokens": 30}

@@ -3,11 +3,14 @@
 import random
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from vllm_ascend_spec.catalog.copies import PREDICTION_TILE
 from vllm_ascend_spec.proposers.prediction import Predictions
 
 K, LENGTH, PROMPT = 15, 4096, [7, 8, 9]
@@ -15,22 +18,26 @@ TEXT = random.Random(0).sample(range(100, 10_000), 3000)
 OTHER = list(range(20_000, 21_000))
 
 
+def worker(slots=2, length=LENGTH):
+    tokens, total = torch.zeros(slots, length).int(), torch.zeros(slots).int()
+    history = {"all_token_ids": tokens, "total_len": total}
+    states = SimpleNamespace(max_num_reqs=slots, max_model_len=length, device=tokens.device)
+    vars(states).update({name: SimpleNamespace(gpu=values) for name, values in history.items()})
+    return Predictions(states, K, 2**15 - 1), tokens, total
+
+
 def decode(prediction, reply, prompt=PROMPT):
     """The drafts kept and wasted in each step, for a target that is set on `reply`."""
-    tokens, total = torch.zeros(2, LENGTH, dtype=torch.int32), torch.zeros(2, dtype=torch.int32)
-    history = {"all_token_ids": tokens, "total_len": total}
-    states = SimpleNamespace(max_num_reqs=2, max_model_len=LENGTH, device=tokens.device)
-    vars(states).update({name: SimpleNamespace(gpu=values) for name, values in history.items()})
-    predictions, done, steps = Predictions(states), 1, []
-    predictions.put(1, OTHER + TEXT, 0)  # what an earlier request left
-    predictions.put(1, prediction, len(prompt))
-    batch = SimpleNamespace(idx_mapping=torch.tensor([1, 1]))  # the second is padding
-    step = SimpleNamespace(input_batch=batch, num_sampled=torch.tensor([1, 0]))
+    (predictions, tokens, total), done, steps = worker(slots=3), 1, []
+    predictions.put(1, np.int32(OTHER + TEXT), 0)  # what an earlier request left
+    predictions.put(1, np.int32(prediction), len(prompt))
+    predictions.put(0, np.int32(reply * 6)[:LENGTH], 0)  # a neighbour's, whose reply has not begun
     while done < len(reply):
         total[1] = len(prompt) + done
         tokens[1, : total[1]] = torch.tensor(prompt + reply[:done])
-        drafts, padding = predictions.follow(step, len(prediction), K, 2**15 - 1).drafts.tolist()
-        assert padding == [-1] * K
+        predictions.follow(predictions.select([1, 0]) + done % 3)  # a graph has tiles to spare
+        neighbours, drafts, nobodys = predictions.drafts.tolist()
+        assert neighbours == nobodys == [-1] * K
         drafts = [token for token in drafts if token >= 0]
         kept = next((n for n in range(K) if drafts[n : n + 1] != reply[done + n :][:1]), K)
         kept = min(kept, len(drafts))
@@ -86,3 +93,39 @@ def test_with_one_token_in_twenty_changed_most_are_drafted(chance, vocabulary):
     for place in range(190, 0, -20):
         prediction[place : place + chance.randint(0, 2)] = OTHER[: chance.randint(0, 2)]
     assert len(decode(prediction, reply)) <= 50
+
+
+@pytest.mark.parametrize("offset", range(-8, 9, 2))
+def test_an_edit_at_the_edge_of_a_tile_costs_what_it_does_elsewhere(offset):
+    def steps(place):
+        start, reply = TEXT[:20], TEXT[place - 20 : place] + TEXT[place + 12 : place + 60]
+        return decode(TEXT, start + reply)
+
+    assert steps(PREDICTION_TILE + offset) == steps(PREDICTION_TILE + 300)
+
+
+class Elements(TorchDispatchMode):
+    """Counts those that operators write."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        if not operator.is_view:
+            self.count += sum(each.numel() for each in torch.utils._pytree.tree_leaves(result))
+        return result
+
+
+def test_a_request_pays_only_for_its_own_prediction():
+    def work(lengths):
+        predictions, _, _ = worker(slots=64, length=32_768)
+        for slot, length in enumerate(lengths):
+            predictions.put(slot, np.ones(length, np.int32), 0)
+        tiles = predictions.select(range(len(lengths)))
+        with Elements() as elements:
+            predictions.follow(tiles)
+        return elements.count
+
+    longest, short = work([32_768]), work([100] * 63)
+    assert work([32_768] + [0] * 63) == longest > 10 * work([100])
+    assert work([32_768] + [100] * 63) < longest + short

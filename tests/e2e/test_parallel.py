@@ -151,7 +151,7 @@ def test_a_killed_worker_ends_the_server_with_an_error():
         children = psutil.Process(server.process.pid).children(recursive=True)
         os.kill([child for child in children if "Worker" in child.name()][-1].pid, signal.SIGKILL)
         assert any(b'"error"' in line for line in lines)
-        server.process.wait(timeout=30)
+        assert server.process.wait(timeout=30) == 1
         assert "died unexpectedly" in server.log
 
 

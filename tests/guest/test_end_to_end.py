@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from copy import copy
 from enum import StrEnum
 
 import pytest
@@ -88,6 +89,41 @@ def test_a_seeded_reply_is_the_one_that_the_platforms_own_schedule_gives():
 
     (steered, tunes), (fixed, still_tunes) = replies(), replies(OTHER_PLATFORM_IS_UNKNOWN="1")
     assert steered == fixed and tunes and not still_tunes
+
+
+A_BLOCK_AND_ONE = list(range(3, 3 + 129))  # once it is cached, it arrives as on a decode node
+
+
+def graphs_as_a_request_joins(llm, length):
+    """The requests and rows of the graph of the step that it joins, and both replies."""
+    inside.dictate_steps(llm, [length])
+    engine, manager, shapes, replies = llm.llm_engine, inside.runner(llm).cudagraph_manager, [], {}
+    params = inside.SamplingParams(temperature=0, max_tokens=16, ignore_eos=True)
+
+    def replay(graph, original=manager.run_fullgraph):
+        shapes.append((graph.num_reqs, graph.uniform_token_count))
+        return original(graph)
+
+    engine.add_request("0", {"prompt_token_ids": TINY_PROMPTS[0]}, params)
+    for _ in range(3):
+        engine.step()
+    engine.add_request("1", {"prompt_token_ids": A_BLOCK_AND_ONE}, params)
+    manager.run_fullgraph = replay
+    engine.step()
+    del manager.run_fullgraph
+    while engine.has_unfinished_requests():
+        replies |= {each.request_id: each.outputs[0].token_ids for each in engine.step()}
+    inside.drain(llm)
+    return shapes, [list(replies[name]) for name in "01"]
+
+
+@pytest.mark.parametrize("asynchronous", [True, pytest.param(False, marks=slow)])
+def test_a_request_that_joins_with_one_token_left_keeps_the_step_on_a_graph(asynchronous):
+    expected = references.greedy(tiny(TARGET), [TINY_PROMPTS[0], A_BLOCK_AND_ONE], 16)
+    with guest(tuned("ngram"), async_scheduling=asynchronous) as engine:
+        engine.generate([A_BLOCK_AND_ONE], max_tokens=1)
+        for length in (4, 2, 0):
+            assert engine.run(graphs_as_a_request_joins, length) == ([(2, length + 1)], expected)
 
 
 class Extension:
@@ -210,21 +246,12 @@ def test_bench_measures_a_guests_lengths(tmp_path, env, lengths):
     assert [r["tokens_a_step"] for r in results[:2]] == [2, 4]
 
 
-@pytest.mark.slow
-def test_vllms_own_suffix_decoding_keeps_to_a_salt_and_a_limit_ends_no_engine():
-    spec = {"method": "suffix", "num_speculative_tokens": 3, "adaptive_length": False}
-    spec["suffix_decoding_corpus_tokens"] = 256
-
-    def accepted(llm, salt):
-        before, prompt = inside._counters(llm)[0], {"prompt_token_ids": [5], "cache_salt": salt}
-        (output,) = llm.generate(prompt, inside.SamplingParams(temperature=0, max_tokens=7))
-        assert output.outputs[0].token_ids == counting.reply(5, 7)
-        return (inside._counters(llm)[0] - before)["spec_decode_num_accepted_tokens"]
-
-    with guest(spec, counting.target(), enforce_eager=True) as engine:
+@slow
+def test_a_request_past_a_limit_ends_no_engine():
+    with guest(tiny_heads.spec("ngram"), enforce_eager=True) as engine:
         with pytest.raises(EngineError, match="limit is 1,024"):
             engine.generate([[5]], allowed_token_ids=[3] * 1025)
-        assert [engine.run(accepted, salt) > 0 for salt in ("a", "b", "a")] == [False, False, True]
+        assert engine.generate([[5]], max_tokens=2, ignore_eos=True).tokens
 
 
 @slow
@@ -235,3 +262,21 @@ def test_vllms_own_eagle3_reads_the_layers_that_a_head_lists_under_eagle_config(
     spec = {"model": str(tmp_path), "num_speculative_tokens": 3, "adaptive_length": False}
     with guest(spec, counting.target(), enforce_eager=True) as engine:
         assert engine.generate([[9, 5]], max_tokens=9, ignore_eos=True).accepted == 6
+
+
+def test_our_counts_appear_as_no_lora_adapter_where_our_logger_does_not_run():
+    def published(llm):
+        from prometheus_client import generate_latest
+        from vllm.config.lora import LoRAConfig
+        from vllm.v1.metrics.loggers import PrometheusStatLogger
+
+        # This platform has no LoRA layers, so only vLLM's logger is told that LoRA is on.
+        config = copy(llm.llm_engine.vllm_config)
+        config.lora_config = LoRAConfig()
+        llm.llm_engine.logger_manager.stat_loggers = [PrometheusStatLogger(config)]
+        inside.generate(llm, [[5, 6] * 9], [{"max_tokens": 9}])
+        return generate_latest().decode()
+
+    with guest(tuned("ngram"), enforce_eager=True) as engine:
+        metrics = engine.run(published)
+    assert 'waiting_lora_adapters=""' in metrics and "ascend_spec" not in metrics

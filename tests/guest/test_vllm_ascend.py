@@ -128,6 +128,13 @@ def test_on_its_scheduler_the_length_changes_evenly_and_caps_hold(alone, with_us
     assert all(one <= 1 and none == 0 for _, one, none in with_us[name]["capped_steps"])
 
 
+@pytest.mark.parametrize("name", ["ngram", "eagle", "mtp, eager drafter"])
+def test_a_request_with_one_token_left_is_padded_to_the_batchs_length(alone, with_us, name):
+    assert all(set(step) == {3} for step in alone[name]["joined_steps"])
+    steps = with_us[name]["joined_steps"]
+    assert all(len(set(step)) == 1 for step in steps) and len({s[0] for s in steps[1::3]}) > 1
+
+
 def test_what_we_add(alone, with_us):
     assert all("refused" in alone[name] for name in ("fixed length", "mlp"))
     fixed = with_us["fixed length"]

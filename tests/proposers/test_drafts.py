@@ -109,6 +109,7 @@ def test_drafts_survive_preemption(method, engine):
 @pytest.mark.parametrize("method", ["suffix"], indirect=True)
 def test_suffix_drafts_a_repeated_request_from_its_earlier_reply(method, engine):
     engine.run(inside.use_corpus, True)
-    first, again = (engine.generate(EIGHT[:1], max_tokens=32) for _ in range(2))
+    salted = [{"prompt": EIGHT[0], "cache_salt": "one user"}]
+    first, again = (engine.generate(salted, max_tokens=32) for _ in range(2))
     assert again.tokens == first.tokens
     assert first.accepted < 10 and again.accepted >= 22

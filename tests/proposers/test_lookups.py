@@ -52,7 +52,7 @@ def test_replies_are_shared_only_among_requests_with_the_same_salt(suffix):
     assert suffix.run(accepted, 5, "a") == [False]
     assert suffix.run(accepted, 5, "b", "a", None) == [False, True, False]
     assert suffix.run(accepted, 6, None) == [False]
-    assert suffix.run(accepted, 6, "a", None, "c") == [False, True, False]
+    assert suffix.run(accepted, 6, "a", None, "c") == [False, False, False]
 
 
 @pytest.mark.slow

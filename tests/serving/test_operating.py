@@ -7,6 +7,7 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import requests
 
@@ -14,6 +15,7 @@ from tests.support.checkpoints import tiny
 from tests.support.engines import AS_USERS_RUN_THE_HOST, user_environment
 from tests.support.servers import BIN, KEY, free_port, serving
 from vllm_ascend_spec.cli import main
+from vllm_ascend_spec.cli.status import summarize
 
 pytestmark = pytest.mark.xdist_group("serving")
 ROUTE = "/v1/speculation"
@@ -37,6 +39,27 @@ def test_start_up_warns_only_of_what_the_user_set(server):
 
 def test_the_development_routes_answer(server):
     assert server.post("/reset_prefix_cache", {}).ok and server.get("/server_info").ok
+
+
+@pytest.mark.parametrize("route", ["/sleep", "/sleep?level=2", "/release_kv_cache_memory"])
+def test_a_call_to_release_memory_is_refused_before_it_pauses_the_engine(server, route):
+    answer = server.post(route, {})
+    assert answer.status_code == 400 and "cannot release the device's memory" in answer.text
+    assert server.get("/is_paused").json() == {"is_paused": False}
+    assert server.post("/v1/completions", LOOPING).ok
+
+
+def test_a_sleep_that_only_pauses_works(server):
+    assert server.post("/sleep?level=0", {}).ok and server.get("/is_paused").json()["is_paused"]
+    assert server.post("/wake_up?tags=scheduling", {}).ok
+    assert server.post("/v1/completions", LOOPING).ok
+
+
+@pytest.mark.parametrize("route", ["/checkpoint/prepare", "/start_weight_update", "/wake_up"])
+def test_no_other_route_that_we_cannot_serve_leaves_the_engine_stuck(server, route):
+    server.post(route, {})
+    assert server.get("/is_paused").json() == {"is_paused": False}
+    assert server.post("/v1/completions", LOOPING).ok
 
 
 def test_the_ceiling_goes_down_to_none_and_back(server, capsys):
@@ -81,6 +104,17 @@ def test_status_judges_a_window_apart_from_the_servers_life(server, capsys):
     assert watching.result()[0] == 0 and '"opted_out": 0' in watching.result()[1]
 
 
+def test_a_windows_speedup_is_of_its_own_steps(server):
+    def speedup_of(request):
+        earlier = server.metrics()
+        server.post("/v1/completions", request)
+        return summarize(server.metrics(), earlier)["estimated_speedup"]
+
+    assert max(speedup_of(LOOPING) or 0 for _ in range(5)) > 1.5
+    assert speedup_of(LOOPING | {"vllm_xargs": {"num_speculative_tokens": 0}}) == 1
+    assert summarize(*[server.metrics()] * 2)["estimated_speedup"] is None
+
+
 def test_a_reply_carries_its_own_figures(server):
     reply = server.post("/v1/completions", LOOPING).json()
     figures = reply["metrics"]["speculative_decoding"]
@@ -103,27 +137,72 @@ def test_sigterm_ends_an_open_stream_and_the_server_which_had_no_route_to_steer(
         server.process.send_signal(signal.SIGTERM)
         began = time.monotonic()
         assert any(b'"error"' in line or b'"abort"' in line for line in list(lines))
-        server.process.wait(timeout=30)
+        assert server.process.wait(timeout=30) == 0
         print(f"It ended after {time.monotonic() - began:.1f} s.")
+
+
+def test_a_server_whose_engine_dies_ends_with_a_failure():
+    with serving(tiny("small-vocabulary"), "--enforce-eager", **AS_USERS_RUN_THE_HOST) as server:
+        children = psutil.Process(server.process.pid).children()
+        next(child for child in children if "EngineCore" in child.name()).kill()
+        assert server.process.wait(timeout=60) == 1
+
+
+def failing_to_start(*flags, **variables):
+    command = [BIN / "vllm", "serve", tiny("small-vocabulary"), *flags]
+    command += ["--host=127.0.0.1", f"--port={free_port()}"]
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    result = subprocess.run(command, env=user_environment(**variables), **output)
+    assert result.returncode == 1, result.stdout
+    return result.stdout
+
+
+KV_TRANSFER = '--kv-transfer-config={"kv_connector": "ExampleConnector", "kv_role": "kv_both"}'
 
 
 @pytest.mark.parametrize(
     ("flags", "variables", "words"),
     [
-        (["--enable-lora"], {}, "cannot serve LoRA (--enable-lora). Start without it."),
+        (
+            ["--enable-lora", KV_TRANSFER, "--block-size=16"],
+            {"VLLM_USE_RUST_FRONTEND": "1"},
+            [
+                "cannot serve LoRA (--enable-lora). Start without it.",
+                "(--kv-transfer-config). Start without it.",
+                "(VLLM_USE_RUST_FRONTEND). Start without it.",
+                "--block-size is 16",
+                "guest mode",
+            ],
+        ),
         pytest.param(
             ["--spec-model=/no/such/folder", "--spec-tokens=2"],
-            *({}, "finds no config"),
+            *({}, ["finds no config"]),
             marks=pytest.mark.slow,
         ),
-        pytest.param([], {"ASCEND_SPEC_DEVICE": "gpu"}, "Set it to one of", marks=pytest.mark.slow),
+        pytest.param(
+            [], {"ASCEND_SPEC_DEVICE": "gpu"}, ["Set it to one of"], marks=pytest.mark.slow
+        ),
     ],
 )
-def test_a_refusal_is_the_last_thing_printed_and_has_no_traceback(flags, variables, words):
-    command = [BIN / "vllm", "serve", tiny("small-vocabulary"), *flags]
-    command += ["--host=127.0.0.1", f"--port={free_port()}"]
-    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    result = subprocess.run(command, env=user_environment(**variables), **output)
-    last = result.stdout.partition("Cannot start. ")[2]
-    assert result.returncode == 1 and words in last and "INFO" not in last, result.stdout
-    assert "Traceback" not in result.stdout and "Loading" not in result.stdout
+def test_every_refusal_is_printed_once_and_last_with_no_traceback(flags, variables, words):
+    printed = failing_to_start(*flags, **variables)
+    last = printed.partition("Cannot start. ")[2]
+    assert [last.count(each) for each in words] == [1] * len(words) and "INFO" not in last, printed
+    assert "Traceback" not in printed and "Loading" not in printed
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--kv-cache-memory-bytes=100000"], "KV cache is needed"),
+        pytest.param(
+            ["--worker-cls=tests.support.ablation.WithoutOperators", "-tp=2"],
+            "CANN's operators are a package of their own",
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["too little memory", "no operator package"],
+)
+def test_what_only_the_engine_or_a_worker_can_find_is_the_last_line(flags, words):
+    last = failing_to_start(*flags, PYTHONPATH=".").splitlines()[-1]
+    assert last.startswith("The engine has failed. ") and words in last

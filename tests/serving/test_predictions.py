@@ -1,5 +1,6 @@
 """OpenAI's Predicted Outputs, from its own client."""
 
+import math
 import re
 from uuid import uuid4
 
@@ -7,6 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.checkpoints import tiny
+from tests.support.engines import Engine
 from tests.support.references import tokenizer
 from tests.support.servers import serving
 
@@ -69,6 +71,84 @@ def test_several_choices_and_a_stop_string_are_counted(server, text):
     answer = ask(server, prediction=content(text), stop=stop, n=2)
     assert answer.choices[0].message.content == text[: text.index(stop)]
     assert counts(answer.usage)[0] > FEW
+
+
+@pytest.mark.parametrize("length", [2, 8, 16, 17, 20])
+def test_drafts_past_a_stop_string_are_not_counted(shared, length):
+    spec = {"method": "suffix", "num_speculative_tokens": 15, "adaptive_length": False}
+    engine = shared("fixed", lambda: Engine(tiny("small-vocabulary"), spec, enforce_eager=True))
+    draws = {"allowed_token_ids": WORDS, "temperature": 2, "seed": 1, "max_tokens": 40}
+    (reply,) = engine.generate([[7]], **draws).tokens
+    stop = {"stop": tokenizer().decode(reply[:length]), "extra_args": {"prediction": reply}}
+    (choice,) = engine.generate([[7]], **draws, **stop).outputs[0].outputs
+    metrics, steps = choice.spec_decode_metrics, 1 + math.ceil((length - 1) / 16)
+    assert len(choice.token_ids) == length and metrics.rejected_prediction_tokens == 0
+    assert metrics.accepted_prediction_tokens == metrics.num_draft_tokens == length - steps
+    assert (
+        sum(accepted * count for accepted, count in enumerate(metrics.histogram)) == length - steps
+    )
+
+
+ROUTES = {
+    "chat/completions": {"messages": [{"role": "user", "content": "a"}], "max_tokens": 60},
+    "chat/completions/batch": {"messages": [[{"role": "user", "content": "a"}]], "max_tokens": 60},
+    "completions": {"prompt": "a", "max_tokens": 60},
+    "responses": {"input": "a", "max_output_tokens": 60},
+    "messages": {"messages": [{"role": "user", "content": "a"}], "max_tokens": 60},
+}
+FORMS = {
+    "a field": lambda prediction: {"prediction": prediction},
+    "vllm_xargs": lambda prediction: {"vllm_xargs": {"prediction": prediction}},
+}
+
+
+def reply_on(server, route, **fields):
+    request = {"model": "m", "temperature": 0, "cache_salt": uuid4().hex} | ROUTES[route]
+    return server.post(f"/v1/{route}", request | fields)
+
+
+@pytest.mark.parametrize("shape", [str, content], ids=["text", "OpenAI's object"])
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("route", ROUTES)
+def test_it_drafts_on_every_route_in_either_form(server, text, route, form, shape):
+    before = counter(server, "drafts", source="prediction")
+    for _ in range(20):  # the tuner need not draft for every request
+        assert reply_on(server, route, **FORMS[form](shape(text))).ok
+        if counter(server, "drafts", source="prediction") > before:
+            return
+    pytest.fail("Nothing was drafted from the prediction.")
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("route", ROUTES)
+def test_on_every_route_a_bad_one_gets_one_message_before_any_stream(server, route, form):
+    stream = {"stream": "batch" not in route}
+    for prediction, words in ((content([1]), "malformed"), (content(" a" * 513), "513 tokens")):
+        answer = reply_on(server, route, **FORMS[form](prediction), **stream)
+        assert answer.status_code == 400 and answer.text.count(words) == 1, answer.text
+
+
+def test_a_completion_has_the_counts_too(server):
+    request = {"model": "m", "prompt": ["a", "a"], "max_tokens": 80, "temperature": 2, "seed": 1}
+    create, body = server.client.completions.create, {"allowed_token_ids": WORDS}
+    body["prediction"] = create(**request, extra_body=body).choices[0].text
+    streamed = {"stream": True, "stream_options": {"include_usage": True}}
+    for usage_of in (
+        lambda: create(**request, extra_body=body).usage,
+        lambda: list(create(**request, **streamed, extra_body=body))[-1].usage,
+    ):
+        # The tuner need not draft for every request.
+        assert any(counts(usage_of())[0] > FEW for _ in range(20))
+
+
+def test_a_second_user_with_the_same_question_gains_nothing_from_the_first(server):
+    """Each sends a dummy prediction, to be given the counts."""
+    ask(server, prediction=content(ask(server).choices[0].message.content))  # the tuner drafts
+    unsalted = {"prediction": content("-"), "seed": 2, "max_tokens": 12}
+    first, second = (ask(server, **unsalted, extra_body={"cache_salt": None}) for _ in range(2))
+    assert first.choices[0].message.content == second.choices[0].message.content
+    figures = [each.metrics["speculative_decoding"] for each in (first, second)]
+    assert [each["num_accepted_draft_tokens"] for each in figures] == [0, 0]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -3,7 +3,11 @@
 import os
 from contextlib import nullcontext
 
+import torch
+
+from tests.support import vendor
 from vllm_ascend_spec import upstream
+from vllm_ascend_spec.device.npu import require_operator_package
 from vllm_ascend_spec.engine.worker import AscendWorker
 
 
@@ -15,3 +19,11 @@ class Worker(AscendWorker):
     def __init__(self, *args, **kwargs):
         leave_out()
         super().__init__(*args, **kwargs)
+
+
+class WithoutOperators(AscendWorker):
+    """Makes an NPU's first call on a machine where that operator has no kernel."""
+
+    def init_device(self):
+        vendor.define_operators()
+        require_operator_package(torch.device("cpu"))

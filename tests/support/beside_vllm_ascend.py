@@ -103,8 +103,9 @@ def build_scheduler(config):
     )
 
 
-def drafts_scheduled(scheduler, caps):
-    """Each request's drafts in 40 steps, whose outputs accept every one."""
+def drafts_scheduled(scheduler, caps, arrivals=()):
+    """Each request's drafts in 40 steps, whose outputs accept every one. At each step in
+    `arrivals`, a request joins that has one token left to compute."""
     from vllm import SamplingParams
     from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
     from vllm.v1.request import Request
@@ -114,8 +115,11 @@ def drafts_scheduled(scheduler, caps):
         params = SamplingParams(max_tokens=400, ignore_eos=True, extra_args=extra)
         scheduler.add_request(Request(f"{index} of {caps}", [1, 2, 3], params, None))
     steps = []
-    for _ in range(40):
+    for number in range(40):
+        if number in arrivals:
+            scheduler.add_request(Request(f"late {number}", [1], params, None))
         step = scheduler.schedule()
+        assert sum(step.num_scheduled_tokens.values()) == step.total_num_scheduled_tokens
         ids = list(step.num_scheduled_tokens)
         steps.append([len(step.scheduled_spec_decode_tokens.get(each, ())) for each in ids])
         tokens = [[5] * (1 + drafts) for drafts in steps[-1]]
@@ -154,6 +158,7 @@ def outcome(case):
         scheduler = build_scheduler(config)
         found["scheduler_bases"] = list(map(qualified, type(scheduler).__mro__))
         found["steps"] = drafts_scheduled(scheduler, [None, None])
+        found["joined_steps"] = drafts_scheduled(build_scheduler(config), [None], range(2, 40, 3))
         found["capped_steps"] = drafts_scheduled(build_scheduler(config), [None, 1, 0])
     return found
 

@@ -69,7 +69,7 @@ def _counters(llm):
 
 
 def generate(llm, prompts, params):
-    prompts = [p if isinstance(p, str) else {"prompt_token_ids": p} for p in prompts]
+    prompts = [p if isinstance(p, str | dict) else {"prompt_token_ids": p} for p in prompts]
     before, positions_before = _counters(llm)
     with recorded_drafts(llm) as log:
         outputs = llm.generate(prompts, [SamplingParams(**own) for own in params], use_tqdm=False)

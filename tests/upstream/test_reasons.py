@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 
+import psutil
 import pytest
 import torch
 
@@ -16,6 +17,7 @@ from tests.guest.test_end_to_end import guest
 from tests.support import ablation, inside, tiny_heads, vendor
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine, EngineError, user_environment
+from tests.support.servers import serving
 from vllm_ascend_spec import upstream
 
 TARGET, NGRAM = "small-vocabulary", tiny_heads.spec("ngram")
@@ -183,13 +185,13 @@ def test_the_statistics_take_no_new_field_and_our_counts_leave_the_engine_all_th
     from vllm.v1.metrics.stats import SchedulerStats
     from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
-    stats = SchedulerStats(waiting_lora_adapters={"theirs": 1})
+    stats = SchedulerStats(num_kv_fetch_reqs_by_stage={"theirs": 1})
     upstream.attach_report(stats, {"steps": 2})
     with pytest.raises(AttributeError):
         stats.of_a_plugin = {"steps": 2}
     arrived = MsgpackDecoder(SchedulerStats).decode(MsgpackEncoder().encode(stats))
     assert upstream.detach_report(arrived) == {"steps": 2}
-    assert arrived.waiting_lora_adapters == {"theirs": 1}
+    assert arrived == SchedulerStats(num_kv_fetch_reqs_by_stage={"theirs": 1})
 
 
 @slow
@@ -237,7 +239,7 @@ asyncio.run(main())
     assert "\nTimeoutError" in result.stderr
 
 
-@reason_for("after_processing_inputs", "around_predicted_chats")
+@reason_for("after_processing_inputs", "read_predictions", "report_predictions")
 def test_vllm_knows_no_prediction():
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
@@ -247,12 +249,54 @@ def test_vllm_knows_no_prediction():
     assert request.to_sampling_params(1, {}).extra_args is None
 
 
+@reason_for("accept_predictions")
+def test_vllms_requests_drop_or_refuse_openais_object():
+    script = """
+import pydantic, pytest
+from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+
+given, messages = {"prediction": {"content": "b"}}, [{"role": "user", "content": "a"}]
+request = AnthropicMessagesRequest(model="m", messages=messages, max_tokens=1, **given)
+assert not hasattr(request, "prediction")
+with pytest.raises(pydantic.ValidationError):
+    ResponsesRequest(input="a", vllm_xargs=given)
+"""
+    subprocess.run([sys.executable, "-c", script], env=user_environment(), check=True)
+
+
+@slow
+@reason_for("check_sleep")
+def test_vllm_stays_paused_when_a_worker_cannot_sleep():
+    with Engine(tiny(TARGET), enforce_eager=True, before_start=without("check_sleep")) as engine:
+        with pytest.raises(EngineError):
+            engine.run(lambda llm: llm.sleep())
+        assert engine.run(lambda llm: llm.llm_engine.engine_core.engine_core.is_scheduler_paused())
+
+
+@slow
+@reason_for("exit_with_the_engine")
+def test_vllms_server_exits_with_0_when_its_engine_dies(tmp_path):
+    (program := tmp_path / "vllm").write_text(
+        f"#!{sys.executable}\n"
+        "from vllm.entrypoints.cli.main import main\n"
+        "from vllm_ascend_spec import upstream\n"
+        "upstream.exit_with_the_engine = lambda: None\n"
+        "if __name__ == '__main__': main()\n"
+    )
+    program.chmod(0o755)
+    with serving(tiny(TARGET), "--enforce-eager", program=program) as server:
+        children = psutil.Process(server.process.pid).children()
+        next(child for child in children if "EngineCore" in child.name()).kill()
+        assert server.process.wait(timeout=60) == 0
+
+
 @reason_for("with_prediction_counts", "receive_prediction_counts")
 def test_a_requests_metrics_lose_any_field_of_ours_on_their_way():
     from vllm.v1.engine import EngineCoreOutput
     from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
-    from vllm_ascend_spec.settings.predictions import PredictionMetrics
+    from vllm_ascend_spec.scheduling.request_counts import PredictionMetrics
 
     sent = EngineCoreOutput("a", [1], spec_decode_metrics=PredictionMetrics(2))
     arrived = MsgpackDecoder(EngineCoreOutput).decode(MsgpackEncoder().encode(sent))

@@ -1,13 +1,17 @@
 """Drafts that are copied from text, beside a method's own: what every process knows of them."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 from functools import cache
 from typing import Any, NamedTuple
 
-from vllm_ascend_spec.catalog.methods import WITH_LOOKUP, drafter_option
+import numpy as np
 
-PREDICTION = "prediction"  # in a request's `extra_args`. The engine is given its tokens
+from vllm_ascend_spec.catalog.methods import SHARE_REPLIES, WITH_LOOKUP, drafter_option
+
+PREDICTION = "prediction"  # in a request's `extra_args`. The engine is given its packed tokens
 MOST_PREDICTED_TOKENS = 32_768
+PREDICTION_TILE = 1024  # tokens. A worker searches a prediction in tiles of this size
 
 
 class Source(IntEnum):
@@ -33,13 +37,31 @@ def origin_in(count: int) -> Origin:
     return Origin(source, bool(count & A_SURE_COPY), count // AN_OWN_DRAFT)
 
 
-def prediction_of(sampling_params: Any) -> Any:
-    return (getattr(sampling_params, "extra_args", None) or {}).get(PREDICTION)
+def pack_prediction(tokens: Sequence[int]) -> bytes:
+    """A list would take nine times the memory in the engine, for each of a request's choices."""
+    return np.array(tokens, np.int32).tobytes()
+
+
+def prediction_of(sampling_params: Any) -> np.ndarray:
+    """The tokens that our front end has checked and packed. Another front end may pass on whatever
+    a user sent under that key, which counts as no prediction."""
+    given = (getattr(sampling_params, "extra_args", None) or {}).get(PREDICTION)
+    return np.frombuffer(given if isinstance(given, bytes) else b"", np.int32)
+
+
+def most_prediction_tiles(max_model_len: int) -> int:
+    """Of one request."""
+    return -(-min(max_model_len, MOST_PREDICTED_TOKENS) // PREDICTION_TILE)
 
 
 def looks_up_too(config: Any) -> bool:
     spec = config.speculative_config
     return bool(spec and drafter_option(spec, WITH_LOOKUP))
+
+
+def shares_replies(config: Any) -> bool:
+    """Whether requests with no `cache_salt` draft from each other's replies."""
+    return bool(drafter_option(config.speculative_config, SHARE_REPLIES))
 
 
 def most_passes(config: Any) -> int:

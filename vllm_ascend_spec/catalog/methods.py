@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-ADAPTIVE_LENGTH = "adaptive_length"
+ADAPTIVE_LENGTH, SHARE_REPLIES = "adaptive_length", "share_replies"
+# Keys of our own that vLLM is not shown. They act once it has resolved the rest.
+LATE_OPTIONS: dict[str, type] = {ADAPTIVE_LENGTH: bool, SHARE_REPLIES: bool}
 WITH_LOOKUP, DRAFT_VOCABULARY = "with_lookup", "draft_vocabulary"
 # Keys of our own, with their types. They reach the workers in vLLM's `speculator_options`.
 DRAFTER_OPTIONS: dict[str, type] = {WITH_LOOKUP: bool, DRAFT_VOCABULARY: str}
@@ -86,6 +88,7 @@ class Method(StrEnum):
             "suffix_decoding_max_tree_depth",
             "suffix_decoding_max_cached_requests",
             "suffix_decoding_corpus_tokens",
+            SHARE_REPLIES,
         ),
         needs_length=False,
     )  # fmt: skip

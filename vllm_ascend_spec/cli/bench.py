@@ -63,7 +63,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("load").add_argument
     add("--prompts", type=Path, default=_SAMPLE_PROMPTS, help="text, JSONL or Spec-Bench file")
     add("--limit", type=_positive, default=16, help="prompts to use, evenly spread (default: 16)")
-    add("--max-tokens", type=_positive, default=128, help="of each reply (default: 128)")
+    add(
+        "--max-tokens",
+        type=_positive,
+        default=128,
+        help="of each reply, unless its record gives one (default: 128)",
+    )
     add("--concurrency", type=_positive, default=1, help="requests kept open (default: 1)")
     add("--temperature", type=float, default=0.0, help="(default: 0)")
     for name, kind in _SAMPLING.items():

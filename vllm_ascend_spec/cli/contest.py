@@ -157,7 +157,7 @@ class Contest:
         most = _REPLIES_A_PROMPT * len(timed)
         for prompt in evenly(self.spare_prompts, most):
             with suppress(EngineFailure):  # one that is too long
-                others |= dict.fromkeys(map(tuple, plain.encode([prompt.messages])))
+                others[tuple(plain.encode(prompt.messages, prompt.fields))] = None
         new = [list(ids) for ids in others if ids not in timed]
         rest = [list(ids) for ids in timed][: most - len(new)]
         return plain.list_tokens(new, rest, self.sampling["max_tokens"])
@@ -169,13 +169,20 @@ class Contest:
             place = (self.model, self.flags, self.concurrency)
             self.device = engine.start(*place, group.spec, shares_device)
             if self._load is None:
-                self._load = Load(
-                    engine.encode([prompt.messages for prompt in self.prompts]),
-                    *(self.sampling, self.concurrency),
-                    predictions=dict(enumerate(prompt.prediction for prompt in self.prompts)),
-                )
+                self._load = self._load_for(engine)
             turns.warm_up(engine, self._load, group.lengths())
             yield engine
+
+    def _load_for(self, engine: Engine) -> Load:
+        if unsent := engine.unsent([name for prompt in self.prompts for name in prompt.fields]):
+            self.say(f"These keys of the records are not sent: {', '.join(map(repr, unsent))}", 0)
+        return Load(
+            prompts=[engine.encode(prompt.messages, prompt.fields) for prompt in self.prompts],
+            sampling=self.sampling,
+            concurrency=self.concurrency,
+            predictions=dict(enumerate(prompt.prediction for prompt in self.prompts)),
+            fields=dict(enumerate(prompt.fields for prompt in self.prompts)),
+        )
 
     def _round(self, group: _Group, turn: int, contenders: Any) -> list[list[Timing]]:
         stage, done = f"{group.set_ups[0].method}, round {turn + 1} of {self.rounds}", self._done()

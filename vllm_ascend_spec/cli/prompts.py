@@ -16,6 +16,7 @@ _FORMATS = "Give one prompt a line, as plain text or JSONL."
 class Prompt(NamedTuple):
     messages: Conversation
     prediction: str = ""  # what the reply is expected to be
+    fields: dict[str, Any] = {}  # the record's others, such as `tools` and `max_tokens`
 
 
 def _decode(data: bytes, path: Path) -> str:
@@ -78,9 +79,11 @@ def _prediction(given: Any, where: str) -> str:
 
 
 def _prompts(record: Any, where: str) -> list[Prompt]:
-    given = _fields(record).get("prediction") if isinstance(record, dict) else None
+    fields = _fields(record) if isinstance(record, dict) else {}
+    given = fields.pop("prediction", None)
     prediction = "" if given is None else _prediction(given, where)
-    return [Prompt(messages, prediction) for messages in _conversations(record, where)]
+    others = {key: value for key, value in fields.items() if key not in _KEYS and value is not None}
+    return [Prompt(messages, prediction, others) for messages in _conversations(record, where)]
 
 
 def _json_records(text: str, path: Path) -> list[Prompt]:

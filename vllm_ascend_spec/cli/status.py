@@ -56,21 +56,27 @@ def summarize(metrics: str, earlier: str = "") -> dict[str, Any]:
     """Of the server's life, or of the time since the `earlier` metrics."""
     samples, before = _samples(metrics), _samples(earlier)
 
-    def total(name: str, **labels: str) -> int:
+    def rise(name: str, **labels: str) -> float:
         now, then = (
             sum(s.value for s in each[f"{name}_total"] if labels.items() <= s.labels.items())
             for each in (samples, before)
         )
         if now < then:
             raise ValueError("The server restarted within the window. Ask again.")
-        return int(now - then)
+        return now - then
+
+    def total(name: str, **labels: str) -> int:
+        return int(rise(name, **labels))
+
+    def values_of(label: str, name: str) -> list[str]:
+        return sorted({sample.labels.get(label, "") for sample in samples[f"{name}_total"]})
 
     def mean(name: str) -> float | None:
         values = [sample.value for sample in samples[f"ascend_spec:{name}"]]
         return round(sum(values) / len(values), 2) if values else None
 
     undrafted = "ascend_spec:undrafted_requests"
-    reasons = {sample.labels.get("reason", "") for sample in samples[f"{undrafted}_total"]}
+    seconds, plain = (rise(f"ascend_spec:estimated_{kind}_seconds") for kind in ("decode", "plain"))
     ceilings, steps = samples["ascend_spec:max_draft_length"], total("ascend_spec:decode_steps")
     drafted, accepted = (total(f"vllm:spec_decode_num_{n}_tokens") for n in ("draft", "accepted"))
     when = "in this window" if earlier else "yet"
@@ -93,23 +99,41 @@ def summarize(metrics: str, earlier: str = "") -> dict[str, Any]:
         "max_draft_length": mean("max_draft_length"),
         "drafted_tokens": drafted,
         "accepted_tokens": accepted,
+        "sources": {
+            source: {
+                "drafted_tokens": total("ascend_spec:drafts", source=source),
+                "accepted_tokens": total("ascend_spec:accepted_drafts", source=source),
+            }
+            for source in values_of("source", "ascend_spec:drafts")
+        },
         "tokens_a_step": round(total("ascend_spec:decode_tokens") / steps, 2) if steps else None,
-        "estimated_speedup": mean("estimated_speedup"),
+        "estimated_speedup": round(plain / seconds, 2) if seconds else None,
         "decode_steps": steps,
-        "undrafted": {reason: total(undrafted, reason=reason) for reason in sorted(reasons)},
+        "undrafted": {
+            each: total(undrafted, reason=each) for each in values_of("reason", undrafted)
+        },
     }
 
 
 def _show(summary: dict[str, Any]) -> None:
-    rows = dict(summary)
-    print(rows.pop("verdict"))
-    del rows["speculating"]
-    for reason, steps in rows.pop("undrafted").items():
-        rows[f"  with no drafts, {reason}"] = f"{steps} steps" if steps else None
-    rows["decode_steps"] = f"{rows['decode_steps']}, counted once for each request in them"
-    for name, value in rows.items():
-        if value is not None:
-            print(f"  {name.replace('_', ' '):36}{value}")
+    print(summary["verdict"])
+    rows: dict[str, Any] = {}
+    for name, value in summary.items():
+        if name == "sources":
+            for source, counts in value.items():
+                # The method has a row even with no drafts, or another's would pass for its own.
+                if source == "method" or counts["drafted_tokens"]:
+                    label = f"  from {summary['method'] if source == 'method' else source}"
+                    rows[label] = "{accepted_tokens} of {drafted_tokens}".format(**counts)
+        elif name == "undrafted":
+            for why in filter(value.get, value):
+                rows[f"  with no drafts, {why.replace('_', ' ')}"] = f"{value[why]} steps"
+        elif name == "decode_steps":
+            rows["decode steps"] = f"{value}, counted once for each request in them"
+        elif name not in ("verdict", "speculating") and value is not None:
+            rows[name.replace("_", " ")] = value
+    for label, value in rows.items():
+        print(f"  {label:36}{value}")
 
 
 def run(options: argparse.Namespace) -> int:

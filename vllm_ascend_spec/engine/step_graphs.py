@@ -1,5 +1,6 @@
 """A decode step as four graphs: its inputs, the target, verification, and the next drafts. A fifth
-sets copied drafts beside those, in a step that may have any.
+follows the requests' predictions, if any has one, and another looks drafts up beside a drafter.
+The last of these two to run sets the copied drafts beside the method's own.
 
 Each graph is a capture of the code that an eager step runs, so any one can give way to that code.
 """
@@ -30,6 +31,8 @@ from vllm_ascend_spec.device.graph import Graph
 from vllm_ascend_spec.engine.padded_batch import PaddedBatch
 from vllm_ascend_spec.engine.sampler import Way
 from vllm_ascend_spec.graphs.shapes import GraphShapes, Padded
+from vllm_ascend_spec.logs import logger
+from vllm_ascend_spec.operators.limits import MOST_GRAPHS
 from vllm_ascend_spec.proposers.captured import CapturedProposer
 from vllm_ascend_spec.proposers.interface import NO_DRAFT, Step
 
@@ -39,14 +42,15 @@ class Stage(Enum):
     INPUTS = auto()
     VERIFICATION = auto()
     DRAFTS = auto()
-    COPIES = auto()
+    PREDICTIONS = auto()
+    LOOKUP = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Key(BatchExecutionDescriptor):
     stage: Stage
     shape: Padded
-    variant: int  # the width in keys, or the way to verify
+    variant: int  # the width in keys, the way to verify, or the tiles of predictions
     passes: int  # the drafts that a proposer makes
 
 
@@ -100,12 +104,25 @@ class StepGraphs(ModelCudaGraphManager):
             if self.shapes.drafts_in_passes:
                 kinds = [(shape, n) for shape in shapes for n in self.shapes.passes_at(shape)[::-1]]
             runs += [[_key(Stage.DRAFTS, s, width, n) for s, n in kinds] for width in widths]
-        if self._runner.copier is not None:
-            runs += [[_key(Stage.COPIES, s, width) for s in by_requests] for width in widths]
+        if (copier := self._runner.copier) is not None:
+            runs.append([self._following(tiles) for tiles in self.shapes.prediction_tiles[::-1]])
+            if copier.lookup:
+                runs += [[_key(Stage.LOOKUP, s, width) for s in by_requests] for width in widths]
         return runs
+
+    def _following(self, tiles: int) -> Key:
+        """Mixing drafts is so little work that one size of batch, the largest, serves them all."""
+        return _key(Stage.PREDICTIONS, Padded(self.shapes.sizes[0][-1], 0), tiles)
 
     def capture(self, *args: Any, **kwargs: Any) -> None:
         every_key, samples = self._capture_descs, self._capture_mem_samples
+        if self.shapes.is_thinned:
+            logger.info_once(
+                "To stay within %d graphs, some sizes of batch or draft lengths are padded to the "
+                "next. Draft length -> the numbers of requests with a graph: %s.",
+                MOST_GRAPHS,
+                str(self.shapes.sizes),
+            )
         for run in self._runs():
             stage, variant = run[0].stage, run[0].variant
             self._capture_descs = {CUDAGraphMode.FULL: run}
@@ -130,7 +147,9 @@ class StepGraphs(ModelCudaGraphManager):
             return lambda mode: self.batch.fill()
         if key.stage is Stage.DRAFTS:
             return lambda mode: self._draft(key.shape, key.variant, key.passes)
-        work = self._verify if key.stage is Stage.VERIFICATION else self._copy
+        if key.stage is Stage.PREDICTIONS:
+            return lambda mode: self._follow(key.shape, key.variant)
+        work = self._verify if key.stage is Stage.VERIFICATION else self._mix
         return lambda mode: work(key.shape, key.variant)
 
     def _verify(self, shape: Padded, way: Any) -> None:
@@ -182,10 +201,15 @@ class StepGraphs(ModelCudaGraphManager):
             drafts = self._proposer.draft_eagerly(step)
             self._drafts[: shape.requests, : drafts.shape[1]] = drafts
 
-    def _copy(self, shape: Padded, width: int) -> None:
+    def _follow(self, shape: Padded, tiles: int) -> None:
+        self._runner.copier.predictions.follow(tiles)
+        if not self._runner.copier.lookup:
+            self._mix(shape, self.shapes.widths[0])
+
+    def _mix(self, shape: Padded, width: int) -> None:
         with self._step(shape, width, self._ceiling, attends=False) as step:
             own = self._copies[: shape.requests]
-            own.copy_(self._runner.copier.mix(step, own, width))
+            own.copy_(self._runner.copier.mix(step, own, has_predictions=True))
 
     def choose(self, state: Any) -> None:
         """Picks the graph for a step's requests, if they all decode."""
@@ -257,14 +281,21 @@ class StepGraphs(ModelCudaGraphManager):
         passes = self.shapes.passes(shape, wanted) if in_passes else self._ceiling
         return _key(Stage.DRAFTS, shape, self._width, passes)
 
-    def graph_of_copies(self, longest_prediction: int) -> Key | None:
-        if not (shape := self.target and self.shapes.fit(self._own.requests, 0)):
+    def graphs_of_copies(self, tiles: int) -> list[Key] | None:
+        """In the order of their replays, for a batch whose predictions have so many tiles."""
+        shape = self.target and self.shapes.fit(self._own.requests, 0)
+        padded = next((size for size in self.shapes.prediction_tiles if size >= tiles), None)
+        if not (shape and padded):
             return None
-        return _key(Stage.COPIES, shape, self.shapes.width(max(self._width, longest_prediction)))
+        keys = [self._following(padded)] if tiles else []
+        if self._runner.copier.lookup:
+            keys.append(_key(Stage.LOOKUP, shape, self._width))
+        return keys
 
-    def copy(self, key: Key, own: Tensor) -> Tensor:
+    def copy(self, keys: list[Key], own: Tensor) -> Tensor:
         drafts = self._copies[: len(own)].copy_(own)
-        self.graphs[key].replay()
+        for key in keys:
+            self.graphs[key].replay()
         return drafts
 
     def draft(self, key: Key, step: Step) -> Tensor:

@@ -15,6 +15,7 @@ from vllm.config.compilation import (
 from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
 from vllm_ascend_spec.catalog.control import changes_length
+from vllm_ascend_spec.catalog.copies import most_passes
 
 Shapes = list[tuple[int, int]]  # requests, and rows of each
 _SIZES_AN_OCTAVE = 2
@@ -24,18 +25,28 @@ def draft_lengths(ceiling: int) -> list[int]:
     return [length for length in (0, 1, 2, 3, 4, 5, 7, 11) if length < ceiling] + [ceiling]
 
 
-def scheduled_ceilings(config: Any) -> set[int]:
-    """The most drafts a step, which the user may have set by the size of the batch."""
+def ceilings_by_batch_size(config: Any) -> list[int]:
+    """The most drafts a step for 1 request, for 2 and so on. The user may have set a schedule."""
     spec, ceiling = config.speculative_config, config.num_speculative_tokens
-    if spec is None or not (schedule := spec.num_speculative_tokens_per_batch_size):
-        return {ceiling}
     most_requests = config.scheduler_config.max_num_seqs
-    return set(build_dynamic_sd_schedule_lookup(schedule, most_requests, ceiling)[1:])
+    if spec is None or not (schedule := spec.num_speculative_tokens_per_batch_size):
+        return [ceiling] * most_requests
+    return build_dynamic_sd_schedule_lookup(schedule, most_requests, ceiling)[1:]
+
+
+def scheduled_ceilings(config: Any) -> set[int]:
+    return set(ceilings_by_batch_size(config))
+
+
+def asked_lengths(config: Any) -> set[int]:
+    """Those that the user has named: each ceiling, and beside a lookup the drafter's own."""
+    ceilings = scheduled_ceilings(config)
+    return {*ceilings, min(most_passes(config), max(ceilings))}
 
 
 def batch_lengths(config: Any) -> list[int]:
-    ceilings = scheduled_ceilings(config)
-    return sorted({*ceilings, *(draft_lengths(max(ceilings)) if changes_length(config) else ())})
+    asked = asked_lengths(config)
+    return sorted({*asked, *(draft_lengths(max(asked)) if changes_length(config) else ())})
 
 
 def with_each_length(config: Any, widest: int, own: dict[int, int]) -> dict[int, int]:

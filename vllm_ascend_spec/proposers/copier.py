@@ -31,7 +31,7 @@ class Copier:
         self._beside_a_model = beside_a_model
         self._token_mask = next_power_of_2(req_states.vocab_size) - 1
         self._most_passes = copies.most_passes(vllm_config)
-        self.predictions = Predictions(req_states)
+        self.predictions = Predictions(req_states, self._ceiling, self._token_mask)
         self.lookup: SuffixProposer | None = None
         if copies.looks_up_too(vllm_config):
             self.lookup = SuffixProposer(vllm_config, req_states.device, req_states)
@@ -42,11 +42,11 @@ class Copier:
 
     @property
     def is_idle(self) -> bool:
-        return not (self.lookup or self.predictions.lengths)
+        return not (self.lookup or self.predictions.tile_counts)
 
     def add_request(self, slot: int, data: Any) -> None:
-        tokens = copies.prediction_of(data.sampling_params) or ()
-        if tokens or slot in self.predictions.lengths:
+        tokens = copies.prediction_of(data.sampling_params)
+        if len(tokens) or slot in self.predictions.tile_counts:
             self.predictions.put(slot, tokens, data.prompt_len)
             self.origins[slot : slot + 1].zero_()
         if self.lookup:
@@ -70,22 +70,25 @@ class Copier:
             own = torch.cat([own, own.new_full((len(own), missing), NO_DRAFT)], dim=1)
         if step.dummy_run and self.lookup and batch.num_reqs:
             self.lookup.dummy_run(step)
-        lengths = self.predictions.lengths
-        longest = max((lengths.get(slot, 0) for slot in batch.idx_mapping_np.tolist()), default=0)
-        if step.dummy_run or not (wanted and batch.num_reqs and (longest or self.lookup)):
+        if step.dummy_run or not (wanted and batch.num_reqs):
+            return own
+        tiles = self.predictions.select(batch.idx_mapping_np.tolist())
+        if not (tiles or self.lookup):
             return own
 
         def mixed(*batch: Any) -> Tensor:
-            if key := self.graphs and self.graphs.graph_of_copies(longest):
-                return self.graphs.copy(key, own)
-            return self.mix(step, own, longest)
+            if keys := self.graphs and self.graphs.graphs_of_copies(tiles):
+                return self.graphs.copy(keys, own)
+            if tiles:
+                self.predictions.follow(tiles)
+            return self.mix(step, own, has_predictions=bool(tiles))
 
         return self.lookup.salted.propose(mixed, batch) if self.lookup else mixed()
 
-    def mix(self, step: Step, own: Tensor, longest_prediction: int) -> Tensor:
+    def mix(self, step: Step, own: Tensor, has_predictions: bool) -> Tensor:
         """Reads only the device's state, so a graph may hold it."""
         slots = step.input_batch.idx_mapping.long()
-        copy, match, is_predicted = self._best_copies(step, longest_prediction)
+        copy, match, is_predicted = self._best_copies(step, has_predictions)
         count = leading_count(own >= 0)[:, None]
         agrees = (leading_count(own == copy)[:, None] >= count) & (count > 0)
         if self.are_drawn:  # verification would be biased by a choice that has seen the draw
@@ -102,14 +105,14 @@ class Copier:
         put_where(self.origins, slots, origins[:, 0], step.num_sampled > 0)
         return copy.where(is_used, own)
 
-    def _best_copies(self, step: Step, longest_prediction: int) -> tuple[Tensor, Tensor, Tensor]:
+    def _best_copies(self, step: Step, has_predictions: bool) -> tuple[Tensor, Tensor, Tensor]:
         """The drafts, and [requests, 1] each: the match's length, and whether it is predicted."""
         found = self.lookup and self._look_up(self.lookup, step)
-        if found and not longest_prediction:
+        if found and not has_predictions:
             return *found, torch.zeros_like(found[1], dtype=torch.bool)
-        copy, is_sure = self.predictions.follow(
-            step, longest_prediction, self._ceiling, self._token_mask
-        )
+        slots = step.input_batch.idx_mapping.long()
+        copy = self.predictions.drafts[slots].where(step.num_sampled[:, None] > 0, NO_DRAFT)
+        is_sure = self.predictions.is_sure[slots]
         is_predicted = copy[:, :1] >= 0
         # One draft that agrees confirms a guess. Another lookup's short match must not outrank it.
         match = SURE_MATCH - (~is_sure).long() * int(self._beside_a_model)

@@ -1,7 +1,8 @@
 """Keeps suffix decoding's earlier replies to the requests with the same `cache_salt`.
 
 While the speculator reads a salted request's history, each token carries the salt's number in its
-spare high bits. So no match can cross salts, whichever kernels do the matching.
+spare high bits. So no match can cross salts, whichever kernels do the matching. A reply with no
+salt is not kept at all, unless the operator has asked for such replies to be shared.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +14,7 @@ from torch import Tensor
 from vllm.utils.math_utils import next_power_of_2
 from vllm.utils.torch_utils import async_tensor_h2d
 
+from vllm_ascend_spec.catalog.copies import shares_replies
 from vllm_ascend_spec.kernels.rows import count_to
 
 
@@ -23,6 +25,7 @@ class SaltedHistory:
         self._speculator, self._states = speculator, speculator.req_states
         self._stride = next_power_of_2(speculator.vllm_config.model_config.get_vocab_size())
         self._most_salts = 2**31 // self._stride - 1
+        self._keeps_unsalted = shares_replies(speculator.vllm_config)
         self._numbers: dict[str, int] = {}
         self._salts: dict[int, str] = {}  # by slot
 
@@ -39,10 +42,12 @@ class SaltedHistory:
         original(slot, data)
 
     def on_requests_finished(self, original: Callable[..., None], finished: Iterable[str]) -> None:
-        slots = [self._states.req_id_to_index.get(request) for request in finished]
-        with self._marked(slots, self._states.max_model_len):
-            original(finished)
-        for slot in slots:
+        slots = {request: self._states.req_id_to_index.get(request) for request in finished}
+        kept = {name for name, slot in slots.items() if self._keeps_unsalted or slot in self._salts}
+        if kept:
+            with self._marked(list(slots.values()), self._states.max_model_len):
+                original(kept)
+        for slot in slots.values():
             self._salts.pop(slot, None)
 
     def propose(

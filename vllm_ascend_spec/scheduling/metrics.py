@@ -8,7 +8,7 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 
 from vllm_ascend_spec import upstream
 from vllm_ascend_spec.catalog.methods import method_of
-from vllm_ascend_spec.scheduling.report import BY_SOURCE, SCALE, Reason
+from vllm_ascend_spec.scheduling.report import BY_SOURCE, MICROSECONDS, SCALE, Reason
 
 PREFIX = "ascend_spec:"
 _LABELS = ("model_name", "engine")
@@ -17,6 +17,10 @@ _COUNTERS = {
     "tokens": ("decode_tokens", "Tokens that those steps delivered."),
     "unusable": ("unusable_rows", "Rows of logits with no finite maximum."),
     "dropped": ("dropped_drafts", "Drafts dropped for a token outside the vocabulary."),
+}
+_TIMES = {
+    "seconds": ("estimated_decode_seconds", "The time of the decode steps, from their costs."),
+    "plain seconds": ("estimated_plain_seconds", "What plain decoding would have taken for them."),
 }
 _OF_A_SOURCE = (
     ("drafts", "Drafts that were judged, by where they came from."),
@@ -55,7 +59,7 @@ class SpeculationMetrics(StatLoggerBase):
         most = _metric(Gauge, "max_draft_length", "The ceiling at start-up.", "method")
         most.labels(*self._labels, method_of(spec)).set(spec.num_speculative_tokens)
         publish_ceiling(vllm_config, engine_index, spec.num_speculative_tokens)
-        for key, described in _COUNTERS.items():
+        for key, described in (_COUNTERS | _TIMES).items():
             self._counters[key] = _metric(Counter, *described).labels(*self._labels)
         undrafted = _metric(
             Counter, "undrafted_requests", "Requests with no drafts, once a decode step.", "reason"
@@ -74,7 +78,7 @@ class SpeculationMetrics(StatLoggerBase):
             if key in _GAUGES:
                 _metric(Gauge, *_GAUGES[key]).labels(*self._labels).set(value / SCALE)
             else:
-                self._counters[key].inc(value)
+                self._counters[key].inc(value / MICROSECONDS if key in _TIMES else value)
 
     def log_engine_initialized(self) -> None:
         pass

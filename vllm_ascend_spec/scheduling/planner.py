@@ -131,7 +131,8 @@ class Planner:
             # Under vLLM's rejection sampler, a seed's tokens depend on the draft lengths.
             seeded = params.seed is not None and params.temperature > 0
             plan.pinned = seeded and not verifies_with_ours()
-            plan.prediction = Overall() if verifies_with_ours() and prediction_of(params) else None
+            is_predicted = verifies_with_ours() and len(prediction_of(params))
+            plan.prediction = Overall() if is_predicted else None
             copies = plan.prediction or self._looks_up
             plan.copies = CopyAcceptance(bool(plan.prediction)) if copies else None
         cap, reason = min(ceilings), Reason.NOT_WORTHWHILE if self.ceiling else Reason.STEERED

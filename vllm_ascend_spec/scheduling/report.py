@@ -7,6 +7,7 @@ from vllm_ascend_spec.catalog.copies import Origin, Source
 from vllm_ascend_spec.logs import logger
 
 SCALE = 1000  # gauges travel as integers
+MICROSECONDS = 10**6  # and so do seconds
 # A step's output has one count a request, of NaNs. Dropped drafts ride in its high bits.
 A_DROPPED_DRAFT = 2**24
 BY_SOURCE = {source: (f"drafts {source}", f"accepted {source}") for source in Source}
@@ -81,6 +82,8 @@ class Report:
         """`plain_seconds` is what plain decoding would have needed for the same tokens."""
         self._seconds = self._seconds * _SPEED_MEMORY + seconds
         self._plain_seconds = self._plain_seconds * _SPEED_MEMORY + plain_seconds
+        self._counts["seconds"] += round(MICROSECONDS * seconds)
+        self._counts["plain seconds"] += round(MICROSECONDS * plain_seconds)
 
     def drain(self) -> dict[str, int]:
         """The counts since the last call, and the gauges."""

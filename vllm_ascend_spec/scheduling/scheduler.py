@@ -1,7 +1,7 @@
 """vLLM's schedulers, with a planned draft length and true counts."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -17,6 +17,7 @@ from vllm_ascend_spec.kernels.choice import verifies_with_ours
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.scheduling.planner import Planner
 from vllm_ascend_spec.scheduling.prefixes import StateKeeper
+from vllm_ascend_spec.scheduling.request_counts import PredictionCounts, recount_last_step
 
 
 def steer_speculation(engine: Any, ceiling: int | None) -> tuple[int, int]:
@@ -31,8 +32,24 @@ def steer_speculation(engine: Any, ceiling: int | None) -> tuple[int, int]:
 @dataclass
 class _Prediction:
     request: Any
-    accepted: int = 0
-    rejected: int = 0
+    counts: PredictionCounts = field(default_factory=PredictionCounts)
+
+
+def _pad_newcomers_like_the_batch(output: Any) -> None:
+    """A platform's graphs take only batches in which all requests have as many rows. So vLLM pads a
+    request that arrives with one token left, as each does on a decode node. But it pads to the
+    ceiling, and the batch may be drafting fewer."""
+    drafts = output.scheduled_spec_decode_tokens
+    if not (padded := {data.req_id for data in output.scheduled_new_reqs} & drafts.keys()):
+        return
+    length = max((len(own) for name, own in drafts.items() if name not in padded), default=0)
+    for name in padded:
+        surplus = max(len(drafts[name]) - length, 0)
+        output.num_scheduled_tokens[name] -= surplus
+        output.total_num_scheduled_tokens -= surplus
+        drafts[name] = drafts[name][:length]
+        if not length:
+            del drafts[name]
 
 
 class PlainScheduler(Scheduler):
@@ -52,11 +69,13 @@ class SpeculationScheduler(PlainScheduler):
         super().__init__(vllm_config, *args, **kwargs)
         self.planner = Planner(vllm_config, self.block_size, self._blocks_of)
         upstream.add_engine_method(steer_speculation)
-        if device.is_active() or changes_length(vllm_config):
-            # Given a schedule of lengths, vLLM stops padding new requests to the ceiling.
-            self.dynamic_sd_lookup: list[int] = self.dynamic_sd_lookup or (
+        if device.is_active():
+            # Our graphs pad a batch themselves. Given a schedule of lengths, vLLM stops padding a
+            # new request to the ceiling.
+            self.dynamic_sd_lookup: list[int] | None = self.dynamic_sd_lookup or (
                 [self.num_spec_tokens] * (self.scheduler_config.max_num_seqs + 1)
             )
+        self._cuts_padding = self.dynamic_sd_lookup is None and changes_length(vllm_config)
         self._predicts = verifies_with_ours()
         self._arrived: float | None = None  # when the output came that is being read
         self._verified: tuple[Any, int, int] | None = None
@@ -70,10 +89,12 @@ class SpeculationScheduler(PlainScheduler):
         return [blocks for group, blocks in both if not group.sliding_window_reach]
 
     def _update_after_schedule(self, scheduler_output: Any) -> None:
+        if self._cuts_padding:
+            _pad_newcomers_like_the_batch(scheduler_output)
         for data in scheduler_output.scheduled_new_reqs:
             request = self.requests[data.req_id]
             data.cache_salt = request.cache_salt  # for proposers/salts.py
-            if self._predicts and prediction_of(request.sampling_params):
+            if self._predicts and len(prediction_of(request.sampling_params)):
                 if request.spec_decode_metrics is None:
                     request.spec_decode_metrics = RequestSpecDecodeMetrics.new(self.num_spec_tokens)
                 self._predicted.setdefault(data.req_id, _Prediction(request))
@@ -107,11 +128,13 @@ class SpeculationScheduler(PlainScheduler):
         return outputs
 
     def _report_predictions(self, outputs: dict[int, Any]) -> None:
-        """With every output, since a stop string ends a reply without the engine's knowing."""
+        """With a reply's last output. A stop string ends one without the engine's knowing, so
+        there any output may be the last."""
         for output in (output for client in outputs.values() for output in client.outputs):
-            if found := self._predicted.get(output.request_id):
+            found = self._predicted.get(output.request_id)
+            if found and (output.finished or found.request.sampling_params.stop):
                 output.spec_decode_metrics = upstream.with_prediction_counts(
-                    found.request.spec_decode_metrics, found.accepted, found.rejected
+                    found.request.spec_decode_metrics, found.counts
                 )
         self._predicted = {n: p for n, p in self._predicted.items() if not p.request.is_finished()}
 
@@ -152,11 +175,11 @@ class SpeculationScheduler(PlainScheduler):
         if verified and stats is not None:
             stats.observe_draft_stats_per_req(judged, accepted, judged)
             self.planner.report.count_drafts(origin, judged, accepted)
-        if origin.source is Source.PREDICTION and (counts := self._predicted.get(request_id)):
-            counts.accepted += accepted
-            counts.rejected += judged - accepted
+        if found := self._predicted.get(request_id):
+            was_predicted = origin.source is Source.PREDICTION
+            found.counts = found.counts.after_step(accepted, judged, was_predicted)
         if offered and request.spec_decode_metrics is not None:
-            _recount(request.spec_decode_metrics, sampled - 1, reported, accepted, judged)
+            recount_last_step(request.spec_decode_metrics, sampled - 1, reported, accepted, judged)
         return delivered, stopped
 
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
@@ -181,14 +204,3 @@ class SteeredScheduler(SpeculationScheduler):
 
 class CountingScheduler(SpeculationScheduler):
     """Likewise."""
-
-
-def _recount(metrics: Any, counted: int, verified: int, accepted: int, judged: int) -> None:
-    """Corrects the step that vLLM has just added to a request's own figures."""
-    metrics.histogram[counted] -= 1
-    metrics.histogram[accepted] += 1
-    metrics.num_verified_tokens += judged - verified
-    metrics.num_draft_tokens = metrics.num_verified_tokens
-    if metrics.per_step_accepted:
-        metrics.per_step_accepted[-1] = accepted
-        metrics.per_step_drafted[-1] = metrics.per_step_verified[-1] = judged

@@ -52,11 +52,21 @@ class LengthTuner:
 
     def note(self, outcome: Outcome) -> None:
         self._unread.append(outcome)
+        self._report_speed(outcome)
         if len(self._unread) > _MOST_UNREAD:  # for now, the length is fixed
             self._read_costs()
         if self._trials.probing and outcome.tokens > outcome.requests:
             self._trials.note_success()
             self._due = 0
+
+    def _report_speed(self, outcome: Outcome) -> None:
+        """At once, so that a step counts in the same window of the metrics as its drafts."""
+        work, requests, costs = outcome.work, outcome.requests, self.costs
+        if requests and costs.fits and not work.prefilled:
+            # Both from the fit, so that a pause of the machine is not blamed on speculation.
+            plain = costs.predict(self.shapes.of(requests, 0, 0, 0, False), work.context)
+            taken = costs.predict(work.shape, work.context) + costs.waking(work.caught_up, plain)
+            self._report.time_step(taken, plain * outcome.tokens / requests)
 
     def _read_costs(self) -> list[Outcome]:
         """Of several steps at once, which finds the processor's caches warm."""
@@ -71,17 +81,11 @@ class LengthTuner:
 
     def _learn(self) -> None:
         costs, climbed = self.costs, False
-        for work, requests, tokens, timed, _ in self._read_costs():
+        for _, _, _, timed, _ in self._read_costs():
             if timed and timed.longest is not None:
                 # A prefill hides what drafts cost, so it counts only where there is little else.
                 weight = 0.25 * self.traffic.always_prefills if timed.prefilled else 1
                 climbed |= self._ramp.climb(timed.requests, timed.longest, weight)
-            if requests and costs.fits and not work.prefilled:
-                # Both from the fit, so that a pause of the machine is not blamed on speculation.
-                plain = costs.predict(self.shapes.of(requests, 0, 0, 0, False), work.context)
-                taken = costs.predict(work.shape, work.context)
-                taken += costs.waking(work.caught_up, plain)
-                self._report.time_step(taken, plain * tokens / requests)
         if climbed:
             costs.fit()
 

@@ -15,6 +15,7 @@ from vllm_ascend_spec.catalog.control import (
     SEVERAL_SCHEDULERS,
     Control,
     changes_length,
+    control_of,
     first_hazard,
     take_control,
 )
@@ -24,7 +25,9 @@ from vllm_ascend_spec.catalog.methods import (
     ADAPTIVE_LENGTH,
     ALIAS,
     DRAFTER_OPTIONS,
+    LATE_OPTIONS,
     METHODS,
+    SHARE_REPLIES,
     Method,
     config_class_of,
 )
@@ -38,13 +41,14 @@ from vllm_ascend_spec.settings import (
     draft_vocabulary,
     drafters,
     eagle_heads,
+    failures,
     formats,
+    front_end,
     layouts,
     mtp,
-    predictions,
     recurrent,
     refusals,
-    requests,
+    sharing,
     sources,
     warnings,
     weights,
@@ -66,6 +70,7 @@ def install() -> None:
             register_speculative_method(ALIAS + name, config_class_of(method))
     if device.is_active():
         quantization.register()
+        failures.note_failures()
 
 
 def _create_speculative_config(
@@ -86,7 +91,7 @@ def _create_speculative_config(
 
 
 def _for_vllm(settings: dict[str, Any]) -> dict[str, Any]:
-    theirs = {key: value for key, value in settings.items() if key != ADAPTIVE_LENGTH}
+    theirs = {key: value for key, value in settings.items() if key not in LATE_OPTIONS}
     given = {key: theirs.pop(key) for key in DRAFTER_OPTIONS if key in theirs}
     if options := {key: value for key, value in given.items() if value}:
         if not device.is_active():
@@ -107,16 +112,19 @@ def _resolve(args: Any, original: Callable[[], Any]) -> Any:
         refusals.naming_missing_packages(),
     ):
         vllm_config = original()
-    if device.is_active() or hazards.has_known_worker(vllm_config):
-        upstream.check_sampling_params(requests.check)
-    upstream.end_open_requests_at_shutdown()
-    predictions.install(serves=isinstance(args, AsyncEngineArgs))
+    front_end.install(vllm_config, serves=isinstance(args, AsyncEngineArgs))
     if device.is_active():
+        failures.end_with_the_cause()
         captures_graphs = vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
         for change in device.current().prepare_process(captures_graphs):
             logger.warning(change)
     if vllm_config.speculative_config is not None:
         _place_scheduler(args, vllm_config)
+        # Our scheduler tells the worker each request's salt, and our code in the worker applies it.
+        is_extended = device.is_active() or hazards.has_known_worker(vllm_config)
+        salts_hold = is_extended and control_of(vllm_config) is not None
+        with refusing_plainly():
+            sharing.settle(vllm_config, args.speculative_config.get(SHARE_REPLIES), salts_hold)
     return vllm_config
 
 
@@ -151,8 +159,6 @@ def _settle(args: Any, create: Callable[..., Any], target: Any, parallel: Any) -
     if config is not None and config.method == Method.MTP:
         recurrent.drop_image_positions(config.draft_model_config)
     recurrent.settle(args, target, parallel, config)
-    upstream.check_streamed_input(recurrent.refuse_streamed_input)
-    upstream.check_media(recurrent.refuse_media)
     return config
 
 

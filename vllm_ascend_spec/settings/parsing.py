@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from vllm.config import SpeculativeConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import registered_speculative_methods
 
-from vllm_ascend_spec.catalog.methods import ADAPTIVE_LENGTH, DRAFTER_OPTIONS
+from vllm_ascend_spec.catalog.methods import ADAPTIVE_LENGTH, DRAFTER_OPTIONS, LATE_OPTIONS
 from vllm_ascend_spec.environment import tidy
 from vllm_ascend_spec.logs import logger
 
@@ -29,7 +29,7 @@ _TYPES = {
     for field in dataclasses.fields(SpeculativeConfig)
     if field.init and field.name not in _FILLED_IN_BY_VLLM
 }
-_TYPES |= {ADAPTIVE_LENGTH: bool, **DRAFTER_OPTIONS}
+_TYPES |= LATE_OPTIONS | DRAFTER_OPTIONS
 _KEYWORDS = ("method", "rejection_sample_method", "draft_sample_method")
 _RENAMED = {"speculative_model": "model", "draft_model": "model"}
 # Keys of earlier vLLM releases that guides still give -> why each is not needed.

@@ -1,21 +1,25 @@
 """OpenAI's Predicted Outputs at the front end: reads a prediction, and reports what came of it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pydantic import BaseModel, StrictInt, TypeAdapter, ValidationError
 from vllm.exceptions import VLLMValidationError
-from vllm.v1.metrics.stats import RequestSpecDecodeMetrics
 
 from vllm_ascend_spec import device, upstream
-from vllm_ascend_spec.catalog.copies import MOST_PREDICTED_TOKENS, PREDICTION, prediction_of
+from vllm_ascend_spec.catalog.copies import MOST_PREDICTED_TOKENS, PREDICTION, pack_prediction
 from vllm_ascend_spec.kernels.choice import verifies_with_ours
 from vllm_ascend_spec.logs import logger
+from vllm_ascend_spec.scheduling import request_counts
 from vllm_ascend_spec.scheduling.cap import request_cap
 from vllm_ascend_spec.scheduling.metrics import count_unused_prediction
 
+# vLLM sends the engine a copy of the prediction for each choice of each prompt: 16 MiB at most.
+MOST_TOKENS_OVER_ALL_CHOICES = 2**22
 _MOST_CHARACTERS_A_TOKEN = 32  # on average. A longer text is refused before it is tokenized
+_USUAL_BYTES_A_TOKEN = 8  # a longer text is first counted, in pieces
+_CHARACTERS_A_PIECE = 2**14
 _WHY_UNUSED = {
     "guest": "another platform has the device, and vllm-ascend-spec is its guest",
     "speculation_off": "speculation is off. Any --speculative-config turns it on",
@@ -39,10 +43,12 @@ class _Content(BaseModel):
 _FORMS: TypeAdapter[_Content | str | list[int]] = TypeAdapter(_Content | str | list[StrictInt])
 
 
-@dataclass
-class PredictionMetrics(RequestSpecDecodeMetrics):
-    accepted_prediction_tokens: int = 0
-    rejected_prediction_tokens: int = 0
+@dataclass(frozen=True)
+class _Checked:
+    """A prediction that a route has read, which all of the request's prompts share."""
+
+    length: int
+    packed: bytes = field(repr=False)
 
 
 def _refusal(problem: str) -> Exception:
@@ -67,24 +73,42 @@ def _text_or_tokens(given: Any) -> str | list[int]:
     return parts if isinstance(parts, str) else "".join(part.text for part in parts)
 
 
-def _tokens(given: Any, model: Any, tokenizer: Any) -> list[int]:
+def _tokenize(text: str, tokenizer: Any, most: int) -> list[int]:
+    if len(text) > most * _MOST_CHARACTERS_A_TOKEN:
+        raise _too_long(f"{len(text):,} characters", most)
+    if tokenizer is None:
+        raise _refusal("is text, but the engine has no tokenizer. Give a list of token ids.")
+    # JSON can hold half a surrogate pair, which no tokenizer takes.
+    text = (data := text.encode(errors="replace")).decode()
+    if len(data) > most * _USUAL_BYTES_A_TOKEN:
+        # A tokenizer takes some 150 bytes of memory for each byte, so stop once there is no doubt.
+        # A cut adds a token or two, which is nothing beside twice the limit.
+        counted = 0
+        for start in range(0, len(text), _CHARACTERS_A_PIECE):
+            piece = text[start : start + _CHARACTERS_A_PIECE]
+            counted += len(tokenizer.encode(piece, add_special_tokens=False))
+            if counted > 2 * most:
+                raise _too_long(f"over {2 * most:,} tokens", most)
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+def _check(given: Any, processor: Any, choices: int) -> _Checked:
+    model = processor.vllm_config.model_config
     found, most = _text_or_tokens(given), min(model.max_model_len, MOST_PREDICTED_TOKENS)
-    if isinstance(found, str):
-        if len(found) > most * _MOST_CHARACTERS_A_TOKEN:
-            raise _too_long(f"{len(found):,} characters", most)
-        if tokenizer is None:
-            raise _refusal("is text, but the engine has no tokenizer. Give a list of token ids.")
-        # JSON can hold half a surrogate pair, which no tokenizer takes.
-        text = found.encode(errors="replace").decode()
-        tokens: list[int] = tokenizer.encode(text, add_special_tokens=False)
-    else:
-        tokens = found
+    tokens = _tokenize(found, processor.tokenizer, most) if isinstance(found, str) else found
     if len(tokens) > most:
         raise _too_long(f"{len(tokens):,} tokens", most)
+    if len(tokens) * choices > MOST_TOKENS_OVER_ALL_CHOICES:
+        raise _refusal(
+            f"has {len(tokens):,} tokens, and each of the request's {choices:,} choices (n times "
+            f"the prompts) needs a copy, but the limit is {MOST_TOKENS_OVER_ALL_CHOICES:,} tokens "
+            f"in all. Ask for at most {MOST_TOKENS_OVER_ALL_CHOICES // len(tokens):,} choices a "
+            "request, or give a shorter prediction."
+        )
     vocabulary = range(model.get_vocab_size())
     if (stray := next((token for token in tokens if token not in vocabulary), None)) is not None:
         raise _refusal(f"has the token id {stray}. Give ids from 0 to {vocabulary.stop - 1:,}.")
-    return tokens
+    return _Checked(len(tokens), pack_prediction(tokens))
 
 
 def _set_aside(config: Any, why: str) -> None:
@@ -102,36 +126,41 @@ def _why_none_is_used(config: Any) -> str | None:
 
 def _admit(processor: Any, params: Any) -> None:
     """Leaves the engine a prediction's tokens, or no prediction. `params` is vLLM's own copy."""
-    if (given := prediction_of(params)) is None:
+    if (given := (getattr(params, "extra_args", None) or {}).get(PREDICTION)) is None:
         return
     config = processor.vllm_config
     if why := _why_none_is_used(config):  # the key may be meant for another plugin
         return _set_aside(config, why)
-    tokens = _tokens(given, config.model_config, processor.tokenizer)
-    if why := "opted_out" if request_cap(params) == 0 else None if tokens else "empty":
+    checked = given if isinstance(given, _Checked) else _check(given, processor, params.n)
+    if why := "opted_out" if request_cap(params) == 0 else None if checked.length else "empty":
         _set_aside(config, why)
-    params.extra_args = params.extra_args | {PREDICTION: None if why else tokens}
+    params.extra_args = params.extra_args | {PREDICTION: None if why else checked.packed}
 
 
-def _read_chat(processor: Any, request: Any) -> None:
-    """Before a stream is answered with HTTP 200. A server that uses no prediction refuses none."""
-    config, given = processor.vllm_config, request.prediction
-    if why := _why_none_is_used(config) or (request.use_beam_search and "beam_search"):
-        return _set_aside(config, why)
-    tokens = _tokens(given, config.model_config, processor.tokenizer)
-    request.vllm_xargs = (request.vllm_xargs or {}) | {PREDICTION: tokens}
+def _read(
+    processor: Any, given: Any, is_in_xargs: bool, choices: int, uses_beam_search: bool
+) -> _Checked | None:
+    """For a route. A server that uses no prediction refuses none."""
+    config = processor.vllm_config
+    if not (why := _why_none_is_used(config)) and not uses_beam_search:
+        return _check(given, processor, choices)
+    if uses_beam_search or not is_in_xargs:  # otherwise it goes on to `_admit`
+        _set_aside(config, why or "beam_search")
+    return None
 
 
 def _usage(metrics: Iterable[Any]) -> dict[str, int]:
     """Over a request's choices, for `completion_tokens_details`."""
-    counted = [each for each in metrics if isinstance(each, PredictionMetrics)]
+    counted = [each for each in metrics if isinstance(each, request_counts.PredictionMetrics)]
     names = ("accepted_prediction_tokens", "rejected_prediction_tokens")
     return {name: sum(getattr(each, name) for each in counted) for name in names}
 
 
 def install(serves: bool) -> None:
     upstream.after_processing_inputs(_admit)
-    if serves:  # `vllm.LLM` need not import the server
-        upstream.around_predicted_chats(_read_chat, _usage)
+    if serves:
+        upstream.accept_predictions(_text_or_tokens)
+        upstream.read_predictions(_read)
+        upstream.report_predictions(_usage)
     if device.is_active():
-        upstream.receive_prediction_counts(PredictionMetrics)
+        upstream.receive_prediction_counts(request_counts.finish)

@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from vllm import envs
 
 from vllm_ascend_spec import device
 from vllm_ascend_spec.catalog.families import FAMILIES, SERVED, is_recurrent
 from vllm_ascend_spec.catalog.methods import HEADS
 from vllm_ascend_spec.catalog.mtp import MTP_DRAFTERS
+from vllm_ascend_spec.logs import is_vllm_command
 from vllm_ascend_spec.operators.choose_experts import has_fit_groups
 from vllm_ascend_spec.operators.limits import (
     BLOCK_SIZES,
@@ -26,6 +28,10 @@ _HEAD_SIZES = range(ROTARY_BYTES // 2, LARGEST_HEAD_SIZE + 1, ROTARY_BYTES // 2)
 # Feature, as users ask for it -> whether a VllmConfig does.
 REFUSED: dict[str, Callable[[Any], Any]] = {
     "LoRA (--enable-lora)": lambda c: c.lora_config,
+    # It runs no plugin, so none of our checks of a request, and one request could end the engine.
+    "the Rust front end (VLLM_USE_RUST_FRONTEND)": lambda c: (
+        envs.VLLM_USE_RUST_FRONTEND and is_vllm_command()
+    ),
     "a quantized KV cache (--kv-cache-dtype)": lambda c: c.cache_config.cache_dtype != "auto",
     "an extensible KV cache": lambda c: c.cache_config.enable_extensible_kv_cache,
     "KV transfer and offloading (--kv-transfer-config)": lambda c: c.kv_transfer_config,
@@ -74,30 +80,48 @@ def has_draft_weights(config: Any) -> bool:
 
 
 def check(config: Any) -> None:
-    check_model(config.model_config, config.model_config.runner_type == "draft")
+    """Names every obstacle at once, since each attempt to start takes the user a while."""
+    problems = [*_problems_of_models(config), *_problems_of_settings(config)]
+    for_a_guest = any(GUEST_MODE in problem for problem in problems)
+    lines = [problem.replace(f" {GUEST_MODE}", "") for problem in problems]
+    if lines:
+        raise ValueError("\n".join(lines + [GUEST_MODE] * for_a_guest))
+
+
+def _problems_of_models(config: Any) -> Iterator[str]:
+    target = config.model_config
+    models = [(target, target.runner_type == "draft")]
     if has_draft_weights(config):
-        check_model(drafter := config.speculative_config.draft_model_config, is_drafter=True)
-        if drafter.is_moe and not config.model_config.is_moe:
-            raise ValueError(
+        models.append((drafter := config.speculative_config.draft_model_config, True))
+        if drafter.is_moe and not target.is_moe:
+            yield (
                 f"The drafter {drafter.model} has experts, which vLLM runs only beside a target "
                 "that has some. Use a dense drafter."
             )
+    for model, is_drafter in models:
+        try:
+            check_model(model, is_drafter)
+        except ValueError as error:
+            yield str(error)
+
+
+def _problems_of_settings(config: Any) -> Iterator[str]:
     for feature, is_asked_for in REFUSED.items():
         if is_asked_for(config):
-            raise ValueError(f"vllm-ascend-spec cannot serve {feature}. Start without it.")
+            yield f"vllm-ascend-spec cannot serve {feature}. Start without it. {GUEST_MODE}"
     pipelined = config.speculative_config and config.parallel_config.pipeline_parallel_size > 1
     if pipelined and not config.scheduler_config.async_scheduling:
-        raise ValueError(
+        yield (
             "Speculation under pipeline parallelism needs asynchronous scheduling: without it, "
             "requests hang. Drop --no-async-scheduling, or use an executor that schedules so."
         )
     if config.cache_config.block_size not in BLOCK_SIZES:
-        raise ValueError(
+        yield (
             f"--block-size is {config.cache_config.block_size}, but Ascend's attention takes "
             f"{', '.join(map(str, BLOCK_SIZES))}. Leave it out, or use one of those."
         )
     if config.model_config.max_model_len > MOST_KEYS:
-        raise ValueError(
+        yield (
             f"Ascend's attention reads at most {MOST_KEYS:,} tokens a request. "
             f"Set --max-model-len {MOST_KEYS} or less."
         )

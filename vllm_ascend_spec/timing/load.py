@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,10 @@ from vllm.sampling_params import RequestOutputKind
 
 from vllm_ascend_spec import device
 from vllm_ascend_spec.catalog.control import Control, control_of
+from vllm_ascend_spec.catalog.copies import shares_replies
 from vllm_ascend_spec.catalog.methods import DRAFT_VOCABULARY, WITH_LOOKUP, method_of, record_of
 from vllm_ascend_spec.graphs.lengths import batch_lengths
-from vllm_ascend_spec.timing import likely_tokens
+from vllm_ascend_spec.timing import chats, likely_tokens
 from vllm_ascend_spec.timing.records import Load, Plan, Timing
 
 _TURN_SECONDS = 0.1
@@ -55,6 +57,7 @@ def _wait_for_device(worker: Any) -> None:
 @dataclass
 class _Request:
     admitted: float
+    max_tokens: int
     reply: list[int] = field(default_factory=list)
     last_output: float | None = None
 
@@ -96,15 +99,11 @@ class Bench:
         count = self._engine.vllm_config.parallel_config.world_size
         return f"{count} x " * (count > 1) + current_platform.get_device_name()
 
-    def encode(self, conversations: list[Any]) -> list[list[int]]:
-        """As the server would, which also refuses a prompt that is too long."""
-        params = SamplingParams(max_tokens=1)
-        if self._llm.get_tokenizer().chat_template is None:
-            texts = [conversation[-1]["content"] for conversation in conversations]
-            outputs = self._llm.generate(texts, params, use_tqdm=False)
-        else:
-            outputs = self._llm.chat(conversations, params, use_tqdm=False)
-        return [output.prompt_token_ids for output in outputs]
+    def encode(self, messages: list[Any], fields: dict[str, Any]) -> list[int]:
+        return chats.encode(self._llm, messages, fields)
+
+    def unsent(self, fields: list[str]) -> list[str]:
+        return chats.unsent(fields)
 
     def list_tokens(self, others: list[list[int]], timed: list[list[int]], max_tokens: int) -> str:
         """The text of a draft vocabulary, from new replies to two kinds of prompt."""
@@ -132,8 +131,7 @@ class Bench:
         # So that as many are open from the first timed step on, and do not all end together.
         others = load.concurrency - 1 if load.steady else 0
         for index in range(others):
-            share = load.sampling["max_tokens"] * (index + 1) // load.concurrency
-            self._admit(load.requests + index, max_tokens=share + 1)
+            self._admit(load.requests + index, share=Fraction(index + 1, load.concurrency))
         while any(request.last_output is None for request in self._open.values()):
             self._step()
         self._timing, self._admitted, self._counts = Timing(), 0, self._drafts_by_position()
@@ -155,8 +153,7 @@ class Bench:
             steps -= 1
         if pipelined:  # or the device would go on in another engine's time
             self._timed(lambda: self._llm.collective_rpc(_wait_for_device))
-        longest = load.sampling["max_tokens"]
-        unwritten = sum(1 - len(request.reply) / longest for request in self._open.values())
+        unwritten = sum(1 - len(each.reply) / each.max_tokens for each in self._open.values())
         return min(max(self._admitted - unwritten, 0) / load.requests, 0.999)
 
     def finish(self) -> Timing:
@@ -172,20 +169,32 @@ class Bench:
         self._llm.collective_rpc(_forget_replies)
         self._llm.reset_prefix_cache()
 
-    def _admit(self, number: int, **own: Any) -> _Request:
+    def _admit(self, number: int, share: Fraction | None = None) -> _Request:
+        """With a `share`, the reply has only so much of its length."""
         lap, place = divmod(number, len(self._load.prompts))
         # A prompt's second use must find neither its prefix nor its reply.
+        config = self._engine.vllm_config
+        # Requests under one salt draft for each other, which a server's do only if it is told so.
+        salt = lap if config.speculative_config and shares_replies(config) else number
         prompt = {
             "prompt_token_ids": self._load.prompts[place],
-            "cache_salt": str(lap) if lap else None,
+            "cache_salt": str(salt) if lap else None,
         }
-        settings = self._engine.model_config.get_diff_sampling_param() | self._load.sampling | own
-        prediction = self._load.predictions.get(place)
-        if prediction and self._engine.vllm_config.speculative_config:
-            settings["extra_args"] = {"prediction": prediction}
-        params = SamplingParams(**settings, output_kind=RequestOutputKind.DELTA)
+        defaults, sampling = (
+            self._engine.model_config.get_diff_sampling_param(),
+            self._load.sampling,
+        )
+        if fields := self._load.fields.get(place):
+            params = chats.sampling_params(sampling | fields, defaults)
+        else:
+            params = SamplingParams(**defaults | sampling)
+        params.output_kind = RequestOutputKind.DELTA
+        if share:
+            params.max_tokens = int(params.max_tokens * share) + 1
+        if (prediction := self._load.predictions.get(place)) and config.speculative_config:
+            params.extra_args = (params.extra_args or {}) | {"prediction": prediction}
         self._engine.add_request(f"timed{number}", prompt, params)
-        return self._open.setdefault(f"timed{number}", _Request(self._now))
+        return self._open.setdefault(f"timed{number}", _Request(self._now, params.max_tokens))
 
     def _timed(self, work: Callable[[], Any]) -> Any:
         running, began = set(self._core.scheduler.running), time.perf_counter()

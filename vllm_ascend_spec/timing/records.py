@@ -12,6 +12,8 @@ class Load:
     # Whether a new request replaces each that ends. If not, they all run to their end.
     steady: bool = True
     predictions: dict[int, str] = field(default_factory=dict)  # by the place of their prompt
+    # Likewise: fields of a chat request, which outrank `sampling`.
+    fields: dict[int, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def requests(self) -> int:

@@ -48,4 +48,6 @@ def one_round(
 
 def warm_up(engine: Engine, load: Load, lengths: Lengths) -> None:
     short = load.sampling | {"max_tokens": min(load.sampling["max_tokens"], 16)}
-    one_round([(engine, lengths)], replace(load, prompts=load.prompts[:1], sampling=short))
+    fields = {0: load.fields[0] | {"max_completion_tokens": 16}} if load.fields.get(0) else {}
+    first = replace(load, prompts=load.prompts[:1], sampling=short, fields=fields)
+    one_round([(engine, lengths)], first)

@@ -20,16 +20,22 @@ from vllm_ascend_spec.upstream.kernels import (
 )
 from vllm_ascend_spec.upstream.predictions import (
     after_processing_inputs,
-    around_predicted_chats,
     receive_prediction_counts,
     with_prediction_counts,
+)
+from vllm_ascend_spec.upstream.routes import (
+    accept_predictions,
+    read_predictions,
+    report_predictions,
 )
 from vllm_ascend_spec.upstream.serving import (
     add_engine_method,
     check_media,
     check_sampling_params,
+    check_sleep,
     check_streamed_input,
     end_open_requests_at_shutdown,
+    exit_with_the_engine,
 )
 from vllm_ascend_spec.upstream.stats import attach_report, detach_report
 from vllm_ascend_spec.upstream.version import VLLM_VERSION, vllm_version_problem

@@ -1,11 +1,9 @@
 """Carries a predicted output from a request to the engine, and its counts back."""
 
 import functools
-from collections.abc import AsyncIterator, Callable, Iterable
-from dataclasses import astuple, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
-
-Usage = Callable[[Iterable[Any]], dict[str, int]]
 
 
 @functools.cache
@@ -24,86 +22,40 @@ def after_processing_inputs(edit: Callable[[Any, Any], None]) -> None:
     InputProcessor.process_inputs = process_inputs
 
 
-def with_prediction_counts(metrics: Any, accepted: int, rejected: int) -> Any:
+def with_prediction_counts(metrics: Any, counts: Sequence[int]) -> Any:
     """An engine's output has no field for a plugin, so these ride at the end of a histogram."""
-    return replace(metrics, histogram=[*metrics.histogram, accepted, rejected])
+    return replace(metrics, histogram=[*metrics.histogram, *counts])
 
 
 @functools.cache
-def receive_prediction_counts(kind: Callable[..., Any]) -> None:
-    """Takes them off again, into the last two fields of `kind`."""
-    from vllm.v1.engine.output_processor import RequestState
+def receive_prediction_counts(finish: Callable[[Any, list[int], int], Any]) -> None:
+    """Takes them off again. No hook is told that a stop string has cut a step's tokens short.
 
-    original = RequestState._new_completion_output
+    `finish(metrics, counts, dropped)` gives a finished reply's metrics. `dropped` is how many of
+    its last step's tokens came after a stop string.
+    """
+    from vllm.v1.engine.output_processor import OutputProcessor, RequestState
 
-    @functools.wraps(original)
+    trim, complete = OutputProcessor._trim_surplus_tokens, RequestState._new_completion_output
+
+    def finished(metrics: Any, dropped: int) -> Any:
+        if not (counts := metrics and metrics.histogram[metrics.num_spec_tokens + 1 :]):
+            return metrics
+        own = replace(metrics, histogram=metrics.histogram[: -len(counts)])
+        return finish(own, counts, dropped)
+
+    @functools.wraps(trim)
+    def _trim_surplus_tokens(req_state: Any, output: Any, num_prev_tokens: int) -> None:
+        delivered = len(output.new_token_ids)
+        trim(req_state, output, num_prev_tokens)
+        dropped = delivered - len(output.new_token_ids)
+        req_state.spec_decode_metrics = finished(req_state.spec_decode_metrics, dropped)
+
+    @functools.wraps(complete)
     def _new_completion_output(self: Any, *args: Any, **kwargs: Any) -> Any:
-        output = original(self, *args, **kwargs)
-        metrics = output.spec_decode_metrics
-        if metrics and (counts := metrics.histogram[metrics.num_spec_tokens + 1 :]):
-            own = replace(metrics, histogram=metrics.histogram[: -len(counts)])
-            output.spec_decode_metrics = kind(*astuple(own), *counts)
+        output = complete(self, *args, **kwargs)
+        output.spec_decode_metrics = finished(output.spec_decode_metrics, 0)
         return output
 
+    OutputProcessor._trim_surplus_tokens = staticmethod(_trim_surplus_tokens)
     RequestState._new_completion_output = _new_completion_output
-
-
-@functools.cache
-def around_predicted_chats(read: Callable[[Any, Any], None], usage_of: Usage) -> None:
-    """vLLM's chat route drops the field `prediction`, and has no hook on a reply's usage.
-
-    `read(input_processor, request)` runs in a thread. `usage_of` takes the choices' metrics.
-    """
-    from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
-    from vllm.entrypoints.serve.engine.protocol import CompletionTokenUsageInfo
-    from vllm.utils.async_utils import make_async
-
-    chat = OpenAIServingChat
-    create, whole = chat.create_chat_completion, chat.chat_completion_full_generator
-    streamed = chat.chat_completion_stream_generator_raw
-
-    def is_predicted(request: Any) -> bool:
-        return getattr(request, "prediction", None) is not None
-
-    async def noting(results: AsyncIterator[Any], metrics: dict[int, Any]) -> AsyncIterator[Any]:
-        async for result in results:
-            metrics |= {o.index: o.spec_decode_metrics for o in result.outputs if o.finished()}
-            yield result
-
-    def with_usage(reply: Any, metrics: dict[int, Any]) -> Any:
-        if usage := getattr(reply, "usage", None):
-            details = dict(usage.completion_tokens_details or ()) | usage_of(metrics.values())
-            usage.completion_tokens_details = CompletionTokenUsageInfo(**details)
-        return reply
-
-    @functools.wraps(create)
-    async def create_chat_completion(self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_predicted(request):
-            await make_async(read, self.renderer._executor)(self.input_processor, request)
-        return await create(self, request, *args, **kwargs)
-
-    @functools.wraps(whole)
-    async def full_generator(
-        self: Any, request: Any, results: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if not is_predicted(request):
-            return await whole(self, request, results, *args, **kwargs)
-        metrics: dict[int, Any] = {}
-        reply = await whole(self, request, noting(results, metrics), *args, **kwargs)
-        return with_usage(reply, metrics)
-
-    @functools.wraps(streamed)
-    def stream_generator(self: Any, request: Any, results: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_predicted(request):
-            return streamed(self, request, results, *args, **kwargs)
-        metrics: dict[int, Any] = {}
-        chunks = streamed(self, request, noting(results, metrics), *args, **kwargs)
-        # Only the last chunk, which has no choices, knows the counts.
-        return (
-            chunk if getattr(chunk, "choices", None) else with_usage(chunk, metrics)
-            async for chunk in chunks
-        )
-
-    chat.create_chat_completion = create_chat_completion
-    chat.chat_completion_full_generator = full_generator
-    chat.chat_completion_stream_generator_raw = stream_generator

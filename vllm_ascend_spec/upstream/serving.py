@@ -1,7 +1,7 @@
 """Reaches into the server's path from a request to the engine."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 
@@ -58,6 +58,33 @@ def check_media(check: Callable[[Any], None]) -> None:
     MultiModalRegistry.create_processor = create_processor
 
 
+@functools.cache
+def check_sleep(check: Callable[[], None]) -> None:
+    """The engine pauses, and drops its requests, before a worker is asked to release its memory. If
+    the worker cannot, the engine stays paused. `check` runs before any call that would ask."""
+    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.engine.llm_engine import LLMEngine
+
+    def guard(engine: Any) -> None:
+        sleep, release = engine.sleep, engine.release_kv_cache_memory
+
+        @functools.wraps(sleep)
+        def checked_sleep(self: Any, level: int = 1, *args: Any, **kwargs: Any) -> Any:
+            if level:  # level 0 only pauses
+                check()
+            return sleep(self, level, *args, **kwargs)
+
+        @functools.wraps(release)
+        def checked_release(self: Any, *args: Any, **kwargs: Any) -> Any:
+            check()
+            return release(self, *args, **kwargs)
+
+        engine.sleep, engine.release_kv_cache_memory = checked_sleep, checked_release
+
+    guard(AsyncLLM)
+    guard(LLMEngine)
+
+
 def add_engine_method(method: Callable[..., Any]) -> None:
     """A route can call the engine's methods by name, but none of them leads to the scheduler."""
     from vllm.v1.engine.core import EngineCore
@@ -81,3 +108,35 @@ def end_open_requests_at_shutdown() -> None:
             loop.call_soon_threadsafe(self.output_processor.propagate_error, EngineDeadError())
 
     AsyncLLM.shutdown = shutdown
+
+
+@functools.cache
+def exit_with_the_engine() -> None:
+    """When its engine dies, vLLM's server shuts down as if it had been asked to, with status 0. A
+    supervisor that restarts only on failure would leave it down."""
+    from vllm.entrypoints.launchers.api_server import entry
+
+    original = entry.serve_http
+
+    @functools.wraps(original)
+    async def serve_http(app: Any, *args: Any, **kwargs: Any) -> Awaitable[None]:
+        engine, was_asked_to_stop = app.state.engine_client, False
+        shutdown = engine.shutdown
+
+        def shutdown_on_a_signal(*args: Any, **kwargs: Any) -> None:
+            nonlocal was_asked_to_stop
+            was_asked_to_stop = True
+            shutdown(*args, **kwargs)
+
+        engine.shutdown = shutdown_on_a_signal  # while the server runs, nothing else calls it
+        closing = await original(app, *args, **kwargs)
+        has_died = engine.errored and not was_asked_to_stop
+
+        async def close() -> None:
+            await closing
+            if has_died:
+                raise engine.dead_error
+
+        return close()
+
+    entry.serve_http = serve_http

@@ -1,5 +1,6 @@
 """Carries our counts from the scheduler to the metrics."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,13 +8,17 @@ _REPORT_PREFIX = "ascend_spec:"
 
 
 def attach_report(scheduler_stats: Any, report: Mapping[str, int]) -> None:
-    """The engine's statistics have no field for a plugin, so ours ride in a table of counts."""
-    scheduler_stats.waiting_lora_adapters.update(
-        {_REPORT_PREFIX + name: value for name, value in report.items()}
-    )
+    """The engine's statistics have no field for a plugin, so ours ride as one key of a table.
+
+    Not every front end runs our logger, which takes the key out again. So it is in a table that
+    vLLM reads only by the keys that it knows, and its count is 0.
+    """
+    scheduler_stats.num_kv_fetch_reqs_by_stage[_REPORT_PREFIX + json.dumps(report)] = 0
 
 
 def detach_report(scheduler_stats: Any) -> dict[str, int]:
-    table = scheduler_stats.waiting_lora_adapters
-    ours = [name for name in table if name.startswith(_REPORT_PREFIX)]
-    return {name.removeprefix(_REPORT_PREFIX): table.pop(name) for name in ours}
+    table = scheduler_stats.num_kv_fetch_reqs_by_stage
+    if (key := next((key for key in table if key.startswith(_REPORT_PREFIX)), None)) is None:
+        return {}
+    del table[key]
+    return json.loads(key.removeprefix(_REPORT_PREFIX))

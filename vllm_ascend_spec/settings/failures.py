@@ -1,0 +1,59 @@
+"""Ends `vllm serve` with the cause of an engine's failure, whichever process found it.
+
+vLLM logs the cause in that process. The tracebacks of the processes above it then bury it.
+"""
+
+import logging
+import os
+import sys
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from types import TracebackType
+
+import torch
+
+from vllm_ascend_spec.logs import is_vllm_command, logger, reason
+
+_VARIABLE = "_ASCEND_SPEC_FAILURE_FILE"  # the engine's and the workers' processes inherit it
+_LOGGERS_OF_FAILURES = ("vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor")
+_MORE_MEMORY = (
+    "Lower --gpu-memory-utilization, --max-num-batched-tokens or --max-num-seqs, or split the "
+    "model over more devices."
+)
+
+
+def _note_failure(record: logging.LogRecord) -> bool:
+    error, path = record.exc_info and record.exc_info[1], os.environ.get(_VARIABLE)
+    if error and path and record.levelno >= logging.ERROR:
+        words = [reason(error) or type(error).__name__, *getattr(error, "__notes__", ())]
+        if isinstance(error, torch.OutOfMemoryError | MemoryError):
+            words.append(_MORE_MEMORY)
+        # The first failure is the cause of the rest. On another machine the folder does not exist.
+        with suppress(OSError), open(path, "x") as file:
+            file.write(" ".join(words))
+    return True
+
+
+def note_failures() -> None:
+    """In every process."""
+    for name in _LOGGERS_OF_FAILURES:
+        logging.getLogger(name).addFilter(_note_failure)
+
+
+@cache
+def end_with_the_cause() -> None:
+    """In the server's own process, before it starts an engine."""
+    if not is_vllm_command() or _VARIABLE in os.environ:
+        return
+    folder, usual = tempfile.TemporaryDirectory(ignore_cleanup_errors=True), sys.excepthook
+    os.environ[_VARIABLE] = os.path.join(folder.name, "failure")
+
+    def report(kind: type, uncaught: BaseException, traceback: TracebackType | None) -> None:
+        if not (noted := Path(folder.name, "failure")).exists():
+            return usual(kind, uncaught, traceback)
+        logger.debug("The server's own traceback:", exc_info=uncaught)
+        print(f"The engine has failed. {noted.read_text()}", file=sys.stderr)
+
+    sys.excepthook = report

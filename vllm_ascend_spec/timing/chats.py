@@ -1,0 +1,58 @@
+"""Reads a record's fields as the server's chat route would read a request's."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic import ValidationError
+from vllm import LLM, SamplingParams
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import StructuredOutputsParams
+from vllm.tool_parsers.utils import get_json_schema_from_tools
+
+from vllm_ascend_spec.logs import reason
+
+# `bench` decides these itself: it times one streamed reply of one model, under salts of its own.
+_NOT_SENT = {"model", "stream", "stream_options", "n", "use_beam_search", "cache_salt"}
+
+
+def unsent(names: Iterable[str]) -> list[str]:
+    """Those that are no field of a request, such as a data set's `category`, or are overruled."""
+    return sorted(set(names) - (ChatCompletionRequest.model_fields.keys() - _NOT_SENT))
+
+
+def _request(messages: list[Any], fields: dict[str, Any]) -> ChatCompletionRequest:
+    sent = {name: fields[name] for name in fields.keys() - unsent(fields)}
+    try:
+        return ChatCompletionRequest(messages=messages, **sent)
+    except (ValidationError, VLLMValidationError) as error:
+        raise ValueError(f"A server would refuse a record's fields. {reason(error)}") from None
+
+
+def encode(llm: LLM, messages: list[Any], fields: dict[str, Any]) -> list[int]:
+    """It also refuses a prompt that is too long."""
+    request, params = _request(messages, fields), SamplingParams(max_tokens=1)
+    if not (request.chat_template or llm.get_tokenizer().chat_template):
+        return llm.generate(messages[-1]["content"], params, use_tqdm=False)[0].prompt_token_ids
+    (output,) = llm.chat(
+        messages,
+        params,
+        use_tqdm=False,
+        chat_template=request.chat_template,
+        add_generation_prompt=request.add_generation_prompt,
+        continue_final_message=request.continue_final_message,
+        tools=request.tools and [tool.model_dump() for tool in request.tools],
+        chat_template_kwargs=request.build_chat_params(None, "auto").chat_template_kwargs,
+    )
+    return output.prompt_token_ids
+
+
+def sampling_params(fields: dict[str, Any], defaults: dict[str, Any]) -> SamplingParams:
+    request = _request([{"role": "user", "content": ""}], fields)
+    # A call that `tool_choice` forces is held to its tool's schema.
+    if schema := get_json_schema_from_tools(request.tool_choice, request.tools):
+        request.structured_outputs = StructuredOutputsParams(json=schema)
+        request.response_format = None
+    return request.to_sampling_params(
+        request.max_completion_tokens or fields["max_tokens"], defaults
+    )
