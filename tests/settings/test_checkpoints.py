@@ -67,10 +67,9 @@ def test_no_weight_of_a_draft_model_is_missing_or_left_over(drafter, tmp_path):
 def test_an_mlp_speculator_lacks_no_stage_and_names_those_left_over(drafter, tmp_path):
     config, weights = checkpoints.read(tiny_heads.head("mlp_speculator"))
     checkpoints.write(tmp_path, config | {"n_predict": 5}, weights)
-    assert_refused(drafter(tmp_path), "lacks the weights emb.4.weight")
+    assert_refused(drafter(tmp_path), "lacks the weights speculator.emb.4.weight")
     checkpoints.write(tmp_path, config | {"n_predict": 3}, weights)
-    found, log = drafter(tmp_path)
-    assert found == ("mlp_speculator", 2) and "nothing would read: speculator.emb.3" in log
+    assert_refused(drafter(tmp_path), "nothing would read: speculator.emb.3")
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])

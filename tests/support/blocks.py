@@ -26,9 +26,10 @@ class Head:
         if sizes := config.get("transformer_layer_config"):  # speculators
             own = ("aux_hidden_state_layer_ids", "mask_token_id", "sample_from_anchor")
             return cls(sizes, *map(config.get, own), not config["sliding_window_non_causal"])
-        own = config.get("dflash_config", config)  # z-lab, or DeepSpec
+        own = config.get("dflash_config", config)  # z-lab and SpecForge, or DeepSpec
+        from_anchor = own is config or own.get("projector_type") == "dspark"
         reads = [layer + 1 for layer in own["target_layer_ids"]]
-        return cls(config, reads, own["mask_token_id"], own is config, True)
+        return cls(config, reads, own["mask_token_id"], from_anchor, True)
 
 
 def _rotate(x, places, theta):
@@ -44,7 +45,7 @@ def backbone(w, head, states, anchors, embeddings, causal=False):
     itself.
     """
     sizes, (blocks, rows) = head.sizes, embeddings.shape[1:3]
-    theta = sizes["rope_parameters"]["rope_theta"]
+    theta = sizes.get("rope_parameters", sizes)["rope_theta"]
 
     def norm(x, name):
         return rms_norm(x, x.shape[-1:], w[f"{name}.weight"], sizes["rms_norm_eps"])

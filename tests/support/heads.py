@@ -16,6 +16,7 @@ class Shape(NamedTuple):
     head_size: int = 64
     epsilon: float = 1e-5
     theta: float = 1e5
+    norm_before_residual: bool = False  # of EAGLE-3's state, as `speculators` may train it
 
 
 SMOL = Shape()
@@ -49,17 +50,19 @@ def _decoder_layer(w, prefix, x, residual, shape):
 
 def eagle(w, features, next_embeddings, shape=SMOL):
     """The next feature at each place."""
-    x = linear(torch.cat([next_embeddings, features], dim=-1), w["fc.weight"])
+    x = linear(torch.cat([next_embeddings, features], dim=-1), w["fc.weight"], w.get("fc.bias"))
     return _decoder_layer(w, "layers.0.", x, x, shape)
 
 
 def eagle3(w, states, next_embeddings, shape=SMOL):
     """The next state at each place, and its logits over the draft vocabulary."""
     embeddings = _norm(next_embeddings, w["midlayer.input_layernorm.weight"], shape.epsilon)
-    x = torch.cat(
-        [embeddings, _norm(states, w["midlayer.hidden_norm.weight"], shape.epsilon)], dim=-1
+    normed = _norm(states, w["midlayer.hidden_norm.weight"], shape.epsilon)
+    x, residual = (
+        torch.cat([embeddings, normed], -1),
+        normed if shape.norm_before_residual else states,
     )
-    states = _decoder_layer(w, "midlayer.", x, states, shape)
+    states = _decoder_layer(w, "midlayer.", x, residual, shape)
     return states, linear(_norm(states, w["norm.weight"], shape.epsilon), w["lm_head.weight"])
 
 

@@ -210,15 +210,21 @@ def _round(steps, candidates):
     return theirs.where((theirs - steps).abs() < 0.51, own)
 
 
-def fake_log_probabilities(source, layout, texts, engines_rows=None, ways=1):
-    """For each text. Under tensor parallelism, each of `ways` ranks scales its own inputs."""
-    layout = LAYOUTS[layout]
+def fake_log_probabilities(
+    source, layout, texts, engines_rows=None, ways=1, floats=None, biases=()
+):
+    """For each text. Under tensor parallelism, each of `ways` ranks scales its own inputs. `floats`
+    matches the layers that are not quantized, and `biases` has those that smoothing has added."""
+    layout, biases = LAYOUTS[layout], dict(biases)
     candidates = {}
     for width, rows in (engines_rows or {}).items():
         rows = rows.unique(dim=0).float()
         candidates[width] = rows, rows.square().sum(dim=1) / 2
 
     def product(name, x, weight, bias):
+        bias = biases.get(f"{name}.bias", bias)
+        if floats and re.search(floats, name):
+            return linear(x, weight, bias)
         (steps, scales), rows = _rounded(weight, layout), x.flatten(0, -2)
         if calibration := _calibration(source, layout, name):
             scale, offset = calibration
@@ -233,4 +239,7 @@ def fake_log_probabilities(source, layout, texts, engines_rows=None, ways=1):
         return linear(((rows - offset) * scale).view_as(x), steps * scales, bias)
 
     model = _with_products(source, product)
+    for name in (name for name in biases if name.endswith("norm.bias")):
+        norm = model.get_submodule(name.removesuffix(".bias"))
+        norm.register_forward_hook(lambda norm, x, normed, name=name: normed + biases[name])
     return [model(torch.tensor([text])).logits[0].log_softmax(dim=-1) for text in texts]

@@ -72,19 +72,35 @@ def _by_model(folder, known, count, listed):
     return known[-count:]
 
 
+def _head_shape(config):
+    """None for a head with no attention."""
+    sizes = config.get("transformer_layer_config", config)
+    if "num_attention_heads" not in sizes:
+        return None
+    head = sizes.get("head_dim") or sizes["hidden_size"] // sizes["num_attention_heads"]
+    theta = sizes.get("rope_parameters", sizes).get("rope_theta", 10_000)
+    return heads.Shape(
+        head, sizes["rms_norm_eps"], theta, config.get("norm_before_residual", False)
+    )
+
+
 def _by_head(method, folder, target, text, length, count, listed):
-    (config, w), own = _checkpoint(folder), model(target).config
-    embedding = model(target).model.embed_tokens.weight
-    shape = heads.Shape(own.head_dim, own.rms_norm_eps, own.rope_parameters["rope_theta"])
+    config, w = _checkpoint(folder)
+    embedding = w.get("embed_tokens.weight", model(target).model.embed_tokens.weight).float()
+    shape = _head_shape(config)
     # The target has seen every known token but the last.
     states = [state[:, : length - 1] for state in _states(target, tuple(text))]
     tokens, state = text[1:length], states[-1]
     if method == "eagle3":
+        w = {name.replace("layers.0.", "midlayer."): weight for name, weight in w.items()}
         layers = config.get("eagle_aux_hidden_state_layer_ids", heads.AUX_LAYERS)
+        if nested := config.get("eagle_config", {}).get("eagle_aux_hidden_state_layer_ids"):
+            layers = [layer + 1 for layer in nested]
         state = torch.cat([states[layer] for layer in layers], -1) @ w["fc.weight"].T
     for stage in range(count):
         if method == "mlp_speculator":
-            state, logits = heads.mlp_stage(w, config, stage, state[:, -1:], tokens[-1:])
+            usual = {"tie_weights": False, "scale_input": False}
+            state, logits = heads.mlp_stage(w, usual | config, stage, state[:, -1:], tokens[-1:])
             tokens.append(_best(logits.flatten(), listed))
             continue
         if method == "eagle":

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from tests.guest.test_end_to_end import guest
-from tests.support import ablation, inside, tiny_heads, vendor
+from tests.support import ablation, inside, published, tiny_heads, vendor
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine, EngineError, user_environment
 from tests.support.servers import serving
@@ -249,6 +249,7 @@ def test_vllm_knows_no_prediction():
     assert request.to_sampling_params(1, {}).extra_args is None
 
 
+@slow
 @reason_for("accept_predictions")
 def test_vllms_requests_drop_or_refuse_openais_object():
     script = """
@@ -301,6 +302,34 @@ def test_a_requests_metrics_lose_any_field_of_ours_on_their_way():
     sent = EngineCoreOutput("a", [1], spec_decode_metrics=PredictionMetrics(2))
     arrived = MsgpackDecoder(EngineCoreOutput).decode(MsgpackEncoder().encode(sent))
     assert not hasattr(arrived.spec_decode_metrics, "accepted_prediction_tokens")
+
+
+@slow
+@reason_for("around_weight_loading")
+def test_vllm_drops_a_bias_that_the_config_does_not_announce():
+    model, start = (
+        published.in_format("ModelSlim W8A8_MIX, smoothed"),
+        without("around_weight_loading"),
+    )
+    with Engine(model, enforce_eager=True, before_start=start) as engine:
+        assert (
+            engine.run(lambda llm: inside.runner(llm).model.model.layers[0].mlp.gate_up_proj.bias)
+            is None
+        )
+
+
+@slow
+@reason_for("edit_hf_overrides")
+def test_vllm_drops_the_base_along_with_the_scaling_that_is_overridden():
+    script = """
+from transformers import Qwen3Config
+from vllm.config import ModelConfig
+
+config = Qwen3Config(rope_theta=1e6)
+ModelConfig._apply_dict_overrides(config, {"rope_parameters": {"rope_type": "yarn"}})
+assert "rope_theta" not in config.rope_parameters
+"""
+    subprocess.run([sys.executable, "-c", script], env=user_environment(), check=True)
 
 
 @reason_for("check_streamed_input")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -13,10 +13,12 @@ class Family:
     # fused residual add.
     model_class: str | None = None
     computed_as: str | None = None  # transformers' class, where it has none of this name
-    # Weights that a layer has beyond Llama's.
-    qkv_bias: bool = False
-    qk_norm: bool = False
-    out_bias: bool = True  # whether `attention_bias` gives the output's projection one too
+    # What vLLM's class builds of a layer. settings/checkpoint/ holds a checkpoint to it.
+    qkv_bias: bool = False  # whatever the config says
+    attention_bias: str = "qkv"  # the projections that get a bias if that key is true
+    mlp_bias: bool = False  # whether that key is obeyed
+    qk_norm: Literal["by head", "whole", None] = None  # or by head if `use_qk_norm` is true
+    router_bias: str | None = None  # its name within the mixture of experts
     gated_queries: bool = False  # attention's output has a gate, from the queries' projection
     recurrent: bool = False  # most layers are gated delta nets
     needs: str | None = None  # a package that vLLM imports for it, and may be installed without
@@ -43,10 +45,12 @@ def _recurrent(
     trial |= {"layer_types": ["linear_attention", "full_attention"]}
     trial |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
     model_class = f"vllm_ascend_spec.models.{model_class}"
-    own: dict[str, Any] = {"qk_norm": True, "gated_queries": True, "recurrent": True}
+    own: dict[str, Any] = {"qk_norm": "by head", "gated_queries": True, "recurrent": True}
+    own["attention_bias"] = ""
     return Family(name, model_class, computed_as, **own, needs=needs, trial=trial)
 
 
+_AS_LLAMA: dict[str, Any] = {"attention_bias": "qkvo", "mlp_bias": True}
 _SHARED = _experts("num_experts", moe_intermediate_size=128, shared_expert_intermediate_size=128)
 _QWEN3_5 = _recurrent("Qwen3.5", "qwen3_5:Qwen3_5", "Qwen3_5ForCausalLM", "torchvision")
 _QWEN3_5_MOE = _recurrent(
@@ -55,27 +59,35 @@ _QWEN3_5_MOE = _recurrent(
 
 # By the architecture in config.json, which is also the name of transformers' class.
 FAMILIES = {
-    "LlamaForCausalLM": Family("Llama", "vllm.model_executor.models.llama:LlamaForCausalLM"),
-    "MistralForCausalLM": Family("Mistral"),
-    "Qwen2ForCausalLM": Family("Qwen2", "vllm_ascend_spec.models.qwen2:Qwen2", qkv_bias=True),
-    "Qwen3ForCausalLM": Family("Qwen3", qk_norm=True),
-    "GraniteForCausalLM": Family("Granite"),
-    "MiMoForCausalLM": Family(
-        "MiMo", computed_as="Qwen2ForCausalLM", qkv_bias=True, out_bias=False
+    "LlamaForCausalLM": Family(
+        "Llama", "vllm.model_executor.models.llama:LlamaForCausalLM", **_AS_LLAMA
     ),
+    "MistralForCausalLM": Family("Mistral", **_AS_LLAMA),
+    "Qwen2ForCausalLM": Family(
+        "Qwen2", "vllm_ascend_spec.models.qwen2:Qwen2", qkv_bias=True, **_AS_LLAMA
+    ),
+    "Qwen3ForCausalLM": Family("Qwen3", qk_norm="by head"),
+    "GraniteForCausalLM": Family("Granite", **_AS_LLAMA),
+    "MiMoForCausalLM": Family("MiMo", computed_as="Qwen2ForCausalLM", qkv_bias=True),
     "Qwen3MoeForCausalLM": Family(
-        "Qwen3-MoE", trial=_experts("num_experts", moe_intermediate_size=128)
+        "Qwen3-MoE", qk_norm="by head", trial=_experts("num_experts", moe_intermediate_size=128)
     ),
     "Glm4MoeForCausalLM": Family(
-        "GLM-4-MoE", out_bias=False, trial=_experts("n_routed_experts", moe_intermediate_size=128)
+        "GLM-4-MoE",
+        router_bias="gate.e_score_correction_bias",
+        trial=_experts("n_routed_experts", moe_intermediate_size=128),
     ),
-    "MixtralForCausalLM": Family("Mixtral", trial=_experts("num_local_experts")),
+    "MixtralForCausalLM": Family("Mixtral", attention_bias="", trial=_experts("num_local_experts")),
     "MiniMaxM2ForCausalLM": Family(
         "MiniMax-M2",
         "vllm_ascend_spec.models.minimax:MiniMaxM2",
+        qk_norm="whole",
+        router_bias="e_score_correction_bias",
         trial=_experts("num_local_experts", bos_token_id=1, eos_token_id=2),
     ),
-    "GraniteMoeForCausalLM": Family("GraniteMoE", trial=_experts("num_local_experts")),
+    "GraniteMoeForCausalLM": Family(
+        "GraniteMoE", attention_bias="", trial=_experts("num_local_experts")
+    ),
     "Qwen3_5ForConditionalGeneration": _QWEN3_5,
     "Qwen3_5ForCausalLM": _QWEN3_5,
     "Qwen3_5MoeForConditionalGeneration": _QWEN3_5_MOE,

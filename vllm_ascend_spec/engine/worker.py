@@ -31,6 +31,7 @@ from vllm_ascend_spec.kernels.bookkeeping import table
 from vllm_ascend_spec.kernels.verify import trial
 from vllm_ascend_spec.layers.custom_ops import register_custom_ops
 from vllm_ascend_spec.logs import logger
+from vllm_ascend_spec.settings.checkpoint import loading
 
 
 @cache
@@ -57,6 +58,8 @@ class AscendWorker(Worker):
         upstream.uncompile_embedding_mask()
         register_custom_ops()
         super().__init__(*args, **kwargs)
+        if device.is_active():
+            loading.install(self.vllm_config)
 
     def _validate_triton(self) -> None:
         """The stand-ins need none."""

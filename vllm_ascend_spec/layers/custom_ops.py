@@ -37,7 +37,7 @@ class _Norm(CustomOp):
         self._adds_bias = False
         if getattr(get_current_vllm_config().quant_config, "has_norm_biases", False):
             self.bias = nn.Parameter(self.weight.new_zeros(len(self.weight)), requires_grad=False)
-            set_weight_attrs(self.bias, {"weight_loader": self._load_bias})
+            set_weight_attrs(self.bias, {"weight_loader": self._load_bias, "may_be_absent": True})
 
     def _load_bias(self, bias: Tensor, values: Tensor) -> None:
         bias.data.copy_(values)

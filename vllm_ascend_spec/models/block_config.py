@@ -26,6 +26,11 @@ def adapt(config: Any, model: str, revision: str | None) -> Any:
         return config
     if isinstance(config, SpeculatorsConfig):
         _restore(config, get_hf_file_to_dict("config.json", model, revision))
+    for key in ("markov_rank", "markov_head_type"):  # SpecForge nests them
+        if (value := setting(config, key)) is not None:
+            setattr(config, key, value)
+    if setting(config, "projector_type") == "dspark":  # also where an export has relabelled it
+        label = DSPARK
     config.sample_from_anchor = bool(setting(config, "sample_from_anchor", label == DSPARK))
     # DeepSpec saves DFlash as a DSpark without the Markov head.
     config.architectures = [label if getattr(config, "markov_rank", None) else DFLASH]

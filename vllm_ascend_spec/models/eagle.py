@@ -43,6 +43,7 @@ class _Eagle3Layouts:
         self._lacks_output_bias = config.qkv_bias and not config.attention_bias
         config.attention_bias = config.qkv_bias
         super().__init__(vllm_config=vllm_config, prefix=prefix)  # type: ignore[call-arg]
+        config.attention_bias &= not self._lacks_output_bias  # the checkpoint is held to it
         if config.fc_bias and self.model.use_aux_hidden_state:
             _add_bias(self.model)
         matrix = rotation.read(vllm_config.model_config, vllm_config.quant_config)

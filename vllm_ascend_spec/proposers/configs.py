@@ -15,10 +15,8 @@ from vllm_ascend_spec.catalog.mtp import mtp_layer_of
 from vllm_ascend_spec.models import block_config
 
 
-def _adapted(theirs: Callable[[Any], Any], rope: Any, heads: tuple[str, ...], config: Any) -> Any:
+def _adapted(theirs: Callable[[Any], Any], heads: tuple[str, ...], config: Any) -> Any:
     """A drafter's config.json, as vLLM is to read it."""
-    if rope and hasattr(config, "rope_parameters"):
-        config.rope_parameters = config.rope_parameters | rope
     # vLLM takes any checkpoint of a family with an MTP layer for that layer alone.
     identity = ("model_type", "architectures", "num_hidden_layers") if mtp_layer_of(config) else ()
     whole = {key: getattr(config, key) for key in identity}
@@ -67,11 +65,8 @@ class DrafterConfig(DraftModelSpeculatorConfig):
 
     @classmethod
     def draft_hf_overrides(cls, spec: Any) -> Callable[[Any], Any]:
-        overrides = spec.target_model_config.hf_overrides
-        # vLLM hands YaRN on to the drafter only under its newer name.
-        rope = overrides.get("rope_scaling") if isinstance(overrides, dict) else None
         heads = cls.record.heads if device.is_active() else ()
-        return partial(_adapted, super().draft_hf_overrides(spec), rope, heads)
+        return partial(_adapted, super().draft_hf_overrides(spec), heads)
 
     @classmethod
     def resolve_num_speculative_tokens(cls, spec: Any) -> None:

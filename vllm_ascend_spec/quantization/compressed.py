@@ -13,6 +13,8 @@ _STATIC = Scheme(("weight_scale", "input_scale"), _ZEROS)
 _ASYMMETRIC = Scheme(("weight_scale", "input_scale", "input_zero_point"), _ZEROS[:1])
 _FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 _FUSED |= {"in_proj_qkvz": ["in_proj_qkv", "in_proj_z"], "in_proj_ba": ["in_proj_b", "in_proj_a"]}
+# A group may name the class that a layer had when it was quantized.
+_A_LINEAR = nn.Linear(1, 1, device="meta")
 
 
 def _scheme(weights: Any, inputs: Any) -> Scheme:
@@ -83,12 +85,8 @@ class CompressedTensors(Layout):
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
         if expert_part := getattr(layer, "ckpt_down_proj_name", None):
             prefix = f"{prefix}.0.{expert_part}"
-        group = self._group_of(prefix)
+        return self.scheme_named(prefix)
+
+    def scheme_named(self, layer: str) -> Scheme | None:
+        group = self._groups.get_scheme_dict(_A_LINEAR, layer)
         return group and _scheme(group["weights"], group["input_activations"])
-
-    def says_int8(self, layer: str) -> bool:
-        return self._group_of(layer) is not None
-
-    def _group_of(self, layer: str) -> Any:
-        # A group may name the class that the layer had when it was quantized.
-        return self._groups.get_scheme_dict(nn.Linear(1, 1, device="meta"), layer)

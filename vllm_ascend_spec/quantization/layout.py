@@ -21,9 +21,8 @@ class UnservedError(ValueError):
     """Its text names a format that is valid, and that we lack."""
 
 
-def require_projection(layer: str) -> None:
-    if not (_PROJECTION.search(layer) or layer.startswith(UNREAD)):
-        raise UnservedError(f"an int8 {layer}")
+def is_projection(layer: str) -> bool:
+    return bool(_PROJECTION.search(layer))
 
 
 class Layout(QuantizationConfig):
@@ -34,8 +33,20 @@ class Layout(QuantizationConfig):
         """None for a layer of floats."""
 
     @abstractmethod
-    def says_int8(self, layer: str) -> bool:
-        """By the checkpoint's own name for it."""
+    def scheme_named(self, layer: str) -> Scheme | None:
+        """Of a projection, by the checkpoint's own name for it."""
+
+    def adds_bias_to(self, layer: str) -> bool:
+        """Whether quantizing gave it a bias that we serve, though its model may have none."""
+        return False
+
+    def saved_as(self, name: str) -> str:
+        """The checkpoint's name for a tensor of the model."""
+        return name
+
+    def name_to_load(self, name: str) -> str | None:
+        """The model's name for a tensor of the checkpoint, or None for a spare copy."""
+        return name
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         from vllm.model_executor.layers.fused_moe import RoutedExperts
@@ -45,7 +56,7 @@ class Layout(QuantizationConfig):
 
         prefix = prefix.removeprefix("draft_model.")  # which no checkpoint's names have
         if isinstance(layer, LinearBase):
-            scheme = self.scheme_of(layer, prefix) if _PROJECTION.search(prefix) else None
+            scheme = self.scheme_of(layer, prefix) if is_projection(prefix) else None
             if scheme is None:
                 return UnquantizedLinearMethod()
             return (linear.StaticLinear if scheme.is_static else linear.DynamicLinear)(scheme)

@@ -15,6 +15,7 @@ from vllm_ascend_spec.operators.limits import MOST_INT8_COLUMNS
 from vllm_ascend_spec.quantization.scheme import Scheme
 
 Loader = Callable[..., Any]
+MAY_BE_ABSENT = "may_be_absent"  # marks a parameter that is right as it is, if no file has it
 _SYNONYMS = {"weight_zero_point": "weight_offset", "input_zero_point": "input_offset"}
 
 
@@ -48,7 +49,10 @@ class Int8Tensors:
         for name in self._scheme.required + self._scheme.optional:
             absent = torch.nan if name in self._scheme.required else 0
             column = torch.full((*shape[:-1], 1), absent, dtype=torch.float32)
-            add(name, column, partial(_as_column, name, unsplit_outputs)).quant_method = "channel"
+            param = add(name, column, partial(_as_column, name, unsplit_outputs))
+            param.quant_method = "channel"
+            if name in self._scheme.optional:
+                setattr(param, MAY_BE_ABSENT, True)
 
     def _int8(self, weight: Tensor) -> Tensor:
         if weight.dtype != torch.int8:

@@ -44,20 +44,21 @@ from vllm_ascend_spec.settings import (
     failures,
     formats,
     front_end,
-    layouts,
     mtp,
+    overrides,
     recurrent,
     refusals,
     sharing,
     sources,
     warnings,
-    weights,
 )
+from vllm_ascend_spec.settings.checkpoint import accounting, files
 
 
 @cache
 def install() -> None:
     upstream.wrap_engine_args(_create_speculative_config, _resolve)
+    overrides.install()
     warnings.silence_warnings_about_us(on_our_device=device.is_active())
     upstream.wrap_decode_query_lens(with_each_length)
     models.register(on_our_device=device.is_active())
@@ -111,7 +112,10 @@ def _resolve(args: Any, original: Callable[[], Any]) -> Any:
         refusing_plainly() if device.is_active() else nullcontext(),
         refusals.naming_missing_packages(),
     ):
+        args.hf_overrides = overrides.normalize(args.hf_overrides)
         vllm_config = original()
+        if device.is_active():
+            accounting.check_target(vllm_config)
     front_end.install(vllm_config, serves=isinstance(args, AsyncEngineArgs))
     if device.is_active():
         failures.end_with_the_cause()
@@ -204,12 +208,13 @@ def _settle_speculation(args: Any, create: Callable[..., Any], target: Any, para
 
 def _find_weights(
     settings: dict[str, Any], args: Any, target: Any, parallel: Any
-) -> weights.Weights | None:
+) -> files.Weights | None:
     drafters.find_subfolder(settings, target, args.download_dir)
     found = None
     if "model" in settings:
         drafter = drafters.read_config(settings, target)
-        found = weights.read(settings, args)
+        load_config = files.drafters_load_config(settings, args)
+        found = files.read(settings["model"], settings.get("revision"), load_config)
         has_layer = mtp.is_for(target, drafter, found)
         if has_layer and settings.setdefault("method", Method.MTP.value) == Method.MTP:
             found = None  # a weight of such a layer may be named like an EAGLE head's
@@ -219,7 +224,7 @@ def _find_weights(
     return mtp.prepare(settings, args, target) if settings.get("method") == Method.MTP else found
 
 
-def _check_weights(spec: Any, found: weights.Weights | None) -> None:
+def _check_weights(spec: Any, found: files.Weights | None) -> None:
     drafter, depth = spec.draft_model_config, spec.target_model_config.get_total_num_hidden_layers()
     if spec.method in drafters.EAGLES:
         eagle_heads.follow_weights(drafter.hf_config, found)
@@ -229,4 +234,4 @@ def _check_weights(spec: Any, found: weights.Weights | None) -> None:
         eagle_heads.check_layers(spec, depth)
     if found is not None:
         refusals.check_model(drafter, is_drafter=True)
-        layouts.check(spec, found)
+        accounting.Checkpoint(drafter, spec).account_for(found)

@@ -5,8 +5,8 @@ from typing import Any
 from vllm_ascend_spec.catalog.methods import DRAFTS_A_BLOCK, HEADS
 from vllm_ascend_spec.models.block_config import setting
 from vllm_ascend_spec.quantization import rotation
+from vllm_ascend_spec.settings.checkpoint.files import Weights
 from vllm_ascend_spec.settings.refusals import GUEST_MODE
-from vllm_ascend_spec.settings.weights import Weights
 
 # A word in the architecture -> the variant. The first that fits wins.
 _VARIANTS = {
@@ -14,6 +14,7 @@ _VARIANTS = {
     "DSpine": "DSpine",
     "XPress": "XPress",
     "LiLiCorr": "LiLiCorr",
+    "Domino": "Domino",
     "DSpark": "this family's DSpark",
     "DFlash": "this family's DFlash",
     "MuseGlimmerAssistant": "this family's DFlash",
@@ -40,6 +41,11 @@ def refuse_variants(settings: dict[str, Any], config: Any) -> None:
 
 
 def _unbuilt_part(settings: dict[str, Any], config: Any) -> str | None:
+    # SpecForge labels each of its exports as DFlash, and tells them apart by these keys.
+    if (projector := setting(config, "projector_type")) not in (None, "dflash", "dspark"):
+        return f"{str(projector).capitalize()}, a head with projector_type {projector!r}"
+    if (mode := setting(config, "attention_mode")) not in (None, "gqa", "mha"):
+        return f"a head with attention_mode {mode!r}"
     kind = getattr(config, "markov_rank", 0) and getattr(config, "markov_head_type", None)
     if kind and kind.lower() != "vanilla":
         return f"DSpark with markov_head_type {kind!r}"
@@ -68,7 +74,7 @@ def check_config(model: str, config: Any) -> None:
 def check_borrowing(spec: Any, targets: Any, weights: Weights | None) -> None:
     """What a head lacks of an embedding and an output layer, it takes from the target."""
     head, target = spec.draft_model_config, spec.target_model_config
-    lacks = " and ".join(name for name in _TABLES if weights and name not in weights.shapes)
+    lacks = " and ".join(name for name in _TABLES if weights and name not in weights)
     if lacks and head.get_vocab_size() != target.get_vocab_size():
         why = f"its vocabulary has {target.get_vocab_size():,} rows, not {head.get_vocab_size():,}"
     elif lacks and rotation.is_rotated(targets):

@@ -14,7 +14,7 @@ from vllm_ascend_spec.catalog.methods import HEADS, Method, method_of, record_of
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.models import block_config
 from vllm_ascend_spec.settings import block_heads, vocabularies
-from vllm_ascend_spec.settings.weights import Weights
+from vllm_ascend_spec.settings.checkpoint.files import Weights
 
 EAGLES = {Method.EAGLE, Method.EAGLE3}
 BLOCKS = {method for method in Method if method.record.one_pass}
@@ -51,11 +51,18 @@ def method_of_head(config: Any, weights: Weights | None = None) -> str | None:
     architecture = "".join(config.architectures or ())
     if HEADS.get(architecture) in BLOCKS:  # some weights are named like EAGLE's
         return HEADS[architecture].value if device.is_active() else None  # or it is the platform's
-    for method in reversed(Method):
-        if weights and (mark := method.record.weight_mark) and weights.any_ends_with(mark):
-            return method.value
     marked = (method for method in Method if hasattr(config, method.record.head_mark or ""))
-    found = next(marked, None) if architecture in FAMILIES else HEADS.get(architecture)
+    labelled = next(marked, None) if architecture in FAMILIES else HEADS.get(architecture)
+    if weights is None:
+        return labelled and labelled.value
+    # Labels are often wrong, so the weights decide. But one that is lost must not make a head pass
+    # for another kind, or its refusal would name the wrong cause.
+    if labelled is Method.EAGLE3 and "norm.weight" in weights:
+        return labelled.value
+    for method in reversed(Method):
+        if (mark := method.record.weight_mark) and weights.any_ends_with(mark):
+            return method.value
+    found = labelled or (Method.EAGLE if weights.has_module("layers.0.self_attn") else None)
     return found and found.value
 
 

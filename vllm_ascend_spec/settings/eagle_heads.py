@@ -3,7 +3,7 @@
 from typing import Any
 
 from vllm_ascend_spec.logs import logger
-from vllm_ascend_spec.settings.weights import Weights
+from vllm_ascend_spec.settings.checkpoint.files import Weights
 
 LAYERS = "eagle_aux_hidden_state_layer_ids"
 

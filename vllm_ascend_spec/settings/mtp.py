@@ -14,8 +14,9 @@ from vllm_ascend_spec.catalog.mtp import (
     mtp_layer_of,
     no_weights,
 )
-from vllm_ascend_spec.settings import refusals, weights
-from vllm_ascend_spec.settings.weights import Weights
+from vllm_ascend_spec.settings import refusals
+from vllm_ascend_spec.settings.checkpoint import files
+from vllm_ascend_spec.settings.checkpoint.files import Weights
 
 # To vLLM they all mean one method, whatever the model.
 SPELLINGS: tuple[str, ...] = get_args(MTPModelTypes)
@@ -29,12 +30,12 @@ def is_for(target: Any, config: Any, found: Weights | None) -> bool:
         and layer is mtp_layer_of(target.hf_config)
         and config.get_text_config().hidden_size == target.get_hidden_size()
         and found
-        and found.under(layer.prefix_in(target.hf_text_config)).shapes
+        and found.under(layer.prefix_in(target.hf_text_config)).headers
     )
 
 
 def prepare(settings: dict[str, Any], engine_args: Any, target: Any) -> Weights | None:
-    """The layer's weights, if their files can be read."""
+    """The weights of the checkpoint with the layer, if its files can be read."""
     refusals.check_model(target, is_drafter=False)
     layer = _only_layer(target)
     _check_split(settings, target, engine_args.tensor_parallel_size)
@@ -42,12 +43,14 @@ def prepare(settings: dict[str, Any], engine_args: Any, target: Any) -> Weights 
     if "model" not in settings:
         source = {"model": target.model_weights or target.model, "revision": target.revision}
         source |= settings
-    if is_cloud_storage(source["model"]) or (found := weights.read(source, engine_args)) is None:
+    if is_cloud_storage(source["model"]):
         return None
     prefix = layer.prefix_in(target.hf_text_config)
-    if not (own := found.under(prefix)).shapes:
+    load_config = files.drafters_load_config(settings, engine_args)
+    found = files.read(source["model"], source.get("revision"), load_config, prefix)
+    if found and not found.under(prefix).headers:
         raise no_weights(source["model"], prefix)
-    return own
+    return found
 
 
 def _only_layer(target: Any) -> MtpLayer:

@@ -6,6 +6,7 @@ imported late, because some of this runs while vLLM is still choosing its platfo
 
 # ruff: noqa: F401
 from vllm_ascend_spec.upstream.config import (
+    edit_hf_overrides,
     replace_builtin_method,
     wrap_decode_query_lens,
     wrap_engine_args,
@@ -40,6 +41,7 @@ from vllm_ascend_spec.upstream.serving import (
 from vllm_ascend_spec.upstream.stats import attach_report, detach_report
 from vllm_ascend_spec.upstream.version import VLLM_VERSION, vllm_version_problem
 from vllm_ascend_spec.upstream.worker import (
+    around_weight_loading,
     choose_graph_shapes,
     copy_instead_of_mapping_host_memory,
     decorate,

@@ -47,3 +47,26 @@ def replace_builtin_method(name: str, config_class: str) -> None:
     from vllm.v1.worker.gpu.spec_decode import speculator_config
 
     speculator_config._CONFIG_BY_METHOD[name] = config_class
+
+
+def edit_hf_overrides(
+    complete: Callable[[Any, dict[str, Any]], dict[str, Any]],
+    for_the_drafter: Callable[[dict[str, Any]], dict[str, Any]],
+) -> None:
+    """No hook sees a checkpoint's config before `--hf-overrides` has replaced a dict of it.
+
+    `complete(hf_config, overrides)` gives those to apply, to the target or to the drafter.
+    `for_the_drafter` edits the part of the target's that vLLM hands on.
+    """
+    from vllm.config import ModelConfig, SpeculativeConfig
+
+    apply, select = ModelConfig._apply_dict_overrides, SpeculativeConfig._select_draft_hf_overrides
+
+    def _apply_dict_overrides(config: Any, overrides: dict[str, Any]) -> None:
+        apply(config, complete(config, overrides))
+
+    def _select_draft_hf_overrides(overrides: Any) -> dict[str, Any]:
+        return for_the_drafter(select(overrides))
+
+    ModelConfig._apply_dict_overrides = staticmethod(_apply_dict_overrides)
+    SpeculativeConfig._select_draft_hf_overrides = staticmethod(_select_draft_hf_overrides)

@@ -1,6 +1,7 @@
 """Reaches into a worker's runtime, its runner and its graphs."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -72,3 +73,23 @@ def choose_graph_shapes(runner: Any, shapes: Callable[..., Any]) -> None:
             return original(*args, **kwargs)
 
     decorate(runner, "initialize_kv_cache", initialize)  # which builds all the managers
+
+
+def around_weight_loading(around: Callable[..., Any]) -> None:
+    """No hook sees the tensors on their way from any of vLLM's loaders into any of its models.
+
+    `around(model_config, load_config, model, load_weights, tensors)` takes that call over.
+    """
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+    original = inspect.unwrap(BaseModelLoader.create_model)  # a process may start several engines
+
+    @functools.wraps(original)
+    def create_model(self: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+        model = original(self, vllm_config, model_config, prefix)
+        if hasattr(model, "load_weights"):
+            own = functools.partial(around, model_config, self.load_config, model)
+            decorate(model, "load_weights", own)
+        return model
+
+    BaseModelLoader.create_model = create_model
