@@ -54,19 +54,29 @@ def may_be_absent(layout, name):
     return is_table and (layout in published.HEADS or ".layers." in name)
 
 
+def assert_named(layout, name, message):
+    if "tied" in layout:  # of stages that are tied, the message names the first
+        name = re.sub(r"\d+", r"\\d+", name)
+    if name.endswith("_proj.bias") and "eagle" in layout:  # one such bias calls for the others
+        name = re.sub(r"\w_proj", r"\\w_proj", name)
+    if name.endswith("weight_offset"):  # by then, projections have been fused
+        name = rf"{re.escape(name.rsplit('.', 2)[0])}.* weight_offset"
+    assert re.search(name, message), message
+
+
 def assert_refused_by_name_or_right(ask, layout, name, **edit):  # noqa: F811
     source, use = served(layout)
     with tempfile.TemporaryDirectory() as folder:
         model, spec = use(published.edited(source, folder, **edit))
-        outcome = ask(
-            spec, model=model, trust_remote_code=published.has_own_code(model), max_model_len=1024
-        )
-        if outcome[0] == "refused":
-            # Of stages that are tied, the message names the first.
-            wanted = re.sub(r"\d+", r"\\d+", name) if "tied" in layout else name
-            assert re.search(wanted, outcome[1]), outcome
-            return
-        run = reply(model, spec)
+        options = {"trust_remote_code": published.has_own_code(model), "max_model_len": 1024}
+        found, message = ask(spec, model=model, **options)
+        if found != "refused":
+            try:
+                run = reply(model, spec)
+            except EngineError as error:  # for a tensor's values, which no header shows
+                found, message = "refused", str(error).splitlines()[-1]
+    if found == "refused":
+        return assert_named(layout, name, message)
     assert run.tokens == whole(layout).tokens, name
     assert run.drafts == whole(layout).drafts or may_be_absent(layout, name), name
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.support import methods, mtp, references, rotated, tiny_heads
+from tests.support import methods, mtp, quantized, references, rotated, tiny_heads
 from tests.support.checkpoints import smol, tiny
 from tests.support.engines import Engine
-from tests.support.prompts import EIGHT, TINY_PROMPTS
+from tests.support.prompts import EIGHT, SIXTY_FOUR, TINY_PROMPTS
 
 slow = pytest.mark.slow
 TINY = {
@@ -27,20 +27,36 @@ def test_the_drafts_are_those_for_the_unrotated_target_only_with_the_matrix(meth
     assert len(wanted) > 5 and (wanted.items() <= drafts.items()) == says_so
 
 
+def accepted_a_step(method, target, prompts):
+    options = {"short_cuts": True, "enforce_eager": True, "max_num_seqs": 32}
+    with Engine(target, methods.spec(method), **options) as engine:
+        return engine.generate(prompts, max_tokens=64).tokens_a_step - 1
+
+
 @slow
 @pytest.mark.parametrize("method", TRAINED)
 def test_a_trained_head_keeps_its_acceptance_and_loses_it_without_the_matrix(method):
-    def accepted_a_step(target):
-        with Engine(target, methods.spec(method), short_cuts=True, enforce_eager=True) as engine:
-            return engine.generate(EIGHT, max_tokens=64).tokens_a_step - 1
-
-    # In floats all three give one reply. W8A8 gives another, so its figure compares only roughly.
+    """In floats all three targets give the same replies, so few prompts are enough."""
     source = TRAINED[method]()
     turned = (rotated.rotated(source, says_so, floats=".") for says_so in (True, False))
-    unrotated, turned_back, left_turned = map(accepted_a_step, (source, *turned))
-    in_int8 = accepted_a_step(rotated.rotated(source))
-    print(unrotated, turned_back, left_turned, in_int8)
+    unrotated, turned_back, left_turned = (
+        accepted_a_step(method, target, EIGHT) for target in (source, *turned)
+    )
+    print(unrotated, turned_back, left_turned)
     assert unrotated > 0.25 and turned_back == pytest.approx(unrotated, rel=0.05)
-    assert in_int8 > 0.7 * unrotated
     # An MTP layer is rotated with its target, so it can still guess from the last token.
     assert left_turned < (0.6 if method == "mtp" else 0.3) * unrotated
+
+
+@slow
+@pytest.mark.parametrize("method", TRAINED)
+def test_in_w8a8_a_rotated_target_keeps_the_unrotated_ones_acceptance(method):
+    """The two round differently and so give different replies, of which some are three times as
+    easy to draft as others. It takes many to compare them."""
+    source = TRAINED[method]()
+    unrotated, turned = (
+        accepted_a_step(method, target, EIGHT + SIXTY_FOUR)
+        for target in (quantized.quantized(source, "ascend-dynamic"), rotated.rotated(source))
+    )
+    print(unrotated, turned)
+    assert unrotated > 0.25 and turned > 0.85 * unrotated

@@ -22,3 +22,8 @@ EIGHT = [
     chat("Repeat exactly: The ferry leaves at nine, and the last one returns at half past six."),
     CYCLE,
 ]
+
+_ASKS = ("Tell me about", "Describe", "Write a story about", "Give the history of")
+_TOPICS = ["owls", "glass", "tides", "Rome", "bicycles", "winter", "libraries", "salt", "deserts"]
+_TOPICS += ["clocks", "rivers", "paper", "trains", "honey", "maps", "bridges"]
+SIXTY_FOUR = [chat(f"{ask} {topic}.") for topic in _TOPICS for ask in _ASKS]

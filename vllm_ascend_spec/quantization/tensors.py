@@ -71,7 +71,9 @@ class Int8Tensors:
             self._require(column.isfinite().all(), f"lacks some of {name}, or it is not finite")
             columns[_SYNONYMS.get(name, name)] = column
         if self._was_read:
-            self._require(not columns["weight_offset"].any(), "has asymmetric weights")
+            self._require(
+                not columns["weight_offset"].any(), "has asymmetric weights: a weight_offset"
+            )
         for name in ("input_scale", "input_offset") if self._scheme.is_static else ():
             first = columns[name][..., :1]
             if self._was_read:
