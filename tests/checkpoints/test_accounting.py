@@ -81,8 +81,13 @@ def assert_refused_by_name_or_right(ask, layout, name, **edit):  # noqa: F811
     assert run.drafts == whole(layout).drafts or may_be_absent(layout, name), name
 
 
-@pytest.mark.parametrize("examples", [2, pytest.param(20, marks=slow)])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "examples"),
+    [
+        *((layout, 3) for layout in ("glm-4.7", "ModelSlim W8A8", "specforge-eagle3")),
+        *(pytest.param(layout, 20, marks=slow) for layout in LAYOUTS),
+    ],
+)
 def test_with_one_tensor_more_or_less_it_is_refused_by_name_or_right(ask, layout, examples):  # noqa: F811
     tensors = tensors_of(served(layout)[0])
     names = st.sampled_from(sorted(tensors))

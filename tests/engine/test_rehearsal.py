@@ -74,7 +74,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("words", FAULTS)
 def test_a_fault_that_only_the_chip_would_show_fails_an_engine(words):
-    spec = tiny_heads.spec("suffix")
+    spec = tiny_heads.spec("suffix") | {"share_replies": True}
     with (
         pytest.raises(EngineError, match=f"ContractError.*{words}"),
         Engine(tiny(TARGET), spec, max_num_seqs=4, before_start=FAULTS[words]) as engine,

@@ -74,7 +74,13 @@ def check_every_mix_of_ranks(server, model, on_graphs=True):
         assert (graphs == 4).sum() > 20 and np.percentile(launches[graphs == 4], 75) <= 40
 
 
-@pytest.mark.parametrize("name", ["qwen3-moe", "glm-4-moe", "mixtral", "minimax-m2"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "glm-4-moe",
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("qwen3-moe", "mixtral", "minimax-m2")),
+    ],
+)
 def test_each_family_gives_transformers_tokens_while_a_rank_is_idle_or_opts_out(name):
     # One family is enough to show that the ranks agree on a graph.
     graphs = [] if name == "qwen3-moe" else ["-cc.decode_cudagraph_capture_request_sizes=[4]"]

@@ -117,7 +117,8 @@ def graphs_as_a_request_joins(llm, length):
     return shapes, [list(replies[name]) for name in "01"]
 
 
-@pytest.mark.parametrize("asynchronous", [True, pytest.param(False, marks=slow)])
+@slow
+@pytest.mark.parametrize("asynchronous", [True, False])
 def test_a_request_that_joins_with_one_token_left_keeps_the_step_on_a_graph(asynchronous):
     expected = references.greedy(tiny(TARGET), [TINY_PROMPTS[0], A_BLOCK_AND_ONE], 16)
     with guest(tuned("ngram"), async_scheduling=asynchronous) as engine:
@@ -264,6 +265,7 @@ def test_vllms_own_eagle3_reads_the_layers_that_a_head_lists_under_eagle_config(
         assert engine.generate([[9, 5]], max_tokens=9, ignore_eos=True).accepted == 6
 
 
+@slow
 def test_our_counts_appear_as_no_lora_adapter_where_our_logger_does_not_run():
     def published(llm):
         from prometheus_client import generate_latest

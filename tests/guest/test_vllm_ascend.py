@@ -73,10 +73,18 @@ def test_our_scheduler_is_in_place_or_one_line_says_why_not(alone, with_us):
         assert with_us[name]["scheduler"] == Control.COUNTS.value, name
         assert "exactly" in with_us[name]["log"] and reason in with_us[name]["log"]
     for name, (_, reason) in cases.ASIDE.items():
-        assert with_us[name] | {"log": ""} == alone[name]
+        assert with_us[name] | {"log": "", "keeps_replies": True} == alone[name]
         assert "standing aside" in with_us[name]["log"] and reason in with_us[name]["log"]
-    (later,) = (line for name in THEIRS for line in with_us[name]["log"].splitlines()[1:])
-    assert "cap on drafts is ignored" in later
+    later = {name: lines for name in THEIRS if (lines := with_us[name]["log"].splitlines()[1:])}
+    (line,) = later.pop("latent attention")
+    assert "cap on drafts is ignored" in line
+    assert later.keys() == {"short requests first", "batch jobs"}  # which stand aside with `suffix`
+    assert all("keeps no earlier replies" in line for (line,) in later.values())
+
+
+def test_its_suffix_decoding_keeps_no_reply_where_salts_cannot_hold(alone, with_us):
+    assert with_us["suffix"]["keeps_replies"] and alone["batch jobs"]["keeps_replies"]
+    assert not with_us["batch jobs"]["keeps_replies"]
 
 
 def most_requests(shapes, rows):

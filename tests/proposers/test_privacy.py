@@ -5,6 +5,7 @@ from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from tests.guest.test_end_to_end import guest
+from tests.settings.test_settings import ask, assert_refused  # noqa: F401
 from tests.support import counting, inside, other_platform
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
@@ -60,6 +61,7 @@ SET_UPS = {
     "with_lookup": lambda own: on_our_device(with_lookup() | own),
     "guest": lambda own: as_a_guest(SUFFIX | own),
 }
+ONE_IN_CI = ["suffix", pytest.param("with_lookup", marks=slow), pytest.param("guest", marks=slow)]
 
 
 @pytest.mark.parametrize("name", SET_UPS)
@@ -71,7 +73,7 @@ def test_a_request_sees_the_same_whether_or_not_another_user_has_had_its_reply(n
         assert len(engine.run(observe, [5], "a")["chunks"]) < len(first["chunks"])
 
 
-@pytest.mark.parametrize("name", ["suffix", "with_lookup", pytest.param("guest", marks=slow)])
+@pytest.mark.parametrize("name", ONE_IN_CI)
 def test_under_the_tuner_nothing_is_looked_up_but_within_a_salt(name):
     """The tuner's lengths follow the clock, so only the source of the drafts can be compared."""
     without_lookups = 1 + PASSES * (name == "with_lookup")
@@ -80,7 +82,7 @@ def test_under_the_tuner_nothing_is_looked_up_but_within_a_salt(name):
         assert max(longest_chunk(engine, 5) for _ in range(8)) <= without_lookups
 
 
-@pytest.mark.parametrize("name", ["suffix", "with_lookup", pytest.param("guest", marks=slow)])
+@pytest.mark.parametrize("name", ONE_IN_CI)
 def test_with_the_operators_key_unsalted_requests_gain_and_salted_ones_stay_apart(name):
     with SET_UPS[name](FIXED | SHARED) as engine:
         alone = longest_chunk(engine, 5)
@@ -112,9 +114,10 @@ def test_a_code_in_one_users_reply_cannot_be_probed_digit_by_digit():
         assert places_given_away(engine, "the same user") >= 4
 
 
+@slow
 @pytest.mark.parametrize(
     "options",
-    [{"env": UNKNOWN_WORKER}, pytest.param({"scheduler_cls": OWN_SCHEDULER}, marks=slow)],
+    [{"env": UNKNOWN_WORKER}, {"scheduler_cls": OWN_SCHEDULER}],
     ids=["another worker", "another scheduler"],
 )
 def test_a_guest_that_cannot_apply_salts_keeps_no_reply(options):
@@ -126,3 +129,10 @@ def test_a_guest_that_cannot_apply_salts_keeps_no_reply(options):
 def test_unless_the_operator_says_that_all_users_trust_each_other():
     with as_a_guest(SUFFIX | SHARED, env=UNKNOWN_WORKER) as engine:
         assert longest_chunk(engine, 5) == 1 < longest_chunk(engine, 5)
+
+
+def test_start_up_says_that_replies_are_shared_and_refuses_the_key_where_none_are_kept(ask):  # noqa: F811
+    assert "share_replies is on" in ask(SUFFIX | SHARED)[1]
+    assert "share_replies" not in ask(SUFFIX)[1]
+    ngram = {"method": "ngram", "num_speculative_tokens": 3}
+    assert_refused(ask(ngram | SHARED), "share_replies would have no effect")

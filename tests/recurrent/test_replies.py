@@ -109,7 +109,8 @@ def test_a_steady_step_has_no_wait_and_one_more_launch_than_without_a_state(serv
 
 @pytest.mark.parametrize("short_cuts", [True, slow(False)])
 def test_any_sequence_of_lengths_up_to_the_largest(short_cuts):
-    spec, prompts = {"method": "suffix", "num_speculative_tokens": 15}, PROMPTS[1:]
+    spec = {"method": "suffix", "num_speculative_tokens": 15, "share_replies": True}
+    prompts = PROMPTS[1:]
     wanted = references.greedy(tiny(DENSE), prompts, 100)
     with Engine(tiny(DENSE), spec, short_cuts=short_cuts, max_num_seqs=2) as engine:
         engine.run(inside.dictate_steps, [15, 1, 0, 15, 0, 0, 7, 2])

@@ -22,6 +22,7 @@ PUBLISHED["layer_types"] = (["linear_attention"] * 3 + ["full_attention"]) * 16
 
 def test_it_says_what_a_request_takes_and_how_many_fit(ask, tmp_path):  # noqa: F811
     model = recurrent.with_config(tiny(DENSE), tmp_path, **PUBLISHED)
+    (tmp_path / "model.safetensors").unlink()  # which is of other sizes
     spec = {"method": "suffix", "num_speculative_tokens": 15}
     found, log = ask(spec, model=model, dtype="bfloat16")
     assert found == ("suffix", 15) and "so does each prefix" in log

@@ -141,6 +141,7 @@ def test_sigterm_ends_an_open_stream_and_the_server_which_had_no_route_to_steer(
         print(f"It ended after {time.monotonic() - began:.1f} s.")
 
 
+@pytest.mark.slow
 def test_a_server_whose_engine_dies_ends_with_a_failure():
     with serving(tiny("small-vocabulary"), "--enforce-eager", **AS_USERS_RUN_THE_HOST) as server:
         children = psutil.Process(server.process.pid).children()
@@ -191,18 +192,18 @@ def test_every_refusal_is_printed_once_and_last_with_no_traceback(flags, variabl
     assert "Traceback" not in printed and "Loading" not in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
         (["--kv-cache-memory-bytes=100000"], "KV cache is needed"),
-        pytest.param(
+        (
             ["--worker-cls=tests.support.ablation.WithoutOperators", "-tp=2"],
             "CANN's operators are a package of their own",
-            marks=pytest.mark.slow,
         ),
     ],
     ids=["too little memory", "no operator package"],
 )
 def test_what_only_the_engine_or_a_worker_can_find_is_the_last_line(flags, words):
     last = failing_to_start(*flags, PYTHONPATH=".").splitlines()[-1]
-    assert last.startswith("The engine has failed. ") and words in last
+    assert last.startswith("Cannot start. ") and words in last

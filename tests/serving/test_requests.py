@@ -2,15 +2,17 @@
 
 import json
 import re
+import subprocess
+import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
 import pytest
 
-from tests.support import references
+from tests.support import inside, references, tiny_heads
 from tests.support.checkpoints import tiny
-from tests.support.engines import AS_USERS_RUN_THE_HOST, Engine, EngineError
+from tests.support.engines import AS_USERS_RUN_THE_HOST, Engine, EngineError, user_environment
 from tests.support.fuzz import Fuzzer
 from tests.support.servers import serving
 
@@ -121,3 +123,46 @@ def fuzz(server, count, seed):
         if status >= 500 and not is_documented(request, message)
     ]
     assert not undocumented, "\n".join(undocumented)
+
+
+@pytest.mark.slow
+def test_a_process_that_is_handed_its_config_checks_requests_too(tmp_path):
+    """As under Ray Serve, where one process builds the config and another serves."""
+    build = """
+import pickle, sys, vllm
+config = vllm.AsyncEngineArgs(sys.argv[1], enforce_eager=True).create_engine_config()
+pickle.dump(config, open(sys.argv[2], "wb"))
+"""
+    serve = """
+import asyncio, pickle, sys, pytest, vllm
+from vllm.v1.engine.async_llm import AsyncLLM
+
+async def main():
+    engine = AsyncLLM.from_vllm_config(pickle.load(open(sys.argv[2], "rb")))
+    params = vllm.SamplingParams(allowed_token_ids=[3] * 1025)
+    with pytest.raises(Exception, match="limit is 1,024"):
+        await anext(engine.generate("a", params, "one"))
+    engine.shutdown()
+
+asyncio.run(main())
+"""
+    for script in (build, serve):
+        command = [sys.executable, "-c", script, tiny("small-vocabulary"), tmp_path / "config"]
+        subprocess.run(command, env=user_environment(**AS_USERS_RUN_THE_HOST), check=True)
+
+
+def test_a_prediction_that_no_front_end_of_ours_has_read_ends_no_engine():
+    def past_the_checks(llm):
+        engine, prompt = llm.llm_engine, {"type": "token", "prompt_token_ids": [3] * 8}
+        request = engine.input_processor.process_inputs(
+            "raw", prompt, inside.SamplingParams(max_tokens=3, ignore_eos=True), ("generate",)
+        )
+        request.sampling_params.extra_args = {"prediction": "text"}
+        engine.engine_core.add_request(request)
+        outputs = []
+        while not any(output.finished for output in outputs):
+            outputs += engine.engine_core.get_output().outputs
+        return sum(len(output.new_token_ids) for output in outputs)
+
+    with Engine(tiny("small-vocabulary"), tiny_heads.spec("ngram"), enforce_eager=True) as engine:
+        assert engine.run(past_the_checks) == 3

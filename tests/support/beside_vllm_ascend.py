@@ -145,6 +145,7 @@ def outcome(case):
         return found
     found |= {
         "length": spec.num_speculative_tokens,
+        "keeps_replies": bool(spec.suffix_decoding_max_cached_requests),
         "token_counts": compilation.cudagraph_capture_sizes,
     }
     found["asks_for"] = spec.speculator_config.speculator_class

@@ -5,7 +5,7 @@ spare high bits. So no match can cross salts, whichever kernels do the matching.
 salt is not kept at all, unless the operator has asked for such replies to be shared.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,7 +15,7 @@ from vllm.utils.math_utils import next_power_of_2
 from vllm.utils.torch_utils import async_tensor_h2d
 
 from vllm_ascend_spec.catalog.copies import shares_replies
-from vllm_ascend_spec.kernels.rows import count_to
+from vllm_ascend_spec.kernels.rows import spread
 
 
 class SaltedHistory:
@@ -26,12 +26,15 @@ class SaltedHistory:
         self._stride = next_power_of_2(speculator.vllm_config.model_config.get_vocab_size())
         self._most_salts = 2**31 // self._stride - 1
         self._keeps_unsalted = shares_replies(speculator.vllm_config)
-        self._numbers: dict[str, int] = {}
-        self._salts: dict[int, str] = {}  # by slot
+        self._numbers: dict[Hashable, int] = {}
+        self._salts: dict[int, Hashable] = {}  # by slot
 
     def add_request(self, original: Callable[..., None], slot: int, data: Any) -> None:
         self._salts.pop(slot, None)
-        if self._speculator.has_corpus and (salt := getattr(data, "cache_salt", None)):
+        # A request that our scheduler has not seen, such as one of warm-up's, gets a salt of its
+        # own. So warm-up loads the kernels that keep a reply, and still nothing is shared.
+        salt = getattr(data, "cache_salt", ("request", data.req_id))
+        if self._speculator.has_corpus and salt:
             if salt not in self._numbers and len(self._numbers) >= self._most_salts:
                 # A number can be given again only once its replies are forgotten.
                 self._speculator.reset_state()
@@ -45,7 +48,7 @@ class SaltedHistory:
         slots = {request: self._states.req_id_to_index.get(request) for request in finished}
         kept = {name for name, slot in slots.items() if self._keeps_unsalted or slot in self._salts}
         if kept:
-            with self._marked(list(slots.values()), self._states.max_model_len):
+            with self._marked(dict.fromkeys(slots.values(), self._states.max_model_len)):
                 original(kept)
         for slot in slots.values():
             self._salts.pop(slot, None)
@@ -55,22 +58,25 @@ class SaltedHistory:
     ) -> Tensor:
         if not self._salts or kwargs.get("dummy_run") or not input_batch.num_reqs:
             return original(input_batch, *args, **kwargs)
-        longest = int(input_batch.seq_lens_cpu_upper_bound.max()) + 1
-        with self._marked(input_batch.idx_mapping_np.tolist(), longest):
+        lengths = (input_batch.seq_lens_cpu_upper_bound.numpy() + 1).tolist()
+        with self._marked(dict(zip(input_batch.idx_mapping_np.tolist(), lengths, strict=False))):
             drafts = original(input_batch, *args, **kwargs)
         return drafts.where(drafts < 0, drafts & (self._stride - 1))
 
     @contextmanager
-    def _marked(self, slots: list[Any], length: int) -> Iterator[None]:
-        if not (salted := [slot for slot in slots if slot in self._salts]):
+    def _marked(self, lengths: dict[Any, int]) -> Iterator[None]:
+        """`lengths` has the tokens to mark in each slot, so a request pays only for its own."""
+        if not (salted := [slot for slot in lengths if slot in self._salts]):
             yield
             return
         history = self._states.all_token_ids.gpu
+        ends = np.minimum([lengths[slot] for slot in salted], history.shape[1]).cumsum()
         numbers = [self._numbers[self._salts[slot]] for slot in salted]
-        rows, marks = async_tensor_h2d(np.array([salted, numbers]), history.device)[..., None]
-        columns = count_to(min(length, history.shape[1]), history)
-        places = (rows * history.shape[1] + columns).flatten()
-        marks = (marks * self._stride).int().expand(-1, len(columns)).flatten()
+        table = np.array([[0, *ends], [*salted, 0], [*numbers, 0]], dtype=np.int64)
+        table[1:] *= [[history.shape[1]], [self._stride]]
+        starts, firsts, marks = async_tensor_h2d(table, history.device)
+        request, column = spread(starts, int(ends[-1]))
+        places, marks = firsts[request] + column, marks[request].int()
         history.view(-1).index_add_(0, places, marks)
         yield
         history.view(-1).index_add_(0, places, -marks)

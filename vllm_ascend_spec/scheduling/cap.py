@@ -15,6 +15,6 @@ def request_cap(sampling_params: Any) -> int | None:
         return None if value is None else _COUNT.validate_python(str(value))
     except ValidationError:
         raise ValueError(
-            f"vllm_xargs.{REQUEST_CAP} is {value!r}. Give a whole number: 0 turns speculation "
+            f"vllm_xargs.{REQUEST_CAP} is {value!r:.40}. Give a whole number: 0 turns speculation "
             "off for this request, and more caps its draft length."
         ) from None

@@ -1,4 +1,4 @@
-"""Ends `vllm serve` with the cause of an engine's failure, whichever process found it.
+"""Ends a failed start of `vllm serve` with its cause, whichever process found it.
 
 vLLM logs the cause in that process. The tracebacks of the processes above it then bury it.
 """
@@ -30,7 +30,8 @@ def _note_failure(record: logging.LogRecord) -> bool:
         words = [reason(error) or type(error).__name__, *getattr(error, "__notes__", ())]
         if isinstance(error, torch.OutOfMemoryError | MemoryError):
             words.append(_MORE_MEMORY)
-        # The first failure is the cause of the rest. On another machine the folder does not exist.
+        # The first failure is the cause of the rest. The folder does not exist on another
+        # machine, or once the engine has started.
         with suppress(OSError), open(path, "x") as file:
             file.write(" ".join(words))
     return True
@@ -54,6 +55,14 @@ def end_with_the_cause() -> None:
         if not (noted := Path(folder.name, "failure")).exists():
             return usual(kind, uncaught, traceback)
         logger.debug("The server's own traceback:", exc_info=uncaught)
-        print(f"The engine has failed. {noted.read_text()}", file=sys.stderr)
+        print(f"Cannot start. {noted.read_text()}", file=sys.stderr)
 
     sys.excepthook = report
+
+
+def stop_noting() -> None:
+    """Once the engine runs, it also logs errors that end only one call."""
+    if path := os.environ.get(_VARIABLE):
+        with suppress(OSError):
+            Path(path).unlink(missing_ok=True)
+            Path(path).parent.rmdir()

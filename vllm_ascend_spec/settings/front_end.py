@@ -8,7 +8,7 @@ from vllm_ascend_spec import device, upstream
 from vllm_ascend_spec.guest import hazards
 from vllm_ascend_spec.logs import is_vllm_command, logger
 from vllm_ascend_spec.scheduling.metrics import SpeculationMetrics
-from vllm_ascend_spec.settings import predictions, recurrent, requests
+from vllm_ascend_spec.settings import failures, predictions, recurrent, requests
 
 
 def install(config: VllmConfig, serves: bool) -> None:
@@ -46,3 +46,6 @@ class FrontEndLogger(SpeculationMetrics):
         super().__init__(vllm_config, engine_index)
         if not upstream.vllm_version_problem():
             install(vllm_config, serves=True)
+
+    def log_engine_initialized(self) -> None:
+        failures.stop_noting()

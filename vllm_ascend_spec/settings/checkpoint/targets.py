@@ -41,7 +41,10 @@ def _attention(model: Any, family: Family) -> Shapes:
     config, head = model.hf_text_config, model.get_head_size()
     has_bias = getattr(config, "attention_bias", False) or getattr(config, "bias", False)
     biased = family.attention_bias * bool(has_bias) + "qkv" * family.qkv_bias
-    shapes = attention(model, config.hidden_size, biased, family.gated_queries)
+    if "o" in family.attention_bias and hasattr(config, "qkv_bias"):  # Llama's class obeys it
+        biased = "o" * bool(has_bias) + "qkv" * bool(config.qkv_bias or family.qkv_bias)
+    is_gated = family.gated_queries and getattr(config, "attn_output_gate", True)
+    shapes = attention(model, config.hidden_size, biased, is_gated)
     if family.qk_norm == "whole":
         for letter in "qk":
             size = shapes[f"self_attn.{letter}_proj.weight"][0]
