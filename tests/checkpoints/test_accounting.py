@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.checkpoints.test_published import COUNT, FIXED, largest_error, reply, start
+from tests.proposers.test_mtp import register_a_streaming_loader
 from tests.settings.test_settings import ask, assert_refused  # noqa: F401
 from tests.support import checkpoints, mtp, published, references
 from tests.support.engines import EngineError
@@ -241,17 +242,17 @@ def test_mistrals_own_format_loads_and_is_accounted_for(ask, tmp_path):  # noqa:
     assert_refused(ask(model=published.edited(tmp_path, tmp_path / "less", [lost])), lost)
 
 
-def register_a_streaming_loader():
-    """As vLLM's for object storage, it is not the default loader and reads no header ahead."""
-    from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
-
-    @register_model_loader("stream")
-    class Stream(BaseModelLoader):
-        def download_model(self, model_config):
-            pass
-
-        def load_weights(self, model, model_config):
-            model.load_weights(iter(tensors_of(model_config.model).items()))
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_an_output_layer_in_the_files_outranks_tied_embeddings(tmp_path, file):
+    config, weights = checkpoints.read(source := published.target("llama"))
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].flip(0)
+    (untied := tmp_path / "untied").mkdir()
+    mtp.save(untied, config | {"tie_word_embeddings": False}, weights, beside=source)
+    mtp.save(tmp_path, config, weights, beside=source)
+    if file.endswith(".bin"):
+        (tmp_path / "model.safetensors").unlink()
+        torch.save(weights, tmp_path / file)
+    assert reply(str(tmp_path)).tokens == references.greedy(str(untied), TINY_PROMPTS, COUNT)
 
 
 def test_streamed_weights_are_accounted_for_as_they_load(tmp_path):

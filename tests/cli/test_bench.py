@@ -230,7 +230,7 @@ TOOL["parameters"] |= {"additionalProperties": False}
 TEMPLATE = "{{ tools[0].function.name if tools }} {{ messages[0].content }}"
 YES = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": "yes"}}}
 RECORDS = [
-    {"prompt": "a", "max_tokens": 3, "category": "chat", "n": 4},
+    {"prompt": "a", "max_tokens": "3", "category": "chat", "n": 4},
     {"prompt": "a", "max_completion_tokens": 5, "max_tokens": None},
     {"prompt": "a", "response_format": YES},
     {

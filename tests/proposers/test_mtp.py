@@ -14,6 +14,7 @@ from tests.support import (
     inside,
     methods,
     mtp,
+    published,
     recurrent,
     references,
     steps,
@@ -162,6 +163,7 @@ def test_the_layer_may_be_in_a_folder_of_its_own(tmp_path):
 
 
 def register_a_streaming_loader():
+    """Like vLLM's for object storage, it is not the default one, so no header is read ahead."""
     from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 
     @register_model_loader("stream")
@@ -170,7 +172,8 @@ def register_a_streaming_loader():
             pass
 
         def load_weights(self, model, model_config):
-            model.load_weights(checkpoints.read(model_config.model)[1].items())
+            files = published.read_all(model_config.model).values()
+            model.load_weights(item for tensors in files for item in tensors.items())
 
 
 @slow

@@ -10,7 +10,7 @@ from vllm.model_executor.models.glm4_moe_mtp import Glm4MoeMTP
 from vllm.model_executor.models.mimo_mtp import MiMoMTP
 from vllm.model_executor.models.utils import get_draft_quant_config
 
-from vllm_ascend_spec.catalog.mtp import MTP_LAYERS, no_weights
+from vllm_ascend_spec.catalog.mtp import MTP_LAYERS
 from vllm_ascend_spec.quantization import rotation
 
 Weights = Iterable[tuple[str, Tensor]]
@@ -31,7 +31,6 @@ class _InTarget:
         target = vllm_config.model_config
         self._record = MTP_LAYERS[target.architectures[0]]
         self._prefix = self._record.prefix_in(target.hf_text_config)
-        self._checkpoint = vllm_config.speculative_config.model
         # vLLM's is torch's own Linear, which would bypass our operator.
         sizes = (2 * target.get_hidden_size(), target.get_hidden_size())
         mixer = ReplicatedLinear(*sizes, bias=False, return_bias=False)
@@ -53,9 +52,7 @@ class _InTarget:
     def _own(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
         """vLLM would let the order of the files choose between two embeddings, and would always
         take the target's output layer."""
-        found = False
         for name, weight in weights:
-            found |= name.startswith(self._prefix)
             outranked = name == _TARGETS_EMBEDDING and self.has_own_embed_tokens
             if outranked or self.is_unused_checkpoint_weight(name):
                 continue
@@ -68,8 +65,6 @@ class _InTarget:
                 self.has_own_lm_head = True
                 self.lm_head = self.layer.get_submodule(part.removesuffix(".weight"))
             yield name, weight
-        if not found:  # settings/mtp.py cannot look into a stream
-            raise no_weights(self._checkpoint, self._prefix)
 
     def _turn_states_by(self, matrix: Tensor) -> None:
         """In every pass, as vllm-ascend does."""

@@ -7,9 +7,7 @@ from vllm.model_executor.custom_op import PluggableLayer
 from vllm.model_executor.models import qwen3_next, qwen3_next_mtp
 from vllm.model_executor.models.utils import get_draft_quant_config
 
-from vllm_ascend_spec.catalog.mtp import MTP_LAYERS, no_weights
 from vllm_ascend_spec.layers.gated_delta_net import GatedDeltaNet, RecurrentModelState
-from vllm_ascend_spec.models.mtp import Weights
 
 PluggableLayer.register_oot(GatedDeltaNet, name="QwenGatedDeltaNetAttention")
 
@@ -30,14 +28,6 @@ class Mtp:
         vllm_config = copy(vllm_config)
         vllm_config.quant_config = get_draft_quant_config(vllm_config)
         super().__init__(vllm_config=vllm_config, prefix=prefix)  # type: ignore[call-arg]
-        self._prefix = MTP_LAYERS[vllm_config.model_config.architectures[0]].prefix
-        self._checkpoint = vllm_config.speculative_config.model
-
-    def load_weights(self, weights: Weights) -> set[str]:
-        loaded = super().load_weights(weights)  # type: ignore[misc]
-        if not any(name.startswith("model.layers.") for name in loaded):
-            raise no_weights(self._checkpoint, self._prefix)  # settings cannot look into a stream
-        return loaded
 
 
 class Qwen3Next(Recurrent, qwen3_next.Qwen3NextForCausalLM):

@@ -53,6 +53,5 @@ def sampling_params(fields: dict[str, Any], defaults: dict[str, Any]) -> Samplin
     if schema := get_json_schema_from_tools(request.tool_choice, request.tools):
         request.structured_outputs = StructuredOutputsParams(json=schema)
         request.response_format = None
-    return request.to_sampling_params(
-        request.max_completion_tokens or fields["max_tokens"], defaults
-    )
+    most = request.max_completion_tokens or vars(request)["max_tokens"]  # reading the field warns
+    return request.to_sampling_params(most, defaults)

@@ -8,7 +8,7 @@ from typing import Any
 from vllm.config import LoadConfig, VllmConfig
 
 from vllm_ascend_spec.catalog.methods import Method, method_of
-from vllm_ascend_spec.catalog.mtp import MTP_LAYERS
+from vllm_ascend_spec.catalog.mtp import MTP_LAYERS, no_weights
 from vllm_ascend_spec.quantization import modelslim
 from vllm_ascend_spec.quantization.layout import Layout, UnservedError, is_projection
 from vllm_ascend_spec.settings import refusals
@@ -66,6 +66,8 @@ class Checkpoint:
     def account_for(self, weights: Weights) -> set[str]:
         """Returns the names of the spare tensors."""
         own = weights.under(self.mtp_prefix) if self.mtp_prefix else weights
+        if self.mtp_prefix and not own.headers:
+            raise no_weights(self.model.model, self.mtp_prefix)
         expected = self._expected(own)
         found: dict[str, str] = {}  # the model's name for each tensor -> its name in the files
         spare: set[str] = set()
@@ -155,4 +157,14 @@ def check_target(config: VllmConfig) -> None:
     """Before an engine starts, if that takes no download. Each worker checks in any case."""
     target = Checkpoint(config.model_config)
     if files.is_on_this_machine(target.model.model) and (found := target.read(config.load_config)):
+        if "lm_head.weight" in found:
+            _untie(target.model)
         target.account_for(found)
+
+
+def _untie(model: Any) -> None:
+    """An output layer in the files outranks `tie_word_embeddings`. vLLM sees to that only for
+    safetensors. It ties the two again if they turn out equal."""
+    if getattr(model.hf_config, "tie_word_embeddings", False):
+        model.hf_config.tie_word_embeddings = model.hf_text_config.tie_word_embeddings = False
+        model.word_embeddings_untied_by_checkpoint = True
