@@ -60,7 +60,9 @@ def assert_named(layout, name, message):
         name = re.sub(r"\d+", r"\\d+", name)
     if name.endswith("_proj.bias") and "eagle" in layout:  # one such bias calls for the others
         name = re.sub(r"\w_proj", r"\\w_proj", name)
-    if name.endswith("weight_offset"):  # by then, projections have been fused
+    if (
+        name.endswith("weight_offset") and "asymmetric" in message
+    ):  # by then, projections have been fused
         name = rf"{re.escape(name.rsplit('.', 2)[0])}.* weight_offset"
     assert re.search(name, message), message
 
