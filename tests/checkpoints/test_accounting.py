@@ -60,9 +60,8 @@ def assert_named(layout, name, message):
         name = re.sub(r"\d+", r"\\d+", name)
     if name.endswith("_proj.bias") and "eagle" in layout:  # one such bias calls for the others
         name = re.sub(r"\w_proj", r"\\w_proj", name)
-    if (
-        name.endswith("weight_offset") and "asymmetric" in message
-    ):  # by then, projections have been fused
+    # Values are judged once projections have been fused.
+    if name.endswith("weight_offset") and "asymmetric" in message:
         name = rf"{re.escape(name.rsplit('.', 2)[0])}.* weight_offset"
     assert re.search(name, message), message
 
