@@ -1,5 +1,6 @@
 """OpenAI's Predicted Outputs, from its own client."""
 
+import json
 import math
 import re
 from uuid import uuid4
@@ -10,12 +11,23 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
 from tests.support.references import tokenizer
-from tests.support.servers import serving
+from tests.support.servers import KEY, serving
 
-pytestmark = pytest.mark.xdist_group("serving")
+pytestmark = pytest.mark.xdist_group("predictions")
 # A reply in words of one token each, so that its text gives the same tokens again.
 WORDS = [token for token in range(256, 512) if re.fullmatch(r" [a-z]+", tokenizer().decode(token))]
-FEW = 5  # how many more are drafted is the tuner's choice
+MOST_OF_THE_REPLY = 40  # of 80 tokens
+
+
+@pytest.fixture
+def server(shared):
+    """Has a fixed draft length. The tuner follows the clock, and after a run of wrong predictions
+    it rightly stops drafting, so under it one test would decide the outcome of the next."""
+    spec = {"method": "suffix", "num_speculative_tokens": 7, "adaptive_length": False}
+    flags = ["--speculative-config", json.dumps(spec), f"--api-key={KEY}"]
+    flags += ["--num-gpu-blocks-override=80", "--per-request-spec-decode-metrics=summary"]
+    flags += ["-cc.decode_cudagraph_capture_request_sizes=[1,4]"]
+    return shared("predictions", lambda: serving(tiny("small-vocabulary"), *flags))
 
 
 def content(text):
@@ -52,7 +64,8 @@ def test_a_string_or_its_parts_draft_the_reply(server, text):
         before = counter(server, "accepted_drafts", source="prediction")
         answer = ask(server, prediction=prediction)
         accepted, rejected = counts(answer.usage)
-        assert answer.choices[0].message.content == text and accepted > FEW and rejected == 0
+        assert answer.choices[0].message.content == text
+        assert accepted > MOST_OF_THE_REPLY and rejected == 0
         assert counter(server, "accepted_drafts", source="prediction") == before + accepted
 
 
@@ -63,14 +76,14 @@ def test_a_stream_ends_with_the_counts(server, text):
     *chunks, last = ask(server, prediction=content(edited), **options)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
     accepted, rejected = counts(last.usage)
-    assert accepted > FEW and rejected > 0
+    assert accepted > MOST_OF_THE_REPLY and rejected > 0
 
 
 def test_several_choices_and_a_stop_string_are_counted(server, text):
     stop = " ".join(text.split(" ")[60:64])
     answer = ask(server, prediction=content(text), stop=stop, n=2)
     assert answer.choices[0].message.content == text[: text.index(stop)]
-    assert counts(answer.usage)[0] > FEW
+    assert counts(answer.usage)[0] > MOST_OF_THE_REPLY
 
 
 @pytest.mark.parametrize("length", [2, 8, 16, 17, 20])
@@ -112,11 +125,8 @@ def reply_on(server, route, **fields):
 @pytest.mark.parametrize("route", ROUTES)
 def test_it_drafts_on_every_route_in_either_form(server, text, route, form, shape):
     before = counter(server, "drafts", source="prediction")
-    for _ in range(20):  # the tuner need not draft for every request
-        assert reply_on(server, route, **FORMS[form](shape(text))).ok
-        if counter(server, "drafts", source="prediction") > before:
-            return
-    pytest.fail("Nothing was drafted from the prediction.")
+    assert reply_on(server, route, **FORMS[form](shape(text))).ok
+    assert counter(server, "drafts", source="prediction") > before
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -133,17 +143,14 @@ def test_a_completion_has_the_counts_too(server):
     create, body = server.client.completions.create, {"allowed_token_ids": WORDS}
     body["prediction"] = create(**request, extra_body=body).choices[0].text
     streamed = {"stream": True, "stream_options": {"include_usage": True}}
-    for usage_of in (
-        lambda: create(**request, extra_body=body).usage,
-        lambda: list(create(**request, **streamed, extra_body=body))[-1].usage,
-    ):
-        # The tuner need not draft for every request.
-        assert any(counts(usage_of())[0] > FEW for _ in range(20))
+    whole = create(**request, extra_body=body)
+    *_, last_chunk = create(**request, **streamed, extra_body=body)
+    assert counts(whole.usage) == counts(last_chunk.usage)
+    assert counts(whole.usage)[0] > 2 * MOST_OF_THE_REPLY
 
 
 def test_a_second_user_with_the_same_question_gains_nothing_from_the_first(server):
     """Each sends a dummy prediction, to be given the counts."""
-    ask(server, prediction=content(ask(server).choices[0].message.content))  # the tuner drafts
     unsalted = {"prediction": content("-"), "seed": 2, "max_tokens": 12}
     first, second = (ask(server, **unsalted, extra_body={"cache_salt": None}) for _ in range(2))
     assert first.choices[0].message.content == second.choices[0].message.content
@@ -176,7 +183,8 @@ def test_text_as_users_paste_it_still_drafts(server, text):
     request = {"messages": [{"role": "user", "content": "a"}], "prediction": content(pasted)}
     request |= {"allowed_token_ids": WORDS, "temperature": 2, "seed": 1, "max_tokens": 80}
     answer = server.post("/v1/chat/completions", request | {"cache_salt": "pasted"}).json()
-    assert answer["usage"]["completion_tokens_details"]["accepted_prediction_tokens"] > FEW
+    details = answer["usage"]["completion_tokens_details"]
+    assert details["accepted_prediction_tokens"] > MOST_OF_THE_REPLY
 
 
 @pytest.mark.parametrize(
