@@ -13,7 +13,7 @@ EXTRA_FLAGS = shlex.split(os.environ.get("ASCEND_SPEC_CXXFLAGS", ""))
 setup(
     ext_modules=[
         Extension(
-            "vllm_ascend_spec.device._host_kernels",
+            "vllm_ascend_spec.ascend.runtime.emulator._cpu_kernels",
             sorted(glob("csrc/*.cpp")),
             depends=sorted(glob("csrc/*.h")),
             libraries=["dl"],

@@ -8,7 +8,7 @@ from benchmarks.decoding import WORK, decode_speed, decoded, methods
 from tests.support.checkpoints import smol
 from tests.support.prompts import chat
 from tests.support.references import tokenizer
-from vllm_ascend_spec.timing.records import Timing
+from vllm_ascend_spec.tools.bench.records import Timing
 
 ROUNDS = 3
 SUFFIX, DRAFTER = methods("edit")["suffix"], methods("chat")["draft_model"]

@@ -5,7 +5,7 @@ from typing import Any
 from benchmarks import engines, work
 from tests.support.checkpoints import smol
 from tests.support.references import tokenizer
-from vllm_ascend_spec.timing.records import Timing
+from vllm_ascend_spec.tools.bench.records import Timing
 
 ROUNDS = 3
 WORK = {"edit": (work.EDIT, 160), "chat": (work.CHAT, 64)}  # prompts, the most tokens of a reply

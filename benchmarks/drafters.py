@@ -9,7 +9,7 @@ from benchmarks.decoding import WORK, decode_speed, decoded, methods
 from tests.support.checkpoints import cached_folder, smol
 from tests.support.quantized import quantized
 from tests.support.references import tokenizer
-from vllm_ascend_spec.timing import likely_tokens
+from vllm_ascend_spec.tools.bench import likely_tokens
 
 PROMPTS, MOST_TOKENS = WORK["chat"]
 LAPS = 2  # of the prompts, one a round

@@ -7,9 +7,9 @@ from typing import Any
 
 import psutil
 
-from vllm_ascend_spec.timing import noise, turns
-from vllm_ascend_spec.timing.engines import Engine
-from vllm_ascend_spec.timing.records import Load, Timing
+from vllm_ascend_spec.tools.bench import noise, turns
+from vllm_ascend_spec.tools.bench.records import Load, Timing
+from vllm_ascend_spec.tools.engine_process import Engine
 
 _FLAGS = ["--dtype=bfloat16", "--no-enable-prefix-caching", "--max-model-len=1024"]
 _FLAGS += ["--max-num-batched-tokens=2048", "--num-gpu-blocks-override=40"]

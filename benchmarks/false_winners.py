@@ -5,9 +5,9 @@ import sys
 
 from benchmarks import work
 from tests.support.checkpoints import smol
-from vllm_ascend_spec.cli import verdict
-from vllm_ascend_spec.cli.contest import Contest
-from vllm_ascend_spec.cli.prompts import Prompt
+from vllm_ascend_spec.tools.bench import verdict
+from vllm_ascend_spec.tools.bench.contest import Contest
+from vllm_ascend_spec.tools.bench.prompts import Prompt
 
 RUNS, ROUNDS = 10, 4
 SPEC = {"method": "ngram", "num_speculative_tokens": 7, "adaptive_length": False}

@@ -17,7 +17,7 @@ import psutil
 import requests
 import torch
 
-from vllm_ascend_spec.timing.records import Load, Timing
+from vllm_ascend_spec.tools.bench.records import Load, Timing
 
 _TURN_SECONDS = 0.1
 Stream = Callable[[list[int], int], Iterator[list[int]]]  # a prompt, the most tokens of its reply

@@ -13,7 +13,7 @@ from benchmarks.decoding import WORK, methods
 from benchmarks.peer_engines import llama_cpp, transformers
 from tests.support.checkpoints import smol
 from tests.support.references import tokenizer
-from vllm_ascend_spec.timing.records import Timing
+from vllm_ascend_spec.tools.bench.records import Timing
 
 CASES = {"plain": "chat", "drafter": "chat", "lookup": "edit"}  # and their work
 ROUNDS = 3  # of one prompt each

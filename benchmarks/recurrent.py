@@ -4,7 +4,7 @@ import tempfile
 from typing import Any
 
 from benchmarks.scaling import measure, resident_megabytes
-from tests.recurrent.test_start import PUBLISHED, bytes_held
+from tests.ascend.attention.recurrent.test_start import PUBLISHED, bytes_held
 from tests.support import recurrent
 from tests.support.engines import Engine
 

@@ -19,7 +19,7 @@ from typing import Any
 
 from tests.support import inside, steps
 from tests.support.engines import Engine
-from vllm_ascend_spec.catalog.methods import Method
+from vllm_ascend_spec.speculation.catalog import Method
 
 K, TARGET_LAYERS, DRAFTER_LAYERS = 4, 36, 28
 TURNS, STEPS_A_TURN = 32, 8  # odd turns are counted, and even ones timed
@@ -60,8 +60,8 @@ class _Meter:
 
 
 def _prepare(llm: Any) -> None:
-    from vllm_ascend_spec.device.graph import Graph
-    from vllm_ascend_spec.device.host_graph import NPUGraph
+    from vllm_ascend_spec.ascend.runtime.emulator.graph import NPUGraph
+    from vllm_ascend_spec.ascend.runtime.graph import Graph
 
     runner, llm.meter = inside.runner(llm), _Meter()
     for model in filter(None, (runner.model, runner.get_draft_model())):

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from tests.support.verification import even_rows, settings
-from vllm_ascend_spec.device.host import native
-from vllm_ascend_spec.kernels.verify import Rows, Rule, Sampling, host_body, torch_body
+from vllm_ascend_spec.ascend.ops.verify import Rows, Rule, Sampling, host_body, torch_body
+from vllm_ascend_spec.ascend.runtime.emulator.device import native
 
 VOCAB, DRAFTS = 151_936, 4
 GOOD_DRAFTS = 0.87  # each one's chance, so that about 70% of all are accepted

@@ -1,4 +1,4 @@
-// The gated delta rule. kernels/delta_rule/__init__.py says what its arguments hold.
+// The gated delta rule. ascend/attention/recurrent/delta_rule/__init__.py says what its arguments hold.
 #include "arguments.h"
 
 namespace ascend_spec {

@@ -56,7 +56,7 @@ struct Verification {
   int32_t *num_tokens, *unusable, *rows_read;  // [requests]
 };
 
-// kernels/delta_rule/batch.py says what these hold.
+// ascend/attention/recurrent/delta_rule/batch.py says what these hold.
 struct Span {
   int32_t slot, start, size, sure, settled, pending;
 };

@@ -1,4 +1,4 @@
-// The searches of n-gram and suffix decoding. kernels/bookkeeping/lookup.py and corpus.py define
+// The searches of n-gram and suffix decoding. ascend/ops/fallbacks/lookup.py and corpus.py define
 // them, in hundreds of whole-batch operators; these stop at the first token that differs.
 #include "arguments.h"
 

@@ -1,4 +1,4 @@
-// The fused rejection kernel. vllm_ascend_spec/kernels/verify/torch_body.py is its definition.
+// The fused rejection kernel. vllm_ascend_spec/ascend/ops/verify/torch_body.py is its definition.
 
 class RequestVerifier {
  public:

@@ -112,7 +112,7 @@ def test_it_installs_where_nothing_compiles(tmp_path):
     venv, env = tmp_path / "venv", {"CC": "false", "CXX": "false", "ASCEND_SPEC_CXXFLAGS": ""}
     uv("venv", "--python", sys.executable, venv)
     uv("pip", "install", "--no-cache", "--no-deps", "--python", venv, f"git+file://{ROOT}", **env)
-    assert list(venv.rglob("device/npu.py")) and not list(venv.rglob("_host_kernels*"))
+    assert list(venv.rglob("ascend/runtime/npu.py")) and not list(venv.rglob("_host_kernels*"))
 
 
 @pytest.mark.slow

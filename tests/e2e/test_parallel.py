@@ -17,7 +17,7 @@ from tests.support.checkpoints import smol, splittable, tiny
 from tests.support.engines import Engine, user_environment
 from tests.support.prompts import EIGHT, TINY_PROMPTS
 from tests.support.servers import BIN, free_port, running, serving
-from vllm_ascend_spec.timing.engines import end_process_tree
+from vllm_ascend_spec.tools.engine_process import end_process_tree
 
 slow = pytest.mark.slow
 TARGET = "small-vocabulary"

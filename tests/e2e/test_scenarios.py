@@ -12,7 +12,7 @@ from tests.support import inside, methods, references
 from tests.support.checkpoints import smol
 from tests.support.engines import Engine
 from tests.support.prompts import CYCLE, EIGHT, LOOP, chat
-from vllm_ascend_spec.engine.sampler import Way
+from vllm_ascend_spec.ascend.sampler import Way
 
 pytestmark = pytest.mark.in_ci_for("eagle3")
 COUNTING = LOOP + "one two"  # LOOP ends in a space, after which this model switches to digits

@@ -10,7 +10,7 @@ from tests.support.checkpoints import smol
 from tests.support.engines import AS_USERS_RUN_THE_HOST
 from tests.support.prompts import EIGHT
 from tests.support.servers import free_port, serving
-from vllm_ascend_spec.cli import main
+from vllm_ascend_spec.tools.main import main
 
 pytestmark = pytest.mark.slow
 QUESTION = [{"role": "user", "content": "What is a cat?"}]

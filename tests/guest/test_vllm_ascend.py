@@ -14,8 +14,8 @@ import pytest
 from tests.guest import cases
 from tests.support import vendor
 from tests.support.engines import user_environment
-from vllm_ascend_spec.catalog.control import Control
-from vllm_ascend_spec.graphs.lengths import draft_lengths
+from vllm_ascend_spec.speculation.config import Control
+from vllm_ascend_spec.speculation.scheduler.lengths import draft_lengths
 
 THEIRS = [name for name in cases.ALL if name not in cases.OURS]
 

@@ -16,9 +16,9 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker import gpu
 
 import vllm_ascend_spec
-from vllm_ascend_spec.catalog.methods import Method, config_class_of
-from vllm_ascend_spec.kernels.bookkeeping.table import STAND_INS
+from vllm_ascend_spec.ascend.ops.fallbacks.table import STAND_INS
 from vllm_ascend_spec.proposers import Step
+from vllm_ascend_spec.speculation.catalog import Method, config_class_of
 
 pytestmark = pytest.mark.parity
 SIGNATURES = Path(__file__).with_name("signatures.txt")

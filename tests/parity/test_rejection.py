@@ -11,7 +11,7 @@ from vllm.v1.worker.gpu.sample.min_p import apply_min_p
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
 
 from tests.support.verification import BODIES, DEVICE, delivered, moved, random_batch
-from vllm_ascend_spec.kernels.verify import Rule
+from vllm_ascend_spec.ascend.ops.verify import Rule
 
 pytestmark = [pytest.mark.parity, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 

@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.verification import DEVICE
-from vllm_ascend_spec.device import audit, plain_operators
-from vllm_ascend_spec.kernels.bookkeeping.table import JOINT_TRIALS, STAND_INS
-from vllm_ascend_spec.kernels.bookkeeping.world import World
-from vllm_ascend_spec.kernels.choice import Kernels
-from vllm_ascend_spec.selfcheck.kernels import assert_same, interpretable
+from vllm_ascend_spec.ascend.ops.choice import Kernels
+from vllm_ascend_spec.ascend.ops.fallbacks.table import JOINT_TRIALS, STAND_INS
+from vllm_ascend_spec.ascend.ops.fallbacks.world import World
+from vllm_ascend_spec.ascend.runtime.emulator import audit, plain_operators
+from vllm_ascend_spec.tools.check.kernels import assert_same, interpretable
 
 pytestmark = [pytest.mark.parity, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 seeds = st.integers(0, 2**31)

@@ -7,8 +7,8 @@ import torch
 
 from tests.support import vendor
 from vllm_ascend_spec import upstream
-from vllm_ascend_spec.device.npu import require_operator_package
-from vllm_ascend_spec.engine.worker import AscendWorker
+from vllm_ascend_spec.ascend.runtime.npu import require_operator_package
+from vllm_ascend_spec.ascend.worker import AscendWorker
 
 
 def leave_out():

@@ -10,8 +10,8 @@ from functools import cache
 
 import cloudpickle
 
-from vllm_ascend_spec.catalog.methods import Method
-from vllm_ascend_spec.timing.engines import end_process_tree
+from vllm_ascend_spec.speculation.catalog import Method
+from vllm_ascend_spec.tools.engine_process import end_process_tree
 
 DEFAULTS = {
     "dtype": "float32",
@@ -29,9 +29,9 @@ _PRELOADED = [
     "compressed_tensors",
     "vllm.v1.engine.core",
     "vllm.model_executor.models.llama",
-    "vllm_ascend_spec.engine.worker",
-    *(f"vllm_ascend_spec.proposers.{m.record.proposer.partition('.')[0]}" for m in Method),
-    "vllm_ascend_spec.scheduling.scheduler",
+    "vllm_ascend_spec.ascend.worker",
+    *(f"vllm_ascend_spec.speculation.{m.record.proposer.rpartition('.')[0]}" for m in Method),
+    "vllm_ascend_spec.speculation.scheduler.scheduler",
     "tests.support.inside",
 ]
 

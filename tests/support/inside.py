@@ -8,8 +8,8 @@ import numpy as np
 from vllm import SamplingParams
 
 from tests.support.engines import Run
-from vllm_ascend_spec.device import plain_operators
-from vllm_ascend_spec.device.audit import unobserved
+from vllm_ascend_spec.ascend.runtime.emulator import plain_operators
+from vllm_ascend_spec.ascend.runtime.emulator.audit import unobserved
 
 
 def scheduler(llm):

@@ -83,7 +83,7 @@ def plan_memory(linalg, chip):
 
 def verification(vocabularies=(151_936,)):
     from tests.support.verification import random_batch
-    from vllm_ascend_spec.kernels.verify import Rule, ascend_body
+    from vllm_ascend_spec.ascend.ops.verify import Rule, ascend_body
 
     for vocab in vocabularies:
         for rule, full, dtype in [
@@ -101,8 +101,8 @@ def small_vocabularies():
 
 
 def bookkeeping():
-    from vllm_ascend_spec.kernels.bookkeeping.table import STAND_INS
-    from vllm_ascend_spec.kernels.bookkeeping.world import World
+    from vllm_ascend_spec.ascend.ops.fallbacks.table import STAND_INS
+    from vllm_ascend_spec.ascend.ops.fallbacks.world import World
 
     for stand_in in STAND_INS.values():
         if stand_in.fused_on_ascend:
@@ -112,11 +112,11 @@ def bookkeeping():
 
 def lookups():
     """At the largest sizes that an NPU takes, and at two widths of search."""
-    from vllm_ascend_spec.kernels.bookkeeping import lookup
-    from vllm_ascend_spec.kernels.bookkeeping.stand_in import in_place
-    from vllm_ascend_spec.kernels.bookkeeping.world import SLOTS, World
-    from vllm_ascend_spec.kernels.choice import Kernels
-    from vllm_ascend_spec.operators.limits import MOST_DRAFTS, MOST_KEYS
+    from vllm_ascend_spec.ascend.limits import MOST_DRAFTS, MOST_KEYS
+    from vllm_ascend_spec.ascend.ops.choice import Kernels
+    from vllm_ascend_spec.ascend.ops.fallbacks import lookup
+    from vllm_ascend_spec.ascend.ops.fallbacks.stand_in import in_place
+    from vllm_ascend_spec.ascend.ops.fallbacks.world import SLOTS, World
 
     w = World(0)
     w.tokens = torch.zeros(SLOTS, MOST_KEYS, dtype=torch.int32)
@@ -137,15 +137,15 @@ def lookups():
 
 
 def delta_rule():
-    from vllm_ascend_spec.kernels.delta_rule import ascend_body, trial
-    from vllm_ascend_spec.operators.limits import STATE_KEY_SIZES
+    from vllm_ascend_spec.ascend.attention.recurrent.delta_rule import ascend_body, trial
+    from vllm_ascend_spec.ascend.limits import STATE_KEY_SIZES
 
     for size in STATE_KEY_SIZES:
         ascend_body.delta_rule(*trial.mixed_batch(torch.device("cpu"), size), cores=40)
 
 
 def oversized():
-    from vllm_ascend_spec.kernels.verify import ascend_body
+    from vllm_ascend_spec.ascend.ops.verify import ascend_body
 
     ascend_body.TILE = 32_768
     verification()

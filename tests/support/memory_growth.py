@@ -12,8 +12,8 @@ from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
 
 from tests.support import sampling_memory as sizes
-from vllm_ascend_spec.kernels import choice, workspace
-from vllm_ascend_spec.kernels.bookkeeping import table
+from vllm_ascend_spec.ascend.ops import choice, workspace
+from vllm_ascend_spec.ascend.ops.fallbacks import table
 
 K, PREFIX = 15, 8192
 PENALTY, BIAS = {"presence_penalty": 1}, {"logit_bias": {1: 1}}

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import train_blocks, train_heads
 from tests.support.checkpoints import smol
-from vllm_ascend_spec.catalog.methods import METHODS, Method
+from vllm_ascend_spec.speculation.catalog import METHODS, Method
 
 K = 4
 ALL = [method.value for method in Method]

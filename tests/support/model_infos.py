@@ -9,9 +9,9 @@ from vllm import ModelRegistry
 from vllm.model_executor.models.registry import _LazyRegisteredModel, _ModelInfo
 from vllm.plugins import load_general_plugins
 
-from vllm_ascend_spec.catalog.families import FAMILIES
-from vllm_ascend_spec.catalog.methods import HEADS
-from vllm_ascend_spec.catalog.mtp import MTP_LAYERS
+from vllm_ascend_spec.ascend.families import FAMILIES
+from vllm_ascend_spec.speculation.catalog import HEADS
+from vllm_ascend_spec.speculation.methods.mtp.layers import MTP_LAYERS
 
 
 def main():

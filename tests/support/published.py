@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import blocks, checkpoints, mtp, quantized
 
-FOLDER = Path(__file__).parents[1] / "checkpoints" / "published"
+FOLDER = Path(__file__).parents[1] / "ascend/checkpoint/published"
 WITH_MTP = ["mimo", "glm-4.5", "glm-4.7", "qwen3.5", "qwen3.5-moe", "qwen3-next"]
 TARGETS = ["llama", "mistral", "qwen2", "qwen3", "granite", "qwen3-moe", "mixtral", "minimax"]
 TARGETS += ["granitemoe", *WITH_MTP]

@@ -179,7 +179,7 @@ _engines_rows = []
 
 def record_rounding():
     """In an engine's process, before it starts."""
-    from vllm_ascend_spec.operators.table import OPERATORS
+    from vllm_ascend_spec.ascend.ops.operators.table import OPERATORS
 
     def recording(body, *args):
         result = body(*args)

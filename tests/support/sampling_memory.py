@@ -21,10 +21,10 @@ from vllm.v1.worker.gpu.sample import prompt_logprob
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.states import RequestState
 
-from vllm_ascend_spec.engine.sampler import FusedSampler
-from vllm_ascend_spec.kernels import choice
-from vllm_ascend_spec.kernels.bookkeeping import logits, table
-from vllm_ascend_spec.operators.top_k_top_p import top_k_top_p
+from vllm_ascend_spec.ascend.ops import choice
+from vllm_ascend_spec.ascend.ops.fallbacks import logits, table
+from vllm_ascend_spec.ascend.ops.operators.top_k_top_p import top_k_top_p
+from vllm_ascend_spec.ascend.sampler import FusedSampler
 
 REQUESTS, VOCAB, CONTEXT, STEP_TOKENS = 256, 151_936, 40_960, 8192
 META = torch.device("meta")

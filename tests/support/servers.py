@@ -15,8 +15,8 @@ import openai
 import requests
 
 from tests.support.engines import user_environment
-from vllm_ascend_spec.cli.status import summarize
-from vllm_ascend_spec.timing.engines import end_process_tree
+from vllm_ascend_spec.tools.engine_process import end_process_tree
+from vllm_ascend_spec.tools.status.command import summarize
 
 KEY = "a-test-key"
 BIN = Path(sys.executable).parent

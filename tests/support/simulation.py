@@ -21,11 +21,11 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from tests.support import tiny_heads
 from tests.support.checkpoints import tiny
 from tests.support.simulated_devices import DRAFTERS, NPU, Device, Drafter
-from vllm_ascend_spec.catalog.copies import Origin, Source
-from vllm_ascend_spec.graphs.lengths import draft_lengths
-from vllm_ascend_spec.graphs.shapes import GraphShapes
-from vllm_ascend_spec.operators.limits import MOST_DRAFTS
-from vllm_ascend_spec.scheduling.planner import Planner
+from vllm_ascend_spec.ascend.graphs.shapes import GraphShapes
+from vllm_ascend_spec.ascend.limits import MOST_DRAFTS
+from vllm_ascend_spec.speculation.lookup.predicted_tokens import Origin, Source
+from vllm_ascend_spec.speculation.scheduler.lengths import draft_lengths
+from vllm_ascend_spec.speculation.scheduler.planner import Planner
 
 CEILING, BLOCK, CHUNK = 7, 128, 2048
 _NOISE, _DRIFT = 0.05, 0.07  # of each launch, and of the machine over 600 tokens of a request

@@ -12,9 +12,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.support import vendor
-from vllm_ascend_spec.device.host import native
-from vllm_ascend_spec.operators.attention import BAND, NO_WINDOW, OWN_MASK
-from vllm_ascend_spec.operators.table import OPERATORS
+from vllm_ascend_spec.ascend.ops.operators.attention import BAND, NO_WINDOW, OWN_MASK
+from vllm_ascend_spec.ascend.ops.operators.table import OPERATORS
+from vllm_ascend_spec.ascend.runtime.emulator.device import native
 
 HOST = SimpleNamespace(**{name: operator.host_body for name, operator in OPERATORS.items()})
 calls = Counter()

@@ -5,7 +5,14 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from vllm_ascend_spec.kernels.verify import Rows, Rule, Sampling, ascend_body, host_body, torch_body
+from vllm_ascend_spec.ascend.ops.verify import (
+    Rows,
+    Rule,
+    Sampling,
+    ascend_body,
+    host_body,
+    torch_body,
+)
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 

@@ -159,9 +159,9 @@ def test_a_registered_kernel_cannot_be_taken_back():
 def test_vllm_takes_a_platform_that_pins_for_one_that_reads_host_memory(monkeypatch):
     from vllm.utils import platform_utils
 
-    from vllm_ascend_spec import device
+    from vllm_ascend_spec.ascend import runtime
 
-    monkeypatch.setattr(device.current(), "can_pin_memory", True)
+    monkeypatch.setattr(runtime.current(), "can_pin_memory", True)
     platform_utils.is_pin_memory_available.cache_clear()
     try:
         assert platform_utils.is_uva_available.__wrapped__()
@@ -297,7 +297,7 @@ def test_a_requests_metrics_lose_any_field_of_ours_on_their_way():
     from vllm.v1.engine import EngineCoreOutput
     from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
-    from vllm_ascend_spec.scheduling.request_counts import PredictionMetrics
+    from vllm_ascend_spec.speculation.scheduler.request_counts import PredictionMetrics
 
     sent = EngineCoreOutput("a", [1], spec_decode_metrics=PredictionMetrics(2))
     arrived = MsgpackDecoder(EngineCoreOutput).decode(MsgpackEncoder().encode(sent))

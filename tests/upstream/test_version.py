@@ -13,10 +13,10 @@ def test_another_vllm_version_gets_one_line(monkeypatch):
 
 
 def test_a_guest_on_another_vllm_version_stands_aside(monkeypatch):
-    from vllm_ascend_spec import settings
-    from vllm_ascend_spec.device import detect
+    from vllm_ascend_spec import detection
+    from vllm_ascend_spec.speculation import settings
 
     monkeypatch.setattr(version, "VLLM_VERSION", "0.1.0")
-    monkeypatch.setattr(detect, "rival_platforms", lambda: {"ascend": True})
+    monkeypatch.setattr(detection, "rival_platforms", lambda: {"ascend": True})
     monkeypatch.setattr(settings, "install", pytest.fail)
     assert vllm_ascend_spec.register_speculation() is vllm_ascend_spec.register_platform() is None

@@ -6,11 +6,11 @@ result, so nothing that we add can make it refuse.
 
 from typing import Any
 
-from vllm_ascend_spec.catalog.control import describe_length, take_control
-from vllm_ascend_spec.catalog.methods import method_of
-from vllm_ascend_spec.device import detect
+from vllm_ascend_spec import detection
 from vllm_ascend_spec.guest import hazards
 from vllm_ascend_spec.logs import logger
+from vllm_ascend_spec.speculation.catalog import method_of
+from vllm_ascend_spec.speculation.config import describe_length, take_control
 
 _WORKER_EXTENSION = "vllm_ascend_spec.guest.worker.GuestExtension"
 
@@ -31,4 +31,6 @@ def join(vllm_config: Any, adaptive: bool) -> None:
     if pipelined and not vllm_config.scheduler_config.async_scheduling:
         logger.warning("A speculating pipeline can hang in vLLM without --async-scheduling.")
     method = method_of(vllm_config.speculative_config)
-    logger.info("vllm-ascend-spec: guest of %s; method %s; %s", detect.landlord(), method, outcome)
+    logger.info(
+        "vllm-ascend-spec: guest of %s; method %s; %s", detection.landlord(), method, outcome
+    )

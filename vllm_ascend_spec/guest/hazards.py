@@ -5,14 +5,14 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
-from vllm_ascend_spec.catalog.control import (
+from vllm_ascend_spec import detection
+from vllm_ascend_spec.speculation.catalog import LOSSLESS_RULES
+from vllm_ascend_spec.speculation.config import (
     SEVERAL_SCHEDULERS,
     Hazards,
     control_of,
     first_hazard,
 )
-from vllm_ascend_spec.catalog.methods import LOSSLESS_RULES
-from vllm_ascend_spec.device import detect
 
 # Their runners are vLLM's own, or subclass it.
 KNOWN_WORKERS = {"vllm.v1.worker.gpu_worker.Worker", "vllm_ascend.worker.worker.NPUWorker"}
@@ -93,7 +93,7 @@ def _on_vllm_ascend(config: Any) -> str | None:
 
 def reason_to_keep_the_length(config: Any) -> str | None:
     reason = first_hazard(_ANYWHERE, config)
-    if reason is None and detect.landlord() == detect.VLLM_ASCEND:
+    if reason is None and detection.landlord() == detection.VLLM_ASCEND:
         return _on_vllm_ascend(config)
     return reason
 

@@ -10,8 +10,8 @@ from typing import Any
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from vllm_ascend_spec import upstream
-from vllm_ascend_spec.catalog.control import changes_length
-from vllm_ascend_spec.graphs.lengths import fewer_shapes
+from vllm_ascend_spec.speculation.config import changes_length
+from vllm_ascend_spec.speculation.scheduler.lengths import fewer_shapes
 
 
 class GuestExtension:
@@ -21,7 +21,7 @@ class GuestExtension:
 
         from vllm_ascend_spec.guest.real_drafts import count_real_drafts
         from vllm_ascend_spec.proposers import Proposer
-        from vllm_ascend_spec.proposers.salts import SaltedHistory
+        from vllm_ascend_spec.speculation.lookup.salts import SaltedHistory
 
         runner, speculator = self.model_runner, self.model_runner.speculator
         if changes_length(self.vllm_config):

@@ -5,7 +5,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import (
     register_speculative_method,
 )
 
-from vllm_ascend_spec.proposers.interface import Proposer
+from vllm_ascend_spec.speculation.proposer import Proposer
 
 
 def register_proposer(proposer: type[Proposer], config: type = SpeculatorConfig) -> None:

@@ -1,6 +1,6 @@
 import os
 
-from vllm_ascend_spec.engine.platform import AscendPlatform
+from vllm_ascend_spec.ascend.platform import AscendPlatform
 
 WORKER = "tests.support.other_platform.worker.OtherWorker"
 
@@ -8,7 +8,7 @@ WORKER = "tests.support.other_platform.worker.OtherWorker"
 class OtherPlatform(AscendPlatform):
     @classmethod
     def pre_register_and_update(cls, parser=None):
-        from vllm_ascend_spec import models
+        from vllm_ascend_spec.ascend import models
         from vllm_ascend_spec.guest import hazards
 
         models.register_families()

@@ -1,9 +1,9 @@
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from vllm_ascend_spec import models
-from vllm_ascend_spec.engine.runner import AscendRunner
-from vllm_ascend_spec.engine.worker import AscendWorker
-from vllm_ascend_spec.layers.linear import route_matrix_products
+from vllm_ascend_spec.ascend import models
+from vllm_ascend_spec.ascend.layers.linear import route_matrix_products
+from vllm_ascend_spec.ascend.runner import AscendRunner
+from vllm_ascend_spec.ascend.worker import AscendWorker
 
 
 class OtherRunner(AscendRunner):

@@ -1,0 +1,105 @@
+"""Each operator's torch_npu call, against torch-npu's own schemas and shape functions."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from tests.support import inside, quantized, references, vendor_operators
+from tests.support.checkpoints import tiny
+from tests.support.engines import Engine
+from tests.support.prompts import CYCLE, EIGHT
+from vllm_ascend_spec.ascend.ops.operators.table import OPERATORS
+from vllm_ascend_spec.tools.check.operators import error_of, outcome
+
+pytestmark = pytest.mark.skipif(bool(find_spec("torch_npu")), reason="`check` does this on an NPU")
+TRIALS = [(name, trial) for name, each in OPERATORS.items() if each.page for trial in each.trials]
+FOR_EXPERTS = {"npu_moe_gating_top_k", "npu_moe_init_routing_v2", "npu_grouped_matmul"}
+FOR_W8A8 = {"npu_dynamic_quant", "npu_quantize", "npu_quant_matmul"}
+
+
+class VendorCalls(TorchDispatchMode):
+    names = ()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names += (func.overloadpacket.__name__,) * (func.namespace == "npu")
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(("name", "trial"), TRIALS)
+def test_an_operator_calls_the_page_that_it_cites_and_gets_its_formulas_shapes(name, trial):
+    vendor_operators.define()
+    operator = OPERATORS[name]
+    call = operator.trials[trial](torch.bfloat16)
+    shapes_only = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), call)
+    with VendorCalls() as calls:
+        got = outcome(operator, operator.on_npu, shapes_only)
+    wanted = outcome(operator, operator.formula, call)
+    assert calls.names == (operator.page,)
+    assert [(t.shape, t.dtype) for t in got] == [(t.shape, t.dtype) for t in wanted]
+
+
+@pytest.mark.parametrize(
+    ("name", "trial"),
+    [each for each in TRIALS if OPERATORS[each[0]].page in vendor_operators.KERNELS],
+)
+def test_its_arguments_mean_its_formula_as_the_vendor_reads_them(name, trial, monkeypatch):
+    vendor_operators.define()
+    torch.manual_seed(0)
+    operator = OPERATORS[name]
+    monkeypatch.setattr(operator, "body", operator.on_npu)
+    monkeypatch.setattr(operator, "calls_torch_npu", True)
+    assert error_of(operator, operator.trials[trial](torch.bfloat16), torch.device("cpu")) < 0.02
+
+
+def vendor_calls(llm):
+    return set(vendor_operators.calls)
+
+
+@pytest.mark.parametrize(
+    ("model", "spec"),
+    [
+        ("qwen3-moe", {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3}),
+        ("mistral", {"method": "draft_model"}),
+    ],
+)
+def test_a_bfloat16_engine_runs_through_the_vendors_schemas(model, spec):
+    folder, prompts = tiny(model), [CYCLE * 4, EIGHT[0]]
+    spec = spec | {"num_speculative_tokens": 3, "adaptive_length": False}
+    spec |= {"model": folder} if spec["method"] == "draft_model" else {}
+    start = vendor_operators.serve_through_the_schemas
+    with Engine(folder, spec, dtype="bfloat16", before_start=start) as engine:
+        run = engine.generate(prompts, max_tokens=20, ignore_eos=True)
+        looping = engine.generate(prompts[:1], max_tokens=12, logit_bias={5: 100})  # in graphs
+        unused = set(vendor_operators.KERNELS) - engine.run(vendor_calls) - {"npu_top_k_top_p"}
+        assert unused == FOR_W8A8 | (FOR_EXPERTS if model == "mistral" else set())
+        assert engine.run(lambda llm: bool(inside.runner(llm).cudagraph_manager.graphs))
+    assert looping.tokens == [[5] * 12] and run.accepted + looping.accepted > 5
+    for output, reply in zip(run.outputs, run.tokens, strict=True):
+        rows = references.log_probabilities(folder, output.prompt_token_ids + reply)[-21:-1]
+        assert (rows.amax(dim=1) - rows[range(20), reply]).max() < 0.15  # 16-bit rounding
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layout"),
+    [
+        ("bfloat16", "ascend-static"),
+        pytest.param("float16", "ascend-static", marks=pytest.mark.slow),
+        pytest.param("float16", "compressed-dynamic", marks=pytest.mark.slow),
+    ],
+)
+def test_a_w8a8_engine_runs_through_the_vendors_schemas(dtype, layout):
+    source, start = tiny("glm-4-moe"), vendor_operators.serve_through_the_schemas
+    folder = quantized.quantized(
+        source, layout, **{"for_float16": True} if dtype == "float16" else {}
+    )
+    with Engine(folder, dtype=dtype, before_start=start, max_num_seqs=1) as engine:
+        run = engine.generate([[9, 8, 7]], max_tokens=20, ignore_eos=True)
+        unused = FOR_W8A8 - engine.run(vendor_calls)
+    assert unused == (set() if "static" in layout else {"npu_quantize"})
+    (reply,) = run.tokens
+    (rows,) = quantized.fake_log_probabilities(source, layout, [[9, 8, 7, *reply]])
+    # 16-bit rounding, which now and then wakes another expert.
+    assert (rows[2:-1].amax(dim=1) - rows[range(2, 22), reply]).sort().values[-3] < 0.15

@@ -1,0 +1,158 @@
+"""The joint distribution of a reply's first three tokens is the target's, whatever is drafted."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+from scipy.stats import chisquare
+
+from tests.support.verification import BODIES, DEVICE, even_rows, settings
+from vllm_ascend_spec.ascend.ops.verify import Rule
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+VOCAB, DRAFTS = 3, 2
+FEW_REPLIES = 120  # Triton's interpreter takes about half a second for each
+# The next token's probabilities after each token. The drafter prefers what the target avoids.
+TARGET = torch.tensor([[0.5, 0.3, 0.2], [0.25, 0.2, 0.55], [0.31, 0.49, 0.2]])
+DRAFTER = (1 / TARGET) / (1 / TARGET).sum(dim=1, keepdim=True)
+LISTED = DRAFTER * torch.tensor([1, 0, 1])  # token 1 is not in its vocabulary
+SAMPLERS = {
+    "plain": {},
+    "temperature": {"temperature": 0.6},
+    "top-k": {"top_k": 2},
+    "top-p": {"top_p": 0.7},
+    "min-p": {"min_p": 0.45},
+}
+
+
+def transitions(temperature=1.0, top_k=None, top_p=1.0, min_p=0.0):
+    """Written out for this target, where each filter drops exactly the least likely token."""
+    probabilities = TARGET ** (1 / temperature)
+    if top_k or top_p < 1 or min_p:
+        probabilities = probabilities * (TARGET.amin(dim=1, keepdim=True) < TARGET)
+    return probabilities / probabilities.sum(dim=1, keepdim=True)
+
+
+def p_value(body, replies, rule, full_drafts, sampler, draws=DRAFTER, claims=None):
+    """The drafter `draws` by these probabilities, and tells the verifier so unless it `claims`."""
+    torch.manual_seed(0)
+    texts = torch.zeros(replies, 8, dtype=torch.int64)  # each starts after token 0
+    lengths = torch.ones(replies, dtype=torch.int64)
+    sampling = settings(replies, VOCAB, rule=rule, any_filtered=bool(sampler), **sampler)
+    drafter = draws.log() / sampler.get("temperature", 1)
+    while len(active := (lengths < 4).nonzero()[:, 0]):
+        chain = [texts[active, lengths[active] - 1]]
+        for _ in range(DRAFTS):
+            # One-hot drafts may be anything that is fixed before verification.
+            chain.append(torch.multinomial(drafter[chain[-1]].softmax(dim=-1), 1)[:, 0])
+        chain = torch.stack(chain, dim=1)
+        rows = even_rows(TARGET.log()[chain], chain[:, 1:], lengths[active, None])
+        draft_logits = torch.zeros(replies, DRAFTS, VOCAB)
+        draft_logits[active] = (draws if claims is None else claims).log()[chain[:, :-1]]
+        sampling = replace(sampling, draft_logits=draft_logits if full_drafts else None)
+        verdict = body(rows._replace(slots=active), sampling)
+        texts[active[:, None], lengths[active, None] + torch.arange(DRAFTS + 1)] = verdict.tokens
+        lengths[active] += verdict.num_tokens
+
+    step = transitions(**sampler).double()
+    outcomes = itertools.product(range(VOCAB), repeat=3)
+    expected = torch.stack([step[0, a] * step[a, b] * step[b, c] for a, b, c in outcomes])
+    seen = torch.bincount(texts[:, 1:4] @ torch.tensor([9, 3, 1]), minlength=27)
+    if seen[expected == 0].any():
+        return 0.0
+    expected *= replies / expected.sum()
+    # The statistic needs about five replies in a cell, so the rarer outcomes share one.
+    cells = torch.arange(1, 28) * (expected >= 5)
+    seen, expected = (torch.bincount(cells, counts.double()) for counts in (seen, expected))
+    return chisquare(seen[expected > 0], expected[expected > 0]).pvalue
+
+
+def biased(body, by=0.4):
+    """Raises the drafts' logits."""
+
+    def verify(rows, sampling):
+        drafts = rows.inputs.roll(-1).long()[:, None]
+        logits = rows.logits.scatter_add(1, drafts, torch.full(drafts.shape, by))
+        return body(rows._replace(logits=logits), sampling)
+
+    return verify
+
+
+def misinformed(body):
+    """Takes the drafter for a little less sure of itself than it is."""
+    return lambda rows, sampling: body(
+        rows, replace(sampling, draft_logits=0.7 * sampling.draft_logits)
+    )
+
+
+MODES = {
+    "match": (Rule.MATCH, False),
+    "ratio-one-hot": (Rule.RATIO, False),
+    "ratio-full": (Rule.RATIO, True),
+    "block-one-hot": (Rule.BLOCK, False),
+    "block-full": (Rule.BLOCK, True),
+}
+every_mode = pytest.mark.parametrize("rule, full_drafts", MODES.values(), ids=MODES)
+every_fast_body = pytest.mark.parametrize(
+    "body", ["torch", "cpp"] if DEVICE.type == "cpu" else BODIES
+)
+
+
+@every_mode
+@pytest.mark.parametrize("sampler", SAMPLERS)
+@every_fast_body
+def test_the_first_three_tokens_follow_the_target(body, sampler, rule, full_drafts):
+    assert p_value(BODIES[body], 40_000, rule, full_drafts, SAMPLERS[sampler]) > 1e-3
+
+
+@every_mode
+@every_fast_body
+def test_a_biased_verifier_fails_the_same_test(body, rule, full_drafts):
+    assert p_value(biased(BODIES[body]), 40_000, rule, full_drafts, {}) < 1e-6
+
+
+@pytest.mark.parametrize("rule", [Rule.RATIO, Rule.BLOCK], ids=["ratio", "block"])
+@every_fast_body
+def test_wrong_draft_probabilities_fail_the_same_test(body, rule):
+    assert p_value(misinformed(BODIES[body]), 40_000, rule, True, {}) < 1e-6
+
+
+@pytest.mark.parametrize("rule", [Rule.RATIO, Rule.BLOCK], ids=["ratio", "block"])
+@every_fast_body
+def test_a_listed_vocabulary_follows_the_target_if_the_verifier_is_told_of_it(body, rule):
+    case = (BODIES[body], 40_000, rule, True, {})
+    assert p_value(*case, draws=LISTED) > 1e-3
+    assert p_value(*case, draws=LISTED, claims=DRAFTER) < 1e-6
+
+
+def follows_the_target(body, *case):
+    """So few replies show only a gross bias. A slight one fails the comparison with the C++ body,
+    which carries the larger tests over."""
+
+    def both(rows, sampling):
+        verdict = body(rows, sampling)
+        assert torch.equal(verdict.tokens, BODIES["cpp"](rows, sampling).tokens), "other tokens"
+        return verdict
+
+    assert p_value(both, FEW_REPLIES, *case) > 1e-3, "another distribution"
+
+
+@pytest.mark.slow
+@every_mode
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_the_ascend_kernel_follows_the_target(sampler, rule, full_drafts):
+    follows_the_target(BODIES["ascend"], rule, full_drafts, SAMPLERS[sampler])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", [Rule.RATIO, Rule.BLOCK], ids=["ratio", "block"])
+def test_an_ascend_kernel_with_wrong_draft_probabilities_fails_the_same_test(rule):
+    with pytest.raises(AssertionError, match="other tokens"):
+        follows_the_target(misinformed(BODIES["ascend"]), rule, True, {})
+
+
+@pytest.mark.slow
+@every_mode
+def test_a_grossly_biased_ascend_kernel_fails_on_its_distribution_alone(rule, full_drafts):
+    assert p_value(biased(BODIES["ascend"], by=2.0), FEW_REPLIES, rule, full_drafts, {}) < 1e-6

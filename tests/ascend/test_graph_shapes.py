@@ -1,0 +1,97 @@
+"""Which batches have graphs, within the budget."""
+
+from itertools import product
+
+import pytest
+
+from tests.support import inside, tiny_heads
+from tests.support.checkpoints import tiny
+from tests.support.engines import Engine
+from vllm_ascend_spec.ascend.graphs.shapes import GraphShapes
+from vllm_ascend_spec.ascend.limits import MOST_GRAPHS
+
+TARGET = "small-vocabulary"
+
+
+@pytest.fixture(scope="module")
+def engine():
+    spec = tiny_heads.spec("eagle") | {"adaptive_length": True, "num_speculative_tokens": 2}
+    with Engine(tiny(TARGET), spec, max_num_seqs=3) as engine:
+        yield engine
+
+
+def test_an_engine_captures_the_graphs_that_the_budget_counts(engine):
+    def captured_and_counted(llm):
+        runner = inside.runner(llm)
+        graphs, later = runner.cudagraph_manager, runner.speculator.decode_cudagraph_manager
+        return len(graphs.graphs) + len(later.graphs), graphs.shapes.count
+
+    sizes, lengths, graphs_each = 3, 3, 5  # the target, its drafter and three ways to verify
+    later_passes, predictions = sizes, 3  # the latter for 1, 2 and 4 tiles
+    expected = 1 + sizes * lengths * graphs_each + later_passes + predictions
+    assert engine.run(captured_and_counted) == (expected, expected)
+
+
+def test_in_a_step_with_a_prefill_a_drafters_later_passes_are_graphs(engine):
+    def graphs_in_the_first_step(llm):
+        inside.dictate_steps(llm, [2])
+        (counts := inside.runner(llm).step_counts).clear()
+        inside.generate(llm, [[7, 8, 9]] * 3, [{"max_tokens": 4}] * 3)
+        return counts[0].launches["graph"]
+
+    assert engine.run(graphs_in_the_first_step) == 1
+
+
+def shapes_of(llm, target, spec, requests, **options):
+    from vllm import EngineArgs
+
+    limits = {"max_num_seqs": requests, "max_num_batched_tokens": 16 * requests}
+    context = {"hf_overrides": {"max_position_embeddings": 40960}, "max_model_len": 40960}
+    arguments = EngineArgs(target, speculative_config=spec, **limits, **context, **options)
+    return GraphShapes(arguments.create_engine_config())
+
+
+@pytest.mark.parametrize(
+    ("name", "ceiling", "most"), list(product(["suffix", "eagle", "eagle+"], [4, 15], [100, 1024]))
+)
+def test_every_decode_batch_fits_a_graph_within_the_budget(engine, name, ceiling, most):
+    own = {"adaptive_length": True, "num_speculative_tokens": ceiling, "with_lookup": "+" in name}
+    spec = tiny_heads.spec(name.rstrip("+")) | own
+    shapes = engine.run(shapes_of, tiny(TARGET), spec, most)
+    assert shapes.count <= MOST_GRAPHS and shapes.fit(most, ceiling) == (most, ceiling)
+    assert shapes.widths == ([2048, 40960] if shapes.is_thinned else [2048, 9216, 40960])
+    for requests, drafts in product(range(1, most + 1), range(ceiling + 1)):
+        padded = shapes.fit(requests, drafts)
+        assert requests <= padded.requests <= 2 * requests and drafts <= padded.drafts
+        assert drafts or not padded.drafts  # plain decoding pays for no row of a draft
+    for verified, wanted in product(range(16 if "+" in name else 0), range(ceiling + 1)):
+        padded = shapes.fit_proposer(most, verified, wanted)
+        assert padded.drafts >= verified and wanted <= shapes.passes(padded, wanted) <= ceiling
+        assert wanted != 1 or shapes.passes(padded, wanted) == 1
+
+
+@pytest.mark.parametrize("length", [4, 6])
+def test_beside_a_lookup_the_drafters_own_length_keeps_its_graphs(engine, length):
+    own = {"adaptive_length": True, "num_speculative_tokens": length, "with_lookup": True}
+    shapes = engine.run(shapes_of, tiny(TARGET), tiny_heads.spec("eagle") | own, 256)
+    assert shapes.is_thinned and shapes.count <= MOST_GRAPHS
+    assert [shapes.fit(n, length) for n in (1, 64, 256)] == [(n, length) for n in (1, 64, 256)]
+    assert {0, 1, 3, 7, 15} <= shapes.sizes.keys()
+
+
+@pytest.mark.parametrize("longest", [5, 15])
+def test_a_schedule_of_many_lengths_stays_within_the_budget(engine, longest):
+    share, lengths = 256 // longest, range(longest, 0, -1)
+    schedule = [[1 + n * share, (n + 1) * share, length] for n, length in enumerate(lengths)]
+    own = {"num_speculative_tokens": longest, "num_speculative_tokens_per_batch_size": schedule}
+    shapes = engine.run(shapes_of, tiny(TARGET), tiny_heads.spec("eagle") | own, 256)
+    assert shapes.count <= MOST_GRAPHS
+    for first, last, length in schedule:
+        assert shapes.fit(first, length).drafts == shapes.fit(last, length).drafts == length
+
+
+def test_so_does_any_list_of_sizes(engine):
+    sizes = {"decode_cudagraph_capture_request_sizes": list(range(1, 257))}
+    spec = tiny_heads.spec("eagle") | {"adaptive_length": True}
+    shapes = engine.run(shapes_of, tiny(TARGET), spec, 256, compilation_config=sizes)
+    assert shapes.count <= MOST_GRAPHS and shapes.fit(256, 4) == (256, 4)

@@ -1,0 +1,131 @@
+"""In a rehearsal the host takes an NPU's path, and what the chip would punish fails here."""
+
+import inspect
+import textwrap
+
+import pytest
+import torch
+
+from tests.support import inside, references, tiny_heads
+from tests.support.checkpoints import tiny
+from tests.support.engines import Engine, EngineError
+from tests.support.prompts import TINY_PROMPTS
+from vllm_ascend_spec.ascend.attention.paged.metadata import Group
+from vllm_ascend_spec.ascend.attention.paged.zeroing import BlockZeroer
+from vllm_ascend_spec.ascend.ops import choice
+from vllm_ascend_spec.ascend.ops.fallbacks import corpus
+from vllm_ascend_spec.ascend.ops.verify import noise
+
+TARGET = "small-vocabulary"
+
+
+def path_taken(llm):
+    runner, rows = inside.runner(llm), []
+    worker = llm.llm_engine.engine_core.engine_core.model_executor.driver_worker
+    execute = runner.execute_model
+
+    def noting(output, *args, **kwargs):
+        rows.append(output.total_num_scheduled_tokens)
+        return execute(output, *args, **kwargs)
+
+    warmed_up, runner.execute_model = bool(runner.step_counts), noting
+    inside.generate(llm, [[7, 8, 9]], [{"max_tokens": 9, "logit_bias": {5: 100}}])
+    return {
+        "asynchronous": runner.scheduler_config.async_scheduling,
+        "graphs": sorted({graph.num_reqs for graph in runner.cudagraph_manager.graphs}),
+        "profiled": hasattr(worker, "available_kv_cache_memory_bytes"),
+        "warmed up under the audit": warmed_up,
+        "kernels": choice.current().name,
+        "rows": rows[:3],  # no earlier 5 at first, and then the latest one repeats
+    }
+
+
+@pytest.mark.parametrize("short_cuts", [False, True])
+def test_one_setting_turns_every_short_cut_off(short_cuts):
+    spec = tiny_heads.spec("ngram")
+    with Engine(tiny(TARGET), spec, short_cuts=short_cuts, max_num_seqs=40) as engine:
+        assert engine.run(path_taken) == {
+            "asynchronous": not short_cuts,
+            "graphs": [1] if short_cuts else [1, 2, 4, 8, 16, 32, 40],
+            "profiled": not short_cuts,
+            "warmed up under the audit": not short_cuts,
+            "kernels": "CPP" if short_cuts else "TORCH",
+            "rows": [3, 1, 5] if short_cuts else [3, 5, 5],
+        }
+
+
+def mutate(function, old, new):
+    source = textwrap.dedent(inspect.getsource(function))
+    assert old in source
+    exec(source.replace(old, new), function.__globals__, defined := {})
+    function.__code__ = defined[function.__name__].__code__
+
+
+FAULTS = {
+    "fully masked": lambda: mutate(Group._mask, "keys > (own_key", "keys >= (own_key"),
+    "right_shift": lambda: mutate(
+        noise.gumbel_noise, "_high_bits(bits, 13)", "(bits >> 13 & 0x7FFFF)"
+    ),
+    "to the host and back": lambda: mutate(
+        corpus._last_of_each, "return ", "return keys.scatter_reduce(0, order, keys, 'amax'), "
+    ),
+}
+
+
+@pytest.mark.parametrize("words", FAULTS)
+def test_a_fault_that_only_the_chip_would_show_fails_an_engine(words):
+    spec = tiny_heads.spec("suffix") | {"share_replies": True}
+    with (
+        pytest.raises(EngineError, match=f"ContractError.*{words}"),
+        Engine(tiny(TARGET), spec, max_num_seqs=4, before_start=FAULTS[words]) as engine,
+    ):
+        engine.generate([[7, 8, 9]] * 3, [{"max_tokens": n} for n in (3, 9, 9)], temperature=1)
+
+
+def generate_among_nans(llm, prompts, count):
+    """Before each step, every free block and the null block hold nothing but NaN."""
+    engine, step = llm.llm_engine, llm.llm_engine.step
+    pool = inside.scheduler(llm).kv_cache_manager.block_pool
+
+    def poisoning():
+        free = [0, *(block.block_id for block in pool.free_block_queue.get_all_free_blocks())]
+        for cache in inside.runner(llm).kv_caches:
+            cache[free] = torch.nan
+        return step()
+
+    engine.step = poisoning
+    params = {"temperature": 0, "max_tokens": count, "ignore_eos": True}
+    return inside.generate(llm, prompts, [params] * len(prompts))
+
+
+# Windows free blocks in the middle of a reply, and a drafter has pages of another size.
+NAN_PROMPTS = [[3, 4, 5, 6] * 90, [9, 8, 7] * 41, *TINY_PROMPTS[1:]]
+NAN_OPTIONS = {"enable_prefix_caching": False, "max_num_seqs": 4, "max_num_batched_tokens": 256}
+
+
+@pytest.mark.parametrize(
+    ("target", "drafter"), [("mistral", None), ("qwen2", None), ("other-llama", "qwen3")]
+)
+def test_a_nan_in_a_freed_block_or_in_the_null_block_changes_no_reply(target, drafter):
+    spec = tiny_heads.spec("draft_model" if drafter else "ngram")
+    spec |= {"model": tiny(drafter)} if drafter else {}
+    with Engine(tiny(target), spec, **NAN_OPTIONS) as engine:
+        run = engine.run(generate_among_nans, NAN_PROMPTS, 12)
+    assert run.tokens == references.greedy(tiny(target), NAN_PROMPTS, 12)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda: setattr(BlockZeroer, "zero_block_ids", lambda self, blocks: None),
+        lambda: setattr(Group, "_own_blocks", lambda self: self.block_table.contiguous()),
+    ],
+    ids=["freed", "null"],
+)
+def test_without_either_defence_the_nan_is_found(fault):
+    spec = tiny_heads.spec("ngram")
+    with (
+        Engine(tiny("mistral"), spec, before_start=fault, **NAN_OPTIONS) as engine,
+        pytest.raises(EngineError, match="multiplied by zero"),
+    ):
+        engine.run(generate_among_nans, NAN_PROMPTS, 12)

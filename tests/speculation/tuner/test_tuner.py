@@ -1,0 +1,250 @@
+"""The real planner and tuner on a simulated device, whose costs and acceptance are known."""
+
+import logging
+from dataclasses import replace
+
+import pytest
+
+from tests.support.checkpoints import tiny
+from tests.support.engines import Engine
+from tests.support.simulated_devices import HOST, NPU
+from tests.support.simulated_loads import (
+    EDITS,
+    FAIR,
+    GOOD,
+    HOST_IN_STEP,
+    NO_REPEATS,
+    ON_AN_NPU,
+    ON_THE_HOST,
+    SOAK,
+    USELESS,
+)
+from tests.support.simulation import BLOCK, CHUNK, Load, Simulation, Text, compare
+from vllm_ascend_spec.speculation.scheduler.report import Reason, Report
+from vllm_ascend_spec.speculation.tuner.acceptance import CopyAcceptance, Overall
+
+LOADS = ON_AN_NPU | ON_THE_HOST
+
+
+@pytest.fixture(scope="module")
+def apart():
+    """Runs a function in another process: vLLM's configuration changes the one it is made in."""
+    with Engine(tiny("small-vocabulary"), enforce_eager=True) as engine:
+        yield lambda function, *args: engine.run(lambda llm: function(*args))
+
+
+def over_plain(simulation, **changes):
+    """Of the simulation's next run."""
+    speed = simulation.run(**changes)
+    return speed / Simulation(simulation.load, 0).run()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (load.requests > 16))
+        for name, load in LOADS.items()
+    ],
+)
+def test_it_is_within_5_percent_of_the_best_fixed_length_and_3_of_plain_decoding(apart, name):
+    found = apart(compare, LOADS[name])
+    assert found.over_best > 0.95 and found.over_plain > 0.97, found
+
+
+def test_no_one_length_would_pass_that(apart):
+    def shares_of_the_best():
+        names = ("draft model, good", "draft model, useless")
+        speeds = [[Simulation(LOADS[name], k).run() for k in (0, 1, 4)] for name in names]
+        return [[speed / max(each) for speed in each] for each in speeds]
+
+    assert all(min(shares) < 0.95 for shares in zip(*apart(shares_of_the_best), strict=True))
+
+
+@pytest.mark.parametrize("device", [NPU, HOST, HOST_IN_STEP], ids=["npu", "host", "in step"])
+def test_no_match_is_not_taken_for_a_rejection(apart, device):
+    def rates(text):
+        (simulation := Simulation(Load("ngram", 1, (text,), device=device))).run()
+        return simulation.planner.tuner.overall.rates
+
+    match, first, _ = apart(rates, Text(1.0, matches=0.4))
+    assert match < 0.7 and first > 0.95
+    match, first, _ = apart(rates, Text(0.4))
+    assert match > 0.95 and first < 0.6
+
+
+@pytest.mark.parametrize("requests", [1, 2])
+def test_the_chunks_of_a_prefill_leave_the_ramp_alone(apart, requests):
+    def lengths_beside_and_after_the_prefills():
+        load = Load("eagle3", requests, GOOD, prompt=30 * CHUNK, reply=200, tokens=45)
+        (simulation := Simulation(load)).run()
+        return simulation.lengths[-simulation.counts["decodes alone"] :], simulation.counts
+
+    lengths, counts = apart(lengths_beside_and_after_the_prefills)
+    assert counts["prefills"] > 15
+    assert lengths[:5] == [0] * 5 and next(filter(None, lengths)) == 1 and max(lengths) > 1
+
+
+def test_a_cached_prefix_that_the_drafter_missed_has_a_price(apart):
+    def prices_and_tokens_read(texts):
+        load = Load("draft_model", 4, texts, prompt=20, shared=400, reply=100, tokens=400)
+        simulation, first_prices = Simulation(load), {}
+        choose = (planner := simulation.planner).tuner.choose
+
+        def noting(requests, context):
+            for name, plan in planner.plans.items():
+                first_prices.setdefault(name, plan.behind)
+            return choose(requests, context)
+
+        planner.tuner.choose = noting
+        simulation.run()
+        return list(first_prices.values()), simulation.counts["caught_up"]
+
+    prices, read = apart(prices_and_tokens_read, GOOD)
+    assert prices[:4] == [0] + [400 * BLOCK] * 3 and prices[-1] == 0
+    assert 400 * BLOCK <= read < 420 * BLOCK  # once, for all that share it
+
+
+def test_a_drafter_is_not_woken_for_less_than_it_costs(apart):
+    def tokens_read(blocks):
+        simulation = Simulation(Load("draft_model", 1, USELESS, reply=100, device=HOST, tokens=500))
+        simulation.run()
+        before = simulation.counts["caught_up"]
+        simulation.run(prompt=20, shared=blocks, tokens=2000)
+        return simulation.counts["caught_up"] - before
+
+    assert apart(tokens_read, 100) == 0 and apart(tokens_read, 1) > BLOCK
+
+
+def test_a_busy_server_seldom_refits_or_decides(apart):
+    def counts():
+        (simulation := Simulation(Load("eagle3", 32, FAIR, reply=100, tokens=2000))).run()
+        tuner = simulation.planner.tuner
+        return simulation.counts, tuner.costs.fits, tuner.decisions
+
+    steps, fits, decisions = apart(counts)
+    assert steps["prefills"] > steps["steps"] / 3
+    assert fits < steps["steps"] / 25 and decisions < steps["steps"] / 6
+
+
+def test_a_mixed_load_gets_few_drafts_only_if_every_fixed_length_would_lose(apart):
+    soak, smaller = (
+        apart(compare, SOAK),
+        replace(SOAK, drafter=None, device=NPU, reply=60, tokens=3000),
+    )
+    assert soak.best == 0 and soak.mean_length < 0.1 and soak.over_plain > 0.97
+    smaller = apart(compare, smaller)
+    assert smaller.best > 0 and smaller.mean_length > 1 and smaller.over_best > 0.95
+
+
+@pytest.mark.parametrize(
+    "load, good",
+    [
+        (Load("draft_model", 1, USELESS), GOOD),
+        (Load("draft_model", 16, USELESS), GOOD),
+        (Load("draft_model", 16, USELESS, prompt=60, shared=16), GOOD),
+        (Load("draft_model", 1, USELESS, prompt=50, device=HOST), GOOD),
+        (Load("eagle3", 8, USELESS), GOOD),
+        (Load("ngram", 1, NO_REPEATS, device=HOST, prompt=50), EDITS),
+    ],
+)
+def test_speculation_ends_when_it_is_useless_and_comes_back(apart, load, good):
+    def speedups():
+        simulation = Simulation(replace(load, tokens=1000, texts=good))
+        for texts in (good, load.texts, good):
+            simulation.run(texts=texts)
+            yield over_plain(simulation)
+
+    before, useless, after = apart(lambda: list(speedups()))
+    assert useless < 1.1 and after > 0.9 * before > 1.2
+
+
+def test_one_stalled_step_does_not_end_speculation(apart):
+    """The first step of a kind may compile a kernel, and is then the only evidence of its cost."""
+
+    def speedup(step, device):
+        simulation = Simulation(Load("draft_model", 1, GOOD, prompt=50, tokens=600, device=device))
+        simulation.stalls = {step: 30_000}
+        simulation.run()
+        return over_plain(simulation)
+
+    assert min(apart(speedup, step, device) for step in range(24) for device in (NPU, HOST)) > 1.5
+
+
+def test_without_graphs_drafts_go_to_the_requests_that_accept_them(apart):
+    def drafts():
+        texts = (Text(0.95), Text(0), Text(0))
+        load = Load("ngram", 3, texts, prompt=50, reply=4000, tokens=400, device=HOST)
+        (simulation := Simulation(load)).run()
+        return [simulation.drafts[name] for name in "012"]
+
+    good, *useless = apart(drafts)
+    assert good > 3 * max(useless)
+
+
+def beside_a_lookup(load, copied):
+    """The speed over that of the drafter alone, and the drafter's passes a step."""
+    load = replace(load, texts=(Text(0.7, copied=copied),), prompt=100, tokens=1500)
+    speed = (simulation := Simulation(replace(load, with_lookup=True))).run()
+    return speed / Simulation(load).run(), simulation.counts["passes"] / simulation.counts["steps"]
+
+
+@pytest.mark.parametrize("method", ["draft_model", "eagle3"])
+@pytest.mark.parametrize(("device", "requests"), [(NPU, 1), (NPU, 8), (HOST_IN_STEP, 1)])
+def test_beside_a_lookup_a_drafter_works_only_where_no_copy_serves(apart, method, device, requests):
+    load = Load(method, requests, (), device=device)
+    never, half, always = (apart(beside_a_lookup, load, share) for share in (0, 0.5, 1))
+    assert never[0] > 0.95 and half[0] > 1.05 and always[0] > 1.3
+    assert never[1] > 2 and always[1] < (0.5 if method == "draft_model" else 2)  # a head takes 1
+
+
+def test_a_burst_of_copies_promises_the_next_request_none_unless_it_has_a_prediction():
+    overall, editing = Overall(), CopyAcceptance(is_predicted=False)
+    for _ in range(50):
+        editing.observe(offered=7, matched=True, accepted=7)
+    requests = [editing, CopyAcceptance(is_predicted=False), CopyAcceptance(is_predicted=True)]
+    edit, question, predicted = (match for match, *_ in overall.update(requests, steps=1))
+    assert min(edit, predicted) > 0.9 and question < 0.4
+
+
+def plans_of(load, pinned=(), keeps_even=False):
+    """The lengths of each step, while the first requests last."""
+    simulation, plans = Simulation(load), []
+    planner = simulation.planner
+    planner.tuner.shapes.keeps_even, choose = keeps_even, planner.tuner.choose
+
+    def noting(requests, context):
+        for index in pinned:
+            requests[index].pinned = True
+        plans.append(tuple(choose(requests, context)))
+        return plans[-1]
+
+    planner.tuner.choose = noting
+    simulation.run()
+    return plans
+
+
+def test_a_cap_holds_and_a_pinned_request_keeps_its_length(apart):
+    load = Load("ngram", 2, (Text(1), Text(0)), caps=(2, 3), reply=4000, tokens=300)
+    capped, pinned = zip(*apart(plans_of, load, [1]), strict=True)
+    assert max(capped) == 2 and set(pinned) == {3}
+
+
+@pytest.mark.parametrize("pinned", [(), (0,)])
+def test_kept_even_a_batch_has_one_length(apart, pinned):
+    load = Load("ngram", 2, (Text(0.95), Text(0)), reply=100, prompt=50, tokens=500, device=HOST)
+    assert any(len(set(plan)) > 1 for plan in apart(plans_of, load, pinned))
+    plans = apart(plans_of, load, pinned, True)
+    assert all(len(set(plan)) == 1 for plan in plans) and max(plans)[0] > 1
+
+
+def test_fruitless_speculation_warns_once(monkeypatch):
+    warnings, report = [], Report("ngram")
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = warnings.append
+    monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [handler])
+    for _ in range(500):
+        report.count_step(2, 2, [Reason.OPTED_OUT, Reason.STEERED])
+    assert not warnings
+    for _ in range(500):
+        report.count_step(1, 1, [Reason.NO_MATCH])
+    assert len(warnings) == 1 and "no_match" in warnings[0].getMessage()

@@ -1,0 +1,77 @@
+"""Accounts for a checkpoint in the worker that loads it, and keeps its spare tensors from vLLM."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from torch import Tensor, nn
+from vllm.config import LoadConfig, ModelConfig, VllmConfig
+
+from vllm_ascend_spec import upstream
+from vllm_ascend_spec.ascend.checkpoint.accounting import Checkpoint
+from vllm_ascend_spec.ascend.quantization.formats import modelslim
+from vllm_ascend_spec.ascend.quantization.schemes.w8a8.tensors import MAY_BE_ABSENT
+from vllm_ascend_spec.speculation.catalog import METHODS, method_of
+from vllm_ascend_spec.speculation.checkpoint.files import Header, Weights
+
+Stream = Iterable[tuple[str, Tensor]]
+Load = Callable[[Stream], set[str] | None]
+
+
+def load_accounted(
+    config: VllmConfig,
+    model_config: ModelConfig,
+    load_config: LoadConfig,
+    model: nn.Module,
+    load: Load,
+    stream: Stream,
+) -> set[str] | None:
+    """`load` is the model's own `load_weights`. `config` is the worker's, and so the target's."""
+    spec = config.speculative_config if model_config.runner_type == "draft" else None
+    if spec is not None and method_of(spec) not in METHODS:
+        return load(stream)  # only another package knows what its drafter reads
+    checkpoint = Checkpoint(model_config, spec)
+    modelslim.add_biases(model)
+    if weights := checkpoint.read(load_config):
+        spare = checkpoint.account_for(weights)
+        stream = _with_unlisted(stream, weights)
+    else:
+        spare, stream = set(), _accounted_at_its_end(stream, checkpoint)
+    loaded = load(
+        (new, tensor)
+        for name, tensor in stream
+        if name not in spare and (new := checkpoint.name_to_load(name))
+    )
+    if spec is None and loaded is not None:  # a head borrows parameters, and names none
+        _check_parameters(model_config, model, loaded)
+    return loaded
+
+
+def _with_unlisted(stream: Stream, weights: Weights) -> Iterator[tuple[str, Tensor]]:
+    yield from stream
+    yield from ((name, weights.value(name)) for name in sorted(weights.unlisted))
+
+
+def _accounted_at_its_end(stream: Stream, checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
+    """Weights that are streamed, as from object storage, have no headers to read ahead."""
+    weights = Weights()
+    for name, tensor in stream:
+        weights.headers[name] = Header.of(tensor, checkpoint.model.model)
+        if name.endswith(".bias"):
+            weights.values[name] = tensor.clone()
+        yield name, tensor
+    checkpoint.account_for(weights)
+
+
+def _check_parameters(model_config: ModelConfig, model: nn.Module, loaded: set[str]) -> None:
+    """The files have every tensor that the family's record expects. This shows that vLLM's class
+    found them too, under those spellings, and that this config gives it no other parameter."""
+    needed = (name for name, each in model.named_parameters() if not hasattr(each, MAY_BE_ABSENT))
+    if missing := sorted(set(needed) - loaded):
+        raise ValueError(
+            f"Nothing in {model_config.model} was loaded into {missing[0]} ({len(missing):,} such "
+            "parameters in all). Use a checkpoint in a layout that docs/checkpoints.md lists."
+        )
+
+
+def install(config: VllmConfig) -> None:
+    """In a worker of our own device."""
+    upstream.around_weight_loading(lambda *args: load_accounted(config, *args))

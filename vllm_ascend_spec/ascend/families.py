@@ -1,0 +1,111 @@
+"""One record a family of models that our own device serves."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    # Where vLLM's default is transformers' code, which bypasses the fused rotary embedding and the
+    # fused residual add.
+    model_class: str | None = None
+    computed_as: str | None = None  # transformers' class, where it has none of this name
+    # What vLLM's class builds of a layer. settings/checkpoint/ holds a checkpoint to it.
+    qkv_bias: bool = False  # whatever the config says
+    attention_bias: str = "qkv"  # the projections that get a bias if that key is true
+    mlp_bias: bool = False  # whether that key is obeyed
+    qk_norm: Literal["by head", "whole", None] = None  # or by head if `use_qk_norm` is true
+    router_bias: str | None = None  # its name within the mixture of experts
+    gated_queries: bool = False  # attention's output has a gate, from the queries' projection
+    recurrent: bool = False  # most layers are gated delta nets
+    needs: str | None = None  # a package that vLLM imports for it, and may be installed without
+    trial: Mapping[str, Any] = field(default_factory=dict)  # the config of `check`'s model
+
+    @property
+    def unmet_need(self) -> str | None:
+        if self.needs is None or find_spec(self.needs):
+            return None
+        return (
+            f"vLLM's code for {self.name} imports {self.needs}, which is not installed. "
+            "Install the build that fits your torch (docs/install.md)."
+        )
+
+
+def _experts(key: str, **others: Any) -> dict[str, Any]:
+    """Each token takes them all, or 16-bit rounding would change its choice and its logits."""
+    return {key: 4, "num_experts_per_tok": 4, **others}
+
+
+def _recurrent(
+    name: str, model_class: str, computed_as: str, needs: str | None, **trial: Any
+) -> Family:
+    trial |= {"layer_types": ["linear_attention", "full_attention"]}
+    trial |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    model_class = f"vllm_ascend_spec.ascend.models.{model_class}"
+    own: dict[str, Any] = {"qk_norm": "by head", "gated_queries": True, "recurrent": True}
+    own["attention_bias"] = ""
+    return Family(name, model_class, computed_as, **own, needs=needs, trial=trial)
+
+
+_AS_LLAMA: dict[str, Any] = {"attention_bias": "qkvo", "mlp_bias": True}
+_SHARED = _experts("num_experts", moe_intermediate_size=128, shared_expert_intermediate_size=128)
+_QWEN3_5 = _recurrent("Qwen3.5", "qwen3_5:Qwen3_5", "Qwen3_5ForCausalLM", "torchvision")
+_QWEN3_5_MOE = _recurrent(
+    "Qwen3.5-MoE", "qwen3_5:Qwen3_5Moe", "Qwen3_5MoeForCausalLM", "torchvision", **_SHARED
+)
+
+# By the architecture in config.json, which is also the name of transformers' class.
+FAMILIES = {
+    "LlamaForCausalLM": Family(
+        "Llama", "vllm.model_executor.models.llama:LlamaForCausalLM", **_AS_LLAMA
+    ),
+    "MistralForCausalLM": Family("Mistral", **_AS_LLAMA),
+    "Qwen2ForCausalLM": Family(
+        "Qwen2", "vllm_ascend_spec.ascend.models.qwen2:Qwen2", qkv_bias=True, **_AS_LLAMA
+    ),
+    "Qwen3ForCausalLM": Family("Qwen3", qk_norm="by head"),
+    "GraniteForCausalLM": Family("Granite", **_AS_LLAMA),
+    "MiMoForCausalLM": Family("MiMo", computed_as="Qwen2ForCausalLM", qkv_bias=True),
+    "Qwen3MoeForCausalLM": Family(
+        "Qwen3-MoE", qk_norm="by head", trial=_experts("num_experts", moe_intermediate_size=128)
+    ),
+    "Glm4MoeForCausalLM": Family(
+        "GLM-4-MoE",
+        router_bias="gate.e_score_correction_bias",
+        trial=_experts("n_routed_experts", moe_intermediate_size=128),
+    ),
+    "MixtralForCausalLM": Family("Mixtral", attention_bias="", trial=_experts("num_local_experts")),
+    "MiniMaxM2ForCausalLM": Family(
+        "MiniMax-M2",
+        "vllm_ascend_spec.ascend.models.minimax:MiniMaxM2",
+        qk_norm="whole",
+        router_bias="e_score_correction_bias",
+        trial=_experts("num_local_experts", bos_token_id=1, eos_token_id=2),
+    ),
+    "GraniteMoeForCausalLM": Family(
+        "GraniteMoE", attention_bias="", trial=_experts("num_local_experts")
+    ),
+    "Qwen3_5ForConditionalGeneration": _QWEN3_5,
+    "Qwen3_5ForCausalLM": _QWEN3_5,
+    "Qwen3_5MoeForConditionalGeneration": _QWEN3_5_MOE,
+    "Qwen3_5MoeForCausalLM": _QWEN3_5_MOE,
+    "Qwen3NextForCausalLM": _recurrent(
+        "Qwen3-Next", "qwen3_next:Qwen3Next", "Qwen3NextForCausalLM", None, **_SHARED
+    ),
+}
+
+
+def names_of(architectures: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(FAMILIES[each].name for each in architectures))
+
+
+SERVED = f"these families: {names_of(FAMILIES)}"
+
+
+def is_recurrent(model: Any) -> bool:
+    """Of a `ModelConfig`, or a config.json."""
+    family = FAMILIES.get("".join((model.architectures or ())[:1]))
+    return bool(family and family.recurrent)

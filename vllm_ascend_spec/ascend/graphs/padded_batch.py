@@ -1,0 +1,140 @@
+"""A decode batch in buffers that never move, so that graphs of any larger shape can read it.
+
+Its rows are packed, as in vLLM's own batches. Each padding request has one row, in the null block.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.worker.gpu.input_batch import InputBatch
+
+from vllm_ascend_spec.ascend.graphs.shapes import Padded
+from vllm_ascend_spec.speculation.tensors import spread
+
+
+@dataclass(slots=True, kw_only=True)
+class BatchOfAGraph(InputBatch):
+    slots: Tensor  # idx_mapping with -1 for padding, which has slot 0 there for kernels to read
+
+
+class PaddedBatch:
+    def __init__(self, runner: Any, shapes: list[Padded]) -> None:
+        self._states, self._buffers = runner.req_states, runner.input_buffers
+        self._block_tables = runner.block_tables
+        self._requests = max(shape.requests for shape in shapes)
+        self._tokens = max(shape.tokens for shape in shapes)
+        like: dict[str, Any] = {"dtype": torch.int64, "device": runner.device}
+        self._uploaded = torch.zeros(2, self._requests + 1, **like)  # slots, and first rows
+        self._idx_mapping = torch.zeros(self._requests, **like)
+        self._row_slots = torch.zeros(self._tokens, **like)
+        self._row_steps = self._row_slots.int()
+        self._rows = torch.arange(self._tokens, **like)
+
+    def upload(self, slots: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """All that only the host knows, in one copy. Returns each request's first row."""
+        values = np.ones(self._uploaded.shape, dtype=np.int64)
+        values[0], values[0, : len(slots)] = -1, slots
+        values[1, 0], values[1, 1 : len(rows) + 1] = 0, rows
+        np.minimum(values[1].cumsum(), self._tokens, out=values[1])
+        async_tensor_h2d(values, out=self._uploaded)
+        return values[1, : len(slots) + 1].astype(np.int32)
+
+    def fill(self) -> None:
+        """Works out the model's inputs from the upload, on the device."""
+        states, buffers, tokens = self._states, self._buffers, slice(self._tokens)
+        slots, computed = self._uploaded[0, :-1], states.num_computed_tokens.gpu
+        is_real, indices = slots >= 0, torch.clamp(slots, min=0, out=self._idx_mapping)
+        starts = buffers.query_start_loc[: self._requests + 1].copy_(self._uploaded[1])
+        done, sizes = computed[indices] * is_real, starts.diff()
+        torch.add(done, sizes, out=buffers.seq_lens[: self._requests])
+
+        request, step = spread(starts, self._tokens)
+        is_used = step < (sizes * is_real)[request]
+        step = step * is_used
+        self._row_steps.copy_(step)
+        torch.index_select(indices, 0, request, out=self._row_slots)
+        torch.mul(done[request] + step, is_used, out=buffers.positions[tokens])
+        inputs = torch.cat([states.last_sampled_tokens, states.draft_tokens], dim=1)
+        buffers.input_ids[tokens] = inputs[self._row_slots, step] * is_used
+        buffers.is_padding[tokens] = ~is_used
+
+        for table in self._block_tables.gather_block_tables(
+            indices, self._requests, num_computed_tokens=computed
+        ):
+            table.mul_(is_real[:, None])
+        self._block_tables.compute_slot_mappings(slots, starts, buffers.positions, self._tokens)
+
+    def blocks_of(self, batch: InputBatch) -> tuple[tuple[Tensor, ...], Tensor]:
+        """Its block tables and slot mappings."""
+        tables = tuple(table[: batch.num_reqs] for table in self._block_tables.input_block_tables)
+        return tables, self._block_tables.slot_mappings[:, : batch.num_tokens]
+
+    def real(self, state: Any, is_structured: bool) -> InputBatch:
+        """Uploads a step's requests, and describes them with no padding, for what runs eagerly."""
+        # Longest first: then few places get a longer request as others come and go, and a graph's
+        # KV lengths last.
+        computed = self._states.num_computed_tokens_np[state.idx_mapping_np]
+        order = (-computed).argsort(kind="stable")
+        slots, rows = state.idx_mapping_np[order], state.num_scheduled_tokens[order]
+        ids = [state.req_ids[index] for index in order.tolist()]
+        fields = self._fields(ids, slots, rows, self.upload(slots, rows), computed[order])
+        return InputBatch(**fields, has_structured_output_reqs=is_structured)
+
+    def padded(self, shape: Padded, keys: int) -> BatchOfAGraph:
+        """For a capture. What the host sees is the most that a replay can hold."""
+        slots = np.zeros(shape.requests, dtype=np.intp)
+        rows = np.full(shape.requests, shape.drafts + 1, dtype=np.int32)
+        starts = np.arange(shape.requests + 1, dtype=np.int32) * rows[0]
+        fields = self._fields([""] * len(rows), slots, rows, starts, keys - 1 - rows)
+        own = self._uploaded[0, : len(rows)]
+        return BatchOfAGraph(**fields, has_structured_output_reqs=False, slots=own)
+
+    def _fields(
+        self,
+        ids: list[str],
+        slots: np.ndarray,
+        rows: np.ndarray,
+        starts_np: np.ndarray,
+        computed: np.ndarray,
+    ) -> dict[str, Any]:
+        buffers, requests, tokens = self._buffers, len(ids), int(starts_np[-1])
+        starts, prompts = (
+            buffers.query_start_loc[: requests + 1],
+            self._states.prefill_len.np[slots],
+        )
+        return {
+            "req_ids": ids,
+            "num_reqs": requests,
+            "num_reqs_after_padding": requests,
+            "idx_mapping": self._idx_mapping[:requests],
+            "idx_mapping_np": slots,
+            "expanded_idx_mapping": self._row_slots[:tokens],
+            "expanded_local_pos": self._row_steps[:tokens],
+            "num_scheduled_tokens": rows,
+            "num_tokens": tokens,
+            "num_tokens_after_padding": tokens,
+            "num_draft_tokens": tokens - requests,
+            "num_draft_tokens_per_req": rows - 1 if tokens > requests else None,
+            "query_start_loc": starts,
+            "query_start_loc_np": starts_np,
+            "seq_lens": buffers.seq_lens[:requests],
+            "seq_lens_cpu_upper_bound": torch.from_numpy(computed + rows),
+            "dcp_local_seq_lens": None,
+            "num_computed_tokens_np": computed,
+            "prefill_len_np": prompts,
+            "num_computed_prefill_tokens_np": prompts,
+            "is_prefilling_np": np.zeros(requests, dtype=bool),
+            "has_prefill": False,
+            "decode_graph_eligible": True,
+            "input_ids": buffers.input_ids[:tokens],
+            "positions": buffers.positions[:tokens],
+            "is_padding": buffers.is_padding[:tokens],
+            "logits_indices": self._rows[:tokens],
+            "cu_num_logits": starts,
+            "cu_num_logits_np": starts_np,
+            "prompt_lens": None,
+        }

@@ -1,0 +1,87 @@
+"""Norms, activations, rotary embeddings and experts, which vLLM lets a platform replace."""
+
+from functools import cache
+from typing import Any
+
+from torch import Tensor, nn
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.custom_op import CustomOp, PluggableLayer
+from vllm.model_executor.layers import rotary_embedding
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+from vllm.model_executor.utils import set_weight_attrs
+
+from vllm_ascend_spec.ascend.layers.experts import Experts, ExpertsRunner
+from vllm_ascend_spec.ascend.ops.operators.add_rms_norm import add_rms_norm
+from vllm_ascend_spec.ascend.ops.operators.rms_norm import rms_norm
+from vllm_ascend_spec.ascend.ops.operators.rotary import rotary
+from vllm_ascend_spec.ascend.ops.operators.swiglu import swiglu
+
+# These differ only in the table that they compute.
+_ROTARY_CLASSES = (
+    rotary_embedding.RotaryEmbedding,
+    rotary_embedding.Llama3RotaryEmbedding,
+    rotary_embedding.YaRNScalingRotaryEmbedding,
+    rotary_embedding.LinearScalingRotaryEmbedding,
+    rotary_embedding.DynamicNTKScalingRotaryEmbedding,
+)
+
+
+class _Norm(CustomOp):
+    weight: Any
+    variance_epsilon: float
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # ModelSlim's smoothing can give some norms a bias, which vLLM would drop in silence.
+        self._adds_bias = False
+        if getattr(get_current_vllm_config().quant_config, "has_norm_biases", False):
+            self.bias = nn.Parameter(self.weight.new_zeros(len(self.weight)), requires_grad=False)
+            set_weight_attrs(self.bias, {"weight_loader": self._load_bias, "may_be_absent": True})
+
+    def _load_bias(self, bias: Tensor, values: Tensor) -> None:
+        bias.data.copy_(values)
+        self._adds_bias = bool(values.any())
+
+    def forward_oot(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        if residual is None:
+            normed = rms_norm(x, self.weight, self.variance_epsilon)
+        else:
+            normed, residual = add_rms_norm(x, residual, self.weight, self.variance_epsilon)
+        if self._adds_bias:
+            normed = normed + self.bias
+        return normed if residual is None else (normed, residual)
+
+
+class AscendRMSNorm(_Norm, RMSNorm):
+    pass
+
+
+class AscendGemmaRMSNorm(_Norm, GemmaRMSNorm):
+    """Its checkpoint holds the weight less one. Ascend's operators take the weight itself."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.weight.dummy_weight_value = 1.0
+        self.weight.weight_loader = lambda weight, values: weight.data.copy_(values.float() + 1)
+
+
+def _swiglu(self: Any, x: Tensor) -> Tensor:
+    return swiglu(x)
+
+
+def _rotate(self: Any, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+    table, interleaved = self._match_cos_sin_cache_dtype(query), not self.is_neox_style
+    return rotary(positions, query, key, table, self.head_size, interleaved)
+
+
+@cache
+def register_custom_ops() -> None:
+    forwards = {SiluAndMul: _swiglu} | dict.fromkeys(_ROTARY_CLASSES, _rotate)
+    for base, forward in forwards.items():
+        subclass = type(f"Ascend{base.__name__}", (base,), {"forward_oot": forward})
+        CustomOp.register_oot(subclass, name=base.__name__)
+    CustomOp.register_oot(AscendRMSNorm, name="RMSNorm")
+    CustomOp.register_oot(AscendGemmaRMSNorm, name="GemmaRMSNorm")
+    CustomOp.register_oot(Experts, name="UnquantizedFusedMoEMethod")
+    PluggableLayer.register_oot(ExpertsRunner, name="MoERunner")

@@ -1,0 +1,88 @@
+"""vLLM's block tables, with whole-batch operators in place of their kernels."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.attention.backends.utils import PAD_SLOT_ID
+from vllm.v1.worker.gpu.block_table import BlockTables
+
+from vllm_ascend_spec.ascend.ops.choice import Kernels
+from vllm_ascend_spec.ascend.ops.fallbacks.stand_in import joint_trial
+from vllm_ascend_spec.ascend.ops.fallbacks.world import SLOTS, World, ints
+from vllm_ascend_spec.speculation.tensors import count_to, read, spread
+
+
+class TensorBlockTables(BlockTables):
+    def init_block_table_layout_tensors(self) -> None:
+        """Nothing here follows raw addresses."""
+
+    def apply_staged_writes(self) -> None:
+        """In most steps of a large batch some request gets a block, so this takes few launches."""
+        for table in self.block_tables:
+            if not (ends := table._staged_write_cu_lens):
+                continue
+            rows = np.multiply(table._staged_write_indices, table.gpu.shape[1])
+            firsts = np.array([0, *ends[:-1]])
+            shifts = (rows + table._staged_write_starts - firsts).repeat(ends - firsts)
+            writes = np.stack([shifts + np.arange(ends[-1]), table._staged_write_contents])
+            places, blocks = async_tensor_h2d(writes, device=self.device)
+            table.gpu.view(-1).index_copy_(0, places, blocks.int())
+            table.clear_staged_writes()
+
+    def gather_block_tables(
+        self,
+        idx_mapping: Tensor,
+        num_reqs_padded: int,
+        out: tuple[Tensor, ...] | None = None,
+        out_ptrs: Tensor | None = None,
+        num_computed_tokens: Tensor | None = None,
+    ) -> tuple[Tensor, ...]:
+        requests = len(idx_mapping)
+        out = out or tuple(self.input_block_tables)
+        groups = (self.block_tables, out, self.block_sizes, self._sliding_window_reach)
+        for table, gathered, block_size, reach in zip(*groups, strict=True):
+            rows = torch.index_select(table.gpu, 0, idx_mapping, out=gathered[:requests])
+            gathered[requests:num_reqs_padded].zero_()
+            if reach and num_computed_tokens is not None:
+                # Blocks below the window may already belong to another request.
+                freed = (num_computed_tokens[idx_mapping] - reach).clamp(min=0) // block_size
+                rows.masked_fill_(count_to(rows.shape[1], rows) < freed[:, None], 0)
+        return tuple(gathered[:num_reqs_padded] for gathered in out)
+
+    def compute_slot_mappings(
+        self,
+        idx_mapping: Tensor,
+        query_start_loc: Tensor,
+        positions: Tensor,
+        num_tokens_padded: int,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        mappings = (self.slot_mappings if out is None else out)[:, :num_tokens_padded]
+        positions = positions[:num_tokens_padded]
+        starts = query_start_loc[: len(idx_mapping) + 1]
+        request, offset = spread(starts, len(positions))
+        slots = idx_mapping[request]
+        real = (slots >= 0) & (offset < starts.diff()[request])
+        mappings.fill_(PAD_SLOT_ID)
+        for table, mapping, size in zip(self.block_tables, mappings, self.block_sizes, strict=True):
+            places = read(table.gpu, slots, positions // size) * size + positions % size
+            mapping[: len(positions)] = places.where(real, PAD_SLOT_ID)
+        return mappings
+
+
+@joint_trial("block tables")
+def _(seed: int, where: torch.device, kernels: Kernels) -> Any:
+    ours = kernels is not Kernels.REFERENCE
+    w, blocks = World(seed).to(where), ints(99, SLOTS, 2, 12).tolist()
+    slots = w.slots.masked_fill((ints(5, w.requests) == 0).to(where), -1)
+    kind = TensorBlockTables if ours else BlockTables
+    tables = kind([4, 8], SLOTS, 96, [12, 12], where, sliding_window_reach=[9, 0])
+    for part in (slice(0, 5), slice(5, 12)):
+        for slot, groups in enumerate(blocks):
+            tables.append_block_ids(slot, [ids[part] for ids in groups], overwrite=not part.start)
+        tables.apply_staged_writes()
+    gathered = tables.gather_block_tables(w.slots, SLOTS, num_computed_tokens=w.computed)
+    return gathered, tables.compute_slot_mappings(slots, w.starts, w.positions, w.num_tokens + 3)

@@ -1,0 +1,51 @@
+"""Each row in int8, on a scale of its own."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_ascend_spec.ascend.ops.operators.operator import (
+    HALVES,
+    Arguments,
+    Contract,
+    Operator,
+    same_type,
+)
+from vllm_ascend_spec.ascend.runtime.emulator.device import native_operator
+
+
+def _dynamic_quant(x: Tensor) -> tuple[Tensor, Tensor]:
+    scales = x.float().abs().amax(dim=-1) / 127
+    return (x.float() / scales[..., None]).nan_to_num(0).round().to(torch.int8), scales
+
+
+def far_from_ties(rows: int, size: int) -> Tensor:
+    """Values up to 127, exact in 16 bits, that every way of rounding takes to the same integer."""
+    whole = torch.randint(-127, 128, (rows, size))
+    return whole + (whole.abs() < 32) * torch.randint(-1, 2, (rows, size)) / 4
+
+
+def _trial(dtype: Any, rows: int = 5, size: int = 576) -> Arguments:
+    x = far_from_ties(rows, size)
+    x[:, size // 2] = -127
+    x[rows // 2] *= rows == 1  # padding can be all zeros
+    return {"x": (x * 2.0 ** torch.randint(3, (rows, 1))).to(dtype)}
+
+
+dynamic_quant = Operator(
+    _dynamic_quant,
+    on_npu=lambda x: torch.ops.npu.npu_dynamic_quant(x),
+    on_host=native_operator("dynamic_quant"),
+    trials={"": _trial},
+    page="npu_dynamic_quant",
+    contracts=[
+        Contract(
+            "x is float16 or bfloat16",
+            # Only the host takes float32, in which replies are compared with transformers'.
+            lambda c: same_type(c.x) if c.x.is_cpu else c.x.dtype in HALVES,
+            lambda c: {"x": c.x.double()},
+        ),
+        Contract("x has more than 1 dimension", lambda c: c.x.dim() > 1, lambda c: {"x": c.x[0]}),
+    ],
+)

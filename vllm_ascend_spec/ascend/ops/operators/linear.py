@@ -1,0 +1,33 @@
+"""A matrix product with a weight that was packed once."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_ascend_spec.ascend import runtime
+from vllm_ascend_spec.ascend.ops.operators.operator import Arguments, Operator, random
+from vllm_ascend_spec.ascend.runtime.emulator.device import native, native_operator
+
+
+def _linear(x: Tensor, weight: Tensor, outputs: int, bias: Tensor | None) -> Tensor:
+    return torch.nn.functional.linear(x, weight, bias)
+
+
+def pack_weight(weight: Tensor) -> Tensor:
+    """[outputs, inputs] in the form that `linear` takes."""
+    return native().pack(weight) if runtime.current().name == "host" else weight
+
+
+def _trial(dtype: Any, rows: int = 5, inputs: int = 576, outputs: int = 200) -> Arguments:
+    x, weight = random(dtype, rows, inputs), random(dtype, outputs, inputs)
+    return {"x": x, "weight": weight, "outputs": outputs, "bias": random(dtype, outputs)}
+
+
+linear = Operator(
+    _linear,
+    on_npu=_linear,
+    on_host=native_operator("linear"),
+    packs={"weight": pack_weight},
+    trials={"": _trial},
+)

@@ -1,0 +1,45 @@
+"""RMS norm over the last dimension."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_ascend_spec.ascend.ops.operators.operator import (
+    Arguments,
+    Contract,
+    Operator,
+    random,
+    same_type,
+)
+from vllm_ascend_spec.ascend.runtime.emulator.device import native
+
+
+def _rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
+    return torch.nn.functional.rms_norm(x, list(gamma.shape), gamma, epsilon)
+
+
+def _trial(dtype: Any, rows: int = 5, size: int = 128) -> Arguments:
+    return {"x": random(dtype, rows, 3, size), "gamma": random(dtype, size), "epsilon": 1e-5}
+
+
+rms_norm = Operator(
+    _rms_norm,
+    on_npu=lambda x, gamma, epsilon: torch.ops.npu.npu_rms_norm(x, gamma, epsilon)[0],
+    on_host=lambda x, gamma, epsilon: native().rms_norm.default(x.contiguous(), gamma, epsilon),
+    trials={"": _trial},
+    page="npu_rms_norm",
+    contracts=[
+        Contract(
+            "x and gamma have one type",
+            lambda c: same_type(c.x, c.gamma),
+            lambda c: {"gamma": c.gamma.float()},
+            "constraints",
+        ),
+        Contract(
+            "x has 2 to 8 dimensions and ends in gamma's shape",
+            lambda c: 2 <= c.x.dim() <= 8 and c.x.shape[-1:] == c.gamma.shape,
+            lambda c: {"x": c.gamma},
+        ),
+    ],
+)

@@ -1,0 +1,79 @@
+"""A copy of each token for each of its experts that this rank holds, in the experts' order."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_ascend_spec.ascend.ops.operators.operator import (
+    Arguments,
+    Contract,
+    Operator,
+    random,
+    same_type,
+    within,
+)
+from vllm_ascend_spec.ascend.runtime.emulator.device import native_operator
+
+
+def _sort_by_expert(
+    x: Tensor, ids: Tensor, experts: int, first: int, end: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Rows [tokens * k, hidden], undefined after the last end; the row of each choice, or -1 if
+    its expert is not from `first` to before `end`; and where each of those experts' rows end."""
+    is_here = (ids.flatten() >= first) & (ids.flatten() < end)
+    keys = ids.flatten().where(is_here, experts)
+    order = keys.argsort(stable=True)
+    ends = (keys <= torch.arange(first, end, device=x.device)[:, None]).sum(dim=1)
+    return x[order // ids.shape[1]], order.argsort().int().where(is_here, -1), ends
+
+
+def _on_npu(
+    x: Tensor, ids: Tensor, experts: int, first: int, end: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    rows, places, ends, _ = torch.ops.npu.npu_moe_init_routing_v2(
+        x, ids, expert_num=experts, expert_tokens_num_flag=True, active_expert_range=[first, end]
+    )
+    return rows, places, ends
+
+
+def _trial(dtype: Any, first: int, end: int, tokens: int = 5, size: int = 576) -> Arguments:
+    ids = torch.rand(tokens, 16).argsort(dim=1)[:, :9].int()  # so each half has some
+    return {"x": random(dtype, tokens, size), "ids": ids, "experts": 16, "first": first, "end": end}
+
+
+sort_by_expert = Operator(
+    _sort_by_expert,
+    on_npu=_on_npu,
+    on_host=native_operator("sort_by_expert"),
+    trials={
+        "all experts": partial(_trial, first=0, end=16),
+        "one rank's experts": partial(_trial, first=8, end=16),
+    },
+    defined=lambda call, results: [results[0][: int(results[2][-1])], *results[1:]],
+    page="npu_moe_init_routing_v2",
+    contracts=[
+        Contract(
+            "x is float32, float16 or bfloat16, and the ids are int32",
+            lambda c: same_type(c.x) and c.ids.dtype == torch.int32,
+            lambda c: {"ids": c.ids.long()},
+        ),
+        Contract(
+            "x and the ids have 2 dimensions, and the same tokens",
+            lambda c: c.x.dim() == c.ids.dim() == 2 and len(c.x) == len(c.ids),
+            lambda c: {"ids": c.ids[1:]},
+        ),
+        Contract(
+            "the range is not empty, and lies among at most 10,240 experts",
+            lambda c: 0 <= c.first < c.end <= c.experts <= 10_240,
+            lambda c: {"end": 17},
+        ),
+        Contract(
+            "each id is an expert's",
+            lambda c: within(c.ids, 0, c.experts - 1),
+            lambda c: {"ids": c.ids + 16},
+            reads_values=True,
+        ),
+    ],
+)

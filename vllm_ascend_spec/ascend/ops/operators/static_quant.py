@@ -1,0 +1,48 @@
+"""Rows in int8, on a scale that was calibrated beforehand."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_ascend_spec.ascend.ops.operators.dynamic_quant import far_from_ties
+from vllm_ascend_spec.ascend.ops.operators.operator import Arguments, Contract, Operator, same_type
+from vllm_ascend_spec.ascend.runtime.emulator.device import native_operator
+
+
+def _static_quant(x: Tensor, factors: Tensor, offsets: Tensor) -> Tensor:
+    steps = x.float() * factors.float() + offsets.float()
+    return steps.nan_to_num(0).round().clamp(-128, 127).to(torch.int8)
+
+
+def _on_npu(x: Tensor, factors: Tensor, offsets: Tensor) -> Tensor:
+    # The form that multiplies, which is the one that vllm-ascend runs.
+    return torch.ops.npu.npu_quantize(x, factors, offsets, torch.qint8, -1, False)
+
+
+def _trial(dtype: Any, rows: int = 5, size: int = 576) -> Arguments:
+    """The offsets take some values out of range."""
+    factors, offsets = 2.0 ** torch.randint(3, (size,)), torch.randint(-40, 41, (size,))
+    x = far_from_ties(rows, size) / factors
+    return {"x": x.to(dtype), "factors": factors.to(dtype), "offsets": offsets.to(dtype)}
+
+
+static_quant = Operator(
+    _static_quant,
+    on_npu=_on_npu,
+    on_host=native_operator("static_quant"),
+    trials={"": _trial},
+    page="npu_quantize",
+    contracts=[
+        Contract(
+            "the factors and the offsets have the type of x",
+            lambda c: same_type(c.x, c.factors, c.offsets),
+            lambda c: {"factors": c.factors.float()},
+        ),
+        Contract(
+            "there is a factor and an offset for each column",
+            lambda c: c.factors.shape == c.offsets.shape == c.x.shape[-1:],
+            lambda c: {"offsets": c.offsets[:1]},
+        ),
+    ],
+)

@@ -1,0 +1,94 @@
+"""Writes a step's keys and values into the paged caches."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_ascend_spec.ascend.ops.operators.operator import (
+    Arguments,
+    Contract,
+    Operator,
+    contiguous,
+    random,
+    same_type,
+    within,
+)
+from vllm_ascend_spec.ascend.runtime.emulator.device import native_operator
+
+
+def _write_kv(
+    key: Tensor,  # [tokens, kv_heads, head]
+    value: Tensor,
+    keys: Tensor,  # [blocks, block, kv_heads, head]
+    values: Tensor,
+    slots: Tensor,  # [tokens]
+) -> None:
+    keys.flatten(0, 1)[slots] = key
+    values.flatten(0, 1)[slots] = value
+
+
+def _on_npu(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+    # The default mode would write Huawei's tiled NZ format.
+    torch.ops.npu.npu_scatter_pa_kv_cache(key, value, keys, values, slots, cache_mode="Norm")
+
+
+def _trial(dtype: Any) -> Arguments:
+    rows, (keys, values) = random(dtype, 2, 6, 3, 64), random(dtype, 2, 3, 128, 3, 64)
+    rows[:, -1] = rows[:, -2]  # two rows of padding, of which either may win
+    slots = torch.tensor([130, 383, 128, 256, 0, 0])
+    return {"key": rows[0], "value": rows[1], "keys": keys, "values": values, "slots": slots}
+
+
+def _slots_are_distinct(c: Any) -> bool:
+    # Padded rows all go to the null block, which no request reads.
+    live = [slot for slot in c.slots.tolist() if slot >= c.keys.shape[1]]
+    return len(set(live)) == len(live)
+
+
+write_kv = Operator(
+    _write_kv,
+    on_npu=_on_npu,
+    on_host=native_operator("write_kv"),
+    mutates=("keys", "values"),
+    trials={"": _trial},
+    page="npu_scatter_pa_kv_cache",
+    contracts=[
+        Contract(
+            "rows and caches have one type",
+            lambda c: same_type(c.key, c.value, c.keys, c.values),
+            lambda c: {"key": c.key.float()},
+            "constraints",
+        ),
+        Contract(
+            "every input is contiguous",
+            lambda c: contiguous(c.key, c.value, c.keys, c.values, c.slots),
+            lambda c: {"key": c.key[:, :2]},
+            "constraints",
+        ),
+        Contract(
+            "rows have 3 dimensions and caches have 4",
+            lambda c: c.key.dim() == c.value.dim() == 3 and c.keys.dim() == c.values.dim() == 4,
+            lambda c: {"keys": c.keys.flatten(2)},
+        ),
+        Contract(
+            "slots are int32 or int64, one a row",
+            lambda c: c.slots.dtype in (torch.int32, torch.int64) and len(c.slots) == len(c.key),
+            lambda c: {"slots": c.slots[1:]},
+        ),
+        Contract(
+            "slots are in the cache",
+            lambda c: within(c.slots, 0, c.keys.shape[0] * c.keys.shape[1] - 1),
+            lambda c: {"slots": c.slots - 1},
+            "constraints",
+            reads_values=True,
+        ),
+        Contract(
+            "no slot is written twice",
+            _slots_are_distinct,
+            lambda c: {"slots": c.slots.clamp(max=130)},
+            "constraints",
+            reads_values=True,
+        ),
+    ],
+)

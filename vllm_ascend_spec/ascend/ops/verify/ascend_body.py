@@ -1,0 +1,68 @@
+"""Verification in Triton, for Ascend: plans the launches of ascend_kernels.py.
+
+Greedy and plain sampling take three launches. Filters add one, as does a rule other than MATCH.
+"""
+
+from typing import Any
+
+import torch
+from vllm.utils.math_utils import cdiv
+
+from vllm_ascend_spec.ascend import runtime
+from vllm_ascend_spec.ascend.ops.verify import ascend_kernels as kernels
+from vllm_ascend_spec.ascend.ops.verify.batch import Rows, Rule, Sampling, Verdict
+
+# Logits in the on-chip buffer at a time. The tests check that every kernel fits with this many.
+TILE = 2048
+
+
+def verify(rows: Rows, sampling: Sampling, cores: int | None = None) -> Verdict:
+    requests, vocab = rows.slots.shape[0], rows.logits.shape[1]
+    tokens = rows.slots.new_empty((requests, rows.width))
+    num_tokens, unusable, rows_read, ends = rows.inputs.new_empty((4, requests))
+    verdict = Verdict(tokens, num_tokens, unusable, rows_read)
+    if requests == 0:  # Ascend refuses an empty grid
+        return verdict
+
+    cores = cores or runtime.current().compute_units()
+    by_request = (min(cores, requests),)
+    kernels.trim_rows[by_request](
+        rows.inputs, rows.first_rows, rows.end_rows, requests, ends, rows_read
+    )
+    held = int(rows.most_rows().sum())
+    rule = sampling.rule if sampling.any_sampled and rows.width > 1 else Rule.MATCH
+    draft_logits = sampling.draft_logits if rule is not Rule.MATCH else None
+    shape = (requests * rows.width, kernels.FIELDS.value, kernels.MOST_PARTS.value)
+    shared: dict[str, Any] = {
+        "logits": rows.logits,
+        "row_stride": rows.logits.stride(0),
+        "first_rows": rows.first_rows,
+        "end_rows": ends,
+        "slots": rows.slots,
+        "temperatures": sampling.temperature,
+        "notes": torch.empty(shape, dtype=torch.float32, device=tokens.device),
+        "requests": requests,
+        "width": rows.width,
+        "vocab": vocab,
+    }
+    filtered = sampling.any_sampled and sampling.any_filtered
+    if filtered:
+        kernels.find_cutoffs[(min(cores, held),)](
+            **shared, top_ks=sampling.top_k, top_ps=sampling.top_p, min_ps=sampling.min_p, TILE=TILE
+        )
+    shared |= {
+        "inputs": rows.inputs,
+        "positions": rows.positions,
+        "seeds": sampling.seeds,
+        "seeded": sampling.seeded.view(torch.int8),
+        "draft_logits": rows.logits if draft_logits is None else draft_logits,
+        "draft_steps": 0 if draft_logits is None else draft_logits.shape[1],
+        "RULE": int(rule),
+        "ONE_HOT": draft_logits is None,
+    }
+    grid = (min(cores, held * cdiv(vocab, TILE)),)
+    kernels.scan_rows[grid](**shared, filtered=int(filtered), TILE=TILE)
+    if rule is not Rule.MATCH:
+        kernels.scan_residuals[grid](**shared, TILE=TILE)
+    kernels.decide[by_request](**shared, tokens=tokens, num_tokens=num_tokens, unusable=unusable)
+    return verdict

@@ -1,0 +1,26 @@
+"""Verification in C++, for the host: csrc/verify.h."""
+
+from vllm_ascend_spec.ascend.ops.verify.batch import Rows, Sampling, Verdict
+from vllm_ascend_spec.ascend.runtime.emulator.device import native
+
+
+def verify(rows: Rows, sampling: Sampling) -> Verdict:
+    return Verdict._make(
+        native().verify.default(
+            rows.logits,
+            sampling.draft_logits,
+            rows.inputs,
+            rows.positions,
+            rows.first_rows,
+            rows.end_rows,
+            rows.slots,
+            sampling.temperature,
+            sampling.top_k,
+            sampling.top_p,
+            sampling.min_p,
+            sampling.seeds,
+            sampling.seeded,
+            int(sampling.rule),  # torch takes an enum by a slower path
+            rows.width,
+        )
+    )

@@ -1,0 +1,146 @@
+"""The vLLM platform, for the NPU and for the host."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from vllm_ascend_spec import environment
+from vllm_ascend_spec.ascend import runtime
+
+_DEVICE = runtime.current()
+
+
+class AscendPlatform(Platform):
+    """vLLM imports this while it is itself half imported, so the methods import late."""
+
+    _enum = PlatformEnum.OOT
+    device_name = device_type = _DEVICE.torch_type
+    dispatch_key = _DEVICE.dispatch_key
+    dist_backend = _DEVICE.dist_backend
+    device_control_env_var = _DEVICE.visible_devices_variable
+    ray_device_key = _DEVICE.ray_resource
+    ray_noset_device_env_vars = [
+        "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES",
+        "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES",
+    ]
+    additional_env_vars = [*environment.CHOICES, *_DEVICE.runtime_variables]
+    simple_compile_backend = "eager"
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        from vllm_ascend_spec.speculation.settings.parsing import json_argument
+
+        for action in parser._actions if parser else ():
+            if action.dest == "speculative_config":
+                action.type = partial(json_argument, source="--speculative-config")
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        from vllm_ascend_spec.ascend.attention.paged.backend import AscendBackend
+        from vllm_ascend_spec.ascend.attention.recurrent import kind as recurrent
+        from vllm_ascend_spec.ascend.families import is_recurrent
+
+        compilation, parallel = vllm_config.compilation_config, vllm_config.parallel_config
+        if compilation.mode not in (None, CompilationMode.NONE):
+            raise ValueError(
+                "vllm-ascend-spec cannot use torch.compile. Drop the compilation mode."
+            )
+        compilation.mode = CompilationMode.NONE
+        if "none" not in compilation.custom_ops and "all" not in compilation.custom_ops:
+            compilation.custom_ops.append("all")
+        if compilation.cudagraph_mode != CUDAGraphMode.NONE:
+            compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+            sizes = (
+                compilation.decode_cudagraph_capture_request_sizes,
+                compilation.max_decode_cudagraph_capture_requests,
+                compilation.cudagraph_capture_sizes,
+                compilation.max_cudagraph_capture_size,
+            )
+            if all(size is None for size in sizes):
+                most = vllm_config.scheduler_config.max_num_seqs
+                defaults = sorted({min(size, most) for size in _DEVICE.graph_sizes})
+                compilation.decode_cudagraph_capture_request_sizes = defaults
+        if not vllm_config.cache_config.user_specified_block_size:
+            vllm_config.cache_config.block_size = 128
+        if vllm_config.model_config is not None and is_recurrent(vllm_config.model_config):
+            recurrent.settle_prefix_caching(vllm_config)
+        # vLLM would not choose it beside a drafter's pages of another size: see ascend/attention/paged/cache_groups.py.
+        (layout,) = AscendBackend.supported_kv_cache_layouts()
+        vllm_config.cache_config.kv_cache_layout = layout.name
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "vllm_ascend_spec.ascend.worker.AscendWorker"
+        parallel.disable_custom_all_reduce = True
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        from vllm_ascend_spec.ascend import refusals
+
+        if vllm_config.model_config is not None:
+            refusals.check(vllm_config)
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+        return "vllm_ascend_spec.ascend.attention.paged.backend.AscendBackend"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm_ascend_spec.ascend.communicator.Communicator"
+
+    @classmethod
+    def get_kv_cache_config_builder_cls(cls, vllm_config: Any) -> str:
+        return "vllm_ascend_spec.ascend.attention.paged.cache_groups.CacheBuilder"
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
+        return sorted({min(size, max_requests) for size in _DEVICE.graph_sizes})
+
+    @classmethod
+    def support_static_graph_mode(cls) -> bool:
+        return True
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """vLLM's compiled kernels are CUDA's."""
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        # Asking the NPU would start its runtime in a process that is about to fork.
+        return _DEVICE.name
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return _DEVICE.compute_units()
+
+    @classmethod
+    def get_current_memory_usage(cls, device: Any = None) -> float:
+        return torch.accelerator.memory_reserved(device)
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return _DEVICE.can_pin_memory
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        _DEVICE.claim(device.index or 0)
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    @classmethod
+    def check_if_supports_dtype(cls, dtype: torch.dtype) -> None:
+        """ascend/refusals.py has checked it."""
+
+    def current_stream(self) -> Any:
+        return torch.cuda.current_stream()
+
+    def graph_pool_handle(self) -> Any:
+        return torch.cuda.graph_pool_handle()

@@ -1,0 +1,1 @@
+"""How quantized layers store their weights and compute."""

@@ -1,0 +1,77 @@
+"""Linear layers in W8A8: one operator rounds the input, and one multiplies."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.linear import LinearMethodBase, RowParallelLinear
+
+from vllm_ascend_spec.ascend.ops.operators.dynamic_quant import dynamic_quant
+from vllm_ascend_spec.ascend.ops.operators.quant_matmul import (
+    encode_scales,
+    pack_int8,
+    quant_matmul,
+)
+from vllm_ascend_spec.ascend.ops.operators.static_quant import static_quant
+from vllm_ascend_spec.ascend.quantization.schemes.base import Scheme
+from vllm_ascend_spec.ascend.quantization.schemes.w8a8.tensors import Int8Tensors, offset_bias
+
+
+class _Int8Linear(LinearMethodBase):
+    def __init__(self, scheme: Scheme) -> None:
+        self._scheme = scheme
+
+    def create_weights(
+        self,
+        layer: Any,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        shape = (sum(output_partition_sizes), input_size_per_partition)
+        self._tensors = Int8Tensors(self._scheme, layer.prefix)
+        self._tensors.create(layer, shape, layer.output_size, kwargs["weight_loader"])
+
+
+class DynamicLinear(_Int8Linear):
+    """A token's scale depends on no other token, so drafts change nobody's result."""
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        self._scales = self._tensors.take(layer)["weight_scale"].to(layer.weight.device)
+        layer.weight.data = pack_int8(layer.weight.data)
+        if layer.bias is not None:
+            layer.bias.data = layer.bias.data.float()
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        rounded, token_scales = dynamic_quant(x)
+        return quant_matmul(rounded, layer.weight, self._scales, token_scales, bias, x.dtype)
+
+
+class StaticLinear(_Int8Linear):
+    def process_weights_after_loading(self, layer: Any) -> None:
+        columns, weight, dtype = self._tensors.take(layer), layer.weight.data, layer.params_dtype
+        # The operator takes it in the input's type. The scales undo the rounded one.
+        factor = (1 / columns["input_scale"]).clamp(max=torch.finfo(dtype).max).to(dtype)
+        scales = columns["weight_scale"] / factor
+        self._scales = (encode_scales(scales) if dtype == torch.float16 else scales).to(
+            weight.device
+        )
+        self._factors, self._offsets = (
+            each.repeat(weight.shape[1]).to(weight.device, dtype)
+            for each in (factor, columns["input_offset"])
+        )
+        # ModelSlim's holds the layer's own bias too, and is for the sum over all ranks.
+        self._has_whole_bias = "quant_bias" in columns
+        if self._has_whole_bias:
+            adds_it = not isinstance(layer, RowParallelLinear) or layer.tp_rank == 0
+            bias = columns["quant_bias"].int() * adds_it
+        else:
+            bias = offset_bias(weight, columns["input_offset"])
+        self._bias = bias.to(weight.device)
+        layer.weight.data = pack_int8(weight)
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        rounded = static_quant(x, self._factors, self._offsets)
+        result = quant_matmul(rounded, layer.weight, self._scales, None, self._bias, x.dtype)
+        return result if bias is None or self._has_whole_bias else result + bias

@@ -1,0 +1,107 @@
+"""Loads an int8 weight and the tensors beside it.
+
+Each of those becomes a float32 column with a value for every output, whatever its shape in the
+checkpoint. So vLLM splits and fuses it as it does the weight's rows.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vllm_ascend_spec.ascend.limits import MOST_INT8_COLUMNS
+from vllm_ascend_spec.ascend.quantization.schemes.base import Scheme
+
+Loader = Callable[..., Any]
+MAY_BE_ABSENT = "may_be_absent"  # marks a parameter that is right as it is, if no file has it
+_SYNONYMS = {"weight_zero_point": "weight_offset", "input_zero_point": "input_offset"}
+
+
+class Int8Tensors:
+    def __init__(self, scheme: Scheme, name: str, stem: str = "") -> None:
+        """`name` is for messages, and `stem` starts the names of the parameters."""
+        self._scheme, self._name, self._stem = scheme, name, stem
+        self._was_read = False  # not under --load-format dummy
+
+    def create(
+        self, layer: nn.Module, shape: tuple[int, ...], unsplit_outputs: int, load: Loader
+    ) -> None:
+        """`shape` ends in this rank's outputs and inputs."""
+        if max(shape[-2:]) > MOST_INT8_COLUMNS:
+            raise ValueError(
+                f"{self._name} has {shape[-2]:,} outputs and {shape[-1]:,} inputs a rank, but "
+                f"Ascend's int8 product takes {MOST_INT8_COLUMNS:,}. Raise --tensor-parallel-size."
+            )
+
+        def add(name: str, data: Tensor, convert: Callable[[Tensor], Tensor]) -> Any:
+            def loader(param: Tensor, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> Any:
+                self._was_read = True
+                return load(param, convert(loaded_weight), *args, **kwargs)
+
+            param: Any = nn.Parameter(data, requires_grad=False)
+            param.weight_loader, param.output_dim = loader, 0
+            layer.register_parameter(self._stem + name, param)
+            return param
+
+        add("weight", torch.empty(shape, dtype=torch.int8), self._int8).input_dim = 1
+        for name in self._scheme.required + self._scheme.optional:
+            absent = torch.nan if name in self._scheme.required else 0
+            column = torch.full((*shape[:-1], 1), absent, dtype=torch.float32)
+            param = add(name, column, partial(_as_column, name, unsplit_outputs))
+            param.quant_method = "channel"
+            if name in self._scheme.optional:
+                setattr(param, MAY_BE_ABSENT, True)
+
+    def _int8(self, weight: Tensor) -> Tensor:
+        if weight.dtype != torch.int8:
+            raise ValueError(
+                f"The checkpoint's quantization says that {self._name} is int8, but its weight is "
+                f"{weight.dtype}. Label it FLOAT, or add it to compressed-tensors' `ignore`."
+            )
+        return weight
+
+    def take(self, layer: nn.Module) -> dict[str, Tensor]:
+        """Removes the columns from the layer. [..., outputs] on the CPU, by ModelSlim's names."""
+        columns = {}
+        for name in self._scheme.required + self._scheme.optional:
+            column = getattr(layer, self._stem + name).data[..., 0].cpu()
+            delattr(layer, self._stem + name)
+            self._require(column.isfinite().all(), f"lacks some of {name}, or it is not finite")
+            columns[_SYNONYMS.get(name, name)] = column
+        if self._was_read:
+            self._require(
+                not columns["weight_offset"].any(), "has asymmetric weights: a weight_offset"
+            )
+        for name in ("input_scale", "input_offset") if self._scheme.is_static else ():
+            first = columns[name][..., :1]
+            if self._was_read:
+                alike = (columns[name] == first).all()
+                self._require(alike, f"is fused from layers with one input, but unlike {name}s")
+                self._require(name != "input_scale" or first.gt(0).all(), "has an input_scale of 0")
+            columns[name] = first
+        if "deq_scale" in self._scheme.required:
+            columns["weight_scale"] = columns["deq_scale"] / columns["input_scale"]
+        return columns
+
+    def _require(self, holds: Any, problem: str) -> None:
+        if not holds:
+            raise ValueError(
+                f"In the checkpoint, {self._name} {problem}. Download it again, or quantize it "
+                "again as docs/quantization.md describes."
+            )
+
+
+def _as_column(name: str, outputs: int, values: Tensor) -> Tensor:
+    if name == "deq_scale" and values.dtype == torch.int64:
+        values = values.int().view(torch.float32)  # for a float16 model, it holds a float's bits
+    column = values.float().reshape(-1, 1)
+    return column.expand(outputs, 1) if len(column) == 1 else column
+
+
+def offset_bias(weight: Tensor, offset: Tensor) -> Tensor:
+    """[..., outputs]. Takes out of the sums what the inputs' offset adds to them."""
+    if not offset.any():
+        return torch.zeros(weight.shape[:-1], dtype=torch.int32, device="cpu")
+    return -offset.int() * weight.cpu().sum(dim=-1, dtype=torch.int32)

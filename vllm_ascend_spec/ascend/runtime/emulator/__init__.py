@@ -1,0 +1,1 @@
+"""Imitates an NPU's graphs, streams and operator rules on a CPU."""

@@ -1,0 +1,68 @@
+"""The Ascend NPU, through torch_npu."""
+
+import os
+
+import torch
+
+from vllm_ascend_spec.ascend.runtime import npu_process
+from vllm_ascend_spec.ascend.runtime.base import Device
+
+
+def require_operator_package(where: torch.device) -> None:
+    """Without it torch-npu loads, and fails at its first operator, minutes into a start."""
+    row = torch.ones(1, 32, dtype=torch.float16).to(where)
+    try:
+        torch.ops.npu.npu_rms_norm(row, row[0])[0].cpu()  # the copy waits for a queued failure
+    except RuntimeError as error:
+        raise RuntimeError(
+            "The NPU cannot run an operator. CANN's operators are a package of their own for each "
+            "chip, such as Ascend-cann-910b-ops for an A2: install the one for your chip and "
+            f"CANN's version, and source set_env.sh again. torch-npu said: {error}"
+        ) from error
+
+
+class NpuDevice(Device):
+    name = "npu"
+    torch_type = "npu"
+    dispatch_key = "PrivateUse1"
+    dist_backend = "hccl"
+    visible_devices_variable = "ASCEND_RT_VISIBLE_DEVICES"
+    ray_resource = "NPU"
+    runtime_variables = npu_process.VARIABLES
+    can_pin_memory = True
+
+    def __init__(self) -> None:
+        try:
+            import torch_npu
+        except (ImportError, OSError, RuntimeError) as error:
+            raise RuntimeError(
+                f"torch-npu does not load: {error}\nIt needs CANN's set_env.sh sourced and a CPU "
+                "build of torch. `vllm-ascend-spec check` says which is missing."
+            ) from error
+        self.runtime, self.weak_ref = torch_npu.npu, torch_npu._C._weak_ref_tensor
+
+    def prepare_process(self, captures_graphs: bool) -> list[str]:
+        return list(npu_process.prepare(os.environ, captures_graphs, self.runtime.is_initialized()))
+
+    def claim(self, index: int) -> torch.device:
+        if index >= self.runtime.device_count():
+            raise ValueError(
+                f"This worker needs NPU {index}, but {self.runtime.device_count()} are visible. "
+                f"Lower the parallel sizes, or add devices to {self.visible_devices_variable}."
+            )
+        device = torch.device("npu", index)
+        self.runtime.set_device(device)
+        require_operator_package(device)
+        return device
+
+    def start_serving(self, local_workers: int) -> None:
+        self.runtime.empty_cache()
+
+    def compute_units(self) -> int:
+        return self.runtime.get_device_properties(self.runtime.current_device()).vector_core_num
+
+    def cann_version(self) -> str:
+        return self.runtime.utils.get_cann_version()
+
+    def description(self) -> str:
+        return f"NPU ({self.runtime.get_device_name(self.runtime.current_device())})"

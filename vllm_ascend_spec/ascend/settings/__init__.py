@@ -1,0 +1,1 @@
+"""Resolves and checks the settings at start-up, when the device is ours."""

@@ -1,0 +1,159 @@
+"""The vLLM worker, for the NPU and for the host."""
+
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from typing import Any
+
+import psutil
+import torch
+from vllm import envs
+from vllm.distributed.parallel_state import GraphCaptureContext, get_world_group
+from vllm.platforms import current_platform
+from vllm.platforms.interface import set_assigned_physical_gpu_ids
+from vllm.utils.gc_utils import freeze_gc_heap
+from vllm.utils.mem_utils import MemorySnapshot
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.gpu.warmup import warmup_kernels
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.utils import request_memory
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from vllm_ascend_spec import upstream
+from vllm_ascend_spec.ascend import runtime
+from vllm_ascend_spec.ascend.checkpoint import loading
+from vllm_ascend_spec.ascend.layers.custom_ops import register_custom_ops
+from vllm_ascend_spec.ascend.lockstep import LockstepRunner
+from vllm_ascend_spec.ascend.ops import choice
+from vllm_ascend_spec.ascend.ops.fallbacks import table
+from vllm_ascend_spec.ascend.ops.verify import trial
+from vllm_ascend_spec.ascend.runner import AscendRunner
+from vllm_ascend_spec.logs import logger
+from vllm_ascend_spec.speculation.catalog import method_of
+from vllm_ascend_spec.speculation.config import SEVERAL_SCHEDULERS, describe_length, first_hazard
+
+
+@cache
+def _capture_stream(where: torch.device) -> Any:
+    """One for all graphs, because the pool hands a block on only within its stream."""
+    return torch.cuda.Stream(where)
+
+
+@contextmanager
+def _on_capture_stream(where: torch.device, stream: Any = None) -> Iterator[GraphCaptureContext]:
+    stream = stream or _capture_stream(where)
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        yield GraphCaptureContext(stream)
+    torch.cuda.current_stream().wait_stream(stream)
+
+
+class AscendWorker(Worker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        gc.freeze()  # start-up collects a dozen times, and need not walk every module each time
+        upstream.redirect_torch(runtime.current().torch_names())
+        upstream.copy_instead_of_mapping_host_memory()
+        upstream.replace_graph_capture(_on_capture_stream)
+        upstream.uncompile_embedding_mask()
+        register_custom_ops()
+        super().__init__(*args, **kwargs)
+        if runtime.is_active():
+            loading.install(self.vllm_config)
+
+    def _validate_triton(self) -> None:
+        """The stand-ins need none."""
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _make_model_runner(self) -> AscendRunner:
+        shares_experts = self.parallel_config.data_parallel_size > 1  # vLLM says 1 for the dense
+        return (LockstepRunner if shares_experts else AscendRunner)(self.vllm_config, self.device)
+
+    def init_device(self) -> None:
+        parallel = self.parallel_config
+        self.local_rank: int = parallel.get_local_gpu_index(self.local_rank)
+        if (assigned := parallel.assigned_physical_gpu_ids) is not None:
+            set_assigned_physical_gpu_ids(assigned)
+            self.local_rank %= len(assigned)  # a data-parallel rank is given only its own devices
+        index = current_platform.logical_device_id_to_visible_device_id(self.local_rank)
+        self.device = runtime.current().claim(index)
+        init_worker_distributed_environment(
+            *(self.vllm_config, self.rank, self.distributed_init_method, self.local_rank),
+            runtime.current().dist_backend,
+        )
+        self._choose_kernels()
+        set_random_seed(self.model_config.seed)
+        self.init_snapshot = MemorySnapshot(device=self.device)
+        if self._profiles_memory():
+            self.requested_memory = request_memory(self.init_snapshot, self.cache_config)
+        self._init_workspace_and_model_runner()
+
+    def _choose_kernels(self) -> None:
+        if choice.wants_triton():
+            # All ranks or none: each samples for itself, and the bodies may round differently.
+            world = get_world_group()
+            problems = [trial.triton_problem(self.device, self.model_config.dtype)]
+            if world.world_size > 1:
+                problems *= world.world_size
+                torch.distributed.all_gather_object(problems, problems[0], world.cpu_group)
+            if problem := next(filter(None, problems), None):
+                choice.give_up_triton(problem)
+                logger.warning_once("vllm-ascend-spec runs %s.", choice.describe())
+        table.register(choice.current())
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        super().load_model(load_dummy_weights=load_dummy_weights)
+        runtime.current().start_serving(self.parallel_config.local_world_size)
+
+    def _profiles_memory(self) -> bool:
+        asked = self.cache_config.gpu_memory_utilization is not None
+        return asked or not runtime.current().takes_short_cuts
+
+    def _memory_for_graphs(self) -> int:
+        """vLLM measures it only on CUDA and XPU."""
+        sized_by_user = self.cache_config.kv_cache_memory_bytes
+        if sized_by_user or not envs.VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS:
+            return 0
+        needed = self.model_runner.profile_cudagraph_memory()
+        logger.info("Of that memory, %d MiB is kept for graphs.", needed >> 20)
+        return needed
+
+    def determine_available_memory(self) -> int:
+        cache, default = self.cache_config, runtime.current().default_kv_cache_bytes
+        if self._profiles_memory():
+            available = super().determine_available_memory() - self._memory_for_graphs()
+        else:
+            available = cache.kv_cache_memory_bytes or sys.maxsize
+        if default is None or cache.kv_cache_memory_bytes or cache.gpu_memory_utilization:
+            return available
+        # The default, or more if one request of full length needs it and the machine can spare it.
+        specs = [layer.spec for layer in self.model_runner.get_kv_cache_layer_configs().values()]
+        blocks = self.model_config.max_model_len // cache.block_size + 3
+        one_request = blocks * sum(spec.page_size_bytes for spec in specs)
+        return min(max(default, one_request), psutil.virtual_memory().available // 2, available)
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        runner = self.model_runner
+        if self._profiles_memory():
+            # Requests of every kind, so that no kernel is first loaded or compiled in a real one.
+            warmup_kernels(runner, self.execute_model, self.sample_tokens)
+        if runner.needs_cudagraph_capture():
+            runner.capture_model()
+        # Ranks of one replica must go on drawing the same seeds.
+        set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
+        freeze_gc_heap()
+        if self.rank == 0:
+            logger.info("vllm-ascend-spec: %s", self._summary())
+        return CompilationTimes(0.0, 0.0)
+
+    def _summary(self) -> str:
+        spec, speculation = self.speculative_config, "speculation off"
+        if spec is not None:
+            hazard = first_hazard(SEVERAL_SCHEDULERS, self.vllm_config)
+            speculation = f"method {method_of(spec)}; {describe_length(self.vllm_config, hazard)}"
+            if limit := getattr(spec.speculator_config, "context_limit", None):
+                speculation += f", and none past the drafter's context of {limit:,} tokens"
+        return f"{runtime.current().description()}; {speculation}; {choice.current().value}"

@@ -1,0 +1,93 @@
+"""The settings of a guest. The platform judges them: what it would serve, we do not refuse."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from vllm_ascend_spec import detection
+from vllm_ascend_spec.logs import logger
+from vllm_ascend_spec.speculation.catalog import ALIAS, Method, record_of
+from vllm_ascend_spec.speculation.methods.eagle import config as eagle_heads
+from vllm_ascend_spec.speculation.settings import checks, drafters, sources
+
+
+def settle(args: Any, create: Callable[..., Any], target: Any, parallel: Any) -> Any:
+    """`create(settings)` is vLLM's own. Without settings, it reads the flags as they were given."""
+    try:
+        settings = sources.gather(args, on_stray_variable=logger.warning)
+    except ValueError as ours:
+        try:
+            config = create()
+        except (ValueError, TypeError, AttributeError):
+            raise ours from None
+        if config is None:
+            logger.warning("Speculation is off. %s", ours)
+        return config
+    if settings is None:
+        return None
+    if "model" in settings:
+        _complete_from_checkpoint(settings, target)
+    config = _create(settings, create, target, parallel)
+    if config.method == Method.EAGLE3:
+        depth = target.get_total_num_hidden_layers()
+        eagle_heads.name_layers(config.draft_model_config.hf_config, depth)
+    return config
+
+
+def _complete_from_checkpoint(settings: dict[str, Any], target: Any) -> None:
+    length = None
+    if not settings.keys() >= {"method", "num_speculative_tokens"}:
+        with suppress(ValueError):
+            drafter = drafters.read_config(settings, target)
+            if head := drafters.method_of_head(drafter):
+                settings.setdefault("method", head)
+            length = drafters.stated_length(settings, drafter)
+    sources.complete_length(settings, length)
+
+
+def _create(
+    settings: dict[str, Any], create: Callable[..., Any], target: Any, parallel: Any
+) -> Any:
+    method = settings.get("method")
+    if method == Method.MLP_SPECULATOR:
+        checks.check(settings, on_our_device=False)
+        return _with_our_drafter(settings, "", create, target, parallel)
+    # The attention of vllm-ascend serves only its own drafters.
+    if "model" in settings and detection.landlord() != detection.VLLM_ASCEND:
+        with suppress(ValueError):
+            if needed := _method_for_our_drafter(settings, create, target, parallel):
+                own = settings | {"method": needed}
+                return _with_our_drafter(own, ALIAS, create, target, parallel)
+    try:
+        return create(settings)
+    except ValueError:
+        if method is None or checks.vllm_has(method):
+            raise
+        raise checks.unknown_method(method, on_our_device=False) from None
+
+
+def _method_for_our_drafter(
+    settings: dict[str, Any], create: Callable[..., Any], target: Any, parallel: Any
+) -> str | None:
+    """The method, if vLLM's own speculator would refuse the drafter or cut the server's context."""
+    try:
+        theirs = create(settings | {"draft_tensor_parallel_size": 1})
+    except ValueError:  # as it does a vocabulary that differs by padding
+        method, fits = settings.get("method", Method.DRAFT_MODEL.value), False
+    else:
+        method, context = theirs.method, theirs.speculator_config.max_model_len
+        fits = (theirs.max_model_len or context or target.max_model_len) >= target.max_model_len
+        heads = theirs.draft_model_config.hf_text_config
+        fits &= drafters.splits(heads, parallel.tensor_parallel_size)
+    record = record_of(method)
+    return method if not fits and record and record.drafts_for_a_guest else None
+
+
+def _with_our_drafter(
+    settings: dict[str, Any], alias: str, create: Callable[..., Any], target: Any, parallel: Any
+) -> Any:
+    if "model" in settings:
+        drafters.prepare(settings, drafters.read_config(settings, target), None, parallel)
+    config = create(settings | {"method": alias + settings["method"]})
+    drafters.check_fit(config)
+    return config

@@ -1,0 +1,50 @@
+"""Refuses a request that a worker could not take. There the same refusal would end the server."""
+
+from typing import Any
+
+from vllm.exceptions import VLLMValidationError
+
+from vllm_ascend_spec.ascend import runtime
+from vllm_ascend_spec.speculation.scheduler.cap import request_cap
+
+# The sizes of the worker's tables, in vLLM's sample/logit_bias.py. Its front end checks the others.
+MOST_BIASED_TOKENS = MOST_ALLOWED_TOKENS = 1024
+MOST_STOP_TOKENS = 128
+_WHOLE_NUMBERS = range(-(2**63), 2**63)
+_RANGES = {
+    "top_k": range(-1, 2**64),  # any past the vocabulary means all of it
+    # The worker adds these to the prompt's length in 32 bits.
+    "max_tokens": range(2 * 10**9 + 1),
+    "min_tokens": range(2 * 10**9 + 1),
+}
+
+
+def _refuse_more_than(most: int, tokens: Any, parameter: str, counted: str = "") -> None:
+    if len(tokens or ()) > most:
+        raise VLLMValidationError(
+            f"{parameter} has {len(tokens):,} tokens{counted}, but the limit is {most:,}. "
+            "Give fewer.",
+            parameter=parameter,
+        )
+
+
+def check(params: Any) -> None:
+    _refuse_more_than(MOST_BIASED_TOKENS, params.logit_bias, "logit_bias")
+    _refuse_more_than(MOST_ALLOWED_TOKENS, params.allowed_token_ids, "allowed_token_ids")
+    if params.min_tokens:
+        counted = " that min_tokens must hold back, the model's own included"
+        _refuse_more_than(MOST_STOP_TOKENS, params.all_stop_token_ids, "stop_token_ids", counted)
+    numbers = {name: getattr(params, name) for name in params.__struct_fields__}
+    numbers |= vars(params.repetition_detection) if params.repetition_detection else {}
+    for name, number in numbers.items():
+        limits = _RANGES.get(name, _WHOLE_NUMBERS)
+        if isinstance(number, int) and number not in limits:
+            raise VLLMValidationError(
+                f"{name} is out of range. Give at most {limits.stop - 1:,}.",
+                parameter=name,
+            )
+    if runtime.is_active():  # a guest logs a bad cap, and serves the request
+        try:
+            request_cap(params)
+        except ValueError as error:
+            raise VLLMValidationError(str(error), parameter="vllm_xargs") from None

@@ -1,0 +1,18 @@
+"""N-gram: continues the latest earlier occurrence of a request's last few tokens."""
+
+from typing import Any
+
+from torch import Tensor
+from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
+
+from vllm_ascend_spec.ascend.ops.fallbacks.lookup import ngram_match
+from vllm_ascend_spec.speculation.catalog import Method
+from vllm_ascend_spec.speculation.lookup.proposer import LookupProposer, best_matches
+
+
+class NgramProposer(LookupProposer, NgramGPUSpeculator):
+    name = Method.NGRAM
+
+    def count_found(self, batch: Any) -> Tensor:
+        starts = ngram_match(best_matches(self, batch), self.max_model_len)
+        return (self.req_states.total_len.gpu[batch.idx_mapping] - starts) * (starts > 0)

@@ -1,0 +1,82 @@
+"""Keeps suffix decoding's earlier replies to the requests with the same `cache_salt`.
+
+While the speculator reads a salted request's history, each token carries the salt's number in its
+spare high bits. So no match can cross salts, whichever kernels do the matching. A reply with no
+salt is not kept at all, unless the operator has asked for such replies to be shared.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from vllm.utils.math_utils import next_power_of_2
+from vllm.utils.torch_utils import async_tensor_h2d
+
+from vllm_ascend_spec.speculation.lookup.predicted_tokens import shares_replies
+from vllm_ascend_spec.speculation.tensors import spread
+
+
+class SaltedHistory:
+    """Each method takes the speculator's own method of that name, and then its arguments."""
+
+    def __init__(self, speculator: Any) -> None:
+        self._speculator, self._states = speculator, speculator.req_states
+        self._stride = next_power_of_2(speculator.vllm_config.model_config.get_vocab_size())
+        self._most_salts = 2**31 // self._stride - 1
+        self._keeps_unsalted = shares_replies(speculator.vllm_config)
+        self._numbers: dict[Hashable, int] = {}
+        self._salts: dict[int, Hashable] = {}  # by slot
+
+    def add_request(self, original: Callable[..., None], slot: int, data: Any) -> None:
+        self._salts.pop(slot, None)
+        # A request that our scheduler has not seen, such as one of warm-up's, gets a salt of its
+        # own. So warm-up loads the kernels that keep a reply, and still nothing is shared.
+        salt = getattr(data, "cache_salt", ("request", data.req_id))
+        if self._speculator.has_corpus and salt:
+            if salt not in self._numbers and len(self._numbers) >= self._most_salts:
+                # A number can be given again only once its replies are forgotten.
+                self._speculator.reset_state()
+                live = dict.fromkeys(self._salts.values())
+                self._numbers = {salt: number for number, salt in enumerate(live, 1)}
+            self._salts[slot] = salt
+            self._numbers.setdefault(salt, len(self._numbers) + 1)
+        original(slot, data)
+
+    def on_requests_finished(self, original: Callable[..., None], finished: Iterable[str]) -> None:
+        slots = {request: self._states.req_id_to_index.get(request) for request in finished}
+        kept = {name for name, slot in slots.items() if self._keeps_unsalted or slot in self._salts}
+        if kept:
+            with self._marked(dict.fromkeys(slots.values(), self._states.max_model_len)):
+                original(kept)
+        for slot in slots.values():
+            self._salts.pop(slot, None)
+
+    def propose(
+        self, original: Callable[..., Tensor], input_batch: Any, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        if not self._salts or kwargs.get("dummy_run") or not input_batch.num_reqs:
+            return original(input_batch, *args, **kwargs)
+        lengths = (input_batch.seq_lens_cpu_upper_bound.numpy() + 1).tolist()
+        with self._marked(dict(zip(input_batch.idx_mapping_np.tolist(), lengths, strict=False))):
+            drafts = original(input_batch, *args, **kwargs)
+        return drafts.where(drafts < 0, drafts & (self._stride - 1))
+
+    @contextmanager
+    def _marked(self, lengths: dict[Any, int]) -> Iterator[None]:
+        """`lengths` has the tokens to mark in each slot, so a request pays only for its own."""
+        if not (salted := [slot for slot in lengths if slot in self._salts]):
+            yield
+            return
+        history = self._states.all_token_ids.gpu
+        ends = np.minimum([lengths[slot] for slot in salted], history.shape[1]).cumsum()
+        numbers = [self._numbers[self._salts[slot]] for slot in salted]
+        table = np.array([[0, *ends], [*salted, 0], [*numbers, 0]], dtype=np.int64)
+        table[1:] *= [[history.shape[1]], [self._stride]]
+        starts, firsts, marks = async_tensor_h2d(table, history.device)
+        request, column = spread(starts, int(ends[-1]))
+        places, marks = firsts[request] + column, marks[request].int()
+        history.view(-1).index_add_(0, places, marks)
+        yield
+        history.view(-1).index_add_(0, places, -marks)

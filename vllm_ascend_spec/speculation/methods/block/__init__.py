@@ -1,0 +1,1 @@
+"""DFlash and DSpark: one forward pass drafts a whole block of tokens."""

@@ -1,0 +1,1 @@
+"""IBM's MLP speculator: one small stage for each draft token."""

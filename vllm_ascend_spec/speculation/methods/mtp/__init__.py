@@ -1,0 +1,1 @@
+"""Multi-token prediction (MTP): a layer of the target's own checkpoint drafts."""

@@ -1,0 +1,136 @@
+"""The interface that every method implements."""
+
+import inspect
+from abc import abstractmethod
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
+
+from vllm_ascend_spec.ascend import runtime as seam
+from vllm_ascend_spec.speculation.tensors import count_to, leading_count
+
+NO_DRAFT = -1
+
+
+@dataclass(frozen=True)
+class Step:
+    """A step that the target has just verified: the arguments of vLLM's `propose`, in order."""
+
+    input_batch: InputBatch  # its idx_mapping gives each request's slot
+    attn_metadata: dict[str, Any] | None
+    slot_mappings: dict[str, Tensor] | None
+    last_hidden_states: Tensor  # [tokens, hidden]
+    aux_hidden_states: list[Tensor] | None
+    num_sampled: Tensor  # [requests]; 0 in the middle of a prefill
+    num_rejected: Tensor  # [requests]
+    last_sampled: Tensor  # [slots, 1]
+    next_prefill_tokens: Tensor  # [1, slots]
+    temperature: Tensor  # [slots]
+    seeds: Tensor  # [slots]
+    dp_sync_state: Any = None
+    dummy_run: bool = False
+    skip_attn_for_dummy_run: bool = False
+    mm_inputs: Any = None
+    is_profile: bool = False
+    num_speculative_tokens: int = 0  # how many drafts are wanted
+
+
+class Proposer(BaseSpeculator):
+    """Adapts vLLM's `propose` to two hooks. It comes first among a subclass's bases."""
+
+    name: ClassVar[Enum]
+    agreed_length: int | None = None  # of this step, where data-parallel ranks draft in lockstep
+    _copier: Any = None  # on our own device, the runner's
+
+    def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
+        offered = {"vllm_config": vllm_config, "device": device, "req_states": req_states}
+        taken = inspect.signature(super().__init__).parameters
+        super().__init__(**{name: value for name, value in offered.items() if name in taken})
+        self.device = device
+        self.req_states = req_states
+        self.most_drafts: int = vllm_config.num_speculative_tokens
+        # Elsewhere vLLM would embed NO_DRAFT, so any real token has to stand in for it.
+        self._marks_missing_drafts = seam.is_active()
+        # [slots]: each one's last drafts that were no tokens. Our own methods make none.
+        self.num_dropped: Tensor | None = None
+        if not type(self).__module__.startswith(__name__.rpartition(".")[0]):
+            self.num_dropped = torch.zeros(
+                req_states.max_num_reqs, dtype=torch.int64, device=device
+            )
+
+    @property
+    def meets_other_ranks(self) -> bool:
+        """Whether data-parallel ranks that share experts may have to draft in lockstep."""
+        return True
+
+    def load_model(self, target_model: nn.Module) -> None:
+        """Loads the draft weights, if the method has any."""
+        if hasattr(super(), "load_model"):
+            super().load_model(target_model)
+
+    @abstractmethod
+    def dummy_run(self, step: Step) -> None:
+        """Runs the worst-case shapes with no requests, and leaves no state behind.
+
+        Serves memory profiling, warm-up and idle data-parallel ranks.
+        """
+
+    @abstractmethod
+    def generate_token_ids(self, step: Step) -> Tensor:
+        """[requests, n] drafts, with NO_DRAFT from where a request has no more.
+
+        Columns past `step.num_speculative_tokens` are ignored. Must not wait for the device.
+        """
+
+    @torch.inference_mode()
+    def propose(
+        self, *args: Any, num_speculative_tokens: int | None = None, **kwargs: Any
+    ) -> Tensor:
+        wanted = self.most_drafts if num_speculative_tokens is None else num_speculative_tokens
+        kwargs["num_speculative_tokens"] = wanted
+        if self.agreed_length is not None:
+            kwargs["num_speculative_tokens"] = self.agreed_length
+        step = Step(*args, **kwargs)
+        if self._copier is None or self._copier.is_idle:
+            return self._padded_drafts(step)
+        return self._copier.propose(step, self._padded_drafts)
+
+    def _padded_drafts(self, step: Step) -> Tensor:
+        shape = (step.input_batch.num_reqs, self.most_drafts)
+        drafts = torch.full(shape, NO_DRAFT, dtype=torch.int64, device=self.device)
+        if step.input_batch.num_reqs == 0:  # Ascend refuses an empty grid
+            return drafts
+        if step.dummy_run:
+            self.dummy_run(step)
+            return drafts
+        found = self.generate_token_ids(step)[:, : step.num_speculative_tokens]
+        if found.shape[1]:
+            drafts[:, : found.shape[1]] = found.where(step.num_sampled[:, None] > 0, NO_DRAFT)
+        if self.num_dropped is not None:
+            offered = leading_count(drafts != NO_DRAFT)
+            usable = leading_count((drafts >= 0) & (drafts < self.req_states.vocab_size))
+            self.num_dropped.index_copy_(0, step.input_batch.idx_mapping.long(), offered - usable)
+            drafts = drafts.where(count_to(shape[1], drafts) < usable[:, None], NO_DRAFT)
+        if not self._marks_missing_drafts:
+            self.num_found = (drafts != NO_DRAFT).sum(dim=1)  # [requests], for the metrics
+            drafts.clamp_(min=0)
+        return drafts
+
+    def upstream_propose(self, step: Step) -> Tensor:
+        """The drafts of the vLLM speculator that this class extends."""
+        return super().propose(**vars(step))
+
+    def no_drafts(self, step: Step) -> Tensor:
+        return step.last_sampled.new_empty((step.input_batch.num_reqs, 0))
+
+    def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
+        """Only a method with graphs of its own needs this and `capture`."""
+        super().init_cudagraph_manager(cudagraph_mode)
+
+    def capture(self) -> None:
+        super().capture()

@@ -1,0 +1,210 @@
+"""vLLM's schedulers, with a planned draft length and true counts."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.metrics.stats import RequestSpecDecodeMetrics
+from vllm.v1.spec_decode.metrics import SpecDecodingStats
+
+from vllm_ascend_spec import upstream
+from vllm_ascend_spec.ascend import runtime
+from vllm_ascend_spec.ascend.attention.recurrent.scheduler import StateKeeper
+from vllm_ascend_spec.ascend.attention.recurrent.sizes import kept_states
+from vllm_ascend_spec.ascend.ops.choice import verifies_with_ours
+from vllm_ascend_spec.logs import logger
+from vllm_ascend_spec.speculation.config import changes_length
+from vllm_ascend_spec.speculation.lookup.predicted_tokens import Source, origin_in, prediction_of
+from vllm_ascend_spec.speculation.scheduler.planner import Planner
+from vllm_ascend_spec.speculation.scheduler.request_counts import (
+    PredictionCounts,
+    recount_last_step,
+)
+
+
+def steer_speculation(engine: Any, ceiling: int | None) -> tuple[int, int]:
+    """Sets the ceiling, if one is given. Returns the engine's number and its ceiling."""
+    planner = engine.scheduler.planner
+    if ceiling not in (None, planner.ceiling):
+        logger.info("The ceiling on drafts goes from %d to %d.", planner.ceiling, ceiling)
+        planner.ceiling = ceiling
+    return engine.vllm_config.parallel_config.data_parallel_index, planner.ceiling
+
+
+@dataclass
+class _Prediction:
+    request: Any
+    counts: PredictionCounts = field(default_factory=PredictionCounts)
+
+
+def _pad_newcomers_like_the_batch(output: Any) -> None:
+    """A platform's graphs take only batches in which all requests have as many rows. So vLLM pads a
+    request that arrives with one token left, as each does on a decode node. But it pads to the
+    ceiling, and the batch may be drafting fewer."""
+    drafts = output.scheduled_spec_decode_tokens
+    if not (padded := {data.req_id for data in output.scheduled_new_reqs} & drafts.keys()):
+        return
+    length = max((len(own) for name, own in drafts.items() if name not in padded), default=0)
+    for name in padded:
+        surplus = max(len(drafts[name]) - length, 0)
+        output.num_scheduled_tokens[name] -= surplus
+        output.total_num_scheduled_tokens -= surplus
+        drafts[name] = drafts[name][:length]
+        if not length:
+            del drafts[name]
+
+
+class PlainScheduler(Scheduler):
+    """Takes the further bases that the configuration calls for."""
+
+    def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> "PlainScheduler":
+        name, bases = cls.__name__, list[type]()
+        if runtime.is_active() and kept_states(vllm_config):
+            bases.append(StateKeeper)
+        if vllm_config.scheduler_config.async_scheduling:
+            name, bases = f"Async{name}", [*bases, AsyncScheduler]
+        return super().__new__(type(name, (cls, *bases), {}) if bases else cls)
+
+
+class SpeculationScheduler(PlainScheduler):
+    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(vllm_config, *args, **kwargs)
+        self.planner = Planner(vllm_config, self.block_size, self._blocks_of)
+        upstream.add_engine_method(steer_speculation)
+        if runtime.is_active():
+            # Our graphs pad a batch themselves. Given a schedule of lengths, vLLM stops padding a
+            # new request to the ceiling.
+            self.dynamic_sd_lookup: list[int] | None = self.dynamic_sd_lookup or (
+                [self.num_spec_tokens] * (self.scheduler_config.max_num_seqs + 1)
+            )
+        self._cuts_padding = self.dynamic_sd_lookup is None and changes_length(vllm_config)
+        self._predicts = verifies_with_ours()
+        self._arrived: float | None = None  # when the output came that is being read
+        self._verified: tuple[Any, int, int] | None = None
+        self._predicted: dict[str, _Prediction] = {}
+        self._scheduled_drafts: dict[str, list[int]] = {}
+
+    def _blocks_of(self, request_id: str) -> Any:
+        """Of each group that keeps them all. A drafter that can rest has no window."""
+        groups, own = self.kv_cache_config.kv_cache_groups, self.kv_cache_manager.get_blocks
+        both = zip(groups, own(request_id).blocks, strict=True)
+        return [blocks for group, blocks in both if not group.sliding_window_reach]
+
+    def _update_after_schedule(self, scheduler_output: Any) -> None:
+        if self._cuts_padding:
+            _pad_newcomers_like_the_batch(scheduler_output)
+        for data in scheduler_output.scheduled_new_reqs:
+            request = self.requests[data.req_id]
+            data.cache_salt = request.cache_salt  # for speculation/lookup/salts.py
+            if self._predicts and len(prediction_of(request.sampling_params)):
+                if request.spec_decode_metrics is None:
+                    request.spec_decode_metrics = RequestSpecDecodeMetrics.new(self.num_spec_tokens)
+                self._predicted.setdefault(data.req_id, _Prediction(request))
+        if scheduler_output.num_scheduled_tokens:
+            self.planner.plan(scheduler_output, self.requests, time.perf_counter())
+        super()._update_after_schedule(scheduler_output)
+        if self.planner.is_uneven:
+            self._cut_drafts(scheduler_output.num_scheduled_tokens)
+
+    def update_draft_token_ids(self, draft_token_ids: Any) -> None:
+        super().update_draft_token_ids(draft_token_ids)
+        self._cut_drafts(draft_token_ids.req_ids)
+
+    def _cut_drafts(self, request_ids: Any) -> None:
+        for request_id in request_ids:
+            if plan := self.planner.plans.get(request_id):
+                request = self.requests[request_id]
+                request.spec_token_ids = request.spec_token_ids[: plan.length]
+
+    def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
+        if not scheduler_output.num_scheduled_tokens:
+            return super().update_from_output(scheduler_output, model_runner_output)
+        self._arrived = time.perf_counter()
+        self._agreed = getattr(model_runner_output, "agreement", None)
+        self._scheduled_drafts = scheduler_output.scheduled_spec_decode_tokens
+        self.planner.report.count_faults(model_runner_output.num_nans_in_logits or {})
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
+        self._settle()
+        if self._predicted:
+            self._report_predictions(outputs)
+        return outputs
+
+    def _report_predictions(self, outputs: dict[int, Any]) -> None:
+        """With a reply's last output. A stop string ends one without the engine's knowing, so
+        there any output may be the last."""
+        for output in (output for client in outputs.values() for output in client.outputs):
+            found = self._predicted.get(output.request_id)
+            if found and (output.finished or found.request.sampling_params.stop):
+                output.spec_decode_metrics = upstream.with_prediction_counts(
+                    found.request.spec_decode_metrics, found.counts
+                )
+        self._predicted = {n: p for n, p in self._predicted.items() if not p.request.is_finished()}
+
+    def _settle(self) -> None:
+        if self._arrived is not None:
+            self.planner.settle(self._arrived, self._agreed)
+            self._arrived = None
+
+    def forget_step_times(self) -> None:
+        """For a caller that has paused the engine with steps in flight."""
+        self.planner.stopwatch.forget()
+
+    def make_spec_decoding_stats(
+        self,
+        spec_decoding_stats: Any,
+        num_draft_tokens: int,
+        num_accepted_tokens: int,
+        num_verified_tokens: int,
+    ) -> Any:
+        """Counts later, in the next method, once it is known where the reply stops."""
+        if self.collect_stats and spec_decoding_stats is None:
+            spec_decoding_stats = SpecDecodingStats.new(self.num_spec_tokens)
+        self._verified = (spec_decoding_stats, num_verified_tokens, num_draft_tokens)
+        return spec_decoding_stats
+
+    def _update_request_with_output(
+        self, request: Any, new_token_ids: list[int], is_stale: bool = False
+    ) -> tuple[list[int], bool]:
+        sampled, request_id = len(new_token_ids), request.request_id
+        delivered, stopped = super()._update_request_with_output(request, new_token_ids, is_stale)
+        (stats, reported, made), self._verified = self._verified or (None, 0, 0), None
+        offered, origin = len(self._scheduled_drafts.get(request_id, ())), origin_in(made)
+        outcome = (offered, reported, sampled, len(delivered), origin)
+        verified = self.planner.observe(request_id, *outcome)
+        accepted = len(delivered) - 1
+        # Drafts past the end of a reply were neither accepted nor rejected.
+        judged = accepted if len(delivered) < sampled else verified
+        if verified and stats is not None:
+            stats.observe_draft_stats_per_req(judged, accepted, judged)
+            self.planner.report.count_drafts(origin, judged, accepted)
+        if found := self._predicted.get(request_id):
+            was_predicted = origin.source is Source.PREDICTION
+            found.counts = found.counts.after_step(accepted, judged, was_predicted)
+        if offered and request.spec_decode_metrics is not None:
+            recount_last_step(request.spec_decode_metrics, sampled - 1, reported, accepted, judged)
+        return delivered, stopped
+
+    def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        self.planner.forget(request.request_id)
+        return super()._free_request(request, *args, **kwargs)
+
+    def make_stats(self, *args: Any, **kwargs: Any) -> Any:
+        self._settle()  # vLLM asks at the end of an update, and the step must be in the counts
+        stats = super().make_stats(*args, **kwargs)
+        if stats is not None:
+            upstream.attach_report(stats, self.planner.report.drain())
+        return stats
+
+
+class FixedLengthScheduler(SpeculationScheduler):
+    """Its name tells the planner and the workers how much to do: see control.py."""
+
+
+class SteeredScheduler(SpeculationScheduler):
+    """Likewise."""
+
+
+class CountingScheduler(SpeculationScheduler):
+    """Likewise."""

@@ -1,0 +1,151 @@
+"""Finds what a drafter is, and checks it against its target before any weights load."""
+
+from contextlib import suppress
+from typing import Any
+
+from vllm.transformers_utils.config import get_config
+from vllm.transformers_utils.configs.speculators import SpeculatorsConfig
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict, get_subfolder_path
+from vllm.transformers_utils.utils import is_cloud_storage
+
+from vllm_ascend_spec.ascend import runtime
+from vllm_ascend_spec.ascend.families import FAMILIES
+from vllm_ascend_spec.ascend.settings import block_heads
+from vllm_ascend_spec.logs import logger
+from vllm_ascend_spec.speculation.catalog import HEADS, Method, method_of, record_of
+from vllm_ascend_spec.speculation.checkpoint.files import Weights
+from vllm_ascend_spec.speculation.methods.block import config as block_config
+from vllm_ascend_spec.speculation.settings import vocabularies
+
+EAGLES = {Method.EAGLE, Method.EAGLE3}
+BLOCKS = {method for method in Method if method.record.one_pass}
+
+
+def find_subfolder(settings: dict[str, Any], target: Any, download_dir: str | None) -> None:
+    if "subfolder" in settings and "model" not in settings:  # vLLM refuses the two together
+        place = (target.model, settings.pop("subfolder"), target.revision, download_dir)
+        settings["model"] = get_subfolder_path(*place)
+
+
+def read_config(settings: dict[str, Any], target: Any) -> Any:
+    model, revisions = settings["model"], map(settings.get, ("revision", "code_revision"))
+    if is_cloud_storage(model):
+        raise ValueError(
+            f"The drafter {model} is in object storage. Copy it to this machine, as with "
+            "`aws s3 sync`, and name that folder. On SageMaker, add it to the model's "
+            "AdditionalModelDataSources and name /opt/ml/additional-model-data-sources/CHANNEL."
+        )
+    try:
+        config = get_config(model, target.trust_remote_code, *revisions, target.config_format)
+    except Exception as error:  # vLLM, transformers and the Hub each raise their own kinds
+        raise ValueError(
+            f"vLLM finds no config that it can read for the drafter {model!r}. Name the folder "
+            f"or the Hub's model that holds its config.json, as UTF-8 with no BOM.\n{error}"
+        ) from None
+    if not runtime.is_active():
+        return config
+    return block_config.adapt(config, model, settings.get("revision"))
+
+
+def method_of_head(config: Any, weights: Weights | None = None) -> str | None:
+    """vLLM recognises these heads only by a word in their folder's name."""
+    architecture = "".join(config.architectures or ())
+    if HEADS.get(architecture) in BLOCKS:  # some weights are named like EAGLE's
+        return HEADS[architecture].value if runtime.is_active() else None  # or it is the platform's
+    marked = (method for method in Method if hasattr(config, method.record.head_mark or ""))
+    labelled = next(marked, None) if architecture in FAMILIES else HEADS.get(architecture)
+    if weights is None:
+        return labelled and labelled.value
+    # Labels are often wrong, so the weights decide. But one that is lost must not make a head pass
+    # for another kind, or its refusal would name the wrong cause.
+    if labelled is Method.EAGLE3 and "norm.weight" in weights:
+        return labelled.value
+    for method in reversed(Method):
+        if (mark := method.record.weight_mark) and weights.any_ends_with(mark):
+            return method.value
+    found = labelled or (Method.EAGLE if weights.has_module("layers.0.self_attn") else None)
+    return found and found.value
+
+
+def most_drafts(config: Any) -> int | None:
+    """Of a checkpoint with one stage a draft."""
+    record = record_of(method_of_head(config))
+    return getattr(config, record.stages) if record and record.stages else None
+
+
+def stated_length(settings: dict[str, Any], config: Any) -> int | None:
+    if isinstance(config, SpeculatorsConfig):
+        whole = get_hf_file_to_dict("config.json", settings["model"], settings.get("revision"))
+        with suppress(ValueError):
+            return SpeculatorsConfig.build_vllm_speculative_config(whole)["num_speculative_tokens"]
+    return most_drafts(config)
+
+
+def prepare(settings: dict[str, Any], config: Any, weights: Weights | None, parallel: Any) -> None:
+    """Settles what vLLM would get wrong, or refuse, while it resolves the drafter."""
+    if runtime.is_active():
+        block_heads.refuse_variants(settings, config)
+    found = method_of_head(config, weights)
+    method = settings.setdefault("method", found or Method.DRAFT_MODEL.value)
+    is_whole_model = weights and method in EAGLES and weights.any_ends_with("model.norm.weight")
+    needs_a_mark = method == Method.MLP_SPECULATOR or method in BLOCKS
+    if {found, method} in (EAGLES, BLOCKS):  # other engines have one name for both
+        logger.warning("%s is a head for %s, so that is the method.", settings["model"], found)
+        settings["method"] = found
+    elif found != method and (found or needs_a_mark or is_whole_model):
+        raise ValueError(
+            f"The method is {method!r}, but {settings['model']} is a checkpoint for "
+            f"{found or 'another method'}. Set the method to match, or leave it out."
+        )
+    text = config.get_text_config()
+    if not isinstance(size := getattr(text, "vocab_size", None), int):
+        raise ValueError(
+            f"The config.json of {settings['model']} has vocab_size {size!r}. Give an integer."
+        )
+    if found in BLOCKS:
+        block_heads.check_config(settings["model"], config)
+    _choose_tensor_parallel_size(settings, text, parallel.tensor_parallel_size)
+
+
+def check_fit(spec: Any) -> None:
+    """Of a configuration that vLLM has resolved."""
+    record = record_of(method_of(spec))
+    if record is None or not record.has_weights:
+        return
+    drafter, target = spec.draft_model_config, spec.target_model_config
+    if not (record.in_target and drafter.model == target.model):
+        vocabularies.check(drafter, target)
+    built_for = getattr(drafter.hf_config, "target_hidden_size", None) or drafter.get_hidden_size()
+    if record.heads and built_for != target.get_hidden_size():
+        raise ValueError(
+            f"The head {drafter.model} was built for hidden size {built_for}, but the target "
+            f"{target.model} has {target.get_hidden_size()}. {vocabularies.REMEDY}"
+        )
+
+
+def _heads(config: Any, default: int) -> tuple[int, int]:
+    heads = getattr(config, "num_attention_heads", None) or default
+    return heads, getattr(config, "num_key_value_heads", None) or heads
+
+
+def splits(config: Any, ways: int) -> bool:
+    heads, kv_heads = _heads(config, ways)
+    return heads % ways == 0 and (kv_heads % ways == 0 or ways % kv_heads == 0)
+
+
+def _choose_tensor_parallel_size(settings: dict[str, Any], config: Any, target_size: int) -> None:
+    key, drafter = "draft_tensor_parallel_size", settings["model"]
+    if settings.get(key, 1) not in (1, target_size):
+        raise ValueError(
+            f"{key} is {settings[key]}. A drafter runs whole (1) or split like the target "
+            f"({target_size})."
+        )
+    if splits(config, target_size):
+        return
+    heads, kv_heads = _heads(config, target_size)
+    if settings.setdefault(key, 1) != 1:
+        raise ValueError(
+            f"The {heads} heads ({kv_heads} for KV) of {drafter} cannot be split {target_size} "
+            f"ways. Set {key} to 1."
+        )
+    logger.info("The drafter's %d heads do not split %d ways: it runs whole.", heads, target_size)

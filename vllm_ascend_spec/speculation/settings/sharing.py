@@ -1,0 +1,40 @@
+"""Decides whose earlier replies may draft for a request.
+
+Accepted drafts show in a stream's chunks, in its counts and in its timing. So a reply that drafts
+for another user can be read by that user, one guess at a time.
+"""
+
+from vllm.config import VllmConfig
+
+from vllm_ascend_spec.logs import logger
+from vllm_ascend_spec.speculation.catalog import SHARE_REPLIES, Method
+from vllm_ascend_spec.speculation.lookup.predicted_tokens import looks_up_too, shares_replies
+
+
+def settle(config: VllmConfig, is_asked_for: bool, salts_hold: bool) -> None:
+    """`salts_hold` is false where the scheduler or the worker is one that we cannot extend."""
+    spec = config.speculative_config
+    if spec.method != Method.SUFFIX and not looks_up_too(config):
+        if is_asked_for:
+            raise ValueError(
+                f"{SHARE_REPLIES} would have no effect with method {spec.method!r}. Remove it."
+            )
+        return
+    if is_asked_for:
+        # vLLM's own `suffix` refuses these options, but only while its config is being built.
+        spec.speculator_options = (spec.speculator_options or {}) | {SHARE_REPLIES: True}
+    if shares_replies(config):
+        whose = "with no cache_salt" if salts_hold else "whatever their cache_salt"
+        logger.warning(
+            "%s is on: requests draft from each other's replies, %s. A user can then find out "
+            "what another was told. Remove the key unless all users trust each other.",
+            SHARE_REPLIES,
+            whose,
+        )
+    elif not salts_hold:
+        spec.suffix_decoding_max_cached_requests = 0
+        logger.warning(
+            "Suffix decoding keeps no earlier replies, because here it cannot keep users apart "
+            'by cache_salt. If all users trust each other, add "%s": true.',
+            SHARE_REPLIES,
+        )

@@ -1,0 +1,1 @@
+"""The `vllm-ascend-spec` command: `check`, `bench` and `status`."""

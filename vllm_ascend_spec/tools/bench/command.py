@@ -1,0 +1,168 @@
+"""Find which method and draft length are fastest, on your prompts and this device."""
+
+import argparse
+import hashlib
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from vllm_ascend_spec.ascend.limits import MOST_DRAFTS
+from vllm_ascend_spec.environment import tidy
+from vllm_ascend_spec.speculation.catalog import DRAFT_VOCABULARY, METHODS, WITH_LOOKUP, Method
+from vllm_ascend_spec.tools.bench import verdict
+from vllm_ascend_spec.tools.bench.contest import Contest
+from vllm_ascend_spec.tools.bench.prompts import Prompt, evenly, read_prompts
+
+_SAMPLE_PROMPTS = Path(__file__).with_name("sample_prompts.txt")
+_LOOKUPS = [method.value for method in Method if not method.record.has_weights]
+_EXTRAS = [WITH_LOOKUP, DRAFT_VOCABULARY]
+_SAMPLING = {"top_p": float, "top_k": int, "min_p": float}
+_SAMPLING |= {f"{kind}_penalty": float for kind in ("repetition", "presence", "frequency")}
+_SECONDS_BETWEEN_REPORTS = 10
+_INTERRUPTED = 130
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _lengths(text: str) -> list[int]:
+    lengths = sorted({_positive(part.strip()) for part in text.split(",")})
+    if lengths[-1] > MOST_DRAFTS:
+        raise argparse.ArgumentTypeError(f"a length is at most {MOST_DRAFTS}")
+    return lengths
+
+
+def _settings(text: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(tidy(text)))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"it is not a JSON object ({error})") from None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Any other flag is `vllm serve`'s own, such as --dtype or -tp, after MODEL."
+    add = parser.add_argument
+    add("model", metavar="MODEL")
+    add("--plot", type=Path, default=Path("bench.png"), help="where to draw (default: bench.png)")
+    add("--rounds", type=_positive, default=4, help="more narrow the spread (default: 4)")
+    add = parser.add_argument_group("set-ups").add_argument
+    add("--methods", nargs="*", metavar="METHOD",
+        help="any with no drafter; `plain` is a control (default: ngram suffix)")  # fmt: skip
+    add("--drafter", action="append", default=[], help="a draft model or head; may be repeated")
+    add("--speculative-config", type=_settings, action="append", default=[], metavar="JSON",
+        help="may be repeated. One that gives its length is tried as it is")  # fmt: skip
+    add("--lengths", type=_lengths, default=[2, 4, 7], help="draft lengths (default: 2,4,7)")
+    add("--extras", nargs="*", choices=_EXTRAS, default=_EXTRAS,
+        help="settings to try adding to each drafter (default: both)")  # fmt: skip
+    add = parser.add_argument_group("load").add_argument
+    add("--prompts", type=Path, default=_SAMPLE_PROMPTS, help="text, JSONL or Spec-Bench file")
+    add("--limit", type=_positive, default=16, help="prompts to use, evenly spread (default: 16)")
+    add(
+        "--max-tokens",
+        type=_positive,
+        default=128,
+        help="of each reply, unless its record gives one (default: 128)",
+    )
+    add("--concurrency", type=_positive, default=1, help="requests kept open (default: 1)")
+    add("--temperature", type=float, default=0.0, help="(default: 0)")
+    for name, kind in _SAMPLING.items():
+        add("--" + name.replace("_", "-"), type=kind, help="(default: the model's, as when served)")
+    add("--ignore-eos", action="store_true", help="every reply has --max-tokens")
+    add("--unseeded", action="store_true", help="sample with no seed, so that no replies match")
+
+
+def _prompts(options: argparse.Namespace) -> tuple[list[Prompt], list[Prompt]]:
+    """Those to time, and the others."""
+    prompts = read_prompts(options.prompts)
+    timed = evenly(prompts, options.limit)
+    note = f"Using {len(timed)} of the {len(prompts)} prompts in {options.prompts}"
+    if predicted := sum(bool(prompt.prediction) for prompt in timed):
+        note += f", {predicted} with a prediction"
+    print(note, file=sys.stderr)
+    return timed, [prompt for prompt in prompts if prompt not in timed]
+
+
+def _specs(options: argparse.Namespace) -> list[dict[str, Any]]:
+    names = options.methods
+    if names is None:
+        names = [] if options.speculative_config else _LOOKUPS
+    suggested = {name: method.record.suggested for name, method in METHODS.items()}
+    specs = [{"method": name, **suggested.get(name, {})} for name in names]
+    specs += [{"model": drafter} for drafter in options.drafter] + options.speculative_config
+    if not specs:
+        raise ValueError("There is nothing to compare. Give --methods or --drafter.")
+    return specs
+
+
+class _Progress:
+    """A line for each stage, and now and then within one."""
+
+    def __init__(self) -> None:
+        self._began = self._last = time.monotonic()
+        self._stage = ""
+
+    def __call__(self, stage: str, done: float) -> None:
+        now = time.monotonic()
+        if stage != self._stage or now - self._last >= _SECONDS_BETWEEN_REPORTS:
+            self._stage, self._last = stage, now
+            print(f"{done:4.0%} {now - self._began:5.0f} s  {stage}", file=sys.stderr, flush=True)
+
+
+def run(options: argparse.Namespace) -> int:
+    if not options.plot.parent.is_dir() or options.plot.suffix not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"Cannot draw to {options.plot}. Name a .png, .svg or .pdf in a folder.")
+    names = ("max_tokens", "temperature", "ignore_eos", *_SAMPLING)
+    sampling = {name: value for name in names if (value := getattr(options, name)) is not None}
+    sampling["seed"] = None if options.unseeded else 0
+    timed, spare = _prompts(options)
+    with tempfile.TemporaryDirectory() as folder:
+        contest = Contest(
+            *(options.model, options.engine_flags, timed, sampling),
+            *(options.concurrency, options.rounds, _Progress()),
+            spare_prompts=spare,
+            vocabulary=Path(folder, "list.json"),
+        )
+        return _hold(contest, options)
+
+
+def _hold(contest: Contest, options: argparse.Namespace) -> int:
+    contest.say("checking the settings", 0)
+    for spec in _specs(options):
+        contest.enter(spec, options.lengths, options.extras)
+    status = 0
+    try:
+        contest.run()
+    except KeyboardInterrupt:
+        print("\nInterrupted. These are the finished rounds.", file=sys.stderr)
+        status = _INTERRUPTED
+    except ValueError as error:  # what is finished is not lost with it
+        print(f"vllm-ascend-spec: {error}", file=sys.stderr)
+        status = 2
+    if any(set_up.rounds for set_up in contest.set_ups):
+        _report(verdict.judge(contest, lambda made: _keep(made, options.plot.parent)), options)
+    return status
+
+
+def _keep(vocabulary: Path, folder: Path) -> Path:
+    """Named for its contents, so that it replaces no list that a server uses."""
+    data = vocabulary.read_bytes()
+    kept = folder.resolve() / f"draft-vocabulary-{hashlib.sha256(data).hexdigest()[:8]}.json"
+    kept.write_bytes(data)
+    return kept
+
+
+def _report(found: verdict.Verdict, options: argparse.Namespace) -> None:
+    if options.json:
+        print(json.dumps(found.as_json() | {"plot": str(options.plot)}, indent=2))
+    else:
+        print(f"Plot: {options.plot}\n")
+        verdict.show(found)
+    from vllm_ascend_spec.tools.bench.plot import draw
+
+    draw(found, options.plot)

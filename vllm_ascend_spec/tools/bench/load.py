@@ -1,0 +1,233 @@
+"""Keeps a load on an engine and times it, a turn at a time. Runs in the engine's process."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import torch
+from vllm import LLM, EngineArgs, SamplingParams
+from vllm.sampling_params import RequestOutputKind
+
+from vllm_ascend_spec.ascend import runtime
+from vllm_ascend_spec.speculation.catalog import DRAFT_VOCABULARY, WITH_LOOKUP, method_of, record_of
+from vllm_ascend_spec.speculation.config import Control, control_of
+from vllm_ascend_spec.speculation.lookup.predicted_tokens import shares_replies
+from vllm_ascend_spec.speculation.scheduler.lengths import batch_lengths
+from vllm_ascend_spec.tools.bench import chats, likely_tokens
+from vllm_ascend_spec.tools.bench.records import Load, Plan, Timing
+
+_TURN_SECONDS = 0.1
+_STEPS_IN_A_PIPELINED_TURN = 16  # each turn's end empties the pipeline
+_SHARE_OF_MEMORY = 0.9
+
+
+def _engine_args(model: str, flags: list[str], concurrency: int) -> Any:
+    from vllm.entrypoints.common.cli_args import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    class Parser(FlexibleArgumentParser):
+        def error(self, message: str) -> None:
+            raise ValueError(f"{message}. `bench --help` and `vllm serve --help` list the flags.")
+
+    parsed = make_arg_parser(Parser()).parse_args([model, *flags])
+    parsed.model, parsed.disable_log_stats = model, False
+    args = EngineArgs.from_cli_args(parsed)
+    if args.data_parallel_size > 1:
+        raise ValueError("bench measures one replica. Drop --data-parallel-size.")
+    if args.speculative_config or args.spec_method or args.spec_model or args.spec_tokens:
+        raise ValueError("Give bench each set-up as one whole --speculative-config JSON.")
+    args.max_num_seqs = args.max_num_seqs or concurrency
+    return args
+
+
+def _forget_replies(worker: Any) -> None:
+    if (speculator := worker.model_runner.speculator) is not None:
+        speculator.reset_state()
+
+
+def _wait_for_device(worker: Any) -> None:
+    if worker.device.type != "cpu":
+        torch.get_device_module(worker.device).synchronize()
+
+
+@dataclass
+class _Request:
+    admitted: float
+    max_tokens: int
+    reply: list[int] = field(default_factory=list)
+    last_output: float | None = None
+
+
+class Bench:
+    def plan(
+        self, model: str, flags: list[str], concurrency: int, spec: dict[str, Any], longest: int
+    ) -> Plan:
+        """Loads no weights."""
+        from vllm_ascend_spec.speculation.settings import drafters, parsing
+
+        args, spec = _engine_args(model, flags, concurrency), parsing.normalize(spec, "A set-up")
+        if "num_speculative_tokens" not in spec:
+            stages = "model" in spec and drafters.most_drafts(drafters.read_config(spec, args))
+            spec["num_speculative_tokens"] = min(longest, stages or longest)
+        args.speculative_config = dict(spec)
+        config = args.create_engine_config()
+        method, tunes = method_of(config.speculative_config), control_of(config) is Control.TUNES
+        record = record_of(method) if runtime.is_active() else None
+        extras = {WITH_LOOKUP, DRAFT_VOCABULARY}.intersection(record.keys if record else ())
+        extras.difference_update(spec)
+        # Beside a lookup, a fixed length is the drafter's alone, which `begin` cannot set.
+        shared = [] if spec.get(WITH_LOOKUP) else batch_lengths(config)
+        return Plan(method, spec | {"method": method}, tunes, shared, extras)
+
+    def start(
+        self, model: str, flags: list[str], concurrency: int, spec: Any, shares_device: bool
+    ) -> str:
+        """Returns the device's name."""
+        from vllm.platforms import current_platform
+
+        args = _engine_args(model, flags, concurrency)
+        args.speculative_config, args.use_tqdm_on_load = spec, False
+        if shares_device and (args.gpu_memory_utilization or current_platform.device_type != "cpu"):
+            args.gpu_memory_utilization = (args.gpu_memory_utilization or _SHARE_OF_MEMORY) / 2
+        self._llm = LLM.from_engine_args(args)
+        self._engine = self._llm.llm_engine
+        self._core = self._engine.engine_core.engine_core
+        count = self._engine.vllm_config.parallel_config.world_size
+        return f"{count} x " * (count > 1) + current_platform.get_device_name()
+
+    def encode(self, messages: list[Any], fields: dict[str, Any]) -> list[int]:
+        return chats.encode(self._llm, messages, fields)
+
+    def unsent(self, fields: list[str]) -> list[str]:
+        return chats.unsent(fields)
+
+    def list_tokens(self, others: list[list[int]], timed: list[list[int]], max_tokens: int) -> str:
+        """The text of a draft vocabulary, from new replies to two kinds of prompt."""
+        from vllm_ascend_spec.speculation.settings import draft_vocabulary
+
+        prompts = [{"prompt_token_ids": ids} for ids in (*others, *timed)]
+        # Sampled, which gives more tokens than greedy replies do, and never the timed reply.
+        params = SamplingParams(temperature=0.8, top_p=0.95, seed=1, max_tokens=max_tokens)
+        outputs = self._llm.generate(prompts, params, use_tqdm=False)
+        replies = [list(each.outputs[0].token_ids) for each in outputs]
+        tokenizer, size = self._llm.get_tokenizer(), self._engine.model_config.get_vocab_size()
+        ends = [token for token in tokenizer.all_special_ids if token < size]
+        tokens = likely_tokens.choose(replies[: len(others)], replies[len(others) :], ends, size)
+        return draft_vocabulary.as_text(tokens, tokenizer)
+
+    def begin(self, load: Load, length: int | None) -> None:
+        """At this draft length, or else as the engine was started."""
+        config, scheduler = self._engine.vllm_config, self._core.scheduler
+        if control_of(config) is Control.TUNES:
+            scheduler.planner.adaptive = length is None
+            scheduler.planner.ceiling = length or config.num_speculative_tokens
+        self._load, self._timing, self._now = load, Timing(), 0.0
+        self._open: dict[str, _Request] = {}
+        self._forget()
+        # So that as many are open from the first timed step on, and do not all end together.
+        others = load.concurrency - 1 if load.steady else 0
+        for index in range(others):
+            self._admit(load.requests + index, share=Fraction(index + 1, load.concurrency))
+        while any(request.last_output is None for request in self._open.values()):
+            self._step()
+        self._timing, self._admitted, self._counts = Timing(), 0, self._drafts_by_position()
+
+    def turn(self) -> float:
+        """Goes on for a moment. Returns the share of the load that is done."""
+        load, timing = self._load, self._timing
+        pipelined = self._core.batch_queue is not None
+        if pipelined and hasattr(self._core.scheduler, "forget_step_times"):
+            self._core.scheduler.forget_step_times()
+        end, steps = timing.seconds + _TURN_SECONDS, _STEPS_IN_A_PIPELINED_TURN * pipelined
+        while timing.seconds < end or steps > 0:
+            while len(self._open) < load.concurrency and self._admitted < load.requests:
+                timing.replies.append(self._admit(self._admitted).reply)
+                self._admitted += 1
+            if len(self._open) < (load.concurrency if load.steady else 1):
+                return 1.0
+            self._step()
+            steps -= 1
+        if pipelined:  # or the device would go on in another engine's time
+            self._timed(lambda: self._llm.collective_rpc(_wait_for_device))
+        unwritten = sum(1 - len(each.reply) / each.max_tokens for each in self._open.values())
+        return min(max(self._admitted - unwritten, 0) / load.requests, 0.999)
+
+    def finish(self) -> Timing:
+        accepted, verified = (self._drafts_by_position() - self._counts).tolist()
+        self._engine.abort_request(list(self._open))
+        return replace(self._timing, accepted=accepted, verified=verified)
+
+    def _forget(self) -> None:
+        """An earlier run's replies and prefixes. A reply is taken in at the step after its end."""
+        self._llm.generate({"prompt_token_ids": [1]}, SamplingParams(max_tokens=1), use_tqdm=False)
+        while self._core.batch_queue or self._core.scheduler.has_requests():
+            self._engine.step()
+        self._llm.collective_rpc(_forget_replies)
+        self._llm.reset_prefix_cache()
+
+    def _admit(self, number: int, share: Fraction | None = None) -> _Request:
+        """With a `share`, the reply has only so much of its length."""
+        lap, place = divmod(number, len(self._load.prompts))
+        # A prompt's second use must find neither its prefix nor its reply.
+        config = self._engine.vllm_config
+        # Requests under one salt draft for each other, which a server's do only if it is told so.
+        salt = lap if config.speculative_config and shares_replies(config) else number
+        prompt = {
+            "prompt_token_ids": self._load.prompts[place],
+            "cache_salt": str(salt) if lap else None,
+        }
+        defaults, sampling = (
+            self._engine.model_config.get_diff_sampling_param(),
+            self._load.sampling,
+        )
+        if fields := self._load.fields.get(place):
+            params = chats.sampling_params(sampling | fields, defaults)
+        else:
+            params = SamplingParams(**defaults | sampling)
+        params.output_kind = RequestOutputKind.DELTA
+        if share:
+            params.max_tokens = int(params.max_tokens * share) + 1
+        if (prediction := self._load.predictions.get(place)) and config.speculative_config:
+            params.extra_args = (params.extra_args or {}) | {"prediction": prediction}
+        self._engine.add_request(f"timed{number}", prompt, params)
+        return self._open.setdefault(f"timed{number}", _Request(self._now, params.max_tokens))
+
+    def _timed(self, work: Callable[[], Any]) -> Any:
+        running, began = set(self._core.scheduler.running), time.perf_counter()
+        result = work()
+        seconds = time.perf_counter() - began
+        self._now += seconds
+        self._timing.seconds += seconds
+        self._timing.request_seconds += seconds * len(running.union(self._core.scheduler.running))
+        return result
+
+    def _step(self) -> None:
+        timing, outputs = self._timing, self._timed(self._engine.step)
+        for output in outputs:
+            request, tokens = self._open[output.request_id], output.outputs[0].token_ids
+            if request.last_output is None:
+                timing.first_token_seconds.append(self._now - request.admitted)
+            else:
+                timing.decode_seconds += self._now - request.last_output
+                timing.decode_tokens += len(tokens)
+                timing.decode_steps += 1
+            request.reply += tokens
+            request.last_output = self._now
+            timing.tokens += len(tokens)
+            if output.finished:
+                del self._open[output.request_id]
+
+    def _drafts_by_position(self) -> np.ndarray:
+        ceiling = self._engine.vllm_config.num_speculative_tokens
+        counts: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(ceiling, dtype=int))
+        for metric in self._llm.get_metrics():
+            if "position" in metric.labels:
+                counts[metric.name][int(metric.labels["position"])] += metric.value
+            elif hasattr(metric, "values"):
+                counts[metric.name] += metric.values
+        names = (f"vllm:spec_decode_num_{n}_tokens_per_pos" for n in ("accepted", "verified"))
+        return np.stack([counts[name] for name in names])

@@ -1,0 +1,104 @@
+"""Check the versions, the operators and kernels, and a short generation on this machine."""
+
+import argparse
+import json
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+
+from rich.console import Console
+from rich.markup import escape
+from rich.table import Table
+
+from vllm_ascend_spec import detection, environment
+from vllm_ascend_spec.ascend import runtime
+from vllm_ascend_spec.tools.check import Finding, attempt, versions
+
+_COLOURS = {True: "green", False: "red", None: "yellow"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--quick", action="store_true", help="start no engine")
+
+
+def _mode() -> str | None:
+    with suppress(Exception):  # the finding named "platform" says what is wrong
+        return "alone" if runtime.is_active() else "guest"
+    return None
+
+
+def _findings(quick: bool) -> Iterator[Finding]:
+    if _mode() == "alone" and detection.device_name() == "host":
+        environment.ask_for_triton_interpreter()  # for vLLM's own kernels, the references
+    fit = list(versions.findings())
+    yield from fit
+    yield from versions.pairings(fit)
+    if not all(finding.passed for finding in fit):
+        return
+
+    from vllm_ascend_spec.tools.check import collectives, generation
+
+    if runtime.is_active():
+        yield (opened := attempt("device", "Mend that, and check again.", _open_device))
+        if not opened.passed:
+            return
+        yield from _device_findings()
+    links = list(collectives.findings()) if collectives.has_two_devices() else []
+    yield from links
+    if not quick:
+        yield from generation.findings(on_two_devices=any(link.passed for link in links))
+
+
+def _open_device() -> str:
+    """As a worker does."""
+    import torch
+
+    from vllm_ascend_spec.ascend.ops import choice
+    from vllm_ascend_spec.ascend.ops.verify import trial
+
+    where = runtime.current().claim(0)
+    if choice.wants_triton() and (problem := trial.triton_problem(where, torch.bfloat16)):
+        choice.give_up_triton(problem)
+    return str(where)
+
+
+def _device_findings() -> Iterator[Finding]:
+    from vllm_ascend_spec import upstream
+    from vllm_ascend_spec.ascend.ops import choice
+    from vllm_ascend_spec.tools.check import kernels, operators
+
+    where = runtime.current().claim(0)
+    yield Finding("kernels in use", True, choice.describe())
+    yield from operators.findings(where)
+    if where.type != "cpu":
+        upstream.copy_instead_of_mapping_host_memory()
+    yield from kernels.findings(where)
+
+
+def run(options: argparse.Namespace) -> int:
+    findings = []
+    console, began = Console(stderr=True), time.monotonic()
+    with console.status("Checking. An engine's first start can take minutes."):
+        for finding in _findings(options.quick):
+            findings.append(finding)
+            seconds = time.monotonic() - began
+            console.out(f"{seconds:4.0f} s  {finding.name}: {finding.outcome}", highlight=False)
+    failures = [finding for finding in findings if finding.passed is False]
+    if options.json:
+        report = {"passed": not failures, "mode": _mode(), "checks": list(map(asdict, findings))}
+        print(json.dumps(report, indent=2))
+        return int(bool(failures))
+    table = Table(box=None)
+    for heading in ("Check", "Result", "Found"):
+        table.add_column(heading, overflow="fold", no_wrap=heading == "Result")
+    for finding in findings:
+        found = escape(finding.detail + (f"\nRemedy: {finding.remedy}" if finding.remedy else ""))
+        result = f"[{_COLOURS[finding.passed]}]{finding.outcome}"
+        table.add_row(escape(finding.name), result, found)
+    Console().print(table)
+    print(f"\n{sum(bool(each.passed) for each in findings)} of {len(findings)} checks passed.")
+    for heading, passed in (("Not tried", None), ("Failed", False)):
+        for finding in (each for each in findings if each.passed is passed):
+            print(f"{heading}: {finding.name}")
+    return int(bool(failures))

@@ -1,0 +1,57 @@
+"""Each operator on the device, beside its formula in float32 on the CPU."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from vllm_ascend_spec.ascend.ops.operators.operator import HALVES, Arguments, Operator
+from vllm_ascend_spec.ascend.ops.operators.table import OPERATORS
+from vllm_ascend_spec.tools.check import Finding, attempt, require
+
+TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 2e-5}
+
+
+def outcome(operator: Operator, body: Callable[..., Any], arguments: Arguments) -> list[Tensor]:
+    """A call's results, and what it wrote to."""
+    lengths = {name: arguments.pop(name) for name in operator.keywords}
+    found = [body(*arguments.values(), **lengths), *map(arguments.get, operator.mutates)]
+    return [leaf for leaf in tree_leaves(found) if leaf is not None]
+
+
+def error_of(operator: Operator, arguments: Arguments, where: torch.device) -> float:
+    """The largest error, as a share of the largest value."""
+    exact = tree_map_only(Tensor, lambda t: t.to(_widened(t.dtype), copy=True), arguments)
+    there = tree_map_only(Tensor, lambda t: t.to(where), arguments)
+    there |= {name: pack(there[name]) for name, pack in operator.packs.items()}
+    both = outcome(operator, operator, there), outcome(operator, operator.formula, exact)
+    defined, errors = partial(operator.defined, SimpleNamespace(**arguments)), []
+    for got, wanted in zip(*map(defined, both), strict=True):
+        require(got.shape == wanted.shape, f"shape {list(got.shape)}, not {list(wanted.shape)}")
+        got, wanted = (t.masked_fill(t.isneginf(), -100) for t in (got.cpu().float(), wanted))
+        errors.append((got - wanted).abs().max() / wanted.abs().max().clamp(min=1))
+    return float(torch.stack(errors).max())
+
+
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype.is_floating_point else dtype
+
+
+def _check(operator: Operator, trial: str, where: torch.device) -> str:
+    torch.manual_seed(0)
+    errors = {dtype: error_of(operator, operator.trials[trial](dtype), where) for dtype in HALVES}
+    for dtype, error in errors.items():
+        require(error <= TOLERANCES[dtype], f"error {error:.2g} in {dtype}")
+    return f"error {max(errors.values()):.1g}"
+
+
+def findings(where: torch.device) -> Iterator[Finding]:
+    remedy = "Do not serve. Check the versions above, and report this with `check --json`."
+    for name, operator in OPERATORS.items():
+        for trial in operator.trials:
+            label = f"operator {name} ({trial})" if trial else f"operator {name}"
+            yield attempt(label, remedy, partial(_check, operator, trial, where))

@@ -1,0 +1,81 @@
+"""Where we are, and whether the installed pieces fit. Works when torch itself does not import."""
+
+from collections.abc import Iterator
+
+from vllm_ascend_spec import detection, environment
+from vllm_ascend_spec.ascend import runtime
+from vllm_ascend_spec.tools.check import Finding, attempt, require, stacks
+from vllm_ascend_spec.upstream import VLLM_VERSION, vllm_version_problem
+
+TORCH_RELEASES = ("2.13", "2.14")
+OLDEST_CANN = (9, 1)
+_PLUGIN = "ascend_spec"
+
+
+def _supported(found: str | None) -> str:
+    require(found, "not installed")
+    need = " or ".join(TORCH_RELEASES)
+    require(stacks.release(found) in TORCH_RELEASES, f"found {found}, need {need}")
+    return str(found)
+
+
+def _vllm(found: str | None) -> str:
+    require(not vllm_version_problem(), f"found {found}, need {VLLM_VERSION}")
+    return str(found)
+
+
+def _cpu_build_of_torch() -> str:
+    import torch
+
+    require(torch.version.cuda is None, f"built for CUDA {torch.version.cuda}")
+    return "built for the CPU"
+
+
+def _platform() -> str:
+    from vllm import envs
+
+    environment.check()
+    allowed = envs.VLLM_PLUGINS
+    require(allowed is None or _PLUGIN in allowed, f"VLLM_PLUGINS leaves out {_PLUGIN}")
+    if runtime.is_active():
+        return f"alone, on our own device: {runtime.current().description()}"
+    require(detection.rival_platforms(), "ASCEND_SPEC_DEVICE is off, and no other platform is here")
+    return f"guest of {detection.landlord()}, which keeps the device and its speculators"
+
+
+def _cann() -> str:
+    from vllm_ascend_spec.ascend.runtime.npu import NpuDevice
+
+    found = NpuDevice().cann_version()
+    require(stacks.numbers(found) >= OLDEST_CANN, f"found {found or 'none'}")
+    return found
+
+
+def findings() -> Iterator[Finding]:
+    """Nothing else can be tried unless these pass."""
+    found = stacks.installed()
+    yield Finding("stack", True, stacks.describe(found))
+    yield attempt("vLLM", f"Install vllm=={VLLM_VERSION}.", lambda: _vllm(found.get("vllm")))
+    remedy = f"Install torch {' or '.join(TORCH_RELEASES)}."
+    yield attempt("torch", remedy, lambda: _supported(found.get("torch")))
+    on_ascend = detection.npu_is_present() and environment.read("ASCEND_SPEC_DEVICE") != "host"
+    if on_ascend:
+        remedy = "Install the torch-npu of your torch's release."
+        yield attempt("torch-npu", remedy, lambda: _supported(found.get("torch-npu")))
+        remedy = "torch-npu refuses a CUDA build of torch: see docs/install.md."
+        yield attempt("torch build", remedy, _cpu_build_of_torch)
+    remedy = (
+        f"Source CANN's set_env.sh. If you set VLLM_PLUGINS, list {_PLUGIN} in it; to choose a "
+        "device, set ASCEND_SPEC_DEVICE."
+    )
+    platform = attempt("platform", remedy, _platform)
+    yield platform
+    if on_ascend and platform.passed:
+        oldest = ".".join(map(str, OLDEST_CANN))
+        yield attempt("CANN", f"Install CANN {oldest} or later, and source its set_env.sh.", _cann)
+
+
+def pairings(earlier: list[Finding]) -> Iterator[Finding]:
+    cann = {each.name: each.detail for each in earlier if each.name == "CANN" and each.passed}
+    for pairing, why, remedy in stacks.conflicts(stacks.installed() | cann):
+        yield Finding(f"pairing of {pairing}", False, f"cannot work: {why}", remedy)

@@ -1,0 +1,1 @@
+"""`vllm-ascend-spec status` reads and steers a running server."""
