@@ -11,7 +11,7 @@ from tests.support.quantized import quantized
 from tests.support.references import tokenizer
 from vllm_ascend_spec.tools.bench import likely_tokens
 
-PROMPTS, MOST_TOKENS = WORK["chat"]
+PROMPTS, MAX_TOKENS = WORK["chat"]
 LAPS = 2  # of the prompts, one a round
 
 
@@ -21,7 +21,7 @@ def vocabulary() -> str:
     def build(folder: Path) -> None:
         others = list(map(tokenizer().encode, work.FRESH))
         with engines.start(smol("1.7B"), {"plain": None}) as started:
-            (folder / "list.json").write_text(started["plain"].list_tokens(others, [], MOST_TOKENS))
+            (folder / "list.json").write_text(started["plain"].list_tokens(others, [], MAX_TOKENS))
 
     return f"{cached_folder('draft-vocabulary', build, likely_tokens.__file__)}/list.json"
 
@@ -38,7 +38,7 @@ def main() -> None:
     with engines.start(smol("1.7B"), drafters(), "--max-num-seqs=1") as started:
         engines.run(started, [encode(work.FRESH[0])], max_tokens=12)  # warm-up
         for prompt in PROMPTS * LAPS:
-            runs.append(engines.run(started, [encode(prompt)], max_tokens=MOST_TOKENS))
+            runs.append(engines.run(started, [encode(prompt)], max_tokens=MAX_TOKENS))
             print({name: round(each.speed, 2) for name, each in runs[-1].items()}, file=sys.stderr)
     print("| Drafter | Tokens/s | Times plain | Decoding only | Tokens a step | Same |")
     print("|---" * 6 + "|")

@@ -13,7 +13,7 @@ from vllm_ascend_spec.tools.engine_process import Engine
 
 _FLAGS = ["--dtype=bfloat16", "--no-enable-prefix-caching", "--max-model-len=1024"]
 _FLAGS += ["--max-num-batched-tokens=2048", "--num-gpu-blocks-override=40"]
-_MOST_REQUESTS = 32
+_MAX_REQUESTS = 32
 
 
 class _Paused(Engine):
@@ -44,7 +44,7 @@ def start(
         engines = {name: stack.enter_context(_Paused()) for name in specs}
         for name, engine in engines.items():
             own = model if isinstance(model, str) else model[name]
-            engine.start(own, [*_FLAGS, *flags], _MOST_REQUESTS, specs[name], False)
+            engine.start(own, [*_FLAGS, *flags], _MAX_REQUESTS, specs[name], False)
         yield engines
 
 

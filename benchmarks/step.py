@@ -43,8 +43,8 @@ def _spec(parent: str, method: Method) -> dict[str, Any]:
     record = method.record
     spec = {"method": method.value, "num_speculative_tokens": K, **record.suggested}
     if record.has_own_checkpoint:
-        config = dict(record.trial_head) or {"num_hidden_layers": DRAFTER_LAYERS}
-        if record.trial_head and not record.stages:
+        config = dict(record.tiny_head_config) or {"num_hidden_layers": DRAFTER_LAYERS}
+        if record.tiny_head_config and not record.stages:
             config |= {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
         config |= {"emb_dim": CONFIG["hidden_size"], "n_predict": K} if record.stages else {}
         spec["model"] = _folder(parent, method, config)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tests.support.verification import even_rows, settings
-from vllm_ascend_spec.ascend.ops.verify import Rows, Rule, Sampling, host_body, torch_body
+from vllm_ascend_spec.ascend.ops.verify import Rows, Rule, Sampling, cpu_body, torch_body
 from vllm_ascend_spec.ascend.runtime.emulator.device import native
 
 VOCAB, DRAFTS = 151_936, 4
@@ -37,7 +37,7 @@ def batches(logits: torch.Tensor, requests: int, sampling: Sampling) -> list[Row
     for part in logits.split(requests):
         drafts = torch.zeros(requests, DRAFTS, dtype=torch.int64)
         for step in range(DRAFTS):
-            drafts[:, step] = host_body.verify(even_rows(part, drafts), sampling).tokens[:, step]
+            drafts[:, step] = cpu_body.verify(even_rows(part, drafts), sampling).tokens[:, step]
         spoilt = torch.rand(drafts.shape) > GOOD_DRAFTS
         found.append(even_rows(part, (drafts + spoilt) % VOCAB))
     return found
@@ -53,7 +53,7 @@ def seconds_a_call(calls: list[Callable[[], Any]]) -> float:
 def compare(logits: torch.Tensor, requests: int, mode: str) -> str:
     sampling = replace(settings(requests, VOCAB, **MODES[mode]), rule=Rule.MATCH)
     pool = batches(logits, requests, sampling)
-    verdicts = [host_body.verify(rows, sampling) for rows in pool]
+    verdicts = [cpu_body.verify(rows, sampling) for rows in pool]
     assert torch.equal(verdicts[0].tokens, torch_body.verify(pool[0], sampling).tokens)
     accepted = sum(int(v.num_tokens.sum()) - requests for v in verdicts) / (POOL * DRAFTS)
     needed = [
@@ -62,7 +62,7 @@ def compare(logits: torch.Tensor, requests: int, mode: str) -> str:
     ]
     calls: list[list[Callable[[], Any]]] = [
         [partial(torch_body.verify, rows, sampling) for rows in pool[: 16 // requests + 1]],
-        [partial(host_body.verify, rows, sampling) for rows in pool],
+        [partial(cpu_body.verify, rows, sampling) for rows in pool],
         [partial(native().read_rows, r.logits, n) for r, n in zip(pool, needed, strict=True)],
     ]
     rounds = [[seconds_a_call(each) for each in calls] for _ in range(5)]

@@ -8,7 +8,7 @@ from tests.support import inside, tiny_heads
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
 from vllm_ascend_spec.ascend.graphs.shapes import GraphShapes
-from vllm_ascend_spec.ascend.limits import MOST_GRAPHS
+from vllm_ascend_spec.ascend.limits import MAX_GRAPHS
 
 TARGET = "small-vocabulary"
 
@@ -58,7 +58,7 @@ def test_every_decode_batch_fits_a_graph_within_the_budget(engine, name, ceiling
     own = {"adaptive_length": True, "num_speculative_tokens": ceiling, "with_lookup": "+" in name}
     spec = tiny_heads.spec(name.rstrip("+")) | own
     shapes = engine.run(shapes_of, tiny(TARGET), spec, most)
-    assert shapes.count <= MOST_GRAPHS and shapes.fit(most, ceiling) == (most, ceiling)
+    assert shapes.count <= MAX_GRAPHS and shapes.fit(most, ceiling) == (most, ceiling)
     assert shapes.widths == ([2048, 40960] if shapes.is_thinned else [2048, 9216, 40960])
     for requests, drafts in product(range(1, most + 1), range(ceiling + 1)):
         padded = shapes.fit(requests, drafts)
@@ -74,7 +74,7 @@ def test_every_decode_batch_fits_a_graph_within_the_budget(engine, name, ceiling
 def test_beside_a_lookup_the_drafters_own_length_keeps_its_graphs(engine, length):
     own = {"adaptive_length": True, "num_speculative_tokens": length, "with_lookup": True}
     shapes = engine.run(shapes_of, tiny(TARGET), tiny_heads.spec("eagle") | own, 256)
-    assert shapes.is_thinned and shapes.count <= MOST_GRAPHS
+    assert shapes.is_thinned and shapes.count <= MAX_GRAPHS
     assert [shapes.fit(n, length) for n in (1, 64, 256)] == [(n, length) for n in (1, 64, 256)]
     assert {0, 1, 3, 7, 15} <= shapes.sizes.keys()
 
@@ -85,7 +85,7 @@ def test_a_schedule_of_many_lengths_stays_within_the_budget(engine, longest):
     schedule = [[1 + n * share, (n + 1) * share, length] for n, length in enumerate(lengths)]
     own = {"num_speculative_tokens": longest, "num_speculative_tokens_per_batch_size": schedule}
     shapes = engine.run(shapes_of, tiny(TARGET), tiny_heads.spec("eagle") | own, 256)
-    assert shapes.count <= MOST_GRAPHS
+    assert shapes.count <= MAX_GRAPHS
     for first, last, length in schedule:
         assert shapes.fit(first, length).drafts == shapes.fit(last, length).drafts == length
 
@@ -94,4 +94,4 @@ def test_so_does_any_list_of_sizes(engine):
     sizes = {"decode_cudagraph_capture_request_sizes": list(range(1, 257))}
     spec = tiny_heads.spec("eagle") | {"adaptive_length": True}
     shapes = engine.run(shapes_of, tiny(TARGET), spec, 256, compilation_config=sizes)
-    assert shapes.count <= MOST_GRAPHS and shapes.fit(256, 4) == (256, 4)
+    assert shapes.count <= MAX_GRAPHS and shapes.fit(256, 4) == (256, 4)

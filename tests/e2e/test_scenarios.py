@@ -12,7 +12,7 @@ from tests.support import inside, methods, references
 from tests.support.checkpoints import smol
 from tests.support.engines import Engine
 from tests.support.prompts import CYCLE, EIGHT, LOOP, chat
-from vllm_ascend_spec.ascend.sampler import Way
+from vllm_ascend_spec.ascend.sampler import SamplingMode
 
 pytestmark = pytest.mark.in_ci_for("eagle3")
 COUNTING = LOOP + "one two"  # LOOP ends in a space, after which this model switches to digits
@@ -223,7 +223,7 @@ def generate_with_a_poisoned_row(llm, poison, position):
             poisoned.append(logits[row + position].fill_(poison))
         return sample(logits, batch, draft_logits)
 
-    runner.rejection_sampler, runner.sampler.way_of = poisoning, lambda slots: Way.EAGER
+    runner.rejection_sampler, runner.sampler.way_of = poisoning, lambda slots: SamplingMode.EAGER
     params = [{"temperature": 0, "max_tokens": 8, "ignore_eos": True}] * 2
     try:
         return inside.count_reports(

@@ -16,7 +16,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker import gpu
 
 import vllm_ascend_spec
-from vllm_ascend_spec.ascend.ops.fallbacks.table import STAND_INS
+from vllm_ascend_spec.ascend.ops.fallbacks.table import FALLBACKS
 from vllm_ascend_spec.proposers import Step
 from vllm_ascend_spec.speculation.catalog import Method, config_class_of
 
@@ -59,7 +59,7 @@ def launches():
 
 
 def test_every_launch_is_replaced_or_out_of_reach():
-    left = {kernel for launcher, kernel in launches() if not {launcher, kernel} & {*STAND_INS}}
+    left = {kernel for launcher, kernel in launches() if not {launcher, kernel} & {*FALLBACKS}}
     assert not {name for name in left if not name.startswith(tuple(UNREACHED))}
     assert all(any(name.startswith(start) for name in left) for start in UNREACHED)
 
@@ -74,7 +74,7 @@ def our_classes():
 
 def replaced_parameters(name):
     """From the source, since what wraps a kernel depends on whether Triton is at hand."""
-    module, attribute = STAND_INS[name].place
+    module, attribute = FALLBACKS[name].place
     for node in ast.parse(inspect.getsource(module)).body:
         if isinstance(node, ast.FunctionDef) and node.name == attribute:
             return [argument.arg for argument in node.args.args + node.args.kwonlyargs]
@@ -82,7 +82,7 @@ def replaced_parameters(name):
 
 
 def signatures():
-    found = {name: replaced_parameters(name) for name in STAND_INS}
+    found = {name: replaced_parameters(name) for name in FALLBACKS}
     for cls in our_classes():
         ours = {n for c in cls.__mro__ if c.__module__.startswith("vllm_ascend") for n in vars(c)}
         for base in (base for base in cls.__mro__ if base.__module__.startswith("vllm.")):

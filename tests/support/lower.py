@@ -101,25 +101,25 @@ def small_vocabularies():
 
 
 def bookkeeping():
-    from vllm_ascend_spec.ascend.ops.fallbacks.table import STAND_INS
-    from vllm_ascend_spec.ascend.ops.fallbacks.world import World
+    from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import SampleState
+    from vllm_ascend_spec.ascend.ops.fallbacks.table import FALLBACKS
 
-    for stand_in in STAND_INS.values():
-        if stand_in.fused_on_ascend:
+    for fallback in FALLBACKS.values():
+        if fallback.fused_on_ascend:
             for seed in range(3):
-                stand_in.trial(World(seed), getattr(*stand_in.place))
+                fallback.run_on_sample(SampleState(seed), getattr(*fallback.place))
 
 
 def lookups():
     """At the largest sizes that an NPU takes, and at two widths of search."""
-    from vllm_ascend_spec.ascend.limits import MOST_DRAFTS, MOST_KEYS
+    from vllm_ascend_spec.ascend.limits import MAX_DRAFT_TOKENS, MAX_KV_LEN
     from vllm_ascend_spec.ascend.ops.choice import Kernels
     from vllm_ascend_spec.ascend.ops.fallbacks import lookup
-    from vllm_ascend_spec.ascend.ops.fallbacks.stand_in import in_place
-    from vllm_ascend_spec.ascend.ops.fallbacks.world import SLOTS, World
+    from vllm_ascend_spec.ascend.ops.fallbacks.fallback import in_place
+    from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import SLOTS, SampleState
 
-    w = World(0)
-    w.tokens = torch.zeros(SLOTS, MOST_KEYS, dtype=torch.int32)
+    w = SampleState(0)
+    w.tokens = torch.zeros(SLOTS, MAX_KV_LEN, dtype=torch.int32)
     options = {"prompt_lookup_min": 2, "prompt_lookup_max": 24}
     options |= {"suffix_decoding_max_tree_depth": 24, "suffix_decoding_max_cached_requests": 9}
     for kind, corpus_tokens in [
@@ -128,7 +128,7 @@ def lookups():
         (lookup.SuffixSpeculator, 2**20),
     ]:
         options["suffix_decoding_corpus_tokens"] = corpus_tokens
-        speculator = lookup.speculator_for(kind, w, MOST_DRAFTS, **options)
+        speculator = lookup.speculator_for(kind, w, MAX_DRAFT_TOKENS, **options)
         with in_place(lookup.FAMILY, Kernels.TRITON):
             speculator.on_requests_finished({"0"})
         for blocks in (speculator.n_blocks, 3):
@@ -137,11 +137,11 @@ def lookups():
 
 
 def delta_rule():
-    from vllm_ascend_spec.ascend.attention.recurrent.delta_rule import ascend_body, trial
+    from vllm_ascend_spec.ascend.attention.recurrent.delta_rule import ascend_body, sample_inputs
     from vllm_ascend_spec.ascend.limits import STATE_KEY_SIZES
 
     for size in STATE_KEY_SIZES:
-        ascend_body.delta_rule(*trial.mixed_batch(torch.device("cpu"), size), cores=40)
+        ascend_body.delta_rule(*sample_inputs.mixed_batch(torch.device("cpu"), size), cores=40)
 
 
 def oversized():

@@ -187,7 +187,7 @@ def record_rounding():
         return result
 
     for name in ("dynamic_quant", "static_quant"):
-        OPERATORS[name].on_host = partial(recording, OPERATORS[name].on_host)
+        OPERATORS[name].on_cpu = partial(recording, OPERATORS[name].on_cpu)
 
 
 def rounded_rows(llm):

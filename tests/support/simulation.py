@@ -22,7 +22,7 @@ from tests.support import tiny_heads
 from tests.support.checkpoints import tiny
 from tests.support.simulated_devices import DRAFTERS, NPU, Device, Drafter
 from vllm_ascend_spec.ascend.graphs.shapes import GraphShapes
-from vllm_ascend_spec.ascend.limits import MOST_DRAFTS
+from vllm_ascend_spec.ascend.limits import MAX_DRAFT_TOKENS
 from vllm_ascend_spec.speculation.lookup.predicted_tokens import Origin, Source
 from vllm_ascend_spec.speculation.scheduler.lengths import draft_lengths
 from vllm_ascend_spec.speculation.scheduler.planner import Planner
@@ -70,7 +70,7 @@ class _Request:
         self.is_prefill_chunk, self.is_new, self.drafts = False, True, 0
         own = range(1000 * number, 1000 * number + (self.prompt + self.reply) // BLOCK + 2)
         self.blocks = [KVCacheBlock(block) for block in (*range(-load.shared, 0), *own)]
-        places = self.reply + 3 * CEILING + 3 + 3 * MOST_DRAFTS * load.with_lookup
+        places = self.reply + 3 * CEILING + 3 + 3 * MAX_DRAFT_TOKENS * load.with_lookup
         self.runs = _runs(rng, self.reply + 3 * CEILING + 3, text.matches, text.accepts)
         self.runs += [0] * (places - len(self.runs))
         self.copies = _runs(rng, places, text.copied * load.with_lookup, _COPIES_ACCEPTED)

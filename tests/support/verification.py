@@ -10,7 +10,7 @@ from vllm_ascend_spec.ascend.ops.verify import (
     Rule,
     Sampling,
     ascend_body,
-    host_body,
+    cpu_body,
     torch_body,
 )
 
@@ -36,7 +36,7 @@ def on_the_device(body, **options):
 # Each takes and gives tensors on the CPU.
 BODIES = {
     "torch": on_the_device(torch_body.verify),
-    "cpp": host_body.verify,
+    "cpp": cpu_body.verify,
     "ascend": on_the_device(ascend_body.verify, cores=40),
 }
 

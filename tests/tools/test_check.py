@@ -21,8 +21,8 @@ SPOILT_CHECK = """
 import sys
 from vllm_ascend_spec.tools.main import main
 from vllm_ascend_spec.ascend.ops.operators.rms_norm import rms_norm
-right = rms_norm.on_host
-rms_norm.on_host = lambda *args: right(*args) * 1.05
+right = rms_norm.on_cpu
+rms_norm.on_cpu = lambda *args: right(*args) * 1.05
 sys.exit(main(["check", "--quick"]))
 """
 

@@ -22,7 +22,7 @@ class Family:
     gated_queries: bool = False  # attention's output has a gate, from the queries' projection
     recurrent: bool = False  # most layers are gated delta nets
     needs: str | None = None  # a package that vLLM imports for it, and may be installed without
-    trial: Mapping[str, Any] = field(default_factory=dict)  # the config of `check`'s model
+    tiny_config: Mapping[str, Any] = field(default_factory=dict)  # the config of `check`'s model
 
     @property
     def unmet_need(self) -> str | None:
@@ -40,14 +40,14 @@ def _experts(key: str, **others: Any) -> dict[str, Any]:
 
 
 def _recurrent(
-    name: str, model_class: str, computed_as: str, needs: str | None, **trial: Any
+    name: str, model_class: str, computed_as: str, needs: str | None, **tiny_config: Any
 ) -> Family:
-    trial |= {"layer_types": ["linear_attention", "full_attention"]}
-    trial |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    tiny_config |= {"layer_types": ["linear_attention", "full_attention"]}
+    tiny_config |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
     model_class = f"vllm_ascend_spec.ascend.models.{model_class}"
     own: dict[str, Any] = {"qk_norm": "by head", "gated_queries": True, "recurrent": True}
     own["attention_bias"] = ""
-    return Family(name, model_class, computed_as, **own, needs=needs, trial=trial)
+    return Family(name, model_class, computed_as, **own, needs=needs, tiny_config=tiny_config)
 
 
 _AS_LLAMA: dict[str, Any] = {"attention_bias": "qkvo", "mlp_bias": True}
@@ -70,23 +70,27 @@ FAMILIES = {
     "GraniteForCausalLM": Family("Granite", **_AS_LLAMA),
     "MiMoForCausalLM": Family("MiMo", computed_as="Qwen2ForCausalLM", qkv_bias=True),
     "Qwen3MoeForCausalLM": Family(
-        "Qwen3-MoE", qk_norm="by head", trial=_experts("num_experts", moe_intermediate_size=128)
+        "Qwen3-MoE",
+        qk_norm="by head",
+        tiny_config=_experts("num_experts", moe_intermediate_size=128),
     ),
     "Glm4MoeForCausalLM": Family(
         "GLM-4-MoE",
         router_bias="gate.e_score_correction_bias",
-        trial=_experts("n_routed_experts", moe_intermediate_size=128),
+        tiny_config=_experts("n_routed_experts", moe_intermediate_size=128),
     ),
-    "MixtralForCausalLM": Family("Mixtral", attention_bias="", trial=_experts("num_local_experts")),
+    "MixtralForCausalLM": Family(
+        "Mixtral", attention_bias="", tiny_config=_experts("num_local_experts")
+    ),
     "MiniMaxM2ForCausalLM": Family(
         "MiniMax-M2",
         "vllm_ascend_spec.ascend.models.minimax:MiniMaxM2",
         qk_norm="whole",
         router_bias="e_score_correction_bias",
-        trial=_experts("num_local_experts", bos_token_id=1, eos_token_id=2),
+        tiny_config=_experts("num_local_experts", bos_token_id=1, eos_token_id=2),
     ),
     "GraniteMoeForCausalLM": Family(
-        "GraniteMoE", attention_bias="", trial=_experts("num_local_experts")
+        "GraniteMoE", attention_bias="", tiny_config=_experts("num_local_experts")
     ),
     "Qwen3_5ForConditionalGeneration": _QWEN3_5,
     "Qwen3_5ForCausalLM": _QWEN3_5,

@@ -8,14 +8,14 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm_ascend_spec import upstream
 from vllm_ascend_spec.ascend.graphs.shapes import captures_whole_steps
 from vllm_ascend_spec.ascend.graphs.step_graphs import StepGraphs
-from vllm_ascend_spec.ascend.sampler import Way
-from vllm_ascend_spec.speculation.lookup.mixer import Copier
+from vllm_ascend_spec.ascend.sampler import SamplingMode
+from vllm_ascend_spec.speculation.lookup.mixer import DraftMixer
 
 
 class GraphRunner(GPUModelRunner):
     sampler: Any
     cudagraph_manager: Any
-    copier: Copier | None = None
+    mixer: DraftMixer | None = None
     _graphs: StepGraphs | None = None  # while the step is on them
     _drafted_and_verified: tuple[Any, Any] | None = None  # while its verification was, too
 
@@ -59,7 +59,7 @@ class GraphRunner(GPUModelRunner):
         if not self._graphs:
             return super().sample(hidden_states, input_batch, grammar_output)
         way = self.sampler.way_of(input_batch.idx_mapping_np)
-        if way is Way.EAGER or grammar_output is not None:
+        if way is SamplingMode.EAGER or grammar_output is not None:
             output, *outcome = super().sample(hidden_states, input_batch, grammar_output)
             self._graphs.note_outcome(*outcome)
         else:
@@ -67,14 +67,14 @@ class GraphRunner(GPUModelRunner):
         return output, output.num_sampled, output.num_rejected
 
     def _get_num_drafted_and_verified(self, input_batch: Any) -> tuple[Any, Any]:
-        copies = self.copier is not None and not self.copier.is_idle
+        copies = self.mixer is not None and not self.mixer.is_idle
         return self._drafted_and_verified or self.count_drafts(input_batch, copies)
 
     def count_drafts(self, batch: Any, with_origins: bool) -> tuple[Any, Any]:
         """Each request's that were made, and those that were verified."""
         made, verified = super()._get_num_drafted_and_verified(batch)
-        if with_origins and self.copier is not None and made is not None:
-            made = made + self.copier.origins[batch.idx_mapping]
+        if with_origins and self.mixer is not None and made is not None:
+            made = made + self.mixer.origins[batch.idx_mapping]
         return made, verified
 
     def postprocess_sampled(self, *args: Any, **kwargs: Any) -> None:

@@ -5,17 +5,17 @@ named are npu_fused_infer_attention_score's.
 """
 
 BLOCK_SIZES = (128, 256, 384, 512)  # PageAttention constraints
-MOST_KEYS = 262_144  # of a request; axis ranges
-MOST_CACHE_ELEMENTS = 2**31 - 1  # in one call; the _v2 page, Q_S = 1 constraints
+MAX_KV_LEN = 262_144  # of a request; axis ranges
+MAX_CACHE_ELEMENTS = 2**31 - 1  # in one call; the _v2 page, Q_S = 1 constraints
 LARGEST_HEAD_SIZE = 512  # axis ranges
 PACKED_HEAD_SIZE = 128  # the only one for paged, grouped heads; TND constraints
 FIXED_MASK_SIZE = 2048  # of the causal and the band mask; sparse_mode
-MOST_DRAFTS = 15  # vllm-ascend decodes at most 16 query tokens a request
+MAX_DRAFT_TOKENS = 15  # vllm-ascend decodes at most 16 query tokens a request
 ROTARY_BYTES = 64  # head and rotary sizes are multiples of it; npu_mrope, constraints
-MOST_EXPERTS = 2048  # with each group rounded up to 32; npu_moe_gating_top_k, parameters
-MOST_LOCAL_EXPERTS = 1024  # of one rank; npu_grouped_matmul, constraints
-MOST_INT8_COLUMNS = 65_535  # of inputs, and of outputs; npu_quant_matmul, constraints
+MAX_EXPERTS = 2048  # with each group rounded up to 32; npu_moe_gating_top_k, parameters
+MAX_LOCAL_EXPERTS = 1024  # of one rank; npu_grouped_matmul, constraints
+MAX_INT8_COLUMNS = 65_535  # of inputs, and of outputs; npu_quant_matmul, constraints
 # Of a recurrent state, in our own kernels: the keys that fit the on-chip buffer, and its columns.
 STATE_KEY_SIZES, STATE_STRIP = (32, 64, 128), 32
 # Of a device's 2,048 streams a graph takes 1, or 3 with collectives: vllm-ascend 0.11's utils.py.
-MOST_GRAPHS = 512
+MAX_GRAPHS = 512

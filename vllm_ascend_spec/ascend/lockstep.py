@@ -15,7 +15,12 @@ from vllm_ascend_spec.ascend.graphs.step_graphs import StepGraphs
 from vllm_ascend_spec.ascend.runner import AscendRunner
 from vllm_ascend_spec.ascend.runtime.emulator.audit import NotingHostTensors
 from vllm_ascend_spec.speculation.methods.drafter import Drafter
-from vllm_ascend_spec.speculation.scheduler.agreement import AgreedOutput, Agreement, Ballot, agree
+from vllm_ascend_spec.speculation.scheduler.agreement import (
+    AgreedOutput,
+    Agreement,
+    LengthVote,
+    agree,
+)
 
 
 class LockstepRunner(AscendRunner):
@@ -40,11 +45,11 @@ class LockstepRunner(AscendRunner):
         with NotingHostTensors():  # a capture reads the ranks' sizes from one
             return super().capture_model(profile_only=profile_only)
 
-    def _vote(self, own: Ballot) -> None:
+    def _vote(self, own: LengthVote) -> None:
         group = get_dp_group()
         ballots = torch.zeros(group.world_size, len(own), dtype=torch.int32, device="cpu")
         ballots.numpy()[group.rank_in_group] = own
-        cast = [Ballot(*row) for row in group.cpu_all_reduce_(ballots).tolist()]
+        cast = [LengthVote(*row) for row in group.cpu_all_reduce_(ballots).tolist()]
         agreed = self.agreement = agree(cast, self.agreement.leader)
         if self._drafts_in_lockstep:
             self.speculator.agreed_length = agreed.length
@@ -61,7 +66,7 @@ class LockstepRunner(AscendRunner):
         if not dummy_run:
             rows, wanted = state.num_scheduled_tokens, output.num_spec_tokens_to_schedule
             prefilled, cap = rows[state.is_prefilling_np].sum(), getattr(output, "cap", wanted)
-            self._vote(Ballot(len(rows), rows.max() - 1, prefilled, wanted, cap))
+            self._vote(LengthVote(len(rows), rows.max() - 1, prefilled, wanted, cap))
             output.num_spec_tokens_to_schedule = min(wanted, self.agreement.length)
         return state, uniform
 
@@ -78,7 +83,7 @@ class LockstepRunner(AscendRunner):
             return super()._dummy_run(*args, **kwargs)
         if isinstance(graphs := self.cudagraph_manager, StepGraphs):
             graphs.choose(None)
-        self._vote(Ballot())
+        self._vote(LengthVote())
         if self._graphs:
             return self._graphs.run_idle(self._drafts_in_lockstep)
         speculator = self.speculator

@@ -13,12 +13,12 @@ from vllm_ascend_spec.ascend.families import FAMILIES, SERVED, is_recurrent
 from vllm_ascend_spec.ascend.limits import (
     BLOCK_SIZES,
     LARGEST_HEAD_SIZE,
-    MOST_KEYS,
-    MOST_LOCAL_EXPERTS,
+    MAX_KV_LEN,
+    MAX_LOCAL_EXPERTS,
     ROTARY_BYTES,
 )
 from vllm_ascend_spec.ascend.ops.operators.choose_experts import has_fit_groups
-from vllm_ascend_spec.ascend.quantization import LAYOUTS
+from vllm_ascend_spec.ascend.quantization import FORMATS
 from vllm_ascend_spec.logs import is_vllm_command
 from vllm_ascend_spec.speculation.catalog import HEADS
 from vllm_ascend_spec.speculation.methods.mtp.layers import MTP_DRAFTERS
@@ -120,10 +120,10 @@ def _problems_of_settings(config: Any) -> Iterator[str]:
             f"--block-size is {config.cache_config.block_size}, but Ascend's attention takes "
             f"{', '.join(map(str, BLOCK_SIZES))}. Leave it out, or use one of those."
         )
-    if config.model_config.max_model_len > MOST_KEYS:
+    if config.model_config.max_model_len > MAX_KV_LEN:
         yield (
-            f"Ascend's attention reads at most {MOST_KEYS:,} tokens a request. "
-            f"Set --max-model-len {MOST_KEYS} or less."
+            f"Ascend's attention reads at most {MAX_KV_LEN:,} tokens a request. "
+            f"Set --max-model-len {MAX_KV_LEN} or less."
         )
 
 
@@ -168,7 +168,7 @@ def naming_missing_packages() -> Iterator[None]:
 
 
 def check_quantization(model: Any) -> None:
-    if model.quantization and model.quantization not in LAYOUTS:
+    if model.quantization and model.quantization not in FORMATS:
         raise unserved_format(f"{model.quantization} quantization", model)
     if model.quantization_config:
         raise unserved_format("quantization while loading (--quantization-config)", model)
@@ -183,9 +183,9 @@ def unserved_format(what: str, model: Any) -> ValueError:
 
 def _check_experts(model: Any) -> None:
     experts, groups = model.get_num_experts(), getattr(model.hf_config, "n_group", None) or 1
-    if experts > MOST_LOCAL_EXPERTS or not has_fit_groups(experts, groups):
+    if experts > MAX_LOCAL_EXPERTS or not has_fit_groups(experts, groups):
         raise ValueError(
             f"{model.model} has {experts:,} experts in {groups} group(s), but Ascend's operators "
-            f"take at most {MOST_LOCAL_EXPERTS:,}, in at most 64 equal groups of 3 or more. "
+            f"take at most {MAX_LOCAL_EXPERTS:,}, in at most 64 equal groups of 3 or more. "
             f"{GUEST_MODE}"
         )

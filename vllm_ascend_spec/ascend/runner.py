@@ -18,7 +18,7 @@ from vllm_ascend_spec.ascend.layers.linear import route_matrix_products
 from vllm_ascend_spec.ascend.ops import choice
 from vllm_ascend_spec.ascend.runtime.emulator import audit
 from vllm_ascend_spec.ascend.sampler import FusedSampler
-from vllm_ascend_spec.speculation.lookup.mixer import Copier
+from vllm_ascend_spec.speculation.lookup.mixer import DraftMixer
 from vllm_ascend_spec.speculation.methods.drafter import Drafter
 from vllm_ascend_spec.speculation.scheduler.drafter_cache import DrafterPlan
 
@@ -54,22 +54,24 @@ class AscendRunner(GraphRunner):
 
     def _add_copier(self) -> None:
         has_model = isinstance(self.speculator, DraftModelSpeculator)
-        self.copier = self.speculator._copier = Copier(self.vllm_config, self.req_states, has_model)
+        self.mixer = self.speculator._copier = DraftMixer(
+            self.vllm_config, self.req_states, has_model
+        )
         if self.speculator.draft_logits is not None:
-            self.sampler.origins = self.copier.origins
-            self.copier.are_drawn = self.sampler.judges_by_chance
+            self.sampler.origins = self.mixer.origins
+            self.mixer.are_drawn = self.sampler.judges_by_chance
 
     def add_requests(self, scheduler_output: Any) -> None:
         super().add_requests(scheduler_output)
         for name, place in getattr(scheduler_output, "state_copies", _NO_COPIES).restored.items():
             self.model_state.restore(self.req_states.req_id_to_index[name], place)
-        if self.copier is not None:
+        if self.mixer is not None:
             for data in scheduler_output.scheduled_new_reqs:
-                self.copier.add_request(self.req_states.req_id_to_index[data.req_id], data)
+                self.mixer.add_request(self.req_states.req_id_to_index[data.req_id], data)
 
     def finish_requests(self, scheduler_output: Any) -> None:
-        if self.copier is not None and scheduler_output.finished_req_ids:
-            self.copier.on_requests_finished(scheduler_output.finished_req_ids)
+        if self.mixer is not None and scheduler_output.finished_req_ids:
+            self.mixer.on_requests_finished(scheduler_output.finished_req_ids)
         super().finish_requests(scheduler_output)
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
@@ -101,7 +103,7 @@ class AscendRunner(GraphRunner):
     def take_draft_token_ids(self) -> Any:
         drafts = super().take_draft_token_ids()
         ahead = self.scheduler_config.async_scheduling or self.speculator is None
-        if drafts is not None and runtime.current().takes_short_cuts and not ahead:
+        if drafts is not None and runtime.current().optimizes_for_cpu and not ahead:
             # Reading the drafts is free, and verifying a missing one is not.
             counts = (self.req_states.draft_tokens >= 0).cumprod(dim=1).sum(dim=1).tolist()
             for request_id, tokens in zip(drafts.req_ids, drafts.draft_token_ids, strict=True):
@@ -116,8 +118,8 @@ class AscendRunner(GraphRunner):
             return super().execute_model(scheduler_output, *args, **kwargs)
         if isinstance(self.speculator, Drafter):
             self.speculator.plan = getattr(scheduler_output, "drafter_plan", DrafterPlan())
-        if self.copier is not None:
-            self.copier.passes = getattr(scheduler_output, "passes", None)
+        if self.mixer is not None:
+            self.mixer.passes = getattr(scheduler_output, "passes", None)
         if self.audits:
             self.step_counts.append(audit.StepCounts())
         with self._audited():

@@ -22,8 +22,8 @@ from vllm.v1.worker.gpu.sample.states import NO_LOGPROBS
 
 from vllm_ascend_spec import upstream
 from vllm_ascend_spec.ascend.ops import workspace
-from vllm_ascend_spec.ascend.ops.verify import Rows, Rule, Sampling, Verdict, verify
-from vllm_ascend_spec.ascend.sub_batch import Part
+from vllm_ascend_spec.ascend.ops.verify import Rows, Rule, Sampling, VerifyOutput, verify
+from vllm_ascend_spec.ascend.sub_batch import SubBatch
 from vllm_ascend_spec.speculation.scheduler.report import A_DROPPED_DRAFT
 from vllm_ascend_spec.speculation.tensors import take
 
@@ -31,7 +31,7 @@ _BUILT_IN_PROCESSORS = 3  # bias, penalties, bad words
 _BYTES_A_LOGPROB = 48  # an id and a value, in each of the copies on their way to the host
 
 
-class Way(IntEnum):
+class SamplingMode(IntEnum):
     """What a request needs. Each way can serve those before it."""
 
     GREEDY = 0
@@ -106,10 +106,10 @@ class FusedSampler(Sampler):
             own.top_k.np[slot] < own.vocab_size or own.top_p.np[slot] < 1 or own.min_p.np[slot]
         )
         self._draws[slot] = bool(own.temperature.np[slot]) * (
-            Way.FILTERED if filters else Way.SAMPLED
+            SamplingMode.FILTERED if filters else SamplingMode.SAMPLED
         )
         is_eager = self._uses_editor[slot].any() or self.get_logprobs_dims(slot)
-        self._ways[slot] = Way.EAGER if is_eager else self._draws[slot]
+        self._ways[slot] = SamplingMode.EAGER if is_eager else self._draws[slot]
 
     def apply_staged_writes(self) -> None:
         super().apply_staged_writes()
@@ -119,17 +119,19 @@ class FusedSampler(Sampler):
         """[slots]: whose drafts are drawn at random, under `probabilistic`."""
         return (self.sampling_states.temperature.gpu > 0) & ~self.seeded.gpu
 
-    def way_of(self, slots: np.ndarray) -> Way:
-        return Way(self._ways[slots].max())
+    def way_of(self, slots: np.ndarray) -> SamplingMode:
+        return SamplingMode(self._ways[slots].max())
 
     def __call__(self, logits: Tensor, input_batch: Any, draft_logits: Any = None) -> SamplerOutput:
         batch, slots = input_batch, input_batch.idx_mapping_np
         rows = self._rows(logits, batch)
-        sampling = self._sampling(Way(self._draws[slots].max()), draft_logits)
+        sampling = self._sampling(SamplingMode(self._draws[slots].max()), draft_logits)
         verdict = self._verify(rows, sampling, batch, self._uses_editor[slots].any(axis=1))
         return self._output(logits, batch, verdict, self._logprobs(rows, batch, verdict.tokens))
 
-    def in_a_graph(self, logits: Tensor, batch: Any, draft_logits: Any, way: Way) -> SamplerOutput:
+    def in_a_graph(
+        self, logits: Tensor, batch: Any, draft_logits: Any, way: SamplingMode
+    ) -> SamplerOutput:
         rows = self._rows(logits, batch)._replace(sizes=None)  # each replay has its own
         verdict = verify(rows, self._sampling(way, draft_logits))
         return self._output(logits, batch, verdict, None)
@@ -149,7 +151,9 @@ class FusedSampler(Sampler):
             sizes=sizes,
         )
 
-    def _output(self, logits: Tensor, batch: Any, verdict: Verdict, logprobs: Any) -> SamplerOutput:
+    def _output(
+        self, logits: Tensor, batch: Any, verdict: VerifyOutput, logprobs: Any
+    ) -> SamplerOutput:
         tokens, starts = verdict.tokens, batch.cu_num_logits
         if 1 < tokens.shape[1] < self.num_speculative_tokens:  # a pipeline's stages expect it
             filler = tokens.new_full(
@@ -178,7 +182,7 @@ class FusedSampler(Sampler):
             num_rejected=num_rejected,
         )
 
-    def _sampling(self, way: Way, draft_logits: Any) -> Sampling:
+    def _sampling(self, way: SamplingMode, draft_logits: Any) -> Sampling:
         states, matches = self.sampling_states, self.seeded.gpu
         if draft_logits and self.origins is not None:  # a copy was not drawn from those logits
             matches = matches | (self.origins > 0)
@@ -188,29 +192,31 @@ class FusedSampler(Sampler):
             seeded=matches,
             rule=self._rule,
             draft_logits=draft_logits and draft_logits.values,
-            any_sampled=way >= Way.SAMPLED,
-            any_filtered=way >= Way.FILTERED,
+            any_sampled=way >= SamplingMode.SAMPLED,
+            any_filtered=way >= SamplingMode.FILTERED,
         )
 
-    def _parts(self, batch: Any, chosen: np.ndarray, width: int) -> list[Part]:
+    def _parts(self, batch: Any, chosen: np.ndarray, width: int) -> list[SubBatch]:
         indices, everyone = np.flatnonzero(chosen), np.arange(len(chosen))
         parts = workspace.parts(len(indices), width * self._longest_row)
-        return [Part(batch, np.isin(everyone, indices[part])) for part in parts]
+        return [SubBatch(batch, np.isin(everyone, indices[part])) for part in parts]
 
-    def _verify(self, rows: Rows, sampling: Sampling, batch: Any, edits: np.ndarray) -> Verdict:
+    def _verify(
+        self, rows: Rows, sampling: Sampling, batch: Any, edits: np.ndarray
+    ) -> VerifyOutput:
         if not edits.any():
             return verify(rows, sampling)
         parts = self._parts(batch, edits, rows.width)
         verdicts = [verify(self._edit(rows, batch, part), sampling) for part in parts]
         if edits.all():
-            return Verdict.joined(verdicts)
+            return VerifyOutput.joined(verdicts)
         others = async_tensor_h2d(np.flatnonzero(~edits), device=rows.slots.device)
         unedited = rows.of_requests(np.flatnonzero(~edits))
-        merged = Verdict.joined([*verdicts, verify(unedited, sampling)])
+        merged = VerifyOutput.joined([*verdicts, verify(unedited, sampling)])
         order = torch.cat([*(part.requests for part in parts), others])
-        return Verdict._make(torch.empty_like(t).index_copy_(0, order, t) for t in merged)
+        return VerifyOutput._make(torch.empty_like(t).index_copy_(0, order, t) for t in merged)
 
-    def _edit(self, rows: Rows, batch: Any, part: Part) -> Rows:
+    def _edit(self, rows: Rows, batch: Any, part: SubBatch) -> Rows:
         """The part's rows in float32, after bias, penalties, bad words and the like."""
         logits, context = take(rows.logits, part.rows).float(), part.context(rows, batch)
         for editor, uses in zip(
@@ -222,7 +228,7 @@ class FusedSampler(Sampler):
             elif users.any():
                 places = part.rows_of(users)
                 own = _applied(
-                    editor, take(logits, places), Part(batch, users).context(rows, batch)
+                    editor, take(logits, places), SubBatch(batch, users).context(rows, batch)
                 )
                 logits = logits.contiguous().index_copy_(0, places, own)
         first, end = part.starts[:-1], part.starts[1:]
@@ -256,7 +262,7 @@ class FusedSampler(Sampler):
         return scores._replace(**every_row)
 
     def _scores(
-        self, rows: Rows, batch: Any, part: Part, tokens: Tensor, sizes: tuple[int, int]
+        self, rows: Rows, batch: Any, part: SubBatch, tokens: Tensor, sizes: tuple[int, int]
     ) -> Any:
         if self.logprobs_mode in PROCESSED_LOGPROBS_MODES:
             states, logits = self.sampling_states, self._edit(rows, batch, part).logits
@@ -285,7 +291,7 @@ class FusedSampler(Sampler):
         """Compiles the kernels, and shows the profiler what any feature needs beside `logits`."""
         width = min(self.num_speculative_tokens, len(logits))
         requests = min(self.req_states.max_num_reqs, len(logits) // width)
-        sampling = self._sampling(Way.FILTERED, draft_logits)
+        sampling = self._sampling(SamplingMode.FILTERED, draft_logits)
         slots = torch.arange(requests, device=logits.device)
         slots = slots[workspace.parts(requests, width * logits.shape[1])[0]]
         first, zeros = (slots * width).int(), slots.new_zeros(len(slots) * width)

@@ -10,7 +10,7 @@ from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsContext
 from vllm_ascend_spec.ascend.ops.verify import Rows
 
 
-class Part:
+class SubBatch:
     def __init__(self, batch: Any, chosen: np.ndarray) -> None:
         def on_device(values: np.ndarray) -> Tensor:
             return async_tensor_h2d(values, device=batch.idx_mapping.device)

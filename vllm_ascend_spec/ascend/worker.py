@@ -28,7 +28,7 @@ from vllm_ascend_spec.ascend.layers.custom_ops import register_custom_ops
 from vllm_ascend_spec.ascend.lockstep import LockstepRunner
 from vllm_ascend_spec.ascend.ops import choice
 from vllm_ascend_spec.ascend.ops.fallbacks import table
-from vllm_ascend_spec.ascend.ops.verify import trial
+from vllm_ascend_spec.ascend.ops.verify import probe
 from vllm_ascend_spec.ascend.runner import AscendRunner
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.catalog import method_of
@@ -95,7 +95,7 @@ class AscendWorker(Worker):
         if choice.wants_triton():
             # All ranks or none: each samples for itself, and the bodies may round differently.
             world = get_world_group()
-            problems = [trial.triton_problem(self.device, self.model_config.dtype)]
+            problems = [probe.triton_problem(self.device, self.model_config.dtype)]
             if world.world_size > 1:
                 problems *= world.world_size
                 torch.distributed.all_gather_object(problems, problems[0], world.cpu_group)
@@ -110,7 +110,7 @@ class AscendWorker(Worker):
 
     def _profiles_memory(self) -> bool:
         asked = self.cache_config.gpu_memory_utilization is not None
-        return asked or not runtime.current().takes_short_cuts
+        return asked or not runtime.current().optimizes_for_cpu
 
     def _memory_for_graphs(self) -> int:
         """vLLM measures it only on CUDA and XPU."""

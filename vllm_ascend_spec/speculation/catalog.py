@@ -42,9 +42,13 @@ class Record:
     stages: str | None = None  # the key of config.json that holds the most that it can draft
     one_pass: bool = False  # makes all its drafts at once, so their number does not change its cost
     in_target: bool = False  # its weights are in the target's checkpoint, unless `model` is given
-    can_rest: bool = False  # skips its passes while no draft is wanted, and catches up later
+    can_skip_forward: bool = (
+        False  # skips its passes while no draft is wanted, and catches up later
+    )
     suggested: Mapping[str, Any] = field(default_factory=dict)  # settings for `bench` and `check`
-    trial_head: Mapping[str, Any] = field(default_factory=dict)  # its config, over the target's
+    tiny_head_config: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # its config, over the target's
 
     @property
     def has_weights(self) -> bool:
@@ -97,14 +101,14 @@ class Method(StrEnum):
     DRAFT_MODEL = "draft_model", Record(
         "methods.draft_model.proposer.DraftModelProposer",
         "standalone_ar.config.StandaloneARSpeculatorConfig",
-        can_rest=True,
+        can_skip_forward=True,
     )  # fmt: skip
     EAGLE = "eagle", Record(
         "methods.eagle.proposer.EagleProposer",
         "eagle.config.EagleSpeculatorConfig",
         heads=("EagleLlamaForCausalLM",),
         weight_mark="fc.weight",
-        trial_head={"num_hidden_layers": 1},
+        tiny_head_config={"num_hidden_layers": 1},
     )  # fmt: skip
     EAGLE3 = "eagle3", Record(
         "methods.eagle.proposer.Eagle3Proposer",
@@ -112,7 +116,7 @@ class Method(StrEnum):
         heads=("Eagle3LlamaForCausalLM", "LlamaForCausalLMEagle3", "Eagle3Qwen3ForCausalLM"),
         head_mark="draft_vocab_size",  # its authors label their heads as plain Llama
         weight_mark="hidden_norm.weight",
-        trial_head={
+        tiny_head_config={
             "num_hidden_layers": 1,
             "draft_vocab_size": 128,
             "eagle_aux_hidden_state_layer_ids": [0, 1, 2],
@@ -124,7 +128,7 @@ class Method(StrEnum):
         needs_length=False,
         heads=("MLPSpeculatorPreTrainedModel",),
         stages="n_predict",
-        trial_head={"model_type": "mlp_speculator"},
+        tiny_head_config={"model_type": "mlp_speculator"},
     )  # fmt: skip
     MTP = "mtp", Record(
         "methods.mtp.proposer.MtpProposer",
@@ -138,7 +142,7 @@ class Method(StrEnum):
         heads=("DFlashDraftModel",),
         stages=DRAFTS_A_BLOCK,
         one_pass=True,
-        trial_head=_TRIAL_BLOCK | {"architectures": ["DFlashDraftModel"]},
+        tiny_head_config=_TRIAL_BLOCK | {"architectures": ["DFlashDraftModel"]},
     )  # fmt: skip
     DSPARK = "dspark", Record(
         "methods.block.proposer.DSparkProposer",
@@ -147,7 +151,7 @@ class Method(StrEnum):
         heads=("Qwen3DSparkModel",),
         stages=DRAFTS_A_BLOCK,
         one_pass=True,
-        trial_head=_TRIAL_BLOCK | {"architectures": ["Qwen3DSparkModel"], "markov_rank": 32},
+        tiny_head_config=_TRIAL_BLOCK | {"architectures": ["Qwen3DSparkModel"], "markov_rank": 32},
     )  # fmt: skip
 
 

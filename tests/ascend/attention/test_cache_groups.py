@@ -15,7 +15,7 @@ from tests.support import inside, references, tiny_heads
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine, EngineError
 from vllm_ascend_spec.ascend.attention.paged.cache_groups import CacheBuilder
-from vllm_ascend_spec.ascend.limits import MOST_CACHE_ELEMENTS
+from vllm_ascend_spec.ascend.limits import MAX_CACHE_ELEMENTS
 
 slow = pytest.mark.slow
 PROMPTS = [[(7 * place + 3) % 509 for place in range(630)], [9, 8, 7] * 41]
@@ -101,7 +101,7 @@ def test_a_drafter_rests_under_a_target_with_a_window_and_catches_up():
     with Engine(tiny("mistral"), spec, enforce_eager=True, **OPTIONS) as engine:
         engine.run(inside.dictate_steps, [0] * 16 + [3])
         run = engine.generate(PROMPTS[:1], max_tokens=30, ignore_eos=True)
-        assert engine.run(lambda llm: inside.scheduler(llm).planner.tuner.shapes.can_rest)
+        assert engine.run(lambda llm: inside.scheduler(llm).planner.tuner.shapes.can_skip_forward)
     text = PROMPTS[0] + run.tokens[0]
     assert run.tokens == references.greedy(tiny("mistral"), PROMPTS[:1], 30) and run.drafts[0]
     for length, drafts in run.drafts[0].items():
@@ -134,6 +134,6 @@ def blocks_given(llm, gibibytes, context):
 def test_a_layers_keys_stay_within_what_attention_can_address():
     with Engine(tiny("small-vocabulary"), enforce_eager=True) as engine:
         assert engine.run(blocks_given, 7, context=1024) == 7 * 256
-        assert engine.run(blocks_given, 60, context=1024) == MOST_CACHE_ELEMENTS // 2**20 == 2047
+        assert engine.run(blocks_given, 60, context=1024) == MAX_CACHE_ELEMENTS // 2**20 == 2047
         with pytest.raises(EngineError, match="Lower --max-model-len"):
             engine.run(blocks_given, 60, context=262_144)

@@ -3,15 +3,15 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_ascend_spec.speculation.scheduler.agreement import Ballot, agree
+from vllm_ascend_spec.speculation.scheduler.agreement import LengthVote, agree
 
-IDLE = Ballot()
+IDLE = LengthVote()
 
 
 @st.composite
 def ballots(draw):
     cap, sizes = draw(st.integers(0, 7)), st.integers(0, 7)
-    busy = Ballot(1 + draw(sizes), draw(sizes), draw(sizes), min(cap, draw(sizes)), cap)
+    busy = LengthVote(1 + draw(sizes), draw(sizes), draw(sizes), min(cap, draw(sizes)), cap)
     return draw(st.sampled_from([IDLE, busy]))
 
 
@@ -25,11 +25,11 @@ def test_one_graph_holds_every_rank_and_a_rank_with_the_highest_cap_leads(cast, 
 
 
 def test_the_leader_stays_among_equals_so_its_tuner_can_shorten_every_ranks_drafts():
-    eager, tired = Ballot(4, 5, wanted=5, cap=5), Ballot(1, 5, wanted=0, cap=5)
+    eager, tired = LengthVote(4, 5, wanted=5, cap=5), LengthVote(1, 5, wanted=0, cap=5)
     assert agree([eager, tired], 1)[:2] == (1, 0)
     assert agree([eager, tired], 0)[:2] == (0, 5)
 
 
 def test_a_rank_that_is_idle_or_has_opted_out_gives_up_the_lead():
-    for leader in (IDLE, Ballot(8, wanted=0, cap=0)):
-        assert agree([leader, Ballot(1, wanted=3, cap=3)], 0)[:2] == (1, 3)
+    for leader in (IDLE, LengthVote(8, wanted=0, cap=0)):
+        assert agree([leader, LengthVote(1, wanted=3, cap=3)], 0)[:2] == (1, 3)

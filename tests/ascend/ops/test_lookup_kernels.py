@@ -12,8 +12,8 @@ from tests.support.verification import DEVICE
 from vllm_ascend_spec.ascend.ops import choice
 from vllm_ascend_spec.ascend.ops.choice import Kernels
 from vllm_ascend_spec.ascend.ops.fallbacks import corpus, lookup
-from vllm_ascend_spec.ascend.ops.fallbacks.stand_in import JOINT_TRIALS, in_place
-from vllm_ascend_spec.ascend.ops.fallbacks.world import SLOTS, World, ints
+from vllm_ascend_spec.ascend.ops.fallbacks.fallback import JOINT_SAMPLES, in_place
+from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import SLOTS, SampleState, ints
 from vllm_ascend_spec.ascend.ops.lookup import history
 from vllm_ascend_spec.ascend.runtime.emulator import audit
 from vllm_ascend_spec.ascend.runtime.emulator import graph as host_graph
@@ -36,7 +36,7 @@ OPTIONS = {
 
 
 def world(length):
-    w = World(0)
+    w = SampleState(0)
     w.requests, w.slots, w.num_sampled = SLOTS, torch.arange(SLOTS), torch.ones(SLOTS).int()
     w.tokens = ints(1000, SLOTS, length)
     return w
@@ -67,7 +67,7 @@ def test_a_match_is_found_wherever_it_lies_among_the_tiles(kind, blocks):
 def test_the_hosts_bodies_draft_as_the_torch_ones_do(name):
     def trial(seed, kernels):
         torch.manual_seed(seed)
-        return JOINT_TRIALS[name](seed, DEVICE, kernels)
+        return JOINT_SAMPLES[name](seed, DEVICE, kernels)
 
     for seed in range(40):
         assert_same(trial(seed, Kernels.CPP), trial(seed, Kernels.TORCH))
@@ -122,7 +122,7 @@ def with_its_batch_made(w):
 @on_the_host
 @every_kind
 def test_in_triton_drafting_is_two_launches(kind, launches_as_on_an_npu):
-    w, counts = with_its_batch_made(World(0)), audit.StepCounts()
+    w, counts = with_its_batch_made(SampleState(0)), audit.StepCounts()
     speculator = lookup.speculator_for(kind, w, **OPTIONS)
     with audit.observe(counts):
         lookup.proposal(speculator, w, Kernels.TRITON)
@@ -182,7 +182,7 @@ def test_check_finds_a_wrong_triton_kernel(monkeypatch):
     monkeypatch.setattr(choice, "wanted", lambda: Kernels.TRITON)
     monkeypatch.setattr(history.Search, "scan", lambda *args: None)
     with pytest.raises(AssertionError, match="Mismatched"):
-        selfcheck_kernels._joint(JOINT_TRIALS["ngram"], DEVICE, interprets=False)
+        selfcheck_kernels._joint(JOINT_SAMPLES["ngram"], DEVICE, interprets=False)
 
 
 class Sorted(TorchDispatchMode):

@@ -11,7 +11,7 @@ from tests.support.engines import Engine
 from tests.support.prompts import TINY_PROMPTS
 from tests.support.servers import serving
 from vllm_ascend_spec.ascend import runtime
-from vllm_ascend_spec.ascend.ops.verify import ascend_body, trial
+from vllm_ascend_spec.ascend.ops.verify import ascend_body, probe
 from vllm_ascend_spec.ascend.runtime import npu_process
 from vllm_ascend_spec.ascend.runtime.npu import require_operator_package
 
@@ -81,13 +81,13 @@ def test_a_missing_operator_package_is_named():
 
 
 def test_the_trial_passes_a_right_kernel_and_fails_a_wrong_one(monkeypatch):
-    assert trial.triton_problem(CPU, torch.bfloat16) is None
+    assert probe.triton_problem(CPU, torch.bfloat16) is None
     right = ascend_body.verify
     monkeypatch.setattr(
         ascend_body, "verify", lambda rows, *rest: right(rows._replace(logits=-rows.logits), *rest)
     )
-    assert "trial kernel gave" in trial.triton_problem(CPU, torch.bfloat16)
-    assert trial.triton_problem(torch.device("meta"), torch.bfloat16).endswith("is not installed")
+    assert "trial kernel gave" in probe.triton_problem(CPU, torch.bfloat16)
+    assert probe.triton_problem(torch.device("meta"), torch.bfloat16).endswith("is not installed")
 
 
 @pytest.mark.slow

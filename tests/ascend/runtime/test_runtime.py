@@ -63,7 +63,7 @@ def test_a_replay_that_would_read_freed_memory_is_refused():
 
 @pytest.fixture
 def attending():
-    call = attention.trials["decode, head 64"](torch.float32)
+    call = attention.sample_inputs["decode, head 64"](torch.float32)
     *arguments, lens = call.values()
     Graph.kv_lens = np.array(lens)
     graph, output = captured(lambda: attend(*arguments, kv_lens=[1, 1, 1]))
@@ -81,7 +81,7 @@ def test_a_replay_attends_at_the_steps_lengths_and_checks_its_contracts(attendin
 
 
 def test_attention_is_issued_again_only_when_a_bound_is_outgrown_or_wasteful():
-    call = attention.trials["decode, head 64"](torch.float32)
+    call = attention.sample_inputs["decode, head 64"](torch.float32)
     query, keys, values, table, mask, *rest, _ = call.values()
     table, mask = table[:, :1].repeat(1, 16), torch.zeros(*mask.shape[:3], 2048, dtype=torch.bool)
     graph, _ = captured(lambda: attend(query, keys, values, table, mask, *rest, kv_lens=[9] * 3))

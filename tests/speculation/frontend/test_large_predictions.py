@@ -13,14 +13,14 @@ import requests
 from tests.support.checkpoints import tiny
 from tests.support.engines import AS_USERS_RUN_THE_HOST
 from tests.support.servers import BIN, free_port, running
-from vllm_ascend_spec.speculation.frontend.predictions import MOST_TOKENS_OVER_ALL_CHOICES
-from vllm_ascend_spec.speculation.lookup.predicted_tokens import MOST_PREDICTED_TOKENS
+from vllm_ascend_spec.speculation.frontend.predictions import MAX_TOKENS_OVER_ALL_CHOICES
+from vllm_ascend_spec.speculation.lookup.predicted_tokens import MAX_PREDICTED_TOKENS
 
-LONGEST = " a" * MOST_PREDICTED_TOKENS
-MOST_CHOICES = MOST_TOKENS_OVER_ALL_CHOICES // MOST_PREDICTED_TOKENS
-MOST_N, MOST_PROMPTS = 16_384, 1024  # vLLM's own limits
+LONGEST = " a" * MAX_PREDICTED_TOKENS
+MAX_CHOICES = MAX_TOKENS_OVER_ALL_CHOICES // MAX_PREDICTED_TOKENS
+MAX_N, MAX_PROMPTS = 16_384, 1024  # vLLM's own limits
 CHAT = {"messages": [{"role": "user", "content": "a"}]}
-MOST_GROWTH, LONGEST_WAIT = 300 * 2**20, 120  # bytes and seconds. Both are far from what it takes
+MAX_GROWTH, LONGEST_WAIT = 300 * 2**20, 120  # bytes and seconds. Both are far from what it takes
 
 
 async def counting_work(request, call_next):
@@ -93,7 +93,7 @@ def measured(server, route, request):
         answer = pool.submit(server.post, route, {"max_tokens": 2} | request)
         while True:
             assert requests.get(f"{server.url}/health", timeout=LONGEST_WAIT).ok
-            assert memory() - before < MOST_GROWTH and time.monotonic() < deadline
+            assert memory() - before < MAX_GROWTH and time.monotonic() < deadline
             if answer.done():
                 break
             time.sleep(0.05)
@@ -111,42 +111,40 @@ def completions(prompts, n, prediction):
 @pytest.mark.parametrize(
     ("route", "fields"),
     [
-        ("/v1/chat/completions", CHAT | {"n": MOST_CHOICES, "prediction": LONGEST}),
+        ("/v1/chat/completions", CHAT | {"n": MAX_CHOICES, "prediction": LONGEST}),
         (
             "/v1/completions",
-            {"prompt": ["a"] * MOST_CHOICES, "vllm_xargs": {"prediction": LONGEST}},
+            {"prompt": ["a"] * MAX_CHOICES, "vllm_xargs": {"prediction": LONGEST}},
         ),
-        completions(16, MOST_CHOICES // 16, LONGEST),
+        completions(16, MAX_CHOICES // 16, LONGEST),
         (
             "/v1/chat/completions/batch",
-            {"messages": [CHAT["messages"]] * MOST_CHOICES, "prediction": LONGEST},
+            {"messages": [CHAT["messages"]] * MAX_CHOICES, "prediction": LONGEST},
         ),
     ],
     ids=["n", "prompts", "both", "a batch of chats"],
 )
 def test_the_longest_for_the_most_choices_is_tokenized_once_and_sent_packed(large, route, fields):
     answer, work = measured(large, route, fields)
-    assert answer.ok and len(answer.json()["choices"]) == MOST_CHOICES
+    assert answer.ok and len(answer.json()["choices"]) == MAX_CHOICES
     assert work["tokenized"] == [len(LONGEST)]
-    assert 4 <= sum(work["sent"]) / MOST_TOKENS_OVER_ALL_CHOICES < 4.1
+    assert 4 <= sum(work["sent"]) / MAX_TOKENS_OVER_ALL_CHOICES < 4.1
 
 
 @pytest.mark.parametrize(
-    ("prompts", "n"), [(MOST_PROMPTS, 1), pytest.param(1, MOST_N, marks=pytest.mark.slow)]
+    ("prompts", "n"), [(MAX_PROMPTS, 1), pytest.param(1, MAX_N, marks=pytest.mark.slow)]
 )
 def test_so_is_a_shorter_one_for_as_many_choices_as_vllm_takes(large, prompts, n):
-    text = " a" * (MOST_TOKENS_OVER_ALL_CHOICES // (prompts * n))
+    text = " a" * (MAX_TOKENS_OVER_ALL_CHOICES // (prompts * n))
     answer, work = measured(large, *completions(prompts, n, text))
     assert answer.ok and len(answer.json()["choices"]) == prompts * n
-    assert work["tokenized"] == [len(text)] and sum(work["sent"]) < 6 * MOST_TOKENS_OVER_ALL_CHOICES
+    assert work["tokenized"] == [len(text)] and sum(work["sent"]) < 6 * MAX_TOKENS_OVER_ALL_CHOICES
 
 
-@pytest.mark.parametrize(
-    ("prompts", "n"), [(1, 3000), (MOST_CHOICES + 1, 1), (MOST_PROMPTS, MOST_N)]
-)
+@pytest.mark.parametrize(("prompts", "n"), [(1, 3000), (MAX_CHOICES + 1, 1), (MAX_PROMPTS, MAX_N)])
 def test_more_choices_get_a_400_before_any_is_sent(large, prompts, n):
     answer, work = measured(large, *completions(prompts, n, LONGEST))
-    assert answer.status_code == 400 and f"at most {MOST_CHOICES} choices" in answer.text
+    assert answer.status_code == 400 and f"at most {MAX_CHOICES} choices" in answer.text
     assert work == {"tokenized": [len(LONGEST)], "sent": []}
 
 

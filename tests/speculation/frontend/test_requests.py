@@ -60,9 +60,9 @@ def test_our_limits_are_the_workers():
     from vllm_ascend_spec.speculation.frontend import requests
 
     assert {name: value for name, value in vars(logit_bias).items() if name.startswith("MAX_")} == {
-        "MAX_NUM_ALLOWED_TOKEN_IDS": requests.MOST_ALLOWED_TOKENS,
-        "MAX_NUM_LOGIT_BIAS_TOKENS": requests.MOST_BIASED_TOKENS,
-        "MAX_NUM_STOP_TOKEN_IDS": requests.MOST_STOP_TOKENS,
+        "MAX_NUM_ALLOWED_TOKEN_IDS": requests.MAX_ALLOWED_TOKENS,
+        "MAX_NUM_LOGIT_BIAS_TOKENS": requests.MAX_BIASED_TOKENS,
+        "MAX_NUM_STOP_TOKEN_IDS": requests.MAX_STOP_TOKENS,
     }
 
 

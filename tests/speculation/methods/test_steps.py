@@ -10,7 +10,7 @@ from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
 from vllm_ascend_spec.speculation.catalog import Method
 
-MOST_LAUNCHES = 40
+MAX_LAUNCHES = 40
 
 
 @pytest.fixture(scope="module", params=methods.slow_but_for(methods.IN_CI))
@@ -58,7 +58,7 @@ def test_a_steady_step_is_four_graphs_few_launches_and_no_wait(padded, requests,
     counts, calls = padded.run(counts_and_calls, requests, sampling, 20)
     assert not any(step.waits for step in counts)
     assert {step.launches["graph"] for step in counts} == {4}
-    assert max(step.launches.total() for step in counts) <= MOST_LAUNCHES
+    assert max(step.launches.total() for step in counts) <= MAX_LAUNCHES
     assert calls and sum(step.updates for step in counts) <= calls * len(counts) / 10
 
 
@@ -88,7 +88,7 @@ def test_a_prediction_drafts_for_its_own_request_alone_and_changes_no_reply(padd
 def test_a_step_with_a_prediction_has_one_more_graph_and_no_wait(padded):
     counts, _ = padded.run(counts_and_calls, 3, steps.GREEDY | predicted([3, 4] * 300), 5)
     assert {(step.launches["graph"], step.waits.total()) for step in counts} == {(5, 0)}
-    assert max(step.launches.total() for step in counts) <= MOST_LAUNCHES
+    assert max(step.launches.total() for step in counts) <= MAX_LAUNCHES
 
 
 def first_decode_step(llm, requests, sampling):
@@ -114,7 +114,7 @@ def test_so_is_a_step_with_tritons_kernels(name):
             print(name, requests, sampling, [step.launches.total() for step in counts])
             assert not any(step.waits for step in counts)
             assert {step.launches["graph"] for step in counts} == {4}
-            assert max(step.launches.total() for step in counts) <= MOST_LAUNCHES
+            assert max(step.launches.total() for step in counts) <= MAX_LAUNCHES
 
 
 def test_requests_that_opt_out_or_are_capped_keep_the_batch_on_graphs(padded):

@@ -10,7 +10,11 @@ from vllm.config import LoadConfig, VllmConfig
 from vllm_ascend_spec.ascend import refusals
 from vllm_ascend_spec.ascend.checkpoint import targets
 from vllm_ascend_spec.ascend.quantization.formats import modelslim
-from vllm_ascend_spec.ascend.quantization.formats.base import Layout, UnservedError, is_projection
+from vllm_ascend_spec.ascend.quantization.formats.base import (
+    QuantFormat,
+    UnservedError,
+    is_projection,
+)
 from vllm_ascend_spec.speculation.catalog import Method, method_of
 from vllm_ascend_spec.speculation.checkpoint import files
 from vllm_ascend_spec.speculation.checkpoint import heads as drafters
@@ -46,7 +50,9 @@ class Checkpoint:
 
     def __post_init__(self) -> None:
         self._method = self.spec and method_of(self.spec)
-        self.layout: Layout | None = VllmConfig.get_quantization_config(self.model, LoadConfig())
+        self.layout: QuantFormat | None = VllmConfig.get_quantization_config(
+            self.model, LoadConfig()
+        )
 
     @property
     def mtp_prefix(self) -> str | None:

@@ -12,7 +12,7 @@ from vllm.config.compilation import decode_cudagraph_capture_max_tokens
 from vllm.utils.math_utils import round_up
 
 from vllm_ascend_spec.ascend import runtime
-from vllm_ascend_spec.ascend.limits import MOST_GRAPHS
+from vllm_ascend_spec.ascend.limits import MAX_GRAPHS
 from vllm_ascend_spec.ascend.ops.choice import verifies_with_ours
 from vllm_ascend_spec.speculation.catalog import method_of, record_of
 from vllm_ascend_spec.speculation.lookup.predicted_tokens import (
@@ -29,9 +29,9 @@ from vllm_ascend_spec.speculation.scheduler.lengths import (
 
 _WAYS_TO_VERIFY = 3  # greedy, sampled, and sampled with a filter
 _NARROWEST = 2048  # keys
-_MOST_ROWS_TO_TUNE = 1024  # in a larger step, a length under the ceiling is not worth its graphs
+_MAX_ROWS_TO_TUNE = 1024  # in a larger step, a length under the ceiling is not worth its graphs
 _FIRST_TO_GO = (11, 4, 5, 2, 7, 3, 1)
-_MOST_PREDICTION_TILES = 1024  # of a graph. A step with more follows its predictions eagerly
+_MAX_PREDICTION_TILES = 1024  # of a graph. A step with more follows its predictions eagerly
 _PASSES_AFTER_A_COPY = (1, 2, 4)  # with graphs, beside the drafter's most
 
 
@@ -76,7 +76,7 @@ class GraphShapes:
         compilation, spec = config.compilation_config, config.speculative_config
         record = spec and record_of(method_of(spec))
         # On a CPU a padded row or pass costs more than its graph saves.
-        self.pads_drafts = not runtime.current().takes_short_cuts
+        self.pads_drafts = not runtime.current().optimizes_for_cpu
         self.widths = _widths(config.model_config.max_model_len, config.cache_config.block_size)
         self.drafts_in_passes = bool(record and record.has_weights)
         self._speculates = bool(spec)
@@ -91,7 +91,7 @@ class GraphShapes:
         needed, ceilings = {0, *asked_lengths(config)}, ceilings_by_batch_size(config)
         self.sizes: dict[int, list[int]] = {}  # drafts -> the request counts that have graphs
         for drafts in sorted({*needed, *batch_lengths(config)}):
-            tokens = most_tokens if drafts in needed else min(most_tokens, _MOST_ROWS_TO_TUNE)
+            tokens = most_tokens if drafts in needed else min(most_tokens, _MAX_ROWS_TO_TUNE)
             # Under a schedule of lengths, no larger batch is given so many drafts.
             largest = max(size for size, ceiling in enumerate(ceilings, 1) if ceiling >= drafts)
             sizes = {min(size, most_requests, largest) for size in wanted}
@@ -99,10 +99,10 @@ class GraphShapes:
                 sizes = {min(size, tokens // (drafts + 1)) for size in sizes}
             self.sizes[drafts] = sorted(n for n in sizes if 0 < n * (drafts + 1) <= tokens)
         tiles = most_requests * most_prediction_tiles(config.model_config.max_model_len)
-        doublings = (min(tiles, _MOST_PREDICTION_TILES) - 1).bit_length()
+        doublings = (min(tiles, _MAX_PREDICTION_TILES) - 1).bit_length()
         self.prediction_tiles = [2**power for power in range(doublings + 1) if spec]
-        self.is_thinned, economies = self.count > MOST_GRAPHS, self._economies(needed)
-        while self.count > MOST_GRAPHS:
+        self.is_thinned, economies = self.count > MAX_GRAPHS, self._economies(needed)
+        while self.count > MAX_GRAPHS:
             next(economies)
 
     def _economies(self, needed: set[int]) -> Iterator[None]:

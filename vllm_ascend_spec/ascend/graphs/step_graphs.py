@@ -29,9 +29,9 @@ from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
 from vllm_ascend_spec.ascend.attention.paged.metadata import for_a_graph
 from vllm_ascend_spec.ascend.graphs.padded_batch import PaddedBatch
 from vllm_ascend_spec.ascend.graphs.shapes import GraphShapes, Padded
-from vllm_ascend_spec.ascend.limits import MOST_GRAPHS
+from vllm_ascend_spec.ascend.limits import MAX_GRAPHS
 from vllm_ascend_spec.ascend.runtime.graph import Graph
-from vllm_ascend_spec.ascend.sampler import Way
+from vllm_ascend_spec.ascend.sampler import SamplingMode
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.captured import CapturedProposer
 from vllm_ascend_spec.speculation.proposer import NO_DRAFT, Step
@@ -96,7 +96,7 @@ class StepGraphs(ModelCudaGraphManager):
         runs = [[_key(Stage.TARGET, shape, width) for shape in shapes] for width in widths]
         runs.append([_INPUTS])
         if self._runner.sampler is not None:
-            ways = (Way.FILTERED, Way.SAMPLED, Way.GREEDY)
+            ways = (SamplingMode.FILTERED, SamplingMode.SAMPLED, SamplingMode.GREEDY)
             runs += [[_key(Stage.VERIFICATION, shape, way) for shape in shapes] for way in ways]
         by_requests = [shape for shape in shapes if not shape.drafts]
         if self._proposer is not None:
@@ -104,9 +104,9 @@ class StepGraphs(ModelCudaGraphManager):
             if self.shapes.drafts_in_passes:
                 kinds = [(shape, n) for shape in shapes for n in self.shapes.passes_at(shape)[::-1]]
             runs += [[_key(Stage.DRAFTS, s, width, n) for s, n in kinds] for width in widths]
-        if (copier := self._runner.copier) is not None:
+        if (mixer := self._runner.mixer) is not None:
             runs.append([self._following(tiles) for tiles in self.shapes.prediction_tiles[::-1]])
-            if copier.lookup:
+            if mixer.lookup:
                 runs += [[_key(Stage.LOOKUP, s, width) for s in by_requests] for width in widths]
         return runs
 
@@ -120,7 +120,7 @@ class StepGraphs(ModelCudaGraphManager):
             logger.info_once(
                 "To stay within %d graphs, some sizes of batch or draft lengths are padded to the "
                 "next. Draft length -> the numbers of requests with a graph: %s.",
-                MOST_GRAPHS,
+                MAX_GRAPHS,
                 str(self.shapes.sizes),
             )
         for run in self._runs():
@@ -139,8 +139,8 @@ class StepGraphs(ModelCudaGraphManager):
         self._capture_descs = every_key
         if self._proposer is not None:
             self._proposer.graphs = self
-        if self._runner.copier is not None:
-            self._runner.copier.graphs = self
+        if self._runner.mixer is not None:
+            self._runner.mixer.graphs = self
 
     def _work_of(self, key: Any) -> Callable[[CUDAGraphMode], None]:
         if key.stage is Stage.INPUTS:
@@ -202,14 +202,14 @@ class StepGraphs(ModelCudaGraphManager):
             self._drafts[: shape.requests, : drafts.shape[1]] = drafts
 
     def _follow(self, shape: Padded, tiles: int) -> None:
-        self._runner.copier.predictions.follow(tiles)
-        if not self._runner.copier.lookup:
+        self._runner.mixer.predictions.follow(tiles)
+        if not self._runner.mixer.lookup:
             self._mix(shape, self.shapes.widths[0])
 
     def _mix(self, shape: Padded, width: int) -> None:
         with self._step(shape, width, self._ceiling, attends=False) as step:
             own = self._copies[: shape.requests]
-            own.copy_(self._runner.copier.mix(step, own, has_predictions=True))
+            own.copy_(self._runner.mixer.mix(step, own, has_predictions=True))
 
     def choose(self, state: Any) -> None:
         """Picks the graph for a step's requests, if they all decode."""
@@ -255,7 +255,7 @@ class StepGraphs(ModelCudaGraphManager):
             return output[0][rows], [aux[rows] for aux in output[1]]
         return output[rows]
 
-    def verify(self, requests: int, way: Way) -> tuple[SamplerOutput, tuple[Any, Any]]:
+    def verify(self, requests: int, way: SamplingMode) -> tuple[SamplerOutput, tuple[Any, Any]]:
         """Also records the outcome. Returns it, and each request's drafts made and verified."""
         assert self.target is not None
         shape = self.shapes.fit(*self._own) or self.target.shape
@@ -288,7 +288,7 @@ class StepGraphs(ModelCudaGraphManager):
         if not (shape and padded):
             return None
         keys = [self._following(padded)] if tiles else []
-        if self._runner.copier.lookup:
+        if self._runner.mixer.lookup:
             keys.append(_key(Stage.LOOKUP, shape, self._width))
         return keys
 

@@ -24,7 +24,7 @@ def wanted() -> Kernels:
     if runtime.current().name != "host":
         return Kernels.TRITON
     # Triton's interpreter takes seconds for a step, so a rehearsal is of an NPU without Triton.
-    return Kernels.CPP if runtime.current().takes_short_cuts else Kernels.TORCH
+    return Kernels.CPP if runtime.current().optimizes_for_cpu else Kernels.TORCH
 
 
 def wants_triton() -> bool:

@@ -20,6 +20,6 @@ def current() -> "Device":
         from vllm_ascend_spec.ascend.runtime.npu import NpuDevice
 
         return NpuDevice()
-    from vllm_ascend_spec.ascend.runtime.emulator.device import HostDevice
+    from vllm_ascend_spec.ascend.runtime.emulator.device import CpuDevice
 
-    return HostDevice()
+    return CpuDevice()

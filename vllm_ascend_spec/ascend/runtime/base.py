@@ -40,7 +40,7 @@ class Device(ABC):
     can_pin_memory: bool
 
     @property
-    def takes_short_cuts(self) -> bool:
+    def optimizes_for_cpu(self) -> bool:
         """Whether it leaves an NPU's path, for its own speed. docs/ascend.md lists where."""
         return False
 
@@ -48,7 +48,7 @@ class Device(ABC):
     def graph_sizes(self) -> Sequence[int]:
         """The request counts that get a graph by default."""
         # On a CPU a larger batch hides the time that a graph saves, and capture costs real passes.
-        if self.takes_short_cuts:
+        if self.optimizes_for_cpu:
             return (1,)
         # The last stands for --max-num-seqs, however large.
         return (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, sys.maxsize)

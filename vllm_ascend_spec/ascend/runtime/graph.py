@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 _LEAST_SLACK = 128  # keys
 _STEPS_OF_SLACK = 16  # if every draft is accepted
-_MOST_WASTE = 1.25  # the keys read, over what an update would leave
+_MAX_WASTE = 1.25  # the keys read, over what an update would leave
 
 
 class Graph:
@@ -67,7 +67,7 @@ class Graph:
 
     def _is_outdated(self, needed: list[int]) -> bool:
         fresh = sum(needed) + self._slack * len(self._bounds)
-        return any(map(gt, needed, self._bounds)) or sum(self._bounds) > _MOST_WASTE * fresh
+        return any(map(gt, needed, self._bounds)) or sum(self._bounds) > _MAX_WASTE * fresh
 
     def _update(self, lens: list[int]) -> None:
         # The device waits, not the host, which issues these while earlier graphs still run.

@@ -7,13 +7,13 @@ from vllm.config import LoadConfig, VllmConfig
 from vllm_ascend_spec.ascend import refusals
 from vllm_ascend_spec.ascend.quantization import rotation
 from vllm_ascend_spec.ascend.quantization.formats import modelslim
-from vllm_ascend_spec.ascend.quantization.formats.base import Layout, UnservedError
+from vllm_ascend_spec.ascend.quantization.formats.base import QuantFormat, UnservedError
 from vllm_ascend_spec.ascend.settings import block_heads
 from vllm_ascend_spec.speculation.catalog import method_of, record_of
 from vllm_ascend_spec.speculation.checkpoint.files import Weights
 
 
-def settle(model: Any) -> Layout | None:
+def settle(model: Any) -> QuantFormat | None:
     """Of a target's or a drafter's `ModelConfig`."""
     if not model.quantization and modelslim.read_description(model.model, model.revision):
         model.quantization = modelslim.ModelSlim.name
@@ -24,7 +24,7 @@ def settle(model: Any) -> Layout | None:
         raise refusals.unserved_format(str(error), model) from None
 
 
-def settle_drafter(spec: Any, targets: Layout | None, found: Weights | None) -> None:
+def settle_drafter(spec: Any, targets: QuantFormat | None, found: Weights | None) -> None:
     drafter, target = spec.draft_model_config, spec.target_model_config
     if drafter in (None, target):
         return
@@ -38,7 +38,7 @@ def settle_drafter(spec: Any, targets: Layout | None, found: Weights | None) -> 
 
 
 def _check_mtp_rotation(
-    spec: Any, targets: Layout | None, own: Layout | None, found: Weights | None
+    spec: Any, targets: QuantFormat | None, own: QuantFormat | None, found: Weights | None
 ) -> None:
     drafter, target = spec.draft_model_config.model, spec.target_model_config.model
     if rotation.is_rotated(own) != rotation.is_rotated(targets):
@@ -53,7 +53,7 @@ def _check_mtp_rotation(
         )
 
 
-def _check_head_can_unrotate(spec: Any, targets: Layout | None, found: Weights | None) -> None:
+def _check_head_can_unrotate(spec: Any, targets: QuantFormat | None, found: Weights | None) -> None:
     """Rotating folds the final norm's weight into the output layer, and nothing parts them again.
     So a head can use neither that layer nor the last state."""
     target, has_output = (

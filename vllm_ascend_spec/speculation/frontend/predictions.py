@@ -13,7 +13,7 @@ from vllm_ascend_spec.ascend.ops.choice import verifies_with_ours
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.frontend.metrics import count_unused_prediction
 from vllm_ascend_spec.speculation.lookup.predicted_tokens import (
-    MOST_PREDICTED_TOKENS,
+    MAX_PREDICTED_TOKENS,
     PREDICTION,
     pack_prediction,
 )
@@ -21,8 +21,8 @@ from vllm_ascend_spec.speculation.scheduler import request_counts
 from vllm_ascend_spec.speculation.scheduler.cap import request_cap
 
 # vLLM sends the engine a copy of the prediction for each choice of each prompt: 16 MiB at most.
-MOST_TOKENS_OVER_ALL_CHOICES = 2**22
-_MOST_CHARACTERS_A_TOKEN = 32  # on average. A longer text is refused before it is tokenized
+MAX_TOKENS_OVER_ALL_CHOICES = 2**22
+_MAX_CHARACTERS_A_TOKEN = 32  # on average. A longer text is refused before it is tokenized
 _USUAL_BYTES_A_TOKEN = 8  # a longer text is first counted, in pieces
 _CHARACTERS_A_PIECE = 2**14
 _WHY_UNUSED = {
@@ -79,7 +79,7 @@ def _text_or_tokens(given: Any) -> str | list[int]:
 
 
 def _tokenize(text: str, tokenizer: Any, most: int) -> list[int]:
-    if len(text) > most * _MOST_CHARACTERS_A_TOKEN:
+    if len(text) > most * _MAX_CHARACTERS_A_TOKEN:
         raise _too_long(f"{len(text):,} characters", most)
     if tokenizer is None:
         raise _refusal("is text, but the engine has no tokenizer. Give a list of token ids.")
@@ -99,15 +99,15 @@ def _tokenize(text: str, tokenizer: Any, most: int) -> list[int]:
 
 def _check(given: Any, processor: Any, choices: int) -> _Checked:
     model = processor.vllm_config.model_config
-    found, most = _text_or_tokens(given), min(model.max_model_len, MOST_PREDICTED_TOKENS)
+    found, most = _text_or_tokens(given), min(model.max_model_len, MAX_PREDICTED_TOKENS)
     tokens = _tokenize(found, processor.tokenizer, most) if isinstance(found, str) else found
     if len(tokens) > most:
         raise _too_long(f"{len(tokens):,} tokens", most)
-    if len(tokens) * choices > MOST_TOKENS_OVER_ALL_CHOICES:
+    if len(tokens) * choices > MAX_TOKENS_OVER_ALL_CHOICES:
         raise _refusal(
             f"has {len(tokens):,} tokens, and each of the request's {choices:,} choices (n times "
-            f"the prompts) needs a copy, but the limit is {MOST_TOKENS_OVER_ALL_CHOICES:,} tokens "
-            f"in all. Ask for at most {MOST_TOKENS_OVER_ALL_CHOICES // len(tokens):,} choices a "
+            f"the prompts) needs a copy, but the limit is {MAX_TOKENS_OVER_ALL_CHOICES:,} tokens "
+            f"in all. Ask for at most {MAX_TOKENS_OVER_ALL_CHOICES // len(tokens):,} choices a "
             "request, or give a shorter prediction."
         )
     vocabulary = range(model.get_vocab_size())

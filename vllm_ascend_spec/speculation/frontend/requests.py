@@ -8,8 +8,8 @@ from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.speculation.scheduler.cap import request_cap
 
 # The sizes of the worker's tables, in vLLM's sample/logit_bias.py. Its front end checks the others.
-MOST_BIASED_TOKENS = MOST_ALLOWED_TOKENS = 1024
-MOST_STOP_TOKENS = 128
+MAX_BIASED_TOKENS = MAX_ALLOWED_TOKENS = 1024
+MAX_STOP_TOKENS = 128
 _WHOLE_NUMBERS = range(-(2**63), 2**63)
 _RANGES = {
     "top_k": range(-1, 2**64),  # any past the vocabulary means all of it
@@ -29,11 +29,11 @@ def _refuse_more_than(most: int, tokens: Any, parameter: str, counted: str = "")
 
 
 def check(params: Any) -> None:
-    _refuse_more_than(MOST_BIASED_TOKENS, params.logit_bias, "logit_bias")
-    _refuse_more_than(MOST_ALLOWED_TOKENS, params.allowed_token_ids, "allowed_token_ids")
+    _refuse_more_than(MAX_BIASED_TOKENS, params.logit_bias, "logit_bias")
+    _refuse_more_than(MAX_ALLOWED_TOKENS, params.allowed_token_ids, "allowed_token_ids")
     if params.min_tokens:
         counted = " that min_tokens must hold back, the model's own included"
-        _refuse_more_than(MOST_STOP_TOKENS, params.all_stop_token_ids, "stop_token_ids", counted)
+        _refuse_more_than(MAX_STOP_TOKENS, params.all_stop_token_ids, "stop_token_ids", counted)
     numbers = {name: getattr(params, name) for name in params.__struct_fields__}
     numbers |= vars(params.repetition_detection) if params.repetition_detection else {}
     for name, number in numbers.items():

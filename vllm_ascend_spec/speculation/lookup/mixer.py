@@ -22,7 +22,7 @@ from vllm_ascend_spec.speculation.tensors import leading_count, put_where
 SURE_MATCH = 6  # tokens
 
 
-class Copier:
+class DraftMixer:
     graphs: Any = None  # the runner's, once it has captured them
     passes: int | None = None  # the most drafts that the scheduler wants of the method in this step
 

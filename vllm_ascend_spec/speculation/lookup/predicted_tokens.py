@@ -10,7 +10,7 @@ import numpy as np
 from vllm_ascend_spec.speculation.catalog import SHARE_REPLIES, WITH_LOOKUP, drafter_option
 
 PREDICTION = "prediction"  # in a request's `extra_args`. The engine is given its packed tokens
-MOST_PREDICTED_TOKENS = 32_768
+MAX_PREDICTED_TOKENS = 32_768
 PREDICTION_TILE = 1024  # tokens. A worker searches a prediction in tiles of this size
 
 
@@ -51,7 +51,7 @@ def prediction_of(sampling_params: Any) -> np.ndarray:
 
 def most_prediction_tiles(max_model_len: int) -> int:
     """Of one request."""
-    return -(-min(max_model_len, MOST_PREDICTED_TOKENS) // PREDICTION_TILE)
+    return -(-min(max_model_len, MAX_PREDICTED_TOKENS) // PREDICTION_TILE)
 
 
 def looks_up_too(config: Any) -> bool:

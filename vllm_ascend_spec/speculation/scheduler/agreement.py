@@ -13,7 +13,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm_ascend_spec.ascend.graphs.shapes import Padded
 
 
-class Ballot(NamedTuple):
+class LengthVote(NamedTuple):
     """One rank's step, as its host knows it. An idle rank's is all zeros."""
 
     requests: int = 0
@@ -30,10 +30,10 @@ class Agreement(NamedTuple):
     prefilled: int = 0  # the most tokens of a rank. With any, all run eagerly
 
 
-def agree(ballots: Sequence[Ballot], last_leader: int) -> Agreement:
+def agree(ballots: Sequence[LengthVote], last_leader: int) -> Agreement:
     """The leader stays until another rank's requests would take longer drafts than its own."""
     leader = max(range(len(ballots)), key=lambda rank: (ballots[rank].cap, rank == last_leader))
-    most = Ballot(*map(max, zip(*ballots, strict=True)))
+    most = LengthVote(*map(max, zip(*ballots, strict=True)))
     largest = Padded(most.requests, most.verified)
     return Agreement(leader, ballots[leader].wanted, largest, most.prefilled)
 

@@ -70,7 +70,7 @@ class Planner:
         self.is_uneven = False  # whether the last plan gave some request less than the longest
         self._caps = control_of(vllm_config) is not Control.COUNTS
         self._context_limit = self._caps and getattr(spec.speculator_config, "context_limit", None)
-        self._cache = DrafterCache(block_size, blocks_of) if self._shapes.can_rest else None
+        self._cache = DrafterCache(block_size, blocks_of) if self._shapes.can_skip_forward else None
         self._in_flight: deque[_Step] = deque()
         self._looks_up, self._passes = looks_up_too(vllm_config), 0
         self._rank = vllm_config.parallel_config.data_parallel_rank

@@ -55,7 +55,7 @@ def drafter_can_rest(config: Any) -> bool:
     record = record_of(method_of(spec))
     return (
         runtime.is_active()
-        and bool(record and record.can_rest)
+        and bool(record and record.can_skip_forward)
         and not drafter_shares_experts(config)
         and not spec.draft_model_config.get_sliding_window()  # it frees what catching up would need
     )
@@ -87,7 +87,7 @@ class StepShapes:
         self._looks_up = bool(record and not record.has_weights)
         self._eager_drafter = bool(spec.enforce_eager) and not self._looks_up
         self._one_pass = self._looks_up or bool(record and record.one_pass)
-        self.can_rest = drafter_can_rest(config)
+        self.can_skip_forward = drafter_can_rest(config)
         self.most_passes = most_passes(config)
         # Whether a step with copied drafts may ask fewer of the method. Ranks agree on one length.
         self.saves_passes = bool(record and record.has_weights) and not drafter_shares_experts(
@@ -96,11 +96,11 @@ class StepShapes:
         # A drafter with a KV cache makes its first pass even when no draft is wanted. A block's
         # cache takes no pass, and costs every step the same.
         has_cache = bool(record.has_weights and not record.stages) if record else not ours
-        self._keeps_cache = has_cache and not self.can_rest
+        self._keeps_cache = has_cache and not self.can_skip_forward
         self._has_later_graphs = has_cache and not self._eager_drafter
         # Another platform's step outside its graphs is too slow to be worth trying.
         self.keeps_even = bool(self._even) and not ours
-        self.rows_are_dear = ours and runtime.current().takes_short_cuts
+        self.rows_are_dear = ours and runtime.current().optimizes_for_cpu
         # Whether the rows of missing drafts are left out: see the runner's take_draft_token_ids.
         self.trims = self.rows_are_dear and not config.scheduler_config.async_scheduling
         self.of = lru_cache(maxsize=4096)(self._of)

@@ -15,7 +15,7 @@ from vllm_ascend_spec.ascend import models, quantization, refusals, runtime
 from vllm_ascend_spec.ascend.attention.recurrent import kind as recurrent
 from vllm_ascend_spec.ascend.checkpoint import accounting
 from vllm_ascend_spec.ascend.families import is_recurrent
-from vllm_ascend_spec.ascend.limits import MOST_DRAFTS
+from vllm_ascend_spec.ascend.limits import MAX_DRAFT_TOKENS
 from vllm_ascend_spec.ascend.settings import failures, formats, mtp
 from vllm_ascend_spec.guest import hazards
 from vllm_ascend_spec.guest import settings as as_guest
@@ -170,7 +170,7 @@ def _settle_speculation(args: Any, create: Callable[..., Any], target: Any, para
     layout = formats.settle(target)
     # Without it, vLLM schedules a pipeline's drafts before the token that they follow has come.
     needs_async = settings is not None and parallel.pipeline_parallel_size > 1
-    if args.async_scheduling is None and runtime.current().takes_short_cuts and not needs_async:
+    if args.async_scheduling is None and runtime.current().optimizes_for_cpu and not needs_async:
         # There is nothing to overlap a step with, and a step scheduled ahead may be wasted.
         # This is the one place that still sees whether the user chose.
         args.async_scheduling = False
@@ -201,7 +201,7 @@ def _settle_speculation(args: Any, create: Callable[..., Any], target: Any, para
     formats.settle_drafter(config, layout, found)
     _check_weights(config, found)
     draft_vocabulary.settle(config)
-    make_room_for_lookups(config, MOST_DRAFTS)
+    make_room_for_lookups(config, MAX_DRAFT_TOKENS)
     return config
 
 

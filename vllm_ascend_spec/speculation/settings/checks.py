@@ -8,7 +8,7 @@ from vllm.config import SpeculativeConfig
 from vllm.config.speculative import MTPModelTypes, SpeculativeMethod
 from vllm.v1.worker.gpu.spec_decode.speculator_config import registered_speculative_methods
 
-from vllm_ascend_spec.ascend.limits import MOST_DRAFTS
+from vllm_ascend_spec.ascend.limits import MAX_DRAFT_TOKENS
 from vllm_ascend_spec.ascend.ops.choice import verifies_with_ours
 from vllm_ascend_spec.speculation.catalog import (
     ADAPTIVE_LENGTH,
@@ -59,10 +59,10 @@ def check_length(length: int, on_our_device: bool) -> None:
             f"num_speculative_tokens is {length}. Give at least 1, or remove the speculative "
             "settings to decode plainly."
         )
-    if on_our_device and length > MOST_DRAFTS:
+    if on_our_device and length > MAX_DRAFT_TOKENS:
         raise ValueError(
-            f"num_speculative_tokens is {length}, but Ascend verifies at most {MOST_DRAFTS} "
-            f"drafts a step. Give 1 to {MOST_DRAFTS}."
+            f"num_speculative_tokens is {length}, but Ascend verifies at most {MAX_DRAFT_TOKENS} "
+            f"drafts a step. Give 1 to {MAX_DRAFT_TOKENS}."
         )
 
 

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
 REMEDY = 'Use a drafter made for the target, or method "ngram".'
-_MOST_PADDING = 1024  # rows; Qwen2.5's sizes differ by 128
+_MAX_PADDING = 1024  # rows; Qwen2.5's sizes differ by 128
 
 
 def _tokens(model: str, revision: str | None) -> dict[int, str | None]:
@@ -25,7 +25,7 @@ def _tokens(model: str, revision: str | None) -> dict[int, str | None]:
 
 def check(drafter: Any, target: Any) -> None:
     size, target_size = drafter.get_vocab_size(), target.get_vocab_size()
-    differs, example = abs(size - target_size) > _MOST_PADDING, ""
+    differs, example = abs(size - target_size) > _MAX_PADDING, ""
     theirs = _tokens(drafter.model, drafter.revision)
     if theirs or size < target_size:
         known = _tokens(target.tokenizer, target.tokenizer_revision)

@@ -15,7 +15,7 @@ _MATCH_MEMORY = 0.75  # the weight that the past keeps at each offer: matches co
 _MEMORY = 0.97  # likewise, at each step
 _OVERALL_MEMORIES = (0.998, 0.99, 0.99)  # the first outlasts the gaps between those bursts
 _MATCH_PRIOR, _PRIOR = 1.5, 8.0  # what all requests' rates count for in one's own, in trials
-_LEAST_WEIGHT, _MOST_WEIGHT = 3.0, 300.0  # of all requests' past, in trials
+_LEAST_WEIGHT, _MAX_WEIGHT = 3.0, 300.0  # of all requests' past, in trials
 
 
 class Acceptance:
@@ -71,7 +71,7 @@ class Overall:
         self.offers += offers
         for i, (hits, tries) in enumerate(((matches, offers), (firsts, matches), (laters, trials))):
             past = self._weights[i] * _OVERALL_MEMORIES[i] ** steps
-            past = min(max(past, _LEAST_WEIGHT), _MOST_WEIGHT)
+            past = min(max(past, _LEAST_WEIGHT), _MAX_WEIGHT)
             self._weights[i] = past + tries
             self.rates[i] += (hits - tries * self.rates[i]) / self._weights[i]
         match, first, later = self.rates

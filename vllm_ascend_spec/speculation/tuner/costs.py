@@ -13,11 +13,11 @@ from vllm_ascend_spec.speculation.scheduler.step_shapes import Shape, Work
 _ROW_KNOTS = (0, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 # The features that are no part of a shape. They come last.
 _CONTEXT, _DRAFTER_CONTEXT, _PREFILLED, _DRAFTER_READ, _WOKEN = range(-5, 0)
-_SAMPLES_A_SHAPE, _MOST_SHAPES = 9, 48
-_SPELLS_A_KIND, _MOST_KINDS = 6, 24
+_SAMPLES_A_SHAPE, _MAX_SHAPES = 9, 48
+_SPELLS_A_KIND, _MAX_KINDS = 6, 24
 _LONGEST_SPELL = 6
 _NEWS = (2, 5)  # with so many samples of its own, a shape or kind asks for a fit
-_STEPS_A_FIT, _MOST_FITS_SAVED = 48, 12  # on average; and how many may come sooner
+_STEPS_A_FIT, _MAX_FITS_SAVED = 48, 12  # on average; and how many may come sooner
 _OLDEST_FIT = 128  # steps
 _TOKENS_READ_IN_A_STEP = 1024  # by a drafter; assumed
 
@@ -60,7 +60,7 @@ class StepCosts:
         self._corrections: dict[Shape, float] = {}
         self._prices: dict[tuple[Shape, bool], tuple[float, float]] = {}
         self._wakings = self._longest_read = self._unfitted = 0
-        self._credit, self._has_news = float(_MOST_FITS_SAVED), False
+        self._credit, self._has_news = float(_MAX_FITS_SAVED), False
         self.fits = 0
 
     def record(self, work: Work, seconds: float) -> None:
@@ -75,7 +75,7 @@ class StepCosts:
                 self._before = _own(held)
             self._held = work, seconds
         self._unfitted += 1
-        self._credit = min(self._credit + 1 / _STEPS_A_FIT, _MOST_FITS_SAVED)
+        self._credit = min(self._credit + 1 / _STEPS_A_FIT, _MAX_FITS_SAVED)
         due = self._has_news or self._unfitted >= _OLDEST_FIT
         if due and self._credit >= 1:
             self.fit()
@@ -87,7 +87,7 @@ class StepCosts:
 
     def _file(self, work: Work, seconds: float, steady: bool) -> None:
         if steady:
-            samples = _recent(self._steady, work.shape, _SAMPLES_A_SHAPE, _MOST_SHAPES)
+            samples = _recent(self._steady, work.shape, _SAMPLES_A_SHAPE, _MAX_SHAPES)
             samples.append((seconds, work.context))
             self._has_news |= len(samples) in _NEWS
         else:
@@ -105,7 +105,7 @@ class StepCosts:
         prefills = (sum(work.prefilled for work in works).bit_length() + 2) // 3  # by powers of 8
         size = (works[0].requests - 1).bit_length()
         kind = (size, lengths[0], lengths[-1], woke, prefills)
-        spells = _recent(self._spells, kind, _SPELLS_A_KIND, _MOST_KINDS)
+        spells = _recent(self._spells, kind, _SPELLS_A_KIND, _MAX_KINDS)
         spells.append(np.divide(total, sum(times)))
         self._wakings += woke
         self._longest_read = max(self._longest_read, *map(_read, works))

@@ -80,7 +80,7 @@ class Forecast:
         self.costs, self.shapes, self.traffic, self.requests = costs, shapes, traffic, requests
         self._rates, self._context, self._count = rates, context, len(requests)
         self._no_prefill, prompt_tokens = traffic.for_a_token(self._count)
-        self._reading = costs.reading(prompt_tokens) if shapes.can_rest else 0.0
+        self._reading = costs.reading(prompt_tokens) if shapes.can_skip_forward else 0.0
         self._behind = [request.behind for request in requests]
         self._any_behind = any(self._behind)
         # The drafts kept of n are top * (1 - later**n).

@@ -17,7 +17,7 @@ from vllm_ascend_spec.speculation.tuner.ramp import Ramp
 # Twice as many in a large batch, and twice again while the same drafts keep winning.
 _STEPS_A_DECISION, _LARGE_BATCH = 8, 9
 _STEPS_A_DECISION_ON_THE_RAMP = 2
-_MOST_UNREAD = 64
+_MAX_UNREAD = 64
 _NO_COPIES = (0.0, 0.0, 0.0)
 _FIRST_OFFERS = 4  # are probes, so that no whole batch pays for a mere hope
 _MARGIN, _UNTIMED_MARGIN = 1.02, 1.1  # by which drafting has to beat plain steps
@@ -53,7 +53,7 @@ class LengthTuner:
     def note(self, outcome: Outcome) -> None:
         self._unread.append(outcome)
         self._report_speed(outcome)
-        if len(self._unread) > _MOST_UNREAD:  # for now, the length is fixed
+        if len(self._unread) > _MAX_UNREAD:  # for now, the length is fixed
             self._read_costs()
         if self._trials.probing and outcome.tokens > outcome.requests:
             self._trials.note_success()

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from vllm_ascend_spec.ascend.limits import MOST_DRAFTS
+from vllm_ascend_spec.ascend.limits import MAX_DRAFT_TOKENS
 from vllm_ascend_spec.environment import tidy
 from vllm_ascend_spec.speculation.catalog import DRAFT_VOCABULARY, METHODS, WITH_LOOKUP, Method
 from vllm_ascend_spec.tools.bench import verdict
@@ -33,8 +33,8 @@ def _positive(text: str) -> int:
 
 def _lengths(text: str) -> list[int]:
     lengths = sorted({_positive(part.strip()) for part in text.split(",")})
-    if lengths[-1] > MOST_DRAFTS:
-        raise argparse.ArgumentTypeError(f"a length is at most {MOST_DRAFTS}")
+    if lengths[-1] > MAX_DRAFT_TOKENS:
+        raise argparse.ArgumentTypeError(f"a length is at most {MAX_DRAFT_TOKENS}")
     return lengths
 
 

@@ -55,10 +55,10 @@ def _open_device() -> str:
     import torch
 
     from vllm_ascend_spec.ascend.ops import choice
-    from vllm_ascend_spec.ascend.ops.verify import trial
+    from vllm_ascend_spec.ascend.ops.verify import probe
 
     where = runtime.current().claim(0)
-    if choice.wants_triton() and (problem := trial.triton_problem(where, torch.bfloat16)):
+    if choice.wants_triton() and (problem := probe.triton_problem(where, torch.bfloat16)):
         choice.give_up_triton(problem)
     return str(where)
 

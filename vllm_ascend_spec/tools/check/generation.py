@@ -105,7 +105,7 @@ class _Trials:
         folder = self._folder / architecture
         if not folder.exists():
             torch.manual_seed(0)
-            sizes = _SIZES | dict(FAMILIES[architecture].trial)
+            sizes = _SIZES | dict(FAMILIES[architecture].tiny_config)
             model = kind(kind.config_class(initializer_range=0.05, **sizes))
             model.bfloat16().save_pretrained(folder)
             model.config.architectures = [architecture]
@@ -117,9 +117,9 @@ class _Trials:
     def _outcome(self, architecture: str, method: Method, eager: bool, devices: int) -> Outcome:
         target, record = self._target(architecture), method.record
         spec = {"method": method.value, **record.suggested}
-        if record.trial_head:
+        if record.tiny_head_config:
             (head := self._folder / method).mkdir()
-            config = target.config.to_diff_dict() | dict(record.trial_head)
+            config = target.config.to_diff_dict() | dict(record.tiny_head_config)
             (head / "config.json").write_text(json.dumps(config))
             spec |= {"model": str(head), **_RANDOM_WEIGHTS}
         elif record.in_target:

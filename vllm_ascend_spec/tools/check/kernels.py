@@ -17,18 +17,18 @@ from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
 from vllm_ascend_spec import environment
 from vllm_ascend_spec.ascend.attention.recurrent.delta_rule import delta_rule
+from vllm_ascend_spec.ascend.attention.recurrent.delta_rule.sample_inputs import (
+    mixed_batch as recurrent_batch,
+)
 from vllm_ascend_spec.ascend.attention.recurrent.delta_rule.torch_body import (
     delta_rule as in_chunks,
 )
-from vllm_ascend_spec.ascend.attention.recurrent.delta_rule.trial import (
-    mixed_batch as recurrent_batch,
-)
 from vllm_ascend_spec.ascend.ops import choice
 from vllm_ascend_spec.ascend.ops.choice import Kernels
-from vllm_ascend_spec.ascend.ops.fallbacks.table import JOINT_TRIALS, STAND_INS
-from vllm_ascend_spec.ascend.ops.fallbacks.world import World
+from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import SampleState
+from vllm_ascend_spec.ascend.ops.fallbacks.table import FALLBACKS, JOINT_SAMPLES
 from vllm_ascend_spec.ascend.ops.verify import Rule, torch_body, verify
-from vllm_ascend_spec.ascend.ops.verify.trial import mixed_batch
+from vllm_ascend_spec.ascend.ops.verify.probe import mixed_batch
 from vllm_ascend_spec.tools.check import Finding, NotTried, attempt, require
 
 _CPU = torch.device("cpu")
@@ -42,7 +42,7 @@ _PLAIN_REFERENCES: dict[str, Any] = {
 
 def interpretable(name: str) -> Any:
     """Upstream's version of a kernel, in a form that runs on the CPU."""
-    return _PLAIN_REFERENCES.get(name) or getattr(*STAND_INS[name].place)
+    return _PLAIN_REFERENCES.get(name) or getattr(*FALLBACKS[name].place)
 
 
 def assert_same(got: Any, wanted: Any) -> None:
@@ -85,13 +85,13 @@ class _OnDevice:
 
 
 def _stand_in(name: str, trial: Any, where: torch.device, interprets: bool) -> str:
-    ours = STAND_INS[name]
+    ours = FALLBACKS[name]
     fused = ours.fused_on_ascend and choice.current() is Kernels.TRITON
     served = _OnDevice(getattr(*ours.place) if fused else ours, where)
     reference = interpretable(name) if interprets and not fused else ours
     return _compare(
-        lambda seed: trial(World(seed), served),
-        lambda seed: trial(World(seed), reference),
+        lambda seed: trial(SampleState(seed), served),
+        lambda seed: trial(SampleState(seed), reference),
         reference_is_interpreted=reference is not ours,
     )
 
@@ -148,9 +148,9 @@ def findings(where: torch.device) -> Iterator[Finding]:
     if interprets and not (HAS_TRITON and environment.triton_interprets()):
         yield Finding("kernels of the runner", None, "comparing them with vLLM's needs Triton")
         return
-    for name, each in STAND_INS.items():
-        if each.trial:
-            check = partial(_stand_in, name, each.trial, where, interprets)
+    for name, each in FALLBACKS.items():
+        if each.run_on_sample:
+            check = partial(_stand_in, name, each.run_on_sample, where, interprets)
             yield attempt(f"kernel {name}", remedy, check)
-    for name, run in JOINT_TRIALS.items():
+    for name, run in JOINT_SAMPLES.items():
         yield attempt(f"kernel {name}", remedy, partial(_joint, run, where, interprets))

@@ -43,7 +43,9 @@ def _widened(dtype: torch.dtype) -> torch.dtype:
 
 def _check(operator: Operator, trial: str, where: torch.device) -> str:
     torch.manual_seed(0)
-    errors = {dtype: error_of(operator, operator.trials[trial](dtype), where) for dtype in HALVES}
+    errors = {
+        dtype: error_of(operator, operator.sample_inputs[trial](dtype), where) for dtype in HALVES
+    }
     for dtype, error in errors.items():
         require(error <= TOLERANCES[dtype], f"error {error:.2g} in {dtype}")
     return f"error {max(errors.values()):.1g}"
@@ -52,6 +54,6 @@ def _check(operator: Operator, trial: str, where: torch.device) -> str:
 def findings(where: torch.device) -> Iterator[Finding]:
     remedy = "Do not serve. Check the versions above, and report this with `check --json`."
     for name, operator in OPERATORS.items():
-        for trial in operator.trials:
+        for trial in operator.sample_inputs:
             label = f"operator {name} ({trial})" if trial else f"operator {name}"
             yield attempt(label, remedy, partial(_check, operator, trial, where))

@@ -16,7 +16,10 @@ from vllm_ascend_spec.ascend.attention.recurrent.delta_rule import (
     delta_rule,
     torch_body,
 )
-from vllm_ascend_spec.ascend.attention.recurrent.delta_rule.trial import mixed_batch, random_rows
+from vllm_ascend_spec.ascend.attention.recurrent.delta_rule.sample_inputs import (
+    mixed_batch,
+    random_rows,
+)
 from vllm_ascend_spec.ascend.attention.recurrent.sizes import StateSizes
 from vllm_ascend_spec.ascend.attention.recurrent.state import LayerMemory, RecurrentStep
 from vllm_ascend_spec.ascend.ops import choice

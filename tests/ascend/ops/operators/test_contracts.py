@@ -17,12 +17,12 @@ RULES = {
 
 
 def first_trial(operator, dtype=torch.bfloat16):
-    return next(iter(operator.trials.values()))(dtype)
+    return next(iter(operator.sample_inputs.values()))(dtype)
 
 
 def test_each_file_holds_the_operator_of_its_name_and_a_vendors_operator_has_contracts():
     for name, operator in OPERATORS.items():
-        assert operator.name == name and operator.trials
+        assert operator.name == name and operator.sample_inputs
         assert bool(operator.contracts) == bool(operator.page)
 
 
@@ -55,7 +55,7 @@ def test_only_the_host_may_attend_in_float32():
 )
 def test_one_bad_value_under_a_hidden_key_is_refused(trial, place, is_read, cache, poison):
     torch.manual_seed(0)
-    call = attention.trials[trial](torch.bfloat16)
+    call = attention.sample_inputs[trial](torch.bfloat16)
     column, row = divmod(call["actual_seq_lengths_kv"][1] + place, 128)
     call[cache][call["block_table"][1, column], row, 5] = poison
     if not is_read:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from tests.support.verification import even_rows, random_batch, settings
 from vllm_ascend_spec.ascend.ops.operators.table import OPERATORS
-from vllm_ascend_spec.ascend.ops.verify import Rule, host_body, torch_body
+from vllm_ascend_spec.ascend.ops.verify import Rule, cpu_body, torch_body
 from vllm_ascend_spec.ascend.runtime.emulator import calls as host_calls
 from vllm_ascend_spec.ascend.runtime.emulator.device import native
 from vllm_ascend_spec.tools.check.operators import TOLERANCES, error_of
@@ -54,19 +54,19 @@ def instruction_set(request):
     OPS.use_instruction_set(OPS.instruction_sets()[0])
 
 
-@pytest.mark.parametrize("name", [name for name, each in OPERATORS.items() if each.on_host])
+@pytest.mark.parametrize("name", [name for name, each in OPERATORS.items() if each.on_cpu])
 @given(st.data(), st.sampled_from(list(TOLERANCES)), st.integers(0, 99))
 def test_an_operator_gives_its_formula(instruction_set, name, data, dtype, seed):
     operator, shape = OPERATORS[name], data.draw(st.fixed_dictionaries(SHAPES.get(name, {})))
     torch.manual_seed(seed)
-    call = data.draw(st.sampled_from(list(operator.trials.values())))(dtype, **shape)
+    call = data.draw(st.sampled_from(list(operator.sample_inputs.values())))(dtype, **shape)
     assert error_of(operator, call, torch.device("cpu")) <= TOLERANCES[dtype]
 
 
 @given(st.integers(0, 999), st.sampled_from(Rule), st.booleans(), st.integers(2, 1100))
 def test_verification_gives_its_definition(instruction_set, seed, rule, full_drafts, vocab):
     batch = random_batch(seed, rule, full_drafts, vocab, list(TOLERANCES)[seed % 3])
-    assert torch.equal(host_body.verify(*batch).tokens, torch_body.verify(*batch).tokens)
+    assert torch.equal(cpu_body.verify(*batch).tokens, torch_body.verify(*batch).tokens)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_a_far_token_of_a_large_vocabulary_wins_when_it_should(instruction_set, 
     )
     rows = even_rows(logits.bfloat16(), torch.zeros(requests, 0))
     sampling = settings(requests, 70_001, any_filtered=bool(filters), **filters)
-    tokens = host_body.verify(rows, sampling).tokens
+    tokens = cpu_body.verify(rows, sampling).tokens
     assert torch.equal(tokens, torch_body.verify(rows, sampling).tokens)
     assert requests == 1 or "top_k" in filters or 0 < (tokens != 7).sum() < requests
 
@@ -178,7 +178,7 @@ def test_verification_allocates_only_its_verdict(requests):
     rows = even_rows(torch.randn(requests, 5, 4000).bfloat16(), torch.zeros(requests, 4))
     sampling = settings(requests, 4000, top_k=50, top_p=0.9)
     with torch.profiler.profile(profile_memory=True) as profile:
-        verdict = host_body.verify(rows, sampling)
+        verdict = cpu_body.verify(rows, sampling)
     allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
     assert allocated == sum(tensor.nbytes for tensor in verdict)
 

@@ -15,7 +15,9 @@ from vllm_ascend_spec.ascend.ops.operators.table import OPERATORS
 from vllm_ascend_spec.tools.check.operators import error_of, outcome
 
 pytestmark = pytest.mark.skipif(bool(find_spec("torch_npu")), reason="`check` does this on an NPU")
-TRIALS = [(name, trial) for name, each in OPERATORS.items() if each.page for trial in each.trials]
+TRIALS = [
+    (name, trial) for name, each in OPERATORS.items() if each.page for trial in each.sample_inputs
+]
 FOR_EXPERTS = {"npu_moe_gating_top_k", "npu_moe_init_routing_v2", "npu_grouped_matmul"}
 FOR_W8A8 = {"npu_dynamic_quant", "npu_quantize", "npu_quant_matmul"}
 
@@ -32,7 +34,7 @@ class VendorCalls(TorchDispatchMode):
 def test_an_operator_calls_the_page_that_it_cites_and_gets_its_formulas_shapes(name, trial):
     vendor_operators.define()
     operator = OPERATORS[name]
-    call = operator.trials[trial](torch.bfloat16)
+    call = operator.sample_inputs[trial](torch.bfloat16)
     shapes_only = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), call)
     with VendorCalls() as calls:
         got = outcome(operator, operator.on_npu, shapes_only)
@@ -51,7 +53,10 @@ def test_its_arguments_mean_its_formula_as_the_vendor_reads_them(name, trial, mo
     operator = OPERATORS[name]
     monkeypatch.setattr(operator, "body", operator.on_npu)
     monkeypatch.setattr(operator, "calls_torch_npu", True)
-    assert error_of(operator, operator.trials[trial](torch.bfloat16), torch.device("cpu")) < 0.02
+    assert (
+        error_of(operator, operator.sample_inputs[trial](torch.bfloat16), torch.device("cpu"))
+        < 0.02
+    )
 
 
 def vendor_calls(llm):

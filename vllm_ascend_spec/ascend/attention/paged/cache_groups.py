@@ -22,10 +22,10 @@ from vllm.v1.kv_cache_interface import (
     compute_layout_strides,
 )
 
-from vllm_ascend_spec.ascend.limits import MOST_CACHE_ELEMENTS
+from vllm_ascend_spec.ascend.limits import MAX_CACHE_ELEMENTS
 from vllm_ascend_spec.logs import logger
 
-_MOST_GROUPS = 8  # each adds a table and a mask to every step
+_MAX_GROUPS = 8  # each adds a table and a mask to every step
 _LEAST_SAVING = 0.1  # for which more groups are worth that
 
 Layers = dict[str, Any]  # vLLM's KVCacheLayerConfig, by name
@@ -65,9 +65,9 @@ def _groupings(layers: Layers) -> Iterator[list[KVCacheGroup]]:
     if not all(KVCacheGroup.from_layers(kind).sliding_window_reach for kind in kinds):
         unify_hybrid_kv_cache_specs(whole := dict(layers))
         yield [KVCacheGroup.from_layers(whole)]  # in which windows keep every block
-    choices = product(*(range(1, min(len(kind), _MOST_GROUPS) + 1) for kind in kinds))
+    choices = product(*(range(1, min(len(kind), _MAX_GROUPS) + 1) for kind in kinds))
     for ways in sorted(choices, key=sum):
-        if sum(ways) <= max(_MOST_GROUPS, len(kinds)):
+        if sum(ways) <= max(_MAX_GROUPS, len(kinds)):
             yield [group for each in zip(kinds, ways, strict=True) for group in _split(*each)]
 
 
@@ -75,7 +75,7 @@ def _within_the_operators_limit(vllm_config: Any, groups: list[KVCacheGroup], bl
     """Attention takes all of a layer's keys as one tensor, and counts its elements in 32 bits."""
     specs = [spec for group in groups for spec in group.kv_cache_specs.values()]
     keys_a_block = max((s.page_size_bytes // 2 // s.dtype.itemsize for s in specs), default=1)
-    if blocks <= (most := MOST_CACHE_ELEMENTS // keys_a_block):
+    if blocks <= (most := MAX_CACHE_ELEMENTS // keys_a_block):
         return blocks
     needed = sum(group.max_allocated_blocks_per_request(vllm_config) for group in groups)
     if needed >= most:  # one block is vLLM's null block

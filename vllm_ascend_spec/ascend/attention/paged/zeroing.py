@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from vllm.utils.torch_utils import async_tensor_h2d
 
-from vllm_ascend_spec.ascend.limits import MOST_CACHE_ELEMENTS
+from vllm_ascend_spec.ascend.limits import MAX_CACHE_ELEMENTS
 from vllm_ascend_spec.ascend.ops import workspace
 
 
@@ -26,7 +26,7 @@ class BlockZeroer:
         self._runs: list[Tensor] = []  # [layers * 2 * blocks, block * kv_heads * head]
         for placed in {placed.offset: placed for placed in by_size}.values():
             layers = [caches[name] for name in placed.layers]  # [blocks, 2, block, kv_heads * head]
-            at_once = max(1, MOST_CACHE_ELEMENTS // layers[0].numel())
+            at_once = max(1, MAX_CACHE_ELEMENTS // layers[0].numel())
             for first in range(0, len(layers), at_once):
                 rows = len(layers[first : first + at_once]) * 2 * self._blocks
                 size = layers[first][0, 0].numel()

@@ -12,7 +12,7 @@ from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.catalog import Method
 from vllm_ascend_spec.speculation.config import PLAIN_SCHEDULER, control_of
 
-_MOST_REQUESTS = 256  # by default
+_MAX_REQUESTS = 256  # by default
 _STATE_TYPES = ("auto", "float32")
 
 
@@ -60,7 +60,7 @@ def settle(args: Any, target: Any, parallel: Any, spec: Any) -> None:
     layers = -(-config.layer_types.count("linear_attention") // parallel.pipeline_parallel_size)
     each = layers * sizes.bytes(target.dtype.itemsize)
     fit = max(1, runtime.current().default_state_bytes // (each * (1 + args.enable_prefix_caching)))
-    if args.max_num_seqs is None and fit < _MOST_REQUESTS:
+    if args.max_num_seqs is None and fit < _MAX_REQUESTS:
         args.max_num_seqs = fit
         logger.warning("--max-num-seqs is %d, so that the recurrent states fit. Raise it.", fit)
     kept = ", and so does each prefix that is cached" if args.enable_prefix_caching else ""

@@ -7,8 +7,16 @@ import torch
 from torch import Tensor
 from vllm.v1.attention.backends.utils import PAD_SLOT_ID
 
-from vllm_ascend_spec.ascend.ops.fallbacks.stand_in import stands_in_for
-from vllm_ascend_spec.ascend.ops.fallbacks.world import SLOTS, TOKENS, VOCAB, K, World, choice, ints
+from vllm_ascend_spec.ascend.ops.fallbacks.fallback import fallback_for
+from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import (
+    SLOTS,
+    TOKENS,
+    VOCAB,
+    K,
+    SampleState,
+    choice,
+    ints,
+)
 from vllm_ascend_spec.ascend.ops.operators.attention import NULL_BLOCK
 from vllm_ascend_spec.speculation.tensors import count_to, read, spread
 
@@ -18,7 +26,7 @@ def _fill(buffer: Tensor, values: Tensor, padding: int) -> None:
     buffer[: values.numel()].view_as(values).copy_(values)
 
 
-@stands_in_for("spec_decode.dflash.speculator.prepare_dflash_inputs")
+@fallback_for("spec_decode.dflash.speculator.prepare_dflash_inputs")
 def prepare_block_inputs(
     input_buffers: Any,
     query_slot_mapping: Tensor,
@@ -95,7 +103,7 @@ def prepare_block_inputs(
 
 
 @prepare_block_inputs.tried_by
-def _(w: World, function: Any) -> Any:
+def _(w: SampleState, function: Any) -> Any:
     buffers, batch, from_anchor = w.buffers(), w.batch(), bool(ints(2))
     batch.num_scheduled_tokens = np.diff(batch.query_start_loc_np)
     rows = [ints(9, TOKENS + 32).long() for _ in range(3)]

@@ -10,8 +10,8 @@ from vllm.v1.attention.backends.utils import PAD_SLOT_ID
 from vllm.v1.worker.gpu.block_table import BlockTables
 
 from vllm_ascend_spec.ascend.ops.choice import Kernels
-from vllm_ascend_spec.ascend.ops.fallbacks.stand_in import joint_trial
-from vllm_ascend_spec.ascend.ops.fallbacks.world import SLOTS, World, ints
+from vllm_ascend_spec.ascend.ops.fallbacks.fallback import joint_sample
+from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import SLOTS, SampleState, ints
 from vllm_ascend_spec.speculation.tensors import count_to, read, spread
 
 
@@ -73,10 +73,10 @@ class TensorBlockTables(BlockTables):
         return mappings
 
 
-@joint_trial("block tables")
+@joint_sample("block tables")
 def _(seed: int, where: torch.device, kernels: Kernels) -> Any:
     ours = kernels is not Kernels.REFERENCE
-    w, blocks = World(seed).to(where), ints(99, SLOTS, 2, 12).tolist()
+    w, blocks = SampleState(seed).to(where), ints(99, SLOTS, 2, 12).tolist()
     slots = w.slots.masked_fill((ints(5, w.requests) == 0).to(where), -1)
     kind = TensorBlockTables if ours else BlockTables
     tables = kind([4, 8], SLOTS, 96, [12, 12], where, sliding_window_reach=[9, 0])

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_ascend_spec.ascend.ops.fallbacks.stand_in import stands_in_for
+from vllm_ascend_spec.ascend.ops.fallbacks.fallback import fallback_for
 from vllm_ascend_spec.speculation.tensors import (
     count_to,
     leading_count,
@@ -94,7 +94,7 @@ def _last_of_each(cells: Tensor, wanted: Tensor) -> Tensor:
     return wanted & (torch.empty_like(order).index_copy_(0, order, rise) != 0)
 
 
-@stands_in_for("spec_decode.suffix.speculator._suffix_ingest_kernel", has_triton_body=True)
+@fallback_for("spec_decode.suffix.speculator._suffix_ingest_kernel", has_triton_body=True)
 def ingest(
     grid: tuple[int, int],  # the replies, and the blocks that the longest may have
     token_ids: Tensor,

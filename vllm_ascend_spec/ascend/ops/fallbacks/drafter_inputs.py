@@ -5,8 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_ascend_spec.ascend.ops.fallbacks.stand_in import stands_in_for
-from vllm_ascend_spec.ascend.ops.fallbacks.world import SLOTS, TOKENS, VOCAB, K, World, ints
+from vllm_ascend_spec.ascend.ops.fallbacks.fallback import fallback_for
+from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import (
+    SLOTS,
+    TOKENS,
+    VOCAB,
+    K,
+    SampleState,
+    ints,
+)
 from vllm_ascend_spec.speculation.tensors import count_to, spread
 
 _DRAFT_MODEL = "spec_decode.standalone_ar.speculator."
@@ -23,7 +30,7 @@ def _fill_offsets(buffer: Tensor, starts: Tensor) -> None:
     buffer.copy_(starts[count_to(len(buffer), starts).clamp(max=len(starts) - 1)])
 
 
-@stands_in_for(_DRAFT_MODEL + "prepare_prefill_inputs", fused_on_ascend=True)
+@fallback_for(_DRAFT_MODEL + "prepare_prefill_inputs", fused_on_ascend=True)
 def prepare_draft_model_inputs(
     input_buffers: Any,
     input_batch: Any,
@@ -56,12 +63,12 @@ def prepare_draft_model_inputs(
 
 
 @prepare_draft_model_inputs.tried_on
-def _(w: World) -> tuple[Any, ...]:
+def _(w: SampleState) -> tuple[Any, ...]:
     outputs = (ints(9, TOKENS + 32), ints(9, TOKENS + 32).long(), ints(9, SLOTS).long())
     return w.buffers(), w.batch(), w.last_sampled, w.num_rejected, *outputs, SLOTS, 36
 
 
-@stands_in_for(_EAGLE + "prepare_prefill_inputs", fused_on_ascend=True)
+@fallback_for(_EAGLE + "prepare_prefill_inputs", fused_on_ascend=True)
 def prepare_eagle_inputs(
     last_token_indices: Tensor,
     current_draft_step: Tensor,
@@ -91,7 +98,7 @@ def prepare_eagle_inputs(
 
 
 @prepare_eagle_inputs.tried_by
-def _(w: World, function: Any) -> Any:
+def _(w: SampleState, function: Any) -> Any:
     buffers, last, step = w.buffers(), ints(9, SLOTS).long(), torch.tensor(2)
     outcome = (w.num_sampled, w.num_rejected, w.last_sampled, ints(9, 1, SLOTS))
     function(last, step, buffers, w.batch(), *outcome, SLOTS)
@@ -101,7 +108,7 @@ def _(w: World, function: Any) -> Any:
     return kept, last, step, buffers.seq_lens, buffers.query_start_loc
 
 
-@stands_in_for(_EAGLE + "_prepare_decode_inputs_kernel", fused_on_ascend=True)
+@fallback_for(_EAGLE + "_prepare_decode_inputs_kernel", fused_on_ascend=True)
 def prepare_eagle_decode_inputs(
     grid: Any,
     draft_tokens: Tensor,
@@ -129,7 +136,7 @@ def prepare_eagle_decode_inputs(
 
 
 @prepare_eagle_decode_inputs.tried_by
-def _(w: World, kernel: Any) -> Any:
+def _(w: SampleState, kernel: Any) -> Any:
     b, sources, drafts = w.buffers(), ints(9, SLOTS).long(), ints(VOCAB, w.requests, K).long()
     kernel[(w.requests + 1,)](
         *(drafts[:, 0], K, w.seq_lens, w.num_rejected, b.input_ids, b.positions, sources),
@@ -140,7 +147,7 @@ def _(w: World, kernel: Any) -> Any:
     return b, sources
 
 
-@stands_in_for(_EAGLE + "update_draft_inputs", fused_on_ascend=True)
+@fallback_for(_EAGLE + "update_draft_inputs", fused_on_ascend=True)
 def update_eagle_inputs(
     draft_tokens: Tensor,
     current_draft_step: Tensor,
@@ -168,7 +175,7 @@ def update_eagle_inputs(
 
 
 @update_eagle_inputs.tried_on
-def _(w: World) -> tuple[Any, ...]:
+def _(w: SampleState) -> tuple[Any, ...]:
     given = (ints(VOCAB, w.requests).long(), ints(K - 1).long(), torch.randn(w.requests, 8))
     outputs = (ints(9, SLOTS, K).long(), torch.randn(SLOTS, 8), w.buffers(), ints(9, SLOTS).long())
     return *given, *outputs, w.requests, torch.tensor(30, dtype=torch.int32), K

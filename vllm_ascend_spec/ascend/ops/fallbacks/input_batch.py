@@ -5,12 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_ascend_spec.ascend.ops.fallbacks.stand_in import stands_in_for
-from vllm_ascend_spec.ascend.ops.fallbacks.world import LENGTH, SLOTS, TOKENS, VOCAB, K, World, ints
+from vllm_ascend_spec.ascend.ops.fallbacks.fallback import fallback_for
+from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import (
+    LENGTH,
+    SLOTS,
+    TOKENS,
+    VOCAB,
+    K,
+    SampleState,
+    ints,
+)
 from vllm_ascend_spec.speculation.tensors import add_where, count_to, put_where, read, spread
 
 
-@stands_in_for("input_batch.prepare_prefill_inputs", fused_on_ascend=True)
+@fallback_for("input_batch.prepare_prefill_inputs", fused_on_ascend=True)
 def prepare_prefill_inputs(
     input_ids: Tensor,
     next_prefill_tokens: Tensor,
@@ -35,7 +43,7 @@ def prepare_prefill_inputs(
 
 
 @prepare_prefill_inputs.tried_on
-def _(w: World) -> tuple[Any, ...]:
+def _(w: SampleState) -> tuple[Any, ...]:
     return (
         ints(9, TOKENS + 32),
         ints(9, 2, SLOTS),
@@ -47,7 +55,7 @@ def _(w: World) -> tuple[Any, ...]:
     )
 
 
-@stands_in_for("input_batch.prepare_pos_seq_lens", fused_on_ascend=True)
+@fallback_for("input_batch.prepare_pos_seq_lens", fused_on_ascend=True)
 def prepare_pos_seq_lens(
     idx_mapping: Tensor,
     query_start_loc: Tensor,
@@ -65,11 +73,11 @@ def prepare_pos_seq_lens(
 
 
 @prepare_pos_seq_lens.tried_on
-def _(w: World) -> tuple[Any, ...]:
+def _(w: SampleState) -> tuple[Any, ...]:
     return w.slots, w.starts, w.computed, ints(9, TOKENS + 32).long(), ints(9, SLOTS)
 
 
-@stands_in_for("input_batch.combine_sampled_and_draft_tokens", fused_on_ascend=True)
+@fallback_for("input_batch.combine_sampled_and_draft_tokens", fused_on_ascend=True)
 def combine_sampled_and_draft_tokens(
     input_ids: Tensor,
     idx_mapping: Tensor,
@@ -95,13 +103,13 @@ def combine_sampled_and_draft_tokens(
 
 
 @combine_sampled_and_draft_tokens.tried_on
-def _(w: World) -> tuple[Any, ...]:
+def _(w: SampleState) -> tuple[Any, ...]:
     drafts = ints(VOCAB, SLOTS, K, low=-1).long()
     lengths = (w.starts, w.seq_lens, w.prefill_len)
     return w.input_ids, w.slots, w.last_sampled, *lengths, drafts, w.cu_logits, w.rows
 
 
-@stands_in_for("input_batch.expand_idx_mapping", fused_on_ascend=True)
+@fallback_for("input_batch.expand_idx_mapping", fused_on_ascend=True)
 def expand_idx_mapping(
     idx_mapping: Tensor, total_num_logits: int, cu_num_logits: Tensor, max_expand_len: int
 ) -> tuple[Tensor, Tensor]:
@@ -110,11 +118,11 @@ def expand_idx_mapping(
 
 
 @expand_idx_mapping.tried_on
-def _(w: World) -> tuple[Any, ...]:
+def _(w: SampleState) -> tuple[Any, ...]:
     return w.slots, w.rows, w.cu_logits, K + 1
 
 
-@stands_in_for("input_batch.get_num_sampled_and_rejected", fused_on_ascend=True)
+@fallback_for("input_batch.get_num_sampled_and_rejected", fused_on_ascend=True)
 def get_num_sampled_and_rejected(
     num_sampled: Tensor,
     seq_lens: Tensor,
@@ -128,11 +136,11 @@ def get_num_sampled_and_rejected(
 
 
 @get_num_sampled_and_rejected.tried_on
-def _(w: World) -> tuple[Any, ...]:
+def _(w: SampleState) -> tuple[Any, ...]:
     return w.num_sampled.clamp(min=1), w.seq_lens, w.cu_logits, w.slots, w.prefill_len
 
 
-@stands_in_for("input_batch.post_update", fused_on_ascend=True)
+@fallback_for("input_batch.post_update", fused_on_ascend=True)
 def post_update(
     idx_mapping: Tensor,  # -1 for a request that has left
     num_computed_tokens: Tensor,
@@ -170,7 +178,7 @@ def post_update(
 
 
 @post_update.tried_on
-def _(w: World) -> tuple[Any, ...]:
+def _(w: SampleState) -> tuple[Any, ...]:
     pipelined = bool(ints(2))  # on an earlier stage, requests may have left and drafts arrive
     slots = w.slots.masked_fill(ints(3, w.requests) == 0, -1) if pipelined else w.slots
     counts, starts = (None, None) if pipelined else (ints(3, SLOTS, VOCAB), w.starts)
@@ -189,7 +197,7 @@ def _(w: World) -> tuple[Any, ...]:
     )
 
 
-@stands_in_for("input_batch.post_update_num_computed_tokens", fused_on_ascend=True)
+@fallback_for("input_batch.post_update_num_computed_tokens", fused_on_ascend=True)
 def post_update_num_computed_tokens(
     idx_mapping: Tensor, num_computed_tokens: Tensor, query_start_loc: Tensor
 ) -> None:
@@ -197,11 +205,11 @@ def post_update_num_computed_tokens(
 
 
 @post_update_num_computed_tokens.tried_on
-def _(w: World) -> tuple[Any, ...]:
+def _(w: SampleState) -> tuple[Any, ...]:
     return w.slots, w.computed, w.starts
 
 
-@stands_in_for("buffer_utils._apply_write_kernel")
+@fallback_for("buffer_utils._apply_write_kernel")
 def apply_write(
     grid: Any,
     output: Tensor,
@@ -219,7 +227,7 @@ def apply_write(
 
 
 @apply_write.tried_by
-def _(w: World, kernel: Any) -> Any:
+def _(w: SampleState, kernel: Any) -> Any:
     output, sizes = ints(9, SLOTS, LENGTH), ints(9, w.requests, low=1)
     ends, columns = sizes.cumsum(0).int(), ints(30, w.requests)
     contents = ints(99, int(ends[-1]))

@@ -5,10 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_ascend_spec.ascend.limits import MOST_DRAFTS
+from vllm_ascend_spec.ascend.limits import MAX_DRAFT_TOKENS
 from vllm_ascend_spec.ascend.ops import workspace
-from vllm_ascend_spec.ascend.ops.fallbacks.stand_in import stands_in_for
-from vllm_ascend_spec.ascend.ops.fallbacks.world import LENGTH, SLOTS, VOCAB, K, World, choice, ints
+from vllm_ascend_spec.ascend.ops.fallbacks.fallback import fallback_for
+from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import (
+    LENGTH,
+    SLOTS,
+    VOCAB,
+    K,
+    SampleState,
+    choice,
+    ints,
+)
 from vllm_ascend_spec.ascend.ops.operators.top_k_top_p import keep_top_
 from vllm_ascend_spec.speculation.tensors import (
     bit_masks,
@@ -45,29 +53,29 @@ def history(
     return torch.where(past_end >= 0, drafts, read(all_token_ids, slots[:, None], places))
 
 
-@stands_in_for("sample.gumbel.apply_temperature")
+@fallback_for("sample.gumbel.apply_temperature")
 def apply_temperature(logits: Tensor, expanded_idx_mapping: Tensor, temperature: Tensor) -> None:
     scale = temperature[expanded_idx_mapping, None]
     logits /= torch.where(scale == 0, 1.0, scale)
 
 
 @apply_temperature.tried_on
-def _(w: World) -> tuple[Any, ...]:
+def _(w: SampleState) -> tuple[Any, ...]:
     return w.logits, w.row_slots, choice(0.0, 0.7, 1.0)
 
 
-@stands_in_for("sample.min_p.apply_min_p")
+@fallback_for("sample.min_p.apply_min_p")
 def apply_min_p(logits: Tensor, expanded_idx_mapping: Tensor, min_p: Tensor) -> None:
     floor = logits.amax(dim=-1, keepdim=True) + min_p[expanded_idx_mapping, None].log()
     logits.masked_fill_(logits < floor, -torch.inf)
 
 
 @apply_min_p.tried_on
-def _(w: World) -> tuple[Any, ...]:
+def _(w: SampleState) -> tuple[Any, ...]:
     return w.logits, w.row_slots, choice(0.0, 0.05, 1.0)
 
 
-@stands_in_for("sample.states.apply_top_k_top_p")
+@fallback_for("sample.states.apply_top_k_top_p")
 def apply_top_k_top_p(
     logits: Tensor, k: Tensor | None, p: Tensor | None, has_topp_only_rows: bool = True
 ) -> Tensor:
@@ -79,12 +87,12 @@ def apply_top_k_top_p(
 
 
 @apply_top_k_top_p.tried_by
-def _(w: World, function: Any) -> Any:
+def _(w: SampleState, function: Any) -> Any:
     top_k = ints(VOCAB + 1, w.rows, low=1) if ints(3) else None
     return function(w.logits, top_k, torch.rand(w.rows) if ints(3) else None)
 
 
-@stands_in_for("sample.penalties.bincount")
+@fallback_for("sample.penalties.bincount")
 def bincount(
     expanded_idx_mapping: Tensor,
     all_token_ids: Tensor,
@@ -107,12 +115,12 @@ def bincount(
 
 
 @bincount.tried_on
-def _(w: World) -> tuple[Any, ...]:
+def _(w: SampleState) -> tuple[Any, ...]:
     outputs = (ints(99, SLOTS, 3), ints(9, SLOTS, VOCAB))
     return w.slots, ints(34, SLOTS, LENGTH, low=28), w.prompt_len, w.prefill_len, *outputs, 14
 
 
-@stands_in_for("sample.penalties.apply_penalties")
+@fallback_for("sample.penalties.apply_penalties")
 def apply_penalties(
     logits: Tensor,
     expanded_idx_mapping: Tensor,
@@ -126,7 +134,7 @@ def apply_penalties(
 ) -> None:
     slots, (rows, vocab) = expanded_idx_mapping, logits.shape
     # A row also counts the drafts up to its own input.
-    back = count_to(MOST_DRAFTS, slots)
+    back = count_to(MAX_DRAFT_TOKENS, slots)
     drafts = token_ids[(count_to(rows, slots)[:, None] - back).clamp(min=0)]
     earlier = (back < expanded_local_pos[:, None]) & (drafts >= 0)
     counts = output_bin_counts[slots] + _tally(drafts, earlier.int(), vocab)
@@ -138,13 +146,13 @@ def apply_penalties(
 
 
 @apply_penalties.tried_on
-def _(w: World) -> tuple[Any, ...]:
+def _(w: SampleState) -> tuple[Any, ...]:
     penalties = (choice(1.0, 1.3), choice(0.0, -2.0, 0.5), choice(0.0, 0.4))
     seen = (ints(2**31 - 1, SLOTS, 3, low=-(2**31)), ints(3, SLOTS, VOCAB))
     return w.logits, w.row_slots, w.row_inputs, w.steps, *penalties, *seen
 
 
-@stands_in_for("sample.logit_bias.apply_logit_bias")
+@fallback_for("sample.logit_bias.apply_logit_bias")
 def apply_logit_bias(
     logits: Tensor,
     expanded_idx_mapping: Tensor,
@@ -177,7 +185,7 @@ def apply_logit_bias(
 
 
 @apply_logit_bias.tried_on
-def _(w: World) -> tuple[Any, ...]:
+def _(w: SampleState) -> tuple[Any, ...]:
     def distinct() -> Tensor:
         return torch.rand(SLOTS, 8).argsort(dim=1).int()
 
@@ -187,7 +195,7 @@ def _(w: World) -> tuple[Any, ...]:
     return w.logits, w.row_slots, w.row_positions, *allowed, *bias, *stops, bool(ints(2))
 
 
-@stands_in_for("sample.bad_words.apply_bad_words")
+@fallback_for("sample.bad_words.apply_bad_words")
 def apply_bad_words(
     logits: Tensor,
     expanded_idx_mapping: Tensor,
@@ -221,7 +229,7 @@ def apply_bad_words(
 
 
 @apply_bad_words.tried_on
-def _(w: World) -> tuple[Any, ...]:
+def _(w: SampleState) -> tuple[Any, ...]:
     offsets = torch.nn.functional.pad(ints(4, SLOTS, 5, low=1).cumsum(1), (1, 0)).int()
     words = (ints(4, SLOTS, 20), offsets, ints(5, SLOTS))
     return (
@@ -243,7 +251,7 @@ def _last_start_of(marker: Tensor, tokens: Tensor, lengths: Tensor) -> Tensor:
     return torch.where(found & (starts + len(marker) <= lengths[:, None]), starts, -1).amax(dim=1)
 
 
-@stands_in_for("sample.thinking_budget.apply_thinking_budget")
+@fallback_for("sample.thinking_budget.apply_thinking_budget")
 def apply_thinking_budget(
     logits: Tensor,
     req_ids: Tensor,
@@ -278,7 +286,7 @@ def apply_thinking_budget(
 
 
 @apply_thinking_budget.tried_by
-def _(w: World, function: Any) -> Any:
+def _(w: SampleState, function: Any) -> Any:
     caches = (ints(1, SLOTS) - 1, ints(1, SLOTS) - 1, ints(1, SLOTS))
     markers = (torch.tensor(m, dtype=torch.int32) for m in ([1], [2, 3], [0, 2, 3]))
     history = (w.tokens, w.total_len, w.row_inputs, w.steps)
@@ -286,7 +294,7 @@ def _(w: World, function: Any) -> Any:
     return w.logits
 
 
-@stands_in_for("structured_outputs._apply_grammar_bitmask_kernel")
+@fallback_for("structured_outputs._apply_grammar_bitmask_kernel")
 def apply_grammar_bitmask(
     grid: Any,
     logits: Tensor,
@@ -311,7 +319,7 @@ def apply_grammar_bitmask(
 
 
 @apply_grammar_bitmask.tried_by
-def _(w: World, kernel: Any) -> Any:
+def _(w: SampleState, kernel: Any) -> Any:
     requests = torch.randperm(w.requests)[: max(1, w.requests // 2)]
     places = (requests[:, None] * (K + 1) + torch.arange(K + 1)).flatten().int()
     masks = ints(2**31 - 1, len(places), 3, low=-(2**31))

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_spec.ascend.ops import workspace
-from vllm_ascend_spec.ascend.ops.fallbacks.stand_in import stands_in_for
-from vllm_ascend_spec.ascend.ops.fallbacks.world import SLOTS, VOCAB, World, ints
+from vllm_ascend_spec.ascend.ops.fallbacks.fallback import fallback_for
+from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import SLOTS, VOCAB, SampleState, ints
 from vllm_ascend_spec.speculation.tensors import count_to, read, spread
 
 
@@ -25,13 +25,13 @@ def _token_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
     return logits.gather(1, token_ids.long()) - logits.logsumexp(dim=-1, keepdim=True)
 
 
-@stands_in_for("sample.logprob.compute_token_logprobs")
+@fallback_for("sample.logprob.compute_token_logprobs")
 def compute_token_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
     return _by_parts(_token_logprobs, logits, token_ids)
 
 
 @compute_token_logprobs.tried_on
-def _(w: World) -> tuple[Any, ...]:
+def _(w: SampleState) -> tuple[Any, ...]:
     return w.logits, ints(VOCAB, w.rows, 3).long()
 
 
@@ -39,7 +39,7 @@ def _ranks(logits: Tensor, token_ids: Tensor) -> Tensor:
     return (logits >= logits.gather(1, token_ids.long()[:, None])).sum(dim=-1)
 
 
-@stands_in_for("sample.logprob._ranks_kernel")
+@fallback_for("sample.logprob._ranks_kernel")
 def ranks(
     grid: Any,
     output: Tensor,
@@ -53,13 +53,13 @@ def ranks(
 
 
 @ranks.tried_by
-def _(w: World, kernel: Any) -> Any:
+def _(w: SampleState, kernel: Any) -> Any:
     ranks, tokens = torch.zeros(w.rows).long(), ints(VOCAB, w.rows).long()
     kernel[(w.rows,)](ranks, w.logits.round(), VOCAB, tokens, VOCAB, BLOCK_SIZE=128)
     return ranks
 
 
-@stands_in_for("sample.logprob._fill_logprob_token_ids_kernel")
+@fallback_for("sample.logprob._fill_logprob_token_ids_kernel")
 def fill_logprob_token_ids(
     grid: Any,
     token_ids: Tensor,  # [rows, 1 + columns]
@@ -88,7 +88,7 @@ def fill_logprob_token_ids(
 
 
 @fill_logprob_token_ids.tried_by
-def _(w: World, kernel: Any) -> Any:
+def _(w: SampleState, kernel: Any) -> Any:
     ids, valid = torch.zeros(w.rows, 5).long(), torch.zeros(w.rows, 5).bool()
     chosen = (w.row_slots, ints(5, SLOTS), ints(VOCAB, SLOTS, 8), 8)
     kernel[(w.rows,)](
@@ -99,7 +99,7 @@ def _(w: World, kernel: Any) -> Any:
     return ids, valid
 
 
-@stands_in_for("sample.prompt_logprob.get_prompt_logprobs_token_ids")
+@fallback_for("sample.prompt_logprob.get_prompt_logprobs_token_ids")
 def get_prompt_logprobs_token_ids(
     num_tokens: int,
     query_start_loc: Tensor,
@@ -113,15 +113,15 @@ def get_prompt_logprobs_token_ids(
 
 
 @get_prompt_logprobs_token_ids.tried_on
-def _(w: World) -> tuple[Any, ...]:
+def _(w: SampleState) -> tuple[Any, ...]:
     return w.num_tokens, w.starts, w.slots, w.computed, w.tokens
 
 
-@stands_in_for("metrics.logits.get_num_nans")
+@fallback_for("metrics.logits.get_num_nans")
 def get_num_nans(logits: Tensor) -> Tensor:
     return _by_parts(lambda rows: rows.isnan().sum(dim=-1).int(), logits)
 
 
 @get_num_nans.tried_on
-def _(w: World) -> tuple[Any, ...]:
+def _(w: SampleState) -> tuple[Any, ...]:
     return (w.logits.masked_fill(w.logits > 4, torch.nan),)

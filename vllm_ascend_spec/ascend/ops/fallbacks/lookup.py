@@ -12,8 +12,8 @@ from vllm.v1.worker.gpu.spec_decode.suffix.speculator import SuffixSpeculator
 from vllm_ascend_spec import upstream
 from vllm_ascend_spec.ascend.ops.choice import Kernels
 from vllm_ascend_spec.ascend.ops.fallbacks import corpus
-from vllm_ascend_spec.ascend.ops.fallbacks.stand_in import in_place, joint_trial, stands_in_for
-from vllm_ascend_spec.ascend.ops.fallbacks.world import LENGTH, SLOTS, K, World, ints
+from vllm_ascend_spec.ascend.ops.fallbacks.fallback import fallback_for, in_place, joint_sample
+from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import LENGTH, SLOTS, K, SampleState, ints
 from vllm_ascend_spec.ascend.runtime.emulator.device import native
 from vllm_ascend_spec.speculation.tensors import count_to, read
 
@@ -83,7 +83,7 @@ def _continuation(
     return read(token_ids, slots[:, None], places).long().where(found, -1)
 
 
-@stands_in_for(_NGRAM + "_ngram_scan_kernel", has_triton_body=True, has_host_body=True)
+@fallback_for(_NGRAM + "_ngram_scan_kernel", has_triton_body=True, has_cpu_body=True)
 def ngram_scan(
     grid: tuple[int, int],
     token_ids: Tensor,
@@ -110,7 +110,7 @@ def ngram_scan(
     scratch[: len(slots), 0] = packed * ((size >= min_n) & (num_sampled > 0))
 
 
-@stands_in_for(_NGRAM + "_ngram_finalize_kernel", has_triton_body=True)
+@fallback_for(_NGRAM + "_ngram_finalize_kernel", has_triton_body=True)
 def ngram_finalize(
     grid: tuple[int],
     token_ids: Tensor,
@@ -136,7 +136,7 @@ def ngram_finalize(
     torch.where(found >= 0, found, last_sampled[slots, None], out=drafts[: len(slots)])
 
 
-@stands_in_for(_SUFFIX + "_suffix_local_scan_kernel", has_triton_body=True, has_host_body=True)
+@fallback_for(_SUFFIX + "_suffix_local_scan_kernel", has_triton_body=True, has_cpu_body=True)
 def suffix_scan(
     grid: tuple[int, int],
     token_ids: Tensor,
@@ -160,7 +160,7 @@ def suffix_scan(
     scratch[: len(slots), 0] = (size * radix + end) * ((size > 0) & (num_sampled > 0))
 
 
-@stands_in_for(_SUFFIX + "_suffix_finalize_kernel", has_triton_body=True, has_host_body=True)
+@fallback_for(_SUFFIX + "_suffix_finalize_kernel", has_triton_body=True, has_cpu_body=True)
 def suffix_finalize(
     grid: tuple[int],
     token_ids: Tensor,
@@ -213,7 +213,7 @@ def suffix_finalize(
 FAMILY = (ngram_scan, ngram_finalize, suffix_scan, suffix_finalize, corpus.ingest)
 
 
-def speculator_for(kind: type, w: World, k: int = K, **options: int) -> Any:
+def speculator_for(kind: type, w: SampleState, k: int = K, **options: int) -> Any:
     """Upstream's, over a world's histories."""
     spec = SimpleNamespace(num_speculative_tokens=k, enable_adaptive_verification=False, **options)
     config = SimpleNamespace(
@@ -231,7 +231,7 @@ def speculator_for(kind: type, w: World, k: int = K, **options: int) -> Any:
     return kind(config, w.tokens.device, states)
 
 
-def proposal(speculator: Any, w: World, kernels: Kernels) -> tuple[Tensor, Tensor]:
+def proposal(speculator: Any, w: SampleState, kernels: Kernels) -> tuple[Tensor, Tensor]:
     """The drafts, and the best scores."""
     outcome = (w.num_sampled, w.num_rejected, w.last_sampled)
     with in_place(FAMILY, kernels):
@@ -240,16 +240,16 @@ def proposal(speculator: Any, w: World, kernels: Kernels) -> tuple[Tensor, Tenso
     return drafts, best_scores(speculator.scratch, speculator.n_blocks, from_upstream)
 
 
-@joint_trial("ngram")
+@joint_sample("ngram")
 def _(seed: int, where: torch.device, kernels: Kernels) -> Any:
-    w, shortest = World(seed).to(where), int(ints(4, low=1))
+    w, shortest = SampleState(seed).to(where), int(ints(4, low=1))
     sizes = {"prompt_lookup_min": shortest, "prompt_lookup_max": shortest + int(ints(4))}
     return proposal(speculator_for(NgramGPUSpeculator, w, **sizes), w, kernels)
 
 
-@joint_trial("suffix")
+@joint_sample("suffix")
 def _(seed: int, where: torch.device, kernels: Kernels) -> Any:
-    w = World(seed).to(where)
+    w = SampleState(seed).to(where)
     speculator = speculator_for(
         SuffixSpeculator,
         w,

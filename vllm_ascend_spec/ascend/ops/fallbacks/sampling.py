@@ -5,8 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_ascend_spec.ascend.ops.fallbacks.stand_in import stands_in_for
-from vllm_ascend_spec.ascend.ops.fallbacks.world import SLOTS, VOCAB, K, World, choice, ints
+from vllm_ascend_spec.ascend.ops.fallbacks.fallback import fallback_for
+from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import (
+    SLOTS,
+    VOCAB,
+    K,
+    SampleState,
+    choice,
+    ints,
+)
 from vllm_ascend_spec.ascend.ops.verify import Rows, Sampling, verify
 from vllm_ascend_spec.speculation.tensors import count_to, take
 
@@ -33,18 +40,18 @@ def _draw(
     return verify(rows, sampling).tokens[:, 0]
 
 
-@stands_in_for("sample.greedy_argmax.greedy_argmax")
+@fallback_for("sample.greedy_argmax.greedy_argmax")
 def greedy_argmax(logits: Tensor) -> Tensor:
     zeros = logits.new_zeros(len(logits), dtype=torch.int64)
     return _draw(logits, zeros.float(), zeros, zeros, any_sampled=False)
 
 
 @greedy_argmax.tried_on
-def _(w: World) -> tuple[Any, ...]:
+def _(w: SampleState) -> tuple[Any, ...]:
     return (w.logits.round().masked_fill(w.logits > 6, torch.nan).repeat(1, 64),)
 
 
-@stands_in_for("sample.gumbel.gumbel_sample")
+@fallback_for("sample.gumbel.gumbel_sample")
 def gumbel_sample(
     logits: Tensor,
     expanded_idx_mapping: Tensor,  # -1 for a padded row
@@ -78,7 +85,7 @@ def gumbel_sample(
 
 
 @gumbel_sample.tried_by
-def _(w: World, function: Any) -> Any:
+def _(w: SampleState, function: Any) -> Any:
     slots = torch.nn.functional.pad(w.slots, (0, 2), value=-1)
     cache = torch.zeros(SLOTS, K, VOCAB) if ints(2) else None
     given = (

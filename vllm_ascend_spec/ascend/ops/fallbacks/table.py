@@ -10,10 +10,10 @@ from vllm.triton_utils.dispatcher import register_kernels
 from vllm_ascend_spec import upstream
 from vllm_ascend_spec.ascend.ops.choice import Kernels
 from vllm_ascend_spec.ascend.ops.fallbacks.block_tables import TensorBlockTables
+from vllm_ascend_spec.ascend.ops.fallbacks.fallback import FALLBACKS, JOINT_SAMPLES, RUNNER
 from vllm_ascend_spec.ascend.ops.fallbacks.logits import apply_top_k_top_p
-from vllm_ascend_spec.ascend.ops.fallbacks.stand_in import JOINT_TRIALS, RUNNER, STAND_INS
 
-__all__ = ["JOINT_TRIALS", "STAND_INS", "register"]
+__all__ = ["FALLBACKS", "JOINT_SAMPLES", "register"]
 
 for _family in iter_modules([str(Path(__file__).parent)]):
     import_module(f"{__package__}.{_family.name}")
@@ -23,7 +23,7 @@ def register(kernels: Kernels) -> None:
     if kernels is Kernels.REFERENCE:
         chosen = [apply_top_k_top_p]  # upstream's fails in Triton's interpreter
     else:
-        chosen = [body for each in STAND_INS.values() if (body := each.under(kernels))]
+        chosen = [body for each in FALLBACKS.values() if (body := each.under(kernels))]
         upstream.allow_lookup_speculators_without_triton()
         upstream.replace_block_tables(TensorBlockTables)
     # vLLM looks into every loaded module for copies of each name, which deprecated objects notice.

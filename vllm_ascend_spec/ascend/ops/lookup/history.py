@@ -13,7 +13,7 @@ from vllm_ascend_spec.ascend.ops.lookup.corpus import SLOTS, best_reply
 
 T: TypeAlias = tl.tensor
 TILE = 2048  # tokens in the on-chip buffer at a time
-MOST_PARTS = tl.constexpr(64)
+MAX_PARTS = tl.constexpr(64)
 _BLOCKS_A_PART = 8  # of upstream's, which hold 256 tokens
 _VARYING = ["stride", "slots", "num_sampled", "scores_stride", "requests", "parts", "depth"]
 
@@ -74,7 +74,7 @@ def write_drafts(
     for request in range(tl.program_id(0), requests, tl.num_programs(0)):
         slot = tl.load(slots + request).to(tl.int64)
         row, length = token_ids + slot * stride, _length(total_len, slot, num_sampled + request)
-        own, lanes = scores + request * scores_stride, tl.arange(0, MOST_PARTS)
+        own, lanes = scores + request * scores_stride, tl.arange(0, MAX_PARTS)
         score = tl.max(tl.load(own + lanes, mask=lanes < parts, other=0), axis=0)
         tl.store(own, score)
         size, start = (score // radix).to(tl.int32), (score % radix).to(tl.int32)
@@ -120,7 +120,7 @@ class Search:
         is_ngram: bool,
     ) -> None:
         self._requests, self._is_ngram = len(slots), is_ngram
-        self._parts = min(cdiv(blocks, _BLOCKS_A_PART), MOST_PARTS.value)
+        self._parts = min(cdiv(blocks, _BLOCKS_A_PART), MAX_PARTS.value)
         self._given = (
             *(token_ids, token_ids.stride(0), slots, total_len, num_sampled),
             *(scores, scores.stride(0), self._requests, self._parts, radix),

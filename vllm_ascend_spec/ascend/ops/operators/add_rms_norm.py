@@ -27,7 +27,7 @@ def _on_npu(x: Tensor, residual: Tensor, gamma: Tensor, epsilon: float) -> tuple
     return normed, total
 
 
-def _trial(dtype: Any, rows: int = 5, size: int = 576) -> Arguments:
+def _sample_inputs(dtype: Any, rows: int = 5, size: int = 576) -> Arguments:
     x, residual = random(dtype, 2, rows, size)
     return {"x": x, "residual": residual, "gamma": random(dtype, size), "epsilon": 1e-5}
 
@@ -35,8 +35,8 @@ def _trial(dtype: Any, rows: int = 5, size: int = 576) -> Arguments:
 add_rms_norm = Operator(
     _add_rms_norm,
     on_npu=_on_npu,
-    on_host=native_operator("add_rms_norm"),
-    trials={"": _trial},
+    on_cpu=native_operator("add_rms_norm"),
+    sample_inputs={"": _sample_inputs},
     page="npu_add_rms_norm",
     contracts=[
         Contract(

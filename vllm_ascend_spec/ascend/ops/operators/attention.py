@@ -120,7 +120,7 @@ def _on_host(*arguments: Any, **lengths: Any) -> Tensor:
     return native().attention.default(*tensors, own_mask, query_lens, scale, look_back, **lengths)
 
 
-def _trial(
+def _sample_inputs(
     dtype: Any,
     query_lens: list[int],
     masked: bool,
@@ -221,10 +221,10 @@ _PAGED = "PageAttention constraints"
 attention = Operator(
     _attention,
     on_npu=_on_npu,
-    on_host=_on_host,
-    trials={
+    on_cpu=_on_host,
+    sample_inputs={
         f"{kind}, head {size}{', window' * bool(window)}": partial(
-            _trial, query_lens=lens, masked=masked, size=size, window=window
+            _sample_inputs, query_lens=lens, masked=masked, size=size, window=window
         )
         for (kind, (lens, masked)), size, window in product(_KINDS.items(), (64, 128), (None, 9))
     },
@@ -258,7 +258,7 @@ attention = Operator(
         ),
         Contract(
             "a cache has fewer than 2^31 elements",
-            lambda c: c.keys.numel() <= limits.MOST_CACHE_ELEMENTS,
+            lambda c: c.keys.numel() <= limits.MAX_CACHE_ELEMENTS,
             _with_caches(2**17, 128, 128),
             "the _v2 page, Q_S = 1 constraints",
         ),
@@ -291,9 +291,9 @@ attention = Operator(
             lambda c: {"query_lens": [1, 2, 3]},
         ),
         Contract(
-            f"a request has at most {limits.MOST_KEYS:,} keys",
-            lambda c: max(c.actual_seq_lengths_kv) <= limits.MOST_KEYS,
-            lambda c: {"actual_seq_lengths_kv": [limits.MOST_KEYS + 1] * 3},
+            f"a request has at most {limits.MAX_KV_LEN:,} keys",
+            lambda c: max(c.actual_seq_lengths_kv) <= limits.MAX_KV_LEN,
+            lambda c: {"actual_seq_lengths_kv": [limits.MAX_KV_LEN + 1] * 3},
             "axis ranges",
         ),
         Contract(

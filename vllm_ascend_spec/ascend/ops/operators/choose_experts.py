@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from vllm.utils.math_utils import round_up
 
-from vllm_ascend_spec.ascend.limits import MOST_EXPERTS
+from vllm_ascend_spec.ascend.limits import MAX_EXPERTS
 from vllm_ascend_spec.ascend.ops.operators.operator import Arguments, Contract, Operator, same_type
 from vllm_ascend_spec.ascend.runtime.emulator.device import native_operator
 
@@ -40,7 +40,7 @@ def _on_npu(
     return weights, ids
 
 
-def _trial(
+def _sample_inputs(
     dtype: Any, biased: bool, groups: int, tokens: int = 5, size: int = 32, k: int = 8
 ) -> Arguments:
     """In float32, as we call it."""
@@ -52,17 +52,17 @@ def _trial(
 
 def has_fit_groups(experts: int, groups: int) -> bool:
     size, rest = divmod(experts, groups)
-    return not rest and size > 2 and round_up(size, 32) * groups <= MOST_EXPERTS
+    return not rest and size > 2 and round_up(size, 32) * groups <= MAX_EXPERTS
 
 
 choose_experts = Operator(
     _choose_experts,
     on_npu=_on_npu,
-    on_host=native_operator("choose_experts"),
-    trials={
-        "sigmoid, with a bias and groups": partial(_trial, biased=True, groups=8),
-        "sigmoid, with a bias": partial(_trial, biased=True, groups=1),
-        "softmax": partial(_trial, biased=False, groups=1),
+    on_cpu=native_operator("choose_experts"),
+    sample_inputs={
+        "sigmoid, with a bias and groups": partial(_sample_inputs, biased=True, groups=8),
+        "sigmoid, with a bias": partial(_sample_inputs, biased=True, groups=1),
+        "softmax": partial(_sample_inputs, biased=False, groups=1),
     },
     page="npu_moe_gating_top_k",
     contracts=[
@@ -79,7 +79,7 @@ choose_experts = Operator(
             lambda c: {"bias": c.bias[1:]},
         ),
         Contract(
-            f"equal groups of more than 2 experts, in 32s, come to at most {MOST_EXPERTS:,}",
+            f"equal groups of more than 2 experts, in 32s, come to at most {MAX_EXPERTS:,}",
             lambda c: c.groups > 0 and has_fit_groups(c.logits.shape[1], c.groups),
             lambda c: {"groups": 128},
         ),

@@ -26,7 +26,7 @@ def far_from_ties(rows: int, size: int) -> Tensor:
     return whole + (whole.abs() < 32) * torch.randint(-1, 2, (rows, size)) / 4
 
 
-def _trial(dtype: Any, rows: int = 5, size: int = 576) -> Arguments:
+def _sample_inputs(dtype: Any, rows: int = 5, size: int = 576) -> Arguments:
     x = far_from_ties(rows, size)
     x[:, size // 2] = -127
     x[rows // 2] *= rows == 1  # padding can be all zeros
@@ -36,8 +36,8 @@ def _trial(dtype: Any, rows: int = 5, size: int = 576) -> Arguments:
 dynamic_quant = Operator(
     _dynamic_quant,
     on_npu=lambda x: torch.ops.npu.npu_dynamic_quant(x),
-    on_host=native_operator("dynamic_quant"),
-    trials={"": _trial},
+    on_cpu=native_operator("dynamic_quant"),
+    sample_inputs={"": _sample_inputs},
     page="npu_dynamic_quant",
     contracts=[
         Contract(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_spec.ascend import runtime
-from vllm_ascend_spec.ascend.limits import MOST_LOCAL_EXPERTS
+from vllm_ascend_spec.ascend.limits import MAX_LOCAL_EXPERTS
 from vllm_ascend_spec.ascend.ops.operators.operator import (
     Arguments,
     Contract,
@@ -39,7 +39,7 @@ def pack_experts(weight: Tensor) -> Tensor:
     return native().pack_experts(weight) if packs else weight
 
 
-def _trial(
+def _sample_inputs(
     dtype: Any, spare: int, rows: int = 13, inputs: int = 256, outputs: int = 96
 ) -> Arguments:
     ends = torch.tensor([0, 1, 1, rows + 1, rows + 4, rows + 4])  # some experts have no rows
@@ -61,8 +61,8 @@ GROUP_CONTRACTS = [  # whatever the types
         section="constraints",
     ),
     Contract(
-        f"there is an end for each of at most {MOST_LOCAL_EXPERTS:,} experts",
-        lambda c: c.ends.shape == c.weight.shape[:1] and len(c.ends) <= MOST_LOCAL_EXPERTS,
+        f"there is an end for each of at most {MAX_LOCAL_EXPERTS:,} experts",
+        lambda c: c.ends.shape == c.weight.shape[:1] and len(c.ends) <= MAX_LOCAL_EXPERTS,
         lambda c: {"ends": c.ends[1:]},
         section="constraints",
     ),
@@ -77,9 +77,12 @@ GROUP_CONTRACTS = [  # whatever the types
 grouped_matmul: Operator = Operator(
     _grouped_matmul,
     on_npu=_on_npu,
-    on_host=native_operator("grouped_matmul"),
+    on_cpu=native_operator("grouped_matmul"),
     packs={"weight": pack_experts},
-    trials={"": partial(_trial, spare=0), "spare rows": partial(_trial, spare=7)},
+    sample_inputs={
+        "": partial(_sample_inputs, spare=0),
+        "spare rows": partial(_sample_inputs, spare=7),
+    },
     defined=lambda call, results: [results[0][: call.ends[-1]]],
     page="npu_grouped_matmul",
     contracts=[

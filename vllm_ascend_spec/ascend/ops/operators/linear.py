@@ -19,7 +19,7 @@ def pack_weight(weight: Tensor) -> Tensor:
     return native().pack(weight) if runtime.current().name == "host" else weight
 
 
-def _trial(dtype: Any, rows: int = 5, inputs: int = 576, outputs: int = 200) -> Arguments:
+def _sample_inputs(dtype: Any, rows: int = 5, inputs: int = 576, outputs: int = 200) -> Arguments:
     x, weight = random(dtype, rows, inputs), random(dtype, outputs, inputs)
     return {"x": x, "weight": weight, "outputs": outputs, "bias": random(dtype, outputs)}
 
@@ -27,7 +27,7 @@ def _trial(dtype: Any, rows: int = 5, inputs: int = 576, outputs: int = 200) -> 
 linear = Operator(
     _linear,
     on_npu=_linear,
-    on_host=native_operator("linear"),
+    on_cpu=native_operator("linear"),
     packs={"weight": pack_weight},
-    trials={"": _trial},
+    sample_inputs={"": _sample_inputs},
 )

@@ -20,12 +20,15 @@ def _mix_experts(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
     return (chosen.unflatten(0, weights.shape) * weights[..., None]).sum(dim=1).to(rows.dtype)
 
 
-def _trial(dtype: Any, tokens: int = 5, k: int = 4, size: int = 576) -> Arguments:
+def _sample_inputs(dtype: Any, tokens: int = 5, k: int = 4, size: int = 576) -> Arguments:
     rows, places = random(dtype, tokens * k, size), torch.randperm(tokens * k).int()
     rows[0], places[places == 0] = torch.nan, -1
     return {"rows": rows, "places": places, "weights": torch.rand(tokens, k)}
 
 
 mix_experts = Operator(
-    _mix_experts, on_npu=_mix_experts, on_host=native_operator("mix_experts"), trials={"": _trial}
+    _mix_experts,
+    on_npu=_mix_experts,
+    on_cpu=native_operator("mix_experts"),
+    sample_inputs={"": _sample_inputs},
 )

@@ -36,10 +36,10 @@ class Contract:
 class Operator:
     formula: Callable[..., Any]  # gives the name, the signature and the meaning
     on_npu: Callable[..., Any]
-    trials: Mapping[str, Callable[[torch.dtype], Arguments]]  # each makes a call, on the CPU
+    sample_inputs: Mapping[str, Callable[[torch.dtype], Arguments]]  # each makes a call, on the CPU
     page: str | None = None  # torch_npu's operator, as limits.py cites pages
     contracts: Sequence[Contract] = ()
-    on_host: Callable[..., Any] | None = None  # a fast body, from csrc/
+    on_cpu: Callable[..., Any] | None = None  # a fast body, from csrc/
     mutates: Sequence[str] = ()
     packs: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)  # its weights
     # Cuts from (arguments, results) what an NPU leaves undefined.
@@ -64,14 +64,14 @@ class Operator:
     @cached_property
     def body(self) -> Callable[..., Any]:
         if not self.calls_torch_npu:
-            return self.host_body
+            return self.cpu_body
         return self._guarded(self.on_npu)
 
     @cached_property
-    def host_body(self) -> Callable[..., Any]:
+    def cpu_body(self) -> Callable[..., Any]:
         """One torch operator with its contracts inside, so that a replayed graph checks them."""
-        body = self._guarded(self.on_host or self.formula)
-        if body is self.on_host:
+        body = self._guarded(self.on_cpu or self.formula)
+        if body is self.on_cpu:
             return body
         _LIBRARY.define(
             torch.library.infer_schema(self.formula, mutates_args=self.mutates, op_name=self.name)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_spec.ascend import runtime
-from vllm_ascend_spec.ascend.limits import MOST_INT8_COLUMNS
+from vllm_ascend_spec.ascend.limits import MAX_INT8_COLUMNS
 from vllm_ascend_spec.ascend.ops.operators.grouped_matmul import GROUP_CONTRACTS, grouped_matmul
 from vllm_ascend_spec.ascend.ops.operators.operator import HALVES, Arguments, Contract, Operator
 from vllm_ascend_spec.ascend.ops.operators.quant_matmul import random_int8
@@ -58,7 +58,7 @@ def pack_int8_experts(weight: Tensor) -> Tensor:
     return weight.mT.contiguous().mT
 
 
-def _trial(
+def _sample_inputs(
     dtype: Any,
     spare: int,
     biased: bool = False,
@@ -81,12 +81,12 @@ def _trial(
 quant_grouped_matmul: Operator = Operator(
     _quant_grouped_matmul,
     on_npu=_on_npu,
-    on_host=native_operator("quant_grouped_matmul"),
+    on_cpu=native_operator("quant_grouped_matmul"),
     packs={"weight": pack_int8_experts},
-    trials={
-        "": partial(_trial, spare=0),
-        "spare rows": partial(_trial, spare=7),
-        "bias": partial(_trial, spare=0, biased=True),
+    sample_inputs={
+        "": partial(_sample_inputs, spare=0),
+        "spare rows": partial(_sample_inputs, spare=7),
+        "bias": partial(_sample_inputs, spare=0, biased=True),
     },
     defined=grouped_matmul.defined,
     page="npu_grouped_matmul",
@@ -104,9 +104,9 @@ quant_grouped_matmul: Operator = Operator(
         ),
         *GROUP_CONTRACTS,
         Contract(
-            f"each expert has a row of at most {MOST_INT8_COLUMNS:,} scales",
+            f"each expert has a row of at most {MAX_INT8_COLUMNS:,} scales",
             lambda c: (
-                c.scales.shape[:-1] == c.ends.shape and c.scales.shape[-1] <= MOST_INT8_COLUMNS
+                c.scales.shape[:-1] == c.ends.shape and c.scales.shape[-1] <= MAX_INT8_COLUMNS
             ),
             lambda c: {"scales": c.scales[1:]},
         ),

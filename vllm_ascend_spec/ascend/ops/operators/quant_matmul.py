@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_spec.ascend import runtime
-from vllm_ascend_spec.ascend.limits import MOST_INT8_COLUMNS
+from vllm_ascend_spec.ascend.limits import MAX_INT8_COLUMNS
 from vllm_ascend_spec.ascend.ops.operators.operator import HALVES, Arguments, Contract, Operator
 from vllm_ascend_spec.ascend.runtime.emulator.device import native, native_operator
 
@@ -63,7 +63,7 @@ def random_int8(*shape: int) -> Tensor:
     return torch.randint(-128, 128, shape, dtype=torch.int8)
 
 
-def _trial(
+def _sample_inputs(
     dtype: Any, dynamic: bool, rows: int = 5, inputs: int = 576, outputs: int = 200
 ) -> Arguments:
     scales = (1 + torch.rand(outputs)) / 4096
@@ -88,9 +88,12 @@ def _absent_or(tensor: Tensor | None, length: int, *types: torch.dtype) -> bool:
 quant_matmul: Operator = Operator(
     _quant_matmul,
     on_npu=_on_npu,
-    on_host=native_operator("quant_matmul"),
+    on_cpu=native_operator("quant_matmul"),
     packs={"weight": pack_int8},
-    trials={"dynamic": partial(_trial, dynamic=True), "static": partial(_trial, dynamic=False)},
+    sample_inputs={
+        "dynamic": partial(_sample_inputs, dynamic=True),
+        "static": partial(_sample_inputs, dynamic=False),
+    },
     page="npu_quant_matmul",
     contracts=[
         Contract(
@@ -110,9 +113,9 @@ quant_matmul: Operator = Operator(
             "constraints",
         ),
         Contract(
-            f"there are at most {MOST_INT8_COLUMNS:,} inputs, and as many outputs",
-            lambda c: max(c.x.shape[1], c.scales.numel()) <= MOST_INT8_COLUMNS,
-            lambda c: {"scales": c.scales.new_ones(MOST_INT8_COLUMNS + 1)},
+            f"there are at most {MAX_INT8_COLUMNS:,} inputs, and as many outputs",
+            lambda c: max(c.x.shape[1], c.scales.numel()) <= MAX_INT8_COLUMNS,
+            lambda c: {"scales": c.scales.new_ones(MAX_INT8_COLUMNS + 1)},
             "constraints",
         ),
         Contract(

@@ -19,15 +19,15 @@ def _rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
     return torch.nn.functional.rms_norm(x, list(gamma.shape), gamma, epsilon)
 
 
-def _trial(dtype: Any, rows: int = 5, size: int = 128) -> Arguments:
+def _sample_inputs(dtype: Any, rows: int = 5, size: int = 128) -> Arguments:
     return {"x": random(dtype, rows, 3, size), "gamma": random(dtype, size), "epsilon": 1e-5}
 
 
 rms_norm = Operator(
     _rms_norm,
     on_npu=lambda x, gamma, epsilon: torch.ops.npu.npu_rms_norm(x, gamma, epsilon)[0],
-    on_host=lambda x, gamma, epsilon: native().rms_norm.default(x.contiguous(), gamma, epsilon),
-    trials={"": _trial},
+    on_cpu=lambda x, gamma, epsilon: native().rms_norm.default(x.contiguous(), gamma, epsilon),
+    sample_inputs={"": _sample_inputs},
     page="npu_rms_norm",
     contracts=[
         Contract(

@@ -54,7 +54,9 @@ def _on_npu(
     )
 
 
-def _trial(dtype: Any, size: int = 64, rotated: int = 64, interleaved: bool = False) -> Arguments:
+def _sample_inputs(
+    dtype: Any, size: int = 64, rotated: int = 64, interleaved: bool = False
+) -> Arguments:
     query, key = random(dtype, 5, 4 * size).split([3 * size, size], dim=1)
     rows = {"positions": torch.randint(40, (5,)), "query": query, "key": key}
     table = {"cos_sin": random(dtype, 40, rotated), "head_size": size}
@@ -69,8 +71,8 @@ def _sizes_fit(c: Any) -> bool:
 rotary = Operator(
     _rotary,
     on_npu=_on_npu,
-    on_host=native_operator("rotary"),
-    trials={"": _trial, "interleaved": partial(_trial, interleaved=True)},
+    on_cpu=native_operator("rotary"),
+    sample_inputs={"": _sample_inputs, "interleaved": partial(_sample_inputs, interleaved=True)},
     page="npu_mrope",
     contracts=[
         Contract(

@@ -38,7 +38,7 @@ def _on_npu(
     return rows, places, ends
 
 
-def _trial(dtype: Any, first: int, end: int, tokens: int = 5, size: int = 576) -> Arguments:
+def _sample_inputs(dtype: Any, first: int, end: int, tokens: int = 5, size: int = 576) -> Arguments:
     ids = torch.rand(tokens, 16).argsort(dim=1)[:, :9].int()  # so each half has some
     return {"x": random(dtype, tokens, size), "ids": ids, "experts": 16, "first": first, "end": end}
 
@@ -46,10 +46,10 @@ def _trial(dtype: Any, first: int, end: int, tokens: int = 5, size: int = 576) -
 sort_by_expert = Operator(
     _sort_by_expert,
     on_npu=_on_npu,
-    on_host=native_operator("sort_by_expert"),
-    trials={
-        "all experts": partial(_trial, first=0, end=16),
-        "one rank's experts": partial(_trial, first=8, end=16),
+    on_cpu=native_operator("sort_by_expert"),
+    sample_inputs={
+        "all experts": partial(_sample_inputs, first=0, end=16),
+        "one rank's experts": partial(_sample_inputs, first=8, end=16),
     },
     defined=lambda call, results: [results[0][: int(results[2][-1])], *results[1:]],
     page="npu_moe_init_routing_v2",

@@ -20,7 +20,7 @@ def _on_npu(x: Tensor, factors: Tensor, offsets: Tensor) -> Tensor:
     return torch.ops.npu.npu_quantize(x, factors, offsets, torch.qint8, -1, False)
 
 
-def _trial(dtype: Any, rows: int = 5, size: int = 576) -> Arguments:
+def _sample_inputs(dtype: Any, rows: int = 5, size: int = 576) -> Arguments:
     """The offsets take some values out of range."""
     factors, offsets = 2.0 ** torch.randint(3, (size,)), torch.randint(-40, 41, (size,))
     x = far_from_ties(rows, size) / factors
@@ -30,8 +30,8 @@ def _trial(dtype: Any, rows: int = 5, size: int = 576) -> Arguments:
 static_quant = Operator(
     _static_quant,
     on_npu=_on_npu,
-    on_host=native_operator("static_quant"),
-    trials={"": _trial},
+    on_cpu=native_operator("static_quant"),
+    sample_inputs={"": _sample_inputs},
     page="npu_quantize",
     contracts=[
         Contract(

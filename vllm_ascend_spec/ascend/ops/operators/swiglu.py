@@ -20,15 +20,15 @@ def _swiglu(x: Tensor) -> Tensor:
     return torch.nn.functional.silu(gate) * up
 
 
-def _trial(dtype: Any, rows: int = 5, size: int = 1536) -> Arguments:
+def _sample_inputs(dtype: Any, rows: int = 5, size: int = 1536) -> Arguments:
     return {"x": random(dtype, rows, 2 * size)}
 
 
 swiglu = Operator(
     _swiglu,
     on_npu=lambda x: torch.ops.npu.npu_swiglu(x),
-    on_host=native_operator("swiglu"),
-    trials={"": _trial},
+    on_cpu=native_operator("swiglu"),
+    sample_inputs={"": _sample_inputs},
     page="npu_swiglu",
     contracts=[
         Contract(

@@ -28,7 +28,7 @@ def _top_k_top_p(logits: Tensor, top_p: Tensor, top_k: Tensor) -> Tensor:
     return logits.masked_fill(torch.empty_like(dropped).scatter_(1, tokens, dropped), -torch.inf)
 
 
-def _trial(dtype: Any) -> Arguments:
+def _sample_inputs(dtype: Any) -> Arguments:
     """In float32, as we call it. Each p lies far from a rounding that could move its cutoff."""
     return {
         "logits": torch.rand(6, 2048).argsort(dim=1) / 64,
@@ -53,7 +53,7 @@ def _trial_of_a_vocabulary(dtype: Any) -> Arguments:
 top_k_top_p = Operator(
     _top_k_top_p,
     on_npu=lambda logits, top_p, top_k: torch.ops.npu.npu_top_k_top_p(logits, top_p, top_k),
-    trials={"": _trial, "a whole vocabulary": _trial_of_a_vocabulary},
+    sample_inputs={"": _sample_inputs, "a whole vocabulary": _trial_of_a_vocabulary},
     page="npu_top_k_top_p",
     contracts=[
         Contract(

@@ -33,7 +33,7 @@ def _on_npu(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Ten
     torch.ops.npu.npu_scatter_pa_kv_cache(key, value, keys, values, slots, cache_mode="Norm")
 
 
-def _trial(dtype: Any) -> Arguments:
+def _sample_inputs(dtype: Any) -> Arguments:
     rows, (keys, values) = random(dtype, 2, 6, 3, 64), random(dtype, 2, 3, 128, 3, 64)
     rows[:, -1] = rows[:, -2]  # two rows of padding, of which either may win
     slots = torch.tensor([130, 383, 128, 256, 0, 0])
@@ -49,9 +49,9 @@ def _slots_are_distinct(c: Any) -> bool:
 write_kv = Operator(
     _write_kv,
     on_npu=_on_npu,
-    on_host=native_operator("write_kv"),
+    on_cpu=native_operator("write_kv"),
     mutates=("keys", "values"),
-    trials={"": _trial},
+    sample_inputs={"": _sample_inputs},
     page="npu_scatter_pa_kv_cache",
     contracts=[
         Contract(

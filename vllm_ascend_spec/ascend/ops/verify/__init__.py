@@ -2,18 +2,18 @@
 
 from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.ascend.ops import choice
-from vllm_ascend_spec.ascend.ops.verify import host_body, torch_body
-from vllm_ascend_spec.ascend.ops.verify.batch import Rows, Rule, Sampling, Verdict
+from vllm_ascend_spec.ascend.ops.verify import cpu_body, torch_body
+from vllm_ascend_spec.ascend.ops.verify.batch import Rows, Rule, Sampling, VerifyOutput
 
-__all__ = ["Rows", "Rule", "Sampling", "Verdict", "verify"]
+__all__ = ["Rows", "Rule", "Sampling", "VerifyOutput", "verify"]
 
 
-def verify(rows: Rows, sampling: Sampling) -> Verdict:
+def verify(rows: Rows, sampling: Sampling) -> VerifyOutput:
     kernels = choice.current()
     if rows.logits.device.type != runtime.current().torch_type:  # a reference run beside the device
         return torch_body.verify(rows, sampling)
     if kernels is choice.Kernels.CPP:
-        return host_body.verify(rows, sampling)
+        return cpu_body.verify(rows, sampling)
     if kernels is choice.Kernels.TRITON:
         from vllm_ascend_spec.ascend.ops.verify import ascend_body  # needs Triton
 

@@ -10,17 +10,17 @@ from vllm.utils.math_utils import cdiv
 
 from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.ascend.ops.verify import ascend_kernels as kernels
-from vllm_ascend_spec.ascend.ops.verify.batch import Rows, Rule, Sampling, Verdict
+from vllm_ascend_spec.ascend.ops.verify.batch import Rows, Rule, Sampling, VerifyOutput
 
 # Logits in the on-chip buffer at a time. The tests check that every kernel fits with this many.
 TILE = 2048
 
 
-def verify(rows: Rows, sampling: Sampling, cores: int | None = None) -> Verdict:
+def verify(rows: Rows, sampling: Sampling, cores: int | None = None) -> VerifyOutput:
     requests, vocab = rows.slots.shape[0], rows.logits.shape[1]
     tokens = rows.slots.new_empty((requests, rows.width))
     num_tokens, unusable, rows_read, ends = rows.inputs.new_empty((4, requests))
-    verdict = Verdict(tokens, num_tokens, unusable, rows_read)
+    verdict = VerifyOutput(tokens, num_tokens, unusable, rows_read)
     if requests == 0:  # Ascend refuses an empty grid
         return verdict
 
@@ -32,7 +32,7 @@ def verify(rows: Rows, sampling: Sampling, cores: int | None = None) -> Verdict:
     held = int(rows.most_rows().sum())
     rule = sampling.rule if sampling.any_sampled and rows.width > 1 else Rule.MATCH
     draft_logits = sampling.draft_logits if rule is not Rule.MATCH else None
-    shape = (requests * rows.width, kernels.FIELDS.value, kernels.MOST_PARTS.value)
+    shape = (requests * rows.width, kernels.FIELDS.value, kernels.MAX_PARTS.value)
     shared: dict[str, Any] = {
         "logits": rows.logits,
         "row_stride": rows.logits.stride(0),

@@ -3,7 +3,7 @@
 A place is one step of one request. Ascend runs one program a vector core, so the tiles of all rows
 held are laid end to end, and each program takes an equal run of them; a row's parts are the runs
 that it meets. The programs count the rows themselves, so that a captured launch suits any batch.
-Kernels pass their findings on in `notes`, [places, FIELDS, MOST_PARTS], where tokens are floats:
+Kernels pass their findings on in `notes`, [places, FIELDS, MAX_PARTS], where tokens are floats:
 exact below 2^24.
 """
 
@@ -22,7 +22,7 @@ from vllm_ascend_spec.ascend.ops.verify.ascend_tiles import (
     raise_cutoff,
 )
 
-MOST_PARTS = tl.constexpr(64)
+MAX_PARTS = tl.constexpr(64)
 FIELDS = tl.constexpr(11)
 # Where each field starts in a place's notes. A maximum is followed by its token or its mass.
 CUTOFF, PARTS = tl.constexpr(0), tl.constexpr(1)
@@ -45,14 +45,14 @@ _VARYING = ["requests", "width", "first_rows", "end_rows"]
 
 @triton.jit
 def _parts_of(note: T, parts: T, other: tl.constexpr) -> T:
-    lanes = tl.arange(0, MOST_PARTS)
+    lanes = tl.arange(0, MAX_PARTS)
     return tl.load(note + lanes, mask=lanes < parts, other=other)
 
 
 @triton.jit
 def _best_of(note: T, parts: T) -> tuple[T, T]:
     best, part = tl.max(_parts_of(note, parts, float("-inf")), axis=0, return_indices=True)
-    return best, tl.load(note + MOST_PARTS + part).to(tl.int32)
+    return best, tl.load(note + MAX_PARTS + part).to(tl.int32)
 
 
 @triton.jit
@@ -69,7 +69,7 @@ def _run_length(first_rows: T, end_rows: T, requests: T, tiles: T) -> T:
     held = 0
     for request in range(requests):
         held += tl.load(end_rows + request) - tl.load(first_rows + request)
-    return tl.maximum(tl.cdiv(held * tiles, tl.num_programs(0)), tl.cdiv(tiles, MOST_PARTS - 1))
+    return tl.maximum(tl.cdiv(held * tiles, tl.num_programs(0)), tl.cdiv(tiles, MAX_PARTS - 1))
 
 
 @triton.jit
@@ -161,7 +161,7 @@ def find_cutoffs(
                         cutoff = raise_cutoff(row, vocab, cutoff, peak, scale, count, False, TILE)
                     if top_p < 1.0:
                         cutoff = raise_cutoff(row, vocab, cutoff, peak, scale, top_p, True, TILE)
-            tl.store(notes + (request * width + step) * FIELDS * MOST_PARTS + CUTOFF, cutoff)
+            tl.store(notes + (request * width + step) * FIELDS * MAX_PARTS + CUTOFF, cutoff)
         own_step = (own_step + programs - size % programs) % programs
 
 
@@ -181,7 +181,7 @@ def scan_rows(
         for step in range(first_step, end_step):
             index, slot = first_row + step, tl.load(slots + request)
             scale = tl.load(temperatures + slot)
-            note = notes + (request * width + step) * FIELDS * MOST_PARTS
+            note = notes + (request * width + step) * FIELDS * MAX_PARTS
             part, begin, end = _own_part(before + step, run, tiles, vocab, TILE)
             if end == vocab:
                 tl.store(note + PARTS, (part + 1).to(tl.float32))
@@ -241,7 +241,7 @@ def scan_residuals(
         uses_rule = (scale > 0.0) & (tl.load(seeded + slot) == 0)
         drafts = tl.where(uses_rule, end_row - first_row - 1, 0)
         for step in range(first_step, tl.minimum(end_step, drafts)):
-            note = notes + (request * width + step) * FIELDS * MOST_PARTS
+            note = notes + (request * width + step) * FIELDS * MAX_PARTS
             index, parts = first_row + step, _count_parts(note)
             row = logits + index.to(tl.int64) * row_stride
             draft_row = draft_logits + (slot * draft_steps + step) * vocab
@@ -249,7 +249,7 @@ def scan_residuals(
             if RULE == BLOCK:
                 for earlier in range(step):
                     ratio = _log_ratio(
-                        notes + (request * width + earlier) * FIELDS * MOST_PARTS,
+                        notes + (request * width + earlier) * FIELDS * MAX_PARTS,
                         logits + (first_row + earlier).to(tl.int64) * row_stride,
                         draft_logits + (slot * draft_steps + earlier) * vocab,
                         tl.load(inputs + first_row + earlier + 1), scale, ONE_HOT,
@@ -301,7 +301,7 @@ def decide(
         for step in range(end_row - first_row):
             if going != 0:
                 index = first_row + step
-                note = notes + (request * width + step) * FIELDS * MOST_PARTS
+                note = notes + (request * width + step) * FIELDS * MAX_PARTS
                 parts = _count_parts(note)
                 peak, argmax = _best_of(note + PEAK, parts)
                 usable = (peak > float("-inf")) & (peak < float("inf"))

@@ -57,14 +57,14 @@ class Sampling:
     any_filtered: bool = True
 
 
-class Verdict(NamedTuple):
+class VerifyOutput(NamedTuple):
     tokens: Tensor  # [requests, width], int64; -1 past num_tokens
     num_tokens: Tensor  # [requests], int32; accepted drafts, plus one
     unusable: Tensor  # [requests], int32; 1 where the last row's largest logit is not finite
     rows_read: Tensor  # [requests], int32
 
     @classmethod
-    def joined(cls, verdicts: "list[Verdict]") -> "Verdict":
+    def joined(cls, verdicts: "list[VerifyOutput]") -> "VerifyOutput":
         if len(verdicts) == 1:
             return verdicts[0]
         return cls._make(map(torch.cat, zip(*verdicts, strict=True)))

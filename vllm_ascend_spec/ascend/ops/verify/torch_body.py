@@ -6,7 +6,7 @@ from vllm.utils.math_utils import cdiv
 
 from vllm_ascend_spec.ascend.ops import workspace
 from vllm_ascend_spec.ascend.ops.operators.top_k_top_p import keep_top_
-from vllm_ascend_spec.ascend.ops.verify.batch import Rows, Rule, Sampling, Verdict
+from vllm_ascend_spec.ascend.ops.verify.batch import Rows, Rule, Sampling, VerifyOutput
 from vllm_ascend_spec.ascend.ops.verify.grid import Grid
 from vllm_ascend_spec.ascend.ops.verify.noise import acceptance_uniform, gumbel_noise
 from vllm_ascend_spec.speculation.tensors import leading_count, take
@@ -14,18 +14,18 @@ from vllm_ascend_spec.speculation.tensors import leading_count, take
 _GREEDY_THRIFT = 4  # greedy work keeps so many times fewer temporaries
 
 
-def verify(rows: Rows, sampling: Sampling) -> Verdict:
+def verify(rows: Rows, sampling: Sampling) -> VerifyOutput:
     vocab = rows.logits.shape[1]
     logits_a_row = vocab if sampling.any_sampled else cdiv(vocab, _GREEDY_THRIFT)
     parts = workspace.ragged_parts(rows.most_rows().tolist(), logits_a_row)
-    return Verdict.joined([_verify(rows.of_requests(part), sampling) for part in parts])
+    return VerifyOutput.joined([_verify(rows.of_requests(part), sampling) for part in parts])
 
 
 def _without_nan(fresh: Tensor) -> Tensor:
     return fresh.nan_to_num_(nan=-torch.inf, posinf=torch.inf, neginf=-torch.inf)
 
 
-def _verify(rows: Rows, sampling: Sampling) -> Verdict:
+def _verify(rows: Rows, sampling: Sampling) -> VerifyOutput:
     # What spans the vocabulary is [held, vocab], and the rest [requests, width].
     grid, steps = Grid(rows), torch.arange(rows.width, device=rows.slots.device)
     last_row = rows.end_rows[:, None] - 1
@@ -77,7 +77,7 @@ def _verify(rows: Rows, sampling: Sampling) -> Verdict:
     last = accepted[:, None]
     tokens = torch.where(steps < last, drafts, torch.where(steps == last, picks, -1))
     unusable = (~usable).int().gather(1, last)[:, 0]
-    return Verdict(tokens, (accepted + 1).int(), unusable, rows.end_rows - rows.first_rows)
+    return VerifyOutput(tokens, (accepted + 1).int(), unusable, rows.end_rows - rows.first_rows)
 
 
 def _filter(scores: Tensor, slots: Tensor, sampling: Sampling) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
 from vllm_ascend_spec.ascend.quantization.rotation import MTP_MATRIX
-from vllm_ascend_spec.ascend.quantization.schemes.base import Scheme
+from vllm_ascend_spec.ascend.quantization.schemes.base import QuantScheme
 
 # The layers that may be int8, as checkpoints name them. Tables and routers may not.
 _PROJECTION = re.compile(
@@ -25,15 +25,15 @@ def is_projection(layer: str) -> bool:
     return bool(_PROJECTION.search(layer))
 
 
-class Layout(QuantizationConfig):
+class QuantFormat(QuantizationConfig):
     name: ClassVar[str]
 
     @abstractmethod
-    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+    def scheme_of(self, layer: Any, prefix: str) -> QuantScheme | None:
         """None for a layer of floats."""
 
     @abstractmethod
-    def scheme_named(self, layer: str) -> Scheme | None:
+    def scheme_named(self, layer: str) -> QuantScheme | None:
         """Of a projection, by the checkpoint's own name for it."""
 
     def adds_bias_to(self, layer: str) -> bool:

@@ -4,20 +4,20 @@ from typing import Any
 
 from torch import nn
 
-from vllm_ascend_spec.ascend.quantization.formats.base import Layout, UnservedError
-from vllm_ascend_spec.ascend.quantization.schemes.base import Scheme
+from vllm_ascend_spec.ascend.quantization.formats.base import QuantFormat, UnservedError
+from vllm_ascend_spec.ascend.quantization.schemes.base import QuantScheme
 
 _ZEROS = ("weight_zero_point", "input_zero_point")  # some releases save them though symmetric
-_DYNAMIC = Scheme(("weight_scale",), _ZEROS[:1])
-_STATIC = Scheme(("weight_scale", "input_scale"), _ZEROS)
-_ASYMMETRIC = Scheme(("weight_scale", "input_scale", "input_zero_point"), _ZEROS[:1])
+_DYNAMIC = QuantScheme(("weight_scale",), _ZEROS[:1])
+_STATIC = QuantScheme(("weight_scale", "input_scale"), _ZEROS)
+_ASYMMETRIC = QuantScheme(("weight_scale", "input_scale", "input_zero_point"), _ZEROS[:1])
 _FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 _FUSED |= {"in_proj_qkvz": ["in_proj_qkv", "in_proj_z"], "in_proj_ba": ["in_proj_b", "in_proj_a"]}
 # A group may name the class that a layer had when it was quantized.
 _A_LINEAR = nn.Linear(1, 1, device="meta")
 
 
-def _scheme(weights: Any, inputs: Any) -> Scheme:
+def _scheme(weights: Any, inputs: Any) -> QuantScheme:
     """Of compressed-tensors' two `QuantizationArgs`."""
     floats = f" (FP{weights.num_bits})" if weights.type == "float" else ""
     name = f"W{weights.num_bits}A{inputs.num_bits if inputs else 16}{floats}"
@@ -54,7 +54,7 @@ def _refuse_other_formats(config: dict[str, Any]) -> None:
             raise UnservedError(f"W8A8 in the format {packing}")
 
 
-class CompressedTensors(Layout):
+class CompressedTensors(QuantFormat):
     """vLLM's own config finds each layer's group. Its methods would need CUDA."""
 
     name = "compressed-tensors"
@@ -82,11 +82,11 @@ class CompressedTensors(Layout):
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self._groups.apply_vllm_mapper(hf_to_vllm_mapper)
 
-    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+    def scheme_of(self, layer: Any, prefix: str) -> QuantScheme | None:
         if expert_part := getattr(layer, "ckpt_down_proj_name", None):
             prefix = f"{prefix}.0.{expert_part}"
         return self.scheme_named(prefix)
 
-    def scheme_named(self, layer: str) -> Scheme | None:
+    def scheme_named(self, layer: str) -> QuantScheme | None:
         group = self._groups.get_scheme_dict(_A_LINEAR, layer)
         return group and _scheme(group["weights"], group["input_activations"])

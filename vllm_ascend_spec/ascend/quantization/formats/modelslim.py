@@ -11,20 +11,20 @@ from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
 from vllm_ascend_spec.ascend.quantization.formats.base import (
     UNREAD,
-    Layout,
+    QuantFormat,
     UnservedError,
     is_projection,
 )
-from vllm_ascend_spec.ascend.quantization.schemes.base import Scheme
+from vllm_ascend_spec.ascend.quantization.schemes.base import QuantScheme
 
 DESCRIPTION = "quant_model_description.json"
 _CALIBRATED = ("input_scale", "input_offset", "deq_scale", "quant_bias")
 SCHEMES = {
     "FLOAT": None,
-    "W8A8": Scheme(_CALIBRATED, ("weight_scale", "weight_offset")),
-    "W8A8_DYNAMIC": Scheme(("weight_scale",), ("weight_offset",)),
+    "W8A8": QuantScheme(_CALIBRATED, ("weight_scale", "weight_offset")),
+    "W8A8_DYNAMIC": QuantScheme(("weight_scale",), ("weight_offset",)),
     # Static only on an instance that decodes what another has prefilled.
-    "W8A8_MIX": Scheme(("weight_scale",), ("weight_offset", *_CALIBRATED)),
+    "W8A8_MIX": QuantScheme(("weight_scale",), ("weight_offset", *_CALIBRATED)),
 }
 _CACHE_KEYS = ("kv_cache_type", "kv_quant_type", "fa_quant_type", "indexer_quant_type")
 _NORM = re.compile(r"norm(_hidden|_embedding)?(\.module)?$")  # always floats, whatever its label
@@ -103,7 +103,7 @@ def add_biases(model: nn.Module) -> None:
             layer.bias.output_dim, layer.bias.weight_loader = 0, layer.weight_loader
 
 
-class ModelSlim(Layout):
+class ModelSlim(QuantFormat):
     name = "ascend"
 
     def __init__(self, description: dict[str, Any] | None = None) -> None:
@@ -165,10 +165,10 @@ class ModelSlim(Layout):
             name = re.sub(r"^layers\.\d+", "mtp_layers.0", name)
         return name
 
-    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+    def scheme_of(self, layer: Any, prefix: str) -> QuantScheme | None:
         return SCHEMES[self._by_common_name.get(self._common_name_of(prefix), "FLOAT")]
 
-    def scheme_named(self, layer: str) -> Scheme | None:
+    def scheme_named(self, layer: str) -> QuantScheme | None:
         return SCHEMES[self.labels.get(layer, "FLOAT")]
 
     def has_bias(self, prefix: str) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Scheme:
+class QuantScheme:
     """The tensors that a checkpoint keeps beside an int8 weight."""
 
     required: tuple[str, ...]

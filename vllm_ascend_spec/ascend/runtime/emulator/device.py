@@ -44,7 +44,7 @@ def _usable_cores() -> int:
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
-class HostDevice(Device):
+class CpuDevice(Device):
     name = "host"
     torch_type = audit.Place.DEVICE
     dispatch_key = "CPU"
@@ -60,7 +60,7 @@ class HostDevice(Device):
         self.weak_ref = host_memory.weak_ref
 
     @property
-    def takes_short_cuts(self) -> bool:
+    def optimizes_for_cpu(self) -> bool:
         return not environment.rehearsal()
 
     def torch_names(self) -> dict[str, Any]:
@@ -81,4 +81,4 @@ class HostDevice(Device):
 
     def description(self) -> str:
         processor = f"{native().instruction_sets()[0]}, {self.compute_units()} threads"
-        return f"host CPU ({processor}){'' if self.takes_short_cuts else ', rehearsing an NPU'}"
+        return f"host CPU ({processor}){'' if self.optimizes_for_cpu else ', rehearsing an NPU'}"

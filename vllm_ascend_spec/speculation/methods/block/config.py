@@ -5,7 +5,7 @@ from typing import Any
 from vllm.transformers_utils.configs.speculators import SpeculatorsConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from vllm_ascend_spec.ascend.limits import MOST_DRAFTS
+from vllm_ascend_spec.ascend.limits import MAX_DRAFT_TOKENS
 from vllm_ascend_spec.speculation.catalog import DRAFTS_A_BLOCK, Method
 
 (DFLASH,), (DSPARK,) = Method.DFLASH.record.heads, Method.DSPARK.record.heads
@@ -38,7 +38,7 @@ def adapt(config: Any, model: str, revision: str | None) -> Any:
     config.enable_confidence_head, config.dspark_draft_topk = False, None
     rows = setting(config, "block_size")
     drafts = rows - (not config.sample_from_anchor) if type(rows) is int else 0
-    setattr(config, DRAFTS_A_BLOCK, min(drafts, MOST_DRAFTS))
+    setattr(config, DRAFTS_A_BLOCK, min(drafts, MAX_DRAFT_TOKENS))
     return config
 
 

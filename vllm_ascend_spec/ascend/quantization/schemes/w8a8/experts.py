@@ -15,7 +15,7 @@ from vllm_ascend_spec.ascend.ops.operators.quant_grouped_matmul import (
 )
 from vllm_ascend_spec.ascend.ops.operators.static_quant import static_quant
 from vllm_ascend_spec.ascend.ops.operators.swiglu import swiglu
-from vllm_ascend_spec.ascend.quantization.schemes.base import Scheme
+from vllm_ascend_spec.ascend.quantization.schemes.base import QuantScheme
 from vllm_ascend_spec.ascend.quantization.schemes.w8a8.tensors import Int8Tensors, offset_bias
 
 
@@ -59,7 +59,7 @@ class _Static(_Dynamic):
 
 
 class Int8Experts(Routing, FusedMoEMethodBase):
-    def __init__(self, moe: Any, scheme: Scheme) -> None:
+    def __init__(self, moe: Any, scheme: QuantScheme) -> None:
         super().__init__(moe)
         self._scheme = scheme
 

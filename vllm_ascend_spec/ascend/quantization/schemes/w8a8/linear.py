@@ -13,12 +13,12 @@ from vllm_ascend_spec.ascend.ops.operators.quant_matmul import (
     quant_matmul,
 )
 from vllm_ascend_spec.ascend.ops.operators.static_quant import static_quant
-from vllm_ascend_spec.ascend.quantization.schemes.base import Scheme
+from vllm_ascend_spec.ascend.quantization.schemes.base import QuantScheme
 from vllm_ascend_spec.ascend.quantization.schemes.w8a8.tensors import Int8Tensors, offset_bias
 
 
 class _Int8Linear(LinearMethodBase):
-    def __init__(self, scheme: Scheme) -> None:
+    def __init__(self, scheme: QuantScheme) -> None:
         self._scheme = scheme
 
     def create_weights(

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vllm_ascend_spec.ascend.limits import MOST_INT8_COLUMNS
-from vllm_ascend_spec.ascend.quantization.schemes.base import Scheme
+from vllm_ascend_spec.ascend.limits import MAX_INT8_COLUMNS
+from vllm_ascend_spec.ascend.quantization.schemes.base import QuantScheme
 
 Loader = Callable[..., Any]
 MAY_BE_ABSENT = "may_be_absent"  # marks a parameter that is right as it is, if no file has it
@@ -20,7 +20,7 @@ _SYNONYMS = {"weight_zero_point": "weight_offset", "input_zero_point": "input_of
 
 
 class Int8Tensors:
-    def __init__(self, scheme: Scheme, name: str, stem: str = "") -> None:
+    def __init__(self, scheme: QuantScheme, name: str, stem: str = "") -> None:
         """`name` is for messages, and `stem` starts the names of the parameters."""
         self._scheme, self._name, self._stem = scheme, name, stem
         self._was_read = False  # not under --load-format dummy
@@ -29,10 +29,10 @@ class Int8Tensors:
         self, layer: nn.Module, shape: tuple[int, ...], unsplit_outputs: int, load: Loader
     ) -> None:
         """`shape` ends in this rank's outputs and inputs."""
-        if max(shape[-2:]) > MOST_INT8_COLUMNS:
+        if max(shape[-2:]) > MAX_INT8_COLUMNS:
             raise ValueError(
                 f"{self._name} has {shape[-2]:,} outputs and {shape[-1]:,} inputs a rank, but "
-                f"Ascend's int8 product takes {MOST_INT8_COLUMNS:,}. Raise --tensor-parallel-size."
+                f"Ascend's int8 product takes {MAX_INT8_COLUMNS:,}. Raise --tensor-parallel-size."
             )
 
         def add(name: str, data: Tensor, convert: Callable[[Tensor], Tensor]) -> Any:

@@ -1,11 +1,11 @@
 """Verification in C++, for the host: csrc/verify.h."""
 
-from vllm_ascend_spec.ascend.ops.verify.batch import Rows, Sampling, Verdict
+from vllm_ascend_spec.ascend.ops.verify.batch import Rows, Sampling, VerifyOutput
 from vllm_ascend_spec.ascend.runtime.emulator.device import native
 
 
-def verify(rows: Rows, sampling: Sampling) -> Verdict:
-    return Verdict._make(
+def verify(rows: Rows, sampling: Sampling) -> VerifyOutput:
+    return VerifyOutput._make(
         native().verify.default(
             rows.logits,
             sampling.draft_logits,

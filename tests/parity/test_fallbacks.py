@@ -7,22 +7,22 @@ from hypothesis import strategies as st
 
 from tests.support.verification import DEVICE
 from vllm_ascend_spec.ascend.ops.choice import Kernels
-from vllm_ascend_spec.ascend.ops.fallbacks.table import JOINT_TRIALS, STAND_INS
-from vllm_ascend_spec.ascend.ops.fallbacks.world import World
+from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import SampleState
+from vllm_ascend_spec.ascend.ops.fallbacks.table import FALLBACKS, JOINT_SAMPLES
 from vllm_ascend_spec.ascend.runtime.emulator import audit, plain_operators
 from vllm_ascend_spec.tools.check.kernels import assert_same, interpretable
 
 pytestmark = [pytest.mark.parity, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 seeds = st.integers(0, 2**31)
-CASES = {name: each.trial for name, each in STAND_INS.items() if each.trial}
+CASES = {name: each.run_on_sample for name, each in FALLBACKS.items() if each.run_on_sample}
 
 
 def upstream_of(name):
-    return getattr(*STAND_INS[name].place) if DEVICE.type == "cuda" else interpretable(name)
+    return getattr(*FALLBACKS[name].place) if DEVICE.type == "cuda" else interpretable(name)
 
 
 def test_every_stand_in_has_a_trial_of_its_own_or_its_methods():
-    assert {name.split(".")[1] for name in STAND_INS.keys() - CASES} <= set(JOINT_TRIALS)
+    assert {name.split(".")[1] for name in FALLBACKS.keys() - CASES} <= set(JOINT_SAMPLES)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -30,24 +30,24 @@ def test_every_stand_in_has_a_trial_of_its_own_or_its_methods():
 @given(seeds)
 def test_stand_in_matches_upstream(name, seed):
     with torch.device(DEVICE):
-        ours = CASES[name](World(seed), STAND_INS[name])
-        assert_same(ours, CASES[name](World(seed), upstream_of(name)))
+        ours = CASES[name](SampleState(seed), FALLBACKS[name])
+        assert_same(ours, CASES[name](SampleState(seed), upstream_of(name)))
 
 
-@pytest.mark.parametrize("name", JOINT_TRIALS)
+@pytest.mark.parametrize("name", JOINT_SAMPLES)
 @settings(max_examples=8 if DEVICE.type == "cpu" else 15)
 @given(seeds)
 def test_family_of_stand_ins_matches_upstream(name, seed):
-    wanted = JOINT_TRIALS[name](seed, DEVICE, Kernels.REFERENCE)
+    wanted = JOINT_SAMPLES[name](seed, DEVICE, Kernels.REFERENCE)
     for kernels in (Kernels.TORCH, Kernels.TRITON):
-        assert_same(JOINT_TRIALS[name](seed, DEVICE, kernels), wanted)
+        assert_same(JOINT_SAMPLES[name](seed, DEVICE, kernels), wanted)
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="the audit models an NPU on the host")
 @pytest.mark.parametrize("name", CASES)
 def test_stand_in_never_waits_and_keeps_to_ascends_operators(name, monkeypatch):
     monkeypatch.setattr(plain_operators, "unjudged", set())
-    counts, function = audit.StepCounts(), STAND_INS[name]
+    counts, function = audit.StepCounts(), FALLBACKS[name]
 
     class Audited:
         def __call__(self, *args, function=function, **kwargs):
@@ -58,5 +58,5 @@ def test_stand_in_never_waits_and_keeps_to_ascends_operators(name, monkeypatch):
             return lambda *args, **kwargs: self(*args, function=function[grid], **kwargs)
 
     for seed in range(3):
-        CASES[name](World(seed), Audited())
+        CASES[name](SampleState(seed), Audited())
     assert counts.launches and not counts.waits and not plain_operators.unjudged

@@ -18,7 +18,7 @@ def choice(*values: float) -> Tensor:
     return torch.tensor(values)[torch.randint(len(values), (SLOTS,))]
 
 
-class World:
+class SampleState:
     """Requests in the middle of a prefill, at its end, and decoding with 0 to K drafts."""
 
     def __init__(self, seed: int) -> None:
@@ -57,7 +57,7 @@ class World:
         self.num_sampled = ((drafts + 1 - self.num_rejected) * samples).int()
         self.last_sampled = ints(VOCAB, SLOTS, 1, dtype=torch.int64)
 
-    def to(self, where: torch.device) -> "World":
+    def to(self, where: torch.device) -> "SampleState":
         moved = {name: t.to(where) for name, t in vars(self).items() if isinstance(t, Tensor)}
         vars(self).update(moved)
         return self
