@@ -65,7 +65,7 @@ def device_name() -> str | None:
     return choose(environment.device(), rival_platforms(), npu_is_present(), has_torch_npu)
 
 
-def landlord() -> str:
+def platform_name() -> str:
     """The platform that holds the device while we are a guest."""
     from vllm.platforms import current_platform
 

@@ -14,6 +14,7 @@ CHOICES = {
     "ASCEND_SPEC_STEERING": ("0", "1"),
 }
 STEERING_PLUGIN = "ascend_spec_steering"
+STEERING_ROUTE = "/v1/speculation"  # vLLM's --api-key guards what is under /v1.
 _BUILD_VARIABLE = "ASCEND_SPEC_CXXFLAGS"
 _QUOTE_PAIRS = ('""', "''", "\u201c\u201d", "\u2018\u2019")
 

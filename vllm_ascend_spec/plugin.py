@@ -1,17 +1,19 @@
-"""Speculative decoding for vLLM on Ascend NPUs. vLLM calls the two entry points below."""
+"""vLLM's entry points into this package. The back end is chosen here, once for each process."""
+
+from functools import cache
 
 from vllm_ascend_spec import detection, environment, upstream
 
 
 def register_platform() -> str | None:
-    """Claims the machine for the device layer, unless another platform does."""
+    """Claims the machine for our own back end, unless another platform claims it."""
     if upstream.vllm_version_problem():
         return None
     try:
         name = detection.device_name()
         interpreted = name == "host" and environment.kernels() in ("triton", "reference")
     except ValueError:
-        return None  # vLLM swallows errors here; register_speculation raises the same ones
+        return None  # vLLM swallows errors here, so register_speculation raises the same ones
     if name is None:
         return None
     if interpreted:
@@ -21,7 +23,7 @@ def register_platform() -> str | None:
 
 
 def register_speculation() -> None:
-    """Installs the settings and the scheduler, on our devices or as a guest."""
+    """Installs the speculation layer, on our own device or as a guest of another platform."""
     from vllm_ascend_spec.logs import logger, refusing_plainly
 
     if problem := upstream.vllm_version_problem():
@@ -33,7 +35,20 @@ def register_speculation() -> None:
         environment.check()
         detection.device_name()
     environment.allow_steering_if_asked()
+    _install()
 
-    from vllm_ascend_spec.speculation.settings import install
 
-    install()
+@cache
+def _install() -> None:
+    from vllm_ascend_spec.speculation.backend import use_backend
+    from vllm_ascend_spec.speculation.settings import resolve
+
+    if detection.device_name() is None:
+        from vllm_ascend_spec.guest.backend import GuestBackend
+
+        use_backend(GuestBackend())
+    else:
+        from vllm_ascend_spec.ascend.backend import AscendBackend
+
+        use_backend(AscendBackend())
+    resolve.install()

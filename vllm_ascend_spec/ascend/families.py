@@ -20,9 +20,13 @@ class Family:
     qk_norm: Literal["by head", "whole", None] = None  # or by head if `use_qk_norm` is true
     router_bias: str | None = None  # its name within the mixture of experts
     gated_queries: bool = False  # attention's output has a gate, from the queries' projection
-    recurrent: bool = False  # most layers are gated delta nets
+    attention: Literal["paged", "recurrent"] = "paged"  # its kind, in attention/table.py
     needs: str | None = None  # a package that vLLM imports for it, and may be installed without
     tiny_config: Mapping[str, Any] = field(default_factory=dict)  # the config of `check`'s model
+
+    @property
+    def recurrent(self) -> bool:
+        return self.attention == "recurrent"
 
     @property
     def unmet_need(self) -> str | None:
@@ -45,7 +49,7 @@ def _recurrent(
     tiny_config |= {"layer_types": ["linear_attention", "full_attention"]}
     tiny_config |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
     model_class = f"vllm_ascend_spec.ascend.models.{model_class}"
-    own: dict[str, Any] = {"qk_norm": "by head", "gated_queries": True, "recurrent": True}
+    own: dict[str, Any] = {"qk_norm": "by head", "gated_queries": True, "attention": "recurrent"}
     own["attention_bias"] = ""
     return Family(name, model_class, computed_as, **own, needs=needs, tiny_config=tiny_config)
 
@@ -109,7 +113,11 @@ def names_of(architectures: Iterable[str]) -> str:
 SERVED = f"these families: {names_of(FAMILIES)}"
 
 
+def family_of(model: Any) -> Family | None:
+    """Takes a `ModelConfig` or a config.json."""
+    return FAMILIES.get("".join((model.architectures or ())[:1]))
+
+
 def is_recurrent(model: Any) -> bool:
-    """Of a `ModelConfig`, or a config.json."""
-    family = FAMILIES.get("".join((model.architectures or ())[:1]))
-    return bool(family and family.recurrent)
+    family = family_of(model)
+    return family is not None and family.recurrent

@@ -4,28 +4,31 @@ One exchange between the hosts settles a step: its graph, and the passes that dr
 It holds only what the schedulers planned, so no device is waited for.
 """
 
+from collections.abc import Callable
 from copy import copy
-from dataclasses import fields
 from typing import Any
 
 import torch
+from torch import Tensor
 from vllm.distributed import get_dp_group
 
+from vllm_ascend_spec import upstream
 from vllm_ascend_spec.ascend.graphs.step_graphs import StepGraphs
 from vllm_ascend_spec.ascend.runner import AscendRunner
 from vllm_ascend_spec.ascend.runtime.emulator.audit import NotingHostTensors
 from vllm_ascend_spec.speculation.methods.drafter import Drafter
+from vllm_ascend_spec.speculation.protocol import Agreement, StepPlan
 from vllm_ascend_spec.speculation.scheduler.agreement import (
-    AgreedOutput,
-    Agreement,
     LengthVote,
     agree,
 )
+from vllm_ascend_spec.upstream import carriers
 
 
 class LockstepRunner(AscendRunner):
     speculator: Any
     agreement = Agreement()  # the latest
+    _has_voted = False  # Start-up runs the same steps on all ranks, with no vote.
 
     @property
     def dp_size(self) -> int:
@@ -40,6 +43,15 @@ class LockstepRunner(AscendRunner):
         super().load_model(*args, **kwargs)
         if isinstance(self.speculator, Drafter) and not self.speculator.meets_other_ranks:
             self.speculator.forget_other_ranks()
+        if self._drafts_in_lockstep:
+            upstream.decorate(self.speculator, "propose", self._propose_agreed_length)
+
+    def _propose_agreed_length(
+        self, propose: Callable[..., Tensor], *args: Any, **kwargs: Any
+    ) -> Tensor:
+        if self._has_voted:
+            kwargs["num_speculative_tokens"] = self.agreement.k
+        return propose(*args, **kwargs)
 
     def capture_model(self, *, profile_only: bool = False) -> int:
         with NotingHostTensors():  # a capture reads the ranks' sizes from one
@@ -50,31 +62,31 @@ class LockstepRunner(AscendRunner):
         ballots = torch.zeros(group.world_size, len(own), dtype=torch.int32, device="cpu")
         ballots.numpy()[group.rank_in_group] = own
         cast = [LengthVote(*row) for row in group.cpu_all_reduce_(ballots).tolist()]
-        agreed = self.agreement = agree(cast, self.agreement.leader)
-        if self._drafts_in_lockstep:
-            self.speculator.agreed_length = agreed.length
+        self.agreement = agree(cast, self.agreement.leader)
+        self._has_voted = True
         if isinstance(graphs := self.cudagraph_manager, StepGraphs):
-            graphs.aim_at(None if agreed.prefilled else agreed.largest)
+            graphs.follow(self.agreement, self._drafts_in_lockstep)
             self._graphs = graphs.target and graphs
 
     def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-        own = _without_drafts_past(self.agreement.length, scheduler_output)
+        own = _without_drafts_past(self.agreement.k, scheduler_output)
         return super().execute_model(own, *args, **kwargs)
 
     def gather_batch_req_state(self, output: Any, dummy_run: bool) -> Any:
         state, uniform = super().gather_batch_req_state(output, dummy_run)
         if not dummy_run:
             rows, wanted = state.num_scheduled_tokens, output.num_spec_tokens_to_schedule
-            prefilled, cap = rows[state.is_prefilling_np].sum(), getattr(output, "cap", wanted)
+            prefilled = rows[state.is_prefilling_np].sum()
+            planned = StepPlan.of(output).request_max_k
+            cap = wanted if planned is None else planned
             self._vote(LengthVote(len(rows), rows.max() - 1, prefilled, wanted, cap))
-            output.num_spec_tokens_to_schedule = min(wanted, self.agreement.length)
+            output.num_spec_tokens_to_schedule = min(wanted, self.agreement.k)
         return state, uniform
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         result = super().sample_tokens(grammar_output)
         if plain := getattr(result, "model_runner_output", None):
-            own = {field.name: getattr(plain, field.name) for field in fields(plain)}
-            result.model_runner_output = AgreedOutput(**own, agreement=self.agreement)
+            result.model_runner_output = carriers.with_agreement(plain, self.agreement)
         return result
 
     @torch.inference_mode()
@@ -85,13 +97,10 @@ class LockstepRunner(AscendRunner):
             graphs.choose(None)
         self._vote(LengthVote())
         if self._graphs:
-            return self._graphs.run_idle(self._drafts_in_lockstep)
-        speculator = self.speculator
-        self.speculator = speculator if self._drafts_in_lockstep else None
-        try:
+            return self._graphs.run_idle()
+        speculator = self.speculator if self._drafts_in_lockstep else None
+        with upstream.temporarily(self, speculator=speculator):
             return super()._dummy_run(*args, **kwargs)
-        finally:
-            self.speculator = speculator
 
 
 def _without_drafts_past(length: int, output: Any) -> Any:

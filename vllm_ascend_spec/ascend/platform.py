@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from vllm_ascend_spec import environment
+from vllm_ascend_spec import environment, upstream
 from vllm_ascend_spec.ascend import runtime
 
 _DEVICE = runtime.current()
@@ -32,17 +32,16 @@ class AscendPlatform(Platform):
     def pre_register_and_update(cls, parser: Any = None) -> None:
         from vllm_ascend_spec.speculation.settings.parsing import json_argument
 
-        for action in parser._actions if parser else ():
-            if action.dest == "speculative_config":
-                action.type = partial(json_argument, source="--speculative-config")
+        if parser is not None:
+            read = partial(json_argument, source="--speculative-config")
+            upstream.read_flag_with(parser, "speculative_config", read)
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 
-        from vllm_ascend_spec.ascend.attention.paged.backend import AscendBackend
-        from vllm_ascend_spec.ascend.attention.recurrent import kind as recurrent
-        from vllm_ascend_spec.ascend.families import is_recurrent
+        from vllm_ascend_spec.ascend.attention.paged.backend import PagedBackend
+        from vllm_ascend_spec.ascend.attention.table import kind_of
 
         compilation, parallel = vllm_config.compilation_config, vllm_config.parallel_config
         if compilation.mode not in (None, CompilationMode.NONE):
@@ -66,10 +65,10 @@ class AscendPlatform(Platform):
                 compilation.decode_cudagraph_capture_request_sizes = defaults
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = 128
-        if vllm_config.model_config is not None and is_recurrent(vllm_config.model_config):
-            recurrent.settle_prefix_caching(vllm_config)
+        if vllm_config.model_config is not None:
+            kind_of(vllm_config.model_config).apply_defaults(vllm_config)
         # vLLM would not choose it beside a drafter's pages of another size: see ascend/attention/paged/cache_groups.py.
-        (layout,) = AscendBackend.supported_kv_cache_layouts()
+        (layout,) = PagedBackend.supported_kv_cache_layouts()
         vllm_config.cache_config.kv_cache_layout = layout.name
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_ascend_spec.ascend.worker.AscendWorker"
@@ -84,7 +83,7 @@ class AscendPlatform(Platform):
 
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
-        return "vllm_ascend_spec.ascend.attention.paged.backend.AscendBackend"
+        return "vllm_ascend_spec.ascend.attention.paged.backend.PagedBackend"
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:

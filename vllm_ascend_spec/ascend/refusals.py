@@ -8,8 +8,8 @@ import torch
 from vllm import envs
 
 from vllm_ascend_spec.ascend import runtime
-from vllm_ascend_spec.ascend.attention.recurrent import kind as recurrent
-from vllm_ascend_spec.ascend.families import FAMILIES, SERVED, is_recurrent
+from vllm_ascend_spec.ascend.attention.table import kind_of
+from vllm_ascend_spec.ascend.families import FAMILIES, SERVED
 from vllm_ascend_spec.ascend.limits import (
     BLOCK_SIZES,
     LARGEST_HEAD_SIZE,
@@ -146,8 +146,7 @@ def check_model(model: Any, is_drafter: bool) -> None:
         )
     if model.is_moe:
         _check_experts(model)
-    if is_recurrent(model):
-        recurrent.check_model(model)
+    kind_of(model).check_model(model)
 
 
 def _check_packages(architecture: str) -> None:

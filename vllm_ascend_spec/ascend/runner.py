@@ -7,29 +7,39 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm import envs
+from vllm.config import VllmConfig
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
-from vllm_ascend_spec import environment
+from vllm_ascend_spec import environment, upstream
 from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.ascend.attention.paged.zeroing import BlockZeroer
-from vllm_ascend_spec.ascend.attention.recurrent.prefixes import StateCopies
-from vllm_ascend_spec.ascend.graph_runner import GraphRunner
+from vllm_ascend_spec.ascend.graphs.shapes import captures_whole_steps
+from vllm_ascend_spec.ascend.graphs.step_graphs import StepGraphs
 from vllm_ascend_spec.ascend.layers.linear import route_matrix_products
 from vllm_ascend_spec.ascend.ops import choice
 from vllm_ascend_spec.ascend.runtime.emulator import audit
-from vllm_ascend_spec.ascend.sampler import FusedSampler
+from vllm_ascend_spec.ascend.sampler import FusedSampler, SamplingMode
 from vllm_ascend_spec.speculation.lookup.mixer import DraftMixer
 from vllm_ascend_spec.speculation.methods.drafter import Drafter
-from vllm_ascend_spec.speculation.scheduler.drafter_cache import DrafterPlan
+from vllm_ascend_spec.speculation.proposer import Proposer
+from vllm_ascend_spec.speculation.protocol import StepPlan
+from vllm_ascend_spec.upstream import carriers
 
-_NO_COPIES = StateCopies()
 
+class AscendRunner(GPUModelRunner):
+    """Hands each part of vLLM's step to its graph, where the step has one."""
 
-class AscendRunner(GraphRunner):
     model_state: Any
+    sampler: Any
+    cudagraph_manager: Any
 
-    def __init__(self, vllm_config: Any, where: torch.device) -> None:
+    def __init__(self, vllm_config: VllmConfig, where: torch.device) -> None:
         super().__init__(vllm_config, where)
+        self.mixer: DraftMixer | None = None
+        self._graphs: StepGraphs | None = None  # It is set while the step is on them.
+        # It is set from a verification on a graph until vLLM has taken the counts.
+        self._drafted_and_verified: tuple[Any, Any] | None = None
         on_host = runtime.current().name == "host"
         self.audits = on_host and environment.contracts() and choice.verifies_with_ours()
         self.step_counts: deque[audit.StepCounts] = deque(maxlen=256)
@@ -42,37 +52,92 @@ class AscendRunner(GraphRunner):
             if model is not None:
                 route_matrix_products(model)
         if self.sampler is not None and choice.verifies_with_ours():
-            self.sampler = FusedSampler(self.vllm_config, self.sampler)
-            self.rejection_sampler = self.sampler
-            self.masked_token_ids = None  # ours masks them, and does so in graphs too
-            if not envs.VLLM_RAISE_ON_LOGIT_NANS:  # which would take their count for NaNs
-                self.sampler.dropped_drafts = getattr(self.speculator, "num_dropped", None)
-            if isinstance(self.speculator, Drafter):
-                self.speculator.seeded = self.sampler.seeded
-            if self.speculator is not None:
-                self._add_copier()
+            self._install_sampler_and_mixer()
 
-    def _add_copier(self) -> None:
-        has_model = isinstance(self.speculator, DraftModelSpeculator)
-        self.mixer = self.speculator._copier = DraftMixer(
-            self.vllm_config, self.req_states, has_model
-        )
-        if self.speculator.draft_logits is not None:
-            self.sampler.origins = self.mixer.origins
-            self.mixer.are_drawn = self.sampler.judges_by_chance
+    def _install_sampler_and_mixer(self) -> None:
+        speculator: Proposer | None = self.speculator
+        origins = num_dropped = None
+        if speculator is not None:
+            may_sample = speculator.draft_logits is not None
+            self.mixer = DraftMixer(
+                self.vllm_config,
+                speculator,
+                self.req_states,
+                drawn_at_random=(lambda: self.sampler.drawn_at_random()) if may_sample else None,
+            )
+            origins = self.mixer.origins if may_sample else None
+            # With that variable, vLLM would take the carried count for one of NaNs.
+            num_dropped = None if envs.VLLM_RAISE_ON_LOGIT_NANS else speculator.num_dropped
+        self.sampler = FusedSampler(self.vllm_config, self.sampler, origins, num_dropped)
+        self.rejection_sampler = self.sampler
+        self.masked_token_ids = None  # Our sampler masks them, and does so in graphs too.
+        if isinstance(speculator, Drafter):
+            speculator.draft_greedily_for(self.sampler.seeded)
 
     def add_requests(self, scheduler_output: Any) -> None:
         super().add_requests(scheduler_output)
-        for name, place in getattr(scheduler_output, "state_copies", _NO_COPIES).restored.items():
+        for name, place in StepPlan.of(scheduler_output).states_to_restore.items():
             self.model_state.restore(self.req_states.req_id_to_index[name], place)
-        if self.mixer is not None:
-            for data in scheduler_output.scheduled_new_reqs:
-                self.mixer.add_request(self.req_states.req_id_to_index[data.req_id], data)
 
-    def finish_requests(self, scheduler_output: Any) -> None:
-        if self.mixer is not None and scheduler_output.finished_req_ids:
-            self.mixer.on_requests_finished(scheduler_output.finished_req_ids)
-        super().finish_requests(scheduler_output)
+    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        super().initialize_kv_cache(*args, **kwargs)
+        if captures_whole_steps(self.vllm_config):
+            self.cudagraph_manager = StepGraphs(self)
+            upstream.keep_in_place(self.req_states.prefill_len)
+
+    def gather_batch_req_state(self, scheduler_output: Any, dummy_run: bool) -> Any:
+        state, uniform = super().gather_batch_req_state(scheduler_output, dummy_run)
+        if isinstance(graphs := self.cudagraph_manager, StepGraphs):
+            graphs.choose(state)
+            self._graphs = graphs.target and graphs
+        return state, uniform
+
+    def prepare_inputs(self, scheduler_output: Any, *args: Any) -> Any:
+        if not self._graphs:
+            return self.prepare_inputs_eagerly(scheduler_output, *args)
+        batch = self._graphs.prepare_inputs(scheduler_output.has_structured_output_requests)
+        if self.use_pp:  # a stage keeps it until the last one has sampled
+            batch.idx_mapping = batch.idx_mapping.clone()
+        return batch
+
+    def prepare_inputs_eagerly(self, output: Any, state: Any, graph: Any, loras: int) -> Any:
+        # Stand-ins work on all of a buffer, so they see only the part that this step uses.
+        buffers, tokens = self.input_buffers, max(state.num_tokens, graph.num_tokens)
+        used = {"input_ids": buffers.input_ids[:tokens], "positions": buffers.positions[:tokens]}
+        with upstream.temporarily(buffers, **used):
+            return super().prepare_inputs(output, state, graph, loras)
+
+    def prepare_attn(self, input_batch: Any) -> Any:
+        if self._graphs:
+            return self._graphs.batch.blocks_of(input_batch)
+        return super().prepare_attn(input_batch)
+
+    def sample(self, hidden_states: Tensor, input_batch: Any, grammar_output: Any) -> Any:
+        if not self._graphs:
+            return super().sample(hidden_states, input_batch, grammar_output)
+        way = self.sampler.way_of(input_batch.idx_mapping_np)
+        if way is SamplingMode.EAGER or grammar_output is not None:
+            output, *outcome = super().sample(hidden_states, input_batch, grammar_output)
+            self._graphs.note_outcome(*outcome)
+        else:
+            output, self._drafted_and_verified = self._graphs.verify(input_batch.num_reqs, way)
+        return output, output.num_sampled, output.num_rejected
+
+    def _get_num_drafted_and_verified(self, input_batch: Any) -> tuple[Any, Any]:
+        copies = self.mixer is not None and not self.mixer.is_idle
+        return self._drafted_and_verified or self.count_drafts(input_batch, copies)
+
+    def count_drafts(self, batch: Any, with_origins: bool) -> tuple[Any, Any]:
+        """Each request's that were made, and those that were verified."""
+        made, verified = super()._get_num_drafted_and_verified(batch)
+        if with_origins and self.mixer is not None and made is not None:
+            made = carriers.add_origins(made, self.mixer.origins[batch.idx_mapping])
+        return made, verified
+
+    def postprocess_sampled(self, *args: Any, **kwargs: Any) -> None:
+        if not self._drafted_and_verified:
+            super().postprocess_sampled(*args, **kwargs)
+        self._drafted_and_verified = None
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError("vllm-ascend-spec cannot reload weights. Restart the engine.")
@@ -116,15 +181,16 @@ class AscendRunner(GraphRunner):
     def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("dummy_run"):
             return super().execute_model(scheduler_output, *args, **kwargs)
-        if isinstance(self.speculator, Drafter):
-            self.speculator.plan = getattr(scheduler_output, "drafter_plan", DrafterPlan())
+        plan = StepPlan.of(scheduler_output)
+        if self.speculator is not None:
+            self.speculator.begin_step(plan)
         if self.mixer is not None:
-            self.mixer.passes = getattr(scheduler_output, "passes", None)
+            self.mixer.begin_step(plan)
         if self.audits:
             self.step_counts.append(audit.StepCounts())
         with self._audited():
             output = super().execute_model(scheduler_output, *args, **kwargs)
-            for name, place in getattr(scheduler_output, "state_copies", _NO_COPIES).kept.items():
+            for name, place in plan.states_to_keep.items():
                 self.model_state.keep(self.req_states.req_id_to_index[name], place)
         return output
 

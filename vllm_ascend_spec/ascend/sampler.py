@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from vllm import envs
+from vllm.config import VllmConfig
 from vllm.config.model import PROCESSED_LOGPROBS_MODES
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
@@ -24,8 +25,8 @@ from vllm_ascend_spec import upstream
 from vllm_ascend_spec.ascend.ops import workspace
 from vllm_ascend_spec.ascend.ops.verify import Rows, Rule, Sampling, VerifyOutput, verify
 from vllm_ascend_spec.ascend.sub_batch import SubBatch
-from vllm_ascend_spec.speculation.scheduler.report import A_DROPPED_DRAFT
 from vllm_ascend_spec.speculation.tensors import take
+from vllm_ascend_spec.upstream import carriers
 
 _BUILT_IN_PROCESSORS = 3  # bias, penalties, bad words
 _BYTES_A_LOGPROB = 48  # an id and a value, in each of the copies on their way to the host
@@ -48,7 +49,15 @@ def _applied(editor: Any, logits: Tensor, context: LogitsContext) -> Tensor:
 class FusedSampler(Sampler):
     enable_adaptive_verification = False  # vLLM's warm-up asks its rejection sampler
 
-    def __init__(self, vllm_config: Any, replaced: Sampler) -> None:
+    def __init__(
+        self,
+        vllm_config: VllmConfig,
+        replaced: Sampler,
+        origins: Tensor | None = None,
+        num_dropped: Tensor | None = None,
+    ) -> None:
+        """`origins` is the draft mixer's, and is needed only beside sampled draft tokens.
+        `num_dropped` is the proposer's, which the sampler's output carries to the metrics."""
         states = replaced.req_states
         super().__init__(
             vllm_config,
@@ -69,8 +78,8 @@ class FusedSampler(Sampler):
             states.max_num_reqs, dtype=int
         )  # each slot's way, if it is not eager
         self._ways = self._draws.copy()
-        self.dropped_drafts: Tensor | None = None  # [slots]; the proposer's, for the metrics
-        self.origins: Tensor | None = None  # [slots]; not 0 where the drafts were copied
+        self._origins = origins  # [slots]: not 0 where a lookup or a prediction has drafted
+        self._num_dropped = num_dropped  # [slots]
         self._editors = [*self.logits_processors, self.thinking_budget_state]
         self._uses_editor = np.zeros((states.max_num_reqs, len(self._editors)), dtype=bool)
         model, spec = vllm_config.model_config, vllm_config.speculative_config
@@ -115,7 +124,7 @@ class FusedSampler(Sampler):
         super().apply_staged_writes()
         self.seeded.copy_to_uva()
 
-    def judges_by_chance(self) -> Tensor:
+    def drawn_at_random(self) -> Tensor:
         """[slots]: whose drafts are drawn at random, under `probabilistic`."""
         return (self.sampling_states.temperature.gpu > 0) & ~self.seeded.gpu
 
@@ -171,9 +180,8 @@ class FusedSampler(Sampler):
             self.req_states.prefill_len.gpu,
         )
         num_nans = num_nans * (num_sampled > 0)
-        if self.dropped_drafts is not None:
-            dropped = self.dropped_drafts[batch.idx_mapping]
-            num_nans = num_nans.clamp(max=A_DROPPED_DRAFT - 1) + dropped * A_DROPPED_DRAFT
+        if self._num_dropped is not None:
+            num_nans = carriers.add_dropped_tokens(num_nans, self._num_dropped[batch.idx_mapping])
         return SamplerOutput(
             sampled_token_ids=tokens,
             logprobs_tensors=logprobs,
@@ -184,8 +192,8 @@ class FusedSampler(Sampler):
 
     def _sampling(self, way: SamplingMode, draft_logits: Any) -> Sampling:
         states, matches = self.sampling_states, self.seeded.gpu
-        if draft_logits and self.origins is not None:  # a copy was not drawn from those logits
-            matches = matches | (self.origins > 0)
+        if draft_logits and self._origins is not None:  # a copy was not drawn from those logits
+            matches = matches | (self._origins > 0)
         return Sampling(
             *(states.temperature.gpu, states.top_k.gpu, states.top_p.gpu, states.min_p.gpu),
             seeds=states.seeds.gpu,

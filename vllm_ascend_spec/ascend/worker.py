@@ -31,8 +31,7 @@ from vllm_ascend_spec.ascend.ops.fallbacks import table
 from vllm_ascend_spec.ascend.ops.verify import probe
 from vllm_ascend_spec.ascend.runner import AscendRunner
 from vllm_ascend_spec.logs import logger
-from vllm_ascend_spec.speculation.catalog import method_of
-from vllm_ascend_spec.speculation.config import SEVERAL_SCHEDULERS, describe_length, first_hazard
+from vllm_ascend_spec.speculation.config import drafter_context_limit, spec_config
 
 
 @cache
@@ -152,8 +151,8 @@ class AscendWorker(Worker):
     def _summary(self) -> str:
         spec, speculation = self.speculative_config, "speculation off"
         if spec is not None:
-            hazard = first_hazard(SEVERAL_SCHEDULERS, self.vllm_config)
-            speculation = f"method {method_of(spec)}; {describe_length(self.vllm_config, hazard)}"
-            if limit := getattr(spec.speculator_config, "context_limit", None):
+            ours = spec_config(self.vllm_config)
+            speculation = f"method {ours.method}; {ours.describe_length()}"
+            if limit := drafter_context_limit(self.vllm_config):
                 speculation += f", and none past the drafter's context of {limit:,} tokens"
         return f"{runtime.current().description()}; {speculation}; {choice.current().value}"

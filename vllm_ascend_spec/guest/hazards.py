@@ -1,17 +1,17 @@
 """Where a guest cannot show that a changing draft length is safe. docs/guest.md has the sources."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
 from vllm_ascend_spec import detection
 from vllm_ascend_spec.speculation.catalog import LOSSLESS_RULES
-from vllm_ascend_spec.speculation.config import (
+from vllm_ascend_spec.speculation.scheduler.names import (
     SEVERAL_SCHEDULERS,
-    Hazards,
-    control_of,
-    first_hazard,
+    has_several_schedulers,
+    is_foreign_scheduler,
 )
 
 # Their runners are vLLM's own, or subclass it.
@@ -33,7 +33,7 @@ _HARMLESS_OPTIONS = (
 _STATIC_KERNELS = "ascend_compilation_config.enable_static_kernel"
 
 
-def has_known_worker(config: Any) -> bool:
+def has_known_worker(config: VllmConfig) -> bool:
     return config.parallel_config.worker_cls in KNOWN_WORKERS
 
 
@@ -43,11 +43,12 @@ def _has_specialised_code(model: Any) -> bool:
     return module.startswith(_SPECIALISED_MODELS)
 
 
-_ANYWHERE: Hazards = {
+# Why the draft length must not change -> whether that holds for a configuration.
+_ANYWHERE: Mapping[str, Callable[[VllmConfig], object]] = {
     "data-parallel ranks share the model's experts, and must make the same passes": lambda c: (
         c.parallel_config.data_parallel_size > 1 and c.model_config.is_moe
     ),
-    **SEVERAL_SCHEDULERS,
+    SEVERAL_SCHEDULERS: has_several_schedulers,
     "the model keeps a recurrent state, which a shorter draft can corrupt": lambda c: (
         c.model_config.is_hybrid or c.model_config.is_attention_free
     ),
@@ -82,7 +83,7 @@ def _options_in_use(options: Mapping[str, Any], prefix: str = "") -> list[str]:
     return names
 
 
-def _on_vllm_ascend(config: Any) -> str | None:
+def _on_vllm_ascend(config: VllmConfig) -> str | None:
     if config.model_config.use_mla:
         return "its graphs for latent attention (MLA) assume one length"
     for name in _options_in_use(config.additional_config):
@@ -91,19 +92,19 @@ def _on_vllm_ascend(config: Any) -> str | None:
     return None
 
 
-def reason_to_keep_the_length(config: Any) -> str | None:
-    reason = first_hazard(_ANYWHERE, config)
-    if reason is None and detection.landlord() == detection.VLLM_ASCEND:
+def reason_to_fix_length(config: VllmConfig) -> str | None:
+    reason = next((reason for reason, holds in _ANYWHERE.items() if holds(config)), None)
+    if reason is None and detection.platform_name() == detection.VLLM_ASCEND:
         return _on_vllm_ascend(config)
     return reason
 
 
-def reason_to_stand_aside(config: Any) -> str | None:
+def reason_to_stand_aside(config: VllmConfig) -> str | None:
     scheduler, speculator = (
         config.scheduler_config.scheduler_cls,
         config.speculative_config.speculator_config,
     )
-    if scheduler is not None and control_of(config) is None:
+    if is_foreign_scheduler(scheduler):
         return f"the scheduler is {getattr(scheduler, '__name__', scheduler)}"
     if not speculator.proposes_draft_tokens or not speculator.num_scheduled_spec_tokens:
         return "this engine verifies no drafts"

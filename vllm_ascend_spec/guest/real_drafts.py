@@ -9,9 +9,9 @@ from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 from vllm.v1.worker.gpu.spec_decode.suffix.speculator import SuffixSpeculator
 
 from vllm_ascend_spec import upstream
-from vllm_ascend_spec.proposers import Proposer
 from vllm_ascend_spec.speculation.lookup.ngram import NgramProposer
 from vllm_ascend_spec.speculation.lookup.suffix import SuffixProposer
+from vllm_ascend_spec.speculation.proposer import Proposer
 
 # A speculator that puts some token in the place of a missing draft -> its real drafts.
 _COUNT_FOUND: dict[type, Callable[[Any, Any], Tensor]] = {

@@ -1,17 +1,22 @@
 """The settings of a guest. The platform judges them: what it would serve, we do not refuse."""
 
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, get_args
+
+from vllm.config import SpeculativeConfig
+from vllm.config.speculative import SpeculativeMethod
 
 from vllm_ascend_spec import detection
 from vllm_ascend_spec.logs import logger
-from vllm_ascend_spec.speculation.catalog import ALIAS, Method, record_of
-from vllm_ascend_spec.speculation.methods.eagle import config as eagle_heads
+from vllm_ascend_spec.speculation.backend import CreateSpeculativeConfig
+from vllm_ascend_spec.speculation.catalog import ALIAS, DRAFTER_OPTIONS, Method, record_of
+from vllm_ascend_spec.speculation.methods.eagle.config import name_layers
 from vllm_ascend_spec.speculation.settings import checks, drafters, sources
 
 
-def settle(args: Any, create: Callable[..., Any], target: Any, parallel: Any) -> Any:
+def create_speculative_config(
+    args: Any, create: CreateSpeculativeConfig, target: Any, parallel: Any
+) -> Any:
     """`create(settings)` is vLLM's own. Without settings, it reads the flags as they were given."""
     try:
         settings = sources.gather(args, on_stray_variable=logger.warning)
@@ -25,12 +30,18 @@ def settle(args: Any, create: Callable[..., Any], target: Any, parallel: Any) ->
         return config
     if settings is None:
         return None
+    for key in DRAFTER_OPTIONS:
+        if settings.get(key):
+            raise ValueError(
+                f"{key} needs vllm-ascend-spec's own device, and here it is a guest. Remove the "
+                "setting, or see docs/install.md."
+            )
     if "model" in settings:
         _complete_from_checkpoint(settings, target)
     config = _create(settings, create, target, parallel)
     if config.method == Method.EAGLE3:
         depth = target.get_total_num_hidden_layers()
-        eagle_heads.name_layers(config.draft_model_config.hf_config, depth)
+        name_layers(config.draft_model_config.hf_config, depth)
     return config
 
 
@@ -46,14 +57,14 @@ def _complete_from_checkpoint(settings: dict[str, Any], target: Any) -> None:
 
 
 def _create(
-    settings: dict[str, Any], create: Callable[..., Any], target: Any, parallel: Any
+    settings: dict[str, Any], create: CreateSpeculativeConfig, target: Any, parallel: Any
 ) -> Any:
     method = settings.get("method")
     if method == Method.MLP_SPECULATOR:
-        checks.check(settings, on_our_device=False)
+        checks.check(settings)
         return _with_our_drafter(settings, "", create, target, parallel)
     # The attention of vllm-ascend serves only its own drafters.
-    if "model" in settings and detection.landlord() != detection.VLLM_ASCEND:
+    if "model" in settings and detection.platform_name() != detection.VLLM_ASCEND:
         with suppress(ValueError):
             if needed := _method_for_our_drafter(settings, create, target, parallel):
                 own = settings | {"method": needed}
@@ -63,15 +74,18 @@ def _create(
     except ValueError:
         if method is None or checks.vllm_has(method):
             raise
-        raise checks.unknown_method(method, on_our_device=False) from None
+        hint = checks.did_you_mean(method, get_args(SpeculativeMethod))
+        raise ValueError(
+            f"Neither vLLM nor vllm-ascend-spec has the method {method!r}.{hint}"
+        ) from None
 
 
 def _method_for_our_drafter(
-    settings: dict[str, Any], create: Callable[..., Any], target: Any, parallel: Any
+    settings: dict[str, Any], create: CreateSpeculativeConfig, target: Any, parallel: Any
 ) -> str | None:
     """The method, if vLLM's own speculator would refuse the drafter or cut the server's context."""
     try:
-        theirs = create(settings | {"draft_tensor_parallel_size": 1})
+        theirs: SpeculativeConfig = create(settings | {"draft_tensor_parallel_size": 1})
     except ValueError:  # as it does a vocabulary that differs by padding
         method, fits = settings.get("method", Method.DRAFT_MODEL.value), False
     else:
@@ -84,7 +98,11 @@ def _method_for_our_drafter(
 
 
 def _with_our_drafter(
-    settings: dict[str, Any], alias: str, create: Callable[..., Any], target: Any, parallel: Any
+    settings: dict[str, Any],
+    alias: str,
+    create: CreateSpeculativeConfig,
+    target: Any,
+    parallel: Any,
 ) -> Any:
     if "model" in settings:
         drafters.prepare(settings, drafters.read_config(settings, target), None, parallel)

@@ -5,13 +5,19 @@ vLLM imports this before the platform has patched the runner's modules, so those
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from vllm_ascend_spec import upstream
 from vllm_ascend_spec.speculation.config import changes_length
+from vllm_ascend_spec.speculation.protocol import StepPlan
 from vllm_ascend_spec.speculation.scheduler.lengths import fewer_shapes
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+
+    from vllm_ascend_spec.speculation.lookup.salts import SaltedHistory
 
 
 class GuestExtension:
@@ -20,8 +26,8 @@ class GuestExtension:
         from vllm.v1.worker.gpu.spec_decode.suffix.speculator import SuffixSpeculator
 
         from vllm_ascend_spec.guest.real_drafts import count_real_drafts
-        from vllm_ascend_spec.proposers import Proposer
         from vllm_ascend_spec.speculation.lookup.salts import SaltedHistory
+        from vllm_ascend_spec.speculation.proposer import Proposer
 
         runner, speculator = self.model_runner, self.model_runner.speculator
         if changes_length(self.vllm_config):
@@ -32,6 +38,7 @@ class GuestExtension:
             salted = SaltedHistory(speculator)
             for name in ("add_request", "on_requests_finished", "propose"):
                 upstream.decorate(speculator, name, getattr(salted, name))
+            upstream.decorate(runner, "add_requests", partial(_pass_salts_on, salted))
         count_real_drafts(runner)
 
 
@@ -53,3 +60,10 @@ def __getattr__(name: str) -> type:
 def _load_proposer_too(runner: Any, load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     load(*args, **kwargs)
     runner.speculator.load_model(runner.model)
+
+
+def _pass_salts_on(
+    salted: "SaltedHistory", add_requests: Callable[..., None], output: "SchedulerOutput"
+) -> None:
+    salted.begin_step(StepPlan.of(output))
+    add_requests(output)

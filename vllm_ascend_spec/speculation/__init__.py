@@ -1,1 +1,1 @@
-"""One record a method, and one a model family. Every process reads these, so they stay light."""
+"""Speculative decoding for any platform. It reaches a back end only through `backend.Backend`."""

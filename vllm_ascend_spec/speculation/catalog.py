@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-ADAPTIVE_LENGTH, SHARE_REPLIES = "adaptive_length", "share_replies"
-# Keys of our own that vLLM is not shown. They act once it has resolved the rest.
-LATE_OPTIONS: dict[str, type] = {ADAPTIVE_LENGTH: bool, SHARE_REPLIES: bool}
-WITH_LOOKUP, DRAFT_VOCABULARY = "with_lookup", "draft_vocabulary"
-# Keys of our own, with their types. They reach the workers in vLLM's `speculator_options`.
+ADAPTIVE_LENGTH = "adaptive_length"
+SHARE_REPLIES = "share_replies"
+WITH_LOOKUP = "with_lookup"
+DRAFT_VOCABULARY = "draft_vocabulary"
+# The keys that we add to --speculative-config, with their types. vLLM is not shown them.
 DRAFTER_OPTIONS: dict[str, type] = {WITH_LOOKUP: bool, DRAFT_VOCABULARY: str}
+OUR_OPTIONS: dict[str, type] = {ADAPTIVE_LENGTH: bool, SHARE_REPLIES: bool, **DRAFTER_OPTIONS}
+
 DRAFTS_A_BLOCK = (
     "drafts_a_block"  # speculation/methods/block/config.py adds this key to a head's config
 )
@@ -31,7 +33,7 @@ DRAFTER_KEYS = (
 
 @dataclass(frozen=True)
 class Record:
-    proposer: str  # its class, under proposers/
+    proposer: str  # its class, under speculation/
     config: str  # the `SpeculatorConfig` that it behaves like, under vLLM's spec_decode/
     keys: tuple[str, ...] = DRAFTER_KEYS  # the settings that it reads, beside every method's
     spellings: tuple[str, ...] = ()  # other names that users type
@@ -57,6 +59,12 @@ class Record:
     @property
     def has_own_checkpoint(self) -> bool:
         return self.has_weights and not self.in_target
+
+    @property
+    def fills_kv_cache_by_passes(self) -> bool:
+        """Such a drafter makes its first forward pass even when no draft token is wanted. A block
+        head's cache takes no pass, and an MLP has none."""
+        return self.has_weights and not self.stages
 
     @property
     def drafts_for_a_guest(self) -> bool:
@@ -168,12 +176,6 @@ def config_class_of(method: Method) -> str:
 
 def method_of(speculative_config: Any) -> str:
     return (speculative_config.custom_method or speculative_config.method).removeprefix(ALIAS)
-
-
-def drafter_option(speculative_config: Any, key: str) -> Any:
-    """None where it was not given. Another package's method has options of its own."""
-    ours = method_of(speculative_config) in METHODS
-    return (speculative_config.speculator_options or {}).get(key) if ours else None
 
 
 def record_of(method: str | None) -> Record | None:

@@ -1,63 +1,89 @@
-"""How much say our scheduler has over the draft length, and puts it in place.
+"""The speculative settings, as every process reads them once they have been resolved."""
 
-The scheduler's name carries the choice to the engine and the workers. No other field would do:
-vLLM's own methods refuse `speculator_options`, and vllm-ascend refuses a stranger's key in
-`additional_config`.
-"""
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Protocol, runtime_checkable
 
-from collections.abc import Callable, Mapping
-from enum import Enum
-from typing import Any
+from vllm.config import SpeculativeConfig, VllmConfig
 
-from vllm_ascend_spec import environment
-from vllm_ascend_spec.speculation.lookup.predicted_tokens import looks_up_too, most_passes
-
-STEERING_ROUTE = "/v1/speculation"  # --api-key guards what is under /v1
-_SCHEDULERS = "vllm_ascend_spec.speculation.scheduler.scheduler."
-PLAIN_SCHEDULER = _SCHEDULERS + "PlainScheduler"  # without speculation
+from vllm_ascend_spec.speculation.catalog import Record, method_of, record_of
+from vllm_ascend_spec.upstream import carriers
 
 
-class Control(Enum):
-    TUNES = _SCHEDULERS + "SpeculationScheduler"
-    STEERED = _SCHEDULERS + "SteeredScheduler"  # as CAPS, with graphs for any lower ceiling
-    CAPS = _SCHEDULERS + "FixedLengthScheduler"  # the ceiling, unless a request asks for less
-    COUNTS = _SCHEDULERS + "CountingScheduler"  # schedules just what vLLM's would
+class LengthControl(Enum):
+    """How much say our scheduler has over the draft length."""
+
+    TUNED = auto()  # The tuner chooses it, step by step.
+    STEERED = auto()  # Like FIXED, with graphs for any lower ceiling that an operator may set.
+    FIXED = auto()  # It is the ceiling, unless a request asks for less.
+    COUNTED = auto()  # Our scheduler plans what vLLM's would, and only adds the metrics.
 
 
-# Why the length must not change -> whether that holds for a VllmConfig.
-Hazards = Mapping[str, Callable[[Any], Any]]
+@dataclass(frozen=True)
+class SpecConfig:
+    method: str
+    # The most tokens that the method itself drafts in a step: the user's `num_speculative_tokens`.
+    method_k: int
+    # The most draft tokens that a step verifies: vLLM's `num_speculative_tokens`. It exceeds
+    # `method_k` only beside a lookup.
+    max_k: int
+    with_lookup: bool = False
+    share_replies: bool = False  # Requests with no `cache_salt` draft from each other's replies.
+    draft_vocabulary: tuple[int, ...] | None = field(default=None, repr=False)
+    length_control: LengthControl | None = None  # It is None where the scheduler is not ours.
+    fixed_length_reason: str | None = None  # It says why the control is COUNTED.
 
-SEVERAL_SCHEDULERS: Hazards = {
-    "each rank of an external launcher has a scheduler of its own": lambda c: (
-        c.parallel_config.distributed_executor_backend == "external_launcher"
-    ),
-}
+    @classmethod
+    def from_vllm(cls, spec: SpeculativeConfig) -> "SpecConfig":
+        """Returns the settings that vLLM knows of, with none of our own."""
+        k = spec.num_speculative_tokens
+        return cls(method_of(spec), method_k=k, max_k=k)
+
+    @property
+    def record(self) -> Record | None:
+        """The method's record, or None for a method of another package."""
+        return record_of(self.method)
+
+    def store_in(self, spec: SpeculativeConfig) -> None:
+        carriers.attach(spec, self)
+
+    def describe_length(self) -> str:
+        bound = "up to" if self.length_control is LengthControl.TUNED else "exactly"
+        length = f"{bound} {self.max_k} draft tokens a step"
+        if self.with_lookup:
+            length += f" by lookup, or {self.method_k} by the drafter"
+        if self.fixed_length_reason:
+            length += f", with no tuning and no per-request cap: {self.fixed_length_reason}"
+        return length
 
 
-def first_hazard(hazards: Hazards, vllm_config: Any) -> str | None:
-    return next((reason for reason, holds in hazards.items() if holds(vllm_config)), None)
+@runtime_checkable
+class HasContextLimit(Protocol):
+    """The `SpeculatorConfig` of each of our methods with weights. vLLM's own have no such limit."""
+
+    @property
+    def context_limit(self) -> int | None: ...
 
 
-def control_of(vllm_config: Any) -> Control | None:
-    """None where the scheduler is not ours."""
-    chosen = vllm_config.scheduler_config.scheduler_cls
-    return next((control for control in Control if control.value == chosen), None)
+def spec_config(vllm_config: VllmConfig) -> SpecConfig:
+    """Returns the settings of an engine that speculates."""
+    spec = vllm_config.speculative_config
+    return carriers.attached(spec) or SpecConfig.from_vllm(spec)
 
 
-def changes_length(vllm_config: Any) -> bool:
-    """For a whole batch, so that each length needs graphs."""
-    return control_of(vllm_config) in (Control.TUNES, Control.STEERED)
+def length_control(vllm_config: VllmConfig) -> LengthControl | None:
+    """Returns None if speculation is off, or if the scheduler is not ours."""
+    if vllm_config.speculative_config is None:
+        return None
+    return spec_config(vllm_config).length_control
 
 
-def take_control(vllm_config: Any, adaptive: bool, hazard: str | None) -> None:
-    fixed = Control.STEERED if environment.steering() else Control.CAPS
-    control = Control.COUNTS if hazard else Control.TUNES if adaptive else fixed
-    vllm_config.scheduler_config.scheduler_cls = control.value
+def changes_length(vllm_config: VllmConfig) -> bool:
+    """Tells whether a whole batch's draft length may change, so that each length needs graphs."""
+    return length_control(vllm_config) in (LengthControl.TUNED, LengthControl.STEERED)
 
 
-def describe_length(vllm_config: Any, hazard: str | None) -> str:
-    bound = "up to" if control_of(vllm_config) is Control.TUNES else "exactly"
-    length = f"{bound} {vllm_config.num_speculative_tokens} drafts a step"
-    if looks_up_too(vllm_config):
-        length += f" by lookup, or {most_passes(vllm_config)} by the drafter"
-    return f"{length}, with no tuning and no per-request cap: {hazard}" if hazard else length
+def drafter_context_limit(vllm_config: VllmConfig) -> int | None:
+    """Returns the longest request that gets draft tokens, if that is under the server's limit."""
+    speculator = vllm_config.speculative_config.speculator_config
+    return speculator.context_limit if isinstance(speculator, HasContextLimit) else None

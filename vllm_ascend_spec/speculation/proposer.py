@@ -8,10 +8,14 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from vllm.config import VllmConfig
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
+from vllm.v1.worker.gpu.states import RequestState
 
-from vllm_ascend_spec.ascend import runtime as seam
+from vllm_ascend_spec.speculation.backend import current_backend
+from vllm_ascend_spec.speculation.config import spec_config
+from vllm_ascend_spec.speculation.protocol import StepPlan
 from vllm_ascend_spec.speculation.tensors import count_to, leading_count
 
 NO_DRAFT = -1
@@ -44,24 +48,32 @@ class Proposer(BaseSpeculator):
     """Adapts vLLM's `propose` to two hooks. It comes first among a subclass's bases."""
 
     name: ClassVar[Enum]
-    agreed_length: int | None = None  # of this step, where data-parallel ranks draft in lockstep
-    _copier: Any = None  # on our own device, the runner's
+    # Whether draft tokens outside the vocabulary are dropped, which costs a few launches.
+    checks_draft_tokens: ClassVar[bool] = True
 
-    def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
+    def __init__(
+        self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
+    ) -> None:
+        # The next base may be any of vLLM's speculators, and each takes only some of these.
         offered = {"vllm_config": vllm_config, "device": device, "req_states": req_states}
         taken = inspect.signature(super().__init__).parameters
         super().__init__(**{name: value for name, value in offered.items() if name in taken})
         self.device = device
         self.req_states = req_states
-        self.most_drafts: int = vllm_config.num_speculative_tokens
-        # Elsewhere vLLM would embed NO_DRAFT, so any real token has to stand in for it.
-        self._marks_missing_drafts = seam.is_active()
-        # [slots]: each one's last drafts that were no tokens. Our own methods make none.
+        self.spec_config = spec_config(vllm_config)
+        self.capabilities = current_backend().capabilities(vllm_config)
+        self.max_k = self.spec_config.max_k
+        # [slots]: how many of each request's last draft tokens were outside the vocabulary.
         self.num_dropped: Tensor | None = None
-        if not type(self).__module__.startswith(__name__.rpartition(".")[0]):
+        if self.checks_draft_tokens:
             self.num_dropped = torch.zeros(
                 req_states.max_num_reqs, dtype=torch.int64, device=device
             )
+        # [requests]: the real draft tokens, where filler has to stand in for NO_DRAFT.
+        self.num_found: Tensor | None = None
+
+    def begin_step(self, plan: StepPlan) -> None:
+        """Runs before each real step on our own device."""
 
     @property
     def meets_other_ranks(self) -> bool:
@@ -91,17 +103,12 @@ class Proposer(BaseSpeculator):
     def propose(
         self, *args: Any, num_speculative_tokens: int | None = None, **kwargs: Any
     ) -> Tensor:
-        wanted = self.most_drafts if num_speculative_tokens is None else num_speculative_tokens
-        kwargs["num_speculative_tokens"] = wanted
-        if self.agreed_length is not None:
-            kwargs["num_speculative_tokens"] = self.agreed_length
-        step = Step(*args, **kwargs)
-        if self._copier is None or self._copier.is_idle:
-            return self._padded_drafts(step)
-        return self._copier.propose(step, self._padded_drafts)
+        k = self.max_k if num_speculative_tokens is None else num_speculative_tokens
+        kwargs["num_speculative_tokens"] = k
+        return self._padded_drafts(Step(*args, **kwargs))
 
     def _padded_drafts(self, step: Step) -> Tensor:
-        shape = (step.input_batch.num_reqs, self.most_drafts)
+        shape = (step.input_batch.num_reqs, self.max_k)
         drafts = torch.full(shape, NO_DRAFT, dtype=torch.int64, device=self.device)
         if step.input_batch.num_reqs == 0:  # Ascend refuses an empty grid
             return drafts
@@ -116,8 +123,8 @@ class Proposer(BaseSpeculator):
             usable = leading_count((drafts >= 0) & (drafts < self.req_states.vocab_size))
             self.num_dropped.index_copy_(0, step.input_batch.idx_mapping.long(), offered - usable)
             drafts = drafts.where(count_to(shape[1], drafts) < usable[:, None], NO_DRAFT)
-        if not self._marks_missing_drafts:
-            self.num_found = (drafts != NO_DRAFT).sum(dim=1)  # [requests], for the metrics
+        if not self.capabilities.accepts_missing_tokens:
+            self.num_found = (drafts != NO_DRAFT).sum(dim=1)
             drafts.clamp_(min=0)
         return drafts
 

@@ -7,6 +7,7 @@ imported late, because some of this runs while vLLM is still choosing its platfo
 # ruff: noqa: F401
 from vllm_ascend_spec.upstream.config import (
     edit_hf_overrides,
+    read_flag_with,
     replace_builtin_method,
     wrap_decode_query_lens,
     wrap_engine_args,
@@ -46,7 +47,9 @@ from vllm_ascend_spec.upstream.worker import (
     copy_instead_of_mapping_host_memory,
     decorate,
     keep_in_place,
+    make_speculator_a_lone_rank,
     redirect_torch,
     replace_graph_capture,
+    temporarily,
     tensor_parallel_group,
 )

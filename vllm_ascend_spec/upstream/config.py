@@ -1,6 +1,7 @@
 """Reaches into how vLLM resolves its configuration."""
 
 import functools
+from argparse import ArgumentParser
 from collections.abc import Callable
 from typing import Any
 
@@ -70,3 +71,11 @@ def edit_hf_overrides(
 
     ModelConfig._apply_dict_overrides = staticmethod(_apply_dict_overrides)
     SpeculativeConfig._select_draft_hf_overrides = staticmethod(_select_draft_hf_overrides)
+
+
+def read_flag_with(parser: ArgumentParser, dest: str, read: Callable[[str], Any]) -> None:
+    """Replaces how a flag's text is parsed. A platform is given the parser only once vLLM has added
+    its flags, and argparse has no public way to change one."""
+    for action in parser._actions:
+        if action.dest == dest:
+            action.type = read

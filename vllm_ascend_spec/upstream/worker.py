@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from copy import copy
 from typing import Any
 
 from vllm_ascend_spec.upstream.kernels import standing_in
@@ -93,3 +94,28 @@ def around_weight_loading(around: Callable[..., Any]) -> None:
         return model
 
     BaseModelLoader.create_model = create_model
+
+
+@contextmanager
+def temporarily(instance: object, **fields: object) -> Iterator[None]:
+    """Gives fields of vLLM's other values, around a call of vLLM's that has no argument for them.
+
+    A field that vLLM has renamed raises AttributeError here, rather than being set to no effect.
+    """
+    originals = {name: getattr(instance, name) for name in fields}
+    try:
+        for name, value in fields.items():
+            setattr(instance, name, value)
+        yield
+    finally:
+        for name, value in originals.items():
+            setattr(instance, name, value)
+
+
+def make_speculator_a_lone_rank(speculator: Any) -> None:
+    """Tells a speculator that there are no other data-parallel ranks. vLLM has them meet in each
+    of a drafter's passes, even if the drafter is dense and so needs nothing from them."""
+    config = speculator.vllm_config = copy(speculator.vllm_config)
+    parallel = config.parallel_config = copy(config.parallel_config)
+    speculator.dp_size = parallel.data_parallel_size = 1
+    speculator.dp_rank = parallel.data_parallel_rank = 0

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vllm_ascend_spec.speculation.lookup.predicted_tokens import PREDICTION_TILE
-from vllm_ascend_spec.speculation.lookup.prediction import Predictions
+from vllm_ascend_spec.speculation.lookup.prediction import PredictionSource
 
 K, LENGTH, PROMPT = 15, 4096, [7, 8, 9]
 TEXT = random.Random(0).sample(range(100, 10_000), 3000)
@@ -23,7 +23,7 @@ def worker(slots=2, length=LENGTH):
     history = {"all_token_ids": tokens, "total_len": total}
     states = SimpleNamespace(max_num_reqs=slots, max_model_len=length, device=tokens.device)
     vars(states).update({name: SimpleNamespace(gpu=values) for name, values in history.items()})
-    return Predictions(states, K, 2**15 - 1), tokens, total
+    return PredictionSource(states, K, 2**15 - 1), tokens, total
 
 
 def decode(prediction, reply, prompt=PROMPT):

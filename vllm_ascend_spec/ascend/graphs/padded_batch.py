@@ -3,7 +3,6 @@
 Its rows are packed, as in vLLM's own batches. Each padding request has one row, in the null block.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,8 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from vllm_ascend_spec.ascend.graphs.shapes import Padded
+from vllm_ascend_spec.speculation.captured import CapturedBatch
 from vllm_ascend_spec.speculation.tensors import spread
-
-
-@dataclass(slots=True, kw_only=True)
-class BatchOfAGraph(InputBatch):
-    slots: Tensor  # idx_mapping with -1 for padding, which has slot 0 there for kernels to read
 
 
 class PaddedBatch:
@@ -84,14 +79,14 @@ class PaddedBatch:
         fields = self._fields(ids, slots, rows, self.upload(slots, rows), computed[order])
         return InputBatch(**fields, has_structured_output_reqs=is_structured)
 
-    def padded(self, shape: Padded, keys: int) -> BatchOfAGraph:
+    def padded(self, shape: Padded, keys: int) -> CapturedBatch:
         """For a capture. What the host sees is the most that a replay can hold."""
         slots = np.zeros(shape.requests, dtype=np.intp)
         rows = np.full(shape.requests, shape.drafts + 1, dtype=np.int32)
         starts = np.arange(shape.requests + 1, dtype=np.int32) * rows[0]
         fields = self._fields([""] * len(rows), slots, rows, starts, keys - 1 - rows)
         own = self._uploaded[0, : len(rows)]
-        return BatchOfAGraph(**fields, has_structured_output_reqs=False, slots=own)
+        return CapturedBatch(**fields, has_structured_output_reqs=False, slots=own)
 
     def _fields(
         self,

@@ -14,12 +14,8 @@ from vllm.utils.math_utils import round_up
 from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.ascend.limits import MAX_GRAPHS
 from vllm_ascend_spec.ascend.ops.choice import verifies_with_ours
-from vllm_ascend_spec.speculation.catalog import method_of, record_of
-from vllm_ascend_spec.speculation.lookup.predicted_tokens import (
-    looks_up_too,
-    most_passes,
-    most_prediction_tiles,
-)
+from vllm_ascend_spec.speculation.config import spec_config
+from vllm_ascend_spec.speculation.lookup.predicted_tokens import max_prediction_tiles
 from vllm_ascend_spec.speculation.scheduler.lengths import (
     asked_lengths,
     batch_lengths,
@@ -49,12 +45,6 @@ def captures_whole_steps(config: Any) -> bool:
     return verifies_with_ours() and config.compilation_config.cudagraph_mode.has_full_cudagraphs()
 
 
-def drafter_shares_experts(config: Any) -> bool:
-    """With other data-parallel ranks. vLLM tells each rank of a dense target that it is alone."""
-    drafter = config.speculative_config.draft_model_config
-    return config.parallel_config.data_parallel_size > 1 and drafter.is_moe
-
-
 def _widths(longest: int, block: int) -> list[int]:
     """At most three, in even ratios."""
     count = sum(longest >= ratio * _NARROWEST for ratio in (2, 16))
@@ -74,15 +64,16 @@ def _doubling(sizes: list[int]) -> list[int]:
 class GraphShapes:
     def __init__(self, config: Any) -> None:
         compilation, spec = config.compilation_config, config.speculative_config
-        record = spec and record_of(method_of(spec))
+        ours = spec_config(config) if spec else None
+        record = ours and ours.record
         # On a CPU a padded row or pass costs more than its graph saves.
         self.pads_drafts = not runtime.current().optimizes_for_cpu
         self.widths = _widths(config.model_config.max_model_len, config.cache_config.block_size)
         self.drafts_in_passes = bool(record and record.has_weights)
         self._speculates = bool(spec)
         self._ceiling = max(scheduled_ceilings(config))
-        self._looks_up = looks_up_too(config)
-        self.most_passes: int = min(most_passes(config), self._ceiling)
+        self._looks_up = bool(ours and ours.with_lookup)
+        self.method_k: int = min(ours.method_k, self._ceiling) if ours else 0
         # vLLM lowers the first until a block of drafts for each request fits its buffers.
         scheduler = config.scheduler_config
         most_requests = scheduler.max_num_active_seqs or scheduler.max_num_seqs
@@ -98,7 +89,7 @@ class GraphShapes:
             if drafts in needed:
                 sizes = {min(size, tokens // (drafts + 1)) for size in sizes}
             self.sizes[drafts] = sorted(n for n in sizes if 0 < n * (drafts + 1) <= tokens)
-        tiles = most_requests * most_prediction_tiles(config.model_config.max_model_len)
+        tiles = most_requests * max_prediction_tiles(config.model_config.max_model_len)
         doublings = (min(tiles, _MAX_PREDICTION_TILES) - 1).bit_length()
         self.prediction_tiles = [2**power for power in range(doublings + 1) if spec]
         self.is_thinned, economies = self.count > MAX_GRAPHS, self._economies(needed)
@@ -146,9 +137,9 @@ class GraphShapes:
         """The drafts that each of a drafter's graphs of this shape makes. It reads as many as it
         makes, except after long copies, which all take the widest shape."""
         if self._looks_up and shape.drafts == self._ceiling:
-            fewer = [passes for passes in _PASSES_AFTER_A_COPY if passes < self.most_passes]
-            return [*fewer, self.most_passes]
-        return [shape.drafts] if shape.drafts <= self.most_passes else []
+            fewer = [passes for passes in _PASSES_AFTER_A_COPY if passes < self.method_k]
+            return [*fewer, self.method_k]
+        return [shape.drafts] if shape.drafts <= self.method_k else []
 
     def passes(self, shape: Padded, wanted: int) -> int:
         """Of the graph that serves `wanted`, at a shape from `fit_proposer`."""
@@ -170,7 +161,7 @@ class GraphShapes:
         if self._looks_up and shape:
             # Only the widest shape has graphs that make fewer passes than they read drafts.
             needs_fewer_passes = wanted < verified or wanted == 1 < shape.drafts
-            if needs_fewer_passes or shape.drafts > self.most_passes:
+            if needs_fewer_passes or shape.drafts > self.method_k:
                 shape = self.fit(requests, self._ceiling)
         if shape and not self.pads_drafts:
             return shape if (shape.drafts, self.passes(shape, wanted)) == (drafts, wanted) else None

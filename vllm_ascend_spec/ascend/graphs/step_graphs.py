@@ -35,6 +35,7 @@ from vllm_ascend_spec.ascend.sampler import SamplingMode
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.captured import CapturedProposer
 from vllm_ascend_spec.speculation.proposer import NO_DRAFT, Step
+from vllm_ascend_spec.speculation.protocol import Agreement
 
 
 class Stage(Enum):
@@ -78,6 +79,7 @@ class StepGraphs(ModelCudaGraphManager):
         self.target: Key | None = None  # this step's graph
         self._own = Padded(0, 0)  # this step's requests, and the most drafts of any
         self._largest = self._own  # the same, over all ranks that share experts
+        self._agreed_k: int | None = None  # where those ranks draft in lockstep
 
         # What the graphs leave for each other and for the host.
         requests = self.max_num_reqs
@@ -138,9 +140,9 @@ class StepGraphs(ModelCudaGraphManager):
                 self._capture_mem_samples, self._max_full_descs_to_capture = None, 1
         self._capture_descs = every_key
         if self._proposer is not None:
-            self._proposer.graphs = self
+            self._proposer.use_graphs(self)
         if self._runner.mixer is not None:
-            self._runner.mixer.graphs = self
+            self._runner.mixer.use_graphs(self)
 
     def _work_of(self, key: Any) -> Callable[[CUDAGraphMode], None]:
         if key.stage is Stage.INPUTS:
@@ -155,7 +157,7 @@ class StepGraphs(ModelCudaGraphManager):
     def _verify(self, shape: Padded, way: Any) -> None:
         runner, batch = self._runner, self.batch.padded(shape, self.shapes.widths[0])
         logits = runner.model_state.compute_sample_logits(self.hidden_states[: shape.tokens])
-        draft_logits = getattr(runner.speculator, "draft_logits", None) if shape.drafts else None
+        draft_logits = runner.speculator.draft_logits if shape.drafts else None
         output = runner.sampler.in_a_graph(logits, batch, draft_logits, way)
         tokens, outcome = output.sampled_token_ids, (output.num_sampled, output.num_rejected)
         drafted = runner.count_drafts(batch, with_origins=True)
@@ -209,7 +211,8 @@ class StepGraphs(ModelCudaGraphManager):
     def _mix(self, shape: Padded, width: int) -> None:
         with self._step(shape, width, self._ceiling, attends=False) as step:
             own = self._copies[: shape.requests]
-            own.copy_(self._runner.mixer.mix(step, own, has_predictions=True))
+            mixer = self._runner.mixer
+            own.copy_(mixer.mix(step, own, mixer.sources))
 
     def choose(self, state: Any) -> None:
         """Picks the graph for a step's requests, if they all decode."""
@@ -220,25 +223,31 @@ class StepGraphs(ModelCudaGraphManager):
             # Room for the drafter's passes too, so that one width serves the step.
             self._width = self.shapes.width(int(computed.max()) + 2 * (self._ceiling + 1))
             self._own = Padded(len(rows), int(rows.max()) - 1)
-            self.aim_at(self._own)
+            self._aim_at(self._own)
 
-    def aim_at(self, largest: Padded | None) -> None:
+    def follow(self, agreement: Agreement, drafts_in_lockstep: bool) -> None:
+        """Picks the graph that all data-parallel ranks take, in place of this rank's own."""
+        self._agreed_k = agreement.k if drafts_in_lockstep else None
+        largest = Padded(agreement.max_requests, agreement.max_verified)
+        self._aim_at(None if agreement.max_prefilled else largest)
+
+    def _aim_at(self, largest: Padded | None) -> None:
         self.target = None
         if largest and self._graphs_captured and (shape := self.shapes.fit(*largest)):
             self.target, self._largest = _key(Stage.TARGET, shape, self._width), largest
 
-    def run_idle(self, with_drafts: bool) -> None:
+    def run_idle(self) -> None:
         """The step with padding alone, for other ranks that need this one's experts."""
         self.batch.upload(_NOBODY, _NOBODY)
         Graph.kv_lens = np.array([self._ceiling + 2])
         self.graphs[_INPUTS].replay()
         self.graphs[self.target].replay()
-        if not with_drafts:
+        if self._agreed_k is None:
             return
         proposer = self._runner.speculator
-        if key := self._proposer and self.graph_of_drafts(proposer.agreed_length):
+        if key := self._proposer and self._drafting_graph(self._agreed_k):
             return self.graphs[key].replay()
-        with self._step(Padded(1, 0), self._width, proposer.agreed_length) as step:
+        with self._step(Padded(1, 0), self._width, self._agreed_k) as step:
             proposer.propose(**vars(step) | {"dummy_run": True})
 
     def dispatch(self, *args: Any, **kwargs: Any) -> BatchExecutionDescriptor:
@@ -272,16 +281,16 @@ class StepGraphs(ModelCudaGraphManager):
         self._counts[0, : len(num_sampled)] = num_sampled
         self._counts[1, : len(num_rejected)] = num_rejected
 
-    def graph_of_drafts(self, wanted: int) -> Key | None:
-        batch = self._own if self._proposer.agreed_length is None else self._largest
-        wanted = min(wanted, self.shapes.most_passes)
+    def _drafting_graph(self, wanted: int) -> Key | None:
+        batch = self._own if self._agreed_k is None else self._largest
+        wanted = min(wanted, self.shapes.method_k)
         if not (shape := self.target and self.shapes.fit_proposer(*batch, wanted)):
             return None
         in_passes = self.shapes.drafts_in_passes
         passes = self.shapes.passes(shape, wanted) if in_passes else self._ceiling
         return _key(Stage.DRAFTS, shape, self._width, passes)
 
-    def graphs_of_copies(self, tiles: int) -> list[Key] | None:
+    def _mixer_graphs(self, tiles: int) -> list[Key] | None:
         """In the order of their replays, for a batch whose predictions have so many tiles."""
         shape = self.target and self.shapes.fit(self._own.requests, 0)
         padded = next((size for size in self.shapes.prediction_tiles if size >= tiles), None)
@@ -292,13 +301,17 @@ class StepGraphs(ModelCudaGraphManager):
             keys.append(_key(Stage.LOOKUP, shape, self._width))
         return keys
 
-    def copy(self, keys: list[Key], own: Tensor) -> Tensor:
-        drafts = self._copies[: len(own)].copy_(own)
+    def replay_mixer(self, method_tokens: Tensor, prediction_tiles: int) -> Tensor | None:
+        if not (keys := self._mixer_graphs(prediction_tiles)):
+            return None
+        drafts = self._copies[: len(method_tokens)].copy_(method_tokens)
         for key in keys:
             self.graphs[key].replay()
         return drafts
 
-    def draft(self, key: Key, step: Step) -> Tensor:
+    def replay_drafting(self, step: Step) -> Tensor | None:
+        if (key := self._drafting_graph(step.num_speculative_tokens)) is None:
+            return None
         batch = step.input_batch
         reach = self._ceiling + 1  # a block has that many rows, however few drafts are wanted
         Graph.kv_lens = batch.num_computed_tokens_np + batch.num_scheduled_tokens + reach

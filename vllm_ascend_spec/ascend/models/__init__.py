@@ -1,4 +1,4 @@
-"""Architectures that vLLM lacks."""
+"""Subclasses of vLLM's models and heads, where our own device needs one, and their registration."""
 
 import sys
 
@@ -15,25 +15,19 @@ _HEADS = {
 }
 
 
-def register(on_our_device: bool) -> None:
-    from transformers import AutoConfig
+def register() -> None:
     from vllm import ModelRegistry
 
-    from vllm_ascend_spec.speculation.methods.mlp.config import ARCHITECTURE, MlpSpeculatorConfig
-
-    AutoConfig.register(MlpSpeculatorConfig.model_type, MlpSpeculatorConfig, exist_ok=True)
-    ModelRegistry.register_model(
-        ARCHITECTURE, "vllm_ascend_spec.speculation.methods.mlp.model:MlpSpeculator"
-    )
-    if on_our_device:
-        register_families()
-        for architecture, name in _HEADS.items():
-            # vLLM takes seconds, in a new process, to look into a class that is only named.
-            module, _, kind = (path := f"{__name__}.{name}").partition(":")
-            ModelRegistry.register_model(architecture, getattr(sys.modules.get(module), kind, path))
-        for layer in MTP_LAYERS.values():
-            if layer.model_class:
-                ModelRegistry.register_model(layer.architecture, f"{__name__}.{layer.model_class}")
+    register_families()
+    for architecture, name in _HEADS.items():
+        # vLLM takes seconds, in a new process, to look into a class that is only named. So it is
+        # given the class itself if that has been imported already.
+        path = f"{__name__}.{name}"
+        module, _, kind = path.partition(":")
+        ModelRegistry.register_model(architecture, getattr(sys.modules.get(module), kind, path))
+    for layer in MTP_LAYERS.values():
+        if layer.model_class:
+            ModelRegistry.register_model(layer.architecture, f"{__name__}.{layer.model_class}")
 
 
 def register_families() -> None:

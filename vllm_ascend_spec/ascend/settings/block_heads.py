@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm_ascend_spec.ascend.quantization import rotation
 from vllm_ascend_spec.ascend.refusals import GUEST_MODE
-from vllm_ascend_spec.speculation.catalog import DRAFTS_A_BLOCK, HEADS
+from vllm_ascend_spec.speculation.catalog import HEADS
 from vllm_ascend_spec.speculation.checkpoint.files import Weights
 from vllm_ascend_spec.speculation.methods.block.config import setting
 
@@ -54,21 +54,6 @@ def _unbuilt_part(settings: dict[str, Any], config: Any) -> str | None:
     if not setting(config, "use_aux_hidden_state", True):
         return "a head with use_aux_hidden_state false"
     return next((f"{name}, {key}" for key, name in _OPTIONS.items() if settings.get(key)), None)
-
-
-def check_config(model: str, config: Any) -> None:
-    mask = setting(config, "mask_token_id")
-    layers = ("target_layer_ids", "dspark_target_layer_ids", "eagle_aux_hidden_state_layer_ids")
-    needed = {
-        "block_size with room for a draft": getattr(config, DRAFTS_A_BLOCK) > 0,
-        "mask_token_id in its vocabulary": type(mask) is int and 0 <= mask < config.vocab_size,
-        "target_layer_ids": any(setting(config, key) for key in (*layers, "layer_ids")),
-    }
-    if missing := [what for what, is_there in needed.items() if not is_there]:
-        raise ValueError(
-            f"The config.json of {model} has no {' and no '.join(missing)}. Give it the value "
-            "that the head was trained with."
-        )
 
 
 def check_borrowing(spec: Any, targets: Any, weights: Weights | None) -> None:

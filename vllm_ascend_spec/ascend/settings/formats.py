@@ -13,7 +13,7 @@ from vllm_ascend_spec.speculation.catalog import method_of, record_of
 from vllm_ascend_spec.speculation.checkpoint.files import Weights
 
 
-def settle(model: Any) -> QuantFormat | None:
+def resolve(model: Any) -> QuantFormat | None:
     """Of a target's or a drafter's `ModelConfig`."""
     if not model.quantization and modelslim.read_description(model.model, model.revision):
         model.quantization = modelslim.ModelSlim.name
@@ -24,11 +24,11 @@ def settle(model: Any) -> QuantFormat | None:
         raise refusals.unserved_format(str(error), model) from None
 
 
-def settle_drafter(spec: Any, targets: QuantFormat | None, found: Weights | None) -> None:
+def resolve_drafter(spec: Any, targets: QuantFormat | None, found: Weights | None) -> None:
     drafter, target = spec.draft_model_config, spec.target_model_config
     if drafter in (None, target):
         return
-    own, record = settle(drafter), record_of(method_of(spec))
+    own, record = resolve(drafter), record_of(method_of(spec))
     if record and record.one_pass:
         block_heads.check_borrowing(spec, targets, found)
     if record and record.in_target:

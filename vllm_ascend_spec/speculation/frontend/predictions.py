@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pydantic import BaseModel, StrictInt, TypeAdapter, ValidationError
+from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 
 from vllm_ascend_spec import upstream
-from vllm_ascend_spec.ascend import runtime
-from vllm_ascend_spec.ascend.ops.choice import verifies_with_ours
 from vllm_ascend_spec.logs import logger
+from vllm_ascend_spec.speculation.backend import current_backend
 from vllm_ascend_spec.speculation.frontend.metrics import count_unused_prediction
 from vllm_ascend_spec.speculation.lookup.predicted_tokens import (
     MAX_PREDICTED_TOKENS,
@@ -121,12 +121,10 @@ def _set_aside(config: Any, why: str) -> None:
     count_unused_prediction(config, why)
 
 
-def _why_none_is_used(config: Any) -> str | None:
-    if not runtime.is_active():
-        return "guest"
-    if config.speculative_config is None:
-        return "speculation_off"
-    return None if verifies_with_ours() else "reference_kernels"
+def _why_none_is_used(config: VllmConfig) -> str | None:
+    reason = current_backend().capabilities(config).no_predictions_reason
+    # Turning speculation on would not help a guest, so that reason comes first.
+    return "speculation_off" if config.speculative_config is None and reason != "guest" else reason
 
 
 def _admit(processor: Any, params: Any) -> None:
@@ -161,11 +159,11 @@ def _usage(metrics: Iterable[Any]) -> dict[str, int]:
     return {name: sum(getattr(each, name) for each in counted) for name in names}
 
 
-def install(serves: bool) -> None:
+def install(config: VllmConfig, serves: bool) -> None:
     upstream.after_processing_inputs(_admit)
     if serves:
         upstream.accept_predictions(_text_or_tokens)
         upstream.read_predictions(_read)
         upstream.report_predictions(_usage)
-    if runtime.is_active():
+    if _why_none_is_used(config) is None:
         upstream.receive_prediction_counts(request_counts.finish)

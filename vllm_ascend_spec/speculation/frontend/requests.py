@@ -3,8 +3,8 @@
 from typing import Any
 
 from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams
 
-from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.speculation.scheduler.cap import request_cap
 
 # The sizes of the worker's tables, in vLLM's sample/logit_bias.py. Its front end checks the others.
@@ -28,7 +28,7 @@ def _refuse_more_than(most: int, tokens: Any, parameter: str, counted: str = "")
         )
 
 
-def check(params: Any) -> None:
+def check_limits(params: SamplingParams) -> None:
     _refuse_more_than(MAX_BIASED_TOKENS, params.logit_bias, "logit_bias")
     _refuse_more_than(MAX_ALLOWED_TOKENS, params.allowed_token_ids, "allowed_token_ids")
     if params.min_tokens:
@@ -43,8 +43,13 @@ def check(params: Any) -> None:
                 f"{name} is out of range. Give at most {limits.stop - 1:,}.",
                 parameter=name,
             )
-    if runtime.is_active():  # a guest logs a bad cap, and serves the request
-        try:
-            request_cap(params)
-        except ValueError as error:
-            raise VLLMValidationError(str(error), parameter="vllm_xargs") from None
+
+
+def check_limits_and_cap(params: SamplingParams) -> None:
+    """Also refuses a bad cap on the draft length. Without this check, the scheduler logs it and
+    serves the request."""
+    check_limits(params)
+    try:
+        request_cap(params)
+    except ValueError as error:
+        raise VLLMValidationError(str(error), parameter="vllm_xargs") from None

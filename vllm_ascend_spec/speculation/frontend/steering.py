@@ -7,10 +7,10 @@ from fastapi import FastAPI, HTTPException, Request
 from pydantic import BaseModel, ConfigDict, StrictInt
 from vllm import envs
 
-from vllm_ascend_spec.environment import STEERING_PLUGIN
+from vllm_ascend_spec.environment import STEERING_PLUGIN, STEERING_ROUTE
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.catalog import method_of
-from vllm_ascend_spec.speculation.config import STEERING_ROUTE, Control, control_of
+from vllm_ascend_spec.speculation.config import LengthControl, length_control
 from vllm_ascend_spec.speculation.frontend.metrics import publish_ceiling
 
 
@@ -24,7 +24,7 @@ async def _steer(request: Request, wanted: Ceiling | None) -> dict[str, Any]:
     config, ceiling = client.vllm_config, None
     if config.speculative_config is None:
         raise HTTPException(409, "Speculation is off. Start the server with --speculative-config.")
-    if control_of(config) in (None, Control.COUNTS):
+    if length_control(config) in (None, LengthControl.COUNTED):
         raise HTTPException(409, "This server's draft length cannot change. Its start-up says why.")
     most = config.num_speculative_tokens
     if wanted is not None:

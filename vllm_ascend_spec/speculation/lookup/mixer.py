@@ -1,127 +1,176 @@
-"""Sets drafts that are copied from text beside a method's own, request by request.
+"""Mixes draft tokens from other sources with the method's own, request by request.
 
-A copy comes from the request's predicted output, or from a suffix lookup. A sure one replaces the
-method's drafts, and a weaker one is sure once they agree with it. Any fills in for missing drafts.
+The sources are the request's predicted output and a suffix lookup. A confident match replaces the
+method's tokens. A weaker one becomes confident if the method's tokens agree with it, and any match
+fills in where the method has drafted nothing.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from vllm.config import VllmConfig
 from vllm.utils.math_utils import next_power_of_2
+from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator, DraftModelSpeculator
+from vllm.v1.worker.gpu.states import RequestState
 
-from vllm_ascend_spec.speculation.lookup import predicted_tokens as copies
-from vllm_ascend_spec.speculation.lookup.predicted_tokens import Source
-from vllm_ascend_spec.speculation.lookup.prediction import Predictions
-from vllm_ascend_spec.speculation.lookup.suffix import SuffixProposer, hedged
+from vllm_ascend_spec import upstream
+from vllm_ascend_spec.speculation.config import spec_config
+from vllm_ascend_spec.speculation.lookup.prediction import PredictionSource
+from vllm_ascend_spec.speculation.lookup.source import CONFIDENT_MATCH, Candidates, DraftSource
+from vllm_ascend_spec.speculation.lookup.suffix import SuffixSource, hedged
 from vllm_ascend_spec.speculation.proposer import NO_DRAFT, Step
+from vllm_ascend_spec.speculation.protocol import UNPLANNED, Source, StepPlan
 from vllm_ascend_spec.speculation.tensors import leading_count, put_where
+from vllm_ascend_spec.upstream import carriers
 
-SURE_MATCH = 6  # tokens
+
+class MixerGraphs(Protocol):
+    def replay_mixer(self, method_tokens: Tensor, prediction_tiles: int) -> Tensor | None:
+        """Returns the mixed tokens, or None if this step has no graphs for them."""
 
 
 class DraftMixer:
-    graphs: Any = None  # the runner's, once it has captured them
-    passes: int | None = None  # the most drafts that the scheduler wants of the method in this step
+    """Wraps the methods of one speculator, so that the runner goes on calling only that."""
 
-    def __init__(self, vllm_config: Any, req_states: Any, beside_a_model: bool) -> None:
-        self._states, self._ceiling = req_states, vllm_config.num_speculative_tokens
-        self._beside_a_model = beside_a_model
-        self._token_mask = next_power_of_2(req_states.vocab_size) - 1
-        self._most_passes = copies.most_passes(vllm_config)
-        self.predictions = Predictions(req_states, self._ceiling, self._token_mask)
-        self.lookup: SuffixProposer | None = None
-        if copies.looks_up_too(vllm_config):
-            self.lookup = SuffixProposer(vllm_config, req_states.device, req_states)
-        # [slots]: each one's `Origin`, packed.
+    def __init__(
+        self,
+        vllm_config: VllmConfig,
+        speculator: BaseSpeculator,
+        req_states: RequestState,
+        drawn_at_random: Callable[[], Tensor] | None,
+    ) -> None:
+        """`drawn_at_random` gives [slots] of whether the method samples a request's draft tokens.
+        It is None if the method never does."""
+        self._config = spec_config(vllm_config)
+        self._drawn_at_random = drawn_at_random
+        self._plan = UNPLANNED
+        self._graphs: MixerGraphs | None = None
+        # [slots]: how each request's draft tokens were made. It is 0 for the method's own.
         self.origins = torch.zeros_like(req_states.total_len.gpu, dtype=torch.int32)
-        # Gives [slots] of whether the method's drafts are drawn at random, if any can be.
-        self.are_drawn: Callable[[], Tensor] | None = None
+
+        token_mask = next_power_of_2(req_states.vocab_size) - 1  # See salts.py.
+        beside_a_model = isinstance(speculator, DraftModelSpeculator)
+        self.predictions = PredictionSource(
+            req_states, self._config.max_k, token_mask, beside_a_model
+        )
+        self.lookup: SuffixSource | None = None
+        if self._config.with_lookup:
+            self.lookup = SuffixSource(vllm_config, req_states, token_mask)
+        # In order of precedence.
+        self.sources: list[DraftSource] = [self.predictions, *filter(None, [self.lookup])]
+
+        upstream.decorate(speculator, "propose", self._propose)
+        upstream.decorate(speculator, "add_request", self._add_request)
+        upstream.decorate(speculator, "on_requests_finished", self._on_requests_finished)
+        upstream.decorate(speculator, "reset_state", self._reset_state)
 
     @property
     def is_idle(self) -> bool:
-        return not (self.lookup or self.predictions.tile_counts)
+        return self.lookup is None and not self.predictions.tile_counts
 
-    def add_request(self, slot: int, data: Any) -> None:
-        tokens = copies.prediction_of(data.sampling_params)
-        if len(tokens) or slot in self.predictions.tile_counts:
-            self.predictions.put(slot, tokens, data.prompt_len)
+    def use_graphs(self, graphs: MixerGraphs) -> None:
+        self._graphs = graphs
+
+    def begin_step(self, plan: StepPlan) -> None:
+        self._plan = plan
+        for source in self.sources:
+            source.begin_step(plan)
+
+    def _add_request(self, original: Callable[..., None], slot: int, data: NewRequestData) -> None:
+        original(slot, data)
+        had_a_prediction = slot in self.predictions.tile_counts
+        for source in self.sources:
+            source.add_request(slot, data)
+        if had_a_prediction or slot in self.predictions.tile_counts:
             self.origins[slot : slot + 1].zero_()
-        if self.lookup:
-            self.lookup.add_request(slot, data)
 
-    def on_requests_finished(self, finished: Iterable[str]) -> None:
-        if self.lookup:
-            self.lookup.on_requests_finished(finished)
+    def _on_requests_finished(self, original: Callable[..., None], finished: Iterable[str]) -> None:
+        for source in self.sources:
+            source.on_requests_finished(finished)
+        original(finished)
 
-    def reset_state(self) -> None:
-        if self.lookup:
-            self.lookup.reset_state()
+    def _reset_state(self, original: Callable[[], None]) -> None:
+        original()
+        for source in self.sources:
+            source.reset_state()
 
-    def propose(self, step: Step, own_drafts: Callable[[Step], Tensor]) -> Tensor:
-        batch, wanted = step.input_batch, step.num_speculative_tokens
-        planned = wanted if self.passes is None or step.dummy_run else self.passes
-        own = own_drafts(
-            replace(step, num_speculative_tokens=min(wanted, planned, self._most_passes))
-        )
-        if missing := self._ceiling - own.shape[1]:
-            own = torch.cat([own, own.new_full((len(own), missing), NO_DRAFT)], dim=1)
+    def _propose(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        if self.is_idle:
+            return original(*args, **kwargs)
+        if kwargs.get("num_speculative_tokens") is None:
+            kwargs["num_speculative_tokens"] = self._config.method_k
+        with torch.inference_mode():
+            step = Step(*args, **kwargs)
+            return self._mixed_tokens(step, self._method_tokens(original, step))
+
+    def _method_tokens(self, propose: Callable[..., Tensor], step: Step) -> Tensor:
+        """Returns [requests, max_k] of the method's own draft tokens."""
+        k = min(step.num_speculative_tokens, self._config.method_k)
+        if self._plan.draft_steps is not None and not step.dummy_run:
+            k = min(k, self._plan.draft_steps)
+        tokens = propose(**vars(replace(step, num_speculative_tokens=k)))
+        if missing := self._config.max_k - tokens.shape[1]:
+            tokens = torch.cat([tokens, tokens.new_full((len(tokens), missing), NO_DRAFT)], dim=1)
+        return tokens
+
+    def _mixed_tokens(self, step: Step, method_tokens: Tensor) -> Tensor:
+        batch = step.input_batch
         if step.dummy_run and self.lookup and batch.num_reqs:
-            self.lookup.dummy_run(step)
-        if step.dummy_run or not (wanted and batch.num_reqs):
-            return own
+            self.lookup.proposer.dummy_run(step)
+        if step.dummy_run or not (step.num_speculative_tokens and batch.num_reqs):
+            return method_tokens
         tiles = self.predictions.select(batch.idx_mapping_np.tolist())
-        if not (tiles or self.lookup):
-            return own
+        sources = self.sources if tiles else self.sources[1:]
+        if not sources:
+            return method_tokens
 
-        def mixed(*batch: Any) -> Tensor:
-            if keys := self.graphs and self.graphs.graphs_of_copies(tiles):
-                return self.graphs.copy(keys, own)
+        def replay_or_mix(*ignored: Any) -> Tensor:
+            replayed = self._graphs.replay_mixer(method_tokens, tiles) if self._graphs else None
+            if replayed is not None:
+                return replayed
             if tiles:
                 self.predictions.follow(tiles)
-            return self.mix(step, own, has_predictions=bool(tiles))
+            return self.mix(step, method_tokens, sources)
 
-        return self.lookup.salted.propose(mixed, batch) if self.lookup else mixed()
+        if self.lookup:  # It reads the history, which must carry the salts' marks meanwhile.
+            return self.lookup.proposer.salted.propose(replay_or_mix, batch)
+        return replay_or_mix()
 
-    def mix(self, step: Step, own: Tensor, has_predictions: bool) -> Tensor:
-        """Reads only the device's state, so a graph may hold it."""
+    def mix(self, step: Step, method_tokens: Tensor, sources: Sequence[DraftSource]) -> Tensor:
+        """Reads only the device's state, so that a graph can hold it."""
         slots = step.input_batch.idx_mapping.long()
-        copy, match, is_predicted = self._best_copies(step, has_predictions)
-        count = leading_count(own >= 0)[:, None]
-        agrees = (leading_count(own == copy)[:, None] >= count) & (count > 0)
-        if self.are_drawn:  # verification would be biased by a choice that has seen the draw
-            agrees &= ~self.are_drawn()[slots, None]
-        has_copy = copy[:, :1] >= 0
-        is_sure = has_copy & (match + count * agrees >= SURE_MATCH)
-        is_used = is_sure | (has_copy & (count == 0))
-        copy = copy.where(is_sure, hedged(copy, match))
+        (tokens, match), label = _best_candidates(step, sources)
+        num_own = leading_count(method_tokens >= 0)[:, None]
+        agrees = (leading_count(method_tokens == tokens)[:, None] >= num_own) & (num_own > 0)
+        if self._drawn_at_random:  # A choice that has seen the draw would bias verification.
+            agrees &= ~self._drawn_at_random()[slots, None]
+        has_tokens = tokens[:, :1] >= 0
+        is_confident = has_tokens & (match + num_own * agrees >= CONFIDENT_MATCH)
+        is_used = is_confident | (has_tokens & (num_own == 0))
+        tokens = tokens.where(is_confident, hedged(tokens, match))
 
-        source = int(Source.LOOKUP) + (Source.PREDICTION - Source.LOOKUP) * is_predicted.long()
-        extended = count * (agrees & ~is_predicted & (match < SURE_MATCH))
-        origins = source * copies.A_SOURCE + is_sure * copies.A_SURE_COPY
-        origins = (origins + extended * copies.AN_OWN_DRAFT) * is_used
+        # The metrics credit the method with its tokens where a weak lookup only continues them.
+        continued = num_own * (agrees & (label == int(Source.LOOKUP)) & (match < CONFIDENT_MATCH))
+        origins = carriers.pack_origins(label, is_confident, continued) * is_used
         put_where(self.origins, slots, origins[:, 0], step.num_sampled > 0)
-        return copy.where(is_used, own)
+        return tokens.where(is_used, method_tokens)
 
-    def _best_copies(self, step: Step, has_predictions: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """The drafts, and [requests, 1] each: the match's length, and whether it is predicted."""
-        found = self.lookup and self._look_up(self.lookup, step)
-        if found and not has_predictions:
-            return *found, torch.zeros_like(found[1], dtype=torch.bool)
-        slots = step.input_batch.idx_mapping.long()
-        copy = self.predictions.drafts[slots].where(step.num_sampled[:, None] > 0, NO_DRAFT)
-        is_sure = self.predictions.is_sure[slots]
-        is_predicted = copy[:, :1] >= 0
-        # One draft that agrees confirms a guess. Another lookup's short match must not outrank it.
-        match = SURE_MATCH - (~is_sure).long() * int(self._beside_a_model)
-        if not found:
-            return copy, match, is_predicted
-        is_predicted &= is_sure | (found[1] < SURE_MATCH)
-        return copy.where(is_predicted, found[0]), match.where(is_predicted, found[1]), is_predicted
 
-    def _look_up(self, lookup: SuffixProposer, step: Step) -> tuple[Tensor, Tensor]:
-        drafts = lookup.draft_eagerly(replace(step, num_speculative_tokens=self._ceiling))
-        unsalted = drafts.where(drafts < 0, drafts & self._token_mask)
-        return unsalted, lookup.match_sizes(step.input_batch)[:, None].long()
+def _best_candidates(step: Step, sources: Sequence[DraftSource]) -> tuple[Candidates, Tensor]:
+    """Returns each request's best tokens, and [requests, 1] of their `Source`.
+
+    An earlier source wins if it has tokens, unless its match is weak and a later one is confident.
+    """
+    *earlier, last = sources
+    best = last.candidates(step)
+    label = torch.full_like(best.match, int(last.label))
+    for source in reversed(earlier):
+        tokens, match = source.candidates(step)
+        wins = (tokens[:, :1] >= 0) & ((match >= CONFIDENT_MATCH) | (best.match < CONFIDENT_MATCH))
+        best = Candidates(tokens.where(wins, best.tokens), match.where(wins, best.match))
+        label = label.masked_fill(wins, int(source.label))
+    return best, label

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 
-from vllm_ascend_spec.ascend.ops.fallbacks.lookup import ngram_match
 from vllm_ascend_spec.speculation.catalog import Method
+from vllm_ascend_spec.speculation.lookup.matching import ngram_match
 from vllm_ascend_spec.speculation.lookup.proposer import LookupProposer, best_matches
 
 

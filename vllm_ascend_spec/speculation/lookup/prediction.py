@@ -17,13 +17,17 @@ import torch
 from torch import Tensor
 from vllm.utils.math_utils import cdiv
 from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.core.sched.output import NewRequestData
 
-from vllm_ascend_spec.ascend.ops.fallbacks.lookup import match_sizes
+from vllm_ascend_spec.speculation.lookup.matching import match_sizes
 from vllm_ascend_spec.speculation.lookup.predicted_tokens import (
     PREDICTION_TILE,
-    most_prediction_tiles,
+    max_prediction_tiles,
+    prediction_of,
 )
-from vllm_ascend_spec.speculation.proposer import NO_DRAFT
+from vllm_ascend_spec.speculation.lookup.source import CONFIDENT_MATCH, Candidates, DraftSource
+from vllm_ascend_spec.speculation.proposer import NO_DRAFT, Step
+from vllm_ascend_spec.speculation.protocol import Source
 from vllm_ascend_spec.speculation.tensors import count_to, read, spread
 
 _DEPTH = 6  # tokens compared, before the reply's newest
@@ -63,12 +67,17 @@ def _best(tiles: _Tiles, matches: Tensor, anchor: Tensor, gap: Tensor) -> _Best:
     return _Best(score, own * PREDICTION_TILE + columns[tile], matches[tile, columns[tile]])
 
 
-class Predictions:
-    def __init__(self, req_states: Any, most_drafts: int, token_mask: int) -> None:
+class PredictionSource(DraftSource):
+    label = Source.PREDICTION
+
+    def __init__(self, req_states: Any, max_k: int, token_mask: int, beside_a_model: bool) -> None:
         """`token_mask` takes a salt's marks off a token of a request's history."""
         self._states, self._token_mask = req_states, token_mask
+        # Beside a drafter, a guess is worth one token less than a confident match, so that one
+        # draft token that agrees confirms it. Another lookup's short match must not outrank it.
+        self._discount_of_a_guess = int(beside_a_model)
         slots, device = req_states.max_num_reqs, req_states.device
-        self._tiles_a_slot = most_prediction_tiles(req_states.max_model_len)
+        self._tiles_a_slot = max_prediction_tiles(req_states.max_model_len)
         shape = (slots * self._tiles_a_slot, _OVERLAP + PREDICTION_TILE)
         self._tokens = torch.zeros(shape, dtype=torch.int32, device=device)
         # The anchor's places in the prediction and in the request's text, where the reply starts,
@@ -78,8 +87,20 @@ class Predictions:
         self._selected: dict[int, int] = {}  # what `_first_tiles` was made from
         self.tile_counts: dict[int, int] = {}  # by slot, until the slot is given again
         # By slot, from the last `follow`.
-        self.drafts = torch.full((slots, most_drafts), NO_DRAFT, dtype=torch.int64, device=device)
-        self.is_sure = torch.zeros(slots, 1, dtype=torch.bool, device=device)
+        self.drafts = torch.full((slots, max_k), NO_DRAFT, dtype=torch.int64, device=device)
+        self.is_confident = torch.zeros(slots, 1, dtype=torch.bool, device=device)
+
+    def add_request(self, slot: int, data: NewRequestData) -> None:
+        tokens = prediction_of(data.sampling_params)
+        if len(tokens) or slot in self.tile_counts:
+            self.put(slot, tokens, data.prompt_len)
+
+    def candidates(self, step: Step) -> Candidates:
+        """Returns what the last `follow` has left."""
+        slots = step.input_batch.idx_mapping.long()
+        tokens = self.drafts[slots].where(step.num_sampled[:, None] > 0, NO_DRAFT)
+        is_a_guess = ~self.is_confident[slots]
+        return Candidates(tokens, CONFIDENT_MATCH - is_a_guess.long() * self._discount_of_a_guess)
 
     def put(self, slot: int, tokens: np.ndarray, prompt_len: int) -> None:
         """No tokens clear the slot."""
@@ -102,7 +123,7 @@ class Predictions:
             async_tensor_h2d(counts.cumsum(), out=self._first_tiles)
             if not selected:  # `follow` will not run, and a graph still reads these
                 self.drafts.fill_(NO_DRAFT)
-                self.is_sure.fill_(False)
+                self.is_confident.fill_(False)
         return sum(selected.values())
 
     def follow(self, tile_count: int) -> None:
@@ -130,14 +151,14 @@ class Predictions:
         best = _best(tiles, with_newest[:, _OVERLAP - 1 : -1] * within, anchor, end - seen)
         just_agreed = end - seen == 1
         in_step = just_agreed & (best.place == anchor + 1)
-        is_sure = (best.score > 0) & (in_step | (best.match >= _ANCHORING_MATCH))
+        is_confident = (best.score > 0) & (in_step | (best.match >= _ANCHORING_MATCH))
         swapped = just_agreed & (best.score < _BITS_OF_A_SWAP)
         places = (anchor + 1).where(swapped, best.place) + count_to(self.drafts.shape[1], end)
         found = is_replying & (swapped | (best.score > 0)) & (places < length)
         places = places * found
         drafts = read(self._tokens, self._row(slots, places), places % PREDICTION_TILE + _OVERLAP)
         self.drafts.copy_(drafts.where(found, NO_DRAFT))
-        self.is_sure.copy_(is_sure & found[:, :1])
+        self.is_confident.copy_(is_confident & found[:, :1])
 
     def _row(self, slots: Tensor, places: Tensor) -> Tensor:
         return slots * self._tiles_a_slot + places // PREDICTION_TILE

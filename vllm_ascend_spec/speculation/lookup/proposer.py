@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from vllm.utils.math_utils import cdiv
 
-from vllm_ascend_spec.ascend.ops import choice
-from vllm_ascend_spec.ascend.ops.fallbacks.lookup import best_scores
 from vllm_ascend_spec.speculation.captured import CapturedProposer
+from vllm_ascend_spec.speculation.lookup.matching import best_scores
 from vllm_ascend_spec.speculation.proposer import NO_DRAFT, Step
 from vllm_ascend_spec.speculation.tensors import count_to
 
@@ -31,7 +30,7 @@ class LookupProposer(CapturedProposer):
         super().__init__(vllm_config, device, req_states)
         self._all_blocks: int = self.n_blocks
         # Upstream's kernels would be compiled anew for each number of blocks.
-        self._narrows_search = choice.verifies_with_ours()
+        self._narrows_search = self.capabilities.has_our_kernels
 
     @abstractmethod
     def count_found(self, batch: Any) -> Tensor:

@@ -14,26 +14,33 @@ from torch import Tensor
 from vllm.utils.math_utils import next_power_of_2
 from vllm.utils.torch_utils import async_tensor_h2d
 
-from vllm_ascend_spec.speculation.lookup.predicted_tokens import shares_replies
+from vllm_ascend_spec.speculation.config import spec_config
+from vllm_ascend_spec.speculation.protocol import UNPLANNED, StepPlan
 from vllm_ascend_spec.speculation.tensors import spread
 
 
 class SaltedHistory:
-    """Each method takes the speculator's own method of that name, and then its arguments."""
+    """`add_request`, `on_requests_finished` and `propose` wrap a speculator.
+
+    Each takes the speculator's own method of that name, and then its arguments."""
 
     def __init__(self, speculator: Any) -> None:
         self._speculator, self._states = speculator, speculator.req_states
         self._stride = next_power_of_2(speculator.vllm_config.model_config.get_vocab_size())
         self._most_salts = 2**31 // self._stride - 1
-        self._keeps_unsalted = shares_replies(speculator.vllm_config)
+        self._keeps_unsalted = spec_config(speculator.vllm_config).share_replies
+        self._plan = UNPLANNED
         self._numbers: dict[Hashable, int] = {}
         self._salts: dict[int, Hashable] = {}  # by slot
+
+    def begin_step(self, plan: StepPlan) -> None:
+        self._plan = plan
 
     def add_request(self, original: Callable[..., None], slot: int, data: Any) -> None:
         self._salts.pop(slot, None)
         # A request that our scheduler has not seen, such as one of warm-up's, gets a salt of its
         # own. So warm-up loads the kernels that keep a reply, and still nothing is shared.
-        salt = getattr(data, "cache_salt", ("request", data.req_id))
+        salt = self._plan.cache_salts.get(data.req_id, ("request", data.req_id))
         if self._speculator.has_corpus and salt:
             if salt not in self._numbers and len(self._numbers) >= self._most_salts:
                 # A number can be given again only once its replies are forgotten.

@@ -1,19 +1,24 @@
 """Suffix decoding: the longest match in a request's history or in earlier replies."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.spec_decode.suffix.speculator import SuffixSpeculator
+from vllm.v1.worker.gpu.states import RequestState
 
-from vllm_ascend_spec.ascend.ops import choice
-from vllm_ascend_spec.ascend.ops.fallbacks.corpus import longest_reply
+from vllm_ascend_spec import upstream
 from vllm_ascend_spec.speculation.catalog import Method
-from vllm_ascend_spec.speculation.lookup.predicted_tokens import looks_up_too
+from vllm_ascend_spec.speculation.lookup.matching import longest_reply
 from vllm_ascend_spec.speculation.lookup.proposer import LookupProposer, best_matches
 from vllm_ascend_spec.speculation.lookup.salts import SaltedHistory
+from vllm_ascend_spec.speculation.lookup.source import Candidates, DraftSource
 from vllm_ascend_spec.speculation.proposer import NO_DRAFT, Step
+from vllm_ascend_spec.speculation.protocol import Source, StepPlan
 from vllm_ascend_spec.speculation.tensors import count_to
 
 
@@ -29,9 +34,11 @@ class SuffixProposer(LookupProposer, SuffixSpeculator):
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         super().__init__(vllm_config, device, req_states)
         self.salted = SaltedHistory(self)
-        self._rows_are_dear = choice.current() is choice.Kernels.CPP and not looks_up_too(
-            vllm_config
-        )
+        # Beside a drafter, the mixer does the hedging.
+        self._hedges = self.capabilities.hedges_weak_matches and not self.spec_config.with_lookup
+
+    def begin_step(self, plan: StepPlan) -> None:
+        self.salted.begin_step(plan)
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         self.salted.add_request(super().add_request, req_index, new_req_data)
@@ -41,12 +48,9 @@ class SuffixProposer(LookupProposer, SuffixSpeculator):
 
     def _ingest(self, finished: Iterable[str]) -> None:
         # Upstream takes max_model_len for the longest reply, and for nothing else here.
-        whole = self.max_model_len
-        self.max_model_len = min(whole, longest_reply(self.req_states, finished, self.most_drafts))
-        try:
+        longest = longest_reply(self.req_states, finished, self.max_k)
+        with upstream.temporarily(self, max_model_len=min(self.max_model_len, longest)):
             super().on_requests_finished(finished)
-        finally:
-            self.max_model_len = whole
 
     def _padded_drafts(self, step: Step) -> Tensor:
         unsalted = super()._padded_drafts
@@ -56,7 +60,7 @@ class SuffixProposer(LookupProposer, SuffixSpeculator):
 
     def generate_token_ids(self, step: Step) -> Tensor:
         drafts = super().generate_token_ids(step)
-        if not (self._rows_are_dear and drafts.shape[1]):
+        if not (self._hedges and drafts.shape[1]):
             return drafts
         return hedged(drafts, self.match_sizes(step.input_batch)[:, None])
 
@@ -71,3 +75,32 @@ class SuffixProposer(LookupProposer, SuffixSpeculator):
         own_match = best_matches(self, batch)[:, None]
         lengths = self.req_states.total_len.gpu[batch.idx_mapping, None]
         return (own_match > 0) & (own_match % (self.max_model_len + 1) + found == lengths)
+
+
+class SuffixSource(DraftSource):
+    """Suffix decoding beside a drafter: the setting `with_lookup`."""
+
+    label = Source.LOOKUP
+
+    def __init__(self, vllm_config: VllmConfig, req_states: RequestState, token_mask: int) -> None:
+        """`token_mask` takes a salt's marks off a token."""
+        self.proposer = SuffixProposer(vllm_config, req_states.device, req_states)
+        self._token_mask = token_mask
+
+    def begin_step(self, plan: StepPlan) -> None:
+        self.proposer.begin_step(plan)
+
+    def add_request(self, slot: int, data: NewRequestData) -> None:
+        self.proposer.add_request(slot, data)
+
+    def on_requests_finished(self, finished: Iterable[str]) -> None:
+        self.proposer.on_requests_finished(finished)
+
+    def reset_state(self) -> None:
+        self.proposer.reset_state()
+
+    def candidates(self, step: Step) -> Candidates:
+        proposer = self.proposer
+        marked = proposer.draft_eagerly(replace(step, num_speculative_tokens=proposer.max_k))
+        tokens = marked.where(marked < 0, marked & self._token_mask)
+        return Candidates(tokens, proposer.match_sizes(step.input_batch)[:, None].long())

@@ -8,14 +8,13 @@ from vllm.config.speculative import _yarn_cache_positions
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
 
-from vllm_ascend_spec.ascend import runtime
-from vllm_ascend_spec.ascend.families import FAMILIES
+from vllm_ascend_spec.speculation.backend import current_backend
 from vllm_ascend_spec.speculation.catalog import Method, Record
 from vllm_ascend_spec.speculation.methods.block import config as block_config
 from vllm_ascend_spec.speculation.methods.mtp.layers import mtp_layer_of
 
 
-def _adapted(theirs: Callable[[Any], Any], heads: tuple[str, ...], config: Any) -> Any:
+def _adapted(theirs: Callable[[Any], Any], record: Record, config: Any) -> Any:
     """A drafter's config.json, as vLLM is to read it."""
     # vLLM takes any checkpoint of a family with an MTP layer for that layer alone.
     identity = ("model_type", "architectures", "num_hidden_layers") if mtp_layer_of(config) else ()
@@ -27,11 +26,7 @@ def _adapted(theirs: Callable[[Any], Any], heads: tuple[str, ...], config: Any) 
         config.max_position_embeddings = max(
             getattr(config, "max_position_embeddings", 0), stretched
         )
-    # Whichever family an EAGLE head is labelled with, its layer is Llama's.
-    label = "".join(config.architectures or ())
-    family = label.removeprefix("Eagle3").removeprefix("Eagle")
-    if heads and family in FAMILIES:
-        config.architectures = [next((head for head in heads if head.endswith(family)), heads[0])]
+    current_backend().relabel_head(record, config)
     return config
 
 
@@ -67,8 +62,7 @@ class DrafterConfig(DraftModelSpeculatorConfig):
 
     @classmethod
     def draft_hf_overrides(cls, spec: Any) -> Callable[[Any], Any]:
-        heads = cls.record.heads if runtime.is_active() else ()
-        return partial(_adapted, super().draft_hf_overrides(spec), heads)
+        return partial(_adapted, super().draft_hf_overrides(spec), cls.record)
 
     @classmethod
     def resolve_num_speculative_tokens(cls, spec: Any) -> None:
@@ -119,8 +113,6 @@ def __getattr__(name: str) -> type:
         "speculator_class": f"vllm_ascend_spec.speculation.{record.proposer}",
         "record": record,
     }
-    if record.has_weights:
-        members["supported_options"] = theirs.supported_options | {"speculator_options"}
     ours = InTargetConfig if record.in_target else BlockConfig if record.one_pass else DrafterConfig
     bases = (ours, theirs) if record.has_weights else (theirs,)
     return type(name, bases, members | {"__module__": __name__})

@@ -1,56 +1,61 @@
 """What the methods with weights share: parallelism, graphs, and a drafter unlike its target."""
 
-from copy import copy
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.config import CUDAGraphMode
+from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
+from vllm.v1.worker.gpu.states import RequestState
 
-from vllm_ascend_spec.ascend import runtime as seam
-from vllm_ascend_spec.ascend.graphs.later_passes import LaterPasses
-from vllm_ascend_spec.ascend.graphs.shapes import captures_whole_steps, drafter_shares_experts
+from vllm_ascend_spec import upstream
 from vllm_ascend_spec.logs import logger
-from vllm_ascend_spec.speculation.captured import CapturedProposer
-from vllm_ascend_spec.speculation.catalog import DRAFT_VOCABULARY, drafter_option
-from vllm_ascend_spec.speculation.lookup.predicted_tokens import most_passes
+from vllm_ascend_spec.speculation.backend import LaterStepGraphs, current_backend
+from vllm_ascend_spec.speculation.captured import CapturedBatch, CapturedProposer
+from vllm_ascend_spec.speculation.config import drafter_context_limit
 from vllm_ascend_spec.speculation.methods.listed_vocabulary import ListedVocabulary
 from vllm_ascend_spec.speculation.methods.parallel import DraftParallelism
 from vllm_ascend_spec.speculation.proposer import NO_DRAFT, Step
-from vllm_ascend_spec.speculation.scheduler.drafter_cache import DrafterPlan
+from vllm_ascend_spec.speculation.protocol import UNPLANNED, StepPlan
+from vllm_ascend_spec.speculation.scheduler.step_shapes import drafter_shares_experts
 
 
 class Drafter(CapturedProposer):
-    _graph_slots: Tensor | None = None
-    plan = DrafterPlan()  # the scheduler's for this step, if the method can rest
-    listed: ListedVocabulary | None = None
-    vllm_config: Any
-
-    def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
+    def __init__(
+        self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
+    ) -> None:
         super().__init__(vllm_config, device, req_states)
-        self.most_drafts = most_passes(vllm_config)
+        self.max_k = self.spec_config.method_k
         self.parallelism = DraftParallelism(vllm_config)
-        self.context_limit: int | None = self.speculative_config.speculator_config.context_limit
+        self.context_limit = drafter_context_limit(vllm_config)
         self.own_vocab_size: int = self.draft_model_config.get_vocab_size()
         self.vocab_size: int = vllm_config.model_config.get_vocab_size()
-        # [slots]; set by a runner whose verifier matches the drafts of seeded requests.
-        self.seeded: Any = None
+        self.plan = UNPLANNED
+        self.listed: ListedVocabulary | None = None
+        self._seeded: UvaBackedTensor | None = None
+        self._graph_slots: Tensor | None = None  # `CapturedBatch.slots`, during a capture
+        self._later_step_graphs: LaterStepGraphs | None = None
 
     def load_model(self, target_model: nn.Module) -> None:
         with self.parallelism.scope():
             super().load_model(target_model)
-            if drafter_option(self.speculative_config, DRAFT_VOCABULARY):
-                tokens = self.draft_model_config.hf_config.listed_tokens
+            if tokens := self.spec_config.draft_vocabulary:
                 self.listed = ListedVocabulary(self.model, tokens, self.vocab_size)
                 logger.info("The drafter scores %d listed tokens.", len(self.listed.tokens))
+        current_backend().prepare_drafter(self.vllm_config, self.model)
         if self.context_limit or self.own_vocab_size < self.vocab_size:
             self.model.register_forward_pre_hook(self._keep_inputs_in_range, with_kwargs=True)
 
-    def reset_state(self) -> None:
-        super().reset_state()
-        if self._copier is not None:
-            self._copier.reset_state()
+    def draft_greedily_for(self, seeded: UvaBackedTensor) -> None:
+        """Takes [slots] of the requests whose draft tokens must equal the target's own draw.
+
+        The sampler calls for this, and vLLM builds that only after the speculator.
+        """
+        self._seeded = seeded
+
+    def begin_step(self, plan: StepPlan) -> None:
+        self.plan = plan
 
     @property
     def meets_other_ranks(self) -> bool:
@@ -58,9 +63,7 @@ class Drafter(CapturedProposer):
 
     def forget_other_ranks(self) -> None:
         """vLLM has data-parallel ranks meet in each pass, even those of a dense drafter."""
-        self.vllm_config = copy(self.vllm_config)
-        parallel = self.vllm_config.parallel_config = copy(self.vllm_config.parallel_config)
-        self.dp_size, self.dp_rank = parallel.data_parallel_size, parallel.data_parallel_rank = 1, 0
+        upstream.make_speculator_a_lone_rank(self)
 
     def _keep_inputs_in_range(self, model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         limits = {"input_ids": self.own_vocab_size, "positions": self.context_limit}
@@ -95,23 +98,23 @@ class Drafter(CapturedProposer):
 
     def draft(self, step: Step) -> Tensor:
         # What the ranks settled for the target assumes vLLM's graphs. Without it they ask again.
-        stale = step.dp_sync_state is not None and seam.is_active()
+        stale = step.dp_sync_state is not None and self.capabilities.pads_uneven_batches
         return self.upstream_propose(replace(step, dp_sync_state=None) if stale else step)
 
     def dummy_run(self, step: Step) -> None:
         with self.parallelism.scope():
             self.draft(step)
 
-    def rests(self, step: Step) -> bool:
-        return self.plan.rests  # otherwise a first pass keeps its KV cache, with no drafts wanted
+    def skips(self, step: Step) -> bool:
+        # Otherwise a first pass fills its KV cache, even if no draft token is wanted.
+        return self.plan.skips_drafter
 
     def draft_eagerly(self, step: Step) -> Tensor:
-        self._graph_slots = getattr(step.input_batch, "slots", None)
-        if isinstance(graphs := getattr(self, "decode_cudagraph_manager", None), LaterPasses):
-            graphs.keys = None
-            if self._graph_slots is None and not step.dummy_run:
-                longest = int(step.input_batch.seq_lens_cpu_upper_bound.numpy().max(initial=0))
-                graphs.keys = longest + self.most_drafts + 1
+        batch = step.input_batch
+        self._graph_slots = batch.slots if isinstance(batch, CapturedBatch) else None
+        if self._later_step_graphs is not None:
+            is_eager_step = self._graph_slots is None and not step.dummy_run
+            self._later_step_graphs.prepare(batch if is_eager_step else None)
         return super().draft_eagerly(step)
 
     def _copy_request_inputs(self, requests: int, slots: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -120,11 +123,11 @@ class Drafter(CapturedProposer):
         super()._copy_request_inputs(requests, slots, *args, **kwargs)
 
     def generate_token_ids(self, step: Step) -> Tensor:
-        if self.rests(step):
+        if self.skips(step):
             return self.no_drafts(step)
-        if self.draft_logits is not None and self.seeded is not None:
+        if self.draft_logits is not None and self._seeded is not None:
             # Against a draw that must be matched, the likeliest token is the best draft.
-            step = replace(step, temperature=step.temperature.masked_fill(self.seeded.gpu, 0))
+            step = replace(step, temperature=step.temperature.masked_fill(self._seeded.gpu, 0))
         with self.parallelism.scope():
             drafts = self.draft(step)
         if self.context_limit is None:
@@ -134,12 +137,16 @@ class Drafter(CapturedProposer):
         return drafts.where(places <= self.context_limit, NO_DRAFT)
 
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
-        whole = captures_whole_steps(self.vllm_config)
-        self.init_graphs(cudagraph_mode if self.takes_graphs and not whole else CUDAGraphMode.NONE)
-        if self.takes_graphs and whole and hasattr(self, "decode_cudagraph_manager"):
-            self.decode_cudagraph_manager = LaterPasses(self.vllm_config, self.device)
+        uses_vllms_graphs = self.takes_graphs and not self.capabilities.captures_drafting
+        self.init_graphs(cudagraph_mode if uses_vllms_graphs else CUDAGraphMode.NONE)
+        if self.takes_graphs and hasattr(self, "decode_cudagraph_manager"):
+            self._later_step_graphs = current_backend().later_step_graphs(
+                self.vllm_config, self.device
+            )
+            if self._later_step_graphs is not None:
+                self.decode_cudagraph_manager = self._later_step_graphs
 
-    def init_graphs(self, mode: Any) -> None:
+    def init_graphs(self, mode: CUDAGraphMode) -> None:
         super().init_cudagraph_manager(mode)
 
     def capture(self) -> None:

@@ -1,43 +1,28 @@
-"""How data-parallel ranks that share experts settle on one step.
+"""How data-parallel ranks that share experts agree on one step.
 
-Every rank pays for the longest drafts of any. So no tuner would gain by shortening its own, and
-none would: one rank's tuner leads, and the others follow.
+Every rank pays for the longest draft of any rank. So no tuner would gain by shortening its own
+drafts, and none would. Instead one rank's tuner leads, and the others follow.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from vllm.v1.outputs import ModelRunnerOutput
-
-from vllm_ascend_spec.ascend.graphs.shapes import Padded
+from vllm_ascend_spec.speculation.protocol import Agreement
 
 
 class LengthVote(NamedTuple):
-    """One rank's step, as its host knows it. An idle rank's is all zeros."""
+    """One rank's step, as its host knows it. An idle rank votes all zeros."""
 
     requests: int = 0
-    verified: int = 0  # the most drafts of a request
-    prefilled: int = 0  # tokens
-    wanted: int = 0  # drafts for the next step
-    cap: int = 0  # the most that some request would take
+    verified: int = 0  # The longest draft that this step verifies.
+    prefilled: int = 0  # Prompt tokens.
+    k: int = 0  # The draft length that its tuner wants for the next step.
+    request_max_k: int = 0  # The longest draft that any of its requests would take.
 
 
-class Agreement(NamedTuple):
-    leader: int = 0
-    length: int = 0  # of the next drafts
-    largest: Padded = Padded(0, 0)  # what every rank's graph must hold
-    prefilled: int = 0  # the most tokens of a rank. With any, all run eagerly
-
-
-def agree(ballots: Sequence[LengthVote], last_leader: int) -> Agreement:
+def agree(votes: Sequence[LengthVote], last_leader: int) -> Agreement:
     """The leader stays until another rank's requests would take longer drafts than its own."""
-    leader = max(range(len(ballots)), key=lambda rank: (ballots[rank].cap, rank == last_leader))
-    most = LengthVote(*map(max, zip(*ballots, strict=True)))
-    largest = Padded(most.requests, most.verified)
-    return Agreement(leader, ballots[leader].wanted, largest, most.prefilled)
-
-
-@dataclass(slots=True)
-class AgreedOutput(ModelRunnerOutput):
-    agreement: Agreement | None = None
+    ranks = range(len(votes))
+    leader = max(ranks, key=lambda rank: (votes[rank].request_max_k, rank == last_leader))
+    most = LengthVote(*map(max, zip(*votes, strict=True)))
+    return Agreement(leader, votes[leader].k, most.requests, most.verified, most.prefilled)

@@ -1,15 +1,7 @@
 """Lets a draft model rest while its drafts are not wanted, and tracks what its KV cache misses."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
-
-
-@dataclass(frozen=True)
-class DrafterPlan:
-    rests: bool = False
-    # Request -> first missing token. A later request may read blocks that an earlier one fills.
-    catch_up_from: dict[str, int] = field(default_factory=dict)
 
 
 class DrafterCache:
@@ -34,8 +26,9 @@ class DrafterCache:
 
     def plan(
         self, requests: list[Any], ends: list[int], lengths: list[int], new: set[str]
-    ) -> DrafterPlan:
-        """For a step that computes each request up to its end, and then drafts its length."""
+    ) -> dict[str, int]:
+        """Returns `StepPlan.catch_up_from` for a step that computes each request up to its end, and
+        then drafts its length."""
         rests, size, catch_up_from = not any(lengths), self._block_size, {}
         first_missing, noted = self.first_missing, self._noted
         for request, end, length in zip(requests, ends, lengths, strict=True):
@@ -61,7 +54,7 @@ class DrafterCache:
             if (missing := first_missing.get(request.request_id)) is not None:
                 gap = self._first_incomplete(request, missing)
                 first_missing[request.request_id] = missing if gap is None else gap
-        return DrafterPlan(rests, catch_up_from)
+        return catch_up_from
 
     def _first_incomplete(self, request: Any, start: int) -> int | None:
         size, groups = self._block_size, self._blocks_of(request.request_id)

@@ -14,8 +14,7 @@ from vllm.config.compilation import (
 )
 from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
-from vllm_ascend_spec.speculation.config import changes_length
-from vllm_ascend_spec.speculation.lookup.predicted_tokens import most_passes
+from vllm_ascend_spec.speculation.config import changes_length, spec_config
 
 Shapes = list[tuple[int, int]]  # requests, and rows of each
 _SIZES_AN_OCTAVE = 2
@@ -41,7 +40,9 @@ def scheduled_ceilings(config: Any) -> set[int]:
 def asked_lengths(config: Any) -> set[int]:
     """Those that the user has named: each ceiling, and beside a lookup the drafter's own."""
     ceilings = scheduled_ceilings(config)
-    return {*ceilings, min(most_passes(config), max(ceilings))}
+    if config.speculative_config is None:
+        return ceilings
+    return {*ceilings, min(spec_config(config).method_k, max(ceilings))}
 
 
 def batch_lengths(config: Any) -> list[int]:

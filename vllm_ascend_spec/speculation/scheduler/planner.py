@@ -8,28 +8,31 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_ascend_spec.ascend.ops.choice import verifies_with_ours
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.request import Request
+
 from vllm_ascend_spec.logs import logger
-from vllm_ascend_spec.speculation.catalog import method_of
-from vllm_ascend_spec.speculation.config import Control, control_of
-from vllm_ascend_spec.speculation.lookup.predicted_tokens import (
+from vllm_ascend_spec.speculation.backend import Backend
+from vllm_ascend_spec.speculation.config import LengthControl, drafter_context_limit, spec_config
+from vllm_ascend_spec.speculation.lookup.predicted_tokens import prediction_of
+from vllm_ascend_spec.speculation.protocol import (
+    FROM_THE_METHOD,
+    Agreement,
     Origin,
     Source,
-    looks_up_too,
-    prediction_of,
+    StepPlan,
 )
-from vllm_ascend_spec.speculation.scheduler.agreement import Agreement
 from vllm_ascend_spec.speculation.scheduler.cap import request_cap
-from vllm_ascend_spec.speculation.scheduler.drafter_cache import DrafterCache, DrafterPlan
+from vllm_ascend_spec.speculation.scheduler.drafter_cache import DrafterCache
 from vllm_ascend_spec.speculation.scheduler.lengths import batch_lengths
 from vllm_ascend_spec.speculation.scheduler.report import Reason, Report
-from vllm_ascend_spec.speculation.scheduler.step_shapes import StepShapes, Work
 from vllm_ascend_spec.speculation.scheduler.stopwatch import Stopwatch
 from vllm_ascend_spec.speculation.tuner.acceptance import Acceptance, CopyAcceptance, Overall
 from vllm_ascend_spec.speculation.tuner.forecast import Candidate
+from vllm_ascend_spec.speculation.tuner.steps import Work
 from vllm_ascend_spec.speculation.tuner.tuner import LengthTuner, Outcome
 
-_AWAKE, _UNCOPIED = DrafterPlan(), Origin()
 _FEW_REQUESTS, _SURPRISE = 8, 0.5
 
 
@@ -58,26 +61,41 @@ class _Step:
 
 class Planner:
     def __init__(
-        self, vllm_config: Any, block_size: int, blocks_of: Callable[[str], Sequence[Any]]
+        self,
+        vllm_config: VllmConfig,
+        backend: Backend,
+        block_size: int,
+        blocks_of: Callable[[str], Sequence[Any]],
     ) -> None:
-        spec = vllm_config.speculative_config
+        """`blocks_of` gives a request's KV blocks in each full-attention group."""
+        ours = spec_config(vllm_config)
+        self._capabilities = backend.capabilities(vllm_config)
+        self._uses_predictions = self._capabilities.no_predictions_reason is None
+        self._shapes = backend.step_model(vllm_config)
         self.plans: dict[str, RequestPlan] = {}
-        self.stopwatch, self._shapes = Stopwatch(vllm_config), StepShapes(vllm_config)
-        self.report, lengths = Report(method_of(spec)), batch_lengths(vllm_config)
-        self.tuner = LengthTuner(lengths, self._shapes, self.stopwatch.blurs, self.report)
-        self.ceiling: int = spec.num_speculative_tokens  # an operator may lower it
-        self.adaptive = self._learns = control_of(vllm_config) is Control.TUNES
-        self.is_uneven = False  # whether the last plan gave some request less than the longest
-        self._caps = control_of(vllm_config) is not Control.COUNTS
-        self._context_limit = self._caps and getattr(spec.speculator_config, "context_limit", None)
+        self.stopwatch = Stopwatch(vllm_config)
+        self.report = Report(ours.method)
+        self.tuner = LengthTuner(
+            batch_lengths(vllm_config), self._shapes, self.stopwatch.blurs, self.report.time_step
+        )
+        self.ceiling = self._max_k = ours.max_k  # An operator may lower the ceiling.
+        self.adaptive = self._learns = ours.length_control is LengthControl.TUNED
+        self.is_uneven = False  # Whether the last plan gave some request less than the longest.
+        self._caps = ours.length_control is not LengthControl.COUNTED
+        self._context_limit = drafter_context_limit(vllm_config) if self._caps else None
         self._cache = DrafterCache(block_size, blocks_of) if self._shapes.can_skip_forward else None
         self._in_flight: deque[_Step] = deque()
-        self._looks_up, self._passes = looks_up_too(vllm_config), 0
+        self._looks_up, self._passes = ours.with_lookup, 0
         self._rank = vllm_config.parallel_config.data_parallel_rank
         self._followed: int | None = None  # the length, while another rank's tuner leads
 
-    def plan(self, output: Any, known: Mapping[str, Any], now: float) -> None:
-        """Sets each scheduled request's next length, and in `output` what the proposer must do."""
+    def fix_length(self, k: int | None) -> None:
+        """Sets the tuner aside and drafts k tokens a step, or with None goes back to tuning."""
+        self.adaptive = self._learns and k is None
+        self.ceiling = self._max_k if k is None else k
+
+    def plan(self, output: SchedulerOutput, known: Mapping[str, Request], now: float) -> StepPlan:
+        """Chooses each scheduled request's next draft length, and puts the longest in `output`."""
         new = {data.req_id for data in output.scheduled_new_reqs}
         ceilings, limited = (output.num_spec_tokens_to_schedule, self.ceiling), self._context_limit
         requests, plans, ends, decoding, prefilled = [], [], [], {}, 0
@@ -98,8 +116,8 @@ class Planner:
             self._note_missing(self._cache, requests, plans, new)
 
         context = sum(ends)
-        output.cap = max(caps := [plan.cap for plan in plans])
-        passes = self._shapes.most_passes
+        caps = [plan.cap for plan in plans]
+        passes = self._shapes.method_k
         if not self.adaptive:
             lengths = caps
         elif (followed := self._followed) is not None:
@@ -111,12 +129,14 @@ class Planner:
             plan.length = length
         wanted = output.num_spec_tokens_to_schedule = max(lengths)
         self.report.draft_length = mean = sum(lengths) / len(lengths)
-        self.is_uneven, output.drafter_plan, caught_up = mean < wanted, _AWAKE, 0
-        output.passes, verified_passes, self._passes = passes, self._passes, passes
+        self.is_uneven = mean < wanted
+        verified_passes, self._passes = self._passes, passes
+        skips_drafter, catch_up_from, caught_up = False, {}, 0
         if self._cache:
             own = lengths if passes else [0] * len(lengths)
-            output.drafter_plan = self._cache.plan(requests, ends, own, new)
-            for name, start in output.drafter_plan.catch_up_from.items():
+            skips_drafter = not any(own)
+            catch_up_from = self._cache.plan(requests, ends, own, new)
+            for name, start in catch_up_from.items():
                 caught_up += known[name].num_computed_tokens - start
                 self.plans[name].behind = 0
 
@@ -124,19 +144,26 @@ class Planner:
         most, total = max(map(len, drafts), default=0), sum(map(len, drafts))
         wanted = min(wanted, 1) if output.skip_drafts else wanted  # a drafter still reads the step
         sizes = len(plans), most, total, min(wanted, passes)
-        shape = self._shapes.of(*sizes, prefilled > 0)
+        shape = self._shapes.shape(*sizes, prefilled > 0)
         work = Work(shape, context, len(plans), prefilled, caught_up, most if decoding else None)
         is_tuned = self._followed is None
         self._in_flight.append(_Step(work, decoding, sizes, is_tuned, verified_passes))
         self.stopwatch.start(work, now, bool(decoding))
+        return StepPlan(
+            request_max_k=max(caps),
+            draft_steps=passes,
+            skips_drafter=skips_drafter,
+            catch_up_from=catch_up_from,
+            cache_salts={name: known[name].cache_salt for name in new},
+        )
 
     def _limit(self, plan: RequestPlan, request: Any, ceilings: tuple[int, int], end: int) -> None:
         if plan.params is not (params := request.sampling_params):
             plan.params, plan.own_cap = params, self._own_cap(request)
             # Under vLLM's rejection sampler, a seed's tokens depend on the draft lengths.
             seeded = params.seed is not None and params.temperature > 0
-            plan.pinned = seeded and not verifies_with_ours()
-            is_predicted = verifies_with_ours() and len(prediction_of(params))
+            plan.pinned = seeded and not self._capabilities.has_our_kernels
+            is_predicted = self._uses_predictions and len(prediction_of(params))
             plan.prediction = Overall() if is_predicted else None
             copies = plan.prediction or self._looks_up
             plan.copies = CopyAcceptance(bool(plan.prediction)) if copies else None
@@ -176,7 +203,7 @@ class Planner:
         found: int,
         sampled: int,
         delivered: int,
-        origin: Origin = _UNCOPIED,
+        origin: Origin = FROM_THE_METHOD,
     ) -> int:
         """One request's part of the oldest output. Returns how many of its drafts were real."""
         step, accepted = self._in_flight[0], sampled - 1
@@ -196,7 +223,7 @@ class Planner:
             offered = min(offered, step.passes) if origin.source is Source.METHOD else 0
             if offered and plan.acceptance.observe(offered, found > 0, accepted):
                 # Where rows are cheap, a burst of matches is not worth a decision of its own.
-                self.tuner.changes += self._shapes.rows_are_dear
+                self.tuner.changes += self._shapes.rows_are_expensive
             planned = Reason.NO_MATCH
         if not found:
             step.undrafted.append(planned)
@@ -204,20 +231,20 @@ class Planner:
 
     def _observe_copy(self, copies: Acceptance, offered: int, accepted: int, by: Origin) -> None:
         # For some steps after a burst has begun or ended, the best number of passes keeps changing.
-        is_news = abs(by.is_sure * copies.recent_offers - copies.recent_matches) > _SURPRISE
-        is_news |= copies.observe(offered, by.is_sure, accepted)
-        if is_news and (self._shapes.rows_are_dear or len(self.plans) <= _FEW_REQUESTS):
+        is_news = abs(by.is_confident * copies.recent_offers - copies.recent_matches) > _SURPRISE
+        is_news |= copies.observe(offered, by.is_confident, accepted)
+        if is_news and (self._shapes.rows_are_expensive or len(self.plans) <= _FEW_REQUESTS):
             self.tuner.changes += 1
 
-    def settle(self, now: float, agreed: Agreement | None = None) -> None:
+    def record_step(self, now: float, agreed: Agreement | None = None) -> None:
         """The oldest step's output came at this time, and has been observed."""
         step, (timed, seconds) = self._in_flight.popleft(), self.stopwatch.stop(now)
         work = step.work
         if agreed:
-            self._followed = None if agreed.leader == self._rank else agreed.length
-            if agreed.prefilled > work.prefilled:  # another rank's prefill slows this one alike
-                shape = self._shapes.of(*step.sizes, True)
-                work = work._replace(shape=shape, prefilled=agreed.prefilled)
+            self._followed = None if agreed.leader == self._rank else agreed.k
+            if agreed.max_prefilled > work.prefilled:  # another rank's prefill slows this one alike
+                shape = self._shapes.shape(*step.sizes, True)
+                work = work._replace(shape=shape, prefilled=agreed.max_prefilled)
                 timed = work if timed is step.work else None
         if self._learns and step.is_tuned and self._followed is None:
             self.tuner.note(Outcome(work, step.requests, step.tokens, timed, seconds))

@@ -4,12 +4,10 @@ from collections import defaultdict
 from enum import StrEnum
 
 from vllm_ascend_spec.logs import logger
-from vllm_ascend_spec.speculation.lookup.predicted_tokens import Origin, Source
+from vllm_ascend_spec.speculation.protocol import Origin, Source, StepReport
 
 SCALE = 1000  # gauges travel as integers
 MICROSECONDS = 10**6  # and so do seconds
-# A step's output has one count a request, of NaNs. Dropped drafts ride in its high bits.
-A_DROPPED_DRAFT = 2**24
 BY_SOURCE = {source: (f"drafts {source}", f"accepted {source}") for source in Source}
 _FRUITLESS_STEPS = 200
 _SPEED_MEMORY = 0.99
@@ -63,20 +61,17 @@ class Report:
         counts[drafts] += judged
         counts[kept] += accepted
 
-    def count_faults(self, nans_by_request: dict[str, int]) -> None:
-        """Leaves just the NaNs, which vLLM reads too."""
-        for request, packed in nans_by_request.items() if any(nans_by_request.values()) else ():
-            dropped, nans_by_request[request] = divmod(packed, A_DROPPED_DRAFT)
-            if nans_by_request[request]:
-                self._counts["unusable"] += 1
-                logger.warning_once("The model gave a row of logits with no finite maximum.")
-            if dropped:
-                self._counts["dropped"] += dropped
-                logger.warning_once(
-                    "The method %s drafted a token that is not in the vocabulary. Such a draft is "
-                    "dropped, with those after it.",
-                    self._method,
-                )
+    def count_faults(self, step: StepReport) -> None:
+        if step.unusable_rows:
+            self._counts["unusable"] += step.unusable_rows
+            logger.warning_once("The model gave a row of logits with no finite maximum.")
+        if step.dropped_tokens:
+            self._counts["dropped"] += step.dropped_tokens
+            logger.warning_once(
+                "The method %s drafted a token that is not in the vocabulary. Such a draft is "
+                "dropped, with those after it.",
+                self._method,
+            )
 
     def time_step(self, seconds: float, plain_seconds: float) -> None:
         """`plain_seconds` is what plain decoding would have needed for the same tokens."""

@@ -4,19 +4,18 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from vllm.config import VllmConfig
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.metrics.stats import RequestSpecDecodeMetrics
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
 from vllm_ascend_spec import upstream
-from vllm_ascend_spec.ascend import runtime
-from vllm_ascend_spec.ascend.attention.recurrent.scheduler import StateKeeper
-from vllm_ascend_spec.ascend.attention.recurrent.sizes import kept_states
-from vllm_ascend_spec.ascend.ops.choice import verifies_with_ours
 from vllm_ascend_spec.logs import logger
+from vllm_ascend_spec.speculation.backend import current_backend
 from vllm_ascend_spec.speculation.config import changes_length
-from vllm_ascend_spec.speculation.lookup.predicted_tokens import Source, origin_in, prediction_of
+from vllm_ascend_spec.speculation.lookup.predicted_tokens import prediction_of
+from vllm_ascend_spec.speculation.protocol import FROM_THE_METHOD, Source, StepReport
 from vllm_ascend_spec.speculation.scheduler.planner import Planner
 from vllm_ascend_spec.speculation.scheduler.request_counts import (
     PredictionCounts,
@@ -56,38 +55,29 @@ def _pad_newcomers_like_the_batch(output: Any) -> None:
             del drafts[name]
 
 
-class PlainScheduler(Scheduler):
-    """Takes the further bases that the configuration calls for."""
-
-    def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> "PlainScheduler":
-        name, bases = cls.__name__, list[type]()
-        if runtime.is_active() and kept_states(vllm_config):
-            bases.append(StateKeeper)
-        if vllm_config.scheduler_config.async_scheduling:
-            name, bases = f"Async{name}", [*bases, AsyncScheduler]
-        return super().__new__(type(name, (cls, *bases), {}) if bases else cls)
-
-
-class SpeculationScheduler(PlainScheduler):
-    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+class SpeculationScheduler(Scheduler):
+    def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         super().__init__(vllm_config, *args, **kwargs)
-        self.planner = Planner(vllm_config, self.block_size, self._blocks_of)
+        backend = current_backend()
+        capabilities = backend.capabilities(vllm_config)
+        self.planner = Planner(vllm_config, backend, self.block_size, self._blocks_of)
         upstream.add_engine_method(steer_speculation)
-        if runtime.is_active():
+        if capabilities.pads_uneven_batches:
             # Our graphs pad a batch themselves. Given a schedule of lengths, vLLM stops padding a
             # new request to the ceiling.
             self.dynamic_sd_lookup: list[int] | None = self.dynamic_sd_lookup or (
                 [self.num_spec_tokens] * (self.scheduler_config.max_num_seqs + 1)
             )
         self._cuts_padding = self.dynamic_sd_lookup is None and changes_length(vllm_config)
-        self._predicts = verifies_with_ours()
+        self._predicts = capabilities.no_predictions_reason is None
+        self._report = StepReport({}, 0, 0, None)  # of the output that is being read
         self._arrived: float | None = None  # when the output came that is being read
-        self._verified: tuple[Any, int, int] | None = None
+        self._verified: tuple[SpecDecodingStats | None, int] | None = None
         self._predicted: dict[str, _Prediction] = {}
         self._scheduled_drafts: dict[str, list[int]] = {}
 
     def _blocks_of(self, request_id: str) -> Any:
-        """Of each group that keeps them all. A drafter that can rest has no window."""
+        """Returns the request's KV blocks in each full-attention group."""
         groups, own = self.kv_cache_config.kv_cache_groups, self.kv_cache_manager.get_blocks
         both = zip(groups, own(request_id).blocks, strict=True)
         return [blocks for group, blocks in both if not group.sliding_window_reach]
@@ -97,13 +87,13 @@ class SpeculationScheduler(PlainScheduler):
             _pad_newcomers_like_the_batch(scheduler_output)
         for data in scheduler_output.scheduled_new_reqs:
             request = self.requests[data.req_id]
-            data.cache_salt = request.cache_salt  # for speculation/lookup/salts.py
             if self._predicts and len(prediction_of(request.sampling_params)):
                 if request.spec_decode_metrics is None:
                     request.spec_decode_metrics = RequestSpecDecodeMetrics.new(self.num_spec_tokens)
                 self._predicted.setdefault(data.req_id, _Prediction(request))
         if scheduler_output.num_scheduled_tokens:
-            self.planner.plan(scheduler_output, self.requests, time.perf_counter())
+            plan = self.planner.plan(scheduler_output, self.requests, time.perf_counter())
+            plan.send_with(scheduler_output)
         super()._update_after_schedule(scheduler_output)
         if self.planner.is_uneven:
             self._cut_drafts(scheduler_output.num_scheduled_tokens)
@@ -122,11 +112,11 @@ class SpeculationScheduler(PlainScheduler):
         if not scheduler_output.num_scheduled_tokens:
             return super().update_from_output(scheduler_output, model_runner_output)
         self._arrived = time.perf_counter()
-        self._agreed = getattr(model_runner_output, "agreement", None)
+        self._report = StepReport.take_from(model_runner_output)
         self._scheduled_drafts = scheduler_output.scheduled_spec_decode_tokens
-        self.planner.report.count_faults(model_runner_output.num_nans_in_logits or {})
+        self.planner.report.count_faults(self._report)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
-        self._settle()
+        self._record_step()
         if self._predicted:
             self._report_predictions(outputs)
         return outputs
@@ -142,9 +132,9 @@ class SpeculationScheduler(PlainScheduler):
                 )
         self._predicted = {n: p for n, p in self._predicted.items() if not p.request.is_finished()}
 
-    def _settle(self) -> None:
+    def _record_step(self) -> None:
         if self._arrived is not None:
-            self.planner.settle(self._arrived, self._agreed)
+            self.planner.record_step(self._arrived, self._report.agreement)
             self._arrived = None
 
     def forget_step_times(self) -> None:
@@ -161,7 +151,7 @@ class SpeculationScheduler(PlainScheduler):
         """Counts later, in the next method, once it is known where the reply stops."""
         if self.collect_stats and spec_decoding_stats is None:
             spec_decoding_stats = SpecDecodingStats.new(self.num_spec_tokens)
-        self._verified = (spec_decoding_stats, num_verified_tokens, num_draft_tokens)
+        self._verified = (spec_decoding_stats, num_verified_tokens)
         return spec_decoding_stats
 
     def _update_request_with_output(
@@ -169,10 +159,13 @@ class SpeculationScheduler(PlainScheduler):
     ) -> tuple[list[int], bool]:
         sampled, request_id = len(new_token_ids), request.request_id
         delivered, stopped = super()._update_request_with_output(request, new_token_ids, is_stale)
-        (stats, reported, made), self._verified = self._verified or (None, 0, 0), None
-        offered, origin = len(self._scheduled_drafts.get(request_id, ())), origin_in(made)
-        outcome = (offered, reported, sampled, len(delivered), origin)
-        verified = self.planner.observe(request_id, *outcome)
+        stats, reported = self._verified or (None, 0)
+        self._verified = None
+        offered = len(self._scheduled_drafts.get(request_id, ()))
+        origin = self._report.origins.get(request_id, FROM_THE_METHOD)
+        verified = self.planner.observe(
+            request_id, offered, reported, sampled, len(delivered), origin
+        )
         accepted = len(delivered) - 1
         # Drafts past the end of a reply were neither accepted nor rejected.
         judged = accepted if len(delivered) < sampled else verified
@@ -191,20 +184,12 @@ class SpeculationScheduler(PlainScheduler):
         return super()._free_request(request, *args, **kwargs)
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
-        self._settle()  # vLLM asks at the end of an update, and the step must be in the counts
+        self._record_step()  # vLLM asks at the end of an update, and the step must be in the counts
         stats = super().make_stats(*args, **kwargs)
         if stats is not None:
             upstream.attach_report(stats, self.planner.report.drain())
         return stats
 
 
-class FixedLengthScheduler(SpeculationScheduler):
-    """Its name tells the planner and the workers how much to do: see control.py."""
-
-
-class SteeredScheduler(SpeculationScheduler):
-    """Likewise."""
-
-
-class CountingScheduler(SpeculationScheduler):
-    """Likewise."""
+class AsyncSpeculationScheduler(SpeculationScheduler, AsyncScheduler):
+    pass

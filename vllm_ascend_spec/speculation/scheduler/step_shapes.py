@@ -1,136 +1,112 @@
-"""What a step makes the device run: which graphs, padded to what."""
+"""Tells the tuner which of vLLM's graphs a step takes. A back end with its own overrides that."""
 
+from abc import ABC, abstractmethod
 from bisect import bisect_left
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
 
-from vllm.config.compilation import (
-    decode_cudagraph_capture_max_tokens,
-    decode_cudagraph_capture_shapes,
-)
+from vllm.config import VllmConfig
+from vllm.config.compilation import decode_cudagraph_capture_max_tokens
 
-from vllm_ascend_spec.ascend import runtime
-from vllm_ascend_spec.ascend.graphs.shapes import (
-    GraphShapes,
-    Padded,
-    captures_whole_steps,
-    drafter_shares_experts,
-)
-from vllm_ascend_spec.speculation.catalog import method_of, record_of
-from vllm_ascend_spec.speculation.config import changes_length
-from vllm_ascend_spec.speculation.lookup.predicted_tokens import most_passes
-from vllm_ascend_spec.speculation.scheduler.lengths import fewer_shapes
+from vllm_ascend_spec.speculation.config import spec_config
+from vllm_ascend_spec.speculation.scheduler.lengths import Shapes
+from vllm_ascend_spec.speculation.tuner.steps import Drafting, Forward, Shape
 
 
-class Forward(NamedTuple):
-    """The target's part, with its padding."""
+class StepShapes(ABC):
+    """The part of a `StepModel` that follows from the method. Its attributes are explained there."""
 
-    requests: int
-    rows: int
-    eager: bool
+    keeps_even = rows_are_expensive = trims = False
 
-
-class Drafting(NamedTuple):
-    """The proposer's part, likewise."""
-
-    requests: int = 0
-    passes: int = 0
-    eager_passes: int = 0
-
-
-Shape = tuple[Forward, Drafting]
-
-
-class Work(NamedTuple):
-    shape: Shape
-    context: int  # tokens, over all requests
-    requests: int = 0
-    prefilled: int = 0  # tokens
-    caught_up: int = 0  # tokens that a rested draft model reads first, in an eager pass
-    longest: int | None = None  # of the drafts that it verifies. None if no request decodes
-
-
-def drafter_can_rest(config: Any) -> bool:
-    spec = config.speculative_config
-    record = record_of(method_of(spec))
-    return (
-        runtime.is_active()
-        and bool(record and record.can_skip_forward)
-        and not drafter_shares_experts(config)
-        and not spec.draft_model_config.get_sliding_window()  # it frees what catching up would need
-    )
-
-
-def _even_graphs(config: Any) -> dict[int, list[int]]:
-    """vLLM's own graphs: drafts -> the request counts that have one."""
-    compilation, sizes = config.compilation_config, dict[int, list[int]]()
-    if compilation.cudagraph_mode.has_full_cudagraphs():
-        thinned = changes_length(config) and not runtime.is_active()
-        widest = config.uniform_decode_query_len
-        for requests, rows in sorted(
-            (fewer_shapes(config) if thinned else decode_cudagraph_capture_shapes)(
-                compilation.decode_cudagraph_capture_request_sizes or (),
-                config.get_decode_cudagraph_query_lens(widest),
-                decode_cudagraph_capture_max_tokens(compilation),
-            )
-        ):
-            sizes.setdefault(rows - widest + config.num_speculative_tokens, []).append(requests)
-    return sizes
-
-
-class StepShapes:
-    def __init__(self, config: Any) -> None:
-        spec, ours = config.speculative_config, runtime.is_active()
-        record = record_of(method_of(spec))
-        self._whole = GraphShapes(config) if captures_whole_steps(config) else None
-        self._even = {} if self._whole else _even_graphs(config)
-        self._looks_up = bool(record and not record.has_weights)
-        self._eager_drafter = bool(spec.enforce_eager) and not self._looks_up
-        self._one_pass = self._looks_up or bool(record and record.one_pass)
-        self.can_skip_forward = drafter_can_rest(config)
-        self.most_passes = most_passes(config)
-        # Whether a step with copied drafts may ask fewer of the method. Ranks agree on one length.
-        self.saves_passes = bool(record and record.has_weights) and not drafter_shares_experts(
-            config
+    def __init__(self, config: VllmConfig, keeps_kv_cache: bool, can_skip_forward: bool) -> None:
+        """`keeps_kv_cache` tells whether the drafter has a KV cache that a forward pass fills."""
+        ours = spec_config(config)
+        looks_up = ours.record is not None and not ours.record.has_weights
+        self.method_k = ours.method_k
+        self.can_skip_forward = can_skip_forward
+        # Data-parallel ranks that share the drafter's experts must all make the same passes.
+        self.saves_draft_steps = bool(
+            ours.record and ours.record.has_weights and not drafter_shares_experts(config)
         )
-        # A drafter with a KV cache makes its first pass even when no draft is wanted. A block's
-        # cache takes no pass, and costs every step the same.
-        has_cache = bool(record.has_weights and not record.stages) if record else not ours
-        self._keeps_cache = has_cache and not self.can_skip_forward
-        self._has_later_graphs = has_cache and not self._eager_drafter
-        # Another platform's step outside its graphs is too slow to be worth trying.
-        self.keeps_even = bool(self._even) and not ours
-        self.rows_are_dear = ours and runtime.current().optimizes_for_cpu
-        # Whether the rows of missing drafts are left out: see the runner's take_draft_token_ids.
-        self.trims = self.rows_are_dear and not config.scheduler_config.async_scheduling
-        self.of = lru_cache(maxsize=4096)(self._of)
+        self._drafts_eagerly = bool(config.speculative_config.enforce_eager) and not looks_up
+        self._drafts_in_one_pass = looks_up or bool(ours.record and ours.record.one_pass)
+        self._always_makes_a_pass = keeps_kv_cache and not can_skip_forward
+        self._cached_shape = lru_cache(maxsize=4096)(self._shape)
 
-    def favours_even(self, requests: int, drafts: int) -> bool:
-        """Whether a request with fewer drafts than the others saves nothing."""
-        return self.keeps_even or bool(self._whole and self._whole.fit(requests, drafts))
+    def shape(self, requests: int, longest: int, total: int, next_k: int, prefills: bool) -> Shape:
+        return self._cached_shape(requests, longest, total, next_k, prefills)
 
-    def _of(self, requests: int, most: int, drafts: int, wanted: int, prefills: bool) -> Shape:
-        """A step verifies `drafts`, `most` of one request, and then drafts `wanted` for each."""
-        target = proposer = None
-        if self._whole and not prefills:
-            target = self._whole.fit(requests, most)
-            proposer = self._whole.fit_proposer(requests, most, wanted)
-        elif not prefills and drafts == requests * most:
-            sizes = self._even.get(most, [])
-            if (place := bisect_left(sizes, requests)) < len(sizes):
-                target, proposer = Padded(sizes[place], most), Padded(sizes[place], wanted)
-        forward = Forward(requests, requests + drafts, True)
-        if target:
-            forward = Forward(target.requests, target.tokens, False)
-        if not wanted and not self._keeps_cache:
+    def favours_even(self, requests: int, k: int) -> bool:
+        return self.keeps_even
+
+    @abstractmethod
+    def _target_graph(self, requests: int, longest: int, total: int) -> Forward | None:
+        """Returns the graph that verifies a batch with no prefill, or None if it runs eagerly."""
+
+    @abstractmethod
+    def _drafter_graph(
+        self, requests: int, longest: int, total: int, next_k: int
+    ) -> Drafting | None:
+        """Returns the graph that drafts after such a batch, or None if that runs eagerly."""
+
+    def _eager_passes(self, requests: int, passes: int) -> int:
+        """Returns how many of its passes a drafter makes eagerly when the step has no graph."""
+        return passes
+
+    def _shape(self, requests: int, longest: int, total: int, next_k: int, prefills: bool) -> Shape:
+        forward = None if prefills else self._target_graph(requests, longest, total)
+        forward = forward or Forward(requests, requests + total, eager=True)
+        if not next_k and not self._always_makes_a_pass:
             return forward, Drafting()
-        passes = 1 if self._one_pass else max(wanted, 1)
-        if proposer and not self._eager_drafter:
-            made = proposer.drafts
-            if self._whole and self._whole.drafts_in_passes:
-                made = self._whole.passes(proposer, wanted)
-            padded = 1 if self._one_pass else max(made, passes)
-            return forward, Drafting(proposer.requests, padded)
-        # Passes after the first have graphs of their own: see ascend/graphs/later_passes.py.
-        later = self._has_later_graphs and self._whole and self._whole.fit(requests, 0)
-        return forward, Drafting(requests, passes, 1 if later else passes)
+        passes = 1 if self._drafts_in_one_pass else max(next_k, 1)
+        may_use_a_graph = not prefills and not self._drafts_eagerly
+        if may_use_a_graph and (graph := self._drafter_graph(requests, longest, total, next_k)):
+            padded_passes = 1 if self._drafts_in_one_pass else max(graph.passes, passes)
+            return forward, Drafting(graph.requests, padded_passes)
+        return forward, Drafting(requests, passes, self._eager_passes(requests, passes))
+
+
+class EvenGraphShapes(StepShapes):
+    """vLLM's graphs, which take only a batch whose requests all have the same draft length."""
+
+    def __init__(
+        self,
+        config: VllmConfig,
+        capture_shapes: Callable[..., Shapes],
+        keeps_kv_cache: bool,
+        can_skip_forward: bool,
+    ) -> None:
+        """`capture_shapes` is vLLM's `decode_cudagraph_capture_shapes`, or what replaces it."""
+        super().__init__(config, keeps_kv_cache, can_skip_forward)
+        self.sizes: dict[int, list[int]] = {}  # draft length -> the batch sizes with a graph
+        compilation, widest = config.compilation_config, config.uniform_decode_query_len
+        if not compilation.cudagraph_mode.has_full_cudagraphs():
+            return
+        captured = capture_shapes(
+            compilation.decode_cudagraph_capture_request_sizes or (),
+            config.get_decode_cudagraph_query_lens(widest),
+            decode_cudagraph_capture_max_tokens(compilation),
+        )
+        for requests, rows in sorted(captured):
+            k = rows - widest + config.num_speculative_tokens
+            self.sizes.setdefault(k, []).append(requests)
+
+    def _target_graph(self, requests: int, longest: int, total: int) -> Forward | None:
+        sizes = self.sizes.get(longest, [])
+        place = bisect_left(sizes, requests)
+        if total != requests * longest or place == len(sizes):
+            return None
+        return Forward(sizes[place], sizes[place] * (longest + 1), eager=False)
+
+    def _drafter_graph(
+        self, requests: int, longest: int, total: int, next_k: int
+    ) -> Drafting | None:
+        target = self._target_graph(requests, longest, total)
+        return target and Drafting(target.requests, next_k)
+
+
+def drafter_shares_experts(config: VllmConfig) -> bool:
+    """Tells whether data-parallel ranks share the drafter's experts. Under a dense target, vLLM
+    tells each rank that it is alone."""
+    drafter = config.speculative_config.draft_model_config
+    return config.parallel_config.data_parallel_size > 1 and drafter.is_moe

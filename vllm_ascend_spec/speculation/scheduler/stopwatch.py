@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Any
 
-from vllm_ascend_spec.speculation.scheduler.step_shapes import Work
+from vllm_ascend_spec.speculation.tuner.steps import Work
 
 
 class Stopwatch:

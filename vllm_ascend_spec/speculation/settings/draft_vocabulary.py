@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from vllm.config import ModelConfig
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from vllm_ascend_spec.logs import logger
-from vllm_ascend_spec.speculation.catalog import DRAFT_VOCABULARY, drafter_option
+from vllm_ascend_spec.speculation.catalog import DRAFT_VOCABULARY
 
 FORMAT, VERSION = "vllm-ascend-spec draft vocabulary", 1
 LARGEST_FILE = 32 * 2**20
@@ -79,12 +80,11 @@ def _check_tokenizer(path: Path, listed: dict[int, str], target: Any) -> None:
             refuse(f"token {number} is {listed[number]!r} in it, and not {spelling!r}")
 
 
-def settle(spec: Any) -> None:
-    """Notes the tokens in the drafter's config, so that no worker needs the file."""
-    if (given := drafter_option(spec, DRAFT_VOCABULARY)) is None:
-        return
+def load(given: object, target: ModelConfig) -> tuple[int, ...]:
+    """Returns the sorted ids in the file that the user has named, if it was made for the target."""
     if not isinstance(given, str | os.PathLike):
         raise ValueError(f"{DRAFT_VOCABULARY} is {given!r:.60}. Give a file's path: {_REMEDY}")
-    listed = read(path := Path(os.path.expanduser(given)))
-    _check_tokenizer(path, listed, spec.target_model_config)
-    spec.draft_model_config.hf_config.listed_tokens = sorted(listed)
+    path = Path(os.path.expanduser(given))
+    listed = read(path)
+    _check_tokenizer(path, listed, target)
+    return tuple(sorted(listed))

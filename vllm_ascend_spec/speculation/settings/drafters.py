@@ -3,18 +3,18 @@
 from contextlib import suppress
 from typing import Any
 
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from vllm.transformers_utils.config import get_config
 from vllm.transformers_utils.configs.speculators import SpeculatorsConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict, get_subfolder_path
 from vllm.transformers_utils.utils import is_cloud_storage
 
-from vllm_ascend_spec.ascend import runtime
-from vllm_ascend_spec.ascend.families import FAMILIES
-from vllm_ascend_spec.ascend.settings import block_heads
 from vllm_ascend_spec.logs import logger
+from vllm_ascend_spec.speculation.backend import current_backend
 from vllm_ascend_spec.speculation.catalog import HEADS, Method, method_of, record_of
 from vllm_ascend_spec.speculation.checkpoint.files import Weights
 from vllm_ascend_spec.speculation.methods.block import config as block_config
+from vllm_ascend_spec.speculation.methods.mtp.layers import mtp_layer_of
 from vllm_ascend_spec.speculation.settings import vocabularies
 
 EAGLES = {Method.EAGLE, Method.EAGLE3}
@@ -42,7 +42,7 @@ def read_config(settings: dict[str, Any], target: Any) -> Any:
             f"vLLM finds no config that it can read for the drafter {model!r}. Name the folder "
             f"or the Hub's model that holds its config.json, as UTF-8 with no BOM.\n{error}"
         ) from None
-    if not runtime.is_active():
+    if not current_backend().runs_block_heads:
         return config
     return block_config.adapt(config, model, settings.get("revision"))
 
@@ -51,9 +51,13 @@ def method_of_head(config: Any, weights: Weights | None = None) -> str | None:
     """vLLM recognises these heads only by a word in their folder's name."""
     architecture = "".join(config.architectures or ())
     if HEADS.get(architecture) in BLOCKS:  # some weights are named like EAGLE's
-        return HEADS[architecture].value if runtime.is_active() else None  # or it is the platform's
+        # Where we cannot run it, it is for the platform to recognise.
+        return HEADS[architecture].value if current_backend().runs_block_heads else None
+    is_plain_label = architecture in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() or mtp_layer_of(
+        config
+    )
     marked = (method for method in Method if hasattr(config, method.record.head_mark or ""))
-    labelled = next(marked, None) if architecture in FAMILIES else HEADS.get(architecture)
+    labelled = next(marked, None) if is_plain_label else HEADS.get(architecture)
     if weights is None:
         return labelled and labelled.value
     # Labels are often wrong, so the weights decide. But one that is lost must not make a head pass
@@ -83,8 +87,6 @@ def stated_length(settings: dict[str, Any], config: Any) -> int | None:
 
 def prepare(settings: dict[str, Any], config: Any, weights: Weights | None, parallel: Any) -> None:
     """Settles what vLLM would get wrong, or refuse, while it resolves the drafter."""
-    if runtime.is_active():
-        block_heads.refuse_variants(settings, config)
     found = method_of_head(config, weights)
     method = settings.setdefault("method", found or Method.DRAFT_MODEL.value)
     is_whole_model = weights and method in EAGLES and weights.any_ends_with("model.norm.weight")
@@ -103,7 +105,7 @@ def prepare(settings: dict[str, Any], config: Any, weights: Weights | None, para
             f"The config.json of {settings['model']} has vocab_size {size!r}. Give an integer."
         )
     if found in BLOCKS:
-        block_heads.check_config(settings["model"], config)
+        block_config.check_config(settings["model"], config)
     _choose_tensor_parallel_size(settings, text, parallel.tensor_parallel_size)
 
 

@@ -5,12 +5,12 @@ same dict as the scaling, so a user who asked only for YaRN would get the defaul
 """
 
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 from vllm.transformers_utils.config import patch_legacy_rope_type
 
 from vllm_ascend_spec import upstream
-from vllm_ascend_spec.ascend import runtime
 
 _ROPE, _OLDER_NAME = "rope_parameters", "rope_scaling"
 # These describe the checkpoint itself. The other keys belong to one way of scaling.
@@ -42,14 +42,16 @@ def _with_own_rope(own: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]
     return merged
 
 
-def _completed(config: Any, overrides: dict[str, Any]) -> dict[str, Any]:
+def _completed(
+    config: Any, overrides: dict[str, Any], refuses_dropped_keys: bool
+) -> dict[str, Any]:
     completed = dict(overrides)
     for key, given in overrides.items():
         if not (isinstance(own := getattr(config, key, None), dict) and isinstance(given, dict)):
             continue
         if key in (_ROPE, _OLDER_NAME):
             completed[key] = _with_own_rope(own, given)
-        elif runtime.is_active() and (dropped := sorted(map(str, own.keys() - given.keys()))):
+        elif refuses_dropped_keys and (dropped := sorted(map(str, own.keys() - given.keys()))):
             raise ValueError(
                 f"--hf-overrides replaces all of {key}, which would drop the checkpoint's own "
                 f"{', '.join(dropped)}. Give those keys too, as null if they are to go."
@@ -66,5 +68,7 @@ def _for_the_drafter(overrides: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def install() -> None:
-    upstream.edit_hf_overrides(_completed, _for_the_drafter)
+def install(refuses_dropped_keys: bool) -> None:
+    """A guest refuses nothing that the platform alone would serve."""
+    complete = partial(_completed, refuses_dropped_keys=refuses_dropped_keys)
+    upstream.edit_hf_overrides(complete, _for_the_drafter)

@@ -15,7 +15,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import registered_speculat
 
 from vllm_ascend_spec.environment import tidy
 from vllm_ascend_spec.logs import logger
-from vllm_ascend_spec.speculation.catalog import ADAPTIVE_LENGTH, DRAFTER_OPTIONS, LATE_OPTIONS
+from vllm_ascend_spec.speculation.catalog import OUR_OPTIONS
 
 EXAMPLE = '{"method": "ngram", "num_speculative_tokens": 4}'
 _FILLED_IN_BY_VLLM = {
@@ -29,7 +29,7 @@ _TYPES = {
     for field in dataclasses.fields(SpeculativeConfig)
     if field.init and field.name not in _FILLED_IN_BY_VLLM
 }
-_TYPES |= LATE_OPTIONS | DRAFTER_OPTIONS
+_TYPES |= OUR_OPTIONS
 _KEYWORDS = ("method", "rejection_sample_method", "draft_sample_method")
 _RENAMED = {"speculative_model": "model", "draft_model": "model"}
 # Keys of earlier vLLM releases that guides still give -> why each is not needed.
@@ -121,11 +121,4 @@ def normalize(settings: Mapping[str, Any] | str, source: str) -> dict[str, Any]:
             raise ValueError(f"{source} has the unknown key {spelt!r}. Did you mean {nearest!r}?")
         if (value := _value(key, value)) is not None:
             pairs.append((key, value))
-    found = _refuse_repeats(pairs)
-    options = found.get("speculator_options")
-    if isinstance(options, Mapping) and ADAPTIVE_LENGTH in options:  # vLLM's methods refuse it
-        found.setdefault(ADAPTIVE_LENGTH, _value(ADAPTIVE_LENGTH, options[ADAPTIVE_LENGTH]))
-        del found["speculator_options"]
-        if others := {key: value for key, value in options.items() if key != ADAPTIVE_LENGTH}:
-            found["speculator_options"] = others
-    return found
+    return _refuse_repeats(pairs)

@@ -8,22 +8,18 @@ from vllm.config import VllmConfig
 
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.catalog import SHARE_REPLIES, Method
-from vllm_ascend_spec.speculation.lookup.predicted_tokens import looks_up_too, shares_replies
+from vllm_ascend_spec.speculation.config import spec_config
 
 
-def settle(config: VllmConfig, is_asked_for: bool, salts_hold: bool) -> None:
+def resolve(config: VllmConfig, salts_hold: bool) -> None:
     """`salts_hold` is false where the scheduler or the worker is one that we cannot extend."""
-    spec = config.speculative_config
-    if spec.method != Method.SUFFIX and not looks_up_too(config):
-        if is_asked_for:
+    spec, ours = config.speculative_config, spec_config(config)
+    if spec.method != Method.SUFFIX and not ours.with_lookup:
+        if ours.share_replies:
             raise ValueError(
                 f"{SHARE_REPLIES} would have no effect with method {spec.method!r}. Remove it."
             )
-        return
-    if is_asked_for:
-        # vLLM's own `suffix` refuses these options, but only while its config is being built.
-        spec.speculator_options = (spec.speculator_options or {}) | {SHARE_REPLIES: True}
-    if shares_replies(config):
+    elif ours.share_replies:
         whose = "with no cache_salt" if salts_hold else "whatever their cache_salt"
         logger.warning(
             "%s is on: requests draft from each other's replies, %s. A user can then find out "

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import nnls
 
-from vllm_ascend_spec.speculation.scheduler.step_shapes import Shape, Work
+from vllm_ascend_spec.speculation.tuner.steps import Shape, Work
 
 # Rows are nearly free while memory is the limit, and cost ever more after that.
 _ROW_KNOTS = (0, 2, 4, 8, 16, 32, 64, 128, 256, 512)

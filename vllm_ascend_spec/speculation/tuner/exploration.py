@@ -77,7 +77,7 @@ class Trials:
         self._follows_up, credit = False, _CREDIT * follows_up
         if not free and self._savings + credit < _CHEAPEST_PROBE:
             return None
-        if forecast.copy_rates and forecast.shapes.saves_passes and not any(floors):
+        if forecast.copy_rates and forecast.shapes.saves_draft_steps and not any(floors):
             # In turn with the method and without it, unless it is a first probe or a success's.
             alone = not free and (self._probes + follows_up) % 2
             forecast = forecast.with_passes(0 if alone else None)

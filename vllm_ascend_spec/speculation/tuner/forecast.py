@@ -5,9 +5,9 @@ from copy import copy
 from dataclasses import dataclass, field
 from math import exp, log1p, prod
 
-from vllm_ascend_spec.speculation.scheduler.step_shapes import StepShapes
 from vllm_ascend_spec.speculation.tuner.acceptance import Acceptance, Overall, Rates
 from vllm_ascend_spec.speculation.tuner.costs import StepCosts
+from vllm_ascend_spec.speculation.tuner.steps import StepModel
 
 _STEPS_TO_REPAY_WAKING = 128
 _TRAFFIC_MEMORY = 0.995  # the weight that the past keeps at each step
@@ -70,7 +70,7 @@ class Forecast:
     def __init__(
         self,
         costs: StepCosts,
-        shapes: StepShapes,
+        shapes: StepModel,
         traffic: Traffic,
         requests: Sequence[Candidate],
         rates: list[Rates],
@@ -86,17 +86,17 @@ class Forecast:
         # The drafts kept of n are top * (1 - later**n).
         self._runs, self._copy_runs = _runs(rates), _runs(copy_rates or ())
         self.copy_rates = copy_rates
-        self.passes = shapes.most_passes  # the most drafts of the method's own
+        self.passes = shapes.method_k  # the most drafts of the method's own
         self.plain = self.step(0, 0, 0)
 
     def with_passes(self, passes: int | None) -> "Forecast":
         """None is the most that the method can draft."""
         other = copy(self)
-        other.passes = self.shapes.most_passes if passes is None else passes
+        other.passes = self.shapes.method_k if passes is None else passes
         return other
 
     def step(self, most: int, drafts: int, wanted: int, prefills: bool = False) -> float:
-        shape = self.shapes.of(self._count, most, drafts, min(wanted, self.passes), prefills)
+        shape = self.shapes.shape(self._count, most, drafts, min(wanted, self.passes), prefills)
         return self.costs.predict(shape, self._context, prefills)
 
     def repays_waking(self, index: int) -> bool:

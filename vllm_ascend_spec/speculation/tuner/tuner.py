@@ -3,16 +3,16 @@
 It decides every few steps, or sooner when the batch changes. A step between only looks them up.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import cycle
 from typing import NamedTuple
 
-from vllm_ascend_spec.speculation.scheduler.report import Report
-from vllm_ascend_spec.speculation.scheduler.step_shapes import StepShapes, Work
 from vllm_ascend_spec.speculation.tuner.acceptance import Overall, Rates
 from vllm_ascend_spec.speculation.tuner.costs import StepCosts
 from vllm_ascend_spec.speculation.tuner.exploration import Trial, Trials
 from vllm_ascend_spec.speculation.tuner.forecast import Candidate, Forecast, Traffic
 from vllm_ascend_spec.speculation.tuner.ramp import Ramp
+from vllm_ascend_spec.speculation.tuner.steps import StepModel, Work
 
 # Twice as many in a large batch, and twice again while the same drafts keep winning.
 _STEPS_A_DECISION, _LARGE_BATCH = 8, 9
@@ -36,14 +36,21 @@ class Outcome(NamedTuple):
 
 class LengthTuner:
     def __init__(
-        self, lengths: list[int], shapes: StepShapes, blurred: bool, report: Report
+        self,
+        lengths: list[int],
+        shapes: StepModel,
+        blurred: bool,
+        report_speed: Callable[[float, float], None],
     ) -> None:
+        """`report_speed` takes a step's estimated seconds, and plain decoding's for its tokens."""
+        self._dictated: Iterator[int] | None = None
+        self._dictates_by_request = False
         self.costs, self.traffic, self.overall = StepCosts(blurred), Traffic(), Overall()
-        self.passes: int = shapes.most_passes  # the most drafts of the method's own
+        self.passes: int = shapes.method_k  # the most drafts of the method's own
         self._lookups, self._copy_offers = Overall(), 0
         self.changes = 0  # since the last decision: requests that came or went, and the like
         self.decisions = 0
-        self._lengths, self.shapes, self._report = lengths, shapes, report
+        self._lengths, self.shapes, self._report = lengths, shapes, report_speed
         self._unread: list[Outcome] = []
         steps_to_time = 5 if blurred else 3
         self._ramp, self._trials = Ramp(steps_to_time), Trials(steps_to_time)
@@ -64,9 +71,9 @@ class LengthTuner:
         work, requests, costs = outcome.work, outcome.requests, self.costs
         if requests and costs.fits and not work.prefilled:
             # Both from the fit, so that a pause of the machine is not blamed on speculation.
-            plain = costs.predict(self.shapes.of(requests, 0, 0, 0, False), work.context)
+            plain = costs.predict(self.shapes.shape(requests, 0, 0, 0, False), work.context)
             taken = costs.predict(work.shape, work.context) + costs.waking(work.caught_up, plain)
-            self._report.time_step(taken, plain * outcome.tokens / requests)
+            self._report(taken, plain * outcome.tokens / requests)
 
     def _read_costs(self) -> list[Outcome]:
         """Of several steps at once, which finds the processor's caches warm."""
@@ -89,7 +96,27 @@ class LengthTuner:
         if climbed:
             costs.fit()
 
+    def dictate(self, lengths: Sequence[int] | None, by_request: bool = False) -> None:
+        """Has each step take the next of these lengths, round and round, or with `by_request` each
+        request of each step. A request's cap still holds. None lets the tuner choose again.
+
+        `check`, the tests and the benchmarks use this to reach every length, whatever the clock.
+        """
+        self._dictated = None if lengths is None else cycle(lengths)
+        self._dictates_by_request = by_request
+
     def choose(self, requests: Sequence[Candidate], context: int) -> list[int]:
+        """Returns each request's next draft length. `context` is the sum of their KV lengths."""
+        tuned = self._tuned_lengths(requests, context)  # It goes on learning, and costs the same.
+        if self._dictated is None:
+            return tuned
+        self.passes = self.shapes.method_k
+        if self._dictates_by_request:
+            return [min(next(self._dictated), request.cap) for request in requests]
+        length = next(self._dictated)
+        return [min(length, request.cap) for request in requests]
+
+    def _tuned_lengths(self, requests: Sequence[Candidate], context: int) -> list[int]:
         self._steps += 1
         count = len(requests)
         self.changes, self._count = self.changes + abs(count - self._count), count
@@ -110,12 +137,12 @@ class LengthTuner:
         if self.shapes.keeps_even and (pinned := max(floors)):
             floors = [min(request.cap, pinned) for request in requests]
         lengths, trial, limit = floors, None, self._ramp.limit(len(requests))
-        before, self._level, self.passes = self._level, 0, self.shapes.most_passes
+        before, self._level, self.passes = self._level, 0, self.shapes.method_k
         if limit and self.costs.fits and floors != [request.cap for request in requests]:
             self._trials.save(elapsed)
             known = (self.costs, self.shapes, self.traffic, requests, rates, copy_rates, context)
             forecast = Forecast(*known)
-            if copy_rates and self.shapes.saves_passes and not any(floors):
+            if copy_rates and self.shapes.saves_draft_steps and not any(floors):
                 forecast = self._with_best_passes(forecast, limit)
             self.passes = forecast.passes
             lengths, trial = self._best(forecast, floors, limit)
@@ -143,7 +170,7 @@ class LengthTuner:
 
     def _with_best_passes(self, forecast: Forecast, limit: int) -> Forecast:
         """Where copies serve, the method's passes are wasted."""
-        caps, most = [request.cap for request in forecast.requests], self.shapes.most_passes
+        caps, most = [request.cap for request in forecast.requests], self.shapes.method_k
         nothing, options = [0] * len(caps), []
         even = [_clip(caps, nothing, n) for n in self._lengths if 0 < n <= limit]
         for passes in (*(n for n in self._lengths if n < most), most):
@@ -195,12 +222,12 @@ class LengthTuner:
             return _clip(fastest, floors, limit), None
         longer = even[best + 1] if best + 1 < len(even) and max(even[best + 1]) <= limit else None
         shorter = even[best - 1] if best else None
-        most = min(self.shapes.most_passes, max(fastest))
+        most = min(self.shapes.method_k, max(fastest))
         more = next((n for n in self._lengths if forecast.passes < n <= most), None)
         return fastest, self._trials.beside(forecast, fastest, longer, shorter, asleep, more)
 
     def _asks_a_model(self, forecast: Forecast) -> bool:
-        return self.shapes.saves_passes and forecast.passes > 0
+        return self.shapes.saves_draft_steps and forecast.passes > 0
 
 
 def _clip(caps: list[int], floors: list[int], length: int) -> list[int]:

@@ -14,8 +14,7 @@ from vllm.sampling_params import RequestOutputKind
 
 from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.speculation.catalog import DRAFT_VOCABULARY, WITH_LOOKUP, method_of, record_of
-from vllm_ascend_spec.speculation.config import Control, control_of
-from vllm_ascend_spec.speculation.lookup.predicted_tokens import shares_replies
+from vllm_ascend_spec.speculation.config import LengthControl, length_control, spec_config
 from vllm_ascend_spec.speculation.scheduler.lengths import batch_lengths
 from vllm_ascend_spec.tools.bench import chats, likely_tokens
 from vllm_ascend_spec.tools.bench.records import Load, Plan, Timing
@@ -75,7 +74,10 @@ class Bench:
             spec["num_speculative_tokens"] = min(longest, stages or longest)
         args.speculative_config = dict(spec)
         config = args.create_engine_config()
-        method, tunes = method_of(config.speculative_config), control_of(config) is Control.TUNES
+        method, tunes = (
+            method_of(config.speculative_config),
+            length_control(config) is LengthControl.TUNED,
+        )
         record = record_of(method) if runtime.is_active() else None
         extras = {WITH_LOOKUP, DRAFT_VOCABULARY}.intersection(record.keys if record else ())
         extras.difference_update(spec)
@@ -122,9 +124,8 @@ class Bench:
     def begin(self, load: Load, length: int | None) -> None:
         """At this draft length, or else as the engine was started."""
         config, scheduler = self._engine.vllm_config, self._core.scheduler
-        if control_of(config) is Control.TUNES:
-            scheduler.planner.adaptive = length is None
-            scheduler.planner.ceiling = length or config.num_speculative_tokens
+        if length_control(config) is LengthControl.TUNED:
+            scheduler.planner.fix_length(length)
         self._load, self._timing, self._now = load, Timing(), 0.0
         self._open: dict[str, _Request] = {}
         self._forget()
@@ -140,7 +141,7 @@ class Bench:
         """Goes on for a moment. Returns the share of the load that is done."""
         load, timing = self._load, self._timing
         pipelined = self._core.batch_queue is not None
-        if pipelined and hasattr(self._core.scheduler, "forget_step_times"):
+        if pipelined and length_control(self._engine.vllm_config) is not None:
             self._core.scheduler.forget_step_times()
         end, steps = timing.seconds + _TURN_SECONDS, _STEPS_IN_A_PIPELINED_TURN * pipelined
         while timing.seconds < end or steps > 0:
@@ -175,7 +176,7 @@ class Bench:
         # A prompt's second use must find neither its prefix nor its reply.
         config = self._engine.vllm_config
         # Requests under one salt draft for each other, which a server's do only if it is told so.
-        salt = lap if config.speculative_config and shares_replies(config) else number
+        salt = lap if config.speculative_config and spec_config(config).share_replies else number
         prompt = {
             "prompt_token_ids": self._load.prompts[place],
             "cache_salt": str(salt) if lap else None,

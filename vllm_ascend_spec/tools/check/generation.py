@@ -4,7 +4,6 @@ import json
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ import transformers
 from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.ascend.families import FAMILIES
 from vllm_ascend_spec.speculation.catalog import Method
-from vllm_ascend_spec.speculation.config import Control, control_of
+from vllm_ascend_spec.speculation.config import LengthControl, length_control
 from vllm_ascend_spec.speculation.methods.mtp.layers import MTP_LAYERS
 from vllm_ascend_spec.tools.check import Finding, NotTried, attempt, require
 from vllm_ascend_spec.tools.check.isolation import forking_from
@@ -66,12 +65,11 @@ def _generate(folder: str, spec: dict[str, Any], eager: bool, devices: int) -> O
         disable_log_stats=False,
     )
     scheduler = llm.llm_engine.engine_core.engine_core.scheduler
-    tunes = control_of(llm.llm_engine.vllm_config) is Control.TUNES
+    tunes = length_control(llm.llm_engine.vllm_config) is LengthControl.TUNED
     require(tunes, "the length cannot tune itself here; `vllm serve` logs why")
 
     def run(temperature: float = 0, **own: Any) -> tuple[list[Any], int, int]:
-        lengths = cycle(_LENGTHS)
-        scheduler.planner.tuner.choose = lambda requests, context: [next(lengths)] * len(requests)
+        scheduler.planner.tuner.dictate(_LENGTHS)
         params = SamplingParams(temperature=temperature, max_tokens=_TOKENS, ignore_eos=True, **own)
         outputs = llm.generate([{"prompt_token_ids": p} for p in _PROMPTS], params, use_tqdm=False)
         counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}

@@ -40,7 +40,7 @@ def _platform() -> str:
     if runtime.is_active():
         return f"alone, on our own device: {runtime.current().description()}"
     require(detection.rival_platforms(), "ASCEND_SPEC_DEVICE is off, and no other platform is here")
-    return f"guest of {detection.landlord()}, which keeps the device and its speculators"
+    return f"guest of {detection.platform_name()}, which keeps the device and its speculators"
 
 
 def _cann() -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 import aiohttp
 
-from vllm_ascend_spec.speculation.config import STEERING_ROUTE
+from vllm_ascend_spec.environment import STEERING_ROUTE
 
 DEADLINE_SECONDS = 10
 LARGEST_ANSWER = 32 * 2**20

@@ -88,7 +88,7 @@ class AscendAttention(AttentionImpl):
         return output
 
 
-class AscendBackend(AttentionBackend):
+class PagedBackend(AttentionBackend):
     supported_dtypes = [torch.bfloat16, torch.float16, torch.float32]
 
     @staticmethod

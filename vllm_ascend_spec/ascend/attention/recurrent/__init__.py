@@ -1,1 +1,1 @@
-"""The KV cache: its groups, its new blocks, what a rested drafter missed, and recurrent states."""
+"""The gated delta net of Qwen3.5 and Qwen3-Next: its layer, its state, and the caching of prefixes."""

@@ -2,15 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable
-from dataclasses import dataclass, field
-
-
-@dataclass(frozen=True)
-class StateCopies:
-    """A step's. Each is request -> place."""
-
-    restored: dict[str, int] = field(default_factory=dict)  # before its forward pass
-    kept: dict[str, int] = field(default_factory=dict)  # after it
+from dataclasses import dataclass
 
 
 @dataclass

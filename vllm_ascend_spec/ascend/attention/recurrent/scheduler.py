@@ -1,12 +1,16 @@
 """Prefix caching for a model with a recurrent state: a hit needs the blocks and a kept state."""
 
+from dataclasses import replace
 from typing import Any
 
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.kv_cache_interface import get_reusable_prefix_length
 
-from vllm_ascend_spec.ascend.attention.recurrent.prefixes import KeptPrefixes, StateCopies
+from vllm_ascend_spec.ascend.attention.recurrent.prefixes import KeptPrefixes
 from vllm_ascend_spec.ascend.attention.recurrent.sizes import kept_states
+from vllm_ascend_spec.speculation.protocol import StepPlan
+from vllm_ascend_spec.speculation.scheduler.scheduler import SpeculationScheduler
 
 
 class StateKeeper(Scheduler):
@@ -62,12 +66,12 @@ class StateKeeper(Scheduler):
 
     def _update_after_schedule(self, scheduler_output: Any) -> None:
         self._coming.clear()
-        copies = scheduler_output.state_copies = StateCopies()
+        to_restore, to_keep = {}, {}
         for data in scheduler_output.scheduled_new_reqs:
             prefix = self._prefix(self.requests[data.req_id], data.num_computed_tokens)
             self._restored[data.req_id] = prefix
             if prefix is not None:
-                copies.restored[data.req_id] = self._prefixes.use(prefix)
+                to_restore[data.req_id] = self._prefixes.use(prefix)
         for name, tokens in scheduler_output.num_scheduled_tokens.items():
             request = self.requests[name]
             end = request.num_computed_tokens + tokens
@@ -75,7 +79,11 @@ class StateKeeper(Scheduler):
                 is_shared = end <= request.shared_prefix_boundary
                 grown_from = None if is_shared else self._restored[name]
                 prefix = self._prefix(request, end)
-                copies.kept[name] = self._prefixes.keep(prefix, is_shared, grown_from)
+                to_keep[name] = self._prefixes.keep(prefix, is_shared, grown_from)
+        plan = replace(
+            StepPlan.of(scheduler_output), states_to_restore=to_restore, states_to_keep=to_keep
+        )
+        plan.send_with(scheduler_output)
         super()._update_after_schedule(scheduler_output)
 
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
@@ -86,3 +94,15 @@ class StateKeeper(Scheduler):
         if succeeded := super().reset_prefix_cache(*args, **kwargs):
             self._prefixes.clear()
         return succeeded
+
+
+class AsyncStateKeeper(StateKeeper, AsyncScheduler):
+    pass
+
+
+class SpeculatingStateKeeper(SpeculationScheduler, StateKeeper):
+    """The speculation's plan is made first, and the states' copies are added to it."""
+
+
+class AsyncSpeculatingStateKeeper(SpeculatingStateKeeper, AsyncScheduler):
+    pass

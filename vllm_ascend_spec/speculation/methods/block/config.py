@@ -5,7 +5,7 @@ from typing import Any
 from vllm.transformers_utils.configs.speculators import SpeculatorsConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from vllm_ascend_spec.ascend.limits import MAX_DRAFT_TOKENS
+from vllm_ascend_spec.speculation.backend import current_backend
 from vllm_ascend_spec.speculation.catalog import DRAFTS_A_BLOCK, Method
 
 (DFLASH,), (DSPARK,) = Method.DFLASH.record.heads, Method.DSPARK.record.heads
@@ -38,7 +38,7 @@ def adapt(config: Any, model: str, revision: str | None) -> Any:
     config.enable_confidence_head, config.dspark_draft_topk = False, None
     rows = setting(config, "block_size")
     drafts = rows - (not config.sample_from_anchor) if type(rows) is int else 0
-    setattr(config, DRAFTS_A_BLOCK, min(drafts, MAX_DRAFT_TOKENS))
+    setattr(config, DRAFTS_A_BLOCK, min(drafts, current_backend().max_draft_tokens))
     return config
 
 
@@ -52,3 +52,18 @@ def _restore(config: Any, saved: dict[str, Any]) -> None:
     if (sees_ahead := saved.get("sliding_window_non_causal")) is not None:
         nested = getattr(config, "dflash_config", None) or {}
         config.dflash_config = nested | {"causal": False if sees_ahead else None}  # None: by layer
+
+
+def check_config(model: str, config: Any) -> None:
+    mask = setting(config, "mask_token_id")
+    layers = ("target_layer_ids", "dspark_target_layer_ids", "eagle_aux_hidden_state_layer_ids")
+    needed = {
+        "block_size with room for a draft": getattr(config, DRAFTS_A_BLOCK) > 0,
+        "mask_token_id in its vocabulary": type(mask) is int and 0 <= mask < config.vocab_size,
+        "target_layer_ids": any(setting(config, key) for key in (*layers, "layer_ids")),
+    }
+    if missing := [what for what, is_there in needed.items() if not is_there]:
+        raise ValueError(
+            f"The config.json of {model} has no {' and no '.join(missing)}. Give it the value "
+            "that the head was trained with."
+        )

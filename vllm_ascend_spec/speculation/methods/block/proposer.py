@@ -10,35 +10,27 @@ from torch import Tensor, nn
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
 
-from vllm_ascend_spec.ascend.graphs.shapes import captures_whole_steps
-from vllm_ascend_spec.ascend.models.blocks import DFlash, DSpark
-from vllm_ascend_spec.ascend.quantization import rotation
 from vllm_ascend_spec.speculation.catalog import Method
 from vllm_ascend_spec.speculation.methods.head import Head
 from vllm_ascend_spec.speculation.proposer import Step
 
 
 class BlockHead(Head):
-    model: DFlash | DSpark
     _is_dummy = False
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         super().__init__(vllm_config, device, req_states)
-        if captures_whole_steps(vllm_config):
+        if self.capabilities.captures_drafting:
             self._aux_staging = None  # a copy of the target's states, for vLLM's own graph
 
     def load_model(self, target_model: nn.Module) -> None:
         super().load_model(target_model)
-        # vLLM builds DSpark under a config that has lost the target's quantization.
-        matrix = rotation.read(self.vllm_config.model_config, self.vllm_config.quant_config)
-        if matrix is not None:
-            self.model.turn_states_back_by(matrix)
         self._narrow_block()
 
     def _narrow_block(self) -> None:
         """Beside a lookup, vLLM's length is the lookup's. Masks that the head was not trained with
         would change its drafts, since every row sees them."""
-        drafts = self.num_speculative_steps = self.most_drafts
+        drafts = self.num_speculative_steps = self.max_k
         self.num_query_per_req = drafts + (not self.sample_from_anchor)
         self.draft_tokens: Tensor = self.draft_tokens[:, :drafts].contiguous()
         self.sample_col: Tensor = self.sample_col[:drafts].repeat(self.max_num_reqs)
@@ -54,7 +46,7 @@ class BlockHead(Head):
 
     def _generate_draft(self, num_reqs: int, *args: Any, **kwargs: Any) -> None:
         # Padding and dummies have the slots of live requests, whose draft logits must stay.
-        slots = self.sample_idx_mapping[: num_reqs * self.most_drafts].view(num_reqs, -1)
+        slots = self.sample_idx_mapping[: num_reqs * self.max_k].view(num_reqs, -1)
         if self._is_dummy:
             slots.fill_(-1)
         elif self._graph_slots is not None:

@@ -10,6 +10,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.attn_utils import build_attn_metadata, build_slot_mappings_by_layer
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 
+from vllm_ascend_spec import upstream
 from vllm_ascend_spec.speculation.catalog import Method
 from vllm_ascend_spec.speculation.methods.drafter import Drafter
 from vllm_ascend_spec.speculation.proposer import Step
@@ -30,12 +31,9 @@ class DraftModelProposer(Drafter, StandaloneARSpeculator):
         # Layers take their window from the cache's config, which holds the target's.
         cache, own = self.vllm_config.cache_config, self.draft_model_config
         per_layer = "full_attention" in (getattr(own.hf_text_config, "layer_types", None) or ())
-        targets = cache.sliding_window
-        cache.sliding_window = None if per_layer else own.get_sliding_window()
-        try:
+        window = None if per_layer else own.get_sliding_window()
+        with upstream.temporarily(cache, sliding_window=window):
             super().load_model(target_model)
-        finally:
-            cache.sliding_window = targets
 
     def dummy_run(self, step: Step) -> None:
         if step.skip_attn_for_dummy_run:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from transformers import PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig
+from vllm import ModelRegistry
 
 ARCHITECTURE = "MLPSpeculatorPreTrainedModel"
 
@@ -32,3 +33,9 @@ class MlpSpeculatorConfig(PreTrainedConfig):
     @property
     def state_size(self) -> int:
         return self.inner_dim or self.emb_dim
+
+
+def register_mlp_speculator() -> None:
+    """vLLM lacks the architecture, so it is registered on every platform."""
+    AutoConfig.register(MlpSpeculatorConfig.model_type, MlpSpeculatorConfig, exist_ok=True)
+    ModelRegistry.register_model(ARCHITECTURE, f"{__package__}.model:MlpSpeculator")

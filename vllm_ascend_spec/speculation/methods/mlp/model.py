@@ -15,7 +15,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
-from vllm_ascend_spec.speculation.lookup.predicted_tokens import most_passes
+from vllm_ascend_spec.speculation.config import spec_config
 
 
 class _ShiftedNorm(nn.Module):
@@ -34,7 +34,7 @@ class MlpSpeculator(nn.Module):
         self._source = vllm_config.speculative_config.model
         config = vllm_config.speculative_config.draft_model_config.hf_config
         stages, size, vocab = (
-            most_passes(vllm_config),
+            spec_config(vllm_config).method_k,
             config.state_size,
             config.vocab_size,
         )

@@ -1,6 +1,5 @@
 """IBM's MLP speculator: one small stage a draft, from the target's last hidden state."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -8,10 +7,8 @@ from torch import Tensor, nn
 from vllm.config import CUDAGraphMode
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.utils import get_draft_load_config
-from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
-from vllm_ascend_spec import detection
 from vllm_ascend_spec.speculation.catalog import Method
 from vllm_ascend_spec.speculation.methods.drafter import Drafter
 from vllm_ascend_spec.speculation.proposer import Step
@@ -26,10 +23,9 @@ class MlpProposer(Drafter, DraftModelSpeculator):
         # Each stage's input, and the last one's output. Graphs need them at fixed addresses.
         self._states = [
             torch.zeros(self.max_num_reqs, size, dtype=self.dtype, device=device)
-            for size in (config.emb_dim, *[config.state_size] * self.most_drafts)
+            for size in (config.emb_dim, *[config.state_size] * self.max_k)
         ]
-        self._stages = torch.arange(self.most_drafts, device=device)
-        self._graphs: list[CudaGraphManager] = []
+        self._stages = torch.arange(self.max_k, device=device)
 
     def load_draft_model(
         self, target_model: nn.Module, target_attn_layer_names: set[str]
@@ -43,7 +39,7 @@ class MlpProposer(Drafter, DraftModelSpeculator):
     def own_logits(self, hidden_states: Tensor, spec_step_idx: int) -> Tensor:
         return self.model.compute_logits(hidden_states, spec_step_idx)
 
-    def rests(self, step: Step) -> bool:
+    def skips(self, step: Step) -> bool:
         return step.num_speculative_tokens == 0
 
     def draft(self, step: Step) -> Tensor:
@@ -57,15 +53,10 @@ class MlpProposer(Drafter, DraftModelSpeculator):
         self.input_buffers.input_ids[:requests] = step.last_sampled[batch.idx_mapping, 0]
         self.input_buffers.positions[:requests] = batch.positions[rows]
         for stage in range(step.num_speculative_tokens):
-            if self._graphs and not step.is_profile:
-                graph = self._graphs[stage].dispatch(requests, requests, 1, num_active_loras=0)
-                if graph.cg_mode == CUDAGraphMode.FULL:
-                    self._graphs[stage].run_fullgraph(graph)
-                    continue
             self._run_stage(stage, requests)
         return self.draft_tokens[:requests]
 
-    def _run_stage(self, stage: int, requests: int, graph_mode: Any = None) -> None:
+    def _run_stage(self, stage: int, requests: int) -> None:
         tokens = self.input_buffers.input_ids[:requests]
         state = self.model(
             input_ids=tokens, hidden_states=self._states[stage][:requests], stage=stage
@@ -84,21 +75,8 @@ class MlpProposer(Drafter, DraftModelSpeculator):
         tokens.copy_(drafts)
         self.draft_tokens[:requests, stage] = drafts
 
-    def init_graphs(self, mode: Any) -> None:
-        # vllm-ascend's graphs need its own managers.
-        if (
-            mode.decode_mode() == CUDAGraphMode.FULL
-            and detection.landlord() != detection.VLLM_ASCEND
-        ):
-            shape = (CUDAGraphMode.FULL_DECODE_ONLY, {1: self.max_num_reqs})
-            self._graphs = [
-                CudaGraphManager(self.vllm_config, self.device, *shape) for _ in self._states[1:]
-            ]
+    def init_graphs(self, mode: CUDAGraphMode) -> None:
+        """It has no graphs of its own. On our own device, the runner captures it."""
 
     def capture(self) -> None:
-        self.idx_mapping.fill_(-1)
-        with self.parallelism.scope():
-            for stage, graphs in enumerate(self._graphs):
-                graphs.capture(
-                    lambda graph, stage=stage: partial(self._run_stage, stage, graph.num_tokens)
-                )
+        pass

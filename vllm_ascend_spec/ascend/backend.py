@@ -1,0 +1,130 @@
+"""The back end for our own device: an Ascend NPU, or the CPU that emulates one."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
+from vllm.exceptions import VLLMValidationError
+
+from vllm_ascend_spec import failures, upstream
+from vllm_ascend_spec.ascend import models, quantization, refusals, runtime
+from vllm_ascend_spec.ascend.attention import table as attention
+from vllm_ascend_spec.ascend.checkpoint import accounting
+from vllm_ascend_spec.ascend.families import FAMILIES
+from vllm_ascend_spec.ascend.graphs.shapes import captures_whole_steps
+from vllm_ascend_spec.ascend.graphs.step_model import step_model
+from vllm_ascend_spec.ascend.limits import MAX_DRAFT_TOKENS
+from vllm_ascend_spec.ascend.ops import choice
+from vllm_ascend_spec.ascend.quantization import rotation
+from vllm_ascend_spec.ascend.settings import resolve
+from vllm_ascend_spec.logs import logger, refusing_plainly
+from vllm_ascend_spec.speculation.backend import (
+    Backend,
+    Capabilities,
+    CreateSpeculativeConfig,
+    LaterStepGraphs,
+)
+from vllm_ascend_spec.speculation.catalog import Method, Record, config_class_of
+from vllm_ascend_spec.speculation.config import spec_config
+from vllm_ascend_spec.speculation.frontend import requests
+from vllm_ascend_spec.speculation.scheduler import names
+from vllm_ascend_spec.speculation.settings import overrides
+from vllm_ascend_spec.speculation.tuner.steps import StepModel
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+    from vllm.engine.arg_utils import EngineArgs
+
+
+class AscendBackend(Backend):
+    max_draft_tokens = MAX_DRAFT_TOKENS
+    runs_block_heads = True
+
+    def install(self) -> None:
+        overrides.install(refuses_dropped_keys=True)
+        models.register()
+        quantization.register()
+        failures.note_failures()
+
+    def register_method(self, name: str, method: Method) -> None:
+        upstream.replace_builtin_method(name, config_class_of(method))
+
+    def create_engine_config(self, create: Callable[[], VllmConfig]) -> VllmConfig:
+        with refusing_plainly(), refusals.naming_missing_packages():
+            config = create()
+            accounting.check_target(config)
+            captures_graphs = config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+            for change in runtime.current().prepare_process(captures_graphs):
+                logger.warning(change)
+        failures.end_with_the_cause()
+        return config
+
+    def create_speculative_config(
+        self,
+        args: "EngineArgs",
+        create: CreateSpeculativeConfig,
+        target: ModelConfig,
+        parallel: ParallelConfig,
+    ) -> SpeculativeConfig | None:
+        return resolve.create_speculative_config(args, create, target, parallel)
+
+    def relabel_head(self, record: Record, config: "PretrainedConfig") -> None:
+        # Whichever family an EAGLE head is labelled with, its layer is Llama's or Qwen3's.
+        label = "".join(config.architectures or ())
+        family = label.removeprefix("Eagle3").removeprefix("Eagle")
+        if record.heads and family in FAMILIES:
+            of_that_family = (head for head in record.heads if head.endswith(family))
+            config.architectures = [next(of_that_family, record.heads[0])]
+
+    def install_front_end(self, config: VllmConfig) -> None:
+        upstream.check_sampling_params(requests.check_limits_and_cap)
+        upstream.check_streamed_input(attention.check_streamed_input)
+        upstream.check_media(attention.check_media)
+        upstream.check_sleep(_refuse_sleep)
+
+    def scheduler_class(self, config: VllmConfig) -> str:
+        kind = attention.kind_of(config.model_config)
+        return kind.speculation_scheduler(config) or names.scheduler_name(config)
+
+    def reason_to_fix_length(self, config: VllmConfig) -> str | None:
+        return names.SEVERAL_SCHEDULERS if names.has_several_schedulers(config) else None
+
+    def finish_config(self, config: VllmConfig) -> None:
+        """Nothing is left to do: the worker logs the outcome, once it has chosen its kernels."""
+
+    def capabilities(self, config: VllmConfig) -> Capabilities:
+        has_our_kernels = choice.verifies_with_ours()
+        return Capabilities(
+            no_predictions_reason=None if has_our_kernels else "reference_kernels",
+            applies_salts=True,
+            has_our_kernels=has_our_kernels,
+            accepts_missing_tokens=True,
+            pads_uneven_batches=True,
+            captures_drafting=captures_whole_steps(config),
+            hedges_weak_matches=choice.current() is choice.Kernels.CPP,
+        )
+
+    def step_model(self, config: VllmConfig) -> StepModel:
+        return step_model(config)
+
+    def prepare_drafter(self, config: VllmConfig, model: torch.nn.Module) -> None:
+        # vLLM builds a block head under a config that has lost the target's quantization, so unlike
+        # the other heads it cannot find the target's rotation itself.
+        record = spec_config(config).record
+        if record is None or not record.one_pass:
+            return
+        if (matrix := rotation.read(config.model_config, config.quant_config)) is not None:
+            model.turn_states_back_by(matrix)  # type: ignore[operator]
+
+    def later_step_graphs(self, config: VllmConfig, device: torch.device) -> LaterStepGraphs | None:
+        from vllm_ascend_spec.ascend.graphs.later_passes import LaterPasses  # imports the runner
+
+        return LaterPasses(config, device) if captures_whole_steps(config) else None
+
+
+def _refuse_sleep() -> None:
+    raise VLLMValidationError(
+        "vllm-ascend-spec cannot release the device's memory. Sleep at level 0, which only pauses "
+        "the engine, or leave the device to vllm-ascend (docs/guest.md)."
+    )

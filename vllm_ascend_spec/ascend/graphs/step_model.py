@@ -1,0 +1,66 @@
+"""Tells the tuner how our own runner runs a step. It reads the same `GraphShapes` as the runner."""
+
+from vllm.config import VllmConfig
+from vllm.config.compilation import decode_cudagraph_capture_shapes
+
+from vllm_ascend_spec.ascend import runtime
+from vllm_ascend_spec.ascend.graphs.shapes import GraphShapes, captures_whole_steps
+from vllm_ascend_spec.speculation.config import spec_config
+from vllm_ascend_spec.speculation.scheduler.step_shapes import (
+    EvenGraphShapes,
+    StepShapes,
+    drafter_shares_experts,
+)
+from vllm_ascend_spec.speculation.tuner.steps import Drafting, Forward
+
+
+class WholeStepShapes(StepShapes):
+    """Our graphs, to which any decode batch is padded."""
+
+    def __init__(self, config: VllmConfig, keeps_kv_cache: bool, can_skip_forward: bool) -> None:
+        super().__init__(config, keeps_kv_cache, can_skip_forward)
+        self._graphs = GraphShapes(config)
+        self._has_later_step_graphs = keeps_kv_cache and not self._drafts_eagerly
+
+    def favours_even(self, requests: int, k: int) -> bool:
+        return self._graphs.fit(requests, k) is not None
+
+    def _target_graph(self, requests: int, longest: int, total: int) -> Forward | None:
+        graph = self._graphs.fit(requests, longest)
+        return graph and Forward(graph.requests, graph.tokens, eager=False)
+
+    def _drafter_graph(
+        self, requests: int, longest: int, total: int, next_k: int
+    ) -> Drafting | None:
+        if (graph := self._graphs.fit_proposer(requests, longest, next_k)) is None:
+            return None
+        if not self._graphs.drafts_in_passes:
+            return Drafting(graph.requests, graph.drafts)
+        return Drafting(graph.requests, self._graphs.passes(graph, next_k))
+
+    def _eager_passes(self, requests: int, passes: int) -> int:
+        # Each pass after the first has a graph of its own: see later_passes.py.
+        return 1 if self._has_later_step_graphs and self._graphs.fit(requests, 0) else passes
+
+
+def step_model(config: VllmConfig) -> StepShapes:
+    record = spec_config(config).record
+    keeps_kv_cache = record is not None and record.fills_kv_cache_by_passes
+    can_skip_forward = (
+        record is not None
+        and record.can_skip_forward
+        and not drafter_shares_experts(config)
+        # A sliding window frees the blocks that catching up would need.
+        and not config.speculative_config.draft_model_config.get_sliding_window()
+    )
+    model: StepShapes
+    if captures_whole_steps(config):
+        model = WholeStepShapes(config, keeps_kv_cache, can_skip_forward)
+    else:
+        model = EvenGraphShapes(
+            config, decode_cudagraph_capture_shapes, keeps_kv_cache, can_skip_forward
+        )
+    model.rows_are_expensive = runtime.current().optimizes_for_cpu
+    # See `AscendRunner.take_draft_token_ids`.
+    model.trims = model.rows_are_expensive and not config.scheduler_config.async_scheduling
+    return model

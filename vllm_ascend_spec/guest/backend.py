@@ -1,0 +1,118 @@
+"""The back end for vllm-ascend, CUDA and any other platform that holds the device.
+
+The platform resolves its configuration as if we were not installed. Only then do we look at the
+result, so nothing that we add can make it refuse.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from vllm import envs
+from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
+from vllm.config.compilation import decode_cudagraph_capture_shapes
+from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
+
+from vllm_ascend_spec import detection, upstream
+from vllm_ascend_spec.guest import hazards, settings
+from vllm_ascend_spec.logs import is_vllm_command, logger
+from vllm_ascend_spec.speculation.backend import Backend, Capabilities, CreateSpeculativeConfig
+from vllm_ascend_spec.speculation.catalog import ALIAS, Method, Record, config_class_of
+from vllm_ascend_spec.speculation.config import changes_length, spec_config
+from vllm_ascend_spec.speculation.frontend import requests
+from vllm_ascend_spec.speculation.scheduler.lengths import fewer_shapes
+from vllm_ascend_spec.speculation.scheduler.names import scheduler_name
+from vllm_ascend_spec.speculation.scheduler.step_shapes import EvenGraphShapes
+from vllm_ascend_spec.speculation.settings import overrides
+from vllm_ascend_spec.speculation.tuner.steps import StepModel
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+    from vllm.engine.arg_utils import EngineArgs
+
+_WORKER_EXTENSION = "vllm_ascend_spec.guest.worker.GuestExtension"
+
+
+class GuestBackend(Backend):
+    max_draft_tokens = sys.maxsize  # The platform applies its own limit.
+    runs_block_heads = False
+
+    def install(self) -> None:
+        overrides.install(refuses_dropped_keys=False)
+
+    def register_method(self, name: str, method: Method) -> None:
+        if method.record.drafts_for_a_guest:
+            register_speculative_method(ALIAS + name, config_class_of(method))
+
+    def create_engine_config(self, create: Callable[[], VllmConfig]) -> VllmConfig:
+        return create()
+
+    def create_speculative_config(
+        self,
+        args: "EngineArgs",
+        create: CreateSpeculativeConfig,
+        target: ModelConfig,
+        parallel: ParallelConfig,
+    ) -> SpeculativeConfig | None:
+        return settings.create_speculative_config(args, create, target, parallel)
+
+    def relabel_head(self, record: Record, config: "PretrainedConfig") -> None:
+        """The platform builds heads from vLLM's classes, by the labels that they have."""
+
+    def install_front_end(self, config: VllmConfig) -> None:
+        if hazards.has_known_worker(config):
+            upstream.check_sampling_params(requests.check_limits)
+        if envs.VLLM_USE_RUST_FRONTEND and is_vllm_command():
+            logger.warning_once(
+                "vLLM's Rust front end runs no plugin, so requests are not held to the limits of "
+                "docs/requests.md, and there are no ascend_spec metrics and no steering. Unset "
+                "VLLM_USE_RUST_FRONTEND to have them."
+            )
+
+    def scheduler_class(self, config: VllmConfig) -> str | None:
+        return None if hazards.reason_to_stand_aside(config) else scheduler_name(config)
+
+    def reason_to_fix_length(self, config: VllmConfig) -> str | None:
+        return hazards.reason_to_fix_length(config)
+
+    def finish_config(self, config: VllmConfig) -> None:
+        """Extends the workers where that is safe, and logs what we have added."""
+        ours, parallel = spec_config(config), config.parallel_config
+        if obstacle := hazards.reason_to_stand_aside(config):
+            outcome = (
+                f"standing aside, with no tuning, per-request cap or metrics of ours: {obstacle}"
+            )
+        else:
+            outcome = ours.describe_length()
+            if hazards.has_known_worker(config):
+                users_own = parallel.worker_extension_cls.replace(".", ":")
+                parallel.worker_extension_cls = _WORKER_EXTENSION + (users_own and f"+{users_own}")
+        if parallel.pipeline_parallel_size > 1 and not config.scheduler_config.async_scheduling:
+            logger.warning("A speculating pipeline can hang in vLLM without --async-scheduling.")
+        platform = detection.platform_name()
+        logger.info("vllm-ascend-spec: guest of %s; method %s; %s", platform, ours.method, outcome)
+
+    def capabilities(self, config: VllmConfig) -> Capabilities:
+        return Capabilities(
+            no_predictions_reason="guest", applies_salts=hazards.has_known_worker(config)
+        )
+
+    def step_model(self, config: VllmConfig) -> StepModel:
+        record = spec_config(config).record
+        model = EvenGraphShapes(
+            config,
+            fewer_shapes(config) if changes_length(config) else decode_cudagraph_capture_shapes,
+            # A method of the platform that we do not know most likely has a KV cache.
+            keeps_kv_cache=record is None or record.fills_kv_cache_by_passes,
+            can_skip_forward=False,
+        )
+        # A step outside the platform's graphs is too slow to be worth trying.
+        model.keeps_even = bool(model.sizes)
+        return model
+
+    def prepare_drafter(self, config: VllmConfig, model: torch.nn.Module) -> None:
+        """The platform's layers need nothing from us."""
+
+    def later_step_graphs(self, config: VllmConfig, device: torch.device) -> None:
+        return None

@@ -1,0 +1,100 @@
+"""What the scheduler tells the workers about a step, and what it hears back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import TYPE_CHECKING, NamedTuple
+
+from vllm.v1.outputs import ModelRunnerOutput
+
+from vllm_ascend_spec.upstream import carriers
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """What vLLM's `SchedulerOutput` has no field for. The draft length itself is in its
+    `num_spec_tokens_to_schedule`.
+
+    The defaults hold for a step that our scheduler has not planned, such as one of warm-up.
+    """
+
+    # The longest draft that any request of the batch would take. Data-parallel ranks vote by it.
+    request_max_k: int | None = None
+    # The most tokens that the method drafts itself, where a lookup or a prediction may draft more.
+    draft_steps: int | None = None
+    # A draft model skips its forward pass while no request wants its tokens.
+    skips_drafter: bool = False
+    # Request -> the first token that the draft model has missed and must now read. The order
+    # matters: a later request may read blocks that an earlier one fills.
+    catch_up_from: Mapping[str, int] = field(default_factory=dict)
+    # New request -> its `cache_salt`, which vLLM does not send to the workers.
+    cache_salts: Mapping[str, str | None] = field(default_factory=dict)
+    # Request -> the place of a cached prefix's recurrent state. The first are copied to the
+    # request's slot before the forward pass, and the second from its slot afterwards.
+    states_to_restore: Mapping[str, int] = field(default_factory=dict)
+    states_to_keep: Mapping[str, int] = field(default_factory=dict)
+
+    def send_with(self, output: "SchedulerOutput") -> None:
+        carriers.attach(output, self)
+
+    @staticmethod
+    def of(output: "SchedulerOutput") -> "StepPlan":
+        return carriers.attached(output) or UNPLANNED
+
+
+UNPLANNED = StepPlan()
+
+
+class Source(IntEnum):
+    """Where a request's draft tokens came from. The names are labels of our metrics."""
+
+    METHOD = 0
+    LOOKUP = 1
+    PREDICTION = 2
+
+
+class Origin(NamedTuple):
+    """How one request's draft tokens were made."""
+
+    source: Source = Source.METHOD
+    is_confident: bool = False  # The match would have replaced any tokens of the method.
+    method_tokens: int = 0  # So many of the first are the method's, which a lookup continued.
+
+
+FROM_THE_METHOD = Origin()
+
+
+class Agreement(NamedTuple):
+    """What data-parallel ranks that share experts have agreed for one step."""
+
+    leader: int = 0  # The rank whose tuner the others follow.
+    k: int = 0  # The length of the next drafts.
+    max_requests: int = 0  # Every rank's graph must hold so many requests,
+    max_verified: int = 0  # with so many draft tokens each.
+    max_prefilled: int = 0  # Prompt tokens. If any rank has some, all ranks run eagerly.
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """What a worker says of a step, beside vLLM's `ModelRunnerOutput`."""
+
+    origins: Mapping[str, Origin]  # A request that is not listed had the method's draft tokens.
+    unusable_rows: int  # Requests with a row of logits that has no finite maximum.
+    dropped_tokens: int  # Draft tokens that were dropped for being outside the vocabulary.
+    agreement: Agreement | None
+
+    @classmethod
+    def take_from(cls, output: ModelRunnerOutput) -> "StepReport":
+        """Leaves `output` as vLLM expects it, so this must run before vLLM reads it."""
+        origins = {
+            request: Origin(Source(source), is_confident, method_tokens)
+            for request, (source, is_confident, method_tokens) in carriers.take_origins(
+                output
+            ).items()
+        }
+        dropped_tokens = carriers.take_dropped_tokens(output)
+        unusable_rows = sum(map(bool, (output.num_nans_in_logits or {}).values()))
+        return cls(origins, unusable_rows, dropped_tokens, carriers.agreement_in(output))

@@ -1,0 +1,51 @@
+"""How a step is described to the tuner: what the device runs, with its padding."""
+
+from typing import NamedTuple, Protocol
+
+
+class Forward(NamedTuple):
+    """The target's forward pass."""
+
+    requests: int
+    rows: int
+    eager: bool
+
+
+class Drafting(NamedTuple):
+    """The proposer's work."""
+
+    requests: int = 0
+    passes: int = 0  # forward passes of the drafter, or 1 for a lookup
+    eager_passes: int = 0
+
+
+Shape = tuple[Forward, Drafting]
+
+
+class Work(NamedTuple):
+    """Everything that a step's time is predicted from."""
+
+    shape: Shape
+    context: int  # The sum of the requests' KV lengths.
+    requests: int = 0
+    prefilled: int = 0  # Prompt tokens.
+    caught_up: int = 0  # Tokens that a draft model had skipped, and now reads in an eager pass.
+    longest: int | None = None  # The longest draft that it verifies. None if no request decodes.
+
+
+class StepModel(Protocol):
+    """A back end's account of how it runs steps."""
+
+    method_k: int  # The most tokens that the method itself drafts.
+    can_skip_forward: bool  # A draft model skips its forward pass while no draft is wanted.
+    saves_draft_steps: bool  # A step that copies its draft tokens may ask fewer of the method.
+    keeps_even: bool  # All requests of a batch should have the same draft length.
+    rows_are_expensive: bool  # Each verified row adds to a step's time, as on a CPU.
+    trims: bool  # The rows of missing draft tokens are left out of the next step.
+
+    def shape(self, requests: int, longest: int, total: int, next_k: int, prefills: bool) -> Shape:
+        """Returns the shape of a step that verifies `total` draft tokens, at most `longest` for
+        one request, and then drafts `next_k` for each."""
+
+    def favours_even(self, requests: int, k: int) -> bool:
+        """Tells whether a request with a shorter draft than the others would save nothing."""

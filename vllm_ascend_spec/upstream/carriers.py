@@ -1,0 +1,86 @@
+"""Carries our values between processes inside vLLM's objects, which have no field for a plugin.
+
+`SpecConfig` goes from the front end to the engine and the workers, `StepPlan` from the scheduler
+to the workers, and the parts of `StepReport` back. No other module knows how they travel.
+"""
+
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any
+
+from vllm.v1.outputs import ModelRunnerOutput
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from vllm.config import SpeculativeConfig
+    from vllm.v1.core.sched.output import SchedulerOutput
+
+_ATTRIBUTE = "_ascend_spec"
+# A worker learns some values only on the device. They ride in the high bits of two counts that
+# vLLM copies back anyway, so that they cost no launch and no wait. These are their lowest bits.
+_SOURCE, _CONFIDENT, _METHOD_TOKENS = 2**8, 2**10, 2**11  # in the count of draft tokens
+_DROPPED = 2**24  # in the count of NaNs
+
+
+def attach(carrier: "SpeculativeConfig | SchedulerOutput", value: object) -> None:
+    """Adds a value to an object that vLLM pickles with its `__dict__`.
+
+    No declared field would do for the settings. vLLM's own methods refuse `speculator_options`,
+    and vllm-ascend refuses an unknown key in `additional_config` and overwrites `scheduler_cls`.
+    """
+    vars(carrier)[_ATTRIBUTE] = value
+
+
+def attached(carrier: "SpeculativeConfig | SchedulerOutput") -> Any:
+    """Returns the value that was attached, or None."""
+    return vars(carrier).get(_ATTRIBUTE)
+
+
+def pack_origins(source: "Tensor", is_confident: "Tensor", method_tokens: "Tensor") -> "Tensor":
+    """Returns what `add_origins` takes. It is 0 where all three arguments are."""
+    return source * _SOURCE + is_confident * _CONFIDENT + method_tokens * _METHOD_TOKENS
+
+
+def add_origins(num_drafted: "Tensor", origins: "Tensor") -> "Tensor":
+    return num_drafted + origins
+
+
+def take_origins(output: ModelRunnerOutput) -> dict[str, tuple[int, bool, int]]:
+    """Restores vLLM's counts of draft tokens. Returns what `pack_origins` was given, by request."""
+    counts = output.num_drafted_tokens_per_req
+    if not counts or max(counts) < _SOURCE:
+        return {}
+    output.num_drafted_tokens_per_req = [count % _SOURCE for count in counts]
+    return {
+        request: (count % _CONFIDENT // _SOURCE, bool(count & _CONFIDENT), count // _METHOD_TOKENS)
+        for request, count in zip(output.req_ids, counts, strict=True)
+        if count >= _SOURCE
+    }
+
+
+def add_dropped_tokens(num_nans: "Tensor", num_dropped: "Tensor") -> "Tensor":
+    return num_nans.clamp(max=_DROPPED - 1) + num_dropped * _DROPPED
+
+
+def take_dropped_tokens(output: ModelRunnerOutput) -> int:
+    """Restores vLLM's counts of NaNs. Returns the number of draft tokens that were dropped."""
+    counts = output.num_nans_in_logits
+    if not counts or max(counts.values()) < _DROPPED:
+        return 0
+    output.num_nans_in_logits = {request: count % _DROPPED for request, count in counts.items()}
+    return sum(count // _DROPPED for count in counts.values())
+
+
+@dataclass(slots=True)
+class _OutputWithAgreement(ModelRunnerOutput):
+    """vLLM's class has slots, so nothing can be attached to it."""
+
+    agreement: Any = None
+
+
+def with_agreement(output: ModelRunnerOutput, agreement: object) -> ModelRunnerOutput:
+    values = {field.name: getattr(output, field.name) for field in fields(output)}
+    return _OutputWithAgreement(**values, agreement=agreement)
+
+
+def agreement_in(output: ModelRunnerOutput) -> Any:
+    return output.agreement if isinstance(output, _OutputWithAgreement) else None
