@@ -17,6 +17,7 @@ from vllm_ascend_spec.tools.check import Finding, attempt, generation
 from vllm_ascend_spec.tools.check import command as check
 from vllm_ascend_spec.tools.main import main
 
+# Runs `check` with an operator whose results are 5% too large.
 SPOILT_CHECK = """
 import sys
 from vllm_ascend_spec.tools.main import main

@@ -4,7 +4,7 @@ import pytest
 
 from vllm_ascend_spec.tools.check import Finding, stacks, versions
 
-THEIRS = {
+VLLM_ASCEND = {
     "vllm": "0.35.0+empty",
     "vllm-ascend": "0.35.0rc1",
     "torch": "2.13.0+cpu",
@@ -18,7 +18,7 @@ NEWER = {"vllm": "0.35.0", "torch": "2.14.0+cpu", "torch-npu": "2.14.0"}
 @pytest.mark.parametrize(
     ("found", "name"),
     [
-        (THEIRS, "vllm-ascend 0.35's:"),
+        (VLLM_ASCEND, "vllm-ascend 0.35's:"),
         (NEWER, "torch-npu 2.14, without Triton"),
         ({"torch": "2.13.0+cpu", "torch-npu": "2.13.0"}, "torch-npu 2.13, without Triton"),
         ({"torch": "2.14.0"}, "vLLM's own"),
@@ -33,10 +33,13 @@ def test_a_stack_is_recognised_and_has_no_conflict(found, name):
     ("found", "pairings"),
     [
         (NEWER | {"triton-ascend": "3.2.0"}, ["triton-ascend 3.2.0 with torch 2.14.0+cpu"]),
-        (THEIRS | {"triton-ascend": "3.2.0"}, ["triton-ascend 3.2.0 with CANN 9.2.1"]),
+        (VLLM_ASCEND | {"triton-ascend": "3.2.0"}, ["triton-ascend 3.2.0 with CANN 9.2.1"]),
         (NEWER | {"torch-npu": "2.13.0"}, ["torch-npu 2.13.0 with torch 2.14.0+cpu"]),
-        (THEIRS | {"vllm-ascend": "0.30.0rc2"}, ["vllm-ascend 0.30.0rc2 with vllm 0.35.0+empty"]),
-        (THEIRS | NEWER, ["vllm-ascend 0.35.0rc1 with torch 2.14.0+cpu"]),
+        (
+            VLLM_ASCEND | {"vllm-ascend": "0.30.0rc2"},
+            ["vllm-ascend 0.30.0rc2 with vllm 0.35.0+empty"],
+        ),
+        (VLLM_ASCEND | NEWER, ["vllm-ascend 0.35.0rc1 with torch 2.14.0+cpu"]),
     ],
 )
 def test_a_pairing_that_cannot_work_is_named(found, pairings):

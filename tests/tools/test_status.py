@@ -1,4 +1,4 @@
-"""`status` against servers that are not well."""
+"""`status` against fake servers that are slow, guarded, broken, or not vLLM."""
 
 import re
 import time
@@ -18,6 +18,8 @@ ACCEPTED = "vllm:spec_decode_num_accepted_tokens_total"
 
 @contextmanager
 def answering(status, chunks, pause=0):
+    """Yields the address of a local server that sends `chunks`, with 200 for the key "right"."""
+
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             self.send_response(200 if self.headers["Authorization"] == "Bearer right" else status)
@@ -42,6 +44,7 @@ def answering(status, chunks, pause=0):
         ((200, repeat("#" * 2**20)), "over 32 MiB"),
         ((401, []), "VLLM_API_KEY"),
         ((503, []), "starting, overloaded or stopping"),
+        ((502, []), "HTTP 502 (Bad Gateway)"),
         ((404, []), "the server's root"),
         ((200, ["<html>"]), "no vLLM metrics"),
         ((200, ["<html>vllm: is great</html>"]), "not in Prometheus's format"),

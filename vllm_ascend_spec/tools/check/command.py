@@ -23,24 +23,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _mode() -> str | None:
+    """Returns "alone" on our own device, "guest" on another platform, or None after an error."""
     with suppress(Exception):  # the finding named "platform" says what is wrong
         return "alone" if runtime.is_active() else "guest"
     return None
 
 
 def _findings(quick: bool) -> Iterator[Finding]:
+    """Runs the checks in order, and stops where a failure makes the rest meaningless."""
     if _mode() == "alone" and detection.device_name() == "host":
-        environment.ask_for_triton_interpreter()  # for vLLM's own kernels, the references
-    fit = list(versions.findings())
-    yield from fit
-    yield from versions.pairings(fit)
-    if not all(finding.passed for finding in fit):
+        # vLLM's Triton kernels are the references, and a CPU can only interpret them.
+        environment.ask_for_triton_interpreter()
+    prerequisites = list(versions.findings())
+    yield from prerequisites
+    yield from versions.pairings(prerequisites)
+    if not all(finding.passed for finding in prerequisites):
         return
 
+    # These import torch and vLLM, which may fail until the versions are known to be right.
     from vllm_ascend_spec.tools.check import collectives, generation
 
     if runtime.is_active():
-        yield (opened := attempt("device", "Mend that, and check again.", _open_device))
+        opened = attempt("device", "Mend that, and check again.", _open_device)
+        yield opened
         if not opened.passed:
             return
         yield from _device_findings()
@@ -51,16 +56,16 @@ def _findings(quick: bool) -> Iterator[Finding]:
 
 
 def _open_device() -> str:
-    """As a worker does."""
+    """Claims the first device and probes Triton on it, as a worker does at start-up."""
     import torch
 
     from vllm_ascend_spec.ascend.ops import choice
     from vllm_ascend_spec.ascend.ops.verify import probe
 
-    where = runtime.current().claim(0)
-    if choice.wants_triton() and (problem := probe.triton_problem(where, torch.bfloat16)):
+    device = runtime.current().claim(0)
+    if choice.wants_triton() and (problem := probe.triton_problem(device, torch.bfloat16)):
         choice.give_up_triton(problem)
-    return str(where)
+    return str(device)
 
 
 def _device_findings() -> Iterator[Finding]:
@@ -68,17 +73,18 @@ def _device_findings() -> Iterator[Finding]:
     from vllm_ascend_spec.ascend.ops import choice
     from vllm_ascend_spec.tools.check import kernels, operators
 
-    where = runtime.current().claim(0)
+    device = runtime.current().claim(0)
     yield Finding("kernels in use", True, choice.describe())
-    yield from operators.findings(where)
-    if where.type != "cpu":
+    yield from operators.findings(device)
+    if device.type != "cpu":
         upstream.copy_instead_of_mapping_host_memory()
-    yield from kernels.findings(where)
+    yield from kernels.findings(device)
 
 
 def run(options: argparse.Namespace) -> int:
     findings = []
-    console, began = Console(stderr=True), time.monotonic()
+    console = Console(stderr=True)
+    began = time.monotonic()
     with console.status("Checking. An engine's first start can take minutes."):
         for finding in _findings(options.quick):
             findings.append(finding)
@@ -88,7 +94,12 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         report = {"passed": not failures, "mode": _mode(), "checks": list(map(asdict, findings))}
         print(json.dumps(report, indent=2))
-        return int(bool(failures))
+    else:
+        _print_findings(findings)
+    return int(bool(failures))
+
+
+def _print_findings(findings: list[Finding]) -> None:
     table = Table(box=None)
     for heading in ("Check", "Result", "Found"):
         table.add_column(heading, overflow="fold", no_wrap=heading == "Result")
@@ -101,4 +112,3 @@ def run(options: argparse.Namespace) -> int:
     for heading, passed in (("Not tried", None), ("Failed", False)):
         for finding in (each for each in findings if each.passed is passed):
             print(f"{heading}: {finding.name}")
-    return int(bool(failures))

@@ -1,4 +1,9 @@
-"""Runs an engine in a process of its own, so that the next one finds the device empty."""
+"""Runs a check in a child process, which frees the device on exit and can crash on its own.
+
+The child gets the environment in which the user started the command, without the changes that
+`check` makes for itself, such as turning on Triton's interpreter. Each child runs one function.
+`bench` keeps an engine alive between calls instead: see `tools/engine_process.py`.
+"""
 
 import multiprocessing
 import os
@@ -10,10 +15,11 @@ from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
-_AT_START = dict(os.environ)
+# `tools/main.py` imports this module before anything changes the environment.
+_ORIGINAL_ENVIRONMENT = dict(os.environ)
 
 
-def _prepare(environment: dict[str, str]) -> None:
+def _set_up_child(environment: dict[str, str]) -> None:
     os.environ.clear()
     os.environ.update({"VLLM_LOGGING_LEVEL": "ERROR", "TQDM_DISABLE": "1"} | environment)
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -21,38 +27,45 @@ def _prepare(environment: dict[str, str]) -> None:
 
 
 def _fresh_process() -> ProcessPoolExecutor:
-    """With the environment that the command was started in."""
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare, (_AT_START,))
+    """Returns an executor with one new process, which has the user's original environment."""
+    return ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), _set_up_child, (_ORIGINAL_ENVIRONMENT,)
+    )
 
 
 def run_isolated(function: Callable[..., Result], *args: Any) -> Result:
+    """Returns the result of `function(*args)` in a new process, or raises its error."""
     with _fresh_process() as process:
-        return process.submit(_call, _name_of(function), args).result()
+        return process.submit(_call_by_name, _name_of(function), args).result()
 
 
 @contextmanager
 def forking_from(modules: list[str]) -> Iterator[Callable[..., Any]]:
-    """Gives a `run_isolated` that imports `modules` only once, as that takes most of the time."""
+    """Yields a function like `run_isolated` whose processes are forked from one parent.
+
+    The parent imports `modules` once, since importing takes most of an engine's start-up time.
+    """
     with _fresh_process() as parent:
         yield lambda function, *args: parent.submit(
-            _fork, modules, _name_of(function), args
+            _call_in_fork, modules, _name_of(function), args
         ).result()
 
 
 def _name_of(function: Callable[..., Any]) -> str:
-    # By name, so that nothing is imported before the environment is in place.
+    # A function is sent by name, so that the child imports nothing before its environment is set.
     return f"{function.__module__}:{function.__name__}"
 
 
-def _call(name: str, args: tuple[Any, ...]) -> Any:
+def _call_by_name(name: str, args: tuple[Any, ...]) -> Any:
     try:
         return resolve_name(name)(*args)
-    except ValueError as error:  # pydantic's cannot be pickled, which would hide its message
+    except ValueError as error:
+        # pydantic's ValidationError cannot be pickled, which would hide its message.
         raise ValueError(str(error)) from None
 
 
-def _fork(modules: list[str], name: str, args: tuple[Any, ...]) -> Any:
+def _call_in_fork(modules: list[str], name: str, args: tuple[Any, ...]) -> Any:
     for module in (*modules, name):
         resolve_name(module)
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-        return child.submit(_call, name, args).result()
+        return child.submit(_call_by_name, name, args).result()

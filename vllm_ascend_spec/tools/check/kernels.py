@@ -1,7 +1,7 @@
-"""Each kernel on the device, beside its reference on the CPU.
+"""Compares each kernel on the device with its reference on the CPU.
 
-The reference of a stand-in is vLLM's own kernel where Triton's interpreter runs. On an NPU it is
-the stand-in on the CPU, which the test suite holds to vLLM's.
+Where Triton's interpreter runs, the reference for a torch fallback is vLLM's own kernel. On an NPU
+the reference is the same fallback on the CPU, which the test suite compares with vLLM's kernel.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ from vllm_ascend_spec.ascend.attention.recurrent.delta_rule.sample_inputs import
     mixed_batch as recurrent_batch,
 )
 from vllm_ascend_spec.ascend.attention.recurrent.delta_rule.torch_body import (
-    delta_rule as in_chunks,
+    delta_rule as torch_delta_rule,
 )
 from vllm_ascend_spec.ascend.ops import choice
 from vllm_ascend_spec.ascend.ops.choice import Kernels
@@ -33,19 +33,20 @@ from vllm_ascend_spec.tools.check import Finding, NotTried, attempt, require
 
 _CPU = torch.device("cpu")
 _SEEDS = range(3)
-# These two kernels use what Triton's interpreter lacks.
-_PLAIN_REFERENCES: dict[str, Any] = {
+# vLLM's kernels for these two use features that Triton's interpreter lacks.
+_TORCH_REFERENCES: dict[str, Any] = {
     "sample.states.apply_top_k_top_p": apply_top_k_top_p_pytorch,
     "metrics.logits.get_num_nans": lambda logits: (logits != logits).sum(1, dtype=torch.int32),
 }
 
 
 def interpretable(name: str) -> Any:
-    """Upstream's version of a kernel, in a form that runs on the CPU."""
-    return _PLAIN_REFERENCES.get(name) or getattr(*FALLBACKS[name].place)
+    """Returns vLLM's version of the named kernel, in a form that runs on the CPU."""
+    return _TORCH_REFERENCES.get(name) or getattr(*FALLBACKS[name].place)
 
 
 def assert_same(got: Any, wanted: Any) -> None:
+    """Asserts that two results are equal, looking inside lists, tuples and namespaces."""
     if isinstance(got, Tensor):
         torch.testing.assert_close(got.cpu(), wanted.cpu(), equal_nan=True, rtol=1e-5, atol=1e-5)
     elif isinstance(got, SimpleNamespace):
@@ -58,13 +59,18 @@ def assert_same(got: Any, wanted: Any) -> None:
 
 
 class _OnDevice:
-    """Calls a kernel with copies of its CPU arguments, and copies what it wrote back."""
+    """Wraps a kernel so that it runs on `device` but takes CPU tensors.
 
-    def __init__(self, function: Any, where: torch.device) -> None:
-        self._function, self._where = function, where
+    A call copies the tensor arguments to the device, with their strides, and back afterwards.
+    """
+
+    def __init__(self, function: Any, device: torch.device) -> None:
+        self._function = function
+        self._device = device
 
     def __getitem__(self, grid: Any) -> "_OnDevice":
-        return _OnDevice(self._function[grid], self._where)
+        """Supports Triton's launch syntax, `kernel[grid](...)`."""
+        return _OnDevice(self._function[grid], self._device)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         copies: list[tuple[Tensor, Tensor]] = []
@@ -74,9 +80,11 @@ class _OnDevice:
                 return SimpleNamespace(**{name: move(v) for name, v in vars(value).items()})
             if not isinstance(value, Tensor):
                 return value
-            like: Any = {"dtype": value.dtype, "device": self._where}
-            copies.append((value, torch.empty_strided(value.shape, value.stride(), **like)))
-            return copies[-1][1].copy_(value)
+            moved = torch.empty_strided(
+                value.shape, value.stride(), dtype=value.dtype, device=self._device
+            )
+            copies.append((value, moved))
+            return moved.copy_(value)
 
         result = self._function(*map(move, args), **{name: move(v) for name, v in kwargs.items()})
         for original, copy in copies:
@@ -84,22 +92,28 @@ class _OnDevice:
         return result
 
 
-def _stand_in(name: str, trial: Any, where: torch.device, interprets: bool) -> str:
-    ours = FALLBACKS[name]
-    fused = ours.fused_on_ascend and choice.current() is Kernels.TRITON
-    served = _OnDevice(getattr(*ours.place) if fused else ours, where)
-    reference = interpretable(name) if interprets and not fused else ours
+def _check_fallback(name: str, run_on_sample: Any, device: torch.device, interprets: bool) -> str:
+    """Checks the version of a runner's kernel that a server would use on this device.
+
+    That is the torch fallback, or vLLM's Triton kernel where it is the one that runs on Ascend.
+    `interprets` says whether Triton's interpreter can run vLLM's kernel as the reference.
+    """
+    fallback = FALLBACKS[name]
+    fused = fallback.fused_on_ascend and choice.current() is Kernels.TRITON
+    served = _OnDevice(getattr(*fallback.place) if fused else fallback, device)
+    reference = interpretable(name) if interprets and not fused else fallback
     return _compare(
-        lambda seed: trial(SampleState(seed), served),
-        lambda seed: trial(SampleState(seed), reference),
-        reference_is_interpreted=reference is not ours,
+        lambda seed: run_on_sample(SampleState(seed), served),
+        lambda seed: run_on_sample(SampleState(seed), reference),
+        reference_is_interpreted=reference is not fallback,
     )
 
 
-def _joint(run: Callable[..., Any], where: torch.device, interprets: bool) -> str:
+def _joint(run: Callable[..., Any], device: torch.device, interprets: bool) -> str:
+    """Checks a group of kernels that can only be run together, through one of `JOINT_SAMPLES`."""
     fuses = choice.current() is Kernels.TRITON
     return _compare(
-        lambda seed: run(seed, where, Kernels.TRITON if fuses else Kernels.TORCH),
+        lambda seed: run(seed, device, Kernels.TRITON if fuses else Kernels.TORCH),
         lambda seed: run(seed, _CPU, Kernels.REFERENCE if interprets else Kernels.TORCH),
         reference_is_interpreted=interprets,
     )
@@ -108,6 +122,7 @@ def _joint(run: Callable[..., Any], where: torch.device, interprets: bool) -> st
 def _compare(
     ours: Callable[[int], Any], reference: Callable[[int], Any], reference_is_interpreted: bool
 ) -> str:
+    """Requires that `ours(seed)` equals `reference(seed)` for a few seeds."""
     for seed in _SEEDS:
         got = ours(seed)
         try:
@@ -121,36 +136,38 @@ def _compare(
     return "equal"
 
 
-def _verification(rule: Rule, where: torch.device) -> str:
+def _check_verify(rule: Rule, device: torch.device) -> str:
+    # The fourth output, `rows_read`, is a statistic and not part of the result.
     assert_same(
-        verify(*mixed_batch(rule, where))[:3], torch_body.verify(*mixed_batch(rule, _CPU))[:3]
+        verify(*mixed_batch(rule, device))[:3], torch_body.verify(*mixed_batch(rule, _CPU))[:3]
     )
     return "equal"
 
 
-def _delta_rule(where: torch.device) -> str:
+def _check_delta_rule(device: torch.device) -> str:
     outcomes = []
-    for place, body in ((where, delta_rule), (_CPU, in_chunks)):
-        rows, recent, states, batch = recurrent_batch(place)
+    for body_device, body in ((device, delta_rule), (_CPU, torch_delta_rule)):
+        rows, recent, states, batch = recurrent_batch(body_device)
         outcomes.append([body(rows, recent, states, batch).cpu(), states[1:].cpu()])
     error = max(float((got - wanted).abs().max()) for got, wanted in zip(*outcomes, strict=True))
-    torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-4)  # a product in 16 bits would fail
+    # The tolerance is tight enough that a matrix product in 16 bits would fail.
+    torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-4)
     return f"error {error:.1g}"
 
 
-def findings(where: torch.device) -> Iterator[Finding]:
+def findings(device: torch.device) -> Iterator[Finding]:
     remedy = "Set ASCEND_SPEC_KERNELS=torch, check again, and report this with `check --json`."
     for rule in Rule:
         name = f"kernel verify ({rule.name.lower()})"
-        yield attempt(name, remedy, partial(_verification, rule, where))
-    yield attempt("kernel delta rule", remedy, partial(_delta_rule, where))
-    interprets = where.type == "cpu"
+        yield attempt(name, remedy, partial(_check_verify, rule, device))
+    yield attempt("kernel delta rule", remedy, partial(_check_delta_rule, device))
+    interprets = device.type == "cpu"
     if interprets and not (HAS_TRITON and environment.triton_interprets()):
         yield Finding("kernels of the runner", None, "comparing them with vLLM's needs Triton")
         return
-    for name, each in FALLBACKS.items():
-        if each.run_on_sample:
-            check = partial(_stand_in, name, each.run_on_sample, where, interprets)
+    for name, fallback in FALLBACKS.items():
+        if fallback.run_on_sample:
+            check = partial(_check_fallback, name, fallback.run_on_sample, device, interprets)
             yield attempt(f"kernel {name}", remedy, check)
     for name, run in JOINT_SAMPLES.items():
-        yield attempt(f"kernel {name}", remedy, partial(_joint, run, where, interprets))
+        yield attempt(f"kernel {name}", remedy, partial(_joint, run, device, interprets))

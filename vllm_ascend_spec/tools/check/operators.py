@@ -1,4 +1,4 @@
-"""Each operator on the device, beside its formula in float32 on the CPU."""
+"""Compares each operator on the device with its torch formula in float32 on the CPU."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,21 +17,27 @@ TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 2e-5}
 
 
 def outcome(operator: Operator, body: Callable[..., Any], arguments: Arguments) -> list[Tensor]:
-    """A call's results, and what it wrote to."""
-    lengths = {name: arguments.pop(name) for name in operator.keywords}
-    found = [body(*arguments.values(), **lengths), *map(arguments.get, operator.mutates)]
+    """Calls `body`, and returns its results followed by the arguments that it mutates."""
+    keywords = {name: arguments.pop(name) for name in operator.keywords}
+    found = [body(*arguments.values(), **keywords), *map(arguments.get, operator.mutates)]
     return [leaf for leaf in tree_leaves(found) if leaf is not None]
 
 
 def error_of(operator: Operator, arguments: Arguments, where: torch.device) -> float:
-    """The largest error, as a share of the largest value."""
+    """Returns the operator's largest error against its formula, on the device `where`.
+
+    Each output's error is relative to its largest magnitude, or absolute if that is below 1.
+    """
     exact = tree_map_only(Tensor, lambda t: t.to(_widened(t.dtype), copy=True), arguments)
-    there = tree_map_only(Tensor, lambda t: t.to(where), arguments)
-    there |= {name: pack(there[name]) for name, pack in operator.packs.items()}
-    both = outcome(operator, operator, there), outcome(operator, operator.formula, exact)
-    defined, errors = partial(operator.defined, SimpleNamespace(**arguments)), []
+    on_device = tree_map_only(Tensor, lambda t: t.to(where), arguments)
+    on_device |= {name: pack(on_device[name]) for name, pack in operator.packs.items()}
+    both = outcome(operator, operator, on_device), outcome(operator, operator.formula, exact)
+    # Only the parts of the results that an NPU defines are compared.
+    defined = partial(operator.defined, SimpleNamespace(**arguments))
+    errors = []
     for got, wanted in zip(*map(defined, both), strict=True):
         require(got.shape == wanted.shape, f"shape {list(got.shape)}, not {list(wanted.shape)}")
+        # The difference of two infinities would be NaN.
         got, wanted = (t.masked_fill(t.isneginf(), -100) for t in (got.cpu().float(), wanted))
         errors.append((got - wanted).abs().max() / wanted.abs().max().clamp(min=1))
     return float(torch.stack(errors).max())
@@ -41,10 +47,11 @@ def _widened(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point else dtype
 
 
-def _check(operator: Operator, trial: str, where: torch.device) -> str:
+def _check_operator(operator: Operator, sample_name: str, where: torch.device) -> str:
     torch.manual_seed(0)
     errors = {
-        dtype: error_of(operator, operator.sample_inputs[trial](dtype), where) for dtype in HALVES
+        dtype: error_of(operator, operator.sample_inputs[sample_name](dtype), where)
+        for dtype in HALVES
     }
     for dtype, error in errors.items():
         require(error <= TOLERANCES[dtype], f"error {error:.2g} in {dtype}")
@@ -54,6 +61,6 @@ def _check(operator: Operator, trial: str, where: torch.device) -> str:
 def findings(where: torch.device) -> Iterator[Finding]:
     remedy = "Do not serve. Check the versions above, and report this with `check --json`."
     for name, operator in OPERATORS.items():
-        for trial in operator.sample_inputs:
-            label = f"operator {name} ({trial})" if trial else f"operator {name}"
-            yield attempt(label, remedy, partial(_check, operator, trial, where))
+        for sample_name in operator.sample_inputs:
+            label = f"operator {name} ({sample_name})" if sample_name else f"operator {name}"
+            yield attempt(label, remedy, partial(_check_operator, operator, sample_name, where))

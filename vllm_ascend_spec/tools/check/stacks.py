@@ -1,14 +1,14 @@
-"""The stacks that we know, and the pairings of versions that cannot work."""
+"""Recognises known stacks (sets of package versions), and pairs of versions that cannot work."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 
-Versions = Mapping[str, str]  # by package; one that is not installed is left out
+Versions = Mapping[str, str]  # package name -> version, for the installed packages only
 PACKAGES = ("vllm", "vllm-ascend", "torch", "torch-npu", "triton-ascend", "transformers")
 
-# The first that fits names the stack. None means that the package is absent.
-_KNOWN: dict[str, dict[str, str | None]] = {
+# The first entry that matches names the stack. None means that the package must be absent.
+_KNOWN_STACKS: dict[str, dict[str, str | None]] = {
     "vllm-ascend 0.35's": {"torch": "2.13", "torch-npu": "2.13", "triton-ascend": "3.6"},
     "torch-npu 2.13, without Triton": {"torch": "2.13", "torch-npu": "2.13", "triton-ascend": None},
     "torch-npu 2.14, without Triton": {"torch": "2.14", "torch-npu": "2.14", "triton-ascend": None},
@@ -26,35 +26,41 @@ def installed() -> dict[str, str]:
 
 
 def release(text: str | None) -> str | None:
-    """2.13 of 2.13.0+cpu."""
+    """Returns the major and minor version, such as "2.13" for "2.13.0+cpu"."""
     return text and ".".join(text.split(".")[:2])
 
 
 def numbers(text: str) -> tuple[int, ...]:
+    """Returns the major and minor version as numbers, for comparisons."""
     return tuple(int(part) for part in text.split(".")[:2] if part.isdecimal())
 
 
 def describe(versions: Versions) -> str:
-    fitting = (
+    """Returns the name of the stack, followed by its versions."""
+    matching = (
         name
-        for name, releases in _KNOWN.items()
+        for name, releases in _KNOWN_STACKS.items()
         if all(release(versions.get(package)) == wanted for package, wanted in releases.items())
     )
     listed = ", ".join(f"{package} {found}" for package, found in versions.items())
-    return f"{next(fitting, 'not one that we know')}: {listed}"
+    return f"{next(matching, 'not one that we know')}: {listed}"
 
 
 def conflicts(versions: Versions) -> Iterator[tuple[str, str, str]]:
-    """The pairing, why it cannot work, and the remedy. `versions` may hold "CANN" too."""
+    """Yields (pairing, reason, remedy) for each pair of versions that cannot work together.
+
+    `versions` may also have an entry for "CANN".
+    """
 
     def pair(first: str, second: str) -> str:
         return f"{first} {versions[first]} with {second} {versions[second]}"
 
     for follower, leader in (("torch-npu", "torch"), ("vllm-ascend", "vllm")):
-        theirs, needed = release(versions.get(follower)), release(versions.get(leader))
-        if theirs and needed and theirs != needed:
-            why = f"{follower} {theirs} is built for {leader} {theirs}"
-            yield pair(follower, leader), why, f"Install {follower} {needed}, or {leader} {theirs}."
+        built_for, present = release(versions.get(follower)), release(versions.get(leader))
+        if built_for and present and built_for != present:
+            why = f"{follower} {built_for} is built for {leader} {built_for}"
+            remedy = f"Install {follower} {present}, or {leader} {built_for}."
+            yield pair(follower, leader), why, remedy
     if release(versions.get("vllm-ascend")) == "0.35" and release(versions.get("torch")) == "2.14":
         why = "its compiled operators are built for torch 2.13"
         yield pair("vllm-ascend", "torch"), why, "Install torch 2.13.0's CPU build again."

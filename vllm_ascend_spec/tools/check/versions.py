@@ -1,4 +1,4 @@
-"""Where we are, and whether the installed pieces fit. Works when torch itself does not import."""
+"""Checks the installed versions and the platform. It must work even if torch cannot be imported."""
 
 from collections.abc import Iterator
 
@@ -12,26 +12,27 @@ OLDEST_CANN = (9, 1)
 _PLUGIN = "ascend_spec"
 
 
-def _supported(found: str | None) -> str:
+def _check_torch_release(found: str | None) -> str:
+    """Checks the version of torch or of torch-npu, which share release numbers."""
     require(found, "not installed")
     need = " or ".join(TORCH_RELEASES)
     require(stacks.release(found) in TORCH_RELEASES, f"found {found}, need {need}")
     return str(found)
 
 
-def _vllm(found: str | None) -> str:
+def _check_vllm(found: str | None) -> str:
     require(not vllm_version_problem(), f"found {found}, need {VLLM_VERSION}")
     return str(found)
 
 
-def _cpu_build_of_torch() -> str:
+def _check_torch_build() -> str:
     import torch
 
     require(torch.version.cuda is None, f"built for CUDA {torch.version.cuda}")
     return "built for the CPU"
 
 
-def _platform() -> str:
+def _check_platform() -> str:
     from vllm import envs
 
     environment.check()
@@ -43,7 +44,7 @@ def _platform() -> str:
     return f"guest of {detection.landlord()}, which keeps the device and its speculators"
 
 
-def _cann() -> str:
+def _check_cann() -> str:
     from vllm_ascend_spec.ascend.runtime.npu import NpuDevice
 
     found = NpuDevice().cann_version()
@@ -52,30 +53,33 @@ def _cann() -> str:
 
 
 def findings() -> Iterator[Finding]:
-    """Nothing else can be tried unless these pass."""
+    """Yields the checks that must pass before any other can be tried."""
     found = stacks.installed()
     yield Finding("stack", True, stacks.describe(found))
-    yield attempt("vLLM", f"Install vllm=={VLLM_VERSION}.", lambda: _vllm(found.get("vllm")))
+    yield attempt("vLLM", f"Install vllm=={VLLM_VERSION}.", lambda: _check_vllm(found.get("vllm")))
     remedy = f"Install torch {' or '.join(TORCH_RELEASES)}."
-    yield attempt("torch", remedy, lambda: _supported(found.get("torch")))
+    yield attempt("torch", remedy, lambda: _check_torch_release(found.get("torch")))
     on_ascend = detection.npu_is_present() and environment.read("ASCEND_SPEC_DEVICE") != "host"
     if on_ascend:
         remedy = "Install the torch-npu of your torch's release."
-        yield attempt("torch-npu", remedy, lambda: _supported(found.get("torch-npu")))
+        yield attempt("torch-npu", remedy, lambda: _check_torch_release(found.get("torch-npu")))
         remedy = "torch-npu refuses a CUDA build of torch: see docs/install.md."
-        yield attempt("torch build", remedy, _cpu_build_of_torch)
+        yield attempt("torch build", remedy, _check_torch_build)
     remedy = (
         f"Source CANN's set_env.sh. If you set VLLM_PLUGINS, list {_PLUGIN} in it; to choose a "
         "device, set ASCEND_SPEC_DEVICE."
     )
-    platform = attempt("platform", remedy, _platform)
+    platform = attempt("platform", remedy, _check_platform)
     yield platform
     if on_ascend and platform.passed:
         oldest = ".".join(map(str, OLDEST_CANN))
-        yield attempt("CANN", f"Install CANN {oldest} or later, and source its set_env.sh.", _cann)
+        yield attempt(
+            "CANN", f"Install CANN {oldest} or later, and source its set_env.sh.", _check_cann
+        )
 
 
 def pairings(earlier: list[Finding]) -> Iterator[Finding]:
+    """Yields a failure for each pair of conflicting versions. CANN's comes from `earlier`."""
     cann = {each.name: each.detail for each in earlier if each.name == "CANN" and each.passed}
     for pairing, why, remedy in stacks.conflicts(stacks.installed() | cann):
         yield Finding(f"pairing of {pairing}", False, f"cannot work: {why}", remedy)

@@ -1,6 +1,7 @@
-"""Asks a running server, which may be slow, endless, guarded, or not vLLM at all."""
+"""The HTTP client of `status`. The server may be slow, need an API key, or not be vLLM at all."""
 
 import asyncio
+import http.client
 import json
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,32 +12,33 @@ import aiohttp
 from vllm_ascend_spec.speculation.config import STEERING_ROUTE
 
 DEADLINE_SECONDS = 10
-LARGEST_ANSWER = 32 * 2**20
+LARGEST_ANSWER = 32 * 2**20  # bytes
+# Remedies for the HTTP statuses whose standard phrase does not suggest one.
 _ADVICE = {
     401: "It wants an API key. Give the right one in VLLM_API_KEY, or with --api-key.",
-    403: "It refuses this client. Check the API key, in VLLM_API_KEY or --api-key.",
     404: "Name the server's root.",
-    429: "It is overloaded. Try again soon.",
-    502: "A proxy cannot reach it. Is the server up?",
     503: "It is starting, overloaded or stopping. Try again soon.",
-    504: "A proxy waited for it in vain. Is the server up?",
 }
 _NO_ROUTE = "It cannot be steered. Start it with ASCEND_SPEC_STEERING=1."
 
 
 @dataclass(frozen=True)
 class Server:
+    """A running vLLM server. A request that fails raises ValueError, with the cause."""
+
     url: str
     api_key: str | None
 
     def metrics(self) -> str:
-        text = self._ask("GET", "/metrics")
+        """Returns the text of /metrics."""
+        text = self._request("GET", "/metrics")
         if "vllm:" not in text:
             raise ValueError(f"{self._root}/metrics gave no vLLM metrics. Name the server's root.")
         return text
 
     def set_ceiling(self, ceiling: int | None) -> dict[str, Any]:
-        text = self._ask("PUT", STEERING_ROUTE, {"ceiling": ceiling})
+        """Limits the draft length, or lifts the limit if None. Returns the server's answer."""
+        text = self._request("PUT", STEERING_ROUTE, {"ceiling": ceiling})
         with suppress(ValueError, TypeError):
             if "engines" in (answer := dict(json.loads(text))):
                 return answer
@@ -44,13 +46,15 @@ class Server:
 
     @property
     def _root(self) -> str:
+        """The server's root URL, also if the user gave that of /v1 or /metrics."""
         url = self.url.strip().rstrip("/").removesuffix("/metrics").removesuffix("/v1")
         return url if "://" in url else f"http://{url}"
 
-    def _ask(self, method: str, route: str, body: Any = None) -> str:
+    def _request(self, method: str, route: str, body: Any = None) -> str:
+        """Returns the body of a successful response."""
         address = self._root + route
         try:
-            status, text = asyncio.run(self._exchange(method, address, body))
+            status, text = asyncio.run(self._fetch(method, address, body))
         except TimeoutError:
             raise ValueError(
                 f"{address} did not finish its answer in {DEADLINE_SECONDS} s. Is it overloaded?"
@@ -62,13 +66,17 @@ class Server:
         if status == 200:
             return text
         advice = _NO_ROUTE if (route, status) == (STEERING_ROUTE, 404) else _ADVICE.get(status)
-        with suppress(ValueError, LookupError, TypeError):
+        with suppress(ValueError, LookupError, TypeError):  # the body may not be vLLM's error
             advice = advice or repr(json.loads(text)["error"]["message"])
-        raise ValueError(f"{address} gave HTTP {status}. {advice or 'See its log.'}")
+        phrase = http.client.responses.get(status, "unknown status")
+        raise ValueError(f"{address} gave HTTP {status} ({phrase}). {advice or 'See its log.'}")
 
-    async def _exchange(self, method: str, address: str, body: Any) -> tuple[int, str]:
+    async def _fetch(self, method: str, address: str, body: Any) -> tuple[int, str]:
+        """Returns the HTTP status and the body, within limits on the total time and size."""
+
         headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
-        deadline, data = aiohttp.ClientTimeout(total=DEADLINE_SECONDS), bytearray()
+        deadline = aiohttp.ClientTimeout(total=DEADLINE_SECONDS)
+        data = bytearray()
         async with (
             aiohttp.ClientSession(headers=headers, timeout=deadline, trust_env=True) as session,
             session.request(method, address, json=body) as response,
