@@ -1,4 +1,4 @@
-"""One request at a time on SmolLM2-1.7B: a lookup beside a drafter, and predicted outputs."""
+"""Times a lookup beside a drafter, and predicted outputs: SmolLM2-1.7B, one request at a time."""
 
 import argparse
 from typing import Any
@@ -11,17 +11,18 @@ from tests.support.references import tokenizer
 from vllm_ascend_spec.tools.bench.records import Timing
 
 ROUNDS = 3
-SUFFIX, DRAFTER = methods("edit")["suffix"], methods("chat")["draft_model"]
-# A conversation's turns: questions, edits, and replies that are both.
-BOTH = chat(
+SUFFIX = methods("edit")["suffix"]
+DRAFTER = methods("chat")["draft_model"]
+EDIT_AND_QUESTION = chat(
     work.question_of(work.EDIT[0]).replace("text.", "text, and then say why a harbour needs rules.")
 )
-MIXED = [work.CHAT[0], work.EDIT[1], work.CHAT[1], BOTH]
+# Like the turns of a conversation, this mixes questions, edits, and a prompt that is both.
+MIXED = [work.CHAT[0], work.EDIT[1], work.CHAT[1], EDIT_AND_QUESTION]
 WRONG_WORDS = ("indeed", "harbour", "zeppelins", "the")
-Runs = dict[str, list[Timing]]
+Runs = dict[str, list[Timing]]  # each engine's timings, one a round
 
 
-def show(kind: str, runs: Runs, name: str, baseline: str) -> None:
+def print_row(kind: str, runs: Runs, name: str, baseline: str) -> None:
     own, base = runs[name], runs[baseline]
     same = sum(a.replies == b.replies for a, b in zip(own, base, strict=True))
     print(
@@ -41,14 +42,17 @@ def lookup_beside_a_drafter() -> None:
     encode = tokenizer().encode
     with engines.start(smol("1.7B"), specs) as started:
         engines.run(started, [encode(work.FRESH[0])], max_tokens=24)  # warm-up
-        for kind, (prompts, most) in (WORK | {"mixed": (MIXED, 96)}).items():
+        for kind, (prompts, max_tokens) in (WORK | {"mixed": (MIXED, 96)}).items():
             encoded = list(map(encode, prompts))
-            runs = by_name([engines.run(started, encoded, max_tokens=most) for _ in range(ROUNDS)])
+            runs = by_name(
+                [engines.run(started, encoded, max_tokens=max_tokens) for _ in range(ROUNDS)]
+            )
             better = max("suffix", "drafter", key=lambda name: engines.speed(runs[name]))
-            show(f"With a lookup, {kind}", runs, "both", better)
+            print_row(f"With a lookup, {kind}", runs, "both", better)
 
 
 def with_wrong_words(text: str) -> str:
+    """Returns the text with every twentieth word replaced."""
     words = text.split(" ")
     for count, place in enumerate(range(10, len(words), 20)):
         words[place] = WRONG_WORDS[count % len(WRONG_WORDS)]
@@ -59,7 +63,8 @@ def predictions() -> None:
     prompts = [tokenizer().encode(prompt) for prompt in work.CHAT]
     sampling: dict[str, Any] = {"max_tokens": 128}
     with engines.start(smol("1.7B"), {"plain": None, "predicted": SUFFIX}) as started:
-        first = engines.run({"": started["predicted"]}, prompts, **sampling)[""]  # and a warm-up
+        # The predictions are made from these replies. The run also warms the engine up.
+        first = engines.run({"": started["predicted"]}, prompts, **sampling)[""]
         engines.run(started, prompts[:1], max_tokens=4)
         texts = [tokenizer().decode(reply, skip_special_tokens=True) for reply in first.replies]
         kinds = {"one word in twenty wrong": list(map(with_wrong_words, texts))}
@@ -69,7 +74,7 @@ def predictions() -> None:
                 engines.run(started, [prompt], **sampling, extra_args={"prediction": text})
                 for prompt, text in zip(prompts, predicted, strict=True)
             ]
-            show(f"Predicted, {kind}", by_name(rounds), "predicted", "plain")
+            print_row(f"Predicted, {kind}", by_name(rounds), "predicted", "plain")
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""One request at a time on SmolLM2-1.7B in 16 bits: our methods beside plain decoding."""
+"""Times our methods against plain decoding: SmolLM2-1.7B in bfloat16, one request at a time."""
 
 from typing import Any
 
@@ -8,25 +8,27 @@ from tests.support.references import tokenizer
 from vllm_ascend_spec.tools.bench.records import Timing
 
 ROUNDS = 3
-WORK = {"edit": (work.EDIT, 160), "chat": (work.CHAT, 64)}  # prompts, the most tokens of a reply
-_MATCHES = {"prompt_lookup_min": 2, "prompt_lookup_max": 5}
+WORK = {"edit": (work.EDIT, 160), "chat": (work.CHAT, 64)}  # kind -> (prompts, max_tokens)
+_NGRAM_SIZES = {"prompt_lookup_min": 2, "prompt_lookup_max": 5}
 
 
 def methods(kind: str) -> dict[str, dict[str, Any]]:
+    """Returns the speculative configs that suit this kind of work, by name."""
     if kind == "chat":
         return {"draft_model": {"model": smol("135M"), "num_speculative_tokens": 5}}
     return {
-        "ngram": {"method": "ngram", "num_speculative_tokens": 15} | _MATCHES,
+        "ngram": {"method": "ngram", "num_speculative_tokens": 15} | _NGRAM_SIZES,
         "suffix": {"method": "suffix", "num_speculative_tokens": 15},
     }
 
 
 def measure(kind: str) -> dict[str, list[Timing]]:
-    (prompts, most), encode = WORK[kind], tokenizer().encode
+    prompts, max_tokens = WORK[kind]
+    encode = tokenizer().encode
     with engines.start(smol("1.7B"), {"plain": None, **methods(kind)}) as started:
         engines.run(started, [encode(work.FRESH[0])], max_tokens=12)  # warm-up
         encoded = list(map(encode, prompts))
-        runs = [engines.run(started, encoded, max_tokens=most) for _ in range(ROUNDS)]
+        runs = [engines.run(started, encoded, max_tokens=max_tokens) for _ in range(ROUNDS)]
     return {name: [run[name] for run in runs] for name in started}
 
 
@@ -35,6 +37,7 @@ def decoded(timings: list[Timing]) -> int:
 
 
 def decode_speed(timings: list[Timing]) -> float:
+    """Returns tokens a second, leaving out prefill and each request's first token."""
     return decoded(timings) / sum(timing.decode_seconds for timing in timings)
 
 

@@ -1,4 +1,4 @@
-"""Chat on SmolLM2-1.7B in 16 bits, one request: a drafter in int8 and with a listed vocabulary."""
+"""Times a drafter in int8 and with a draft vocabulary: chat on SmolLM2-1.7B, one request."""
 
 import sys
 from pathlib import Path
@@ -12,11 +12,11 @@ from tests.support.references import tokenizer
 from vllm_ascend_spec.tools.bench import likely_tokens
 
 PROMPTS, MAX_TOKENS = WORK["chat"]
-LAPS = 2  # of the prompts, one a round
+LAPS = 2  # how often each prompt is used; a round times one prompt
 
 
 def vocabulary() -> str:
-    """As `bench` makes it, from prompts that are not timed."""
+    """Returns the path of a draft vocabulary, made as `bench` makes it from untimed prompts."""
 
     def build(folder: Path) -> None:
         others = list(map(tokenizer().encode, work.FRESH))
@@ -34,7 +34,8 @@ def drafters() -> dict[str, dict[str, Any] | None]:
 
 
 def main() -> None:
-    encode, runs = tokenizer().encode, []
+    encode = tokenizer().encode
+    runs = []
     with engines.start(smol("1.7B"), drafters(), "--max-num-seqs=1") as started:
         engines.run(started, [encode(work.FRESH[0])], max_tokens=12)  # warm-up
         for prompt in PROMPTS * LAPS:

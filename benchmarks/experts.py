@@ -1,4 +1,4 @@
-"""One request at a time on Granite 3.1 1B-A400M in bfloat16, in turns with transformers."""
+"""Times Granite 3.1 1B-A400M, a mixture of experts, against transformers: bfloat16, batch 1."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from benchmarks.peer_engines import transformers
 from tools.fetch_models import fetch
 
 SUFFIX = {"method": "suffix", "num_speculative_tokens": 15}
-# Work -> its prompts, a round's share of them, its rounds, and the most tokens of a reply.
+# Kind of work -> (prompts, prompts in each round, rounds, max_tokens).
 WORK = {"chat": (work.CHAT, 1, 3, 48), "edit": (work.EDIT, 2, 4, 160)}
 WORK |= {"no repeats": (work.FRESH, 2, 12, 32)}
 
@@ -28,11 +28,12 @@ def main() -> None:
     with engines.start(granite, specs) as ours, transformers(granite) as peer:
         started: dict[str, Any] = ours | {"transformers": peer}
         engines.run(started, [encode(work.FRESH[-1])], max_tokens=12)  # warm-up
-        for kind, (prompts, share, rounds, most) in WORK.items():
+        for kind, (prompts, per_round, rounds, max_tokens) in WORK.items():
             names = ("plain", "transformers") if kind == "chat" else ("suffix", "plain")
-            pair, encoded = {n: started[n] for n in names}, list(map(encode, prompts)) * rounds
-            batches = [encoded[i * share : (i + 1) * share] for i in range(rounds)]
-            runs = [engines.run(pair, batch, max_tokens=most) for batch in batches]
+            pair = {name: started[name] for name in names}
+            encoded = list(map(encode, prompts)) * rounds
+            batches = [encoded[i * per_round : (i + 1) * per_round] for i in range(rounds)]
+            runs = [engines.run(pair, batch, max_tokens=max_tokens) for batch in batches]
             own, base = ([run[name] for run in runs] for name in names)
             same = sum(a.replies == b.replies for a, b in zip(own, base, strict=True))
             print(

@@ -1,21 +1,26 @@
-"""Time to the first token over a recurrent state, with prefix caching and without, by turns."""
+"""Measures a recurrent model's time to the first token, with and without prefix caching."""
 
 import random
 import tempfile
 import time
 from statistics import median
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from benchmarks.recurrent import SIZES, SPEC
 from tests.support import inside, recurrent
 from tests.support.engines import Engine
 
+if TYPE_CHECKING:
+    from vllm import LLM
+
 ROUNDS = 5
+# Case -> prompt tokens. Each turn of the chat starts with the turn before it.
 CASES = {"A chat's first turn": 2000, "Its second": 2200, "Its third": 2400, "A short prompt": 200}
 
 
-def first_token_times(llm: Any, seed: int) -> list[float]:
-    text, seconds = random.Random(seed).choices(range(3, 500), k=max(CASES.values())), []
+def first_token_times(llm: "LLM", seed: int) -> list[float]:
+    text = random.Random(seed).choices(range(3, 500), k=max(CASES.values()))
+    seconds = []
     *turns, short = CASES.values()
     for prompt in [*(text[:length] for length in turns), text[-short:]]:
         start = time.perf_counter()
@@ -35,7 +40,7 @@ if __name__ == "__main__":
             Engine(model, SPEC, enable_prefix_caching=False, **options) as without,
             Engine(model, SPEC, **options) as caching,
         ):
-            _, *rounds = (  # the first warms up
+            _, *rounds = (  # the first round is a warm-up
                 [engine.run(first_token_times, seed) for engine in (without, caching)]
                 for seed in range(ROUNDS + 1)
             )

@@ -1,4 +1,4 @@
-"""What speculation costs when it cannot help, beside plain decoding that is scheduled alike."""
+"""Measures what speculation costs when it cannot help, with the same scheduling throughout."""
 
 import argparse
 from pathlib import Path
@@ -15,7 +15,7 @@ SCHEDULING = {"asynchronous": "--async-scheduling", "synchronous": "--no-async-s
 
 
 def useless_drafter() -> str:
-    """Costs what SmolLM2-135M costs, and drafts the least likely token."""
+    """Returns a model that costs as much as SmolLM2-135M, but drafts the least likely token."""
 
     def build(folder: Path) -> None:
         config, weights = checkpoints.read(smol("135M"))
@@ -50,9 +50,9 @@ def main() -> None:
     parser.add_argument("--scheduling", choices=SCHEDULING, default="asynchronous")
     parser.add_argument("--requests", nargs="+", type=int, choices=REQUESTS, default=REQUESTS)
     arguments = parser.parse_args()
-    heads = ["SmolLM2", "Scheduling", "Requests", "Rounds", "Plain, tokens/s"]
-    heads += ["Useless drafter", "N-gram, no repeats"]
-    print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
+    headings = ["SmolLM2", "Scheduling", "Requests", "Rounds", "Plain, tokens/s"]
+    headings += ["Useless drafter", "N-gram, no repeats"]
+    print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
     for model in arguments.models:
         _print_rows(model, arguments.scheduling, arguments.requests)
 

@@ -1,4 +1,4 @@
-"""llama.cpp and transformers, as engines that take turns with ours.
+"""Wraps llama.cpp and transformers as engines that can take turns with ours.
 
 Each runs in a process of its own, which is stopped between its turns.
 """
@@ -11,6 +11,7 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
 from typing import Any
 
 import psutil
@@ -20,14 +21,16 @@ import torch
 from vllm_ascend_spec.tools.bench.records import Load, Timing
 
 _TURN_SECONDS = 0.1
-Stream = Callable[[list[int], int], Iterator[list[int]]]  # a prompt, the most tokens of its reply
+# Takes a prompt and max_tokens, and yields the reply's tokens as they are generated.
+Stream = Callable[[list[int], int], Iterator[list[int]]]
 
 
 class Peer:
-    """Has the methods that `turns.one_round` calls. Decodes greedily, one request at a time."""
+    """Another engine, with the methods that `turns.one_round` calls. It is greedy, at batch 1."""
 
     def __init__(self, pid: int, stream: Stream) -> None:
-        self._process, self._stream = psutil.Process(pid), stream
+        self._process = psutil.Process(pid)
+        self._stream = stream
         self._process.suspend()
 
     def begin(self, load: Load, length: None) -> None:
@@ -35,7 +38,8 @@ class Peer:
         self._shares = self._decode(load.prompts, load.sampling["max_tokens"])
 
     def turn(self) -> float:
-        share, start = 0.0, time.perf_counter()
+        share = 0.0
+        start = time.perf_counter()
         self._process.resume()
         while share < 1 and time.perf_counter() < start + _TURN_SECONDS:
             share = next(self._shares, 1.0)
@@ -46,24 +50,27 @@ class Peer:
     def finish(self) -> Timing:
         return self._timing
 
-    def _decode(self, prompts: list[list[int]], most: int) -> Iterator[float]:
+    def _decode(self, prompts: list[list[int]], max_tokens: int) -> Iterator[float]:
+        """Yields the share of the work that is done, which stays below 1, after each output."""
         for done, prompt in enumerate(prompts):
             self._timing.replies.append(reply := [])
-            for tokens in self._stream(prompt, most):
+            for tokens in self._stream(prompt, max_tokens):
                 reply += tokens
                 self._timing.tokens += len(tokens)
-                yield (done + len(reply) / (most + 1)) / len(prompts)
+                yield (done + len(reply) / (max_tokens + 1)) / len(prompts)
 
 
 @contextmanager
 def llama_cpp(program: str, model: str, *flags: str) -> Iterator[Peer]:
+    """Starts llama.cpp's server, `program`, on a GGUF model and a free local port."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    address, threads = f"http://127.0.0.1:{port}", str(torch.get_num_threads())
+    address = f"http://127.0.0.1:{port}"
+    threads = str(torch.get_num_threads())
     command = [program, "-m", model, "--port", str(port), "-t", threads, "-c", "1024", "-np", "1"]
 
-    def stream(prompt: list[int], most: int) -> Iterator[list[int]]:
-        body = {"prompt": prompt, "n_predict": most, "temperature": 0}
+    def stream(prompt: list[int], max_tokens: int) -> Iterator[list[int]]:
+        body = {"prompt": prompt, "n_predict": max_tokens, "temperature": 0}
         body |= {"cache_prompt": False, "stream": True}
         with requests.post(f"{address}/completion", json=body, stream=True, timeout=900) as answer:
             answer.raise_for_status()
@@ -89,7 +96,9 @@ def llama_cpp(program: str, model: str, *flags: str) -> Iterator[Peer]:
         server.wait()
 
 
-def _serve_transformers(pipe: Any, model: str, drafter: str | None, options: Any) -> None:
+def _serve_transformers(
+    pipe: Connection, model: str, drafter: str | None, options: dict[str, Any]
+) -> None:
     from transformers import AutoModelForCausalLM
     from transformers.generation.streamers import BaseStreamer
 
@@ -107,26 +116,30 @@ def _serve_transformers(pipe: Any, model: str, drafter: str | None, options: Any
     options |= {"assistant_model": drafter and load(drafter), "streamer": Sender()}
     pipe.send("ready")
     while True:
-        prompt, most = pipe.recv()
+        prompt, max_tokens = pipe.recv()
         inputs = torch.tensor([prompt])
         mask = torch.ones_like(inputs)
         target.generate(
-            inputs, attention_mask=mask, max_new_tokens=most, do_sample=False, **options
+            inputs, attention_mask=mask, max_new_tokens=max_tokens, do_sample=False, **options
         )
 
 
 @contextmanager
 def transformers(model: str, drafter: str | None = None, **options: Any) -> Iterator[Peer]:
-    def stream(prompt: list[int], most: int) -> Iterator[list[int]]:
-        pipe.send((prompt, most))
-        pipe.recv()  # the prompt comes back first
+    """Starts transformers in a child process. `options` are passed to `generate`."""
+
+    def stream(prompt: list[int], max_tokens: int) -> Iterator[list[int]]:
+        pipe.send((prompt, max_tokens))
+        pipe.recv()  # a streamer is given the prompt first
         return iter(pipe.recv, None)
 
     context = multiprocessing.get_context("forkserver")
-    pipe, theirs = context.Pipe()
-    process = context.Process(target=_serve_transformers, args=(theirs, model, drafter, options))
+    pipe, child_pipe = context.Pipe()
+    process = context.Process(
+        target=_serve_transformers, args=(child_pipe, model, drafter, options)
+    )
     process.start()
-    theirs.close()
+    child_pipe.close()
     try:
         pipe.recv()
         assert process.pid is not None

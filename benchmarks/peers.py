@@ -1,4 +1,4 @@
-"""One request at a time on SmolLM2-1.7B in 16 bits, in turns with llama.cpp and transformers."""
+"""Times us against llama.cpp and transformers: SmolLM2-1.7B in 16 bits, one request at a time."""
 
 import argparse
 from collections.abc import Iterator
@@ -15,12 +15,12 @@ from tests.support.checkpoints import smol
 from tests.support.references import tokenizer
 from vllm_ascend_spec.tools.bench.records import Timing
 
-CASES = {"plain": "chat", "drafter": "chat", "lookup": "edit"}  # and their work
-ROUNDS = 3  # of one prompt each
+CASES = {"plain": "chat", "drafter": "chat", "lookup": "edit"}  # case -> kind of work
+ROUNDS = 3  # each round times one prompt
 OURS = "vllm-ascend-spec"
 Results = dict[str, dict[str, list[Timing]]]  # by case and engine
 
-# The fastest of the lengths and thresholds that were tried.
+# These are the fastest of the draft lengths and thresholds that were tried for llama.cpp.
 LLAMA_CPP_FLAGS = {
     "plain": "",
     "drafter": "--spec-type draft-simple --spec-draft-n-max 3",
@@ -29,28 +29,30 @@ LLAMA_CPP_FLAGS = {
 
 
 @contextmanager
-def contenders(case: str, llama_cpp_files: list[str] | None) -> Iterator[dict[str, Any]]:
-    target, drafts = smol("1.7B"), case == "drafter"
+def start_engines(case: str, llama_cpp_files: list[str] | None) -> Iterator[dict[str, Any]]:
+    target = smol("1.7B")
+    has_drafter = case == "drafter"
     spec = {"drafter": methods("chat")["draft_model"], "lookup": methods("edit")["ngram"]}.get(case)
     options = {"prompt_lookup_num_tokens": 10} if case == "lookup" else {}
     with ExitStack() as stack:
-        found: dict[str, Any] = stack.enter_context(engines.start(target, {OURS: spec}))
+        started: dict[str, Any] = stack.enter_context(engines.start(target, {OURS: spec}))
         if llama_cpp_files:
             program, large, small = llama_cpp_files
-            flags = LLAMA_CPP_FLAGS[case].split() + ["-md", small] * drafts
-            found["llama.cpp"] = stack.enter_context(llama_cpp(program, large, *flags))
-        found["transformers"] = stack.enter_context(
-            transformers(target, smol("135M") if drafts else None, **options)
+            flags = LLAMA_CPP_FLAGS[case].split() + (["-md", small] if has_drafter else [])
+            started["llama.cpp"] = stack.enter_context(llama_cpp(program, large, *flags))
+        started["transformers"] = stack.enter_context(
+            transformers(target, smol("135M") if has_drafter else None, **options)
         )
-        yield found
+        yield started
 
 
 def measure(case: str, llama_cpp_files: list[str] | None) -> dict[str, list[Timing]]:
-    (prompts, most), encode = WORK[CASES[case]], tokenizer().encode
-    with contenders(case, llama_cpp_files) as started:
+    prompts, max_tokens = WORK[CASES[case]]
+    encode = tokenizer().encode
+    with start_engines(case, llama_cpp_files) as started:
         engines.run(started, [encode(work.FRESH[0])], max_tokens=12)  # warm-up
         runs = [
-            engines.run(started, [encode(prompts[n % len(prompts)])], max_tokens=most)
+            engines.run(started, [encode(prompts[n % len(prompts)])], max_tokens=max_tokens)
             for n in range(ROUNDS)
         ]
     return {name: [run[name] for run in runs] for name in started}

@@ -1,7 +1,9 @@
-"""Memory and step time at ten times the batch, with Qwen3.5-27B's recurrent heads: MTP, k = 3."""
+"""Measures memory and step time at two batch sizes: Qwen3.5-27B's recurrent heads, MTP, k = 3."""
 
 import tempfile
 from typing import Any
+
+from vllm import LLM
 
 from benchmarks.scaling import measure, resident_megabytes
 from tests.ascend.attention.recurrent.test_start import PUBLISHED, bytes_held
@@ -13,7 +15,7 @@ SIZES = PUBLISHED | {"num_hidden_layers": 4, "layer_types": PUBLISHED["layer_typ
 SPEC = {"method": "mtp", "num_speculative_tokens": 3, "adaptive_length": False}
 
 
-def row(llm: Any, requests: int) -> str:
+def row(llm: LLM, requests: int) -> str:
     before = resident_megabytes("RssAnon")
     seconds, extra = measure(llm, [9, 8, 7], requests)
     grown = (resident_megabytes("RssAnon") - before) / requests

@@ -1,12 +1,11 @@
-"""Step time and memory at ten times the context and the batch: SmolLM2-135M, n-gram, k = 4."""
+"""Measures step time and memory at ten times the context or batch: SmolLM2-135M, n-gram, k = 4."""
 
 import re
 import time
 from pathlib import Path
 from statistics import median
-from typing import Any
 
-from vllm import SamplingParams
+from vllm import LLM, SamplingParams
 
 from tests.support import inside, methods
 from tests.support.checkpoints import smol
@@ -18,14 +17,16 @@ SHAPES = ((4, 300), (40, 300), (4, 3000))  # requests, tokens of context
 
 
 def resident_megabytes(field: str) -> float:
+    """Returns a field of /proc/self/status, such as "VmRSS", in MiB."""
     found = re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
     assert found
     return int(found[1]) / 1024
 
 
-def measure(llm: Any, prompt: list[int], requests: int) -> tuple[float, float]:
-    """The median step's seconds, and how far the steps raise the peak of memory."""
-    engine, seconds = llm.llm_engine, []
+def measure(llm: LLM, prompt: list[int], requests: int) -> tuple[float, float]:
+    """Returns the median seconds of a decode step, and the MiB that steps add to peak memory."""
+    engine = llm.llm_engine
+    seconds = []
     llm.generate({"prompt_token_ids": prompt}, SamplingParams(max_tokens=1), use_tqdm=False)
     params = SamplingParams(temperature=0, max_tokens=200, ignore_eos=True)
     names = [str(index) for index in range(requests)]
@@ -33,7 +34,7 @@ def measure(llm: Any, prompt: list[int], requests: int) -> tuple[float, float]:
         engine.add_request(name, {"prompt_token_ids": prompt}, params)
     for _ in range(4):  # prefill
         engine.step()
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM, the peak
     before = resident_megabytes("VmRSS")
     for _ in range(9):
         start = time.perf_counter()
@@ -48,7 +49,7 @@ def measure(llm: Any, prompt: list[int], requests: int) -> tuple[float, float]:
 if __name__ == "__main__":
     options = {"max_model_len": 4096, "max_num_seqs": 40, "num_gpu_blocks_override": 160}
     options["max_num_batched_tokens"] = 2048
-    options["async_scheduling"] = True  # so that every step verifies k drafts
+    options["async_scheduling"] = True  # so that every step verifies k draft tokens
     text = tokenizer().encode(CYCLE + " blue yellow" + " red green blue yellow" * 800)
     print("| Requests | Context | Step, ms | Extra memory, MiB |\n" + "|---" * 4 + "|")
     with Engine(smol("135M"), methods.spec("ngram"), dtype="bfloat16", **options) as engine:

@@ -1,4 +1,4 @@
-"""The fused kernel beside plain torch operators, and beside a plain read of the same bytes."""
+"""Times the fused verification kernel against torch operators, and against reading its input."""
 
 import time
 from collections.abc import Callable
@@ -13,9 +13,10 @@ from tests.support.verification import even_rows, settings
 from vllm_ascend_spec.ascend.ops.verify import Rows, Rule, Sampling, cpu_body, torch_body
 from vllm_ascend_spec.ascend.runtime.emulator.device import native
 
-VOCAB, DRAFTS = 151_936, 4
-GOOD_DRAFTS = 0.87  # each one's chance, so that about 70% of all are accepted
-POOL = 384  # requests: 580 MB of logits, so that no call finds its rows in a cache
+VOCAB = 151_936
+K = 4  # the draft length
+CHANCE_OF_GOOD_TOKEN = 0.87  # for each draft token, so that about 70% of all are accepted
+POOL = 384  # requests, or 580 MB of logits, so that no call finds its rows in a CPU cache
 MODES: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0, "any_sampled": False, "any_filtered": False},
     "temperature 1": {"any_filtered": False},
@@ -24,22 +25,25 @@ MODES: dict[str, dict[str, Any]] = {
 
 
 def model_like_logits() -> torch.Tensor:
-    """A broad floor, and a few tokens that hold most of the mass."""
-    logits = torch.empty(POOL, DRAFTS + 1, VOCAB, dtype=torch.bfloat16)
+    """Returns [POOL, K + 1, VOCAB] logits in which a few tokens hold most of the probability."""
+    logits = torch.empty(POOL, K + 1, VOCAB, dtype=torch.bfloat16)
     for request in logits:
         request.copy_(2 * torch.randn(request.shape))
-    likely = torch.randint(VOCAB, (POOL, DRAFTS + 1, 20))
+    likely = torch.randint(VOCAB, (POOL, K + 1, 20))
     return logits.scatter_(2, likely, (13 + 2 * torch.randn(likely.shape)).bfloat16())
 
 
 def batches(logits: torch.Tensor, requests: int, sampling: Sampling) -> list[Rows]:
+    """Splits the pool into batches, whose draft tokens are the target's own, some made wrong."""
     found = []
     for part in logits.split(requests):
-        drafts = torch.zeros(requests, DRAFTS, dtype=torch.int64)
-        for step in range(DRAFTS):
-            drafts[:, step] = cpu_body.verify(even_rows(part, drafts), sampling).tokens[:, step]
-        spoilt = torch.rand(drafts.shape) > GOOD_DRAFTS
-        found.append(even_rows(part, (drafts + spoilt) % VOCAB))
+        draft_tokens = torch.zeros(requests, K, dtype=torch.int64)
+        for step in range(K):
+            draft_tokens[:, step] = cpu_body.verify(even_rows(part, draft_tokens), sampling).tokens[
+                :, step
+            ]
+        wrong = torch.rand(draft_tokens.shape) > CHANCE_OF_GOOD_TOKEN
+        found.append(even_rows(part, (draft_tokens + wrong) % VOCAB))
     return found
 
 
@@ -53,17 +57,17 @@ def seconds_a_call(calls: list[Callable[[], Any]]) -> float:
 def compare(logits: torch.Tensor, requests: int, mode: str) -> str:
     sampling = replace(settings(requests, VOCAB, **MODES[mode]), rule=Rule.MATCH)
     pool = batches(logits, requests, sampling)
-    verdicts = [cpu_body.verify(rows, sampling) for rows in pool]
-    assert torch.equal(verdicts[0].tokens, torch_body.verify(pool[0], sampling).tokens)
-    accepted = sum(int(v.num_tokens.sum()) - requests for v in verdicts) / (POOL * DRAFTS)
-    needed = [
-        (torch.arange(DRAFTS + 1) < verdict.rows_read[:, None]).flatten().nonzero()[:, 0]
-        for verdict in verdicts
+    outputs = [cpu_body.verify(rows, sampling) for rows in pool]
+    assert torch.equal(outputs[0].tokens, torch_body.verify(pool[0], sampling).tokens)
+    accepted = sum(int(v.num_tokens.sum()) - requests for v in outputs) / (POOL * K)
+    rows_read = [
+        (torch.arange(K + 1) < output.rows_read[:, None]).flatten().nonzero()[:, 0]
+        for output in outputs
     ]
     calls: list[list[Callable[[], Any]]] = [
         [partial(torch_body.verify, rows, sampling) for rows in pool[: 16 // requests + 1]],
         [partial(cpu_body.verify, rows, sampling) for rows in pool],
-        [partial(native().read_rows, r.logits, n) for r, n in zip(pool, needed, strict=True)],
+        [partial(native().read_rows, r.logits, n) for r, n in zip(pool, rows_read, strict=True)],
     ]
     rounds = [[seconds_a_call(each) for each in calls] for _ in range(5)]
     plain, fused, read = map(median, zip(*rounds, strict=True))

@@ -6,11 +6,12 @@ from tests.support.prompts import chat
 
 
 def question_of(prompt: str) -> str:
-    """For a model with another template."""
+    """Returns the prompt without SmolLM2's chat template, for use with another template."""
     before, after = chat("\0").split("\0")
     return prompt.removeprefix(before).removesuffix(after)
 
 
+# The replies to these mostly repeat the prompt, which suits a lookup.
 EDIT = [
     chat(
         "Fix the spelling. Reply with the whole corrected text.\n\n"

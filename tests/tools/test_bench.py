@@ -1,4 +1,4 @@
-"""`bench` measures the load that was asked for, and takes no noise for advice."""
+"""`bench` measures the load that was asked for, and does not mistake noise for a gain."""
 
 import json
 import os
@@ -17,14 +17,15 @@ from tests.support import counting, references
 from tests.support.checkpoints import smol, tiny
 from tests.support.engines import AS_USERS_RUN_THE_HOST, user_environment
 from tests.support.servers import BIN
-from vllm_ascend_spec.tools.bench import plot, turns, verdict
-from vllm_ascend_spec.tools.bench.command import _keep
-from vllm_ascend_spec.tools.bench.contest import Contest, SetUp, _Group
+from vllm_ascend_spec.tools.bench import plot, report, turns
+from vllm_ascend_spec.tools.bench.command import _save_vocabulary
+from vllm_ascend_spec.tools.bench.comparison import Comparison, SetUp, _EngineGroup
 from vllm_ascend_spec.tools.bench.prompts import Prompt, read_prompts
 from vllm_ascend_spec.tools.bench.records import Timing
 
 SMALL = ["--max-model-len=256", "--dtype=float32", "--num-gpu-blocks-override=40"]
-ROOM_FOR_ONE = """
+# A worker whose device runs out of memory when a second engine starts beside the first.
+WORKER_WITH_ROOM_FOR_ONE = """
 import filelock
 from vllm_ascend_spec.ascend.worker import AscendWorker
 
@@ -40,11 +41,12 @@ class Worker(AscendWorker):
 
 
 def bench(tmp_path, model, *flags, **variables):
+    """Starts `vllm-ascend-spec bench` on three prompts, and returns its process."""
     (tmp_path / "prompts.txt").write_text("One\r\nTwo\r\nThree\r\n", "utf-16")
     command = [BIN / "vllm-ascend-spec", "bench", model, "--prompts=prompts.txt", *SMALL, *flags]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     env = user_environment(**AS_USERS_RUN_THE_HOST | variables)
-    # As in a terminal, though the tests may run in the background.
+    # Ctrl-C must work as in a terminal, though a background job inherits an ignored SIGINT.
     pipes |= {
         "start_new_session": True,
         "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
@@ -62,7 +64,7 @@ def test_eight_stay_open_on_three_prompts_and_ctrl_c_prints_what_is_finished(tmp
     model = tiny("small-vocabulary")
     flags = ["--methods", "--drafter", model, "--lengths=1,3", "--concurrency=8", "--rounds=999"]
     flags += ["--max-tokens=25", "--ignore-eos", "--temperature=0.8", "--top-p=0.9", "--json"]
-    flags += ["--extras=draft_vocabulary"]  # which is interrupted before its turn
+    flags += ["--extras=draft_vocabulary"]  # the run is interrupted before this set-up starts
     process = bench(tmp_path, model, *flags, OPTION_SPECULATIVE_CONFIG='{"method": "suffix"}')
     assert any("round 3 of 999" in line and "%" in line for line in process.stderr)
     os.killpg(process.pid, signal.SIGINT)  # as a terminal does
@@ -94,7 +96,7 @@ def test_a_rehearsal_on_two_ranks_measures_each_length(tmp_path):
 
 @pytest.mark.slow
 def test_engines_that_do_not_fit_together_alternate(tmp_path):
-    (tmp_path / "small_device.py").write_text(ROOM_FOR_ONE)
+    (tmp_path / "small_device.py").write_text(WORKER_WITH_ROOM_FOR_ONE)
     flags = ["--methods=ngram", "--lengths=2", "--rounds=1", "--max-tokens=8", "--json"]
     flags += ["--worker-cls=small_device.Worker"]
     process = bench(tmp_path, tiny("small-vocabulary"), *flags, PYTHONPATH=str(tmp_path))
@@ -115,7 +117,7 @@ def test_a_flag_that_nobody_knows_is_refused_before_any_engine_starts(tmp_path):
 def test_a_drafter_is_also_tried_with_lookup_and_with_a_list(tmp_path, room):
     model, words = tiny("small-vocabulary"), ["One", "Two", "long " * 300, "Four", "Five", "Six"]
     (tmp_path / "six.txt").write_text("\n".join(words))
-    (tmp_path / "small_device.py").write_text(ROOM_FOR_ONE)
+    (tmp_path / "small_device.py").write_text(WORKER_WITH_ROOM_FOR_ONE)
     flags = ["--methods", "--drafter", model, "--lengths=3", "--prompts=six.txt", "--limit=2"]
     flags += ["--rounds=1", "--max-tokens=40", "--ignore-eos", "--json"]
     flags += ["--worker-cls=small_device.Worker"] * (room == "for one")
@@ -150,10 +152,13 @@ def test_a_prompts_prediction_drafts_for_it(tmp_path):
     assert found["results"][0]["tokens_a_step"] > 3 and "1 predicted" in found["load"]
 
 
-def judged(*speedups, noise=0.0, seed=0, lengths=None, keep=None):
-    """Of set-ups that are so many times as fast as plain decoding, in four noisy rounds.
-    With `keep`, the last is the first with a list."""
-    draw, set_ups = random.Random(seed), []
+def simulated_report(*speedups, noise=0.0, seed=0, lengths=None, keep=None):
+    """Returns the report on four noisy rounds of set-ups with these true speed-ups.
+
+    If `keep` is given, the last set-up is the first with a draft vocabulary, which `keep` saves.
+    """
+    draw = random.Random(seed)
+    set_ups = []
 
     def timing(speed):
         return Timing(
@@ -163,27 +168,35 @@ def judged(*speedups, noise=0.0, seed=0, lengths=None, keep=None):
     for speedup, length in zip(speedups, lengths or [4] * len(speedups), strict=True):
         rounds = [(timing(speedup), timing(1)) for _ in range(4)]
         set_ups.append(SetUp("ngram", length, {"speedup": speedup, "model": "it's $\\x$"}, rounds))
-    contest = Contest(
-        "$\\bad{$", [], [Prompt([])], {"temperature": 0, "max_tokens": 9}, 1, 4, print, "chip"
+    comparison = Comparison(
+        model="$\\bad{$",
+        flags=[],
+        prompts=[Prompt([])],
+        sampling={"temperature": 0, "max_tokens": 9},
+        concurrency=1,
+        rounds=4,
+        on_progress=print,
+        device="chip",
     )
-    contest._groups = [_Group(None, set_ups)]
+    comparison._groups = [_EngineGroup(None, set_ups)]
     if keep is None:
-        return verdict.judge(contest)
-    set_ups[-1].unlisted, set_ups[-1].spec["draft_vocabulary"] = set_ups[0], "made.json"
-    return verdict.judge(contest, keep)
+        return report.build_report(comparison)
+    set_ups[-1].without_vocabulary = set_ups[0]
+    set_ups[-1].spec["draft_vocabulary"] = "made.json"
+    return report.build_report(comparison, keep)
 
 
 @pytest.mark.parametrize("noise", [0.01, 0.05, 0.3])
 def test_noise_is_seldom_taken_for_a_gain_or_for_a_winner(noise):
-    useless = [judged(*[1] * 8, noise=noise, seed=seed) for seed in range(100)]
+    useless = [simulated_report(*[1] * 8, noise=noise, seed=seed) for seed in range(100)]
     assert sum(bool(found.best) for found in useless) <= 5
-    equals = [judged(2, 2, noise=noise, seed=seed) for seed in range(100)]
+    equals = [simulated_report(2, 2, noise=noise, seed=seed) for seed in range(100)]
     assert sum(bool(found.winner) for found in equals) <= 2
 
 
 def test_a_clear_gain_ends_with_the_flag_to_paste_and_is_marked_in_the_plot(capsys, tmp_path):
-    found = judged(1.2, 1.7, 0.8, noise=0.01)
-    verdict.show(found)
+    found = simulated_report(1.2, 1.7, 0.8, noise=0.01)
+    report.show(found)
     *_, conclusion, last = capsys.readouterr().out.splitlines()
     flag, value = shlex.split(last)
     assert conclusion.startswith("Fastest") and flag == "--speculative-config"
@@ -194,10 +207,10 @@ def test_a_clear_gain_ends_with_the_flag_to_paste_and_is_marked_in_the_plot(caps
 
 
 def test_among_equals_the_self_tuning_length_is_recommended_and_a_loss_never_is():
-    found = judged(1.52, 1.5, lengths=[4, None])
+    found = simulated_report(1.52, 1.5, lengths=[4, None])
     assert found.winner is None and found.best[0].length is None
-    assert "No clear winner" in verdict.conclusion(found)
-    assert "Serve without speculation" in verdict.conclusion(judged(0.8, 1.02))
+    assert "No clear winner" in report.conclusion(found)
+    assert "Serve without speculation" in report.conclusion(simulated_report(0.8, 1.02))
 
 
 @pytest.mark.parametrize(
@@ -209,18 +222,18 @@ def test_a_list_is_written_and_offered_only_if_it_was_faster(
 ):
     monkeypatch.chdir(tmp_path)
     Path("made.json").write_text("the list")
-    found = judged(without, listed, keep=lambda made: _keep(made, Path()))
+    found = simulated_report(without, listed, keep=lambda made: _save_vocabulary(made, Path()))
     written = list(map(str, tmp_path.glob("draft-vocabulary-*.json")))
     offered = (found.as_json()["recommended"] or {}).get("draft_vocabulary")
     assert [Path(each).read_text() for each in written] == ["the list"] * is_kept
     assert offered == found.draft_vocabulary == (written[0] if is_kept else None)
     assert bool(found.results[1].speculative_config) == is_kept
-    verdict.show(found)
+    report.show(found)
     assert ("was not kept" in capsys.readouterr().out) != is_kept
 
 
 def test_noise_is_seldom_taken_for_a_lists_gain():
-    runs = [judged(2, 2, noise=0.05, seed=seed, keep=str) for seed in range(100)]
+    runs = [simulated_report(2, 2, noise=0.05, seed=seed, keep=str) for seed in range(100)]
     assert sum(bool(found.draft_vocabulary) for found in runs) <= 5
 
 
@@ -247,24 +260,28 @@ def test_a_records_own_fields_are_sent_and_the_others_are_named(tmp_path, monkey
     (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, RECORDS)))
     for name, value in AS_USERS_RUN_THE_HOST.items():
         monkeypatch.setenv(name, value)
-    said, flags = (
-        [],
-        [
-            *SMALL,
-            '--structured-outputs-config={"disable_any_whitespace": true, "backend": "xgrammar"}',
-        ],
-    )
+    said = []
+    flags = [
+        *SMALL,
+        '--structured-outputs-config={"disable_any_whitespace": true, "backend": "xgrammar"}',
+    ]
     sampling = {"temperature": 0, "max_tokens": 12}
-    contest = Contest(
-        str(model), flags, read_prompts(path), sampling, 1, 1, lambda line, _: said.append(line)
+    comparison = Comparison(
+        str(model),
+        flags,
+        read_prompts(path),
+        sampling,
+        concurrency=1,
+        rounds=1,
+        on_progress=lambda line, _: said.append(line),
     )
-    contest.enter({"method": "plain"}, [])
-    with contest._started(contest._groups[0], shares_device=False) as engine:
-        ((timing,),) = turns.one_round([(engine, [None])], contest._load)
+    comparison.add({"method": "plain"}, [])
+    with comparison._started(comparison._groups[0], shares_device=False) as engine:
+        ((timing,),) = turns.one_round([(engine, [None])], comparison._load)
         with pytest.raises(ValueError, match=r"would refuse a record's fields\. max_tokens"):
             engine.encode(RECORDS[3]["messages"], {"max_tokens": "many"})
     decode = partial(references.tokenizer().decode, skip_special_tokens=True)
     assert [len(timing.replies[index]) for index in (0, 1, 4)] == [3, 5, 12]
     assert [decode(reply) for reply in timing.replies[2:4]] == ['"yes"', "{}"]
-    assert [decode(prompt) for prompt in contest._load.prompts[3:]] == ["lookup a", " a"]
+    assert [decode(prompt) for prompt in comparison._load.prompts[3:]] == ["lookup a", " a"]
     assert "These keys of the records are not sent: 'category', 'n'" in said

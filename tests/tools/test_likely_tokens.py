@@ -1,4 +1,4 @@
-"""The list that `bench` makes suits replies that it did not see, and does not flatter itself."""
+"""The draft vocabulary of `bench` covers unseen replies, and is not fitted to the timed ones."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ VOCAB, END = 150_000, 149_999
 
 
 def replies(count, first=0, kinds=VOCAB - 1, seed=0):
-    """By Zipf's law, as a language whose tokens start at `first`."""
+    """Returns replies that follow Zipf's law, in a language whose token ids start at `first`."""
     chances = np.arange(1, kinds + 1) ** -1.2
     draws = np.random.default_rng(seed).choice(kinds, (count, 128), p=chances / chances.sum())
     return (first + draws).tolist()

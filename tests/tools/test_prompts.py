@@ -1,3 +1,5 @@
+"""`bench` reads prompt files in each documented format, and says where a bad file is wrong."""
+
 import codecs
 import json
 

@@ -1,4 +1,8 @@
-"""An engine in a process of its own, so that the next one finds the device empty."""
+"""Keeps an engine in a child process, so that ending the process frees the whole device.
+
+`bench` and benchmarks/ use this to hold several engines at once and call each many times. `check`
+runs one function per process, in the user's original environment: see `check/isolation.py`.
+"""
 
 import multiprocessing
 import os
@@ -7,20 +11,26 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import Any
 
 import psutil
 
-_QUIET = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
-# A killed engine leaves its locks to Python's resource tracker, which then frees them.
-_QUIET |= {"TQDM_DISABLE": "1", "PYTHONWARNINGS": "ignore:resource_tracker"}
+_QUIET_ENVIRONMENT = {
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+    "TQDM_DISABLE": "1",
+    # A killed engine leaves its locks to Python's resource tracker, which frees them and warns.
+    "PYTHONWARNINGS": "ignore:resource_tracker",
+}
 
 
 class EngineFailure(ValueError):
-    pass
+    """A call into an `EngineProcess` raised an error, or the process died."""
 
 
 def end_process_tree(pid: int) -> None:
+    """Kills a process and all its descendants, such as an engine's workers."""
     with suppress(psutil.NoSuchProcess):
         root = psutil.Process(pid)
         for process in (*root.children(recursive=True), root):
@@ -28,7 +38,8 @@ def end_process_tree(pid: int) -> None:
                 process.kill()
 
 
-def _serve(pipe: Any) -> None:
+def _serve(pipe: Connection) -> None:
+    """The child's main loop: answers each (method, args) with (succeeded, result or message)."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C does
     os.dup2(sys.stderr.fileno(), 1)  # standard output is for the results
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -36,7 +47,8 @@ def _serve(pipe: Any) -> None:
     from vllm_ascend_spec.speculation.settings.sources import VARIABLES
     from vllm_ascend_spec.tools.bench.load import Bench
 
-    for name in VARIABLES:  # or plain decoding would speculate
+    # These variables turn speculation on, which would spoil the baseline of plain decoding.
+    for name in VARIABLES:
         os.environ.pop(name, None)
     bench = Bench()
     with suppress(EOFError):
@@ -44,24 +56,29 @@ def _serve(pipe: Any) -> None:
             method, args = pipe.recv()
             try:
                 pipe.send((True, getattr(bench, method)(*args)))
-            except ValueError as error:
+            except ValueError as error:  # bad input, which needs no traceback
                 pipe.send((False, reason(error)))
             except Exception:
                 pipe.send((False, traceback.format_exc()))
 
 
-class Engine:
-    """Has the methods of `load.Bench`."""
+class EngineProcess:
+    """A proxy for a `bench.load.Bench` that lives in a child process.
+
+    Each method call runs in the child, and raises `EngineFailure` if it fails there. Leaving the
+    `with` block kills the child and its workers.
+    """
 
     def __init__(self) -> None:
-        for name, value in _QUIET.items():
+        for name, value in _QUIET_ENVIRONMENT.items():
             os.environ.setdefault(name, value)
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["vllm.entrypoints.llm"])  # most of a start's time
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs,))
+        # Importing vLLM takes most of an engine's start-up time, so the fork server does it once.
+        context.set_forkserver_preload(["vllm.entrypoints.llm"])
+        self._pipe, child_pipe = context.Pipe()
+        self._process = context.Process(target=_serve, args=(child_pipe,))
         self._process.start()
-        theirs.close()
+        child_pipe.close()
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
@@ -76,7 +93,7 @@ class Engine:
 
         return call
 
-    def __enter__(self) -> "Engine":
+    def __enter__(self) -> "EngineProcess":
         return self
 
     def __exit__(self, *error: Any) -> None:

@@ -1,4 +1,4 @@
-"""Reads a record's fields as the server's chat route would read a request's."""
+"""Interprets the fields of a prompt record as vLLM's chat completions route would."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -12,12 +12,15 @@ from vllm.tool_parsers.utils import get_json_schema_from_tools
 
 from vllm_ascend_spec.logs import reason
 
-# `bench` decides these itself: it times one streamed reply of one model, under salts of its own.
+# `bench` sets these itself: it times one streamed reply of one model, with its own cache salts.
 _NOT_SENT = {"model", "stream", "stream_options", "n", "use_beam_search", "cache_salt"}
 
 
 def unsent(names: Iterable[str]) -> list[str]:
-    """Those that are no field of a request, such as a data set's `category`, or are overruled."""
+    """Returns the names that `bench` does not send with a request.
+
+    They are either no field of a chat request, such as a data set's `category`, or set by `bench`.
+    """
     return sorted(set(names) - (ChatCompletionRequest.model_fields.keys() - _NOT_SENT))
 
 
@@ -30,7 +33,10 @@ def _request(messages: list[Any], fields: dict[str, Any]) -> ChatCompletionReque
 
 
 def encode(llm: LLM, messages: list[Any], fields: dict[str, Any]) -> list[int]:
-    """It also refuses a prompt that is too long."""
+    """Returns the prompt's token ids, after the chat template if there is one.
+
+    It generates one token, so that vLLM also refuses a prompt that is too long.
+    """
     request, params = _request(messages, fields), SamplingParams(max_tokens=1)
     if not (request.chat_template or llm.get_tokenizer().chat_template):
         return llm.generate(messages[-1]["content"], params, use_tqdm=False)[0].prompt_token_ids
@@ -48,10 +54,12 @@ def encode(llm: LLM, messages: list[Any], fields: dict[str, Any]) -> list[int]:
 
 
 def sampling_params(fields: dict[str, Any], defaults: dict[str, Any]) -> SamplingParams:
+    """Returns the parameters that a server would use for a request with these fields."""
     request = _request([{"role": "user", "content": ""}], fields)
-    # A call that `tool_choice` forces is held to its tool's schema.
+    # As on a server, a tool call that `tool_choice` forces must follow the tool's schema.
     if schema := get_json_schema_from_tools(request.tool_choice, request.tools):
         request.structured_outputs = StructuredOutputsParams(json=schema)
         request.response_format = None
-    most = request.max_completion_tokens or vars(request)["max_tokens"]  # reading the field warns
-    return request.to_sampling_params(most, defaults)
+    # `max_tokens` is deprecated, and reading it as an attribute would warn.
+    max_tokens = request.max_completion_tokens or vars(request)["max_tokens"]
+    return request.to_sampling_params(max_tokens, defaults)

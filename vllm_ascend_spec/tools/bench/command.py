@@ -6,23 +6,24 @@ import json
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from vllm_ascend_spec.ascend.limits import MAX_DRAFT_TOKENS
 from vllm_ascend_spec.environment import tidy
 from vllm_ascend_spec.speculation.catalog import DRAFT_VOCABULARY, METHODS, WITH_LOOKUP, Method
-from vllm_ascend_spec.tools.bench import verdict
-from vllm_ascend_spec.tools.bench.contest import Contest
-from vllm_ascend_spec.tools.bench.prompts import Prompt, evenly, read_prompts
+from vllm_ascend_spec.tools.bench import report
+from vllm_ascend_spec.tools.bench.comparison import Comparison
+from vllm_ascend_spec.tools.bench.prompts import Prompt, pick_evenly, read_prompts
 
 _SAMPLE_PROMPTS = Path(__file__).with_name("sample_prompts.txt")
-_LOOKUPS = [method.value for method in Method if not method.record.has_weights]
+_LOOKUP_METHODS = [method.value for method in Method if not method.record.has_weights]
 _EXTRAS = [WITH_LOOKUP, DRAFT_VOCABULARY]
-_SAMPLING = {"top_p": float, "top_k": int, "min_p": float}
-_SAMPLING |= {f"{kind}_penalty": float for kind in ("repetition", "presence", "frequency")}
+_SAMPLING_FLAGS = {"top_p": float, "top_k": int, "min_p": float}
+_SAMPLING_FLAGS |= {f"{kind}_penalty": float for kind in ("repetition", "presence", "frequency")}
 _SECONDS_BETWEEN_REPORTS = 10
-_INTERRUPTED = 130
+_INTERRUPTED = 130  # the exit status after Ctrl-C
 
 
 def _positive(text: str) -> int:
@@ -62,7 +63,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="settings to try adding to each drafter (default: both)")  # fmt: skip
     add = parser.add_argument_group("load").add_argument
     add("--prompts", type=Path, default=_SAMPLE_PROMPTS, help="text, JSONL or Spec-Bench file")
-    add("--limit", type=_positive, default=16, help="prompts to use, evenly spread (default: 16)")
+    add(
+        "--limit",
+        type=_positive,
+        default=16,
+        help="prompts to use, evenly spread (default: 16)",
+    )
     add(
         "--max-tokens",
         type=_positive,
@@ -71,16 +77,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--concurrency", type=_positive, default=1, help="requests kept open (default: 1)")
     add("--temperature", type=float, default=0.0, help="(default: 0)")
-    for name, kind in _SAMPLING.items():
+    for name, kind in _SAMPLING_FLAGS.items():
         add("--" + name.replace("_", "-"), type=kind, help="(default: the model's, as when served)")
     add("--ignore-eos", action="store_true", help="every reply has --max-tokens")
     add("--unseeded", action="store_true", help="sample with no seed, so that no replies match")
 
 
-def _prompts(options: argparse.Namespace) -> tuple[list[Prompt], list[Prompt]]:
-    """Those to time, and the others."""
+def _split_prompts(options: argparse.Namespace) -> tuple[list[Prompt], list[Prompt]]:
+    """Returns the prompts to time, and those that `--limit` left out."""
     prompts = read_prompts(options.prompts)
-    timed = evenly(prompts, options.limit)
+    timed = pick_evenly(prompts, options.limit)
     note = f"Using {len(timed)} of the {len(prompts)} prompts in {options.prompts}"
     if predicted := sum(bool(prompt.prediction) for prompt in timed):
         note += f", {predicted} with a prediction"
@@ -88,10 +94,11 @@ def _prompts(options: argparse.Namespace) -> tuple[list[Prompt], list[Prompt]]:
     return timed, [prompt for prompt in prompts if prompt not in timed]
 
 
-def _specs(options: argparse.Namespace) -> list[dict[str, Any]]:
+def _speculative_configs(options: argparse.Namespace) -> list[dict[str, Any]]:
+    """Returns one config for each of `--methods`, `--drafter` and `--speculative-config`."""
     names = options.methods
     if names is None:
-        names = [] if options.speculative_config else _LOOKUPS
+        names = [] if options.speculative_config else _LOOKUP_METHODS
     suggested = {name: method.record.suggested for name, method in METHODS.items()}
     specs = [{"method": name, **suggested.get(name, {})} for name in names]
     specs += [{"model": drafter} for drafter in options.drafter] + options.speculative_config
@@ -101,68 +108,80 @@ def _specs(options: argparse.Namespace) -> list[dict[str, Any]]:
 
 
 class _Progress:
-    """A line for each stage, and now and then within one."""
+    """Prints a line to stderr when the stage changes, and at intervals within a stage."""
 
     def __init__(self) -> None:
-        self._began = self._last = time.monotonic()
+        self._start_time = self._last_report_time = time.monotonic()
         self._stage = ""
 
     def __call__(self, stage: str, done: float) -> None:
         now = time.monotonic()
-        if stage != self._stage or now - self._last >= _SECONDS_BETWEEN_REPORTS:
-            self._stage, self._last = stage, now
-            print(f"{done:4.0%} {now - self._began:5.0f} s  {stage}", file=sys.stderr, flush=True)
+        if stage != self._stage or now - self._last_report_time >= _SECONDS_BETWEEN_REPORTS:
+            self._stage = stage
+            self._last_report_time = now
+            seconds = now - self._start_time
+            print(f"{done:4.0%} {seconds:5.0f} s  {stage}", file=sys.stderr, flush=True)
 
 
 def run(options: argparse.Namespace) -> int:
     if not options.plot.parent.is_dir() or options.plot.suffix not in (".png", ".svg", ".pdf"):
         raise ValueError(f"Cannot draw to {options.plot}. Name a .png, .svg or .pdf in a folder.")
-    names = ("max_tokens", "temperature", "ignore_eos", *_SAMPLING)
+    names = ("max_tokens", "temperature", "ignore_eos", *_SAMPLING_FLAGS)
     sampling = {name: value for name in names if (value := getattr(options, name)) is not None}
     sampling["seed"] = None if options.unseeded else 0
-    timed, spare = _prompts(options)
+    timed, spare = _split_prompts(options)
     with tempfile.TemporaryDirectory() as folder:
-        contest = Contest(
-            *(options.model, options.engine_flags, timed, sampling),
-            *(options.concurrency, options.rounds, _Progress()),
+        comparison = Comparison(
+            model=options.model,
+            flags=options.engine_flags,
+            prompts=timed,
+            sampling=sampling,
+            concurrency=options.concurrency,
+            rounds=options.rounds,
+            on_progress=_Progress(),
             spare_prompts=spare,
-            vocabulary=Path(folder, "list.json"),
+            vocabulary_path=Path(folder, "list.json"),
         )
-        return _hold(contest, options)
+        return _compare(comparison, options)
 
 
-def _hold(contest: Contest, options: argparse.Namespace) -> int:
-    contest.say("checking the settings", 0)
-    for spec in _specs(options):
-        contest.enter(spec, options.lengths, options.extras)
+def _compare(comparison: Comparison, options: argparse.Namespace) -> int:
+    """Runs the comparison, reports the rounds that finished, and returns the exit status."""
+    comparison.on_progress("checking the settings", 0)
+    for spec in _speculative_configs(options):
+        comparison.add(spec, options.lengths, options.extras)
     status = 0
     try:
-        contest.run()
+        comparison.run()
     except KeyboardInterrupt:
         print("\nInterrupted. These are the finished rounds.", file=sys.stderr)
         status = _INTERRUPTED
-    except ValueError as error:  # what is finished is not lost with it
+    except ValueError as error:  # the finished rounds are still reported
         print(f"vllm-ascend-spec: {error}", file=sys.stderr)
         status = 2
-    if any(set_up.rounds for set_up in contest.set_ups):
-        _report(verdict.judge(contest, lambda made: _keep(made, options.plot.parent)), options)
+    if any(set_up.rounds for set_up in comparison.set_ups):
+        save = partial(_save_vocabulary, folder=options.plot.parent)
+        _print_and_plot(report.build_report(comparison, save), options)
     return status
 
 
-def _keep(vocabulary: Path, folder: Path) -> Path:
-    """Named for its contents, so that it replaces no list that a server uses."""
+def _save_vocabulary(vocabulary: Path, folder: Path) -> Path:
+    """Copies a draft vocabulary into `folder`, and returns the new path.
+
+    The name has a hash of the contents, so that it never replaces a file that a server is using.
+    """
     data = vocabulary.read_bytes()
     kept = folder.resolve() / f"draft-vocabulary-{hashlib.sha256(data).hexdigest()[:8]}.json"
     kept.write_bytes(data)
     return kept
 
 
-def _report(found: verdict.Verdict, options: argparse.Namespace) -> None:
+def _print_and_plot(found: report.Report, options: argparse.Namespace) -> None:
     if options.json:
         print(json.dumps(found.as_json() | {"plot": str(options.plot)}, indent=2))
     else:
         print(f"Plot: {options.plot}\n")
-        verdict.show(found)
+        report.show(found)
     from vllm_ascend_spec.tools.bench.plot import draw
 
     draw(found, options.plot)

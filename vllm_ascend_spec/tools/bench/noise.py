@@ -1,4 +1,4 @@
-"""Tells a difference in speed from noise."""
+"""Confidence intervals that tell a difference in speed from noise."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,13 +7,14 @@ import numpy as np
 
 from vllm_ascend_spec.tools.bench.records import Timing
 
-_FALSE_ALARMS = 0.05  # over all the comparisons of a run together
-# Two processes of one set-up can differ by this much in every round, which rounds cannot show.
-_BETWEEN_PROCESSES = 0.03
+_FALSE_ALARM_RATE = 0.05  # the significance level, for all the comparisons of a run together
+# Two processes with the same set-up can differ by this share in every round. The variance between
+# rounds does not show that, so it is added to the interval.
+_PROCESS_BIAS = 0.03
 
 
 class Speedup(NamedTuple):
-    """Over plain decoding."""
+    """A speed-up over plain decoding, with the ends of its confidence interval."""
 
     mean: float
     low: float
@@ -27,12 +28,16 @@ PLAIN = Speedup(1, 1, 1)
 
 
 def speedup(rounds: Sequence[tuple[Timing, Timing]], comparisons: int = 1) -> Speedup:
-    """From each round's timing and plain decoding's beside it: Student's interval of the ratios'
-    logarithms, widened for the number of comparisons (Bonferroni)."""
+    """Returns the speed-up, from each round's timings of a set-up and of plain decoding.
+
+    The interval is Student's, on the logarithms of the ratios, with a Bonferroni correction for the
+    number of `comparisons`. With only one round it is unbounded.
+    """
     from scipy.stats import t
 
-    logs, margin = np.log([own.speed / plain.speed for own, plain in rounds]), np.inf
+    logs = np.log([own.speed / plain.speed for own, plain in rounds])
+    margin = np.inf
     if len(logs) > 1:
-        width = t.isf(_FALSE_ALARMS / 2 / comparisons, len(logs) - 1)
-        margin = np.hypot(width * logs.std(ddof=1) / np.sqrt(len(logs)), _BETWEEN_PROCESSES)
+        critical_value = t.isf(_FALSE_ALARM_RATE / 2 / comparisons, len(logs) - 1)
+        margin = np.hypot(critical_value * logs.std(ddof=1) / np.sqrt(len(logs)), _PROCESS_BIAS)
     return Speedup(*np.exp(logs.mean() + np.array([0, -margin, margin])).tolist())

@@ -1,25 +1,26 @@
-"""Reads prompt files as people save them: plain text, JSONL, a JSON list or Spec-Bench's."""
+"""Reads prompt files: plain text, JSONL, a JSON list, or Spec-Bench's format."""
 
 import json
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-LARGEST_FILE = 32 * 2**20
+LARGEST_FILE = 32 * 2**20  # bytes
 Conversation = list[dict[str, Any]]
 
-_KEYS = ("messages", "turns", "prompt", "question", "text")
-_TABLES = (".csv", ".tsv", ".xlsx", ".parquet")
-_FORMATS = "Give one prompt a line, as plain text or JSONL."
+_PROMPT_KEYS = ("messages", "turns", "prompt", "question", "text")  # in order of precedence
+_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
+_FORMAT_ADVICE = "Give one prompt a line, as plain text or JSONL."
 
 
 class Prompt(NamedTuple):
     messages: Conversation
-    prediction: str = ""  # what the reply is expected to be
-    fields: dict[str, Any] = {}  # the record's others, such as `tools` and `max_tokens`
+    prediction: str = ""  # the predicted output, if any
+    fields: dict[str, Any] = {}  # the record's other fields, such as `tools` and `max_tokens`
 
 
 def _decode(data: bytes, path: Path) -> str:
+    """Returns the file's text with Unix line endings, detecting UTF-8 and UTF-16."""
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -28,25 +29,28 @@ def _decode(data: bytes, path: Path) -> str:
             f"{path}, line {line}, is not UTF-8 or UTF-16. Save it as UTF-8."
         ) from None
     if "\0" in text:
-        raise ValueError(f"{path} is not a text file. {_FORMATS}")
-    # Joined files carry a BOM each, and old Windows tools end a file with Ctrl-Z.
+        raise ValueError(f"{path} is not a text file. {_FORMAT_ADVICE}")
+    # Concatenated files have a BOM each, and old Windows tools end a file with Ctrl-Z.
     return re.sub(r"\r\n?", "\n", text.replace("\ufeff", "")).rstrip("\x1a")
 
 
 def _is_text(content: Any) -> bool:
-    if isinstance(content, list):  # OpenAI's parts
+    """Returns whether `content` is a string or a list of OpenAI's text parts."""
+    if isinstance(content, list):
         return all(isinstance(part, dict) and _is_text(part.get("text")) for part in content)
+    # JSON can hold half a surrogate pair, which no tokenizer accepts.
     return isinstance(content, str) and not re.search("[\ud800-\udfff]", content)
 
 
-def _fields(record: dict[str, Any]) -> dict[str, Any]:
+def _normalize_keys(record: dict[str, Any]) -> dict[str, Any]:
     return {key.strip().lower(): value for key, value in record.items()}
 
 
 def _conversations(record: Any, where: str) -> list[Conversation]:
+    """Returns a record's conversations. `where` locates the record in an error message."""
     if isinstance(record, dict):
-        fields = _fields(record)
-        key = next((key for key in _KEYS if fields.get(key)), "")
+        fields = _normalize_keys(record)
+        key = next((key for key in _PROMPT_KEYS if fields.get(key)), "")
         record = fields.get(key) if key else None
         if key == "turns" and isinstance(record, list) and isinstance(record[0], str):
             record = record[0]  # Spec-Bench: later turns would need the model's replies
@@ -57,7 +61,7 @@ def _conversations(record: Any, where: str) -> list[Conversation]:
     if isinstance(record, list) and all(
         isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in record
     ):
-        while record and record[-1]["role"] == "assistant":
+        while record and record[-1]["role"] == "assistant":  # the model is to write the reply
             record = record[:-1]
         for number, turn in enumerate(record, 1):
             calls_a_tool = turn["content"] is None and turn.get("tool_calls")
@@ -65,11 +69,15 @@ def _conversations(record: Any, where: str) -> list[Conversation]:
                 raise ValueError(f"{where} has no text in its message {number}. Give it some.")
         if record:
             return [record]
-    raise ValueError(f"{where} holds no prompt. Put one under a key of: {', '.join(_KEYS)}.")
+    raise ValueError(f"{where} holds no prompt. Put one under a key of: {', '.join(_PROMPT_KEYS)}.")
 
 
 def _prediction(given: Any, where: str) -> str:
-    """As text, or in any of OpenAI's forms."""
+    """Returns the text of a predicted output, given as a string or in any of OpenAI's forms.
+
+    The server's parser, in `speculation/frontend/predictions.py`, is not used because it imports
+    vLLM, which the process of `bench` itself leaves to its engines.
+    """
     content: Any = given.get("content") if isinstance(given, dict) else given
     if not _is_text(content):
         raise ValueError(f"{where} has a prediction that is not text. Give a string.")
@@ -78,42 +86,50 @@ def _prediction(given: Any, where: str) -> str:
     return content
 
 
-def _prompts(record: Any, where: str) -> list[Prompt]:
-    fields = _fields(record) if isinstance(record, dict) else {}
+def _prompts_of_record(record: Any, where: str) -> list[Prompt]:
+    fields = _normalize_keys(record) if isinstance(record, dict) else {}
     given = fields.pop("prediction", None)
     prediction = "" if given is None else _prediction(given, where)
-    others = {key: value for key, value in fields.items() if key not in _KEYS and value is not None}
+    others = {
+        key: value for key, value in fields.items() if key not in _PROMPT_KEYS and value is not None
+    }
     return [Prompt(messages, prediction, others) for messages in _conversations(record, where)]
 
 
-def _json_records(text: str, path: Path) -> list[Prompt]:
-    decoder, place, line = json.JSONDecoder(), 0, 1
+def _parse_json(text: str, path: Path) -> list[Prompt]:
+    """Parses a series of JSON values, such as JSONL, or one JSON list of records."""
+    decoder = json.JSONDecoder()
+    offset = 0
+    line = 1
     found: list[Prompt] = []
-    while start := re.compile(r"[^\s,]").search(text, place):
-        line += text.count("\n", place, start.start())
+    while start := re.compile(r"[^\s,]").search(text, offset):
+        line += text.count("\n", offset, start.start())
         try:
-            record, place = decoder.raw_decode(text, start.start())
+            record, offset = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
             raise ValueError(
                 f"{path}, line {error.lineno}, is not valid JSON: {error.msg}. Fix that line."
             ) from None
         except (RecursionError, ValueError):
             raise ValueError(
-                f"{path}, line {line}, is nested too deeply or has too long a number. {_FORMATS}"
+                f"{path}, line {line}, is nested too deeply or has too long a number. "
+                f"{_FORMAT_ADVICE}"
             ) from None
         where = f"{path}, line {line},"
-        line += text.count("\n", start.start(), place)
-        if isinstance(record, list) and not found and not text[place:].strip():  # the whole file
+        line += text.count("\n", start.start(), offset)
+        # A list that is the whole file holds records. Any other list is one record.
+        if isinstance(record, list) and not found and not text[offset:].strip():
             for number, item in enumerate(record, 1):
-                found += _prompts(item, f"{path}, record {number} of the list,")
+                found += _prompts_of_record(item, f"{path}, record {number} of the list,")
         else:
-            found += _prompts(record, where)
+            found += _prompts_of_record(record, where)
     return found
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    if path.suffix.lower() in _TABLES:
-        raise ValueError(f"{path} is a table. {_FORMATS}")
+    """Returns a file's prompts, or raises a ValueError that says where the file is wrong."""
+    if path.suffix.lower() in _TABLE_SUFFIXES:
+        raise ValueError(f"{path} is a table. {_FORMAT_ADVICE}")
     try:
         with path.open("rb") as file:
             data = file.read(LARGEST_FILE + 1)
@@ -123,15 +139,16 @@ def read_prompts(path: Path) -> list[Prompt]:
         raise ValueError(f"{path} is over 32 MiB. A few dozen prompts are enough: take a sample.")
     text = _decode(data, path)
     if path.suffix.lower() in (".json", ".jsonl") or re.match(r'\s*(\[\s*)?\{\s*"', text):
-        prompts = _json_records(text, path)
+        prompts = _parse_json(text, path)
     else:
         lines = filter(None, map(str.strip, text.split("\n")))
         prompts = [Prompt([{"role": "user", "content": line}]) for line in lines]
     if not prompts:
-        raise ValueError(f"{path} has no prompts. {_FORMATS}")
+        raise ValueError(f"{path} has no prompts. {_FORMAT_ADVICE}")
     return prompts
 
 
-def evenly(prompts: list[Prompt], most: int) -> list[Prompt]:
-    count = min(len(prompts), most)
+def pick_evenly(prompts: list[Prompt], limit: int) -> list[Prompt]:
+    """Returns at most `limit` of the prompts, evenly spread over the list."""
+    count = min(len(prompts), limit)
     return [prompts[index * len(prompts) // count] for index in range(count)]

@@ -1,4 +1,4 @@
-"""What is asked of an engine, and what it measured."""
+"""The records that pass between `bench` and an engine's process."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,47 +6,54 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Load:
-    prompts: list[list[int]]
-    sampling: dict[str, Any]  # for vLLM's SamplingParams, with max_tokens
+    """The requests to time an engine on."""
+
+    prompts: list[list[int]]  # token ids
+    sampling: dict[str, Any]  # arguments of vLLM's SamplingParams, including max_tokens
     concurrency: int = 1
-    # Whether a new request replaces each that ends. If not, they all run to their end.
+    # A steady load is timed only while `concurrency` requests are open. Otherwise, every request
+    # runs to its end.
     steady: bool = True
-    predictions: dict[int, str] = field(default_factory=dict)  # by the place of their prompt
-    # Likewise: fields of a chat request, which outrank `sampling`.
+    predictions: dict[int, str] = field(default_factory=dict)  # by the index of the prompt
+    # Fields of a chat request, by the index of the prompt. They override `sampling`.
     fields: dict[int, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def requests(self) -> int:
-        """That are timed. Enough to replace each open one, and to use each prompt."""
+        """The number of timed requests: one a prompt, and in a steady load at least a batch."""
         return max(len(self.prompts), self.concurrency) if self.steady else len(self.prompts)
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What vLLM makes of a set-up's settings."""
+    """A speculative config as vLLM resolves it, and the variations that `bench` can try."""
 
     method: str
-    spec: dict[str, Any]  # with its ceiling
-    tunes: bool
-    shared_lengths: list[int]  # which one engine serves as well as an engine of their own would
-    extras: set[str]  # the keys that it could take as well, and does not give
+    spec: dict[str, Any]  # always has num_speculative_tokens
+    tunes: bool  # whether the draft length tunes itself
+    # The fixed draft lengths that this config's engine runs as fast as a dedicated engine would.
+    shared_lengths: list[int]
+    extras: set[str]  # the keys of `--extras` that the method takes and the config leaves out
 
 
 @dataclass
 class Timing:
-    """One run of a load. Its clock stands still between the engine's turns."""
+    """The measurements of one run of a load. The clock stops between the engine's turns."""
 
     seconds: float = 0.0
     tokens: int = 0
-    replies: list[list[int]] = field(default_factory=list)  # those still open are cut short
-    first_token_seconds: list[float] = field(default_factory=list)  # of each request
-    decode_seconds: float = 0.0  # after its first token, summed over the requests
+    replies: list[list[int]] = field(default_factory=list)  # cut short if still open at the end
+    first_token_seconds: list[float] = field(default_factory=list)  # one for each request
+    # These three count what follows a request's first output, summed over the requests.
+    decode_seconds: float = 0.0
     decode_tokens: int = 0
-    decode_steps: int = 0  # likewise summed
-    request_seconds: float = 0.0  # each step's time, times the requests that the engine held
-    accepted: list[int] = field(default_factory=list)  # drafts, by position
+    decode_steps: int = 0
+    request_seconds: float = 0.0  # the sum over steps of duration times running requests
+    # Counts of draft tokens, by their position in the draft.
+    accepted: list[int] = field(default_factory=list)
     verified: list[int] = field(default_factory=list)
 
     @property
     def speed(self) -> float:
+        """Tokens a second."""
         return self.tokens / self.seconds
