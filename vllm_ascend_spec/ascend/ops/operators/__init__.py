@@ -1,1 +1,1 @@
-"""The fused operators, one file each. operator.py says what such a file holds."""
+"""The fused operators. Each file defines one `Operator` (see operator.py) of its own name."""

@@ -1,6 +1,4 @@
-"""The RMS norm of a sum, and that sum."""
-
-from typing import Any
+"""Adds the residual, and returns the RMS norm of the sum together with the sum."""
 
 import torch
 from torch import Tensor
@@ -27,7 +25,7 @@ def _on_npu(x: Tensor, residual: Tensor, gamma: Tensor, epsilon: float) -> tuple
     return normed, total
 
 
-def _sample_inputs(dtype: Any, rows: int = 5, size: int = 576) -> Arguments:
+def _sample_inputs(dtype: torch.dtype, rows: int = 5, size: int = 576) -> Arguments:
     x, residual = random(dtype, 2, rows, size)
     return {"x": x, "residual": residual, "gamma": random(dtype, size), "epsilon": 1e-5}
 
@@ -41,14 +39,14 @@ add_rms_norm = Operator(
     contracts=[
         Contract(
             "all inputs have one type",
-            lambda c: same_type(c.x, c.residual, c.gamma),
-            lambda c: {"gamma": c.gamma.float()},
+            holds=lambda c: same_type(c.x, c.residual, c.gamma),
+            broken_by=lambda c: {"gamma": c.gamma.float()},
         ),
-        Contract("x is not empty", lambda c: c.x.numel(), lambda c: {"x": c.x[:0]}),
+        Contract("x is not empty", holds=lambda c: c.x.numel(), broken_by=lambda c: {"x": c.x[:0]}),
         Contract(
             "x has the residual's shape and ends in gamma's",
-            lambda c: c.x.shape == c.residual.shape and c.x.shape[-1:] == c.gamma.shape,
-            lambda c: {"residual": c.residual[:1]},
+            holds=lambda c: c.x.shape == c.residual.shape and c.x.shape[-1:] == c.gamma.shape,
+            broken_by=lambda c: {"residual": c.residual[:1]},
         ),
     ],
 )

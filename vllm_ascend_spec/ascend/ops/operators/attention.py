@@ -1,7 +1,13 @@
-"""Paged attention. Queries are BSND, [requests, rows, heads, head], or packed: TND."""
+"""Paged attention.
 
+Queries come in one of two of Ascend's layouts: BSND is [requests, rows, heads, head], and the
+packed TND is [tokens, heads, head].
+"""
+
+from collections.abc import Callable
 from functools import cache, partial
 from itertools import accumulate, pairwise, product
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -24,18 +30,21 @@ from vllm_ascend_spec.ascend.runtime.emulator.device import native
 from vllm_ascend_spec.ascend.runtime.graph import Graph
 
 NO_WINDOW = 2**31 - 1
-# Sparse modes: the caller's own mask, or the fixed one as a triangle at the bottom right or a band.
+# These are values of torch_npu's `sparse_mode`. OWN_MASK takes the caller's mask. The other two
+# take `fixed_mask`, as a causal triangle aligned to the bottom right or as a sliding window.
 OWN_MASK, CAUSAL, BAND = 0, 3, 4
-NULL_BLOCK = 0  # vLLM's, for padding
+NULL_BLOCK = 0  # vLLM's null block, which padding uses
 
 
 @cache
 def fixed_mask(where: torch.device) -> Tensor:
+    """Returns the triangular mask that CAUSAL and BAND take, whatever the lengths are."""
     size = limits.FIXED_MASK_SIZE
     return torch.ones(size, size, dtype=torch.bool, device=where).triu(1)
 
 
 def _rows_each(query: Tensor, query_lens: list[int]) -> list[int]:
+    """Returns each request's number of query rows, in either layout."""
     packed = query.dim() == 3
     return [end - start for start, end in pairwise([0, *query_lens])] if packed else query_lens
 
@@ -45,36 +54,51 @@ def _attention(
     keys: Tensor,  # [blocks, block, kv_heads * head]
     values: Tensor,
     block_table: Tensor,  # [requests, blocks], int32
-    mask: Tensor,  # True hides; an own one is [requests, 1, rows, keys]
+    mask: Tensor,  # True hides a key; [requests, 1, rows, KV length] with OWN_MASK
     sparse_mode: int,
-    look_back: int,  # in a band, how many earlier tokens a query sees
+    look_back: int,  # with BAND, how many earlier tokens a query sees
     query_lens: list[int],  # cumulative in TND
     scale: float,
     *,
-    actual_seq_lengths_kv: list[int],  # a graph updates it by this name, which is torch_npu's
+    actual_seq_lengths_kv: list[int],  # the KV lengths; a graph updates them by torch_npu's name
 ) -> Tensor:
-    output, rows_each = torch.zeros_like(query), _rows_each(query, query_lens)
+    output = torch.zeros_like(query)
+    rows_each = _rows_each(query, query_lens)
     queries, outputs = (t if t.dim() == 4 else t.split(rows_each) for t in (query, output))
-    for request, (rows, length) in enumerate(zip(rows_each, actual_seq_lengths_kv, strict=True)):
+    for request, (rows, kv_len) in enumerate(zip(rows_each, actual_seq_lengths_kv, strict=True)):
         k, v = (
-            each[block_table[request]].flatten(0, 1)[:length].unflatten(1, (-1, query.shape[-1]))
+            each[block_table[request]].flatten(0, 1)[:kv_len].unflatten(1, (-1, query.shape[-1]))
             for each in (keys, values)
         )
-        back = torch.arange(length - rows, length)[:, None] - torch.arange(length)
-        seen = (back >= 0) & (back <= look_back)
+        distance = torch.arange(kv_len - rows, kv_len)[:, None] - torch.arange(kv_len)
+        visible = (distance >= 0) & (distance <= look_back)
         if sparse_mode == OWN_MASK:
-            seen = ~mask[request, 0, :rows, :length]
+            visible = ~mask[request, 0, :rows, :kv_len]
         q, k, v = (t.transpose(0, 1) for t in (queries[request][:rows], k, v))
         outputs[request][:rows] = torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, seen, scale=scale, enable_gqa=True
+            q, k, v, visible, scale=scale, enable_gqa=True
         ).transpose(0, 1)
     return output
 
 
-def _call_npu(form: Any, query: Tensor, keys: Tensor, *others: Any, **named: Any) -> Any:
-    values, block_table, mask, sparse_mode, look_back, query_lens, scale = others
-    return form(
-        *(query, keys, values),
+def _call_npu(
+    function: Callable[..., Any],
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    block_table: Tensor,
+    mask: Tensor,
+    sparse_mode: int,
+    look_back: int,
+    query_lens: list[int],
+    scale: float,
+    **named: Any,
+) -> Any:
+    """Calls torch_npu's operator, its `out` overload or its workspace query with our arguments."""
+    return function(
+        query,
+        keys,
+        values,
         **named,
         atten_mask=mask,
         actual_seq_lengths=query_lens,
@@ -99,13 +123,14 @@ def _on_npu(*arguments: Any, **named: Any) -> Tensor:
 
 
 def attend(query: Tensor, *others: Any, kv_lens: list[int]) -> Tensor:
-    """`attention`, in a form whose lengths a graph under capture can change later."""
+    """Calls `attention` so that a graph under capture can change the KV lengths later."""
     named: Arguments = {"actual_seq_lengths_kv": kv_lens}
     if Graph.under_capture is None:
         return attention(query, *others, **named)
-    if attention.calls_torch_npu:  # a call that is issued again must allocate nothing
-        largest = torch.ops.npu._npu_fused_infer_attention_score_get_max_workspace
-        named["workspace"] = _call_npu(largest, query, *others, **named)
+    if attention.calls_torch_npu:
+        # Updating the graph issues the call again, and it must not allocate then.
+        get_max_workspace = torch.ops.npu._npu_fused_infer_attention_score_get_max_workspace
+        named["workspace"] = _call_npu(get_max_workspace, query, *others, **named)
         named["out"] = [torch.empty_like(query), query.new_empty(1)]
     keys, _, block_table, *_ = others
     call = partial(attention.body, query, *others, **named)
@@ -114,38 +139,43 @@ def attend(query: Tensor, *others: Any, kv_lens: list[int]) -> Tensor:
     )
 
 
-def _on_host(*arguments: Any, **lengths: Any) -> Tensor:
+def _on_cpu(*arguments: Any, **lengths: Any) -> Tensor:
     *tensors, mask, sparse_mode, look_back, query_lens, scale = arguments
     own_mask = mask if sparse_mode == OWN_MASK else None
     return native().attention.default(*tensors, own_mask, query_lens, scale, look_back, **lengths)
 
 
 def _sample_inputs(
-    dtype: Any,
+    dtype: torch.dtype,
     query_lens: list[int],
     masked: bool,
     size: int = 64,
     window: int | None = None,
     heads: tuple[int, int] = (6, 2),
 ) -> Arguments:
-    """The requests share their first block, as after a hit in the prefix cache."""
-    count, packed = len(query_lens), size == limits.PACKED_HEAD_SIZE and not masked
+    """Builds requests that share their first block, as after a hit in the prefix cache."""
+    requests = len(query_lens)
+    packed = size == limits.PACKED_HEAD_SIZE and not masked
     if not packed:  # the vendor leaves rows of padding undefined
-        query_lens = [max(query_lens)] * count
-    lengths = torch.tensor(query_lens) + torch.randint(128, 256, (count,))
-    table = torch.randperm(count * 4).view(count, 4).int() + 1
+        query_lens = [max(query_lens)] * requests
+    kv_lens = torch.tensor(query_lens) + torch.randint(128, 256, (requests,))
+    table = torch.randperm(requests * 4).view(requests, 4).int() + 1
     table[:, 0] = table[0, 0]
     query = random(dtype, sum(query_lens), heads[0], size)
-    keys, values = random(dtype, 2, count * 4 + 1, 128, heads[1] * size)
-    mask, mode, look_back = fixed_mask(query.device), CAUSAL, NO_WINDOW
+    keys, values = random(dtype, 2, requests * 4 + 1, 128, heads[1] * size)
+    mask = fixed_mask(query.device)
+    mode = CAUSAL
+    look_back = NO_WINDOW
     if masked:
-        own_keys = lengths.view(-1, 1, 1, 1) - torch.arange(query_lens[0], 0, -1)[:, None]
-        back = own_keys - torch.arange(4 * 128)
-        mask, mode = (back < 0) | (back >= (window or NO_WINDOW)), OWN_MASK
+        positions = kv_lens.view(-1, 1, 1, 1) - torch.arange(query_lens[0], 0, -1)[:, None]
+        distance = positions - torch.arange(4 * 128)
+        mask = (distance < 0) | (distance >= (window or NO_WINDOW))
+        mode = OWN_MASK
     elif window:
-        mode, look_back = BAND, window - 1
+        mode = BAND
+        look_back = window - 1
     return {
-        "query": query if packed else query.unflatten(0, (count, -1)),
+        "query": query if packed else query.unflatten(0, (requests, -1)),
         "keys": keys,
         "values": values,
         "block_table": table,
@@ -154,30 +184,31 @@ def _sample_inputs(
         "look_back": look_back,
         "query_lens": list(accumulate(query_lens)) if packed else query_lens,
         "scale": 0.2,
-        "actual_seq_lengths_kv": (lengths + 4 * masked).tolist(),  # four drafts were rejected
+        # With a mask the host's KV lengths overshoot, as if four draft tokens had been rejected.
+        "actual_seq_lengths_kv": (kv_lens + 4 * masked).tolist(),
     }
 
 
-def _heads_fit(c: Any) -> bool:
+def _heads_fit(c: SimpleNamespace) -> bool:
     heads, size = c.query.shape[-2:]
     kv_heads, rest = divmod(c.keys.shape[-1], size)
     return not rest and heads <= 256 and heads % kv_heads == 0 and heads // kv_heads <= 64
 
 
-def _query_lens_fit(c: Any) -> bool:
+def _query_lens_fit(c: SimpleNamespace) -> bool:
     lens = c.query_lens
     if c.query.dim() == 4:
         return len(lens) == len(c.query) <= 65536 and max(lens) <= c.query.shape[1]
     return len(lens) <= 4096 and min(_rows_each(c.query, lens)) >= 0 and lens[-1] == len(c.query)
 
 
-def _table_fits(c: Any) -> bool:
+def _table_fits(c: SimpleNamespace) -> bool:
     table, lens = c.block_table, c.actual_seq_lengths_kv
     shaped = table.dtype == torch.int32 and table.dim() == 2 and len(table) == len(lens)
     return shaped and table.shape[1] * c.keys.shape[1] >= max(lens)
 
 
-def _mask_fits(c: Any) -> bool:
+def _mask_fits(c: SimpleNamespace) -> bool:
     if c.sparse_mode != OWN_MASK:
         return c.mask.shape == (limits.FIXED_MASK_SIZE, limits.FIXED_MASK_SIZE)
     wide = c.mask.shape[-1] >= c.block_table.shape[1] * c.keys.shape[1]
@@ -185,10 +216,11 @@ def _mask_fits(c: Any) -> bool:
 
 
 def _array(tensor: Tensor) -> np.ndarray:
-    return np.from_dlpack(tensor)  # after `numpy()`, the audit would take it for the host's
+    # After `tensor.numpy()`, the CPU back end's audit would treat the tensor as host memory.
+    return np.from_dlpack(tensor)
 
 
-def _every_row_sees_a_key(c: Any) -> bool:
+def _every_row_sees_a_key(c: SimpleNamespace) -> bool:
     lens = np.array(c.actual_seq_lengths_kv)
     if c.sparse_mode != OWN_MASK:
         return bool((lens >= _rows_each(c.query, c.query_lens)).all())
@@ -196,32 +228,44 @@ def _every_row_sees_a_key(c: Any) -> bool:
     return bool((hidden.argmin(axis=-1) < lens[:, None]).all()) and not hidden.all(axis=-1).any()
 
 
-def _hidden_keys_are_finite(c: Any) -> bool:
-    lens, table = np.array(c.actual_seq_lengths_kv)[:, None], _array(c.block_table)
-    places, block = np.arange(lens.max()), c.keys.shape[1]
+def _hidden_keys_are_finite(c: SimpleNamespace) -> bool:
+    """Checks the cached tokens within a request's KV length that none of its query rows sees."""
+    kv_lens = np.array(c.actual_seq_lengths_kv)[:, None]
+    table = _array(c.block_table)
+    positions = np.arange(kv_lens.max())
+    block_size = c.keys.shape[1]
     if c.sparse_mode == OWN_MASK:
-        hidden = _array(c.mask)[:, 0, :, : len(places)].all(axis=1)
+        hidden = _array(c.mask)[:, 0, :, : len(positions)].all(axis=1)
     else:
-        hidden = places < lens - np.array(_rows_each(c.query, c.query_lens))[:, None] - c.look_back
-    is_padding = (table == NULL_BLOCK).all(axis=1, keepdims=True)  # its output is thrown away
-    requests, places = np.nonzero(hidden & (places < lens) & ~is_padding)
-    slots = torch.from_numpy(table[requests, places // block] * block + places % block)
+        hidden = (
+            positions < kv_lens - np.array(_rows_each(c.query, c.query_lens))[:, None] - c.look_back
+        )
+    # A request of padding is exempt, because its output is thrown away.
+    is_padding = (table == NULL_BLOCK).all(axis=1, keepdims=True)
+    requests, positions = np.nonzero(hidden & (positions < kv_lens) & ~is_padding)
+    slots = torch.from_numpy(
+        table[requests, positions // block_size] * block_size + positions % block_size
+    )
     caches = (c.keys, c.values) if len(slots) else ()
     return all(each.flatten(0, 1).index_select(0, slots).isfinite().all() for each in caches)
 
 
-def _with_caches(*shape: int) -> Any:
-    """They are never written, so that even huge ones cost nothing."""
+def _with_caches(*shape: int) -> Callable[[SimpleNamespace], Arguments]:
+    """Returns a `broken_by` that swaps in caches of this shape.
+
+    The caches are never written, so even huge ones cost nothing.
+    """
     return lambda c: dict.fromkeys(("keys", "values"), c.keys.new_empty(shape))
 
 
+# Each kind of sample has its query lengths, and says whether it brings its own mask.
 _KINDS = {"decode": ([1, 1, 1], True), "verify": ([17, 17], True), "prefill": ([40, 33], False)}
 _PAGED = "PageAttention constraints"
 
 attention = Operator(
     _attention,
     on_npu=_on_npu,
-    on_cpu=_on_host,
+    on_cpu=_on_cpu,
     sample_inputs={
         f"{kind}, head {size}{', window' * bool(window)}": partial(
             _sample_inputs, query_lens=lens, masked=masked, size=size, window=window
@@ -232,105 +276,105 @@ attention = Operator(
     contracts=[
         Contract(
             "query and caches are all float16 or all bfloat16",
-            # Tests of equal output need float32, so the host alone is exempt.
-            lambda c: same_type(
+            # Tests that compare outputs exactly need float32, so the CPU back end is exempt.
+            holds=lambda c: same_type(
                 c.query, c.keys, c.values, among=FLOATS if c.query.is_cpu else HALVES
             ),
-            lambda c: {"query": c.query.float()},
+            broken_by=lambda c: {"query": c.query.float()},
         ),
         Contract(
             "query, caches, mask and block table are contiguous",
-            lambda c: contiguous(c.query, c.keys, c.values, c.mask, c.block_table),
-            lambda c: {"query": c.query[:, :, :2]},
+            holds=lambda c: contiguous(c.query, c.keys, c.values, c.mask, c.block_table),
+            broken_by=lambda c: {"query": c.query[:, :, :2]},
         ),
         Contract(
             "lengths are lists of integers on the host",
-            lambda c: all(type(n) is int for n in [*c.query_lens, *c.actual_seq_lengths_kv]),
-            lambda c: {"query_lens": torch.tensor(c.query_lens)},
+            holds=lambda c: all(type(n) is int for n in [*c.query_lens, *c.actual_seq_lengths_kv]),
+            broken_by=lambda c: {"query_lens": torch.tensor(c.query_lens)},
         ),
         Contract(
             "both caches are [blocks, block, kv_heads * head], at most 65,535 wide",
-            lambda c: (
+            holds=lambda c: (
                 c.keys.dim() == 3 and c.keys.shape == c.values.shape and c.keys.shape[2] < 2**16
             ),
-            _with_caches(4, 2, 128, 64),
-            _PAGED,
+            broken_by=_with_caches(4, 2, 128, 64),
+            section=_PAGED,
         ),
         Contract(
             "a cache has fewer than 2^31 elements",
-            lambda c: c.keys.numel() <= limits.MAX_CACHE_ELEMENTS,
-            _with_caches(2**17, 128, 128),
-            "the _v2 page, Q_S = 1 constraints",
+            holds=lambda c: c.keys.numel() <= limits.MAX_CACHE_ELEMENTS,
+            broken_by=_with_caches(2**17, 128, 128),
+            section="the _v2 page, Q_S = 1 constraints",
         ),
         Contract(
             f"the block size is one of {limits.BLOCK_SIZES}",
-            lambda c: c.keys.shape[1] in limits.BLOCK_SIZES,
-            _with_caches(4, 16, 128),
-            _PAGED,
+            holds=lambda c: c.keys.shape[1] in limits.BLOCK_SIZES,
+            broken_by=_with_caches(4, 16, 128),
+            section=_PAGED,
         ),
         Contract(
             f"the head size is a multiple of 16, at most {limits.LARGEST_HEAD_SIZE}",
-            lambda c: c.query.shape[-1] in range(16, limits.LARGEST_HEAD_SIZE + 1, 16),
-            lambda c: {"query": c.query.new_empty(3, 1, 6, 8)},
-            "axis ranges",
+            holds=lambda c: c.query.shape[-1] in range(16, limits.LARGEST_HEAD_SIZE + 1, 16),
+            broken_by=lambda c: {"query": c.query.new_empty(3, 1, 6, 8)},
+            section="axis ranges",
         ),
         Contract(
             "at most 256 query heads, and 64 to a KV head",
-            _heads_fit,
-            lambda c: {"query": c.query.new_empty(3, 1, 130, 64)},
+            holds=_heads_fit,
+            broken_by=lambda c: {"query": c.query.new_empty(3, 1, 130, 64)},
         ),
         Contract(
             f"the paged TND layout takes head size {limits.PACKED_HEAD_SIZE}",
-            lambda c: c.query.dim() == 4 or c.query.shape[-1] == limits.PACKED_HEAD_SIZE,
-            lambda c: {"query": c.query[:, 0]},
-            "TND constraints",
+            holds=lambda c: c.query.dim() == 4 or c.query.shape[-1] == limits.PACKED_HEAD_SIZE,
+            broken_by=lambda c: {"query": c.query[:, 0]},
+            section="TND constraints",
         ),
         Contract(
             "query lengths are plain in BSND and cumulative in TND",
-            _query_lens_fit,
-            lambda c: {"query_lens": [1, 2, 3]},
+            holds=_query_lens_fit,
+            broken_by=lambda c: {"query_lens": [1, 2, 3]},
         ),
         Contract(
             f"a request has at most {limits.MAX_KV_LEN:,} keys",
-            lambda c: max(c.actual_seq_lengths_kv) <= limits.MAX_KV_LEN,
-            lambda c: {"actual_seq_lengths_kv": [limits.MAX_KV_LEN + 1] * 3},
-            "axis ranges",
+            holds=lambda c: max(c.actual_seq_lengths_kv) <= limits.MAX_KV_LEN,
+            broken_by=lambda c: {"actual_seq_lengths_kv": [limits.MAX_KV_LEN + 1] * 3},
+            section="axis ranges",
         ),
         Contract(
             "the block table is int32 and covers each KV length",
-            _table_fits,
-            lambda c: {"actual_seq_lengths_kv": [513] * 3},
-            _PAGED,
+            holds=_table_fits,
+            broken_by=lambda c: {"actual_seq_lengths_kv": [513] * 3},
+            section=_PAGED,
         ),
         Contract(
             "the mask is bool, int8 or uint8",
-            lambda c: c.mask.dtype in (torch.bool, torch.int8, torch.uint8),
-            lambda c: {"mask": c.mask.half()},
+            holds=lambda c: c.mask.dtype in (torch.bool, torch.int8, torch.uint8),
+            broken_by=lambda c: {"mask": c.mask.half()},
         ),
         Contract(
             "the mask is the fixed one, or as wide as the block table",
-            _mask_fits,
-            lambda c: {"mask": c.mask[..., :300].contiguous()},
-            _PAGED,
+            holds=_mask_fits,
+            broken_by=lambda c: {"mask": c.mask[..., :300].contiguous()},
+            section=_PAGED,
         ),
         Contract(
             "block ids are in the cache",
-            lambda c: within(c.block_table, 0, len(c.keys) - 1),
-            lambda c: {"block_table": c.block_table + len(c.keys)},
+            holds=lambda c: within(c.block_table, 0, len(c.keys) - 1),
+            broken_by=lambda c: {"block_table": c.block_table + len(c.keys)},
             reads_values=True,
         ),
         Contract(
             "no row is fully masked",
-            _every_row_sees_a_key,
-            lambda c: {"mask": torch.ones_like(c.mask)},
-            "inner_precise",
+            holds=_every_row_sees_a_key,
+            broken_by=lambda c: {"mask": torch.ones_like(c.mask)},
+            section="inner_precise",
             reads_values=True,
         ),
         Contract(
             "a hidden key and its value are finite, since they are multiplied by zero, not skipped",
-            _hidden_keys_are_finite,
-            lambda c: {"values": c.values * torch.nan},
-            "its kernel's source",
+            holds=_hidden_keys_are_finite,
+            broken_by=lambda c: {"values": c.values * torch.nan},
+            section="its kernel's source",
             reads_values=True,
         ),
     ],

@@ -1,7 +1,6 @@
-"""Each token's k experts, and their weights."""
+"""Routes each token: chooses its k experts and their weights."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,20 +11,27 @@ from vllm_ascend_spec.ascend.ops.operators.operator import Arguments, Contract, 
 from vllm_ascend_spec.ascend.runtime.emulator.device import native_operator
 
 
-def _best(keys: Tensor, count: int) -> Tensor:
-    return keys.argsort(dim=-1, descending=True, stable=True)[:, :count]
+def _best(scores: Tensor, count: int) -> Tensor:
+    """Returns the indices of each row's `count` largest scores. The earlier one wins a tie."""
+    return scores.argsort(dim=-1, descending=True, stable=True)[:, :count]
 
 
 def _choose_experts(
     logits: Tensor, bias: Tensor | None, k: int, groups: int, kept_groups: int, sigmoid: bool
 ) -> tuple[Tensor, Tensor]:
-    """The bias sways only the choice. A token's sigmoids are scaled to a sum of one, and its
-    softmax weights are not. With a bias a group counts its best two, and otherwise its best."""
+    """Returns the weights and the expert ids, both [tokens, k], from logits [tokens, experts].
+
+    The experts come from the best `kept_groups` groups. With a bias a group ranks by the sum of its
+    best two experts, and otherwise by its best one. The bias affects only the choice, not the
+    weights. A token's sigmoid weights are scaled to sum to one, and its softmax weights are not.
+    """
     scores = logits.sigmoid() if sigmoid else logits.softmax(dim=-1)
-    keys = (scores if bias is None else scores + bias).unflatten(1, (groups, -1))
-    group_keys = keys.topk(1 if bias is None else 2).values.sum(dim=-1)
-    dropped = torch.ones_like(group_keys).bool().scatter(1, _best(group_keys, kept_groups), False)
-    ids = _best(keys.masked_fill(dropped[..., None], -torch.inf).flatten(1), k)
+    biased = (scores if bias is None else scores + bias).unflatten(1, (groups, -1))
+    group_scores = biased.topk(1 if bias is None else 2).values.sum(dim=-1)
+    dropped = (
+        torch.ones_like(group_scores).bool().scatter(1, _best(group_scores, kept_groups), False)
+    )
+    ids = _best(biased.masked_fill(dropped[..., None], -torch.inf).flatten(1), k)
     weights = scores.gather(1, ids)
     return weights / (weights.sum(dim=1, keepdim=True) + 1e-20) if sigmoid else weights, ids.int()
 
@@ -41,16 +47,22 @@ def _on_npu(
 
 
 def _sample_inputs(
-    dtype: Any, biased: bool, groups: int, tokens: int = 5, size: int = 32, k: int = 8
+    dtype: torch.dtype, biased: bool, groups: int, tokens: int = 5, size: int = 32, k: int = 8
 ) -> Arguments:
-    """In float32, as we call it."""
+    """Ignores `dtype`, because we always route in float32."""
     experts = groups * size
-    call: Arguments = {"logits": torch.randn(tokens, experts)}
-    call |= {"bias": torch.randn(experts) / 8 if biased else None, "k": k}
-    return call | {"groups": groups, "kept_groups": -(-groups // 2), "sigmoid": biased}
+    return {
+        "logits": torch.randn(tokens, experts),
+        "bias": torch.randn(experts) / 8 if biased else None,
+        "k": k,
+        "groups": groups,
+        "kept_groups": -(-groups // 2),
+        "sigmoid": biased,
+    }
 
 
 def has_fit_groups(experts: int, groups: int) -> bool:
+    """Returns whether npu_moe_gating_top_k can split this many experts into this many groups."""
     size, rest = divmod(experts, groups)
     return not rest and size > 2 and round_up(size, 32) * groups <= MAX_EXPERTS
 
@@ -68,28 +80,28 @@ choose_experts = Operator(
     contracts=[
         Contract(
             "the bias has the logits' type",
-            lambda c: same_type(c.logits, c.logits if c.bias is None else c.bias),
-            lambda c: {"bias": c.bias.half()},
+            holds=lambda c: same_type(c.logits, c.logits if c.bias is None else c.bias),
+            broken_by=lambda c: {"bias": c.bias.half()},
         ),
         Contract(
             "logits have 2 dimensions, and the bias has a value for each expert",
-            lambda c: (
+            holds=lambda c: (
                 c.logits.dim() == 2 and (c.bias is None or c.bias.shape == c.logits.shape[1:])
             ),
-            lambda c: {"bias": c.bias[1:]},
+            broken_by=lambda c: {"bias": c.bias[1:]},
         ),
         Contract(
             f"equal groups of more than 2 experts, in 32s, come to at most {MAX_EXPERTS:,}",
-            lambda c: c.groups > 0 and has_fit_groups(c.logits.shape[1], c.groups),
-            lambda c: {"groups": 128},
+            holds=lambda c: c.groups > 0 and has_fit_groups(c.logits.shape[1], c.groups),
+            broken_by=lambda c: {"groups": 128},
         ),
         Contract(
             "some of the groups are kept, and they hold k experts",
-            lambda c: (
+            holds=lambda c: (
                 c.kept_groups <= c.groups
                 and 0 < c.k <= c.logits.shape[1] // c.groups * c.kept_groups
             ),
-            lambda c: {"k": 129},
+            broken_by=lambda c: {"k": 129},
         ),
     ],
 )

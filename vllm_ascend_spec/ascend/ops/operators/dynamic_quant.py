@@ -1,6 +1,4 @@
-"""Each row in int8, on a scale of its own."""
-
-from typing import Any
+"""Quantizes each row to int8 with a scale of its own, and returns the rows and the scales."""
 
 import torch
 from torch import Tensor
@@ -21,12 +19,15 @@ def _dynamic_quant(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def far_from_ties(rows: int, size: int) -> Tensor:
-    """Values up to 127, exact in 16 bits, that every way of rounding takes to the same integer."""
+    """Returns sample values of up to 127 in magnitude that are exact in 16 bits.
+
+    None is near a half, so every way of rounding to the nearest gives the same integer.
+    """
     whole = torch.randint(-127, 128, (rows, size))
     return whole + (whole.abs() < 32) * torch.randint(-1, 2, (rows, size)) / 4
 
 
-def _sample_inputs(dtype: Any, rows: int = 5, size: int = 576) -> Arguments:
+def _sample_inputs(dtype: torch.dtype, rows: int = 5, size: int = 576) -> Arguments:
     x = far_from_ties(rows, size)
     x[:, size // 2] = -127
     x[rows // 2] *= rows == 1  # padding can be all zeros
@@ -42,10 +43,15 @@ dynamic_quant = Operator(
     contracts=[
         Contract(
             "x is float16 or bfloat16",
-            # Only the host takes float32, in which replies are compared with transformers'.
-            lambda c: same_type(c.x) if c.x.is_cpu else c.x.dtype in HALVES,
-            lambda c: {"x": c.x.double()},
+            # Only the CPU back end takes float32, in which tests compare replies with those of
+            # transformers.
+            holds=lambda c: same_type(c.x) if c.x.is_cpu else c.x.dtype in HALVES,
+            broken_by=lambda c: {"x": c.x.double()},
         ),
-        Contract("x has more than 1 dimension", lambda c: c.x.dim() > 1, lambda c: {"x": c.x[0]}),
+        Contract(
+            "x has more than 1 dimension",
+            holds=lambda c: c.x.dim() > 1,
+            broken_by=lambda c: {"x": c.x[0]},
+        ),
     ],
 )

@@ -1,11 +1,11 @@
-"""Each expert's rows times its own weight, which was packed once.
+"""Multiplies each expert's rows by that expert's packed weight.
 
-The page wants a group for every row, but under expert parallelism only the device knows how many
-rows there are. CANN's pages for aclnnGroupedMatmul allow spare ones, and vllm-ascend passes them.
+torch_npu's page wants every row to be in a group, but under expert parallelism only the device
+knows how many rows there are. CANN's pages for aclnnGroupedMatmul allow spare rows, and vllm-ascend
+passes them.
 """
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,54 +22,60 @@ from vllm_ascend_spec.ascend.ops.operators.operator import (
 from vllm_ascend_spec.ascend.runtime.emulator.device import native, native_operator
 
 
-def _grouped_matmul(x: Tensor, weight: Tensor, ends: Tensor, outputs: int) -> Tensor:
-    """Rows after the last end are undefined."""
+def _grouped_matmul(
+    x: Tensor,  # [rows, inputs], sorted by expert
+    weight: Tensor,  # [experts, outputs, inputs]
+    ends: Tensor,  # [experts]; where each expert's rows end
+    outputs: int,  # the CPU's packed weight is padded, so its shape does not tell
+) -> Tensor:
+    """Returns [rows, outputs]. Rows after the last end are undefined."""
     expert = (torch.arange(len(x), device=x.device)[:, None] >= ends[:-1]).sum(dim=1)
     return torch.einsum("ri,roi->ro", x, weight[expert])
 
 
 def _on_npu(x: Tensor, weight: Tensor, ends: Tensor, outputs: int) -> Tensor:
-    modes = {"split_item": 2, "group_type": 0}  # one result; the groups are of rows
+    modes = {"split_item": 2, "group_type": 0}  # gives one result, and groups by rows
     return torch.ops.npu.npu_grouped_matmul([x], [weight.mT], group_list=ends, **modes)[0]
 
 
 def pack_experts(weight: Tensor) -> Tensor:
-    """[experts, outputs, inputs] in the form that `grouped_matmul` takes."""
+    """Returns a weight of [experts, outputs, inputs] in the layout that `grouped_matmul` takes."""
     packs = runtime.current().name == "host" and not grouped_matmul.calls_torch_npu
     return native().pack_experts(weight) if packs else weight
 
 
 def _sample_inputs(
-    dtype: Any, spare: int, rows: int = 13, inputs: int = 256, outputs: int = 96
+    dtype: torch.dtype, spare: int, rows: int = 13, inputs: int = 256, outputs: int = 96
 ) -> Arguments:
     ends = torch.tensor([0, 1, 1, rows + 1, rows + 4, rows + 4])  # some experts have no rows
     x, weight = random(dtype, rows + 4 + spare, inputs), random(dtype, len(ends), outputs, inputs)
     return {"x": x, "weight": weight, "ends": ends, "outputs": outputs}
 
 
-GROUP_CONTRACTS = [  # whatever the types
+# These rules hold for every dtype, so `quant_grouped_matmul` shares them.
+GROUP_CONTRACTS = [
     Contract(
         "x has 2 dimensions, and is not transposed",
-        lambda c: c.x.dim() == 2 and c.x.is_contiguous(),
-        lambda c: {"x": c.x.T.contiguous().T},
+        holds=lambda c: c.x.dim() == 2 and c.x.is_contiguous(),
+        broken_by=lambda c: {"x": c.x.T.contiguous().T},
         section="constraints",
     ),
     Contract(
         "a row has fewer than 65,536 inputs",
-        lambda c: c.x.shape[1] < 65_536,
-        lambda c: {"x": c.x.repeat(1, 256)},
+        holds=lambda c: c.x.shape[1] < 65_536,
+        broken_by=lambda c: {"x": c.x.repeat(1, 256)},
         section="constraints",
     ),
     Contract(
         f"there is an end for each of at most {MAX_LOCAL_EXPERTS:,} experts",
-        lambda c: c.ends.shape == c.weight.shape[:1] and len(c.ends) <= MAX_LOCAL_EXPERTS,
-        lambda c: {"ends": c.ends[1:]},
+        holds=lambda c: c.ends.shape == c.weight.shape[:1] and len(c.ends) <= MAX_LOCAL_EXPERTS,
+        broken_by=lambda c: {"ends": c.ends[1:]},
         section="constraints",
     ),
     Contract(
         "the ends rise from 0, to at most the number of rows",
-        lambda c: c.ends[0] >= 0 and c.ends.diff().ge(0).all() and c.ends[-1] <= len(c.x),
-        lambda c: {"ends": c.ends.flip(0)},
+        holds=lambda c: c.ends[0] >= 0 and c.ends.diff().ge(0).all() and c.ends[-1] <= len(c.x),
+        broken_by=lambda c: {"ends": c.ends.flip(0)},
         reads_values=True,
     ),
 ]
@@ -88,8 +94,8 @@ grouped_matmul: Operator = Operator(
     contracts=[
         Contract(
             "x and the weight have one type, and the ends are int64",
-            lambda c: same_type(c.x, c.weight) and c.ends.dtype == torch.int64,
-            lambda c: {"ends": c.ends.int()},
+            holds=lambda c: same_type(c.x, c.weight) and c.ends.dtype == torch.int64,
+            broken_by=lambda c: {"ends": c.ends.int()},
         ),
         *GROUP_CONTRACTS,
     ],

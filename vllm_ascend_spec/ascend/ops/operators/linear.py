@@ -1,6 +1,4 @@
-"""A matrix product with a weight that was packed once."""
-
-from typing import Any
+"""A linear layer's matrix product, with a weight that was packed ahead of time."""
 
 import torch
 from torch import Tensor
@@ -15,11 +13,13 @@ def _linear(x: Tensor, weight: Tensor, outputs: int, bias: Tensor | None) -> Ten
 
 
 def pack_weight(weight: Tensor) -> Tensor:
-    """[outputs, inputs] in the form that `linear` takes."""
+    """Returns a weight of [outputs, inputs] in the layout that `linear` takes."""
     return native().pack(weight) if runtime.current().name == "host" else weight
 
 
-def _sample_inputs(dtype: Any, rows: int = 5, inputs: int = 576, outputs: int = 200) -> Arguments:
+def _sample_inputs(
+    dtype: torch.dtype, rows: int = 5, inputs: int = 576, outputs: int = 200
+) -> Arguments:
     x, weight = random(dtype, rows, inputs), random(dtype, outputs, inputs)
     return {"x": x, "weight": weight, "outputs": outputs, "bias": random(dtype, outputs)}
 

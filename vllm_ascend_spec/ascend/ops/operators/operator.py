@@ -1,4 +1,4 @@
-"""What defines an operator, and which of its bodies runs."""
+"""The `Operator` class, which picks an operator's implementation and checks its contracts."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -16,34 +16,51 @@ from vllm_ascend_spec.ascend.runtime.emulator.audit import ContractError
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
-Arguments = dict[str, Any]
+Arguments = dict[str, Any]  # one call's arguments, by name and in the formula's order
 
 _LIBRARY = torch.library.Library("ascend_spec_host", "FRAGMENT")
 
 
 @dataclass(frozen=True)
 class Contract:
-    """A rule on the vendor's page. Both functions take a call's arguments as attributes."""
+    """A rule that the vendor's documentation sets for an operator's arguments.
 
-    rule: str
-    holds: Callable[[Any], Any]
-    broken_by: Callable[[Any], Arguments]  # changes to the first trial that break this rule first
-    section: str = "parameters"
-    reads_values: bool = False  # would stall an NPU, so only the host checks it
+    `holds` and `broken_by` both take a call's arguments as attributes. The operators' files name
+    that parameter `c`.
+    """
+
+    rule: str  # in words, for the error message
+    holds: Callable[[SimpleNamespace], object]  # returns a true value if the call obeys the rule
+    # For tests: returns changes to the operator's first sample inputs that break this rule and no
+    # earlier one.
+    broken_by: Callable[[SimpleNamespace], Arguments]
+    section: str = "parameters"  # where the vendor states the rule
+    # Reading a tensor's values would stall an NPU, so such a rule is checked only on the CPU.
+    reads_values: bool = False
 
 
 @dataclass
 class Operator:
-    formula: Callable[..., Any]  # gives the name, the signature and the meaning
+    """A fused operator, which is called like its `formula`.
+
+    An NPU runs `on_npu`. The CPU back end runs `on_cpu` if there is one, and otherwise the formula.
+    """
+
+    # The definition in plain torch. It also gives the operator its name and its signature.
+    formula: Callable[..., Any]
     on_npu: Callable[..., Any]
-    sample_inputs: Mapping[str, Callable[[torch.dtype], Arguments]]  # each makes a call, on the CPU
-    page: str | None = None  # torch_npu's operator, as limits.py cites pages
+    # Named cases for the tests and the `check` command. Each builds a call's arguments on the CPU.
+    sample_inputs: Mapping[str, Callable[[torch.dtype], Arguments]]
+    # The torch_npu operator whose page states the contracts. limits.py says where the pages are.
+    page: str | None = None
     contracts: Sequence[Contract] = ()
-    on_cpu: Callable[..., Any] | None = None  # a fast body, from csrc/
-    mutates: Sequence[str] = ()
-    packs: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)  # its weights
-    # Cuts from (arguments, results) what an NPU leaves undefined.
-    defined: Callable[[Any, list[Tensor]], list[Tensor]] = lambda call, results: results
+    on_cpu: Callable[..., Any] | None = None  # a fast implementation from csrc/
+    mutates: Sequence[str] = ()  # the parameters that are written in place
+    # For each parameter that is a weight, the function that puts it in the device's layout.
+    packs: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
+    # Takes a call's arguments and results, and returns the results without the parts that an NPU
+    # leaves undefined.
+    defined: Callable[[SimpleNamespace, list[Tensor]], list[Tensor]] = lambda call, results: results
 
     @property
     def name(self) -> str:
@@ -51,7 +68,7 @@ class Operator:
 
     @property
     def keywords(self) -> list[str]:
-        """The arguments that a graph updates by name."""
+        """The keyword-only parameters, which a captured graph updates by name."""
         return inspect.getfullargspec(self.formula).kwonlyargs
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -63,28 +80,35 @@ class Operator:
 
     @cached_property
     def body(self) -> Callable[..., Any]:
+        """The implementation for this process's device, chosen on first use."""
         if not self.calls_torch_npu:
             return self.cpu_body
         return self._guarded(self.on_npu)
 
     @cached_property
     def cpu_body(self) -> Callable[..., Any]:
-        """One torch operator with its contracts inside, so that a replayed graph checks them."""
+        """The implementation for the CPU back end.
+
+        It is a single torch operator with the contract checks inside. A graph records torch
+        operators, so each replay repeats the checks.
+        """
         body = self._guarded(self.on_cpu or self.formula)
         if body is self.on_cpu:
             return body
         _LIBRARY.define(
             torch.library.infer_schema(self.formula, mutates_args=self.mutates, op_name=self.name)
         )
-        for backend in ("CPU", "CUDA"):  # on a GPU, a formula meets vLLM's compiled kernels
+        # On a GPU, a formula is compared with vLLM's compiled kernels.
+        for backend in ("CPU", "CUDA"):
             _LIBRARY.impl(self.name, body, backend)
         return getattr(torch.ops.ascend_spec_host, self.name).default
 
     def check(self, arguments: Arguments) -> None:
         """Raises ContractError for a call that an NPU would refuse or get wrong."""
-        call, can_read = SimpleNamespace(**arguments), next(iter(arguments.values())).is_cpu
+        call = SimpleNamespace(**arguments)
+        can_read_values = next(iter(arguments.values())).is_cpu
         for contract in self.contracts:
-            if (can_read or not contract.reads_values) and not contract.holds(call):
+            if (can_read_values or not contract.reads_values) and not contract.holds(call):
                 tensors = (a for a in arguments.values() if isinstance(a, Tensor))
                 raise ContractError(
                     f"{self.name} breaks a rule of Ascend's {self.page} ({contract.section}): "
@@ -93,6 +117,7 @@ class Operator:
                 )
 
     def _guarded(self, body: Callable[..., Any]) -> Callable[..., Any]:
+        """Returns `body` behind a check of the contracts, or unchanged if none are checked."""
         if not self.contracts or not environment.contracts():
             return body
         parameters = list(inspect.signature(self.formula).parameters)
@@ -105,6 +130,7 @@ class Operator:
 
 
 def same_type(*tensors: Tensor, among: tuple[torch.dtype, ...] = FLOATS) -> bool:
+    """Returns whether the tensors share one dtype, and it is one of `among`."""
     return tensors[0].dtype in among and all(t.dtype == tensors[0].dtype for t in tensors)
 
 
@@ -113,6 +139,7 @@ def contiguous(*tensors: Tensor) -> bool:
 
 
 def within(tensor: Tensor, low: float, high: float) -> bool:
+    """Returns whether every value lies in [low, high]."""
     return tensor.equal(tensor.clamp(low, high))
 
 

@@ -1,7 +1,6 @@
-"""Each expert's int8 rows times its own int8 weight, scaled back to floats."""
+"""Multiplies each expert's int8 rows by its int8 weight, and scales the result back to floats."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,12 +14,12 @@ from vllm_ascend_spec.ascend.runtime.emulator.device import native, native_opera
 
 
 def _quant_grouped_matmul(
-    x: Tensor,
-    weight: Tensor,
-    scales: Tensor,
-    token_scales: Tensor,
-    bias: Tensor | None,
-    ends: Tensor,
+    x: Tensor,  # [rows, inputs], int8, sorted by expert
+    weight: Tensor,  # [experts, outputs, inputs], int8
+    scales: Tensor,  # [experts, outputs]
+    token_scales: Tensor,  # [rows]
+    bias: Tensor | None,  # [experts, outputs], int32
+    ends: Tensor,  # [experts]; where each expert's rows end
     dtype: torch.dtype,
 ) -> Tensor:
     """The bias is added before the scales. Rows after the last end are undefined."""
@@ -47,19 +46,19 @@ def _on_npu(
 
 
 def scale_type(dtype: torch.dtype) -> torch.dtype:
-    """Of the weights' scales, for a result in `dtype`."""
+    """Returns the dtype that the weight scales must have for a result in `dtype`."""
     return dtype if dtype == torch.bfloat16 else torch.float32
 
 
 def pack_int8_experts(weight: Tensor) -> Tensor:
-    """[experts, outputs, inputs] in the form that `quant_grouped_matmul` takes."""
+    """Returns a weight of [experts, outputs, inputs] in `quant_grouped_matmul`'s layout."""
     if runtime.current().name == "host" and not quant_grouped_matmul.calls_torch_npu:
         return native().pack_int8(weight)
     return weight.mT.contiguous().mT
 
 
 def _sample_inputs(
-    dtype: Any,
+    dtype: torch.dtype,
     spare: int,
     biased: bool = False,
     rows: int = 13,
@@ -93,34 +92,40 @@ quant_grouped_matmul: Operator = Operator(
     contracts=[
         Contract(
             "x and the weight are int8, and the ends int64",
-            lambda c: c.x.dtype == c.weight.dtype == torch.int8 and c.ends.dtype == torch.int64,
-            lambda c: {"x": c.x.short()},
+            holds=lambda c: (
+                c.x.dtype == c.weight.dtype == torch.int8 and c.ends.dtype == torch.int64
+            ),
+            broken_by=lambda c: {"x": c.x.short()},
         ),
         Contract(
             "the result is bfloat16 with bfloat16 scales, or float16 with float32 scales",
-            lambda c: (c.dtype in HALVES or c.x.is_cpu) and c.scales.dtype == scale_type(c.dtype),
-            lambda c: {"scales": c.scales.float()},
+            holds=lambda c: (
+                (c.dtype in HALVES or c.x.is_cpu) and c.scales.dtype == scale_type(c.dtype)
+            ),
+            broken_by=lambda c: {"scales": c.scales.float()},
             section="constraints",
         ),
         *GROUP_CONTRACTS,
         Contract(
             f"each expert has a row of at most {MAX_INT8_COLUMNS:,} scales",
-            lambda c: (
+            holds=lambda c: (
                 c.scales.shape[:-1] == c.ends.shape and c.scales.shape[-1] <= MAX_INT8_COLUMNS
             ),
-            lambda c: {"scales": c.scales[1:]},
+            broken_by=lambda c: {"scales": c.scales[1:]},
         ),
         Contract(
             "the token scales are float32, one a row",
-            lambda c: (c.token_scales.dtype, *c.token_scales.shape) == (torch.float32, len(c.x)),
-            lambda c: {"token_scales": c.token_scales[1:]},
+            holds=lambda c: (
+                (c.token_scales.dtype, *c.token_scales.shape) == (torch.float32, len(c.x))
+            ),
+            broken_by=lambda c: {"token_scales": c.token_scales[1:]},
         ),
         Contract(
             "the bias is int32, with a row for each expert",
-            lambda c: (
+            holds=lambda c: (
                 c.bias is None or (c.bias.dtype, c.bias.shape) == (torch.int32, c.scales.shape)
             ),
-            lambda c: {"bias": c.scales},
+            broken_by=lambda c: {"bias": c.scales},
             section="constraints",
         ),
     ],

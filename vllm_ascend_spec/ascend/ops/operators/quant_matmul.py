@@ -1,7 +1,7 @@
-"""The product of int8 rows and an int8 weight that was packed once, scaled back to floats."""
+"""Multiplies int8 rows by a packed int8 weight, and scales the result back to floats."""
 
 from functools import partial
-from typing import Any
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -11,22 +11,26 @@ from vllm_ascend_spec.ascend.limits import MAX_INT8_COLUMNS
 from vllm_ascend_spec.ascend.ops.operators.operator import HALVES, Arguments, Contract, Operator
 from vllm_ascend_spec.ascend.runtime.emulator.device import native, native_operator
 
-# An int64 scale holds a float32's first 19 bits, and a mark: npu_trans_quant_param's page.
-_SCALE_BITS, _SCALE_MARK = 0xFFFFE000, 1 << 46
+# An int64 scale holds the top 19 bits of a float32 and a marker bit (npu_trans_quant_param's page).
+_SCALE_BITS = 0xFFFFE000
+_SCALE_MARK = 1 << 46
 
 
 def encode_scales(scales: Tensor) -> Tensor:
-    """To the nearest. Given floats, torch_npu would truncate them, in one more launch a call."""
+    """Returns float32 scales in the NPU's int64 format, rounded to the nearest.
+
+    Given floats, torch_npu would truncate them instead, with an extra launch in every call.
+    """
     bits = scales.cpu().view(torch.int32).long() + 0x1000
     return (bits & _SCALE_BITS | _SCALE_MARK).to(scales.device)
 
 
 def _quant_matmul(
-    x: Tensor,
-    weight: Tensor,
-    scales: Tensor,
-    token_scales: Tensor | None,
-    bias: Tensor | None,
+    x: Tensor,  # [rows, inputs], int8
+    weight: Tensor,  # [outputs, inputs], int8
+    scales: Tensor,  # [outputs]; float32, or int64 from `encode_scales`
+    token_scales: Tensor | None,  # [rows]
+    bias: Tensor | None,  # [outputs]
     dtype: torch.dtype,
 ) -> Tensor:
     """An int32 bias is added before the scales, and a float32 one after them."""
@@ -34,7 +38,8 @@ def _quant_matmul(
         scales = (scales & _SCALE_BITS).int().view(torch.float32)
     sums = x.double() @ weight.double().T
     if bias is not None and bias.dtype == torch.int32:
-        sums, bias = sums + bias, None
+        sums = sums + bias
+        bias = None
     result = sums.float() * scales * (1 if token_scales is None else token_scales[:, None])
     return (result if bias is None else result + bias).to(dtype)
 
@@ -53,7 +58,7 @@ def _on_npu(
 
 
 def pack_int8(weight: Tensor) -> Tensor:
-    """[outputs, inputs] in the form that `quant_matmul` takes."""
+    """Returns a weight of [outputs, inputs] in the layout that `quant_matmul` takes."""
     if runtime.current().name == "host" and not quant_matmul.calls_torch_npu:
         return native().pack_int8(weight[None])
     return weight.T.contiguous().T
@@ -64,7 +69,7 @@ def random_int8(*shape: int) -> Tensor:
 
 
 def _sample_inputs(
-    dtype: Any, dynamic: bool, rows: int = 5, inputs: int = 576, outputs: int = 200
+    dtype: torch.dtype, dynamic: bool, rows: int = 5, inputs: int = 576, outputs: int = 200
 ) -> Arguments:
     scales = (1 + torch.rand(outputs)) / 4096
     return {
@@ -77,12 +82,19 @@ def _sample_inputs(
     }
 
 
-def _is_static_float16(call: Any) -> bool:
+def _is_static_float16(call: SimpleNamespace) -> bool:
     return call.dtype == torch.float16 and call.token_scales is None
 
 
 def _absent_or(tensor: Tensor | None, length: int, *types: torch.dtype) -> bool:
+    """Returns whether `tensor` is None, or a vector of this length in one of these dtypes."""
     return tensor is None or (tensor.shape == (length,) and tensor.dtype in types)
+
+
+def _bias_fits(c: SimpleNamespace) -> bool:
+    if _is_static_float16(c):
+        return _absent_or(c.bias, len(c.scales), torch.int32)
+    return _absent_or(c.bias, len(c.scales), torch.int32, torch.float32)
 
 
 quant_matmul: Operator = Operator(
@@ -98,47 +110,45 @@ quant_matmul: Operator = Operator(
     contracts=[
         Contract(
             "x and the weight are int8",
-            lambda c: c.x.dtype == c.weight.dtype == torch.int8,
-            lambda c: {"x": c.x.short()},
+            holds=lambda c: c.x.dtype == c.weight.dtype == torch.int8,
+            broken_by=lambda c: {"x": c.x.short()},
         ),
         Contract(
             "the result is float16 or bfloat16",
-            lambda c: c.dtype in HALVES or (c.dtype == torch.float32 and c.x.is_cpu),
-            lambda c: {"dtype": torch.float64},
+            holds=lambda c: c.dtype in HALVES or (c.dtype == torch.float32 and c.x.is_cpu),
+            broken_by=lambda c: {"dtype": torch.float64},
         ),
         Contract(
             "x has 2 dimensions, and is not empty",
-            lambda c: c.x.dim() == 2 and c.x.numel(),
-            lambda c: {"x": c.x[:0]},
-            "constraints",
+            holds=lambda c: c.x.dim() == 2 and c.x.numel(),
+            broken_by=lambda c: {"x": c.x[:0]},
+            section="constraints",
         ),
         Contract(
             f"there are at most {MAX_INT8_COLUMNS:,} inputs, and as many outputs",
-            lambda c: max(c.x.shape[1], c.scales.numel()) <= MAX_INT8_COLUMNS,
-            lambda c: {"scales": c.scales.new_ones(MAX_INT8_COLUMNS + 1)},
-            "constraints",
+            holds=lambda c: max(c.x.shape[1], c.scales.numel()) <= MAX_INT8_COLUMNS,
+            broken_by=lambda c: {"scales": c.scales.new_ones(MAX_INT8_COLUMNS + 1)},
+            section="constraints",
         ),
         Contract(
             "the scales are one row: int64 for float16 with no token scales, and otherwise float32",
-            lambda c: (
+            holds=lambda c: (
                 c.scales.dim() == 1
                 and c.scales.dtype == (torch.int64 if _is_static_float16(c) else torch.float32)
             ),
-            lambda c: {"scales": encode_scales(c.scales)},
-            "constraints",
+            broken_by=lambda c: {"scales": encode_scales(c.scales)},
+            section="constraints",
         ),
         Contract(
             "the token scales are float32, one a row",
-            lambda c: _absent_or(c.token_scales, len(c.x), torch.float32),
-            lambda c: {"token_scales": c.token_scales[:, None]},
+            holds=lambda c: _absent_or(c.token_scales, len(c.x), torch.float32),
+            broken_by=lambda c: {"token_scales": c.token_scales[:, None]},
         ),
         Contract(
             "the bias is one row of int32, or of float32 unless the scales are int64",
-            lambda c: _absent_or(
-                c.bias, len(c.scales), torch.int32, *[torch.float32] * (not _is_static_float16(c))
-            ),
-            lambda c: {"bias": c.bias.half()},
-            "constraints",
+            holds=_bias_fits,
+            broken_by=lambda c: {"bias": c.bias.half()},
+            section="constraints",
         ),
     ],
 )

@@ -1,7 +1,5 @@
 """RMS norm over the last dimension."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -19,7 +17,7 @@ def _rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
     return torch.nn.functional.rms_norm(x, list(gamma.shape), gamma, epsilon)
 
 
-def _sample_inputs(dtype: Any, rows: int = 5, size: int = 128) -> Arguments:
+def _sample_inputs(dtype: torch.dtype, rows: int = 5, size: int = 128) -> Arguments:
     return {"x": random(dtype, rows, 3, size), "gamma": random(dtype, size), "epsilon": 1e-5}
 
 
@@ -32,14 +30,14 @@ rms_norm = Operator(
     contracts=[
         Contract(
             "x and gamma have one type",
-            lambda c: same_type(c.x, c.gamma),
-            lambda c: {"gamma": c.gamma.float()},
-            "constraints",
+            holds=lambda c: same_type(c.x, c.gamma),
+            broken_by=lambda c: {"gamma": c.gamma.float()},
+            section="constraints",
         ),
         Contract(
             "x has 2 to 8 dimensions and ends in gamma's shape",
-            lambda c: 2 <= c.x.dim() <= 8 and c.x.shape[-1:] == c.gamma.shape,
-            lambda c: {"x": c.gamma},
+            holds=lambda c: 2 <= c.x.dim() <= 8 and c.x.shape[-1:] == c.gamma.shape,
+            broken_by=lambda c: {"x": c.gamma},
         ),
     ],
 )

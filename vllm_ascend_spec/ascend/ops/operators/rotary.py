@@ -1,7 +1,7 @@
-"""The rotary embedding of queries and keys."""
+"""Applies the rotary position embedding to queries and keys."""
 
 from functools import partial
-from typing import Any
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -21,8 +21,8 @@ from vllm_ascend_spec.ascend.runtime.emulator.device import native_operator
 def _rotary(
     positions: Tensor,  # [tokens]
     query: Tensor,  # [tokens, heads * head]
-    key: Tensor,
-    cos_sin: Tensor,  # [positions, rotated]
+    key: Tensor,  # [tokens, kv_heads * head]
+    cos_sin: Tensor,  # [positions, rotary size]; the cosines, then the sines
     head_size: int,
     interleaved: bool,
 ) -> tuple[Tensor, Tensor]:
@@ -30,8 +30,8 @@ def _rotary(
 
     def rotate(rows: Tensor) -> Tensor:
         heads = rows.unflatten(1, (-1, head_size)).clone()
-        turned = heads[..., : cos_sin.shape[1]]
-        a, b = (turned[..., 0::2], turned[..., 1::2]) if interleaved else turned.chunk(2, dim=-1)
+        rotated = heads[..., : cos_sin.shape[1]]
+        a, b = (rotated[..., 0::2], rotated[..., 1::2]) if interleaved else rotated.chunk(2, dim=-1)
         a[:], b[:] = a * cos - b * sin, b * cos + a * sin
         return heads.flatten(1)
 
@@ -46,25 +46,36 @@ def _on_npu(
     head_size: int,
     interleaved: bool,
 ) -> tuple[Tensor, Tensor]:
-    # The page allows strided inputs, but only contiguous ones are known to work.
+    # torch_npu's page allows strided inputs, but only contiguous ones are known to work.
     return torch.ops.npu.npu_mrope(
-        *(positions, query.contiguous(), key.contiguous(), cos_sin, head_size),
+        positions,
+        query.contiguous(),
+        key.contiguous(),
+        cos_sin,
+        head_size,
         mrope_section=[0, 0, 0],
-        rotary_mode="interleave" if interleaved else "half",  # the page's spelling raises
+        # The operator raises an error on the spelling that its page gives for this mode.
+        rotary_mode="interleave" if interleaved else "half",
     )
 
 
 def _sample_inputs(
-    dtype: Any, size: int = 64, rotated: int = 64, interleaved: bool = False
+    dtype: torch.dtype, size: int = 64, rotated: int = 64, interleaved: bool = False
 ) -> Arguments:
     query, key = random(dtype, 5, 4 * size).split([3 * size, size], dim=1)
-    rows = {"positions": torch.randint(40, (5,)), "query": query, "key": key}
-    table = {"cos_sin": random(dtype, 40, rotated), "head_size": size}
-    return rows | table | {"interleaved": interleaved}
+    return {
+        "positions": torch.randint(40, (5,)),
+        "query": query,
+        "key": key,
+        "cos_sin": random(dtype, 40, rotated),
+        "head_size": size,
+        "interleaved": interleaved,
+    }
 
 
-def _sizes_fit(c: Any) -> bool:
-    unit, rotated = ROTARY_BYTES // c.query.element_size(), c.cos_sin.shape[1]
+def _sizes_fit(c: SimpleNamespace) -> bool:
+    unit = ROTARY_BYTES // c.query.element_size()
+    rotated = c.cos_sin.shape[1]
     return c.head_size % unit == 0 and rotated % unit == 0 and rotated <= c.head_size
 
 
@@ -77,24 +88,26 @@ rotary = Operator(
     contracts=[
         Contract(
             "query, key and table have one type",
-            lambda c: same_type(c.query, c.key, c.cos_sin),
-            lambda c: {"cos_sin": c.cos_sin.float()},
+            holds=lambda c: same_type(c.query, c.key, c.cos_sin),
+            broken_by=lambda c: {"cos_sin": c.cos_sin.float()},
         ),
         Contract(
             "query and key are [tokens, heads * head]",
-            lambda c: c.query.dim() == c.key.dim() == 2 and c.positions.shape == (len(c.key),),
-            lambda c: {"query": c.query[:, None]},
+            holds=lambda c: (
+                c.query.dim() == c.key.dim() == 2 and c.positions.shape == (len(c.key),)
+            ),
+            broken_by=lambda c: {"query": c.query[:, None]},
         ),
         Contract(
             f"head and rotary sizes are multiples of {ROTARY_BYTES} bytes",
-            _sizes_fit,
-            lambda c: {"cos_sin": c.cos_sin[:, :48]},
-            "constraints",
+            holds=_sizes_fit,
+            broken_by=lambda c: {"cos_sin": c.cos_sin[:, :48]},
+            section="constraints",
         ),
         Contract(
             "positions are in the table",
-            lambda c: within(c.positions, 0, len(c.cos_sin) - 1),
-            lambda c: {"positions": c.positions + len(c.cos_sin)},
+            holds=lambda c: within(c.positions, 0, len(c.cos_sin) - 1),
+            broken_by=lambda c: {"positions": c.positions + len(c.cos_sin)},
             reads_values=True,
         ),
     ],

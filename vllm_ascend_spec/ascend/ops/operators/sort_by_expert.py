@@ -1,7 +1,6 @@
-"""A copy of each token for each of its experts that this rank holds, in the experts' order."""
+"""Copies each token once for each of its experts on this rank, and sorts the copies by expert."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,13 +19,18 @@ from vllm_ascend_spec.ascend.runtime.emulator.device import native_operator
 def _sort_by_expert(
     x: Tensor, ids: Tensor, experts: int, first: int, end: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Rows [tokens * k, hidden], undefined after the last end; the row of each choice, or -1 if
-    its expert is not from `first` to before `end`; and where each of those experts' rows end."""
-    is_here = (ids.flatten() >= first) & (ids.flatten() < end)
-    keys = ids.flatten().where(is_here, experts)
-    order = keys.argsort(stable=True)
-    ends = (keys <= torch.arange(first, end, device=x.device)[:, None]).sum(dim=1)
-    return x[order // ids.shape[1]], order.argsort().int().where(is_here, -1), ends
+    """Takes `x` [tokens, hidden] and `ids` [tokens, k]. This rank holds experts [first, end).
+
+    Returns:
+        rows: [tokens * k, hidden], undefined after the last end.
+        places: [tokens * k]; the row of each choice, or -1 if another rank holds its expert.
+        ends: [end - first]; where each local expert's rows end.
+    """
+    is_local = (ids.flatten() >= first) & (ids.flatten() < end)
+    sort_keys = ids.flatten().where(is_local, experts)
+    order = sort_keys.argsort(stable=True)
+    ends = (sort_keys <= torch.arange(first, end, device=x.device)[:, None]).sum(dim=1)
+    return x[order // ids.shape[1]], order.argsort().int().where(is_local, -1), ends
 
 
 def _on_npu(
@@ -38,8 +42,11 @@ def _on_npu(
     return rows, places, ends
 
 
-def _sample_inputs(dtype: Any, first: int, end: int, tokens: int = 5, size: int = 576) -> Arguments:
-    ids = torch.rand(tokens, 16).argsort(dim=1)[:, :9].int()  # so each half has some
+def _sample_inputs(
+    dtype: torch.dtype, first: int, end: int, tokens: int = 5, size: int = 576
+) -> Arguments:
+    # Each token takes 9 of the 16 experts, so that it has one in either half.
+    ids = torch.rand(tokens, 16).argsort(dim=1)[:, :9].int()
     return {"x": random(dtype, tokens, size), "ids": ids, "experts": 16, "first": first, "end": end}
 
 
@@ -56,23 +63,23 @@ sort_by_expert = Operator(
     contracts=[
         Contract(
             "x is float32, float16 or bfloat16, and the ids are int32",
-            lambda c: same_type(c.x) and c.ids.dtype == torch.int32,
-            lambda c: {"ids": c.ids.long()},
+            holds=lambda c: same_type(c.x) and c.ids.dtype == torch.int32,
+            broken_by=lambda c: {"ids": c.ids.long()},
         ),
         Contract(
             "x and the ids have 2 dimensions, and the same tokens",
-            lambda c: c.x.dim() == c.ids.dim() == 2 and len(c.x) == len(c.ids),
-            lambda c: {"ids": c.ids[1:]},
+            holds=lambda c: c.x.dim() == c.ids.dim() == 2 and len(c.x) == len(c.ids),
+            broken_by=lambda c: {"ids": c.ids[1:]},
         ),
         Contract(
             "the range is not empty, and lies among at most 10,240 experts",
-            lambda c: 0 <= c.first < c.end <= c.experts <= 10_240,
-            lambda c: {"end": 17},
+            holds=lambda c: 0 <= c.first < c.end <= c.experts <= 10_240,
+            broken_by=lambda c: {"end": 17},
         ),
         Contract(
             "each id is an expert's",
-            lambda c: within(c.ids, 0, c.experts - 1),
-            lambda c: {"ids": c.ids + 16},
+            holds=lambda c: within(c.ids, 0, c.experts - 1),
+            broken_by=lambda c: {"ids": c.ids + 16},
             reads_values=True,
         ),
     ],

@@ -1,6 +1,4 @@
-"""Rows in int8, on a scale that was calibrated beforehand."""
-
-from typing import Any
+"""Quantizes rows to int8 with a calibrated factor and offset for each column."""
 
 import torch
 from torch import Tensor
@@ -16,12 +14,12 @@ def _static_quant(x: Tensor, factors: Tensor, offsets: Tensor) -> Tensor:
 
 
 def _on_npu(x: Tensor, factors: Tensor, offsets: Tensor) -> Tensor:
-    # The form that multiplies, which is the one that vllm-ascend runs.
+    # The last argument makes it multiply by the factors instead of dividing, as vllm-ascend does.
     return torch.ops.npu.npu_quantize(x, factors, offsets, torch.qint8, -1, False)
 
 
-def _sample_inputs(dtype: Any, rows: int = 5, size: int = 576) -> Arguments:
-    """The offsets take some values out of range."""
+def _sample_inputs(dtype: torch.dtype, rows: int = 5, size: int = 576) -> Arguments:
+    """Builds offsets that push some values out of int8's range."""
     factors, offsets = 2.0 ** torch.randint(3, (size,)), torch.randint(-40, 41, (size,))
     x = far_from_ties(rows, size) / factors
     return {"x": x.to(dtype), "factors": factors.to(dtype), "offsets": offsets.to(dtype)}
@@ -36,13 +34,13 @@ static_quant = Operator(
     contracts=[
         Contract(
             "the factors and the offsets have the type of x",
-            lambda c: same_type(c.x, c.factors, c.offsets),
-            lambda c: {"factors": c.factors.float()},
+            holds=lambda c: same_type(c.x, c.factors, c.offsets),
+            broken_by=lambda c: {"factors": c.factors.float()},
         ),
         Contract(
             "there is a factor and an offset for each column",
-            lambda c: c.factors.shape == c.offsets.shape == c.x.shape[-1:],
-            lambda c: {"offsets": c.offsets[:1]},
+            holds=lambda c: c.factors.shape == c.offsets.shape == c.x.shape[-1:],
+            broken_by=lambda c: {"offsets": c.offsets[:1]},
         ),
     ],
 )

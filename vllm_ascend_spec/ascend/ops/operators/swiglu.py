@@ -1,6 +1,4 @@
-"""SiLU of a row's first half, times its second."""
-
-from typing import Any
+"""SwiGLU: the SiLU of a row's first half, times its second half."""
 
 import torch
 from torch import Tensor
@@ -20,7 +18,7 @@ def _swiglu(x: Tensor) -> Tensor:
     return torch.nn.functional.silu(gate) * up
 
 
-def _sample_inputs(dtype: Any, rows: int = 5, size: int = 1536) -> Arguments:
+def _sample_inputs(dtype: torch.dtype, rows: int = 5, size: int = 1536) -> Arguments:
     return {"x": random(dtype, rows, 2 * size)}
 
 
@@ -33,14 +31,18 @@ swiglu = Operator(
     contracts=[
         Contract(
             "x is float32, float16 or bfloat16",
-            lambda c: same_type(c.x),
-            lambda c: {"x": c.x.double()},
+            holds=lambda c: same_type(c.x),
+            broken_by=lambda c: {"x": c.x.double()},
         ),
-        Contract("x is contiguous", lambda c: c.x.is_contiguous(), lambda c: {"x": c.x[:, ::2]}),
+        Contract(
+            "x is contiguous",
+            holds=lambda c: c.x.is_contiguous(),
+            broken_by=lambda c: {"x": c.x[:, ::2]},
+        ),
         Contract(
             "x is not empty and splits in two",
-            lambda c: c.x.numel() and c.x.shape[-1] % 2 == 0,
-            lambda c: {"x": c.x[:1, 1:]},
+            holds=lambda c: c.x.numel() and c.x.shape[-1] % 2 == 0,
+            broken_by=lambda c: {"x": c.x[:1, 1:]},
         ),
     ],
 )

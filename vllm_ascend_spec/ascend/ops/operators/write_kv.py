@@ -1,6 +1,6 @@
 """Writes a step's keys and values into the paged caches."""
 
-from typing import Any
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -33,14 +33,16 @@ def _on_npu(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Ten
     torch.ops.npu.npu_scatter_pa_kv_cache(key, value, keys, values, slots, cache_mode="Norm")
 
 
-def _sample_inputs(dtype: Any) -> Arguments:
-    rows, (keys, values) = random(dtype, 2, 6, 3, 64), random(dtype, 2, 3, 128, 3, 64)
-    rows[:, -1] = rows[:, -2]  # two rows of padding, of which either may win
+def _sample_inputs(dtype: torch.dtype) -> Arguments:
+    rows = random(dtype, 2, 6, 3, 64)
+    keys, values = random(dtype, 2, 3, 128, 3, 64)
+    # The last two rows are padding and share a slot. They are equal, since either write may win.
+    rows[:, -1] = rows[:, -2]
     slots = torch.tensor([130, 383, 128, 256, 0, 0])
     return {"key": rows[0], "value": rows[1], "keys": keys, "values": values, "slots": slots}
 
 
-def _slots_are_distinct(c: Any) -> bool:
+def _slots_are_distinct(c: SimpleNamespace) -> bool:
     # Padded rows all go to the null block, which no request reads.
     live = [slot for slot in c.slots.tolist() if slot >= c.keys.shape[1]]
     return len(set(live)) == len(live)
@@ -56,38 +58,42 @@ write_kv = Operator(
     contracts=[
         Contract(
             "rows and caches have one type",
-            lambda c: same_type(c.key, c.value, c.keys, c.values),
-            lambda c: {"key": c.key.float()},
-            "constraints",
+            holds=lambda c: same_type(c.key, c.value, c.keys, c.values),
+            broken_by=lambda c: {"key": c.key.float()},
+            section="constraints",
         ),
         Contract(
             "every input is contiguous",
-            lambda c: contiguous(c.key, c.value, c.keys, c.values, c.slots),
-            lambda c: {"key": c.key[:, :2]},
-            "constraints",
+            holds=lambda c: contiguous(c.key, c.value, c.keys, c.values, c.slots),
+            broken_by=lambda c: {"key": c.key[:, :2]},
+            section="constraints",
         ),
         Contract(
             "rows have 3 dimensions and caches have 4",
-            lambda c: c.key.dim() == c.value.dim() == 3 and c.keys.dim() == c.values.dim() == 4,
-            lambda c: {"keys": c.keys.flatten(2)},
+            holds=lambda c: (
+                c.key.dim() == c.value.dim() == 3 and c.keys.dim() == c.values.dim() == 4
+            ),
+            broken_by=lambda c: {"keys": c.keys.flatten(2)},
         ),
         Contract(
             "slots are int32 or int64, one a row",
-            lambda c: c.slots.dtype in (torch.int32, torch.int64) and len(c.slots) == len(c.key),
-            lambda c: {"slots": c.slots[1:]},
+            holds=lambda c: (
+                c.slots.dtype in (torch.int32, torch.int64) and len(c.slots) == len(c.key)
+            ),
+            broken_by=lambda c: {"slots": c.slots[1:]},
         ),
         Contract(
             "slots are in the cache",
-            lambda c: within(c.slots, 0, c.keys.shape[0] * c.keys.shape[1] - 1),
-            lambda c: {"slots": c.slots - 1},
-            "constraints",
+            holds=lambda c: within(c.slots, 0, c.keys.shape[0] * c.keys.shape[1] - 1),
+            broken_by=lambda c: {"slots": c.slots - 1},
+            section="constraints",
             reads_values=True,
         ),
         Contract(
             "no slot is written twice",
-            _slots_are_distinct,
-            lambda c: {"slots": c.slots.clamp(max=130)},
-            "constraints",
+            holds=_slots_are_distinct,
+            broken_by=lambda c: {"slots": c.slots.clamp(max=130)},
+            section="constraints",
             reads_values=True,
         ),
     ],
