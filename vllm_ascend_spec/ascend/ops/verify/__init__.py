@@ -1,4 +1,10 @@
-"""Verification: one function with three bodies, which give the same tokens."""
+"""Verifies draft tokens against the target's logits, in place of vLLM's rejection sampler.
+
+There are three implementations, which give the same tokens:
+- torch_body.py is the definition and the torch fallback. Read it first.
+- ascend_body.py launches Triton kernels on an NPU.
+- cpu_body.py calls C++ on the CPU back end.
+"""
 
 from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.ascend.ops import choice
@@ -9,8 +15,10 @@ __all__ = ["Rows", "Rule", "Sampling", "VerifyOutput", "verify"]
 
 
 def verify(rows: Rows, sampling: Sampling) -> VerifyOutput:
+    """Returns each request's accepted draft tokens, followed by one token from the target."""
     kernels = choice.current()
-    if rows.logits.device.type != runtime.current().torch_type:  # a reference run beside the device
+    # Tensors that are not on our device belong to a reference run, which uses the definition.
+    if rows.logits.device.type != runtime.current().torch_type:
         return torch_body.verify(rows, sampling)
     if kernels is choice.Kernels.CPP:
         return cpu_body.verify(rows, sampling)

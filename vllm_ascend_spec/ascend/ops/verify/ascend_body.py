@@ -1,6 +1,7 @@
-"""Verification in Triton, for Ascend: plans the launches of ascend_kernels.py.
+"""Verification in Triton, for Ascend. This module launches the kernels of ascend_kernels.py.
 
-Greedy and plain sampling take three launches. Filters add one, as does a rule other than MATCH.
+Greedy decoding and plain sampling take three launches. Filters add one, and so does a rule other
+than MATCH.
 """
 
 from typing import Any
@@ -12,45 +13,50 @@ from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.ascend.ops.verify import ascend_kernels as kernels
 from vllm_ascend_spec.ascend.ops.verify.batch import Rows, Rule, Sampling, VerifyOutput
 
-# Logits in the on-chip buffer at a time. The tests check that every kernel fits with this many.
+# The on-chip buffer holds this many logits at a time. Tests check that every kernel then fits.
 TILE = 2048
 
 
 def verify(rows: Rows, sampling: Sampling, cores: int | None = None) -> VerifyOutput:
-    requests, vocab = rows.slots.shape[0], rows.logits.shape[1]
+    requests = rows.slots.shape[0]
+    vocab = rows.logits.shape[1]
     tokens = rows.slots.new_empty((requests, rows.width))
     num_tokens, unusable, rows_read, ends = rows.inputs.new_empty((4, requests))
-    verdict = VerifyOutput(tokens, num_tokens, unusable, rows_read)
+    output = VerifyOutput(tokens, num_tokens, unusable, rows_read)
     if requests == 0:  # Ascend refuses an empty grid
-        return verdict
+        return output
 
     cores = cores or runtime.current().compute_units()
-    by_request = (min(cores, requests),)
-    kernels.trim_rows[by_request](
+    request_grid = (min(cores, requests),)
+    kernels.trim_rows[request_grid](
         rows.inputs, rows.first_rows, rows.end_rows, requests, ends, rows_read
     )
-    held = int(rows.most_rows().sum())
+    most_rows = int(rows.most_rows().sum())
     rule = sampling.rule if sampling.any_sampled and rows.width > 1 else Rule.MATCH
     draft_logits = sampling.draft_logits if rule is not Rule.MATCH else None
-    shape = (requests * rows.width, kernels.FIELDS.value, kernels.MAX_PARTS.value)
-    shared: dict[str, Any] = {
+    notes_shape = (requests * rows.width, kernels.FIELDS.value, kernels.MAX_PARTS.value)
+    arguments: dict[str, Any] = {
         "logits": rows.logits,
         "row_stride": rows.logits.stride(0),
         "first_rows": rows.first_rows,
         "end_rows": ends,
         "slots": rows.slots,
         "temperatures": sampling.temperature,
-        "notes": torch.empty(shape, dtype=torch.float32, device=tokens.device),
+        "notes": torch.empty(notes_shape, dtype=torch.float32, device=tokens.device),
         "requests": requests,
         "width": rows.width,
         "vocab": vocab,
     }
     filtered = sampling.any_sampled and sampling.any_filtered
     if filtered:
-        kernels.find_cutoffs[(min(cores, held),)](
-            **shared, top_ks=sampling.top_k, top_ps=sampling.top_p, min_ps=sampling.min_p, TILE=TILE
+        kernels.find_cutoffs[(min(cores, most_rows),)](
+            **arguments,
+            top_ks=sampling.top_k,
+            top_ps=sampling.top_p,
+            min_ps=sampling.min_p,
+            TILE=TILE,
         )
-    shared |= {
+    arguments |= {
         "inputs": rows.inputs,
         "positions": rows.positions,
         "seeds": sampling.seeds,
@@ -60,9 +66,11 @@ def verify(rows: Rows, sampling: Sampling, cores: int | None = None) -> VerifyOu
         "RULE": int(rule),
         "ONE_HOT": draft_logits is None,
     }
-    grid = (min(cores, held * cdiv(vocab, TILE)),)
-    kernels.scan_rows[grid](**shared, filtered=int(filtered), TILE=TILE)
+    scan_grid = (min(cores, most_rows * cdiv(vocab, TILE)),)
+    kernels.scan_rows[scan_grid](**arguments, filtered=int(filtered), TILE=TILE)
     if rule is not Rule.MATCH:
-        kernels.scan_residuals[grid](**shared, TILE=TILE)
-    kernels.decide[by_request](**shared, tokens=tokens, num_tokens=num_tokens, unusable=unusable)
-    return verdict
+        kernels.scan_residuals[scan_grid](**arguments, TILE=TILE)
+    kernels.decide[request_grid](
+        **arguments, tokens=tokens, num_tokens=num_tokens, unusable=unusable
+    )
+    return output

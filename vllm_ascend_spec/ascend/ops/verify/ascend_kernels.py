@@ -1,10 +1,18 @@
-"""The Triton kernels of verification on Ascend. torch_body.py is their definition.
+"""The Triton kernels of verification on Ascend. torch_body.py defines what they compute.
 
-A place is one step of one request. Ascend runs one program a vector core, so the tiles of all rows
-held are laid end to end, and each program takes an equal run of them; a row's parts are the runs
-that it meets. The programs count the rows themselves, so that a captured launch suits any batch.
-Kernels pass their findings on in `notes`, [places, FIELDS, MAX_PARTS], where tokens are floats:
-exact below 2^24.
+They run in the order `trim_rows`, `find_cutoffs`, `scan_rows`, `scan_residuals`, `decide`.
+
+Ascend runs one program on each vector core. To keep all cores busy, the tiles of all the requests'
+rows are laid end to end, and each program takes an equal *run* of them. Where a run overlaps a row,
+that is one *part* of the row. The programs count the rows themselves, so that a captured launch
+suits any batch.
+
+The kernels pass partial results on in `notes`, [requests * width, FIELDS, MAX_PARTS], which has one
+*note* for each step of each request. Token ids are stored there as float32, which is exact below
+2^24.
+
+Throughout, `scale` is the temperature, a *peak* is a largest logit, and a *mass* is a sum of
+exp((logit - peak) / scale).
 """
 
 from typing import TypeAlias
@@ -24,39 +32,47 @@ from vllm_ascend_spec.ascend.ops.verify.ascend_tiles import (
 
 MAX_PARTS = tl.constexpr(64)
 FIELDS = tl.constexpr(11)
-# Where each field starts in a place's notes. A maximum is followed by its token or its mass.
-CUTOFF, PARTS = tl.constexpr(0), tl.constexpr(1)
+# These are offsets into a note. The first field holds two values for the whole row.
+CUTOFF = tl.constexpr(0)  # the smallest logit that the filters keep
+PARTS = tl.constexpr(1)  # the row's number of parts
+# Every other field has a value for each part. `_best_of` relies on a token's field coming right
+# after the field of its maximum.
 PEAK = tl.constexpr(64)
 ARGMAX = tl.constexpr(2 * 64)
 MASS = tl.constexpr(3 * 64)
-SCORE = tl.constexpr(4 * 64)
+SCORE = tl.constexpr(4 * 64)  # the largest logit / scale + Gumbel noise
 DRAW = tl.constexpr(5 * 64)
 DRAFT_PEAK = tl.constexpr(6 * 64)
 DRAFT_MASS = tl.constexpr(7 * 64)
-RESIDUAL_SCORE = tl.constexpr(8 * 64)
+RESIDUAL_SCORE = tl.constexpr(8 * 64)  # like SCORE, for a draw from the residual
 RESIDUAL_DRAW = tl.constexpr(9 * 64)
-EXCESS = tl.constexpr(10 * 64)
+EXCESS = tl.constexpr(10 * 64)  # the sum of the residual, max(weight * p - q, 0)
+
+# These are the values of batch.Rule.
 MATCH, BLOCK = tl.constexpr(0), tl.constexpr(2)
 
 T: TypeAlias = tl.tensor
-# These change from step to step, and must not cause another compilation.
+# These arguments change from step to step, and must not cause another compilation.
 _VARYING = ["requests", "width", "first_rows", "end_rows"]
 
 
 @triton.jit
 def _parts_of(note: T, parts: T, other: tl.constexpr) -> T:
+    """Loads one field of a note, with `other` in the lanes past the row's last part."""
     lanes = tl.arange(0, MAX_PARTS)
     return tl.load(note + lanes, mask=lanes < parts, other=other)
 
 
 @triton.jit
 def _best_of(note: T, parts: T) -> tuple[T, T]:
+    """Returns a field's maximum over the parts, and the token id that goes with it."""
     best, part = tl.max(_parts_of(note, parts, float("-inf")), axis=0, return_indices=True)
     return best, tl.load(note + MAX_PARTS + part).to(tl.int32)
 
 
 @triton.jit
 def _normalizer(peak_note: T, mass_note: T, parts: T, scale: T) -> tuple[T, T]:
+    """Combines the parts into the row's peak and the log of its mass."""
     peaks = _parts_of(peak_note, parts, float("-inf"))
     peak = tl.max(peaks, axis=0)
     masses = _parts_of(mass_note, parts, 0.0) * tl.exp((peaks - peak) / scale)
@@ -65,27 +81,29 @@ def _normalizer(peak_note: T, mass_note: T, parts: T, scale: T) -> tuple[T, T]:
 
 @triton.jit
 def _run_length(first_rows: T, end_rows: T, requests: T, tiles: T) -> T:
-    """The tiles that a program takes."""
-    held = 0
+    """Returns how many tiles each program takes: enough that no row has over MAX_PARTS parts."""
+    total_rows = 0
     for request in range(requests):
-        held += tl.load(end_rows + request) - tl.load(first_rows + request)
-    return tl.maximum(tl.cdiv(held * tiles, tl.num_programs(0)), tl.cdiv(tiles, MAX_PARTS - 1))
-
-
-@triton.jit
-def _own_steps(before: T, size: T, run: T, tiles: T) -> tuple[T, T]:
-    """Which of a request's rows this program's run meets, when so many rows come before them."""
-    start = tl.program_id(0) * run
-    return tl.maximum(start // tiles - before, 0), tl.minimum(
-        tl.cdiv(start + run, tiles) - before, size
+        total_rows += tl.load(end_rows + request) - tl.load(first_rows + request)
+    return tl.maximum(
+        tl.cdiv(total_rows * tiles, tl.num_programs(0)), tl.cdiv(tiles, MAX_PARTS - 1)
     )
 
 
 @triton.jit
-def _own_part(before: T, run: T, tiles: T, vocab: T, TILE: tl.constexpr) -> tuple[T, T, T]:
-    """This program's part of the row after so many others: its number, and its tokens' range."""
-    start = tl.program_id(0) * run - before * tiles
-    part = tl.program_id(0) - before * tiles // run
+def _own_steps(rows_before: T, size: T, run: T, tiles: T) -> tuple[T, T]:
+    """Returns the range of a request's `size` rows that this program's run overlaps."""
+    start = tl.program_id(0) * run
+    return tl.maximum(start // tiles - rows_before, 0), tl.minimum(
+        tl.cdiv(start + run, tiles) - rows_before, size
+    )
+
+
+@triton.jit
+def _own_part(rows_before: T, run: T, tiles: T, vocab: T, TILE: tl.constexpr) -> tuple[T, T, T]:
+    """Returns the index of this program's part of a row, and the part's range of token ids."""
+    start = tl.program_id(0) * run - rows_before * tiles
+    part = tl.program_id(0) - rows_before * tiles // run
     return (
         part,
         tl.maximum(start, 0) * TILE,
@@ -100,12 +118,13 @@ def _count_parts(note: T) -> T:
 
 @triton.jit
 def _draft_of(inputs: T, row: T, end_row: T) -> T:
+    """Returns the draft token that a row verifies, or -1 for a request's last row."""
     return tl.where(row + 1 < end_row, tl.load(inputs + tl.minimum(row + 1, end_row - 1)), -1)
 
 
 @triton.jit
 def _log_ratio(note: T, row: T, draft_row: T, draft: T, scale: T, ONE_HOT: tl.constexpr) -> T:
-    """log(p / q) of a draft."""
+    """Returns log(p / q) of a draft token, with -inf in place of NaN."""
     token, parts = tl.maximum(draft, 0), _count_parts(note)
     peak, log_total = _normalizer(note + PEAK, note + MASS, parts, scale)
     logit = tl.load(row + token).to(tl.float32)
@@ -120,8 +139,10 @@ def _log_ratio(note: T, row: T, draft_row: T, draft: T, scale: T, ONE_HOT: tl.co
 
 @triton.jit(do_not_specialize=["requests", "first_rows", "end_rows", "ends", "sizes"])
 def trim_rows(inputs: T, first_rows: T, end_rows: T, requests: T, ends: T, sizes: T) -> None:
-    """Ends each request at its first missing draft. A scheduler that runs ahead gives a lookup all
-    its rows, before it is known how many it fills."""
+    """Ends each request's rows at its first missing draft token.
+
+    Async scheduling gives a lookup draft all its rows before it is known how many it fills.
+    """
     for request in range(tl.program_id(0), requests, tl.num_programs(0)):
         first_row, end_row = tl.load(first_rows + request), tl.load(end_rows + request)
         end = end_row
@@ -136,9 +157,9 @@ def find_cutoffs(
     logits: T, row_stride: T, first_rows: T, end_rows: T, slots: T, temperatures: T, notes: T,
     requests: T, width: T, vocab: T, top_ks: T, top_ps: T, min_ps: T, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The smallest logit of each row that min-p, top-k and top-p keep."""
+    """Notes the smallest logit of each row that min-p, top-k and top-p keep."""
     programs = tl.num_programs(0)
-    own_step = tl.program_id(0)  # the rows are dealt out in turn
+    own_step = tl.program_id(0)  # the programs take whole rows, round-robin
     for request in range(requests):
         first_row = tl.load(first_rows + request)
         size = tl.load(end_rows + request) - first_row
@@ -172,17 +193,17 @@ def scan_rows(
     draft_steps: T, filtered: T,
     RULE: tl.constexpr, ONE_HOT: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each part's largest logit, its Gumbel draw and, where the rule needs it, its mass."""
-    tiles, before = tl.cdiv(vocab, TILE), 0
+    """Notes each part's peak, its Gumbel-max draw and, if the rule needs them, its masses."""
+    tiles, rows_before = tl.cdiv(vocab, TILE), 0
     run = _run_length(first_rows, end_rows, requests, tiles)
     for request in range(requests):
         first_row, end_row = tl.load(first_rows + request), tl.load(end_rows + request)
-        first_step, end_step = _own_steps(before, end_row - first_row, run, tiles)
+        first_step, end_step = _own_steps(rows_before, end_row - first_row, run, tiles)
         for step in range(first_step, end_step):
             index, slot = first_row + step, tl.load(slots + request)
             scale = tl.load(temperatures + slot)
             note = notes + (request * width + step) * FIELDS * MAX_PARTS
-            part, begin, end = _own_part(before + step, run, tiles, vocab, TILE)
+            part, begin, end = _own_part(rows_before + step, run, tiles, vocab, TILE)
             if end == vocab:
                 tl.store(note + PARTS, (part + 1).to(tl.float32))
             cutoff = float("-inf")
@@ -213,15 +234,15 @@ def scan_rows(
                 if (scale > 0.0) & (index + 1 < end_row):
                     draft_row = draft_logits + (slot * draft_steps + step) * vocab
                     for first in range(begin, end, TILE):
-                        guesses = load_tile(
+                        draft_values = load_tile(
                             draft_row, first + tl.arange(0, TILE), end, float("-inf")
                         )
-                        new_peak = tl.maximum(draft_peak, tl.max(guesses, axis=0))
-                        draft_mass = add_mass(guesses, draft_peak, new_peak, draft_mass, scale)
+                        new_peak = tl.maximum(draft_peak, tl.max(draft_values, axis=0))
+                        draft_mass = add_mass(draft_values, draft_peak, new_peak, draft_mass, scale)
                         draft_peak = new_peak
                 tl.store(note + DRAFT_PEAK + part, draft_peak)
                 tl.store(note + DRAFT_MASS + part, draft_mass)
-        before += end_row - first_row
+        rows_before += end_row - first_row
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -230,17 +251,17 @@ def scan_residuals(
     requests: T, width: T, vocab: T, inputs: T, positions: T, seeds: T, seeded: T, draft_logits: T,
     draft_steps: T, RULE: tl.constexpr, ONE_HOT: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each part's share of max(weight * p - q, 0), and a draw from it in case its draft fails."""
-    tiles, before = tl.cdiv(vocab, TILE), 0
+    """Notes each part's sum of the residual, and a draw from it for use after a rejection."""
+    tiles, rows_before = tl.cdiv(vocab, TILE), 0
     run = _run_length(first_rows, end_rows, requests, tiles)
     for request in range(requests):
         first_row, end_row = tl.load(first_rows + request), tl.load(end_rows + request)
-        first_step, end_step = _own_steps(before, end_row - first_row, run, tiles)
+        first_step, end_step = _own_steps(rows_before, end_row - first_row, run, tiles)
         slot = tl.load(slots + request)
         scale = tl.load(temperatures + slot)
         uses_rule = (scale > 0.0) & (tl.load(seeded + slot) == 0)
-        drafts = tl.where(uses_rule, end_row - first_row - 1, 0)
-        for step in range(first_step, tl.minimum(end_step, drafts)):
+        num_draft_tokens = tl.where(uses_rule, end_row - first_row - 1, 0)
+        for step in range(first_step, tl.minimum(end_step, num_draft_tokens)):
             note = notes + (request * width + step) * FIELDS * MAX_PARTS
             index, parts = first_row + step, _count_parts(note)
             row = logits + index.to(tl.int64) * row_stride
@@ -262,7 +283,7 @@ def scan_residuals(
                 )
             draft, cutoff = tl.load(inputs + index + 1), tl.load(note + CUTOFF)
             state = noise_state(tl.load(seeds + slot), tl.load(positions + index))
-            part, begin, end = _own_part(before + step, run, tiles, vocab, TILE)
+            part, begin, end = _own_part(rows_before + step, run, tiles, vocab, TILE)
             score, draw, excess = float("-inf"), 0, 0.0
             for first in range(begin, end, TILE):
                 tokens = first + tl.arange(0, TILE)
@@ -271,8 +292,8 @@ def scan_residuals(
                 if ONE_HOT:
                     share = tl.where(tokens == draft, 0.0, 1.0)
                 else:
-                    guesses = load_tile(draft_row, tokens, end, float("-inf"))
-                    share = 1.0 - tl.exp((guesses - draft_peak) / scale - draft_total - log_p)
+                    draft_values = load_tile(draft_row, tokens, end, float("-inf"))
+                    share = 1.0 - tl.exp((draft_values - draft_peak) / scale - draft_total - log_p)
                     share = tl.where(share > 0.0, share, 0.0)
                 excess += tl.sum(share * tl.exp(log_p), axis=0)
                 noisy = values / scale + tl.log(share) + gumbel_noise(state, tokens)
@@ -280,7 +301,7 @@ def scan_residuals(
             tl.store(note + RESIDUAL_SCORE + part, score)
             tl.store(note + RESIDUAL_DRAW + part, tl.cast(draw, tl.float32))
             tl.store(note + EXCESS + part, excess)
-        before += end_row - first_row
+        rows_before += end_row - first_row
 
 
 @triton.jit(do_not_specialize=[*_VARYING, "unusable"])
@@ -290,16 +311,16 @@ def decide(
     draft_steps: T, tokens: T, num_tokens: T, unusable: T,
     RULE: tl.constexpr, ONE_HOT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Walks each request's notes, and writes its accepted drafts and its last token."""
+    """Reads each request's notes, and writes its accepted draft tokens and its last token."""
     for request in range(tl.program_id(0), requests, tl.num_programs(0)):
         first_row, end_row = tl.load(first_rows + request), tl.load(end_rows + request)
         slot = tl.load(slots + request)
         scale, seed = tl.load(temperatures + slot), tl.load(seeds + slot)
         uses_rule = (scale > 0.0) & (tl.load(seeded + slot) == 0)
         accepted, last_token, last_unusable, log_weight = 0, 0, 0, 0.0
-        going = 1  # Triton has no `break`
+        continues = 1  # Triton has no `break`
         for step in range(end_row - first_row):
-            if going != 0:
+            if continues != 0:
                 index = first_row + step
                 note = notes + (request * width + step) * FIELDS * MAX_PARTS
                 parts = _count_parts(note)
@@ -308,13 +329,13 @@ def decide(
                 _, draw = _best_of(note + SCORE, parts)
                 token = tl.where(usable & (scale > 0.0), draw, argmax)
                 draft = _draft_of(inputs, index, end_row)
-                judged = usable & (draft >= 0)
-                going = (judged & (token == draft)).to(tl.int32)
+                has_draft = usable & (draft >= 0)
+                continues = (has_draft & (token == draft)).to(tl.int32)
                 ends_here = 1
                 if RULE != MATCH:  # noqa: SIM102 (decided at compile time)
                     if uses_rule:
                         ratio, excess = float("-inf"), 0.0
-                        if judged:
+                        if has_draft:
                             ratio = _log_ratio(
                                 note, logits + index.to(tl.int64) * row_stride,
                                 draft_logits + (slot * draft_steps + step) * vocab,
@@ -324,20 +345,22 @@ def decide(
                             token = tl.where(score > float("-inf"), redraw, argmax)
                             excess = tl.sum(_parts_of(note + EXCESS, parts, 0.0), axis=0)
                         if RULE == BLOCK:
+                            # This tests the prefix of `step` draft tokens, like `_by_block` in
+                            # torch_body.py.
                             weight = tl.exp(log_weight)
                             total = excess + 1.0 - weight
                             threshold = tl.where(total > 0.0, excess / total, 1.0)
-                            before = tl.maximum(step - 1, 0)
-                            salt = (seed * 0 + before) << 32
-                            position = tl.load(positions + first_row + before)
+                            previous = tl.maximum(step - 1, 0)
+                            salt = (seed * 0 + previous) << 32
+                            position = tl.load(positions + first_row + previous)
                             uniform = acceptance_uniform(seed ^ salt, position)
-                            passes = uniform <= tl.where(judged, threshold, weight)
+                            passes = uniform <= tl.where(has_draft, threshold, weight)
                             ends_here = ((step == 0) | passes).to(tl.int32)
                             log_weight = tl.minimum(log_weight + ratio, 0.0)
-                            going = (log_weight > float("-inf")).to(tl.int32)
+                            continues = (log_weight > float("-inf")).to(tl.int32)
                         else:
                             uniform = acceptance_uniform(seed, tl.load(positions + index))
-                            going = (ratio > tl.log(uniform)).to(tl.int32)
+                            continues = (ratio > tl.log(uniform)).to(tl.int32)
                 accepted = tl.where(ends_here != 0, step, accepted)
                 last_token = tl.where(ends_here != 0, token, last_token)
                 last_unusable = tl.where(ends_here != 0, 1 - usable.to(tl.int32), last_unusable)

@@ -1,6 +1,6 @@
-"""Triton helpers for ascend_kernels.py: tiles of logits, their noise and their filters.
+"""Triton helpers for ascend_kernels.py, which load tiles of logits, add noise and find cutoffs.
 
-All integers are signed, as Ascend's are. The streams are those of noise.py.
+All integers are signed, as Ascend's are. The random streams are those of noise.py.
 """
 
 import triton
@@ -9,7 +9,7 @@ import triton.language as tl
 
 @triton.jit
 def load_tile(row: tl.tensor, tokens: tl.tensor, end: tl.tensor, cutoff: tl.tensor) -> tl.tensor:
-    """Float32 logits; -inf stands for NaN, for what is below the cutoff and past the end."""
+    """Loads logits as float32, with -inf for NaN, for those below `cutoff` and from `end` on."""
     values = tl.load(row + tokens, mask=tokens < end, other=float("-inf")).to(tl.float32)
     return tl.where(values >= cutoff, values, float("-inf"))
 
@@ -18,7 +18,7 @@ def load_tile(row: tl.tensor, tokens: tl.tensor, end: tl.tensor, cutoff: tl.tens
 def keep_best(
     scores: tl.tensor, first: tl.tensor, best: tl.tensor, pick: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Folds a tile into a running maximum and its token. The earliest of equals wins."""
+    """Folds a tile into a running maximum and its token id. The earliest token wins a tie."""
     top, lane = tl.max(scores, axis=0, return_indices=True)
     return tl.maximum(top, best), tl.where(top > best, first + lane, pick)
 
@@ -34,11 +34,13 @@ def add_mass(
 
 @triton.jit
 def _shift_right(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Shifts int32 words right as if they were unsigned."""
     return (words >> BITS) & ((1 << (32 - BITS)) - 1)
 
 
 @triton.jit
 def _absorb(state: tl.tensor, word: tl.tensor) -> tl.tensor:
+    """Mixes one 32-bit word into a MurmurHash3 state."""
     word = word * -0x3361D2AF
     mixed = state ^ (((word << 15) | _shift_right(word, 17)) * 0x1B873593)
     return ((mixed << 13) | _shift_right(mixed, 19)) * 5 - 0x19AB949C
@@ -46,6 +48,7 @@ def _absorb(state: tl.tensor, word: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def noise_state(seed: tl.tensor, position: tl.tensor) -> tl.tensor:
+    """Returns the hash state that all tokens of one row share."""
     state = _absorb(seed.to(tl.int32) * 0, seed.to(tl.int32))
     return _absorb(_absorb(state, (seed >> 32).to(tl.int32)), position.to(tl.int32))
 
@@ -58,13 +61,14 @@ def gumbel_noise(state: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     bits = bits ^ _shift_right(bits, 16)
     low = ((bits & 0xFFFF).to(tl.float32) + 0.5) / 65536.0
     u = tl.minimum((_shift_right(bits, 16).to(tl.float32) + low) / 65536.0, 0.99999994)
-    # -ln(1 - u), by its series where 1 - u would lose the digits that decide a draw.
+    # For small u, 1 - u would lose the digits that decide a draw, so -ln(1 - u) uses its series.
     series = u * (1.0 + u * (0.5 + u * (1.0 / 3 + u * (0.25 + u * (0.2 + u / 6.0)))))
     return -tl.log(tl.where(u < 0.0625, series, -tl.log(1.0 - u)))
 
 
 @triton.jit
 def acceptance_uniform(seed: tl.tensor, position: tl.tensor) -> tl.tensor:
+    """Returns a uniform number in (0, 1) from Philox 4x32-10, scaled as Triton's `rand` does."""
     zero = position * 0
     low_word = ((zero + 1) << 32) - 1
     a, b, c, d = position & low_word, zero, zero, zero
@@ -90,7 +94,11 @@ def split_at(
     BY_MASS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The count or mass of the finite logits from `pivot` up, and the logits either side of it."""
+    """Splits a row's logits at `pivot`.
+
+    Returns the count or the mass of the finite logits that are at least `pivot`, the smallest of
+    those, and the largest logit below `pivot`.
+    """
     amount, above, below = 0.0, float("inf"), float("-inf")
     for first in range(0, vocab, TILE):
         values = load_tile(row, first + tl.arange(0, TILE), vocab, float("-inf"))
@@ -115,9 +123,9 @@ def raise_cutoff(
     BY_MASS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The largest logit that keeps `limit`: a count, or a share of the mass.
+    """Returns the largest cutoff that keeps `limit`: a count of tokens, or a share of the mass.
 
-    Bisects, and moves each end onto a logit, so that it ends exactly and never sorts.
+    It bisects instead of sorting. Each step moves a bound onto a logit, so the result is exact.
     """
     total, low, _below = split_at(row, vocab, cutoff, peak, scale, BY_MASS, TILE)
     if BY_MASS:

@@ -1,4 +1,4 @@
-"""Verification in C++, for the host: csrc/verify.h."""
+"""Verification on the CPU back end, by the C++ kernel in csrc/verify.h."""
 
 from vllm_ascend_spec.ascend.ops.verify.batch import Rows, Sampling, VerifyOutput
 from vllm_ascend_spec.ascend.runtime.emulator.device import native
@@ -20,7 +20,7 @@ def verify(rows: Rows, sampling: Sampling) -> VerifyOutput:
             sampling.min_p,
             sampling.seeds,
             sampling.seeded,
-            int(sampling.rule),  # torch takes an enum by a slower path
+            int(sampling.rule),  # torch converts an enum more slowly than an int
             rows.width,
         )
     )

@@ -1,4 +1,8 @@
-"""Drafts are judged on a grid of [requests, width]. Only the rows held go over the vocabulary."""
+"""Converts between the two layouts of torch_body.py.
+
+Draft tokens are verified on a padded grid of [requests, width]. Work over the whole vocabulary is
+expensive, so it covers only the held rows, those that the requests really have: [held, vocab].
+"""
 
 import numpy as np
 import torch
@@ -9,7 +13,11 @@ from vllm_ascend_spec.ascend.ops.verify.batch import Rows
 
 
 class Grid:
-    """A cell past a request's end repeats its last row. With no sizes, every cell is held."""
+    """Maps the cells of the [requests, width] grid to the held rows and back.
+
+    A cell past a request's end repeats its last row. If the host does not know the requests' sizes,
+    every cell counts as held.
+    """
 
     def __init__(self, rows: Rows) -> None:
         self._shape = (len(rows.slots), rows.width)
@@ -22,10 +30,10 @@ class Grid:
             self._cells, self._sources = uploaded[: -len(is_held)], uploaded[-len(is_held) :]
 
     def held(self, cells: Tensor) -> Tensor:
-        """[held], from what broadcasts to the grid."""
+        """Returns the held cells, [held], of a tensor that broadcasts to the grid."""
         flat = cells.expand(self._shape).contiguous().view(-1)
         return flat if self._cells is None else flat[self._cells]
 
     def spread(self, held: Tensor) -> Tensor:
-        """[requests, width], from [held]."""
+        """Returns the grid, [requests, width], for a tensor of [held]."""
         return (held if self._sources is None else held[self._sources]).view(self._shape)

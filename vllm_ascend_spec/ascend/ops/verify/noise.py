@@ -1,4 +1,7 @@
-"""vLLM's two random streams, with no unsigned integer and no shift, as the vector cores need."""
+"""vLLM's two random streams, in torch.
+
+The code uses no unsigned integer and no shift operator, so that it runs on an NPU's vector cores.
+"""
 
 import torch
 from torch import Tensor
@@ -9,10 +12,12 @@ _LOW_WORD = 0xFFFFFFFF
 
 
 def _signed(word: int) -> int:
+    """Returns the int32 that has the bits of this uint32."""
     return (word + 2**31) % 2**32 - 2**31
 
 
 def _high_bits(words: Tensor, dropped: int) -> Tensor:
+    """Shifts int32 words right by `dropped` bits, as if they were unsigned."""
     return shift_right(words, dropped).bitwise_and_(2 ** (32 - dropped) - 1)
 
 
@@ -21,18 +26,20 @@ def _rotate_left(words: Tensor, bits: int) -> Tensor:
 
 
 def _absorb(state: Tensor, word: Tensor) -> Tensor:
+    """Mixes one 32-bit word into a MurmurHash3 state."""
     scrambled = _rotate_left(word.int() * _signed(0xCC9E2D51), 15) * 0x1B873593
-    # Each is rotated before they meet, while it is still small.
+    # MurmurHash3 rotates after the XOR. Rotating first gives the same bits, and works on the
+    # operands before they broadcast to the size of the logits.
     mixed = _rotate_left(scrambled, 13) ^ _rotate_left(state, 13)
     return mixed.mul_(5).add_(_signed(0xE6546B64))
 
 
 def gumbel_noise(seeds: Tensor, positions: Tensor, vocab: int) -> Tensor:
-    """[..., vocab], from MurmurHash3 of the seed, the position and the token."""
+    """Returns Gumbel noise, [..., vocab], from the MurmurHash3 of seed, position and token id."""
     state = torch.zeros_like(seeds, dtype=torch.int32)
     for word in (seeds, shift_right(seeds, 32), positions):
         state = _absorb(state, word)
-    # In place from here, since each new tensor would be as large as the logits.
+    # The rest works in place, since each new tensor would be as large as the logits.
     bits = _absorb(state[..., None], torch.arange(vocab, device=seeds.device)).bitwise_xor_(16)
     bits.bitwise_xor_(_high_bits(bits, 16)).mul_(_signed(0x85EBCA6B))
     bits.bitwise_xor_(_high_bits(bits, 13)).mul_(_signed(0xC2B2AE35))
@@ -43,7 +50,7 @@ def gumbel_noise(seeds: Tensor, positions: Tensor, vocab: int) -> Tensor:
 
 
 def acceptance_uniform(seeds: Tensor, positions: Tensor) -> Tensor:
-    """Philox 4x32-10, scaled into (0, 1) as Triton's `rand` scales it."""
+    """Returns a uniform number in (0, 1) from Philox 4x32-10, scaled as Triton's `rand` does."""
     a = positions & _LOW_WORD
     b = c = d = torch.zeros_like(a)
     low_key, high_key = seeds, shift_right(seeds, 32)
