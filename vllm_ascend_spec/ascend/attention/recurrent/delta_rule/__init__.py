@@ -1,11 +1,12 @@
-"""The gated delta rule on a float32 state: one function with three bodies.
+"""The gated delta rule on a float32 state, in torch, Triton and C++.
 
-For each row, with a decay g, a strength b, and a head's query, key and value:
+Each row updates a head's state S from a decay g, a strength b (the paper's beta), and the head's
+query q, key k and value v:
 
     S *= exp(g);  S += outer(k, b * (v - k @ S));  output = q @ S
 
-The stored state takes in no draft. A step first repeats the rows of the last step's drafts that
-were accepted, so a rejection has nothing to undo.
+The stored state never includes an unverified draft token. Instead, a step first replays the rows of
+the previous step's accepted draft tokens, so a rejection has nothing to undo.
 """
 
 from torch import Tensor
@@ -19,24 +20,29 @@ from vllm_ascend_spec.ascend.runtime.emulator.device import native
 __all__ = ["Batch", "Span", "delta_rule"]
 
 
-def delta_rule(rows: Tensor, recent: Tensor, states: Tensor, batch: Batch) -> Tensor:
-    """Returns [tokens, value heads, value size], with zeros in a row that no request has.
+def delta_rule(
+    rows: Tensor,  # [tokens, width]
+    recent: Tensor,  # [slots, ring, width]
+    states: Tensor,  # [slots, value heads, key size, value size]; updated in place
+    batch: Batch,
+) -> Tensor:
+    """Returns [tokens, value heads, value size], with zeros in the rows of no request.
 
-    `rows` is [tokens, width]: the queries, keys, values, decays and strengths, each of all heads.
-    `recent` is [slots, ring, width], with an earlier row at its position modulo the ring.
-    `states` is [slots, value heads, key size, value size]. All are float32.
+    A row holds the queries, keys, values, decays and strengths, each for all heads. `recent` is a
+    ring buffer for each slot, which keeps an earlier row at its position modulo the ring's length.
+    All three tensors are float32.
     """
     kernels = choice.current()
-    if rows.device.type != runtime.current().torch_type:  # a reference run beside the device
+    # Tensors that are not on our device belong to a reference run, which uses the torch form.
+    if rows.device.type != runtime.current().torch_type:
         return torch_body.delta_rule(rows, recent, states, batch)
     if kernels is choice.Kernels.CPP:
         output = rows.new_empty(len(rows), states.shape[1], states.shape[3])
         native().delta_rule.default(rows, recent, states, batch.spans, output)
         return output
     if kernels is choice.Kernels.TRITON:
-        from vllm_ascend_spec.ascend.attention.recurrent.delta_rule import (
-            ascend_body,  # needs Triton
-        )
+        # Importing this module needs Triton.
+        from vllm_ascend_spec.ascend.attention.recurrent.delta_rule import ascend_body
 
         return ascend_body.delta_rule(rows, recent, states, batch)
     return torch_body.delta_rule(rows, recent, states, batch)

@@ -1,4 +1,4 @@
-"""The gated delta rule in Triton, for Ascend: one launch, which reads and writes a state once."""
+"""The gated delta rule in Triton, for Ascend. One launch reads and writes each state once."""
 
 from typing import TypeAlias
 
@@ -18,6 +18,7 @@ def _take_in(
     state: T, row: T, key_at: T, value_at: T, decay_at: T, heads: T,
     KEY: tl.constexpr, STRIP: tl.constexpr,
 ) -> T:  # fmt: skip
+    """Returns a strip of a state, [KEY, STRIP], after one row has updated it."""
     key = tl.load(row + key_at + tl.arange(0, KEY))[:, None]
     value = tl.load(row + value_at + tl.arange(0, STRIP))
     state *= tl.exp(tl.load(row + decay_at) + tl.zeros([STRIP], tl.float32))[None, :]
@@ -30,10 +31,15 @@ def advance_states(
     rows: T, recent: T, states: T, spans: T, output: T, requests: T, width: T, ring: T, groups: T,
     heads: T, KEY: tl.constexpr, VALUE: tl.constexpr, STRIP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A task is a strip of one state's columns, which stays on the chip through all the rows."""
+    """Runs each request's pending rows and then its new rows through its states.
+
+    A task is one strip of one state's columns, which stays on the chip through all the rows.
+    `groups` is the number of key heads, and `heads` the number of value heads.
+    """
     strips: tl.constexpr = VALUE // STRIP
     for task in range(tl.program_id(0), requests * heads * strips, tl.num_programs(0)):
         span, head = spans + task // strips // heads * 6, task // strips % heads
+        # These are the six columns of `Span`, in batch.py.
         slot, start, size = tl.load(span).to(tl.int64), tl.load(span + 1), tl.load(span + 2)
         sure, settled, pending = tl.load(span + 3), tl.load(span + 4), tl.load(span + 5)
         column, query_at = task % strips * STRIP, head // (heads // groups) * KEY
@@ -53,8 +59,9 @@ def advance_states(
                 row = rows + token * width
                 state = _take_in(state, row, key_at, value_at, decay_at, heads, KEY, STRIP)
                 query = tl.load(row + query_at + tl.arange(0, KEY))[:, None]
-                own = output + ((token * heads + head) * VALUE + column)
-                tl.store(own + tl.arange(0, STRIP), tl.sum(query * state, axis=0))
+                output_row = output + ((token * heads + head) * VALUE + column)
+                tl.store(output_row + tl.arange(0, STRIP), tl.sum(query * state, axis=0))
+                # The rows after this one may be draft tokens, so they stay out of the stored state.
                 if step == sure - 1:
                     tl.store(stored + cells, state)
 
@@ -62,14 +69,23 @@ def advance_states(
 def delta_rule(
     rows: Tensor, recent: Tensor, states: Tensor, batch: Batch, cores: int | None = None
 ) -> Tensor:
-    (_, heads, key_size, value_size), requests = states.shape, len(batch.spans)
+    _, heads, key_size, value_size = states.shape
+    requests = len(batch.spans)
     output = rows.new_zeros(len(rows), heads, value_size)
-    # A vector instruction takes 64 floats.
+    # A vector instruction takes 64 floats, so the strip is that wide where the value size allows.
     strip = STATE_STRIP if value_size % (2 * STATE_STRIP) else 2 * STATE_STRIP
     cores = min(cores or runtime.current().compute_units(), requests * heads * value_size // strip)
     advance_states[(cores,)](
-        *(rows, recent, states, batch.spans, output, requests, rows.shape[1], recent.shape[1]),
-        *(key_heads(rows, states), heads),
+        rows,
+        recent,
+        states,
+        batch.spans,
+        output,
+        requests=requests,
+        width=rows.shape[1],
+        ring=recent.shape[1],
+        groups=key_heads(rows, states),
+        heads=heads,
         KEY=key_size,
         VALUE=value_size,
         STRIP=strip,

@@ -1,4 +1,4 @@
-"""Which rows each request has in a step, and which of them its state takes in."""
+"""Describes which rows each request has in a step, and which of them its stored state includes."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -8,24 +8,27 @@ from torch import Tensor
 
 
 class Span(IntEnum):
-    """The columns of `Batch.spans`, as csrc/kernels.h and ascend_body.py have them."""
+    """The columns of `Batch.spans`. csrc/kernels.h and ascend_body.py rely on this order."""
 
-    SLOT = 0
+    SLOT = 0  # the request's index into the states and the ring buffers
     START = 1  # its first row
-    SIZE = 2  # 0 for padding, which has a slot that no request has
-    SURE = 3  # of those rows, the first so many are no drafts
-    SETTLED = 4  # tokens in the stored state. With none, that state is not read
-    PENDING = 5  # accepted tokens after those, whose rows are in the ring
+    SIZE = 2  # its number of rows; 0 for padding, whose slot belongs to no request
+    SURE = 3  # how many leading rows cannot be draft tokens, and so enter the stored state
+    SETTLED = 4  # how many tokens the stored state includes; if 0, that state is not read
+    PENDING = 5  # how many accepted tokens follow those; their rows are in the ring buffer
 
 
 @dataclass
 class Batch:
-    spans: Tensor  # [requests, 6] of int32, on the device
-    most_rows: list[int]  # of each request. Exact where it is more than `most_drafts` + 1
-    most_drafts: int
-    shared: dict[Any, Any] = field(default_factory=dict)  # what the layers need work out only once
+    spans: Tensor  # [requests, 6], int32, on the device
+    # The host's upper bound on each request's rows. It is exact where it exceeds `most_drafts` + 1.
+    most_rows: list[int]
+    most_drafts: int  # the most draft tokens that a request can have
+    # torch_body.py caches its indices and masks here, so that only the first layer computes them.
+    shared: dict[Any, Any] = field(default_factory=dict)
 
 
 def key_heads(rows: Tensor, states: Tensor) -> int:
+    """Returns the number of key heads, which follows from the width of a row."""
     _, heads, key_size, value_size = states.shape
     return (rows.shape[1] - heads * (value_size + 2)) // (2 * key_size)
