@@ -1,4 +1,5 @@
-// From torch's tensors to what the kernels take. Kernels trust their arguments, so these check.
+// Converts torch's tensors to what the kernels take. The kernels trust their arguments, so all
+// checks happen here and in the operators.
 #pragma once
 
 #include <sys/mman.h>
@@ -11,6 +12,7 @@ namespace ascend_spec {
 using torch_abi::Integers, torch_abi::Tensor, torch_abi::Type, torch_abi::types;
 using OptionalTensor = std::optional<Tensor>;
 
+// The kernels in use. They are the fastest available until `use_instruction_set` picks others.
 inline const Kernels* kernels = available_kernels().front();
 
 inline DType float_type(const Tensor& tensor, const char* name) {
@@ -29,7 +31,7 @@ inline Matrix matrix(const Tensor& tensor, const char* name) {
           tensor.stride(0)};
 }
 
-// A contiguous tensor as rows of `columns` values.
+// Views a contiguous tensor as rows of `columns` values.
 inline Matrix flat(const Tensor& tensor, int64_t columns, const char* name) {
   REQUIRE(tensor.is_contiguous(), name, " must be contiguous");
   REQUIRE(columns > 0, name, " must not have empty rows");
@@ -53,6 +55,7 @@ inline Type type_of(int32_t) { return types().int32; }
 inline Type type_of(int64_t) { return types().int64; }
 inline Type type_of(bool) { return types().boolean; }
 
+// Returns the data of a tensor that must be a contiguous vector of `length` Ts.
 template <class T>
 const T* values(const Tensor& tensor, int64_t length, const char* name) {
   expect(tensor, {length}, type_of(T{}), name);
@@ -66,7 +69,7 @@ void expect_within(const T* indices, int64_t count, int64_t begin, int64_t end, 
             ", out of the range [", begin, ", ", end, ")");
 }
 
-// Where each expert's rows end.
+// Returns where each expert's rows end, after checking that the ends never fall or pass `rows`.
 inline const int64_t* rising_ends(const Tensor& ends, int64_t rows) {
   const int64_t* end = values<int64_t>(ends, ends.numel(), "ends");
   for (int64_t e = 0; e < ends.numel(); ++e)
@@ -74,14 +77,16 @@ inline const int64_t* rising_ends(const Tensor& ends, int64_t rows) {
   return end;
 }
 
-// An NPU leaves the rows from `first` on as it found them. These bits are NaN in every type.
+// An NPU leaves the rows from `first` on unwritten. This fills them with bits that are NaN in every
+// float type, so that a caller cannot rely on them.
 inline void spoil_rows(const Tensor& out, int64_t first) {
   const int64_t bytes = out.size(1) * out.type().bytes;
   if (first < out.size(0) && bytes)
     std::memset(out.data<char>() + first * bytes, 0xff, (out.size(0) - first) * bytes);
 }
 
-// Every step streams the weights, and small pages cost it a page walk every 4 KiB. Only a hint.
+// Asks for huge pages, which is only a hint. Every step streams the weights, and with small pages
+// that costs a page walk every 4 KiB.
 inline void prefer_huge_pages(const Tensor& untouched) {
   constexpr size_t kHugePage = 2 << 20;
   void* start = untouched.data();

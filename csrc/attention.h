@@ -1,7 +1,7 @@
-// Paged attention with an online softmax, reading the cache in place.
+// Paged attention with an online softmax, which reads the KV cache in place.
 //
-// Keys go by in chunks that start at fixed positions, and hidden keys are skipped. So a token's
-// result does not depend on the batch, nor on how far the host's length overshoots.
+// Keys are processed in chunks that start at fixed positions, and hidden keys are skipped. So a
+// token's result depends neither on the batch nor on how far the host's KV length overshoots.
 
 constexpr int64_t kChunk = 32;  // divides every block size
 constexpr int kChunkVectors = kChunk / kLanes;
@@ -13,12 +13,13 @@ struct KeyRange {
   int64_t begin, end;
   const bool* hidden;
 
-  // Those of the chunk at `first_key` that it does see, one bit each.
+  // Returns one bit for each key of the chunk at `first_key`, set if the row sees that key.
   uint32_t visible(int64_t first_key) const {
     const int64_t from = std::clamp<int64_t>(begin - first_key, 0, kChunk);
     const int64_t to = std::clamp<int64_t>(end - first_key, 0, kChunk);
     uint32_t bits = uint32_t(((1ull << to) - 1) & ~((1ull << from) - 1));
-    // The product gathers the low bits of eight bytes. A mask's rows hold whole chunks.
+    // The multiplication gathers the low bits of eight bytes into one byte. A mask's rows hold
+    // whole chunks, so the read stays inside the row.
     for (int64_t i = 0; hidden && i < to; i += 8)
       bits &=
           ~(uint32_t(load_bits<uint64_t>(hidden + first_key + i) * 0x0102040810204080 >> 56) << i);
@@ -32,7 +33,7 @@ inline KeyRange key_range(const Attention& a, int64_t request, int64_t row) {
     const int64_t end = length - (a.query_lens[request] - row - 1);
     return {std::max<int64_t>(end - 1, 0) - a.look_back, end, nullptr};
   }
-  // The host's length is only a bound, and may lie far past the last visible key.
+  // The host's KV length is only an upper bound, and may lie far past the last visible key.
   const bool* hidden = a.hidden + (request * a.mask_rows + row) * a.mask_width;
   const bool* last = length ? static_cast<const bool*>(memrchr(hidden, 0, length)) : nullptr;
   return {0, last ? last - hidden + 1 : 0, hidden};
@@ -41,10 +42,10 @@ inline KeyRange key_range(const Attention& a, int64_t request, int64_t row) {
 // One head of one query row.
 struct Query {
   const float* terms;
-  float* sum;     // [head_size]; of values, by their weights
-  float* totals;  // [kLanes]; of weights
+  float* sum;     // [head_size]; the running sum of values times their weights
+  float* totals;  // [kLanes]; the running sum of weights
   float peak;
-  uint32_t visible;  // in the present chunk
+  uint32_t visible;  // one bit for each key of the current chunk
 };
 
 // One KV head's share of a chunk.
@@ -74,7 +75,7 @@ ALWAYS_INLINE void add_values(Query* const* queries, const float (&weights)[kQue
     for (int v = 0; v < kVectors; ++v) values[v] = load(value + v * kLanes);
 #pragma GCC unroll 6
     for (int q = 0; q < kQueries; ++q)
-      if (any == all || queries[q]->visible >> key & 1)  // its weight is 0, but it may be NaN
+      if (any == all || queries[q]->visible >> key & 1)  // a hidden value may be NaN: 0 * NaN
 #pragma GCC unroll 4
         for (int v = 0; v < kVectors; ++v) sums[q][v] += splat(weights[q][key]) * values[v];
   }
@@ -195,7 +196,8 @@ void run_attention_task(const Attention& a, const AttentionTask& task) {
     return row_of<T>(cache, blocks[key / a.block_size] * a.block_size + key % a.block_size) +
            task.first_kv_head * size;
   };
-  // A head's keys lie a whole token apart, and memory is far faster a token at a time.
+  // Prefetches all the task's heads for a range of tokens. One head's keys lie a whole token apart,
+  // and memory is much faster when it is read a token at a time.
   const auto fetch = [&](int64_t first_key, int64_t from, int64_t to) {
     if (first_key >= end) return;
     for (const Matrix* cache : {&a.keys, &a.values}) {
@@ -242,7 +244,8 @@ inline void attention(const Attention& a) {
   for (int64_t request = 0; request < a.requests; ++request)
     for (int64_t row = 0; row < a.query_lens[request]; row += kQueryTile) {
       const int64_t rows = std::min(kQueryTile, a.query_lens[request] - row);
-      // Few rows are bound by memory and want long runs of it; many want the cache.
+      // A task of few rows is memory-bound, so it takes several KV heads to read longer runs. A
+      // task of many rows takes one, so that its data stays in the CPU's cache.
       const int64_t heads = rows > 16 ? 1 : ceil_div(a.kv_heads, ceil_div(threads, a.requests));
       for (int64_t head = 0; head < a.kv_heads; head += heads)
         tasks.push_back({request, row, rows, head, std::min(heads, a.kv_heads - head)});

@@ -1,6 +1,7 @@
-// The gated delta rule, a row at a time, so that a row's bits do not depend on its step's others.
+// The gated delta rule. It takes one row at a time, so that a row's result has the same bits
+// however the rows are divided into steps.
 
-// One strip of a state's columns, which stays in the first level of the cache through all the rows.
+// One strip of a state's columns, which stays in the L1 cache through all the rows.
 class StateStrip {
  public:
   StateStrip(const DeltaRule& job, int64_t head, int64_t column)
@@ -23,7 +24,8 @@ class StateStrip {
       std::copy_n(cells_ + i * kStateStrip, kStateStrip, to + i * job_.value_size);
   }
 
-  // Never inlined: two copies might fuse their multiply-adds differently.
+  // Updates the strip with one row, and writes that row's output. It is never inlined, because two
+  // copies might fuse their multiply-adds differently.
   __attribute__((noinline)) void take_in(const float* row, float* output) {
     const float *query = row + query_at_, *key = row + key_at_;
     const float decay = std::exp(row[decay_at_]), strength = row[decay_at_ + job_.heads];

@@ -1,4 +1,5 @@
-// The gated delta rule. ascend/attention/recurrent/delta_rule/__init__.py says what its arguments hold.
+// The operator of the gated delta rule. Its arguments are described in
+// vllm_ascend_spec/ascend/attention/recurrent/delta_rule/__init__.py.
 #include "arguments.h"
 
 namespace ascend_spec {

@@ -26,7 +26,8 @@ namespace portable {
 extern const Kernels kKernels;
 }
 
-// A set, with the int8 kernels of a processor that has dot products of bytes.
+// Returns kSet with its int8 kernels replaced by kInt8, for a processor that has dot products of
+// bytes.
 template <const Kernels& kSet, const Int8Kernels& kInt8>
 const Kernels* with_dots(const char* name) {
   static const Kernels both = [=] {

@@ -1,11 +1,13 @@
-// One row of logits as a distribution: its peak, its filters, its mass and draws from it.
+// Treats one row of logits as a distribution: finds its peak (the largest logit), filters it,
+// normalizes it and draws from it.
 //
-// One pass over memory records each block's largest logit. Everything after that skips the
-// blocks that cannot matter and finds the others in the cache. NaN counts as -inf.
+// One pass over memory records each block's largest logit. Everything after that skips the blocks
+// that cannot matter, and finds the others in the CPU's cache. NaN counts as -inf.
 
 constexpr int64_t kBlock = 512;
 constexpr int kThreadsPerRow = 8;
 
+// Calls body(begin, end) on ranges that cover the blocks: one range, or one for each thread.
 template <class Body>
 ALWAYS_INLINE void for_each_block(int64_t blocks, bool threaded, Body body) {
   if (!threaded) return body(0, blocks);
@@ -35,6 +37,7 @@ ALWAYS_INLINE float block_peak(const T* from) {
 
 class Distribution {
  public:
+  // Switches to a row, and makes the pass that finds each block's peak and the row's argmax.
   void open(const Matrix& logits, int64_t row, float temperature, bool threaded) {
     logits_ = &logits;
     row_ = row;
@@ -64,7 +67,8 @@ class Distribution {
   bool usable() const { return std::isfinite(peak_); }
   int64_t argmax() const { return argmax_; }
 
-  // Each filter only raises the smallest logit that survives, so ties stay together.
+  // Applies min-p, top-k and top-p. Each only raises the cutoff, the smallest logit that survives,
+  // so tied logits stay or go together.
   void filter(int64_t top_k, float top_p, float min_p) {
     if (min_p > 0) cutoff_ = peak_ + temperature_ * std::log(min_p);
     if (top_k > 0 && top_k < logits_->columns) {
@@ -75,7 +79,7 @@ class Distribution {
     }
   }
 
-  // Needed before any probability is asked for.
+  // Must be called before `log_probability` or `excess_over`.
   void normalize() {
     log_total_ = float(std::log(sum_over_blocks([&](int64_t, const float* values) {
       Floats sum{};
@@ -88,7 +92,7 @@ class Distribution {
     return (logit_of(token) - peak_) / temperature_ - log_total_;
   }
 
-  // The sum over tokens of max(weight * this - other, 0).
+  // Returns the sum over all tokens of max(weight * this - other, 0).
   float excess_over(const Distribution& other, float weight) {
     return float(sum_over_blocks([&](int64_t block, const float* values) {
       float others[kBlock];
@@ -103,7 +107,8 @@ class Distribution {
     }));
   }
 
-  // Gumbel-max, with each token's probability scaled by exp(log_share(token)), at most 1.
+  // Draws a token by Gumbel-max. Each token's probability is scaled by exp(log_share(token)), which
+  // is at most 1. Exact noise is computed only for tokens that could beat the best score so far.
   template <class LogShare>
   int64_t draw(const Noise& noise, LogShare log_share) const {
     struct Draw {
@@ -121,7 +126,7 @@ class Distribution {
     start.consider(score(peak_, argmax_), argmax_);
     const float inverse = 1 / temperature_;
     const float rounding = std::abs(peak_ * inverse) * 0x1p-20f;
-    // Considers each token that would win with so much noise.
+    // Considers each token of blocks [begin, end) that could beat `best` with noise of `luck`.
     const auto search = [&](Draw best, int64_t begin, int64_t end, float luck) {
       uint32_t tokens[kBlock + kLanes] = {};
       for (int64_t b = begin; b < end; ++b) {
@@ -141,10 +146,11 @@ class Distribution {
       }
       return best;
     };
-    start = search(start, 0, blocks_, 2);  // the likely winners, which let the rest skip more
+    // The likely winners go first, because a high score lets the full search skip more.
+    start = search(start, 0, blocks_, 2);
     float luck = Noise::largest_of_rest(logits_->columns);
     if (cutoff_ * inverse + luck >= start.score)
-      luck = kInfinity;  // the filter skips more
+      luck = kInfinity;  // the cutoff already skips more tokens than this bound would
     else
       noise.for_each_lucky(logits_->columns, [&](int64_t token) {
         start.consider(score(logit_of(token), token), token);
@@ -162,7 +168,7 @@ class Distribution {
     return (logits - peak_) * (1 / temperature_);
   }
 
-  // -inf if it is NaN or was filtered out.
+  // Returns a token's logit, or -inf if it is NaN or was filtered out.
   float logit_of(int64_t token) const {
     float logit = 0;
     with_type(logits_->dtype,
@@ -170,7 +176,7 @@ class Distribution {
     return logit >= cutoff_ ? logit : -kInfinity;
   }
 
-  // A block as floats; -inf stands for NaN, for what was filtered out and past the end.
+  // Reads a block as floats, with -inf for NaN, for filtered logits and past the row's end.
   void read(int64_t block, float* to) const {
     const int64_t count = std::min(kBlock, logits_->columns - block * kBlock);
     const float cutoff = cutoff_;
@@ -184,7 +190,8 @@ class Distribution {
     std::fill(to + count, to + kBlock, -kInfinity);
   }
 
-  // Adds in block order, so that the total does not depend on the number of threads.
+  // Sums term(block, values) over the blocks that survive the cutoff. It adds in block order, so
+  // that the total does not depend on the number of threads.
   template <class Term>
   double sum_over_blocks(Term term) {
     sums_.assign(blocks_, 0.0f);
@@ -201,7 +208,8 @@ class Distribution {
     return total;
   }
 
-  // Appends pick(logits, tokens) for a block's finite logits of `least` or more. Returns the end.
+  // Appends pick(logits, tokens) to `to` for a block's finite logits of `least` or more, and
+  // returns the new end.
   template <class Item, class Pick>
   ALWAYS_INLINE Item* collect(int64_t block, float least, Item* to, Pick pick) const {
     least = std::max(least, std::numeric_limits<float>::lowest());
@@ -222,7 +230,7 @@ class Distribution {
     return to;
   }
 
-  // Gathers the finite logits of `least` or more, and returns how many there are.
+  // Gathers the finite logits of `least` or more in survivors_, and returns their number.
   int64_t gather(float least) {
     survivors_.resize(logits_->columns + kLanes);
     float* to = survivors_.data();
@@ -231,7 +239,7 @@ class Distribution {
     return to - survivors_.data();
   }
 
-  // Of some survivors, where the peak's is 1.
+  // Returns the mass of some gathered logits, on a scale where the peak's mass is 1.
   double mass_of(const float* values, int64_t count) const {
     Floats sum{};
     for (int64_t i = 0; i < count; i += kLanes)
@@ -239,7 +247,8 @@ class Distribution {
     return sum_of_lanes(sum);
   }
 
-  // Leaves the survivors gathered, and returns how many there are.
+  // Raises the cutoff to the k-th largest logit. Leaves the logits that survive in survivors_, and
+  // returns their number.
   int64_t keep_top_k(int64_t k) {
     if (k <= blocks_) {  // k blocks reach the k-th largest peak, so k logits do too
       sums_ = peaks_;
@@ -259,7 +268,7 @@ class Distribution {
   void keep_top_p(float top_p) {
     normalize();
     const double wanted = top_p * std::exp(double(log_total_));
-    // Logits so far below the peak hold less than 1 - top_p between them.
+    // All the logits that are more than this far below the peak hold less than 1 - top_p together.
     const float deepest = -log_total_ - std::log((1 - top_p) / logits_->columns);
     for (float depth = 4;; depth += 3) {
       const float least = peak_ - temperature_ * std::clamp(deepest, 0.0f, depth);
@@ -269,7 +278,8 @@ class Distribution {
     }
   }
 
-  // A survivor stays while the mass above it is below `wanted`. Selects by halving; never sorts.
+  // Raises the cutoff so that a gathered logit stays only if the mass above it is below `wanted`.
+  // It selects by halving instead of sorting.
   void keep_mass(double wanted, int64_t count) {
     float* values = survivors_.data();
     while (count > 1) {
@@ -292,10 +302,11 @@ class Distribution {
   float temperature_ = 1, peak_ = 0, cutoff_ = 0, log_total_ = 0;
   bool threaded_ = false;
   std::vector<float> peaks_, sums_, survivors_;
-  float last_block_[kBlock];  // if the row ends inside it
+  float last_block_[kBlock];  // a padded copy of the last block, if the row ends inside it
 };
 
-// A plain read of whole blocks of some rows, threaded like verification: its speed limit.
+// Only reads the whole blocks of some rows, threaded like verification. Benchmarks use it as the
+// limit on verification's speed.
 inline uint32_t read_rows(const Matrix& x, const int64_t* rows, int64_t count) {
   const int64_t row_blocks = x.columns / kBlock;
   uint32_t checksum = 0;

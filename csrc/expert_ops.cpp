@@ -1,4 +1,5 @@
-// The operators of a mixture of experts. Choosing and sorting are too small to need a kernel.
+// The operators of a mixture of experts. Choosing and sorting are too little work to need
+// vectorized kernels.
 #include <numeric>
 
 #include "arguments.h"
@@ -6,7 +7,7 @@
 namespace ascend_spec {
 namespace {
 
-// Puts the places of the `count` largest keys first in `order`. Of equals, the earlier one wins.
+// Puts the indices of the `count` largest keys first in `order`. The earlier one wins a tie.
 void rank(const std::vector<float>& keys, int64_t count, std::vector<int32_t>& order) {
   order.resize(keys.size());
   std::iota(order.begin(), order.end(), 0);
@@ -41,7 +42,7 @@ std::tuple<Tensor, Tensor> choose_experts(const Tensor& logits, const OptionalTe
   std::vector<int32_t> order;
   for (int64_t row = 0; row < x.rows; ++row) {
     score(logits.data<float>() + row * x.columns, sigmoid, scores);
-    for (int64_t e = 0; e < x.columns; ++e)  // fmax drops a NaN, which no order has a place for
+    for (int64_t e = 0; e < x.columns; ++e)  // fmax drops a NaN, which cannot be ordered
       keys[e] = std::fmax(scores[e] + (offsets ? offsets[e] : 0), kOut);
     if (kept_groups < groups) {
       for (int64_t group = 0; group < groups; ++group) {

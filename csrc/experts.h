@@ -1,6 +1,8 @@
-// A mixture of experts: the products of rows that are sorted by expert, and their weighted sums.
+// The kernels of a mixture of experts: the matrix products of rows that are sorted by expert, and
+// each token's weighted sum of them.
 
-// Streams each expert's weights once, and only if it has rows. A row's bits are those of `linear`.
+// Streams each expert's weights once, and only if it has rows. A row gets the same bits as it would
+// from `linear`.
 inline void grouped_matmul(const Matrix& x, const void* packed, const int64_t* ends,
                            int64_t experts, const Matrix& out) {
   with_terms(x, [&]<class T, class Term>(T, Term, int64_t depth) {

@@ -1,7 +1,8 @@
-// W8A8: rounding rows to int8, and their products with packed int8 weights.
+// The W8A8 kernels, which round rows to int8 and multiply them by packed int8 weights.
 //
-// The sums are integers, so a row's bits depend neither on the other rows nor on the tiling.
-// A panel holds kInt8Panel output columns, four inputs at a time, as dot products take them.
+// The sums are integers, so a row's bits depend neither on the other rows nor on the tiling. A
+// panel holds kInt8Panel output columns, four inputs (a quad) at a time, as the dot product
+// instructions take them.
 
 using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));
 using Bytes = int8_t __attribute__((vector_size(kLanes)));
@@ -11,7 +12,8 @@ constexpr int64_t kInt8Step = kInt8Panel * kQuad;  // in bytes
 constexpr int64_t kInt8Prefetch = 2048;            // bytes in flight, over a tile's panels
 constexpr int64_t kInt8RowsAtOnce = 144;
 
-// Lanes of four weights, and the kQuadWords words in which a row holds four inputs. Sums wrap.
+// Quads holds four weights in each lane. A row holds four inputs in kQuadWords words. Sums wrap
+// around on overflow.
 #if defined(ISA_VNNI) || defined(ISA_DOT)
 constexpr int kQuadWords = 1, kInt8TileRows = 12;
 using Quads = Words;
@@ -30,7 +32,7 @@ ALWAYS_INLINE Words add_dots(Words sums, Quads weights, const uint32_t* x) {
 #endif
 }
 #else
-// In 16 bits, since x86's own product of bytes saturates.
+// Without a dot product the bytes are multiplied in 16 bits, since x86's byte product saturates.
 constexpr int kQuadWords = 2, kInt8TileRows = kRegisters >= 32 ? 8 : 4;
 struct Quads {
   Halves even, odd;
@@ -63,15 +65,15 @@ ALWAYS_INLINE Words add_dots(Words sums, Quads weights, const uint32_t* x) {
 }
 #endif
 
-// VNNI takes one side unsigned, and unsigned bytes are the cheaper to widen. So the weights are
-// packed with this added, and a row's sums start that many times the sum of its inputs below zero.
+// VNNI takes one operand unsigned, and unsigned bytes are also cheaper to widen. So packing adds
+// kWeightShift to each weight, and a row's sums start at -kWeightShift times the sum of its inputs.
 #if defined(ISA_DOT)
 constexpr uint32_t kWeightShift = 0;
 #else
 constexpr uint32_t kWeightShift = 128;
 #endif
 
-// To the nearest, and of two the even one. NaN gives 0.
+// Stores values as int8, saturated and rounded to the nearest, with ties to even. NaN gives 0.
 ALWAYS_INLINE void store_rounded(int8_t* to, Floats values, int64_t count) {
   constexpr float kRounder = 0x1.8p23f;  // leaves the integer in the lowest bits
   values = values == values ? values : Floats{};
@@ -115,7 +117,7 @@ inline void static_quant(const Matrix& x, const void* factors, const void* offse
   });
 }
 
-// Four values from the `first`, and zeros for those past the row's end.
+// Returns the four values from `first` on as one word, with zeros past the row's end.
 ALWAYS_INLINE uint32_t quad_at(const int8_t* row, int64_t first, int64_t size) {
   if (first + kQuad <= size) return load_bits<uint32_t>(row + first);
   uint32_t quad = 0;
@@ -138,13 +140,13 @@ inline void pack_int8(const int8_t* weight, int64_t outputs, int64_t inputs, int
 }
 
 struct Int8Tile {
-  const uint32_t* x;  // each row's start of its sums, then [depth, rows, kQuadWords]
+  const uint32_t* x;  // each row's initial sum, then [depth, rows, kQuadWords]
   const int8_t* panels;
   int64_t depth, prefetch, prefetch_step;
   uint32_t* sums;  // [rows, panels * kInt8Panel]
 };
 
-// As in linear.h: several streams keep more of memory's lines coming, unless a step is long.
+// As in linear.h, several streams keep more cache lines in flight, unless a step is long.
 constexpr int int8_panels_at_once(int64_t rows) {
   if (kInt8Step >= 128) return 1;
   return rows == 1 ? 4 : 2 * rows <= kInt8TileRows ? 2 : 1;
@@ -201,7 +203,8 @@ inline void interleave_quads(const Int8Product& p, int64_t first_row, int64_t ro
   }
 }
 
-// Not inlined: each copy could round in its own way, by fusing a product and a sum or not.
+// Scales one row's integer sums to floats. It is never inlined, because each copy could round
+// differently, by fusing a multiplication and an addition or not.
 template <class T>
 __attribute__((noinline)) void scale_sums(const Int8Product& p, const uint32_t* sums, int64_t row,
                                           int64_t first, int64_t end) {

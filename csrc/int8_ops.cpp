@@ -4,7 +4,7 @@
 namespace ascend_spec {
 namespace {
 
-constexpr int64_t kMostInputs = 65535;  // as on Ascend; the sums of more could leave int32
+constexpr int64_t kMostInputs = 65535;  // as on Ascend; longer sums could overflow int32
 
 std::tuple<Tensor, Tensor> dynamic_quant(const Tensor& x) {
   const Matrix from = matrix(x, "x");
@@ -42,7 +42,7 @@ Tensor pack_int8(const Tensor& weight) {
   return packed;
 }
 
-// All but the result's memory.
+// Checks the two operands, and returns a product that still lacks its scales, biases and output.
 Int8Product product(const Tensor& x, const Tensor& packed, int64_t groups, int64_t outputs) {
   REQUIRE(x.dim() == 2, "x must have 2 dimensions");
   expect(x, x.sizes(), types().int8, "x");
@@ -67,7 +67,7 @@ Tensor quant_matmul(const Tensor& x, const Tensor& packed, const Tensor& scales,
   Int8Product p = product(x, packed, 1, outputs);
   const int64_t rows = x.size(0);
   std::vector<float> decoded;
-  if (scales.type() == types().int64) {  // the chip reads 19 bits of a float from each
+  if (scales.type() == types().int64) {  // an NPU reads 19 bits of a float32 from each
     for (int64_t bits : std::span(values<int64_t>(scales, outputs, "scales"), outputs))
       decoded.push_back(std::bit_cast<float>(uint32_t(bits & 0xffffe000)));
     p.scales = decoded.data();

@@ -1,4 +1,4 @@
-// Only the int8 kernels: dispatch.cpp puts them into AVX-512's sets.
+// Compiles only the int8 kernels. dispatch.cpp puts them into the AVX-512 sets.
 #if defined(__x86_64__)
 #include <immintrin.h>
 

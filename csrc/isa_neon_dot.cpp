@@ -1,4 +1,4 @@
-// Only the int8 kernels: dispatch.cpp puts them into Arm's sets.
+// Compiles only the int8 kernels. dispatch.cpp puts them into the Arm sets.
 #if defined(__aarch64__)
 #include <arm_neon.h>
 

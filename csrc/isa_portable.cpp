@@ -1,4 +1,4 @@
-// 128-bit vectors: NEON on Arm, SSE2 on x86-64.
+// Compiles the kernels for 128-bit vectors: NEON on Arm, and SSE2 on x86-64.
 #include "kernels.h"
 
 // Tests set this to 16, to run AVX-512's shapes on any processor.

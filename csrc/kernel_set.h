@@ -1,5 +1,5 @@
-// Every kernel, for the instruction set that the including namespace describes with kName,
-// kLanes and kRegisters.
+// Compiles every kernel for one instruction set. Each isa_*.cpp that includes this file does so
+// inside its own namespace, after defining kName, kLanes and kRegisters.
 
 // clang-format off
 #include "simd.h"

@@ -1,4 +1,5 @@
-// What the torch operators (ops.cpp) hand to the kernels. Nothing here knows about torch.
+// The interface between the torch operators (ops.cpp and *_ops.cpp) and the kernels. Nothing here
+// depends on torch.
 #pragma once
 
 // The standard library comes before any `#pragma GCC target`, so that its shared inline code
@@ -19,7 +20,7 @@ namespace ascend_spec {
 
 enum class DType { kFloat32, kFloat16, kBFloat16 };
 
-// Rows of floating-point values; the elements of a row are adjacent.
+// A view of rows of floating-point values. The elements of a row are adjacent.
 struct Matrix {
   void* data;
   DType dtype;
@@ -42,7 +43,7 @@ enum class Rule { kMatch, kRatio, kBlock };
 struct Verification {
   Matrix logits;                         // [rows, vocab]
   Matrix draft_logits;                   // [slots * draft_steps, vocab]; no data means one-hot
-  const int32_t* inputs;                 // [rows]; a row's draft is the next row's input
+  const int32_t* inputs;                 // [rows]; a row's draft token is the next row's input
   const int64_t* positions;              // [rows]
   const int32_t *first_rows, *end_rows;  // [requests]
   const int64_t* slots;                  // [requests]; index the per-slot settings below
@@ -56,7 +57,7 @@ struct Verification {
   int32_t *num_tokens, *unusable, *rows_read;  // [requests]
 };
 
-// ascend/attention/recurrent/delta_rule/batch.py says what these hold.
+// vllm_ascend_spec/ascend/attention/recurrent/delta_rule/batch.py describes these fields.
 struct Span {
   int32_t slot, start, size, sure, settled, pending;
 };
@@ -75,7 +76,8 @@ struct Descending {
   bool operator()(float a, float b) const { return a > b; }
 };
 
-// out = (x @ weight.T + integer_bias) * scales * token_scales + bias. Null stands for no such term.
+// Describes out = (x @ weight.T + integer_bias) * scales * token_scales + bias. A null pointer
+// leaves its term out.
 struct Int8Product {
   const int8_t *x, *packed;  // x is [rows, inputs]
   int64_t inputs;
@@ -116,7 +118,7 @@ struct Kernels {
   Int8Kernels int8;
 };
 
-// Fastest first; only those that this processor runs.
+// Returns the sets of kernels that this processor can run, fastest first.
 std::vector<const Kernels*> available_kernels();
 
 }  // namespace ascend_spec

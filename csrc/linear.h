@@ -1,8 +1,8 @@
-// x @ weight.T from packed weights, at the speed of memory for few rows.
+// Computes x @ weight.T from packed weights. With few rows it runs at the speed of memory.
 //
 // A panel holds kPanel output columns, depth-major, so the kernel reads one sequential stream.
-// Every output is the same chain of multiply-adds whatever the number of rows: a token verified
-// among drafts gets the bits that it would get alone.
+// Every output is the same chain of multiply-adds whatever the number of rows, so a token that is
+// verified among draft tokens gets the same bits as it would alone.
 
 constexpr int kPanel = 2 * kLanes;
 constexpr int kTileRows = kRegisters >= 32 ? 12 : 6;
@@ -11,8 +11,8 @@ constexpr int64_t kRowsAtOnce = 144;
 template <class Term>
 constexpr int64_t kStepBytes = kPanel * sizeof(Term);
 
-// In flight, over all the panels that a tile reads. Few rows take long steps so fast that the
-// processor's own prefetcher is better left to lead.
+// Returns how many bytes to keep in flight, over all the panels that a tile reads. With few rows,
+// long steps go by so fast that the processor's own prefetcher is better left to lead.
 template <class Term>
 constexpr int64_t prefetch_bytes(int64_t rows) {
   if (kStepBytes<Term> < 128) return 2048;
@@ -26,7 +26,7 @@ inline void pack(const Matrix& weight, void* packed) {
       Term* to = static_cast<Term*>(packed) + panel * depth * kPanel;
       for (int lane = 0; lane < kPanel; ++lane) {
         const int64_t row = panel * kPanel + lane;
-        // The order that load_pair undoes.
+        // Bfloat16 is stored in the interleaved order that load_pair undoes.
         const int place = std::is_same_v<Term, BFloat> ? lane % kLanes * 2 + lane / kLanes : lane;
         for (int64_t k = 0; k < depth; ++k)
           to[k * kPanel + place] =
@@ -71,7 +71,7 @@ void multiply_tile(const Tile<T, Term>& tile) {
         }
       }
   }
-  // Through memory, so that the loop above keeps its sums in registers.
+  // The sums go through memory here, so that the loop above can keep them in registers.
   float results[kRows][kPanels * kPanel];
 #pragma GCC unroll 12
   for (int r = 0; r < kRows; ++r)
@@ -86,8 +86,8 @@ void multiply_tile(const Tile<T, Term>& tile) {
     }
 }
 
-// With few rows, several panels at once give enough independent sums to hide their latency.
-// A panel of long steps outruns memory by itself, and one stream is faster than several.
+// With few rows, several panels at once give enough independent sums to hide their latency. If
+// steps are long, one panel already outruns memory, and one stream is faster than several.
 template <class Term>
 constexpr int panels_at_once(int64_t rows) {
   if (kStepBytes<Term> >= 128) return 1;
@@ -102,7 +102,7 @@ void multiply(const Tile<T, Term>& tile, int64_t rows, bool several_panels) {
   multiply_tile<kRows, 1>(tile);
 }
 
-// Interleaves a tile's rows a vector at a time, so that it reads them as one stream.
+// Interleaves a tile's rows a vector at a time, so that the tile reads them as one stream.
 template <class T, class Term>
 void interleave(const Matrix& x, int64_t first_row, int64_t rows, int64_t depth, float* to) {
   for (int64_t r = 0; r < rows; ++r) {
@@ -126,7 +126,7 @@ void linear_rows(const Matrix& x, int64_t first_row, int64_t rows, int64_t depth
     return t < tiles ? t * wide_rows / tiles : t == tiles ? wide_rows : rows;
   };
   const int64_t step_bytes = kStepBytes<Term>, panel_bytes = depth * step_bytes;
-  // Each thread has its own copy: fetching one from another core's cache costs more.
+  // Each thread has its own copy of the inputs, since another core's cache is slower to read.
   float* inputs = scratch(rows * width);
   for (int64_t t = 0; t <= tiles; ++t)
     interleave<T, Term>(x, first_row + tile_start(t), tile_start(t + 1) - tile_start(t), depth,

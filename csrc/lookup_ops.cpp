@@ -1,5 +1,6 @@
-// The searches of n-gram and suffix decoding. ascend/ops/fallbacks/lookup.py and corpus.py define
-// them, in hundreds of whole-batch operators; these stop at the first token that differs.
+// The searches of n-gram and suffix decoding. lookup.py and corpus.py in
+// vllm_ascend_spec/ascend/ops/fallbacks/ define them, with hundreds of whole-batch torch operators.
+// These versions stop at the first token that differs.
 #include "arguments.h"
 
 namespace ascend_spec {
@@ -8,6 +9,8 @@ namespace {
 using Tokens = std::span<const int32_t>;
 constexpr int kLongKey = 4, kShortKey = 2;
 
+// Finds the longest earlier occurrence of each request's last tokens, up to `depth` of them.
+// Returns its length and the position after it.
 std::tuple<Tensor, Tensor> longest_match(const Tensor& token_ids, const Tensor& slots,
                                          const Tensor& total_len, int64_t depth) {
   REQUIRE(token_ids.dim() == 2, "token_ids must be [slots, length]");
@@ -22,7 +25,7 @@ std::tuple<Tensor, Tensor> longest_match(const Tensor& token_ids, const Tensor& 
     const int32_t* text = token_ids.data<int32_t>() + slot[request] * width;
     const int64_t length = std::min<int64_t>(lengths[slot[request]], width);
     int64_t best = 0, best_end = 0;
-    for (int64_t end = length - 1; end > best && best < depth; --end) {  // the latest of equals
+    for (int64_t end = length - 1; end > best && best < depth; --end) {  // the latest wins a tie
       int64_t size = 0;
       while (size < std::min(depth, end) && text[end - 1 - size] == text[length - 1 - size]) ++size;
       if (size > best) best = size, best_end = end;
@@ -37,11 +40,13 @@ int32_t token_at(Tokens corpus, int64_t place) {
   return 0 <= place && place < std::ssize(corpus) ? corpus[place] : -1;
 }
 
-// An earlier reply's place, after so many tokens that match. A later reply has a larger entry.
+// A position in the corpus whose preceding `size` tokens match the request's last ones. A more
+// recent reply has a larger `entry`.
 struct Match {
   int64_t entry, place, size;
 };
 
+// Returns the distinct matches that the index holds for `tail`, whose newest token comes first.
 std::vector<Match> matches_of(Tokens tail, int64_t depth, Tokens corpus, const Tensor& table,
                               uint64_t multiplier) {
   const int64_t buckets = table.size(1), per_bucket = table.size(2);
@@ -63,7 +68,8 @@ std::vector<Match> matches_of(Tokens tail, int64_t depth, Tokens corpus, const T
   return matches;
 }
 
-// Token by token, among those that agreed so far. The newest breaks a tie. Returns the votes won.
+// Fills `chain` with draft tokens. Each is chosen by a vote among the matches that have agreed so
+// far, and the newest match breaks a tie. Returns the total of the winning votes.
 int64_t elect(std::vector<Match> voters, Tokens corpus, std::vector<int64_t>& chain) {
   int64_t votes = 0;
   std::ranges::fill(chain, -1);
@@ -97,7 +103,8 @@ std::tuple<Tensor, Tensor> draft_from_corpus(const Tensor& corpus, const Tensor&
     int64_t* best = drafts.data<int64_t>() + request * count;
     int64_t best_size = 0, best_votes = 0, best_voters = 1;
     std::fill_n(best, count, -1);
-    // An election for each size of match. The largest share of the votes wins, then the longest.
+    // There is one election for each size of match, among the matches of at least that size. The
+    // largest share of the votes wins, and then the longest match.
     for (auto voters = matches_of(own, depth, text, table, multiplier); !voters.empty();) {
       const int64_t size = std::ranges::min(voters, {}, &Match::size).size;
       const int64_t votes = elect(voters, text, chain);

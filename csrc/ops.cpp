@@ -1,4 +1,5 @@
-// The operators torch.ops.ascend_spec.*, each with the checks of its arguments.
+// Defines the operators torch.ops.ascend_spec.*, which the CPU back end runs. Each one checks its
+// arguments and then calls a kernel.
 #include "arguments.h"
 
 namespace ascend_spec {
@@ -19,6 +20,7 @@ void use_instruction_set(std::string name) {
   torch_abi::fail("this processor has no instruction set named ", name);
 }
 
+// Returns a weight of [outputs, inputs] as the panels that `linear` reads (see linear.h).
 Tensor pack(const Tensor& weight) {
   const Matrix from = matrix(weight, "weight");
   const int64_t width = kernels->panel_width;
@@ -41,7 +43,7 @@ Tensor linear(const Tensor& x, const Tensor& packed, int64_t outputs, const Opti
 }
 
 // The query is [requests, rows, heads, head] with plain lengths, or [tokens, heads, head] with
-// cumulative ones. Without a mask it is causal and sees `look_back` earlier tokens.
+// cumulative ones. Without a mask, attention is causal and a row sees `look_back` earlier tokens.
 Tensor attention(const Tensor& query, const Tensor& keys, const Tensor& values,
                  const Tensor& block_table, const OptionalTensor& hidden,
                  const std::vector<int64_t>& lengths, double scale, int64_t look_back,
@@ -167,6 +169,7 @@ Tensor swiglu(const Tensor& x) {
   return out;
 }
 
+// vllm_ascend_spec/ascend/ops/verify/batch.py describes the arguments and the results.
 std::tuple<Tensor, Tensor, Tensor, Tensor> verify(
     const Tensor& logits, const OptionalTensor& draft_logits, const Tensor& inputs,
     const Tensor& positions, const Tensor& first_rows, const Tensor& end_rows, const Tensor& slots,
@@ -273,7 +276,7 @@ void define_operators() {
   define_lookup_operators(library);
 }
 
-// Null, or what went wrong.
+// Runs `work`. Returns null if it succeeds, and otherwise the message of its exception.
 const char* problem_of(auto work) {
   thread_local std::string problem;
   try {
@@ -287,6 +290,7 @@ const char* problem_of(auto work) {
 }  // namespace
 }  // namespace ascend_spec
 
+// Python calls these three functions through ctypes.
 extern "C" const char* ascend_spec_define_operators() {
   return ascend_spec::problem_of(ascend_spec::define_operators);
 }

@@ -1,6 +1,6 @@
 // Counter-based random numbers, on the streams that vLLM's sampler uses.
 
-// MurmurHash3 (x86, 32 bits). Word is uint32_t or a vector of them.
+// Mixes one word into a MurmurHash3 state (x86, 32 bits). Word is uint32_t or a vector of them.
 template <class Word>
 ALWAYS_INLINE Word murmur_absorb(Word state, Word word) {
   word *= 0xcc9e2d51u;
@@ -8,7 +8,7 @@ ALWAYS_INLINE Word murmur_absorb(Word state, Word word) {
   return ((state << 13) | (state >> 19)) * 5u + 0xe6546b64u;
 }
 
-// Of an odd number, modulo 2^32, by Newton's method.
+// Returns the multiplicative inverse of an odd number modulo 2^32, by Newton's method.
 consteval uint32_t reciprocal(uint32_t odd) {
   uint32_t result = odd;
   while (result * odd != 1) result *= 2 - odd * result;
@@ -29,17 +29,17 @@ class Noise {
     return -std::log(-std::log1p(-std::min(uniform, 1 - 0x1p-24f)));
   }
 
-  // At least at(token), without a logarithm: the noise is below -ln(uniform), and a float's bits
-  // read as an integer never exceed its logarithm.
+  // Returns an upper bound on at(token) without taking a logarithm. The noise is below
+  // -ln(uniform), and a float's bits, read as a scaled integer, never exceed its logarithm.
   ALWAYS_INLINE Floats bound(Words tokens) const {
     const Floats scaled = __builtin_convertvector(Ints(hash(tokens) >> 1), Floats);
     constexpr float kLn2 = 0.69314718f;
     return (158 * kLn2 + 0.01f) - __builtin_convertvector(Ints(scaled), Floats) * (kLn2 * 0x1p-23f);
   }
 
-  // The smallest hashes give the largest noise, and the hash can be undone. So this finds the
-  // luckiest tokens with no look at the others: body(token), for each whose noise may exceed
-  // largest_of_rest(vocab).
+  // Calls body(token) for each token whose noise may exceed largest_of_rest(vocab). The smallest
+  // hashes give the largest noise, and the hash can be inverted, so this finds those tokens without
+  // looking at the others.
   template <class Body>
   void for_each_lucky(uint32_t vocab, Body body) const {
     static const std::vector<uint32_t> undone = undo_smallest_hashes();
@@ -51,6 +51,7 @@ class Noise {
     }
   }
 
+  // Returns an upper bound on the noise of the tokens that `for_each_lucky` does not visit.
   static float largest_of_rest(uint32_t vocab) {
     return 0.01f - std::log(lucky_hashes(vocab) * 0x1p-32f);
   }
@@ -60,7 +61,7 @@ class Noise {
 
   static uint32_t lucky_hashes(uint32_t vocab) { return std::min(vocab / 4 + 1, kMostLuckyHashes); }
 
-  // As far back as the state has no part in it.
+  // Inverts the last steps of the hash, which do not depend on state_, for the smallest hashes.
   static std::vector<uint32_t> undo_smallest_hashes() {
     std::vector<uint32_t> undone;
     for (uint32_t hash = 0; hash < kMostLuckyHashes; ++hash) {
@@ -82,7 +83,7 @@ class Noise {
   uint32_t state_ = 0;
 };
 
-// Philox 4x32-10, scaled into (0, 1) as Triton's `rand` scales it.
+// Returns a uniform number in (0, 1) from Philox 4x32-10, scaled as Triton's `rand` does.
 inline float acceptance_uniform(int64_t seed, int64_t position) {
   uint32_t a = uint32_t(position), b = 0, c = 0, d = 0;
   uint32_t low_key = uint32_t(seed), high_key = uint32_t(seed >> 32);

@@ -1,4 +1,4 @@
-// Vectors of kLanes floats. Included once for each instruction set: see kernel_set.h.
+// Vectors of kLanes floats. This file is included once for each instruction set: see kernel_set.h.
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 
@@ -13,7 +13,8 @@ struct Half {
 struct BFloat {
   uint16_t bits;
 };
-// Neighbours in a row, for the processor's bfloat16 dot product: twice the work of a multiply-add.
+// Two adjacent values of a row, as the processor's bfloat16 dot product takes them. That
+// instruction does twice the work of a multiply-add.
 struct Pair {
   BFloat first, second;
 };
@@ -22,6 +23,7 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// Calls body(T{}), where T is the C++ type of `dtype`.
 template <class Body>
 ALWAYS_INLINE void with_type(DType dtype, Body body) {
   switch (dtype) {
@@ -32,7 +34,7 @@ ALWAYS_INLINE void with_type(DType dtype, Body body) {
 }
 
 // Calls body(T, Term, terms in a row). A Term is what one multiply-add takes from a row of Ts: a T,
-// or a Pair. The number of rows has no say, or it would change a row's bits.
+// or a Pair. The choice ignores the number of rows, which would otherwise change a row's bits.
 template <class Body>
 ALWAYS_INLINE void with_terms(const Matrix& matrix, Body body) {
 #if defined(ISA_BF16)
@@ -47,7 +49,8 @@ ALWAYS_INLINE T* row_of(const Matrix& matrix, int64_t row) {
   return static_cast<T*>(matrix.data) + row * matrix.stride;
 }
 
-// This thread's working memory, until its next call. No vector in it straddles two cache lines.
+// Returns this thread's working memory, valid until its next call. The memory is aligned, so that
+// no vector in it straddles two cache lines.
 inline float* scratch(size_t floats) {
   thread_local std::vector<float> memory;
   if (memory.size() < floats + 16) memory.resize(floats + 16);
@@ -63,12 +66,12 @@ ALWAYS_INLINE Vector load_bits(const void* from) {
 
 ALWAYS_INLINE Floats splat(float value) { return value - Floats{}; }
 
-// With no arithmetic, which could change bits that are not a float's.
+// Broadcasts 32 bits without float arithmetic, which could change them if they are not a float.
 ALWAYS_INLINE Floats splat_bits(const float* from) {
   return Floats(Words{} + load_bits<uint32_t>(from));
 }
 
-// Into the second level of the cache, or with a locality of 3 the first. Any address will do.
+// Prefetches into the L2 cache, or into L1 with a locality of 3. The address need not be valid.
 template <int kLocality = 2>
 ALWAYS_INLINE void prefetch(const void* from, int64_t bytes_ahead) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(from) + bytes_ahead;
@@ -251,7 +254,7 @@ ALWAYS_INLINE void transpose(Floats (&square)[kLanes]) {
   }
 }
 
-// e^x to about one unit in the last place, for x up to 88. Exactly zero below -87.
+// Returns e^x to about one unit in the last place, for x up to 88. It is exactly zero below -87.
 ALWAYS_INLINE Floats exp(Floats x) {
   constexpr float kRounder = 0x1.8p23f;
   const Floats shifted = x * 1.44269504f + kRounder;

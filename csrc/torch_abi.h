@@ -1,6 +1,6 @@
 // Tensors and operators through torch's stable C interface, which is looked up in the running
-// torch. So one build serves every release, and building needs no torch: with torch's headers, pip
-// would first download a CUDA build of it.
+// torch. So one build serves every release, and building needs no torch. If it needed torch's
+// headers, pip would first download a CUDA build of torch.
 #pragma once
 
 #include <dlfcn.h>
@@ -28,7 +28,7 @@
   }(__VA_ARGS__)
 #define TORCH_CALL(name, ...) REQUIRE(TORCH_VALUE(name, __VA_ARGS__) == 0, #name " failed")
 
-// Python sees a RuntimeError.
+// Throws unless the condition holds. Python sees a RuntimeError.
 #define REQUIRE(condition, ...) ((condition) ? void() : torch_abi::fail(__VA_ARGS__))
 
 namespace torch_abi {
@@ -101,7 +101,7 @@ class Tensor {
     type_ = types().of(code);
   }
 
-  // While a recorded call runs: where its results go, in the order in which it makes them.
+  // While a recorded call runs, `empty` hands out these tensors in order instead of allocating.
   static inline thread_local std::optional<std::span<const Tensor>> destinations;
 
   static Tensor empty(Integers sizes, Type type) {
@@ -162,7 +162,7 @@ class Tensor {
   Type type_;
 };
 
-// Reading a slot takes over what it points to.
+// Reads a value from a slot, and takes ownership of what the slot points to.
 template <class T>
 T take(Slot slot) {
   void* const handle = std::bit_cast<void*>(slot);
@@ -198,6 +198,7 @@ T take(Slot slot) {
   }
 }
 
+// Each `give` writes a result to the dispatcher's stack, which takes ownership of it.
 inline void give(Slot* slot, int64_t value) { *slot = value; }
 inline void give(Slot* slot, Tensor tensor) { *slot = std::bit_cast<Slot>(tensor.release()); }
 
@@ -235,7 +236,8 @@ void call(Slot* stack, uint64_t, uint64_t) {
 // An operator with its arguments, to be run again and again without Python or the dispatcher.
 using RecordedCall = std::function<void()>;
 
-// Takes the destinations, then the operator's arguments. Gives the address of a new RecordedCall.
+// Takes the destinations and then the operator's arguments from the stack, and leaves the address
+// of a new RecordedCall there.
 template <auto function>
 void record(Slot* stack, uint64_t, uint64_t) {
   auto taken = std::pair(take<std::vector<Tensor>>(stack[0]), take_arguments(function, stack + 1));
@@ -261,7 +263,7 @@ class Library {
     define(schema, call<function>);
   }
 
-  // Also as record_<name>(Tensor[] destinations, <its parameters>) -> int.
+  // Defines the operator, and also record_<name>(Tensor[] destinations, <its parameters>) -> int.
   template <auto function>
   void define_recordable(const std::string& schema) {
     define<function>(schema);

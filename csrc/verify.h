@@ -1,5 +1,7 @@
-// The fused rejection kernel. vllm_ascend_spec/ascend/ops/verify/torch_body.py is its definition.
+// The fused rejection sampling kernel. vllm_ascend_spec/ascend/ops/verify/torch_body.py defines
+// what it computes. p is the target's distribution, and q is the drafter's.
 
+// Verifies one request's draft tokens a row at a time, and reads only the rows that it needs.
 class RequestVerifier {
  public:
   RequestVerifier(const Verification& batch, int64_t request, bool threaded, Distribution& target,
@@ -40,7 +42,7 @@ class RequestVerifier {
   bool one_hot() const { return !batch_.draft_logits.data; }
   Noise noise(int64_t step) const { return Noise(batch_.seeds[slot_], position(step)); }
 
-  // Opens a row, and says whether it has a draft to judge.
+  // Opens the target's row for this step, and returns whether it has a draft token to verify.
   bool open(int64_t step) {
     ++rows_read_;
     target_.open(batch_.logits, first_row_ + step, temperature_, threaded_);
@@ -49,7 +51,7 @@ class RequestVerifier {
     return step < drafts_ && target_.usable();
   }
 
-  // log(p / q) of the draft of the open row.
+  // Returns log(p / q) of the open row's draft token.
   float log_ratio(int64_t step) {
     target_.normalize();
     if (one_hot()) return target_.log_probability(draft_at(step));
@@ -65,7 +67,7 @@ class RequestVerifier {
     return target_.draw(noise(step), [](int64_t) { return 0.0f; });
   }
 
-  // Draws from max(weight * p - q, 0).
+  // Draws a token from the residual, max(weight * p - q, 0).
   int64_t sample_residual(int64_t step, float log_weight) const {
     return target_.draw(noise(step), [&](int64_t token) {
       if (one_hot()) return token == draft_at(step) ? -kInfinity : 0.0f;
@@ -91,7 +93,8 @@ class RequestVerifier {
     }
   }
 
-  // A later row can redeem an earlier one, so only an impossible draft ends the reading.
+  // Block verification may accept a prefix after a shorter one has failed. So it reads on until the
+  // draft ends or has an impossible token, and then reopens the row after the accepted prefix.
   Outcome by_block() {
     int64_t accepted = 0, step = 0;
     float log_weight = 0, accepted_log_weight = 0;
@@ -135,10 +138,11 @@ class RequestVerifier {
 
 inline void verify(const Verification& batch) {
   const auto run = [&](int64_t request, bool threaded) {
-    thread_local Distribution target, draft;  // all the scratch memory: a row or two a thread
+    thread_local Distribution target, draft;  // the only scratch memory: a row or two a thread
     RequestVerifier(batch, request, threaded, target, draft).run();
   };
   const int threads = omp_get_max_threads();
+  // With few requests the threads share each row. Otherwise each thread takes whole requests.
   if (2 * batch.requests <= std::min(threads, kThreadsPerRow)) {
     for (int64_t request = 0; request < batch.requests; ++request) run(request, true);
     return;
