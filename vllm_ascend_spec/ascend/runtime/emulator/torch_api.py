@@ -1,10 +1,21 @@
-"""`torch_npu.npu` for the host, where all work is synchronous. It keeps the chip's rules."""
+"""The CPU back end's version of the module `torch_npu.npu`.
+
+All work here is synchronous, but graphs and streams enforce the rules of an NPU.
+"""
 
 from contextlib import nullcontext
 from typing import Any
 
 import psutil
 
+from vllm_ascend_spec.ascend.runtime.emulator.graph import (
+    NPUGraph,
+    graph,
+    graph_task_group_begin,
+    graph_task_group_end,
+    graph_task_update_begin,
+    graph_task_update_end,
+)
 from vllm_ascend_spec.ascend.runtime.emulator.memory import Pool
 from vllm_ascend_spec.ascend.runtime.emulator.streams import (
     MAIN_STREAM,
@@ -13,6 +24,27 @@ from vllm_ascend_spec.ascend.runtime.emulator.streams import (
     nothing,
     wait,
 )
+
+# Callers reach all of these through `Device.runtime`, so no import statement names them.
+__all__ = [
+    "Event",
+    "NPUGraph",
+    "Stream",
+    "current_stream",
+    "empty_cache",
+    "graph",
+    "graph_pool_handle",
+    "graph_task_group_begin",
+    "graph_task_group_end",
+    "graph_task_update_begin",
+    "graph_task_update_end",
+    "mem_get_info",
+    "memory_reserved",
+    "memory_stats",
+    "reset_peak_memory_stats",
+    "set_stream",
+    "stream",
+]
 
 stream = nullcontext
 graph_pool_handle = Pool
@@ -27,7 +59,10 @@ _first_reading: dict[str, int] = {}
 
 
 def memory_reserved(device: Any = None) -> int:
-    """Since the first reading, which is the worker's: the interpreter is not on the device."""
+    """Returns the growth of resident memory since the first call, which the worker makes.
+
+    What the process held before then, such as the interpreter, would not be on an NPU.
+    """
     resident = psutil.Process().memory_info().rss
     return max(resident - _first_reading.setdefault("resident", resident), 0)
 
@@ -41,7 +76,7 @@ def memory_stats(device: Any = None) -> dict[str, int]:
     return {}
 
 
-# What torch itself provides where it has an accelerator.
+# Replacements for the names under `torch` that work only where torch has an accelerator.
 ACCELERATOR_NAMES: dict[str, Any] = {
     "Event": Event,
     "Stream": Stream,
