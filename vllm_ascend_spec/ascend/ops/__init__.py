@@ -1,1 +1,6 @@
-"""Verification, and stand-ins for the Triton kernels of vLLM's runner."""
+"""The operators and kernels of the Ascend back end.
+
+operators/ has what models are built from, and verify/ has rejection sampling. fallbacks/ replaces
+the Triton kernels of vLLM's model runner, and lookup/ has our Triton kernels for n-gram and suffix
+decoding. choice.py decides which implementations a process runs.
+"""
