@@ -1,4 +1,4 @@
-"""Each stand-in gives what vLLM's own kernel gives."""
+"""Checks that each torch fallback gives the same results as vLLM's own kernel."""
 
 import pytest
 import torch
@@ -21,14 +21,14 @@ def upstream_of(name):
     return getattr(*FALLBACKS[name].place) if DEVICE.type == "cuda" else interpretable(name)
 
 
-def test_every_stand_in_has_a_trial_of_its_own_or_its_methods():
+def test_every_fallback_has_sample_inputs_or_a_joint_sample():
     assert {name.split(".")[1] for name in FALLBACKS.keys() - CASES} <= set(JOINT_SAMPLES)
 
 
 @pytest.mark.parametrize("name", CASES)
 @settings(max_examples=10)
 @given(seeds)
-def test_stand_in_matches_upstream(name, seed):
+def test_fallback_matches_upstream(name, seed):
     with torch.device(DEVICE):
         ours = CASES[name](SampleState(seed), FALLBACKS[name])
         assert_same(ours, CASES[name](SampleState(seed), upstream_of(name)))
@@ -37,19 +37,22 @@ def test_stand_in_matches_upstream(name, seed):
 @pytest.mark.parametrize("name", JOINT_SAMPLES)
 @settings(max_examples=8 if DEVICE.type == "cpu" else 15)
 @given(seeds)
-def test_family_of_stand_ins_matches_upstream(name, seed):
+def test_family_of_fallbacks_matches_upstream(name, seed):
     wanted = JOINT_SAMPLES[name](seed, DEVICE, Kernels.REFERENCE)
     for kernels in (Kernels.TORCH, Kernels.TRITON):
         assert_same(JOINT_SAMPLES[name](seed, DEVICE, kernels), wanted)
 
 
-@pytest.mark.skipif(DEVICE.type != "cpu", reason="the audit models an NPU on the host")
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="the audit models an NPU on the CPU back end")
 @pytest.mark.parametrize("name", CASES)
-def test_stand_in_never_waits_and_keeps_to_ascends_operators(name, monkeypatch):
+def test_fallback_never_waits_and_keeps_to_ascends_operators(name, monkeypatch):
     monkeypatch.setattr(plain_operators, "unjudged", set())
-    counts, function = audit.StepCounts(), FALLBACKS[name]
+    counts = audit.StepCounts()
+    function = FALLBACKS[name]
 
     class Audited:
+        """Audits the fallback alone, without the code that builds its sample inputs."""
+
         def __call__(self, *args, function=function, **kwargs):
             with torch.inference_mode(), audit.observe(counts):
                 return function(*args, **kwargs)

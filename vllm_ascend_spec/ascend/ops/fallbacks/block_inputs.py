@@ -1,4 +1,4 @@
-"""The stand-in for the kernel that feeds DFlash and DSpark."""
+"""The torch fallback for the kernel that prepares the inputs of DFlash and DSpark."""
 
 from typing import Any
 
@@ -6,29 +6,31 @@ import numpy as np
 import torch
 from torch import Tensor
 from vllm.v1.attention.backends.utils import PAD_SLOT_ID
+from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
 
 from vllm_ascend_spec.ascend.ops.fallbacks.fallback import fallback_for
 from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import (
+    MAX_TOKENS,
     SLOTS,
-    TOKENS,
     VOCAB,
     K,
     SampleState,
-    choice,
     ints,
+    per_slot,
 )
 from vllm_ascend_spec.ascend.ops.operators.attention import NULL_BLOCK
 from vllm_ascend_spec.speculation.tensors import count_to, read, spread
 
 
 def _fill(buffer: Tensor, values: Tensor, padding: int) -> None:
+    """Writes the flattened values at the start of the buffer, and `padding` after them."""
     buffer.fill_(padding)
     buffer[: values.numel()].view_as(values).copy_(values)
 
 
 @fallback_for("spec_decode.dflash.speculator.prepare_dflash_inputs")
 def prepare_block_inputs(
-    input_buffers: Any,
+    input_buffers: InputBuffers,
     query_slot_mapping: Tensor,
     context_positions: Tensor,
     context_slot_mapping: Tensor,
@@ -37,7 +39,7 @@ def prepare_block_inputs(
     sample_idx_mapping: Tensor,
     temperature: Tensor,
     seeds: Tensor,
-    input_batch: Any,
+    input_batch: InputBatch,
     num_sampled: Tensor,
     num_rejected: Tensor,
     last_sampled: Tensor,
@@ -59,41 +61,49 @@ def prepare_block_inputs(
     sample_from_anchor: bool = False,
     num_reqs_override: int | None = None,
 ) -> None:
-    """The accepted rows join the context. Each block is then the next token, and masks.
+    """Adds the accepted rows to the drafter's context, and lays out each request's query block.
 
-    Unlike upstream's kernel it also marks the rows past the last request, which a graph has, and
-    copies the sampling settings of every slot. And a row past `max_model_len` writes no key:
-    upstream gives it a place in the request's last block, over a key that is still read.
+    A block is the request's next token (the anchor), followed by mask tokens.
+
+    This differs from vLLM's kernel in three ways. It marks the rows past the last request as
+    padding, because a graph runs them. It copies the sampling settings of every slot. And a row
+    past `max_model_len` writes no KV, where vLLM gives it a place in the request's last KV block,
+    over an entry that is still read.
     """
     assert cp_size == 1, "context parallelism is refused"
-    requests, tokens = num_reqs_override or input_batch.num_reqs, input_batch.num_tokens
-    starts, slots = input_batch.query_start_loc[: requests + 1], input_batch.idx_mapping[:requests]
+    requests = num_reqs_override or input_batch.num_reqs
+    tokens = input_batch.num_tokens
+    starts = input_batch.query_start_loc[: requests + 1]
+    slots = input_batch.idx_mapping[:requests]
     ends = starts[1:] - num_rejected[:requests]
 
-    def in_the_cache(request: Tensor, positions: Tensor) -> Tensor:
+    def slot_mapping_of(request: Tensor, positions: Tensor) -> Tensor:
         blocks = read(block_table, request, positions // block_size)
         places = positions % block_size + blocks.long() * block_stride
         return places.where(blocks != NULL_BLOCK, PAD_SLOT_ID)
 
+    # The context is the target's rows, without the rejected ones.
     request, _ = spread(starts, tokens)
     is_kept = count_to(tokens, ends) < ends[request]
     positions = torch.mul(input_batch.positions[:tokens], is_kept, out=context_positions[:tokens])
-    context_slot_mapping[:tokens] = in_the_cache(request, positions).where(is_kept, PAD_SLOT_ID)
+    context_slot_mapping[:tokens] = slot_mapping_of(request, positions).where(is_kept, PAD_SLOT_ID)
 
-    request, row = count_to(requests, ends)[:, None], count_to(num_query_per_req, ends)
+    # The query blocks are [requests, num_query_per_req].
+    request = count_to(requests, ends)[:, None]
+    row = count_to(num_query_per_req, ends)
     positions = input_batch.positions[ends - 1][:, None] + (row + 1)
-    following = next_prefill_tokens.view(-1)[slots]
-    anchors = last_sampled[slots, 0].int().where(num_sampled[:requests] > 0, following)
+    next_prompt_tokens = next_prefill_tokens.view(-1)[slots]
+    anchors = last_sampled[slots, 0].int().where(num_sampled[:requests] > 0, next_prompt_tokens)
     _fill(input_buffers.input_ids, anchors[:, None].where(row == 0, parallel_drafting_token_id), 0)
     _fill(input_buffers.positions, positions.clamp(max=max_model_len - 1), 0)
     _fill(input_buffers.seq_lens, (positions[:, -1] + 1).clamp(max=max_model_len), 0)
-    query_slots = in_the_cache(request, positions).where(positions < max_model_len, PAD_SLOT_ID)
+    query_slots = slot_mapping_of(request, positions).where(positions < max_model_len, PAD_SLOT_ID)
     _fill(query_slot_mapping, query_slots, PAD_SLOT_ID)
     input_buffers.is_padding.fill_(True)[: positions.numel()].fill_(False)
-    firsts = count_to(max_num_reqs + 1, ends).clamp(max=requests) * num_query_per_req
-    input_buffers.query_start_loc.copy_(firsts)
+    query_starts = count_to(max_num_reqs + 1, ends).clamp(max=requests) * num_query_per_req
+    input_buffers.query_start_loc.copy_(query_starts)
 
-    # A row predicts the token after it if the anchor does, and otherwise its own.
+    # With `sample_from_anchor` a row predicts the next position's token, and otherwise its own.
     sampled = slice(-num_speculative_steps, None)
     _fill(sample_indices, request * num_query_per_req + row[sampled], 0)
     _fill(sample_pos, positions[:, sampled] + int(sample_from_anchor), 0)
@@ -102,20 +112,49 @@ def prepare_block_inputs(
     seeds.copy_(input_seeds)
 
 
-@prepare_block_inputs.tried_by
-def _(w: SampleState, function: Any) -> Any:
-    buffers, batch, from_anchor = w.buffers(), w.batch(), bool(ints(2))
+@prepare_block_inputs.sample_run
+def _(state: SampleState, function: Any) -> Any:
+    buffers = state.buffers()
+    batch = state.batch()
     batch.num_scheduled_tokens = np.diff(batch.query_start_loc_np)
-    rows = [ints(9, TOKENS + 32).long() for _ in range(3)]
-    samples = [ints(9, SLOTS * K).long() for _ in range(3)]
-    copies, sampling = ((choice(0.0, 0.7), ints(99, SLOTS).long()) for _ in range(2))
-    outcome = (w.num_sampled, w.num_rejected, w.last_sampled, ints(VOCAB, 1, SLOTS))
-    # Some blocks are null, and some requests reach past the table and the model's length.
-    cache = (ints(9, SLOTS, 8), 4, 4, 0, 1, 1)
-    sizes = (K + (not from_anchor), K, SLOTS, TOKENS + 32, 30, from_anchor)
-    function(buffers, *rows, *samples, *copies, batch, *outcome, *sampling, *cache, 69, *sizes)
-    # Upstream's rows past the model's length write keys, and ours do not.
-    lasts = batch.positions[batch.query_start_loc[1 : batch.num_reqs + 1] - 1 - w.num_rejected]
-    is_past = (lasts[:, None] + 1 + count_to(sizes[0], lasts) >= sizes[4]).flatten()
-    rows[0][: len(is_past)].masked_fill_(is_past, PAD_SLOT_ID)
-    return buffers, rows, samples, [each[w.slots] for each in copies]
+    from_anchor = bool(ints(2))
+    block_rows = K if from_anchor else K + 1
+    max_model_len = 30  # some requests reach past this, and past the block table
+    token_outputs = [ints(9, MAX_TOKENS).long() for _ in range(3)]
+    sample_outputs = [ints(9, SLOTS * K).long() for _ in range(3)]
+    temperature = per_slot(0.0, 0.7)
+    seeds = ints(99, SLOTS).long()
+    function(
+        buffers,
+        *token_outputs,
+        *sample_outputs,
+        temperature,
+        seeds,
+        batch,
+        state.num_sampled,
+        state.num_rejected,
+        state.last_sampled,
+        input_temperature=per_slot(0.0, 0.7),
+        input_seeds=ints(99, SLOTS).long(),
+        next_prefill_tokens=ints(VOCAB, 1, SLOTS),
+        block_table=ints(9, SLOTS, 8),  # some blocks are null
+        block_size=4,
+        block_stride=4,
+        cp_rank=0,
+        cp_size=1,
+        cp_interleave=1,
+        parallel_drafting_token_id=69,
+        num_query_per_req=block_rows,
+        num_speculative_steps=K,
+        max_num_reqs=SLOTS,
+        max_num_tokens=MAX_TOKENS,
+        max_model_len=max_model_len,
+        sample_from_anchor=from_anchor,
+    )
+    # vLLM's rows past max_model_len write KV and ours do not, so the comparison leaves them out.
+    last_rows = batch.query_start_loc[1 : batch.num_reqs + 1] - 1 - state.num_rejected
+    positions = batch.positions[last_rows][:, None] + 1 + count_to(block_rows, last_rows)
+    is_past = (positions >= max_model_len).flatten()
+    query_slot_mapping = token_outputs[0]
+    query_slot_mapping[: len(is_past)].masked_fill_(is_past, PAD_SLOT_ID)
+    return buffers, token_outputs, sample_outputs, [temperature[state.slots], seeds[state.slots]]

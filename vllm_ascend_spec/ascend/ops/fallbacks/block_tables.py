@@ -1,4 +1,4 @@
-"""vLLM's block tables, with whole-batch operators in place of their kernels."""
+"""vLLM's `BlockTables`, with whole-batch torch operators in place of its Triton kernels."""
 
 from typing import Any
 
@@ -11,22 +11,28 @@ from vllm.v1.worker.gpu.block_table import BlockTables
 
 from vllm_ascend_spec.ascend.ops.choice import Kernels
 from vllm_ascend_spec.ascend.ops.fallbacks.fallback import joint_sample
-from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import SLOTS, SampleState, ints
+from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import MAX_TOKENS, SLOTS, SampleState, ints
 from vllm_ascend_spec.speculation.tensors import count_to, read, spread
 
 
 class TensorBlockTables(BlockTables):
     def init_block_table_layout_tensors(self) -> None:
-        """Nothing here follows raw addresses."""
+        """Skips vLLM's tensors of raw addresses and strides, which only its kernels read."""
 
     def apply_staged_writes(self) -> None:
-        """In most steps of a large batch some request gets a block, so this takes few launches."""
+        """Applies each table's writes with one copy to the device and one scatter.
+
+        In a large batch some request gets a new block in most steps, so the indices are computed
+        on the host to keep the launches few.
+        """
         for table in self.block_tables:
-            if not (ends := table._staged_write_cu_lens):
+            ends = table._staged_write_cu_lens
+            if not ends:
                 continue
             rows = np.multiply(table._staged_write_indices, table.gpu.shape[1])
-            firsts = np.array([0, *ends[:-1]])
-            shifts = (rows + table._staged_write_starts - firsts).repeat(ends - firsts)
+            starts = np.array([0, *ends[:-1]])
+            # A block id's flat index in the table is its index in the contents plus its shift.
+            shifts = (rows + table._staged_write_starts - starts).repeat(ends - starts)
             writes = np.stack([shifts + np.arange(ends[-1]), table._staged_write_contents])
             places, blocks = async_tensor_h2d(writes, device=self.device)
             table.gpu.view(-1).index_copy_(0, places, blocks.int())
@@ -65,24 +71,26 @@ class TensorBlockTables(BlockTables):
         starts = query_start_loc[: len(idx_mapping) + 1]
         request, offset = spread(starts, len(positions))
         slots = idx_mapping[request]
-        real = (slots >= 0) & (offset < starts.diff()[request])
+        is_real = (slots >= 0) & (offset < starts.diff()[request])
         mappings.fill_(PAD_SLOT_ID)
         for table, mapping, size in zip(self.block_tables, mappings, self.block_sizes, strict=True):
             places = read(table.gpu, slots, positions // size) * size + positions % size
-            mapping[: len(positions)] = places.where(real, PAD_SLOT_ID)
+            mapping[: len(positions)] = places.where(is_real, PAD_SLOT_ID)
         return mappings
 
 
 @joint_sample("block tables")
-def _(seed: int, where: torch.device, kernels: Kernels) -> Any:
-    ours = kernels is not Kernels.REFERENCE
-    w, blocks = SampleState(seed).to(where), ints(99, SLOTS, 2, 12).tolist()
-    slots = w.slots.masked_fill((ints(5, w.requests) == 0).to(where), -1)
-    kind = TensorBlockTables if ours else BlockTables
-    tables = kind([4, 8], SLOTS, 96, [12, 12], where, sliding_window_reach=[9, 0])
+def _(seed: int, device: torch.device, kernels: Kernels) -> Any:
+    state = SampleState(seed).to(device)
+    block_ids = ints(99, SLOTS, 2, 12).tolist()  # [slots, KV cache groups, blocks]
+    slots = state.slots.masked_fill((ints(5, state.requests) == 0).to(device), -1)
+    tables_class = BlockTables if kernels is Kernels.REFERENCE else TensorBlockTables
+    tables = tables_class([4, 8], SLOTS, MAX_TOKENS, [12, 12], device, sliding_window_reach=[9, 0])
     for part in (slice(0, 5), slice(5, 12)):
-        for slot, groups in enumerate(blocks):
+        for slot, groups in enumerate(block_ids):
             tables.append_block_ids(slot, [ids[part] for ids in groups], overwrite=not part.start)
         tables.apply_staged_writes()
-    gathered = tables.gather_block_tables(w.slots, SLOTS, num_computed_tokens=w.computed)
-    return gathered, tables.compute_slot_mappings(slots, w.starts, w.positions, w.num_tokens + 3)
+    gathered = tables.gather_block_tables(state.slots, SLOTS, num_computed_tokens=state.computed)
+    num_tokens_padded = state.num_tokens + 3
+    mappings = tables.compute_slot_mappings(slots, state.starts, state.positions, num_tokens_padded)
+    return gathered, mappings

@@ -1,7 +1,9 @@
-"""Stand-ins for suffix decoding's corpus of finished replies, in upstream's format.
+"""Torch fallbacks that read and write suffix decoding's corpus of replies, in vLLM's format.
 
-The corpus is a ring of replies with -1 between them. Its index is [2, buckets, slots], keyed on
-the 4 and on the 2 tokens before a place; an entry is (reply number << 32 | place), or -1.
+The corpus is a ring buffer of finished replies, separated by -1. Its index is two hash tables of
+shape [2, buckets, entries a bucket]. The first is keyed on the 4 tokens before a place in the
+corpus, and the second on the 2 tokens before it. An entry is `reply number << 32 | place`, or -1 if
+it is empty.
 """
 
 from collections.abc import Iterable
@@ -20,11 +22,14 @@ from vllm_ascend_spec.speculation.tensors import (
     shift_right,
 )
 
-LONG_KEY, SHORT_KEY = 4, 2
+LONG_KEY, SHORT_KEY = 4, 2  # the tokens in a hash key
 
 
 def _buckets(recent: Tensor, buckets: int, multiplier: int) -> Tensor:
-    """[..., 2]: rows of the flattened index, from [..., 4] tokens with the newest first."""
+    """Hashes [..., 4] tokens, newest first, to their bucket in each of the two tables.
+
+    The result is [..., 2], and indexes the tables as if they were one.
+    """
     hashes = [recent[..., 0].long() * multiplier]
     for back in range(1, LONG_KEY):
         hashes.append((hashes[-1] ^ recent[..., back]) * multiplier)
@@ -33,31 +38,46 @@ def _buckets(recent: Tensor, buckets: int, multiplier: int) -> Tensor:
 
 
 def _tokens_at(corpus: Tensor, places: Tensor) -> Tensor:
+    """Returns `corpus[places]`, with -1 for a place outside the corpus."""
     inside = (places >= 0) & (places < len(corpus))
     return corpus[places * inside].where(inside, -1)
 
 
 def draft(
-    corpus: Tensor, table: Tensor, tail: Tensor, depth: int, count: int, multiplier: int
+    corpus: Tensor,  # [capacity]
+    table: Tensor,  # [2, buckets, entries a bucket]
+    tail: Tensor,  # [requests, max(depth, LONG_KEY)]; each request's last tokens, newest first
+    depth: int,  # the longest match to look for
+    count: int,  # the draft length
+    multiplier: int,  # of the hash
 ) -> tuple[Tensor, Tensor]:
-    """The match's length and [requests, count] drafts (-1 for none), given each request's last
-    tokens with the newest first."""
+    """Returns the match lengths, and [requests, count] draft tokens with -1 where there is none.
+
+    The candidates are the entries in a request's two buckets. They vote on the continuation token
+    by token, and a candidate drops out once it disagrees with the winner.
+    """
     per_bucket = table.shape[2]
     entries = table.flatten(0, 1)[_buckets(tail, table.shape[1], multiplier)].flatten(1)
-    places, order = entries & 0xFFFFFFFF, count_to(2 * per_bucket, tail)  # [requests, candidates]
+    places = entries & 0xFFFFFFFF  # [requests, candidates]
+    order = count_to(2 * per_bucket, tail)
     before = _tokens_at(corpus, places[..., None] - 1 - count_to(depth, tail))
     sizes = leading_count(before == tail[:, None, :depth])
     after = _tokens_at(corpus, places[..., None] + count_to(count, tail)).long()
     long_enough = sizes >= torch.where(order < per_bucket, LONG_KEY, SHORT_KEY)
-    real = (entries >= 0) & long_enough & (after[..., 0] >= 0)
-    repeats = (places[:, :, None] == places[:, None]) & real[:, None] & (order < order[:, None])
-    real &= ~repeats.any(dim=-1)
+    is_candidate = (entries >= 0) & long_enough & (after[..., 0] >= 0)
+    # Both buckets may hold the same place, which counts once.
+    repeats = (
+        (places[:, :, None] == places[:, None]) & is_candidate[:, None] & (order < order[:, None])
+    )
+    is_candidate &= ~repeats.any(dim=-1)
 
-    # One election for each candidate, among those that match at least as much as it does.
-    voters = real[:, None] & (sizes[:, None] >= sizes[:, :, None])
-    electorate = voters.sum(dim=-1).clamp(min=1)
-    newer = (entries[:, :, None] > entries[:, None]).sum(dim=-1)
-    chains, votes = [], torch.zeros_like(sizes)
+    # Each candidate holds one election, among the candidates whose match is at least as long.
+    # `voters` is [requests, elections, candidates].
+    voters = is_candidate[:, None] & (sizes[:, None] >= sizes[:, :, None])
+    num_voters = voters.sum(dim=-1).clamp(min=1)
+    newer = (entries[:, :, None] > entries[:, None]).sum(dim=-1)  # ties go to the newest entry
+    chains = []
+    votes = torch.zeros_like(sizes)
     for token in after.unbind(-1):
         voters = voters & (token >= 0)[:, None]
         agree = token[:, :, None] == token[:, None]
@@ -68,12 +88,16 @@ def draft(
         voters = voters & (token[:, None] == chains[-1][..., None])
         votes = votes + most
 
-    # The largest share of the votes wins, then the longest match. Shares of so few voters
-    # differ by more than 1 / candidates^2.
-    share = votes * len(order) ** 2 // electorate
-    best = torch.where(real, share * (depth + 1) + sizes, -1).float().argmax(dim=1, keepdim=True)
+    # The election with the most votes per voter wins, and then the longest match. Unequal shares
+    # differ by more than 1 / candidates^2, so scaling by that keeps them apart as integers.
+    share = votes * len(order) ** 2 // num_voters
+    best = (
+        torch.where(is_candidate, share * (depth + 1) + sizes, -1)
+        .float()
+        .argmax(dim=1, keepdim=True)
+    )
     drafts = torch.stack(chains, dim=-1).gather(1, best[..., None].expand(-1, 1, count))
-    return (sizes * real).gather(1, best)[:, 0], drafts[:, 0]
+    return (sizes * is_candidate).gather(1, best)[:, 0], drafts[:, 0]
 
 
 def longest_reply(states: Any, finished: Iterable[str], most_drafts: int) -> int:
@@ -86,49 +110,48 @@ def longest_reply(states: Any, finished: Iterable[str], most_drafts: int) -> int
 
 
 def _last_of_each(cells: Tensor, wanted: Tensor) -> Tensor:
-    """Which wanted places are the last with their cell. The first place must be unwanted."""
-    keys, order = (cells + 1) * wanted, count_to(len(cells), cells)
-    for digit in (keys & 0xFFFF, shift_right(keys, 16)):  # the vector cores sort only floats
+    """Marks the wanted writes that are the last to their cell. The first must be unwanted.
+
+    The first write's key is then 0, which closes the last run of the sorted keys.
+    """
+    keys = (cells + 1) * wanted
+    order = count_to(len(cells), cells)
+    # The vector cores sort only floats, so this is a radix sort on digits that a float holds.
+    for digit in (keys & 0xFFFF, shift_right(keys, 16)):
         order = order[digit[order].float().argsort(stable=True)]
     rise = torch.cat([keys[order], keys[:1]]).diff()
     return wanted & (torch.empty_like(order).index_copy_(0, order, rise) != 0)
 
 
-@fallback_for("spec_decode.suffix.speculator._suffix_ingest_kernel", has_triton_body=True)
+@fallback_for("spec_decode.suffix.speculator._suffix_ingest_kernel")
 def ingest(
-    grid: tuple[int, int],  # the replies, and the blocks that the longest may have
+    grid: tuple[int, int],  # the number of replies, and the blocks that the longest may span
     token_ids: Tensor,
     token_ids_stride: int,
-    documents: Tensor,  # [2 * count]; each one's slot and first place
+    documents: Tensor,  # [2 * count]; each reply's slot, and where it starts in `token_ids`
     count: int,
     total_len: Tensor,
     corpus: Tensor,
     capacity: int,
-    head: Tensor,
-    number: Tensor,
+    head: Tensor,  # [1]; where the next reply goes in the corpus
+    number: Tensor,  # [1]; the next reply's number
     head_out: Tensor,
     number_out: Tensor,
     table: Tensor,
     HASH_MUL: int,
     BLOCK: int,
-    in_triton: bool = False,
     **constants: Any,
 ) -> None:
-    if in_triton:
-        from vllm_ascend_spec.ascend.ops.lookup.corpus import WRITERS, add_replies  # needs Triton
-
-        replies = (token_ids, token_ids_stride, documents, count, total_len)
-        ring = (corpus, capacity, head, number, head_out, number_out)
-        add_replies[(WRITERS,)](*replies, *ring, table, table.shape[1], HASH_MUL)
-        return
+    """Appends finished replies to the corpus, and indexes them."""
     offsets = count_to(min(grid[1] * BLOCK, token_ids.shape[1]) + 1, corpus)
     key_sizes = LONG_KEY - count_to(2, corpus) * (LONG_KEY - SHORT_KEY)
-    # In order, once a reply ends: each starts where the last one stopped, and may overwrite it.
+    # The replies go in order, since each starts where the last one stopped and may overwrite it.
+    # The loop costs launches only in a step in which a request has finished.
     for slot, first in documents.long().view(count, 2, 1):
         end = total_len[slot]
         first = torch.maximum(first, end - (capacity - 1))
         size = (end - first).clamp(min=0)
-        head = head * (head + size < capacity)
+        head = head * (head + size < capacity)  # a reply that does not fit starts again at 0
         tokens = read(token_ids, slot, first + offsets)
         put_where(corpus, head + offsets, tokens.where(offsets < size, -1), offsets <= size)
 
@@ -140,6 +163,46 @@ def ingest(
         entries = (number * 2**32 + head + offsets).repeat_interleave(2)
         last = _last_of_each(cells.flatten(), indexed.flatten())
         put_where(table, cells.flatten(), entries, last)
-        head, number = head + size + 1, number + 1
+        head = head + size + 1
+        number = number + 1
     head_out.copy_(head)
     number_out.copy_(number)
+
+
+@ingest.triton_body
+def _(
+    grid: tuple[int, int],
+    token_ids: Tensor,
+    token_ids_stride: int,
+    documents: Tensor,
+    count: int,
+    total_len: Tensor,
+    corpus: Tensor,
+    capacity: int,
+    head: Tensor,
+    number: Tensor,
+    head_out: Tensor,
+    number_out: Tensor,
+    table: Tensor,
+    HASH_MUL: int,
+    BLOCK: int,
+    **constants: Any,
+) -> None:
+    from vllm_ascend_spec.ascend.ops.lookup.corpus import WRITERS, add_replies  # needs Triton
+
+    add_replies[(WRITERS,)](
+        token_ids,
+        token_ids_stride,
+        documents,
+        count,
+        total_len,
+        corpus,
+        capacity,
+        head,
+        number,
+        head_out,
+        number_out,
+        table,
+        table.shape[1],
+        HASH_MUL,
+    )

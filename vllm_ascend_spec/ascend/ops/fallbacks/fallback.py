@@ -1,9 +1,8 @@
-"""How a family's file declares a stand-in, and its trial."""
+"""The `Fallback` class, and the decorators that declare fallbacks and their sample inputs."""
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -15,69 +14,84 @@ from vllm_ascend_spec.ascend.ops.choice import Kernels
 from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import SampleState
 
 RUNNER = "vllm.v1.worker.gpu."
-# A kernel, or the function that launches it, under RUNNER -> what replaces it.
-FALLBACKS: dict[str, "Fallback"] = {}
-# Stand-ins that only work together -> run(seed, device, kernels), as a trial of them all.
-JOINT_SAMPLES: dict[str, Callable[[int, torch.device, Kernels], Any]] = {}
+
+Body = Callable[..., Any]
+# Takes the sample state and a kernel, and returns what two implementations must agree on.
+SampleRun = Callable[[SampleState, Any], Any]
+# The same for fallbacks that only work together. It takes a seed, a device and the kernels to use.
+JointSampleRun = Callable[[int, torch.device, Kernels], Any]
+
+FALLBACKS: dict[str, "Fallback"] = {}  # by `Fallback.name`
+JOINT_SAMPLES: dict[str, JointSampleRun] = {}
 
 
 @dataclass
 class Fallback:
-    name: str
-    function: Callable[..., Any]
-    # Upstream's kernel lowers for Ascend. With Triton-Ascend it stays: one launch, not a dozen.
+    """Replaces one of vLLM's Triton kernels, or the function that launches it."""
+
+    name: str  # the dotted name of what it replaces, relative to RUNNER
+    function: Body  # the torch body, unless `under` has chosen another
+    # Whether vLLM's kernel compiles for Ascend. If so it stays in use with Triton-Ascend, since it
+    # takes one launch where torch takes a dozen.
     fused_on_ascend: bool
-    # Or the function launches a Triton kernel of ours, when it is given `in_triton=True`.
-    has_triton_body: bool
-    has_cpu_body: bool  # likewise one in csrc/, when it is given `in_cpp=True`
-    # run(world, kernel) returns what this and upstream's kernel must agree on.
-    run_on_sample: Callable[[SampleState, Any], Any] | None = None
+    # Faster implementations of our own, which take the same arguments as `function`.
+    bodies: dict[Kernels, Body] = field(default_factory=dict)
+    run_on_sample: SampleRun | None = None  # None if a joint sample covers it
 
     @property
     def place(self) -> tuple[ModuleType, str]:
+        """The vLLM module and the attribute in it that this replaces."""
         module, attribute = (RUNNER + self.name).rsplit(".", 1)
         return import_module(module), attribute
 
     def under(self, kernels: Kernels) -> "Fallback | None":
-        """What takes upstream's place with these kernels, if anything does."""
+        """Returns the replacement to use with these kernels, or None if vLLM's own stays."""
         if kernels is Kernels.REFERENCE or (kernels is Kernels.TRITON and self.fused_on_ascend):
             return None
-        if kernels is Kernels.TRITON and self.has_triton_body:
-            return replace(self, function=partial(self.function, in_triton=True))
-        if kernels is Kernels.CPP and self.has_cpu_body:
-            return replace(self, function=partial(self.function, in_cpp=True))
+        if kernels in self.bodies:
+            return replace(self, function=self.bodies[kernels])
         return self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
-        """In place of a bare kernel, the function takes the grid first."""
+        """Supports Triton's `kernel[grid](...)`. The body gets the grid as its first argument."""
         return lambda *args, **kwargs: self.function(grid, *args, **kwargs)
 
-    def tried_by(self, run: Callable[[SampleState, Any], Any]) -> None:
+    def triton_body(self, body: Body) -> None:
+        """Declares a body that launches a Triton kernel of ours."""
+        self.bodies[Kernels.TRITON] = body
+
+    def cpp_body(self, body: Body) -> None:
+        """Declares a body that calls an operator in csrc/, for the CPU back end."""
+        self.bodies[Kernels.CPP] = body
+
+    def sample_inputs(self, make_arguments: Callable[[SampleState], tuple[Any, ...]]) -> None:
+        """Declares sample arguments. The result and every argument are compared after the call."""
+
+        def run(state: SampleState, kernel: Any) -> Any:
+            arguments = make_arguments(state)
+            return kernel(*arguments), arguments
+
         self.run_on_sample = run
 
-    def tried_on(self, make: Callable[[SampleState], tuple[Any, ...]]) -> None:
-        """`make` gives the arguments. They and the result must agree afterwards."""
-        self.run_on_sample = lambda world, kernel: (kernel(*(args := make(world))), args)
+    def sample_run(self, run: SampleRun) -> None:
+        """Declares a function that calls the kernel itself, and returns what is to be compared."""
+        self.run_on_sample = run
 
 
-def fallback_for(
-    name: str,
-    fused_on_ascend: bool = False,
-    has_triton_body: bool = False,
-    has_cpu_body: bool = False,
-) -> Callable[[Any], Fallback]:
-    return lambda function: FALLBACKS.setdefault(
-        name, Fallback(name, function, fused_on_ascend, has_triton_body, has_cpu_body)
-    )
+def fallback_for(name: str, fused_on_ascend: bool = False) -> Callable[[Body], Fallback]:
+    """Declares the decorated function as the torch fallback for `RUNNER + name`."""
+    return lambda function: FALLBACKS.setdefault(name, Fallback(name, function, fused_on_ascend))
 
 
-def joint_sample(name: str) -> Callable[[Any], Any]:
+def joint_sample(name: str) -> Callable[[JointSampleRun], JointSampleRun]:
+    """Declares a sample run of several fallbacks that cannot be compared one at a time."""
     return lambda run: JOINT_SAMPLES.setdefault(name, run)
 
 
-def in_place(stand_ins: Iterable[Fallback], kernels: Kernels) -> AbstractContextManager[None]:
-    chosen = (each.under(kernels) for each in stand_ins)
+def in_place(fallbacks: Iterable[Fallback], kernels: Kernels) -> AbstractContextManager[None]:
+    """Installs these fallbacks in vLLM for the length of a `with` block."""
+    chosen = (each.under(kernels) for each in fallbacks)
     return upstream.standing_in({each.place: each for each in chosen if each})

@@ -1,4 +1,4 @@
-"""Stand-ins for the kernels that edit logits in place."""
+"""Torch fallbacks for the kernels that edit logits in place."""
 
 from typing import Any
 
@@ -14,8 +14,8 @@ from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import (
     VOCAB,
     K,
     SampleState,
-    choice,
     ints,
+    per_slot,
 )
 from vllm_ascend_spec.ascend.ops.operators.top_k_top_p import keep_top_
 from vllm_ascend_spec.speculation.tensors import (
@@ -28,25 +28,25 @@ from vllm_ascend_spec.speculation.tensors import (
 
 
 def _tally(token_ids: Tensor, amounts: Tensor, vocab: int) -> Tensor:
-    """[rows, vocab]: the amounts summed by token. An id with no amount may be out of range."""
+    """Sums the amounts by token id into [rows, vocab]. An id with amount 0 may be out of range."""
     totals = amounts.new_zeros((len(token_ids), vocab))
     return totals.scatter_add_(1, token_ids.long().clamp(0, vocab - 1), amounts)
 
 
 def _listed(token_ids: Tensor, counts: Tensor, vocab: int) -> Tensor:
-    """[rows, vocab]: whether a token is among the first `counts` ids of its row."""
+    """Returns [rows, vocab]: whether each token is among the first `counts` ids of its row."""
     return _tally(token_ids, (count_to(token_ids.shape[1], counts) < counts).int(), vocab) > 0
 
 
-def history(
+def _history_at(
     places: Tensor,  # [rows, n]
     slots: Tensor,  # [rows]
-    all_token_ids: Tensor,
-    total_len: Tensor,
-    input_ids: Tensor,
-    steps: Tensor,
+    all_token_ids: Tensor,  # [slots, max_model_len]
+    total_len: Tensor,  # [slots]
+    input_ids: Tensor,  # [rows]; each row's input token
+    steps: Tensor,  # [rows]; each row's index within its request
 ) -> Tensor:
-    """Each row's tokens at `places`: the request's own, then the drafts before that row."""
+    """Returns each row's tokens at `places`. The draft tokens continue the request's history."""
     past_end = places - total_len[slots, None]
     first_draft = (count_to(len(slots), slots) - steps + 1)[:, None]
     drafts = input_ids[(first_draft + past_end).clamp(0, len(input_ids) - 1)]
@@ -59,9 +59,9 @@ def apply_temperature(logits: Tensor, expanded_idx_mapping: Tensor, temperature:
     logits /= torch.where(scale == 0, 1.0, scale)
 
 
-@apply_temperature.tried_on
-def _(w: SampleState) -> tuple[Any, ...]:
-    return w.logits, w.row_slots, choice(0.0, 0.7, 1.0)
+@apply_temperature.sample_inputs
+def _(state: SampleState) -> tuple[Any, ...]:
+    return state.logits, state.row_slots, per_slot(0.0, 0.7, 1.0)
 
 
 @fallback_for("sample.min_p.apply_min_p")
@@ -70,9 +70,9 @@ def apply_min_p(logits: Tensor, expanded_idx_mapping: Tensor, min_p: Tensor) -> 
     logits.masked_fill_(logits < floor, -torch.inf)
 
 
-@apply_min_p.tried_on
-def _(w: SampleState) -> tuple[Any, ...]:
-    return w.logits, w.row_slots, choice(0.0, 0.05, 1.0)
+@apply_min_p.sample_inputs
+def _(state: SampleState) -> tuple[Any, ...]:
+    return state.logits, state.row_slots, per_slot(0.0, 0.05, 1.0)
 
 
 @fallback_for("sample.states.apply_top_k_top_p")
@@ -86,10 +86,10 @@ def apply_top_k_top_p(
     return keep_top_(logits, logits.new_ones(rows, dtype=torch.float32) if p is None else p, k)
 
 
-@apply_top_k_top_p.tried_by
-def _(w: SampleState, function: Any) -> Any:
-    top_k = ints(VOCAB + 1, w.rows, low=1) if ints(3) else None
-    return function(w.logits, top_k, torch.rand(w.rows) if ints(3) else None)
+@apply_top_k_top_p.sample_run
+def _(state: SampleState, function: Any) -> Any:
+    top_k = ints(VOCAB + 1, state.rows, low=1) if ints(3) else None
+    return function(state.logits, top_k, torch.rand(state.rows) if ints(3) else None)
 
 
 @fallback_for("sample.penalties.bincount")
@@ -102,10 +102,12 @@ def bincount(
     output_bin_counts: Tensor,
     max_prefill_len: int,
 ) -> None:
+    """Builds each slot's penalty state: a bitmask of prompt tokens, and output token counts."""
     widest = max(output_bin_counts.shape[1], all_token_ids.shape[1])
     for part in workspace.parts(len(expanded_idx_mapping), widest):
         slots = expanded_idx_mapping[part].long()
-        tokens, places = all_token_ids[slots][:, :max_prefill_len], count_to(max_prefill_len, slots)
+        tokens = all_token_ids[slots][:, :max_prefill_len]
+        places = count_to(max_prefill_len, slots)
         in_output = (places >= prompt_len[slots, None]) & (places < prefill_len[slots, None])
         counts = _tally(tokens, in_output.int(), output_bin_counts.shape[1])
         output_bin_counts.index_copy_(0, slots, counts)
@@ -114,10 +116,19 @@ def bincount(
         prompt_bin_mask.index_copy_(0, slots, bits.sum(dim=-1).int())
 
 
-@bincount.tried_on
-def _(w: SampleState) -> tuple[Any, ...]:
-    outputs = (ints(99, SLOTS, 3), ints(9, SLOTS, VOCAB))
-    return w.slots, ints(34, SLOTS, LENGTH, low=28), w.prompt_len, w.prefill_len, *outputs, 14
+@bincount.sample_inputs
+def _(state: SampleState) -> tuple[Any, ...]:
+    prompt_bin_mask = ints(99, SLOTS, 3)
+    output_bin_counts = ints(9, SLOTS, VOCAB)
+    return (
+        state.slots,
+        ints(34, SLOTS, LENGTH, low=28),  # all_token_ids, which straddle two words of the bitmask
+        state.prompt_len,
+        state.prefill_len,
+        prompt_bin_mask,
+        output_bin_counts,
+        14,  # max_prefill_len
+    )
 
 
 @fallback_for("sample.penalties.apply_penalties")
@@ -132,8 +143,9 @@ def apply_penalties(
     prompt_bin_mask: Tensor,
     output_bin_counts: Tensor,
 ) -> None:
-    slots, (rows, vocab) = expanded_idx_mapping, logits.shape
-    # A row also counts the drafts up to its own input.
+    slots = expanded_idx_mapping
+    rows, vocab = logits.shape
+    # A row also counts the draft tokens of its request, up to and including its own input.
     back = count_to(MAX_DRAFT_TOKENS, slots)
     drafts = token_ids[(count_to(rows, slots)[:, None] - back).clamp(min=0)]
     earlier = (back < expanded_local_pos[:, None]) & (drafts >= 0)
@@ -145,11 +157,19 @@ def apply_penalties(
     logits -= presence_penalty[slots, None] * (counts > 0)
 
 
-@apply_penalties.tried_on
-def _(w: SampleState) -> tuple[Any, ...]:
-    penalties = (choice(1.0, 1.3), choice(0.0, -2.0, 0.5), choice(0.0, 0.4))
-    seen = (ints(2**31 - 1, SLOTS, 3, low=-(2**31)), ints(3, SLOTS, VOCAB))
-    return w.logits, w.row_slots, w.row_inputs, w.steps, *penalties, *seen
+@apply_penalties.sample_inputs
+def _(state: SampleState) -> tuple[Any, ...]:
+    return (
+        state.logits,
+        state.row_slots,
+        state.row_inputs,
+        state.steps,
+        per_slot(1.0, 1.3),  # repetition_penalty
+        per_slot(0.0, -2.0, 0.5),  # frequency_penalty
+        per_slot(0.0, 0.4),  # presence_penalty
+        ints(2**31 - 1, SLOTS, 3, low=-(2**31)),  # prompt_bin_mask
+        ints(3, SLOTS, VOCAB),  # output_bin_counts
+    )
 
 
 @fallback_for("sample.logit_bias.apply_logit_bias")
@@ -168,7 +188,9 @@ def apply_logit_bias(
     stop_token_ids: Tensor,
     check_all_masked_rows: bool = False,
 ) -> None:
-    slots, vocab = expanded_idx_mapping, logits.shape[1]
+    """Applies `allowed_token_ids`, `logit_bias` and `min_tokens`, in that order."""
+    slots = expanded_idx_mapping
+    vocab = logits.shape[1]
     num_allowed = num_allowed_token_ids[slots, None]
     allowed = _listed(allowed_token_ids[slots], num_allowed, vocab) | (num_allowed == 0)
     logits.masked_fill_(~allowed, -torch.inf)
@@ -178,21 +200,33 @@ def apply_logit_bias(
 
     too_short = (pos + 1 < min_lens[slots])[:, None]
     stops = _listed(stop_token_ids[slots], num_stop_token_ids[slots, None] * too_short, vocab)
-    if check_all_masked_rows:  # a grammar may leave nothing but a stop token
+    if check_all_masked_rows:
+        # A grammar may allow nothing but a stop token, which must then stay available.
         dead_end = logits.masked_fill(stops, -torch.inf).amax(dim=-1, keepdim=True) == -torch.inf
         stops &= ~(dead_end & (restore_when_all_masked[slots, None] != 0))
     logits.masked_fill_(stops, -torch.inf)
 
 
-@apply_logit_bias.tried_on
-def _(w: SampleState) -> tuple[Any, ...]:
-    def distinct() -> Tensor:
+@apply_logit_bias.sample_inputs
+def _(state: SampleState) -> tuple[Any, ...]:
+    def distinct_ids() -> Tensor:
         return torch.rand(SLOTS, 8).argsort(dim=1).int()
 
-    allowed = (choice(0, 0, 1, 4).int(), distinct())
-    bias = (ints(5, SLOTS), distinct(), torch.randn(SLOTS, 8))
-    stops = (ints(LENGTH, SLOTS), ints(9, SLOTS), ints(2, SLOTS), distinct())
-    return w.logits, w.row_slots, w.row_positions, *allowed, *bias, *stops, bool(ints(2))
+    return (
+        state.logits,
+        state.row_slots,
+        state.row_positions,
+        per_slot(0, 0, 1, 4).int(),  # num_allowed_token_ids
+        distinct_ids(),  # allowed_token_ids
+        ints(5, SLOTS),  # num_logit_bias
+        distinct_ids(),  # logit_bias_token_ids
+        torch.randn(SLOTS, 8),  # logit_bias
+        ints(LENGTH, SLOTS),  # min_lens
+        ints(9, SLOTS),  # num_stop_token_ids
+        ints(2, SLOTS),  # restore_when_all_masked
+        distinct_ids(),  # stop_token_ids
+        bool(ints(2)),  # check_all_masked_rows
+    )
 
 
 @fallback_for("sample.bad_words.apply_bad_words")
@@ -209,43 +243,50 @@ def apply_bad_words(
     expanded_local_pos: Tensor,
     max_num_bad_words: int,
 ) -> None:
-    slots, steps = expanded_idx_mapping, expanded_local_pos
-    spelled = bad_word_token_ids[slots]  # [rows, the tokens of all words]
-    real = count_to(max_num_bad_words, slots) < num_bad_words[slots, None]  # [rows, words]
+    """Masks the last token of each bad word whose other tokens end the row's output."""
+    slots = expanded_idx_mapping
+    steps = expanded_local_pos
+    word_tokens = bad_word_token_ids[slots]  # [rows, the tokens of all words]
+    is_word = count_to(max_num_bad_words, slots) < num_bad_words[slots, None]  # [rows, words]
     ends = (
-        bad_word_offsets[slots][:, 1 : max_num_bad_words + 1].long().where(real, spelled.shape[1])
+        bad_word_offsets[slots][:, 1 : max_num_bad_words + 1]
+        .long()
+        .where(is_word, word_tokens.shape[1])
     )
-    index = count_to(spelled.shape[1], slots)
-    word = _tally(ends, torch.ones_like(real, dtype=torch.float32), len(index) + 1)
-    word = word[:, :-1].cumsum(dim=1).long()  # each token's: how many have ended before it
-    # Each token but a word's last must stand that far before the end of the output.
+    index = count_to(word_tokens.shape[1], slots)
+    # The word that a token belongs to is the number of words that end before it.
+    word = _tally(ends, torch.ones_like(is_word, dtype=torch.float32), len(index) + 1)
+    word = word[:, :-1].cumsum(dim=1).long()
+    # A token that stands `distance` before its word's last must be that far back in the output.
     distance = ends.gather(1, word.clamp(max=max_num_bad_words - 1)) - 1 - index
     places = (total_len[slots] + steps)[:, None] - distance
-    found = history(places, slots, all_token_ids, total_len, input_ids, steps)
-    misses = (distance > 0) & ((found != spelled) | (places < prompt_len[slots, None]))
-    completes = real & (_tally(word, misses.int(), max_num_bad_words) == 0)
-    last_tokens = spelled.gather(1, (ends - 1).clamp(min=0))
+    found = _history_at(places, slots, all_token_ids, total_len, input_ids, steps)
+    misses = (distance > 0) & ((found != word_tokens) | (places < prompt_len[slots, None]))
+    completes = is_word & (_tally(word, misses.int(), max_num_bad_words) == 0)
+    last_tokens = word_tokens.gather(1, (ends - 1).clamp(min=0))
     logits.masked_fill_(_tally(last_tokens, completes.int(), logits.shape[1]) > 0, -torch.inf)
 
 
-@apply_bad_words.tried_on
-def _(w: SampleState) -> tuple[Any, ...]:
+@apply_bad_words.sample_inputs
+def _(state: SampleState) -> tuple[Any, ...]:
     offsets = torch.nn.functional.pad(ints(4, SLOTS, 5, low=1).cumsum(1), (1, 0)).int()
-    words = (ints(4, SLOTS, 20), offsets, ints(5, SLOTS))
     return (
-        w.logits,
-        w.row_slots,
-        *words,
-        w.tokens,
-        w.prompt_len,
-        w.total_len,
-        w.row_inputs,
-        w.steps,
-        4,
+        state.logits,
+        state.row_slots,
+        ints(4, SLOTS, 20),  # bad_word_token_ids
+        offsets,
+        ints(5, SLOTS),  # num_bad_words
+        state.tokens,
+        state.prompt_len,
+        state.total_len,
+        state.row_inputs,
+        state.steps,
+        4,  # max_num_bad_words
     )
 
 
 def _last_start_of(marker: Tensor, tokens: Tensor, lengths: Tensor) -> Tensor:
+    """Returns where `marker` last starts within each row's first `lengths` tokens, or -1."""
     starts = count_to(tokens.shape[1] - len(marker) + 1, tokens)
     found = (tokens.unfold(1, len(marker), 1) == marker).all(dim=-1)
     return torch.where(found & (starts + len(marker) <= lengths[:, None]), starts, -1).amax(dim=1)
@@ -261,37 +302,52 @@ def apply_thinking_budget(
     total_len: Tensor,
     input_ids: Tensor,
     expanded_local_pos: Tensor,
-    cached_last_start: Tensor,  # unused, like the next two: the whole history is searched
+    cached_last_start: Tensor,  # the three caches are unused, since the whole history is searched
     cached_last_end: Tensor,
     cached_scan_pos: Tensor,
     reasoning_start_token_ids: Tensor,
     natural_reasoning_end_token_ids: Tensor,
     reasoning_end_token_ids: Tensor,
 ) -> None:
-    slots, steps, closing = expanded_idx_mapping, expanded_local_pos, reasoning_end_token_ids
+    """Forces the next token of the closing marker in rows that have spent their thinking budget."""
+    slots = expanded_idx_mapping
+    steps = expanded_local_pos
+    closing = reasoning_end_token_ids
     places = count_to(all_token_ids.shape[1], slots).expand(len(slots), -1)
-    tokens = history(places, slots, all_token_ids, total_len, input_ids, steps)
-    lengths, budget = total_len[slots] + steps, thinking_token_budget[slots]
+    tokens = _history_at(places, slots, all_token_ids, total_len, input_ids, steps)
+    lengths = total_len[slots] + steps
+    budget = thinking_token_budget[slots]
     opened = _last_start_of(reasoning_start_token_ids, tokens, lengths)
     thinking = opened > _last_start_of(natural_reasoning_end_token_ids, tokens, lengths)
     spent = (budget >= 0) & (lengths - opened - len(reasoning_start_token_ids) >= budget)
     written = torch.zeros_like(slots)  # how much of the closing marker is already there
     for size in range(1, len(closing)):
-        ends_so = _last_start_of(closing[:size], tokens, lengths) == lengths - size
-        written = torch.where(ends_so & (lengths >= size), size, written)
+        ends_with_prefix = _last_start_of(closing[:size], tokens, lengths) == lengths - size
+        written = torch.where(ends_with_prefix & (lengths >= size), size, written)
     forced = closing[written].long()[:, None]
     logits.scatter_(
         1, forced, logits.gather(1, forced).masked_fill((thinking & spent)[:, None], 1e9)
     )
 
 
-@apply_thinking_budget.tried_by
-def _(w: SampleState, function: Any) -> Any:
-    caches = (ints(1, SLOTS) - 1, ints(1, SLOTS) - 1, ints(1, SLOTS))
-    markers = (torch.tensor(m, dtype=torch.int32) for m in ([1], [2, 3], [0, 2, 3]))
-    history = (w.tokens, w.total_len, w.row_inputs, w.steps)
-    function(w.logits, w.slots, w.row_slots, ints(4, SLOTS, low=-1), *history, *caches, *markers)
-    return w.logits
+@apply_thinking_budget.sample_run
+def _(state: SampleState, function: Any) -> Any:
+    empty_caches = (ints(1, SLOTS) - 1, ints(1, SLOTS) - 1, ints(1, SLOTS))
+    function(
+        state.logits,
+        state.slots,
+        state.row_slots,
+        ints(4, SLOTS, low=-1),  # thinking_token_budget
+        state.tokens,
+        state.total_len,
+        state.row_inputs,
+        state.steps,
+        *empty_caches,
+        torch.tensor([1], dtype=torch.int32),  # reasoning_start_token_ids
+        torch.tensor([2, 3], dtype=torch.int32),  # natural_reasoning_end_token_ids
+        torch.tensor([0, 2, 3], dtype=torch.int32),  # reasoning_end_token_ids
+    )
+    return state.logits
 
 
 @fallback_for("structured_outputs._apply_grammar_bitmask_kernel")
@@ -306,8 +362,10 @@ def apply_grammar_bitmask(
     vocab_size: int,
     MASK_STRIDE: int,
 ) -> None:
-    request, step = mask_places.long() // MASK_STRIDE, mask_places.long() % MASK_STRIDE
-    # A mask past its request's last row repeats that row's, so both write the same values.
+    request = mask_places.long() // MASK_STRIDE
+    step = mask_places.long() % MASK_STRIDE
+    # A mask past its request's last row is replaced by that row's mask, so that duplicate indices
+    # write the same values.
     excess = (step + 1 - cu_num_logits.diff()[request]).clamp(min=0)
     rows = (cu_num_logits[request] + step - excess).long()
     masks = count_to(len(rows), rows) - excess
@@ -318,10 +376,19 @@ def apply_grammar_bitmask(
         with_padding(logits).index_copy_(0, rows[part], masked)
 
 
-@apply_grammar_bitmask.tried_by
-def _(w: SampleState, kernel: Any) -> Any:
-    requests = torch.randperm(w.requests)[: max(1, w.requests // 2)]
+@apply_grammar_bitmask.sample_run
+def _(state: SampleState, kernel: Any) -> Any:
+    requests = torch.randperm(state.requests)[: max(1, state.requests // 2)]
     places = (requests[:, None] * (K + 1) + torch.arange(K + 1)).flatten().int()
     masks = ints(2**31 - 1, len(places), 3, low=-(2**31))
-    kernel[len(places), 1](w.logits, VOCAB, places, w.cu_logits, masks, 3, VOCAB, MASK_STRIDE=K + 1)
-    return w.logits
+    kernel[len(places), 1](
+        state.logits,
+        VOCAB,
+        places,
+        state.cu_logits,
+        masks,
+        masks.stride(0),
+        VOCAB,
+        MASK_STRIDE=K + 1,
+    )
+    return state.logits

@@ -1,4 +1,4 @@
-"""Stand-ins for the kernels behind logprobs."""
+"""Torch fallbacks for the kernels that compute logprobs and count NaNs in the logits."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +13,7 @@ from vllm_ascend_spec.speculation.tensors import count_to, read, spread
 
 
 def _by_parts(compute: Callable[..., Tensor], logits: Tensor, *others: Tensor) -> Tensor:
+    """Calls `compute` on as many rows at a time as fit the workspace, and joins the results."""
     results = [
         compute(*(rows[part] for rows in (logits, *others)))
         for part in workspace.parts(*logits.shape)
@@ -30,9 +31,9 @@ def compute_token_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
     return _by_parts(_token_logprobs, logits, token_ids)
 
 
-@compute_token_logprobs.tried_on
-def _(w: SampleState) -> tuple[Any, ...]:
-    return w.logits, ints(VOCAB, w.rows, 3).long()
+@compute_token_logprobs.sample_inputs
+def _(state: SampleState) -> tuple[Any, ...]:
+    return state.logits, ints(VOCAB, state.rows, 3).long()
 
 
 def _ranks(logits: Tensor, token_ids: Tensor) -> Tensor:
@@ -52,10 +53,11 @@ def ranks(
     output.copy_(_by_parts(_ranks, logits, token_ids))
 
 
-@ranks.tried_by
-def _(w: SampleState, kernel: Any) -> Any:
-    ranks, tokens = torch.zeros(w.rows).long(), ints(VOCAB, w.rows).long()
-    kernel[(w.rows,)](ranks, w.logits.round(), VOCAB, tokens, VOCAB, BLOCK_SIZE=128)
+@ranks.sample_run
+def _(state: SampleState, kernel: Any) -> Any:
+    ranks = torch.zeros(state.rows).long()
+    tokens = ints(VOCAB, state.rows).long()
+    kernel[(state.rows,)](ranks, state.logits.round(), VOCAB, tokens, VOCAB, BLOCK_SIZE=128)
     return ranks
 
 
@@ -76,27 +78,47 @@ def fill_logprob_token_ids(
     NUM_TOPK: int,
     **constants: Any,
 ) -> None:
-    columns, chosen = count_to(token_ids.shape[1] - 1, slots), num_chosen_ids[slots, None]
+    """Lists the tokens whose logprobs each row reports.
+
+    The sampled token comes first. The request's `logprob_token_ids` follow if it has any, and
+    otherwise the top `NUM_TOPK` tokens.
+    """
+    columns = count_to(token_ids.shape[1] - 1, slots)
+    num_chosen = num_chosen_ids[slots, None]
     ids = read(chosen_ids, slots[:, None], columns)
     if NUM_TOPK:
         top = read(top_ids, count_to(len(slots), slots)[:, None], columns)
-        ids = torch.where(chosen > 0, ids, top)
+        ids = torch.where(num_chosen > 0, ids, top)
     valid[:, 0].fill_(True)
-    valid[:, 1:] = columns < torch.where(chosen > 0, chosen, NUM_TOPK)
+    valid[:, 1:] = columns < torch.where(num_chosen > 0, num_chosen, NUM_TOPK)
     token_ids[:, 0] = sampled
     token_ids[:, 1:] = ids * valid[:, 1:]
 
 
-@fill_logprob_token_ids.tried_by
-def _(w: SampleState, kernel: Any) -> Any:
-    ids, valid = torch.zeros(w.rows, 5).long(), torch.zeros(w.rows, 5).bool()
-    chosen = (w.row_slots, ints(5, SLOTS), ints(VOCAB, SLOTS, 8), 8)
-    kernel[(w.rows,)](
-        *(ids, 5, valid, 5, ints(VOCAB, w.rows).long(), ints(VOCAB, w.rows, 3), 3, *chosen),
+@fill_logprob_token_ids.sample_run
+def _(state: SampleState, kernel: Any) -> Any:
+    token_ids = torch.zeros(state.rows, 5).long()
+    valid = torch.zeros(state.rows, 5).bool()
+    num_chosen_ids = ints(5, SLOTS)
+    chosen_ids = ints(VOCAB, SLOTS, 8)
+    sampled = ints(VOCAB, state.rows).long()
+    top_ids = ints(VOCAB, state.rows, 3)
+    kernel[(state.rows,)](
+        token_ids,
+        token_ids.stride(0),
+        valid,
+        valid.stride(0),
+        sampled,
+        top_ids,
+        top_ids.stride(0),
+        state.row_slots,
+        num_chosen_ids,
+        chosen_ids,
+        chosen_ids.stride(0),
         NUM_TOPK=int(ints(4)),
         PADDED_COLS=4,
     )
-    return ids, valid
+    return token_ids, valid
 
 
 @fallback_for("sample.prompt_logprob.get_prompt_logprobs_token_ids")
@@ -112,9 +134,9 @@ def get_prompt_logprobs_token_ids(
     return read(all_token_ids, slots, num_computed_tokens[slots] + offset + 1).long()
 
 
-@get_prompt_logprobs_token_ids.tried_on
-def _(w: SampleState) -> tuple[Any, ...]:
-    return w.num_tokens, w.starts, w.slots, w.computed, w.tokens
+@get_prompt_logprobs_token_ids.sample_inputs
+def _(state: SampleState) -> tuple[Any, ...]:
+    return state.num_tokens, state.starts, state.slots, state.computed, state.tokens
 
 
 @fallback_for("metrics.logits.get_num_nans")
@@ -122,6 +144,6 @@ def get_num_nans(logits: Tensor) -> Tensor:
     return _by_parts(lambda rows: rows.isnan().sum(dim=-1).int(), logits)
 
 
-@get_num_nans.tried_on
-def _(w: SampleState) -> tuple[Any, ...]:
-    return (w.logits.masked_fill(w.logits > 4, torch.nan),)
+@get_num_nans.sample_inputs
+def _(state: SampleState) -> tuple[Any, ...]:
+    return (state.logits.masked_fill(state.logits > 4, torch.nan),)

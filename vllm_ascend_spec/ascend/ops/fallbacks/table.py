@@ -1,4 +1,4 @@
-"""Every family's stand-ins, and their registration with vLLM."""
+"""Collects the fallbacks of every file in this package, and registers them with vLLM."""
 
 import warnings
 from importlib import import_module
@@ -15,17 +15,20 @@ from vllm_ascend_spec.ascend.ops.fallbacks.logits import apply_top_k_top_p
 
 __all__ = ["FALLBACKS", "JOINT_SAMPLES", "register"]
 
+# Importing a file adds its fallbacks to FALLBACKS.
 for _family in iter_modules([str(Path(__file__).parent)]):
     import_module(f"{__package__}.{_family.name}")
 
 
 def register(kernels: Kernels) -> None:
+    """Replaces vLLM's kernels for the rest of the process's life."""
     if kernels is Kernels.REFERENCE:
-        chosen = [apply_top_k_top_p]  # upstream's fails in Triton's interpreter
+        chosen = [apply_top_k_top_p]  # vLLM's kernel fails in Triton's interpreter
     else:
         chosen = [body for each in FALLBACKS.values() if (body := each.under(kernels))]
         upstream.allow_lookup_speculators_without_triton()
         upstream.replace_block_tables(TensorBlockTables)
-    # vLLM looks into every loaded module for copies of each name, which deprecated objects notice.
+    # vLLM searches every loaded module for references to each kernel, which makes deprecated
+    # objects warn.
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         register_kernels({RUNNER + each.name: each for each in chosen})

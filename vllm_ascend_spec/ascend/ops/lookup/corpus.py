@@ -1,7 +1,7 @@
-"""Reads and writes suffix decoding's corpus, whose format bookkeeping/corpus.py describes.
+"""Triton kernels that read and write suffix decoding's corpus.
 
-Scattered reads clamp their places and take no mask. vllm-ascend found that a mask carried round a
-loop does not compile for the chip.
+fallbacks/corpus.py describes the format. Scattered reads clamp their indices and take no mask,
+because vllm-ascend found that a mask carried round a loop does not compile for the chip.
 """
 
 from typing import TypeAlias
@@ -10,14 +10,14 @@ import triton
 import triton.language as tl
 
 T: TypeAlias = tl.tensor
-SLOTS = tl.constexpr(8)  # of a bucket
-LONG_KEY, SHORT_KEY = tl.constexpr(4), tl.constexpr(2)
-WRITERS = 3  # the programs of `add_replies`
+SLOTS = tl.constexpr(8)  # the entries in a hash bucket
+LONG_KEY, SHORT_KEY = tl.constexpr(4), tl.constexpr(2)  # the tokens in a hash key
+WRITERS = 3  # the grid size of `add_replies`
 
 
 @triton.jit
 def _bucket(row: T, end: T, key_size: T, buckets: T, MULTIPLIER: tl.constexpr) -> T:
-    """Of the tokens before `end`."""
+    """Returns the hash bucket of the `key_size` tokens before `end`."""
     mixed = tl.cast(0, tl.int64)
     for back in range(key_size):
         mixed = (mixed ^ tl.load(row + tl.maximum(end - 1 - back, 0)).to(tl.int64)) * MULTIPLIER
@@ -26,16 +26,21 @@ def _bucket(row: T, end: T, key_size: T, buckets: T, MULTIPLIER: tl.constexpr) -
 
 @triton.jit
 def _tokens_at(corpus: T, capacity: T, places: T) -> T:
+    """Returns `corpus[places]`, with -1 for a place outside the corpus."""
     inside = tl.minimum(tl.maximum(places, 0), capacity - 1)
     return tl.where(inside == places, tl.load(corpus + inside), -1)
 
 
 @triton.jit
 def _elect(corpus: T, capacity: T, places: T, newer: T, voters: T, count: T) -> tuple[T, T, T]:
-    """Votes token by token. Gives the winners' votes, a place that has them all, and how many."""
+    """Lets the candidates vote on up to `count` draft tokens, one token at a time.
+
+    Returns the total votes for the winning tokens, a place in the corpus that continues with all of
+    them, and how many there are. Ties go to the newest candidate.
+    """
     votes, start, found = 0, 0, 0
     for step in range(count):
-        if found == step:
+        if found == step:  # Triton has no `break`
             tokens = _tokens_at(corpus, capacity, places + step)
             voters = tl.where(tokens >= 0, voters, 0.0)
             agree = tokens[:, None] == tokens[None, :]
@@ -51,15 +56,26 @@ def _elect(corpus: T, capacity: T, places: T, newer: T, voters: T, count: T) -> 
 
 @triton.jit
 def best_reply(
-    corpus: T, capacity: T, table_words: T, buckets: T, row: T, length: T, depth: T, count: T,
+    corpus: T,
+    capacity: T,
+    table_words: T,  # the index as int32: each entry's place, then its reply number
+    buckets: T,
+    row: T,  # the request's history
+    length: T,  # the tokens in that history
+    depth: T,  # the longest match to look for
+    count: T,  # the draft length
     MULTIPLIER: tl.constexpr,
-) -> tuple[T, T, T]:  # fmt: skip
-    """The match's length (0 if none), where its drafts start in the corpus, and how many."""
+) -> tuple[T, T, T]:
+    """Finds the best continuation of one request in the corpus.
+
+    Returns the match's length (0 if there is none), where its draft tokens start in the corpus, and
+    how many there are.
+    """
     order = tl.arange(0, 2 * SLOTS)
     by_long_key = _bucket(row, length, LONG_KEY, buckets, MULTIPLIER) * SLOTS
     by_short_key = (buckets + _bucket(row, length, SHORT_KEY, buckets, MULTIPLIER) - 1) * SLOTS
     entries = table_words + 2 * (order + tl.where(order < SLOTS, by_long_key, by_short_key))
-    places, replies = tl.load(entries), tl.load(entries + 1)  # an empty slot's are -1
+    places, replies = tl.load(entries), tl.load(entries + 1)  # both are -1 in an empty entry
     alive = tl.where(_tokens_at(corpus, capacity, places) >= 0, 1.0, 0.0)
     sizes = alive * 0.0
     for back in range(tl.minimum(depth, length)):
@@ -67,12 +83,13 @@ def best_reply(
         alive = tl.where(before == tl.load(row + length - 1 - back), alive, 0.0)
         sizes += alive
     sizes = tl.where(sizes >= tl.where(order < SLOTS, 1.0 * LONG_KEY, 1.0 * SHORT_KEY), sizes, 0.0)
+    # Both buckets may hold the same place, which counts once.
     repeats = (places[:, None] == places[None, :]) & (order[None, :] < order[:, None])
     sizes = tl.where(tl.max(tl.where(repeats, sizes[None, :], 0.0), axis=1) > 0.0, 0.0, sizes)
     later = (replies[:, None] == replies[None, :]) & (places[:, None] > places[None, :])
     newer = tl.sum(tl.where((replies[:, None] > replies[None, :]) | later, 1.0, 0.0), axis=1)
 
-    # One election for each length of match, from the longest. The largest share of votes wins.
+    # Each match length gets one election, longest first. The most votes per voter wins.
     best_size, best_start, best_found, best_votes, best_electorate = 0, 0, 0, 0, 1
     size = tl.max(sizes, axis=0)
     for _ in range(2 * SLOTS):
@@ -89,11 +106,26 @@ def best_reply(
 
 @triton.jit(do_not_specialize=["stride", "documents", "count", "capacity", "buckets"])
 def add_replies(
-    token_ids: T, stride: T, documents: T, count: T, total_len: T, corpus: T, capacity: T,
-    head: T, number: T, head_out: T, number_out: T, table: T, buckets: T, MULTIPLIER: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program writes the ring, and one each half of the index. Each goes token by token, in
-    order, so the newest write stands with no atomic operation."""
+    token_ids: T,  # [slots, stride]
+    stride: T,
+    documents: T,  # [2 * count]; each reply's slot, and where it starts in `token_ids`
+    count: T,
+    total_len: T,
+    corpus: T,  # [capacity]
+    capacity: T,
+    head: T,  # [1]; where the next reply goes in the corpus
+    number: T,  # [1]; the next reply's number
+    head_out: T,
+    number_out: T,
+    table: T,  # [2, buckets, SLOTS]
+    buckets: T,
+    MULTIPLIER: tl.constexpr,
+) -> None:
+    """Appends finished replies to the corpus, and indexes them.
+
+    Programs 0 and 1 each write one hash table, and program 2 writes the corpus. Each goes token by
+    token in order, so the newest write wins without an atomic operation.
+    """
     writer, place, reply = tl.program_id(0), tl.load(head).to(tl.int32), tl.load(number)
     for document in range(count):
         slot = tl.load(documents + 2 * document).to(tl.int64)
