@@ -33,7 +33,7 @@ def _note_failure(record: logging.LogRecord) -> bool:
         # The first failure is the cause of the rest. The folder does not exist on another
         # machine, or once the engine has started.
         with suppress(OSError), open(path, "x") as file:
-            file.write(" ".join(words))
+            file.write(" ".join(" ".join(words).split()))  # torch's errors have many lines
     return True
 
 
