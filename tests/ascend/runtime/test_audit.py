@@ -1,17 +1,18 @@
-"""The host's model of an NPU: what counts as a wait or a launch, and what is refused."""
+"""Tests what the audit counts as a wait or a launch on an NPU, and which calls it refuses."""
 
 import pytest
 import torch
 
-from vllm_ascend_spec.ascend.runtime.emulator import audit, plain_operators
-from vllm_ascend_spec.ascend.runtime.emulator import torch_api as host_runtime
+from vllm_ascend_spec.ascend.runtime.emulator import audit, plain_operators, torch_api
 from vllm_ascend_spec.ascend.runtime.emulator.audit import ContractError
 
 DEVICE = torch.device("cpu")
 
 
 def counted(work):
-    x, counts = torch.arange(4), audit.StepCounts()
+    """Returns the numbers of launches and of waits in `work`, which is given a device tensor."""
+    x = torch.arange(4)
+    counts = audit.StepCounts()
     with audit.observe(counts):
         work(x)
     return counts.launches.total(), counts.waits.total()
@@ -28,7 +29,7 @@ def counted(work):
         lambda x: torch.tensor([1], device=DEVICE),
         lambda x: x.copy_(torch.zeros(4)),
         lambda x: x[[0, 1]],
-        lambda x: host_runtime.Event().synchronize(),
+        lambda x: torch_api.Event().synchronize(),
     ],
 )
 def test_a_wait_is_counted(waits):
@@ -45,6 +46,7 @@ def table(x):
     return x.repeat(4, 4, 1)
 
 
+# Each entry is a call, and words from the error that refuses it.
 REFUSED = [
     (lambda x: x.nonzero(), "shape"),
     (lambda x: x[x > 1], "shape"),
@@ -53,17 +55,17 @@ REFUSED = [
     (lambda x: x.unique_consecutive(), "shape"),
     (lambda x: x.bincount(), "shape"),
     (lambda x: x.repeat_interleave(x), "shape"),
-    (lambda x: x.sort(), "control CPU"),
-    (lambda x: x.argsort(), "control CPU"),
-    (lambda x: x.cumsum(0), "control CPU"),
+    (lambda x: x.sort(), "AICPU"),
+    (lambda x: x.argsort(), "AICPU"),
+    (lambda x: x.cumsum(0), "AICPU"),
     (lambda x: x >> 1, "right_shift"),
     (lambda x: x.int() << x.int(), "left_shift"),
     (lambda x: x.clone().__irshift__(1), "right_shift"),
-    (lambda x: ~x, "control CPU"),
-    (lambda x: x.index_add(0, x, x), "control CPU"),
-    (lambda x: x.clone().scatter_(0, x, x), "control CPU"),
-    (lambda x: x.masked_fill(x > 1, 0), "control CPU"),
-    (lambda x: torch.searchsorted(x, x), "control CPU"),
+    (lambda x: ~x, "AICPU"),
+    (lambda x: x.index_add(0, x, x), "AICPU"),
+    (lambda x: x.clone().scatter_(0, x, x), "AICPU"),
+    (lambda x: x.masked_fill(x > 1, 0), "AICPU"),
+    (lambda x: torch.searchsorted(x, x), "AICPU"),
     (lambda x: x.scatter_reduce(0, x, x, "sum"), "to the host and back"),
     (lambda x: x.float().scatter_reduce_(0, x, x.float(), "amax"), "to the host and back"),
     (lambda x: table(x)[x[:, None], x], "unlike or parted indices"),
@@ -80,22 +82,33 @@ REFUSED = [
 ]
 
 
-@pytest.mark.parametrize("inference", [True, False])  # torch takes fewer operators apart under it
+# In inference mode torch decomposes fewer operators, so the audit sees other names.
+@pytest.mark.parametrize("inference", [True, False])
 @pytest.mark.parametrize(("work", "why"), REFUSED)
 def test_what_ascend_handles_badly_is_refused_in_a_step_and_in_a_graph(work, why, inference):
     x = torch.arange(4)
     with torch.inference_mode(inference):
         with pytest.raises(ContractError, match=why):
             counted(work)
-        with pytest.raises(ContractError, match=why), host_runtime.graph(host_runtime.NPUGraph()):
+        with pytest.raises(ContractError, match=why), torch_api.graph(torch_api.NPUGraph()):
             work(x)
 
 
-def test_their_neighbours_on_the_vector_cores_pass():
+def test_similar_calls_that_run_on_the_vector_cores_pass():
     def work(x):
-        x.int().index_add(0, x, x.int()), x.repeat_interleave(x, output_size=6)
-        table(x)[torch.broadcast_tensors(x[:, None], x)], table(x)[:, x, x], table(x)[x][:, :2]
-        x.float().argsort(), x.float() > 0.5, x.int() // 3, x // (x + 1), x % 3, ~(x > 1)
+        return [
+            x.int().index_add(0, x, x.int()),
+            x.repeat_interleave(x, output_size=6),
+            table(x)[torch.broadcast_tensors(x[:, None], x)],
+            table(x)[:, x, x],
+            table(x)[x][:, :2],
+            x.float().argsort(),
+            x.float() > 0.5,
+            x.int() // 3,
+            x // (x + 1),
+            x % 3,
+            ~(x > 1),
+        ]
 
     with torch.inference_mode():
         assert counted(work)[1] == 0
@@ -106,7 +119,7 @@ def test_host_and_device_tensors_do_not_mix():
         counted(lambda x: x + torch.ones(4))
 
 
-def test_an_operator_with_no_verdict_is_noted_and_runs(monkeypatch):
+def test_an_operator_that_the_table_does_not_cover_is_noted_and_runs(monkeypatch):
     monkeypatch.setattr(plain_operators, "unjudged", set())
     assert counted(lambda x: (x.float().sin(), x.abs())) == (3, 0)
     assert plain_operators.unjudged == {("sin", torch.float32), ("abs", torch.int64)}

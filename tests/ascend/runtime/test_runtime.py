@@ -1,4 +1,4 @@
-"""The one graph class runs on the host's runtime, which has torch-npu's interface and rules."""
+"""Tests `Graph` on the CPU back end, and that the back end has torch-npu's interface and rules."""
 
 import ast
 import inspect
@@ -14,9 +14,7 @@ from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.ascend.ops.operators.attention import attend, attention
 from vllm_ascend_spec.ascend.runtime import npu
 from vllm_ascend_spec.ascend.runtime.base import RUNTIME_NAMES
-from vllm_ascend_spec.ascend.runtime.emulator import audit
-from vllm_ascend_spec.ascend.runtime.emulator import memory as host_memory
-from vllm_ascend_spec.ascend.runtime.emulator import torch_api as host_runtime
+from vllm_ascend_spec.ascend.runtime.emulator import audit, memory, torch_api
 from vllm_ascend_spec.ascend.runtime.emulator.audit import ContractError
 from vllm_ascend_spec.ascend.runtime.graph import Graph
 
@@ -26,25 +24,34 @@ def new_graph():
 
 
 def captured(work):
+    """Captures `work` as vLLM would, and returns the graph and the result."""
     graph = new_graph()
     with runtime.current().torch_names()["cuda.graph"](graph):
         return graph, work()
 
 
 def test_a_graph_replays_on_its_captured_addresses_and_reads_nothing_from_python():
-    x, factor, counts = torch.ones(2), 3, audit.StepCounts()
+    x = torch.ones(2)
+    factor = 3
+    counts = audit.StepCounts()
     graph, y = captured(lambda: x * factor)
     x.fill_(2)
-    captured_x, x, factor = x, torch.zeros(2), 100
+    captured_x = x
+    # The replay must see neither of these.
+    x = torch.zeros(2)
+    factor = 100
     with audit.observe(counts):
         graph.replay()
-    assert y.tolist() == (3 * captured_x).tolist() == [6, 6] and counts.launches == {"graph": 1}
+    assert y.tolist() == (3 * captured_x).tolist() == [6, 6]
+    assert counts.launches == {"graph": 1}
     with pytest.raises(ContractError, match="under capture"):
         captured(y.tolist)
 
 
 def test_a_later_graph_of_a_pool_overwrites_what_an_earlier_one_let_go():
-    x, pool, graphs = torch.ones(4), host_runtime.graph_pool_handle(), [new_graph(), new_graph()]
+    x = torch.ones(4)
+    pool = torch_api.graph_pool_handle()
+    graphs = [new_graph(), new_graph()]
     with graphs[0].capture(pool):
         let_go = runtime.current().weak_ref(x * 2)
     with graphs[1].capture(pool):
@@ -63,6 +70,10 @@ def test_a_replay_that_would_read_freed_memory_is_refused():
 
 @pytest.fixture
 def attending():
+    """A graph of one attention call, its output, and the call's arguments.
+
+    The graph is captured with wrong KV lengths, so that the first replay has to update them.
+    """
     call = attention.sample_inputs["decode, head 64"](torch.float32)
     *arguments, lens = call.values()
     Graph.kv_lens = np.array(lens)
@@ -83,11 +94,13 @@ def test_a_replay_attends_at_the_steps_lengths_and_checks_its_contracts(attendin
 def test_attention_is_issued_again_only_when_a_bound_is_outgrown_or_wasteful():
     call = attention.sample_inputs["decode, head 64"](torch.float32)
     query, keys, values, table, mask, *rest, _ = call.values()
-    table, mask = table[:, :1].repeat(1, 16), torch.zeros(*mask.shape[:3], 2048, dtype=torch.bool)
+    table = table[:, :1].repeat(1, 16)
+    mask = torch.zeros(*mask.shape[:3], 2048, dtype=torch.bool)
     graph, _ = captured(lambda: attend(query, keys, values, table, mask, *rest, kv_lens=[9] * 3))
 
     def updates_at(*lens):
-        Graph.kv_lens, counts = np.array(lens), audit.StepCounts()
+        Graph.kv_lens = np.array(lens)
+        counts = audit.StepCounts()
         with audit.observe(counts):
             graph.replay()
         assert not counts.waits
@@ -97,14 +110,15 @@ def test_attention_is_issued_again_only_when_a_bound_is_outgrown_or_wasteful():
     assert updates_at(1128, 628, 148) == updates_at(900, 500, 20) == updates_at(1000, 500) == 0
     assert updates_at(1000, 629, 20) == 1
     assert updates_at(100, 100, 20) == 1
-    assert [updates_at(2040, 9, 9), updates_at(2050, 9, 9)] == [1, 0]  # the mask has no more keys
+    # The mask covers a KV length of 2048, so an update could not raise the bound any further.
+    assert [updates_at(2040, 9, 9), updates_at(2050, 9, 9)] == [1, 0]
 
 
 @pytest.mark.parametrize("stream", ["main", "side"])
 def test_an_update_and_a_replay_that_would_race_on_the_chip_are_refused(attending, stream):
     graph = attending[0]
     graph.replay()
-    careless = host_runtime.current_stream() if stream == "main" else graph._update_stream()
+    careless = torch_api.current_stream() if stream == "main" else graph._update_stream()
     careless.wait_stream = lambda other: None
     try:
         with pytest.raises(ContractError, match="would race"):
@@ -124,15 +138,18 @@ def test_an_update_on_other_tensors_is_refused(attending):
 
 
 @cache
-def vendors(name, module="__init__"):
-    """Its definition under torch_npu.npu, from the wheel's source: importing that needs CANN."""
+def vendor_definition(name, module="__init__"):
+    """Returns the syntax tree that defines `torch_npu.npu.<name>`, or None.
+
+    It parses the wheel's source, because importing torch_npu needs CANN.
+    """
     path = vendor.torch_npu_folder() / f"npu/{module}.py"
     for node in ast.parse(path.read_text("utf-8")).body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == name:
             return node
         if isinstance(node, ast.ImportFrom) and node.level == 1 and node.module:
             names = {alias.name for alias in node.names}
-            if names & {name, "*"} and (found := vendors(name, node.module)):
+            if names & {name, "*"} and (found := vendor_definition(name, node.module)):
                 return found
     return None
 
@@ -147,16 +164,16 @@ TASK_GROUPS = [f"graph_task_{job}_{end}" for job in ("group", "update") for end 
 @pytest.mark.parametrize(
     "name", ["graph", "NPUGraph.replay", "Stream.wait_stream", "current_stream", *TASK_GROUPS]
 )
-def test_a_call_that_the_host_takes_is_one_that_torch_npu_takes(name):
+def test_a_call_that_the_emulator_takes_is_one_that_torch_npu_takes(name):
     owner, _, method = name.partition(".")
-    ours, theirs = getattr(host_runtime, owner), vendors(owner)
+    ours, theirs = getattr(torch_api, owner), vendor_definition(owner)
     if isinstance(theirs, ast.ClassDef):
         ours, theirs = getattr(ours, method, ours), member(theirs, method or "__init__")
     taken = [argument.arg for argument in theirs.args.args if argument.arg != "self"]
     offered = [each for each in inspect.signature(ours).parameters if each != "self"]
-    assert offered == taken[: len(offered)] and len(taken) - len(theirs.args.defaults) <= len(
-        offered
-    )
+    num_required = len(taken) - len(theirs.args.defaults)
+    assert offered == taken[: len(offered)]
+    assert num_required <= len(offered)
 
 
 def test_torch_npu_defines_all_that_the_device_uses_and_a_class_for_a_class():
@@ -167,27 +184,34 @@ def test_torch_npu_defines_all_that_the_device_uses_and_a_class_for_a_class():
         if isinstance(node, ast.Call)
         and ast.unparse(node.func).rpartition(".")[0].endswith("runtime")
     }
-    assert len(used) > 5 and all(map(vendors, used)) and vendors("get_cann_version", "utils")
+    assert len(used) > 5
+    assert all(map(vendor_definition, used))
+    assert vendor_definition("get_cann_version", "utils")
     for theirs, ours in RUNTIME_NAMES.items():
-        is_class = theirs.rpartition(".")[2][0].isupper()  # libraries use those in annotations
-        assert isinstance(vendors(ours), ast.ClassDef if is_class else ast.FunctionDef), ours
-        assert not is_class or isinstance(getattr(host_runtime, ours), type)
+        # A class must stay a class, because libraries use it in annotations.
+        is_class = theirs.rpartition(".")[2][0].isupper()
+        assert isinstance(vendor_definition(ours), ast.ClassDef if is_class else ast.FunctionDef), (
+            ours
+        )
+        assert not is_class or isinstance(getattr(torch_api, ours), type)
 
 
 def test_a_pool_hands_out_no_block_that_is_too_small_while_another_thread_frees(monkeypatch):
-    """As gloo's threads do. Here one frees a small block in the midst of each search."""
-    pool, search = host_memory.Pool(), host_memory.bisect_left
-    small = [pool.holding(torch.zeros(1)) for _ in range(8)]
-    large = [pool.holding(torch.zeros(64)) for _ in range(8)]
+    """gloo frees tensors on its own threads. Here a thread frees a small block in each search."""
+    pool = memory.Pool()
+    search = memory.bisect_left
+    small = [pool.allocate_copy(torch.zeros(1)) for _ in range(8)]
+    large = [pool.allocate_copy(torch.zeros(64)) for _ in range(8)]
     addresses = {each.data_ptr() for each in large}
     large.clear()
 
     def interrupted(*args, **kwargs):
         place = search(*args, **kwargs)
-        (thread := Thread(target=small.pop)).start()
+        thread = Thread(target=small.pop)
+        thread.start()
         thread.join()
         return place
 
-    monkeypatch.setattr(host_memory, "bisect_left", interrupted)
-    taken = [pool.holding(torch.zeros(64)) for _ in range(8)]
+    monkeypatch.setattr(memory, "bisect_left", interrupted)
+    taken = [pool.allocate_copy(torch.zeros(64)) for _ in range(8)]
     assert {each.data_ptr() for each in taken} == addresses

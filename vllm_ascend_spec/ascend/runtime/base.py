@@ -1,15 +1,16 @@
-"""What a device offers."""
+"""The interface that an NPU and the CPU back end both implement."""
 
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from vllm_ascend_spec.ascend.runtime.graph import Graph
 
-# vLLM calls these under `torch`; the runtime has them under the right name.
+# The name under `torch` that vLLM calls -> its name in `Device.runtime`.
 RUNTIME_NAMES = {
     "cuda.Event": "Event",
     "cuda.Stream": "Stream",
@@ -26,53 +27,60 @@ RUNTIME_NAMES = {
 
 
 class Device(ABC):
+    """Everything that differs between an NPU and the CPU back end that emulates one."""
+
     name: str
     torch_type: str
     dispatch_key: str
     dist_backend: str
     visible_devices_variable: str
     ray_resource: str
-    runtime: Any  # `torch_npu.npu`, or what stands for it
-    weak_ref: Callable[[torch.Tensor], torch.Tensor]  # the same memory, without owning it
-    runtime_variables: Sequence[str] = ()  # which Ray must hand on to its workers
-    default_kv_cache_bytes: int | None = None  # None: all that profiling leaves
-    default_state_bytes = 12 * 2**30  # for recurrent states, unless --max-num-seqs is given
+    runtime: ModuleType  # `torch_npu.npu`, or emulator/torch_api.py
+    weak_ref: Callable[[torch.Tensor], torch.Tensor]  # aliases a tensor without keeping it alive
+    runtime_variables: Sequence[str] = ()  # environment variables that Ray must pass to workers
+    default_kv_cache_bytes: int | None = None  # None means all the memory that profiling leaves
+    default_state_bytes = 12 * 2**30  # the budget of recurrent states without --max-num-seqs
     can_pin_memory: bool
 
     @property
     def optimizes_for_cpu(self) -> bool:
-        """Whether it leaves an NPU's path, for its own speed. docs/ascend.md lists where."""
+        """Whether the device departs from an NPU's code path for its own speed.
+
+        docs/ascend.md lists these short cuts.
+        """
         return False
 
     @property
     def graph_sizes(self) -> Sequence[int]:
         """The request counts that get a graph by default."""
-        # On a CPU a larger batch hides the time that a graph saves, and capture costs real passes.
+        # On a CPU a graph saves little of a larger batch's time, and capture really runs the model.
         if self.optimizes_for_cpu:
             return (1,)
-        # The last stands for --max-num-seqs, however large.
+        # The last entry means --max-num-seqs, however large.
         return (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, sys.maxsize)
 
     def torch_names(self) -> dict[str, Any]:
-        """Replacements for the names under `torch` that vLLM's runner calls."""
+        """Returns replacements for the names under `torch` that vLLM's runner calls."""
         names = {theirs: getattr(self.runtime, ours) for theirs, ours in RUNTIME_NAMES.items()}
         graph = type("Graph", (Graph,), {"runtime": self.runtime, "weak_ref": self.weak_ref})
         return names | {"cuda.CUDAGraph": graph, "cuda.graph": Graph.capture}
 
     def prepare_process(self, captures_graphs: bool) -> list[str]:
-        """Runs before the workers start. Returns what the user should be told."""
+        """Sets up the environment before the workers start, and returns warnings for the user."""
         return []
 
     @abstractmethod
     def claim(self, index: int) -> torch.device:
-        """Makes one device this process's own."""
+        """Binds this process to the device with this index, and returns that device."""
 
     @abstractmethod
     def start_serving(self, local_workers: int) -> None:
         """Runs in the worker's thread once the weights are loaded."""
 
     @abstractmethod
-    def compute_units(self) -> int: ...
+    def compute_units(self) -> int:
+        """Returns the number of vector cores on an NPU, or of threads on a CPU."""
 
     @abstractmethod
-    def description(self) -> str: ...
+    def description(self) -> str:
+        """Returns a name for the device to show to the user."""

@@ -9,10 +9,15 @@ from vllm_ascend_spec.ascend.runtime.base import Device
 
 
 def require_operator_package(where: torch.device) -> None:
-    """Without it torch-npu loads, and fails at its first operator, minutes into a start."""
+    """Raises RuntimeError unless CANN's operator package for this chip is installed.
+
+    Without the package torch-npu still loads, and only fails at its first operator, minutes into
+    start-up.
+    """
     row = torch.ones(1, 32, dtype=torch.float16).to(where)
     try:
-        torch.ops.npu.npu_rms_norm(row, row[0])[0].cpu()  # the copy waits for a queued failure
+        # Operators are queued, so a failure shows only when the copy to the host waits for one.
+        torch.ops.npu.npu_rms_norm(row, row[0])[0].cpu()
     except RuntimeError as error:
         raise RuntimeError(
             "The NPU cannot run an operator. CANN's operators are a package of their own for each "
@@ -39,7 +44,8 @@ class NpuDevice(Device):
                 f"torch-npu does not load: {error}\nIt needs CANN's set_env.sh sourced and a CPU "
                 "build of torch. `vllm-ascend-spec check` says which is missing."
             ) from error
-        self.runtime, self.weak_ref = torch_npu.npu, torch_npu._C._weak_ref_tensor
+        self.runtime = torch_npu.npu
+        self.weak_ref = torch_npu._C._weak_ref_tensor
 
     def prepare_process(self, captures_graphs: bool) -> list[str]:
         return list(npu_process.prepare(os.environ, captures_graphs, self.runtime.is_initialized()))

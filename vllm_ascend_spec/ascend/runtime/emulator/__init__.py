@@ -1,1 +1,1 @@
-"""Imitates an NPU's graphs, streams and operator rules on a CPU."""
+"""The CPU back end, which emulates an NPU's graphs, streams and operator rules."""

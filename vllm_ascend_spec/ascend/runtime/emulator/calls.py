@@ -1,7 +1,7 @@
-"""Calls of the C++ operators that are recorded once, and then run many at a time.
+"""Records calls of our C++ operators, so that a graph can replay many of them in one call to C++.
 
-The weights pass through every cache, so Python and the dispatcher start cold at each operator.
-That costs a small model more than its arithmetic does.
+Each operator streams its weights through every CPU cache, so Python and torch's dispatcher start
+cold at the next one. For a small model that costs more than the arithmetic does.
 """
 
 import ctypes
@@ -25,10 +25,14 @@ def _library() -> ctypes.CDLL:
 
 
 class RecordedCall:
-    """Each run checks the arguments again, and writes the results straight into `outputs`."""
+    """An operator call that is stored in C++.
+
+    Each run checks the arguments again, and writes the results straight into `outputs`.
+    """
 
     def __init__(self, name: str, args: Any, kwargs: Any, outputs: list[Tensor]) -> None:
-        self.address, self._forget = ctypes.c_void_p(), _library().ascend_spec_forget
+        self.address = ctypes.c_void_p()
+        self._forget = _library().ascend_spec_forget
         recorder = getattr(torch.ops.ascend_spec, f"record_{name}").default
         self.address.value = recorder(outputs, *args, **kwargs)
 
@@ -37,7 +41,7 @@ class RecordedCall:
 
 
 def record(operator: Any, args: Any, kwargs: Any, outputs: list[Tensor]) -> RecordedCall | None:
-    """None if C++ has no such operator. Runs nothing."""
+    """Records a call without running it. Returns None if our C++ has no such operator."""
     if operator is torch.ops.aten.contiguous.default:
         return _record_copy(outputs[0], args[0])
     if operator is torch.ops.aten.copy_.default:
@@ -48,6 +52,7 @@ def record(operator: Any, args: Any, kwargs: Any, outputs: list[Tensor]) -> Reco
 
 
 def _record_copy(to: Tensor, source: Any) -> RecordedCall | None:
+    """Records a copy of contiguous rows of floats. Returns None for any other kind of copy."""
     alike = isinstance(source, Tensor) and (source.shape, source.dtype) == (to.shape, to.dtype)
     if not (alike and to.dtype in _FLOATS and to.dim() and to.numel()):
         return None
@@ -57,10 +62,10 @@ def _record_copy(to: Tensor, source: Any) -> RecordedCall | None:
 
 
 class Run:
-    """Recorded calls, in order."""
+    """A sequence of recorded calls that runs, in order, in a single call to C++."""
 
     def __init__(self, calls: Sequence[RecordedCall]) -> None:
-        self._calls = calls  # or their addresses would dangle
+        self._calls = calls  # keeps the calls alive, since their addresses would otherwise dangle
         self._addresses = (ctypes.c_void_p * len(calls))(*(call.address for call in calls))
 
     def __call__(self) -> None:

@@ -1,4 +1,4 @@
-"""The host device: the CPU, and the kernels of csrc/."""
+"""The `Device` of the CPU back end, and the loader of its C++ kernels in csrc/."""
 
 import ctypes
 import os
@@ -12,15 +12,12 @@ import torch
 
 from vllm_ascend_spec import environment, upstream
 from vllm_ascend_spec.ascend.runtime.base import Device
-from vllm_ascend_spec.ascend.runtime.emulator import audit
-from vllm_ascend_spec.ascend.runtime.emulator import graph as host_graph
-from vllm_ascend_spec.ascend.runtime.emulator import memory as host_memory
-from vllm_ascend_spec.ascend.runtime.emulator import torch_api as host_runtime
+from vllm_ascend_spec.ascend.runtime.emulator import audit, graph, memory, torch_api
 
 
 @cache
 def native() -> Any:
-    """The namespace of the C++ operators."""
+    """Loads the C++ operators, and returns their namespace `torch.ops.ascend_spec`."""
     spec = find_spec("vllm_ascend_spec.ascend.runtime.emulator._cpu_kernels")
     if spec is None:
         raise ImportError(
@@ -35,7 +32,7 @@ def native() -> Any:
 
 
 def native_operator(name: str) -> Callable[..., Any]:
-    """Loads nothing until it is called, which on an NPU it never is."""
+    """Returns a C++ operator that loads on its first call, so that an NPU never loads it."""
     return lambda *args: getattr(native(), name).default(*args)
 
 
@@ -50,29 +47,30 @@ class CpuDevice(Device):
     dispatch_key = "CPU"
     dist_backend = "gloo"
     visible_devices_variable = "HOST_VISIBLE_DEVICES"
-    ray_resource = "GPU"  # Ray counts only accelerators as worker slots: `ray start --num-gpus`
-    runtime = host_runtime
+    # Ray counts only accelerators as worker slots, so it must be started with `--num-gpus`.
+    ray_resource = "GPU"
+    runtime = torch_api
     default_kv_cache_bytes = default_state_bytes = 2 * 2**30
     can_pin_memory = False
 
     def __init__(self) -> None:
         native()
-        self.weak_ref = host_memory.weak_ref
+        self.weak_ref = memory.weak_ref
 
     @property
     def optimizes_for_cpu(self) -> bool:
         return not environment.rehearsal()
 
     def torch_names(self) -> dict[str, Any]:
-        return super().torch_names() | host_runtime.ACCELERATOR_NAMES
+        return super().torch_names() | torch_api.ACCELERATOR_NAMES
 
     def claim(self, index: int) -> torch.device:
         if environment.triton_interprets() and find_spec("triton"):
-            upstream.around_interpreted_launches(host_graph.launch_interpreted)
+            upstream.around_interpreted_launches(graph.launch_interpreted)
         return torch.device("cpu")
 
     def start_serving(self, local_workers: int) -> None:
-        # vLLM cuts torch to one thread for serving, but here the cores are the device.
+        # vLLM limits torch to one thread for serving, but here the CPU's cores run the model.
         if "OMP_NUM_THREADS" not in os.environ or "VLLM_OMP_NUM_THREADS_SET_BY_VLLM" in os.environ:
             torch.set_num_threads(max(1, _usable_cores() // local_workers))
 

@@ -1,10 +1,15 @@
-"""An ACL graph for the host. It keeps the chip's rules."""
+"""Emulates torch_npu's ACL graphs on a CPU.
+
+Capture records each device operator as a task on fixed addresses, and replay runs the tasks again.
+What would go wrong on an NPU raises ContractError: a value that passes through Python during
+capture, a replay on freed memory, or a replay that races with an update.
+"""
 
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
@@ -12,23 +17,25 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_spec import environment
-from vllm_ascend_spec.ascend.runtime.emulator import audit
-from vllm_ascend_spec.ascend.runtime.emulator import calls as host_calls
+from vllm_ascend_spec.ascend.runtime.emulator import audit, calls
 from vllm_ascend_spec.ascend.runtime.emulator.audit import ContractError
-from vllm_ascend_spec.ascend.runtime.emulator.memory import Pool, same_memory
+from vllm_ascend_spec.ascend.runtime.emulator.memory import Pool, unowned_alias
 from vllm_ascend_spec.ascend.runtime.emulator.streams import MAIN_STREAM, Stream, Work
 
 
 @dataclass
 class Task:
+    """One captured launch."""
+
     run: Callable[..., Any]
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
-    outputs: list[Tensor] = field(default_factory=list)  # where its results live
+    outputs: list[Tensor] = field(default_factory=list)  # results are copied into these
 
     @cached_property
     def recorded(self) -> Any:
-        return host_calls.record(self.run, self.args, self.kwargs, self.outputs)
+        """The task as a `calls.RecordedCall`, or None if it has to run through Python."""
+        return calls.record(self.run, self.args, self.kwargs, self.outputs)
 
     def __call__(self) -> None:
         result = self.run(*self.args, **self.kwargs)
@@ -39,17 +46,22 @@ class Task:
 
 
 class NPUGraph:
-    """Replay repeats the captured operators on the captured addresses and shapes, and runs none of
-    the model's Python. Only an update changes an argument."""
+    """Emulates `torch_npu.npu.NPUGraph`.
+
+    Replay repeats the captured operators on the captured addresses and shapes, and runs none of the
+    model's Python. Only an update changes an argument.
+    """
 
     def __init__(self) -> None:
         self.tasks: list[Task] = []
         self.counts = _CaptureCounts()
-        self.owners: dict[int, Any] = {}  # pools, and weak references to all other memory
+        # By id: the pools that the graph keeps alive, and weak references to all its other memory.
+        self.owners: dict[int, Any] = {}
         self.last_work: Work | None = None  # its latest replay or update
-        self._freed: list[Any] = []
+        self._freed: list[Any] = []  # those weak references whose memory has been freed
 
     def address_of(self, tensor: Tensor) -> Tensor:
+        """Returns what a task holds for `tensor`: an alias that does not keep its memory alive."""
         storage = tensor.untyped_storage()
         if audit.on_host(tensor):  # a scalar, which a launch copies
             return tensor.clone()
@@ -57,12 +69,12 @@ class NPUGraph:
             self.owners[id(pool)] = pool
         elif id(storage) not in self.owners:
             self.owners[id(storage)] = weakref.ref(storage, self._freed.append)
-        return same_memory(tensor)
+        return unowned_alias(tensor)
 
     def replay(self) -> None:
         if self._freed:
             raise ContractError("A replay would use freed memory. Keep a graph's inputs in place.")
-        if not MAIN_STREAM.is_behind(self.last_work):
+        if not MAIN_STREAM.is_ordered_after(self.last_work):
             raise ContractError("A replay would race an update. Make its stream wait first.")
         self.last_work = MAIN_STREAM.add_work()
         with audit.one_launch("graph"):
@@ -71,13 +83,13 @@ class NPUGraph:
 
     @cached_property
     def steps(self) -> list[Callable[[], None]]:
-        """The tasks, with each run of those that C++ has as one call."""
+        """The tasks, with consecutive C++ operators merged into one call."""
         steps: list[Callable[[], None]] = []
         for in_python, tasks in groupby(self.tasks, lambda task: task.recorded is None):
             if in_python:
                 steps += tasks
             else:
-                steps.append(host_calls.Run([task.recorded for task in tasks]))
+                steps.append(calls.Run([task.recorded for task in tasks]))
         return steps
 
 
@@ -89,6 +101,8 @@ def _refuse(cause: str) -> None:
 
 
 class _CaptureCounts(audit.StepCounts):
+    """Refuses the waits and transfers that an ordinary step would only count."""
+
     def note_wait(self, cause: str) -> None:
         _refuse(cause)
 
@@ -96,31 +110,38 @@ class _CaptureCounts(audit.StepCounts):
         _refuse("A copy")
 
 
-class _Recorder(audit.Operators):
-    """As on the chip, work on the host's tensors is done once and is no part of the graph."""
+class _Recorder(audit.OperatorCounter):
+    """Records each launch as a task of the graph.
+
+    As on an NPU, work on host tensors runs once, during capture, and is no part of the graph.
+    """
 
     def __init__(self, graph: NPUGraph, pool: Pool) -> None:
-        # Judging once is enough, since a replay has the same types and shapes.
-        super().__init__(graph.counts, judges=environment.contracts())
-        self.graph, self._pool, self.group_start = graph, pool, 0
+        # Checking during capture is enough, since a replay has the same dtypes and shapes.
+        super().__init__(graph.counts, checks_rules=environment.contracts())
+        self.graph = graph
+        self._pool = pool
+        self.group_start = 0  # the first task of the open task group
 
     def allocated(self, call: audit.Call) -> None:
-        call.result = audit.map_tensors(self._pool.holding, call.result)
+        call.result = audit.map_tensors(self._pool.allocate_copy, call.result)
         call.outputs = audit.tensors_in(call.result)
 
     def launched(self, call: audit.Call) -> None:
-        run = call.operator
-        if run.namespace == "c10d":
-            run = lambda *args, run=run, **kwargs: _finish(run(*args, **kwargs))  # noqa: E731
-        values = call.args, list(call.kwargs.values()), [] if call.in_place else call.outputs
-        args, named, outputs = audit.map_tensors(self.graph.address_of, values)
-        self.graph.tasks.append(
-            Task(run, args, dict(zip(call.kwargs, named, strict=True)), outputs)
-        )
+        run: Callable[..., Any] = call.operator
+        if call.operator.namespace == "c10d":
+            run = partial(_run_collective, call.operator)
+        address_of = self.graph.address_of
+        args = audit.map_tensors(address_of, call.args)
+        kwargs = {name: audit.map_tensors(address_of, value) for name, value in call.kwargs.items()}
+        outputs = [] if call.in_place else audit.map_tensors(address_of, call.outputs)
+        self.graph.tasks.append(Task(run, args, kwargs, outputs))
 
 
-def _finish(collective: Any) -> None:
-    work = collective[-1] if isinstance(collective, tuple) else collective
+def _run_collective(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    """Runs a collective and waits for it, since the next task may read its result."""
+    result = operator(*args, **kwargs)
+    work = result[-1] if isinstance(result, tuple) else result
     torch.distributed.Work.unbox(work).wait()
 
 
@@ -129,6 +150,7 @@ _capturing: list[_Recorder] = []
 
 @contextmanager
 def graph(npu_graph: NPUGraph, pool: Pool | None = None, stream: Any = None) -> Iterator[None]:
+    """Captures the enclosed work into `npu_graph`."""
     _capturing.append(_Recorder(npu_graph, pool or Pool()))
     try:
         with audit.observe(npu_graph.counts, _capturing[-1]):
@@ -138,7 +160,7 @@ def graph(npu_graph: NPUGraph, pool: Pool | None = None, stream: Any = None) -> 
 
 
 def launch_interpreted(name: str, launch: Callable[[], None]) -> None:
-    """A Triton kernel is one launch, and one task of a graph, whatever its interpreter does."""
+    """Runs a kernel in Triton's interpreter as one launch, and as one task of a capturing graph."""
     for recorder in _capturing:
         recorder.graph.tasks.append(Task(launch))
     with audit.one_launch(f"triton::{name}"):
@@ -147,6 +169,8 @@ def launch_interpreted(name: str, launch: Callable[[], None]) -> None:
 
 @dataclass
 class _TaskGroup:
+    """The handle of some consecutive tasks whose arguments an update can replace."""
+
     graph: "weakref.ref[NPUGraph]"
     tasks: list[Task]
 
@@ -160,26 +184,33 @@ def graph_task_group_end(stream: Stream) -> _TaskGroup:
     return _TaskGroup(weakref.ref(recorder.graph), recorder.graph.tasks[recorder.group_start :])
 
 
-def _memory(args: Any, kwargs: dict[str, Any]) -> list[Any]:
+def _addresses_and_shapes(args: Any, kwargs: dict[str, Any]) -> list[tuple[int, torch.Size]]:
     return [(t.data_ptr(), t.shape) for t in audit.tensors_in((*args, *kwargs.values()))]
 
 
-class _Updater(audit.Watcher):
-    """What is issued again replaces a group's tasks, and does not run."""
+def _is_same_call(task: Task, operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a call has the task's operator and, if contracts are checked, its tensors."""
+    if task.run is not operator:
+        return False
+    return not environment.contracts() or _addresses_and_shapes(
+        args, kwargs
+    ) == _addresses_and_shapes(task.args, task.kwargs)
+
+
+class _Updater(audit.EagerDispatchMode):
+    """Gives a group's tasks the arguments of the calls that are issued again, and runs nothing."""
 
     def __init__(self, tasks: list[Task]) -> None:
         super().__init__()
         self._tasks = iter(tasks)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         task = next(self._tasks, None)
-        is_same = task is not None and task.run is func
-        if is_same and environment.contracts():
-            is_same = _memory(args, kwargs or {}) == _memory(task.args, task.kwargs)  # type: ignore[union-attr]
-        if task is None or not is_same:
+        if task is None or not _is_same_call(task, func, args, kwargs):
             raise ContractError("An update must issue its group's operators, on the same tensors.")
-        task.args, task.kwargs = args, kwargs or {}
-        vars(task).pop("recorded", None)
+        task.args, task.kwargs = args, kwargs
+        vars(task).pop("recorded", None)  # clears the cached property
         return task.outputs[0] if task.outputs else tuple(task.kwargs["out"])
 
 
@@ -188,10 +219,10 @@ _updating = ExitStack()
 
 def graph_task_update_begin(stream: Stream, handle: _TaskGroup) -> None:
     owner: Any = handle.graph()
-    if not stream.is_behind(owner.last_work):
+    if not stream.is_ordered_after(owner.last_work):
         raise ContractError("An update would race a replay. Make its stream wait first.")
     owner.last_work = stream.add_work()
-    vars(owner).pop("steps", None)
+    vars(owner).pop("steps", None)  # clears the cached property
     audit.note_update()
     _updating.enter_context(_Updater(handle.tasks))
 

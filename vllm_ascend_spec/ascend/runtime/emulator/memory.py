@@ -1,4 +1,4 @@
-"""Memory as a graph sees it on the chip: by address alone, and shared with other graphs."""
+"""Emulates a graph's memory on an NPU: it is known by address alone, and graphs share it."""
 
 import weakref
 from bisect import bisect_left, insort
@@ -12,44 +12,52 @@ from vllm_ascend_spec.ascend.runtime.emulator import audit
 
 
 def _storage_at(address: int, size: int) -> Any:
+    """Returns a storage that does not own its memory, and that the audit counts as the device's."""
     storage: Any = torch._C._construct_storage_from_data_pointer(address, torch.device("cpu"), size)
     storage.on_host = False
     return storage
 
 
 def _laid_out_as(tensor: Tensor, storage: Any) -> Tensor:
+    """Returns a view of `storage` with the dtype, offset, shape and strides of `tensor`."""
     layout = tensor.storage_offset(), tensor.shape, tensor.stride()
     return torch.empty(0, dtype=tensor.dtype).set_(storage, *layout)
 
 
-def same_memory(tensor: Tensor) -> Tensor:
-    """The result does not keep it from being freed or handed out again."""
+def unowned_alias(tensor: Tensor) -> Tensor:
+    """Returns an alias of `tensor` that does not stop its memory from being freed or reused."""
     storage = tensor.untyped_storage()
     return _laid_out_as(tensor, _storage_at(storage.data_ptr(), storage.nbytes()))
 
 
 def weak_ref(tensor: Tensor) -> Tensor:
+    """Emulates torch_npu's `_weak_ref_tensor`."""
     with audit.unobserved():
-        return same_memory(tensor)
+        return unowned_alias(tensor)
 
 
 class Pool:
-    """What a capture frees goes to later operators and later graphs, whose replays overwrite it."""
+    """The memory pool of one or more graphs.
+
+    Memory that is freed during a capture goes to later operators and later graphs, whose replays
+    overwrite it.
+    """
 
     def __init__(self) -> None:
-        self._free: list[Tensor] = []  # by size
-        # A tensor may be freed on any thread, as gloo's are, and at any line of this one by the
-        # garbage collector. So a release only appends, and `holding` alone touches the sorted list.
+        self._free: list[Tensor] = []  # sorted by size
+        # A tensor may be freed on any thread, as gloo's are, and the garbage collector may free one
+        # at any line of this thread. So a release only appends to this queue, and only
+        # `allocate_copy` touches the sorted list.
         self._released: deque[Tensor] = deque()
 
-    def holding(self, value: Tensor) -> Tensor:
-        """A copy in the pool's memory."""
+    def allocate_copy(self, value: Tensor) -> Tensor:
+        """Returns a copy of `value` in the smallest free block that fits, or in a new block."""
         while self._released:
             insort(self._free, self._released.popleft(), key=Tensor.numel)
         size = value.untyped_storage().nbytes()
-        place = bisect_left(self._free, size, key=Tensor.numel)
-        fits = place < len(self._free)
-        block = self._free.pop(place) if fits else torch.empty(size, dtype=torch.uint8)
+        index = bisect_left(self._free, size, key=Tensor.numel)
+        fits = index < len(self._free)
+        block = self._free.pop(index) if fits else torch.empty(size, dtype=torch.uint8)
         storage = _storage_at(block.data_ptr(), size)
         storage.pool = self
         weakref.finalize(storage, self._released.append, block).atexit = False
