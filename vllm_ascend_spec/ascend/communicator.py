@@ -9,12 +9,16 @@ from vllm.distributed.device_communicators.base_device_communicator import Devic
 
 
 def _padded(x: Tensor, rows: int) -> Tensor:
+    """Returns `x` with zeros appended, up to `rows` rows."""
     return x if len(x) == rows else torch.cat([x, x.new_zeros(rows - len(x), *x.shape[1:])])
 
 
 class Communicator(DeviceCommunicatorBase):
-    """vLLM's base class would exchange nothing, and say nothing. Each part is padded to the
-    largest, since only the even collectives are on every backend. In a graph none needs it."""
+    """Exchanges tokens by all-gather and reduce-scatter. vLLM's base class silently exchanges none.
+
+    Each rank's part is padded to the largest, because only collectives of equal sizes exist on
+    every distributed backend. In a graph the parts are already equal.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -28,6 +32,7 @@ class Communicator(DeviceCommunicatorBase):
         return self.all2all_manager.combine(*args, **kwargs)
 
     def all_gatherv(self, parts: list[Tensor], dim: int, sizes: list[int]) -> list[Tensor]:
+        """Gathers each tensor of `parts` along dimension 0. Rank `r` has `sizes[r]` rows."""
         rows = max(sizes)
         gathered = [self.all_gather(_padded(part, rows).contiguous(), dim) for part in parts]
         if min(sizes) == rows:
@@ -38,6 +43,8 @@ class Communicator(DeviceCommunicatorBase):
         ]
 
     def reduce_scatterv(self, whole: Tensor, dim: int, sizes: list[int]) -> Tensor:
-        if min(sizes) < (rows := max(sizes)):
+        """Sums `whole` over the ranks, and returns this rank's rows. Rank `r` gets `sizes[r]`."""
+        rows = max(sizes)
+        if min(sizes) < rows:
             whole = torch.cat([_padded(part, rows) for part in whole.split(sizes)])
         return self.reduce_scatter(whole, dim)[: sizes[self.rank_in_group]]

@@ -1,1 +1,1 @@
-"""vLLM's layers, on our operators."""
+"""Versions of vLLM's layers that call our operators."""

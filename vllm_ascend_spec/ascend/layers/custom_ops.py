@@ -1,4 +1,4 @@
-"""Norms, activations, rotary embeddings and experts, which vLLM lets a platform replace."""
+"""Registers our norms, activations, rotary embeddings and experts as vLLM's out-of-tree layers."""
 
 from functools import cache
 from typing import Any
@@ -17,7 +17,7 @@ from vllm_ascend_spec.ascend.ops.operators.rms_norm import rms_norm
 from vllm_ascend_spec.ascend.ops.operators.rotary import rotary
 from vllm_ascend_spec.ascend.ops.operators.swiglu import swiglu
 
-# These differ only in the table that they compute.
+# These differ only in the cos/sin table that they compute, so one forward method serves them all.
 _ROTARY_CLASSES = (
     rotary_embedding.RotaryEmbedding,
     rotary_embedding.Llama3RotaryEmbedding,
@@ -28,12 +28,14 @@ _ROTARY_CLASSES = (
 
 
 class _Norm(CustomOp):
+    """The forward pass of both RMS norms, with the optional bias of a quantized checkpoint."""
+
     weight: Any
     variance_epsilon: float
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # ModelSlim's smoothing can give some norms a bias, which vLLM would drop in silence.
+        # ModelSlim's smoothing can give some norms a bias, which vLLM would silently drop.
         self._adds_bias = False
         if getattr(get_current_vllm_config().quant_config, "has_norm_biases", False):
             self.bias = nn.Parameter(self.weight.new_zeros(len(self.weight)), requires_grad=False)
@@ -43,7 +45,9 @@ class _Norm(CustomOp):
         bias.data.copy_(values)
         self._adds_bias = bool(values.any())
 
-    def forward_oot(self, x: Tensor, residual: Tensor | None = None) -> Any:
+    def forward_oot(
+        self, x: Tensor, residual: Tensor | None = None
+    ) -> Tensor | tuple[Tensor, Tensor]:
         if residual is None:
             normed = rms_norm(x, self.weight, self.variance_epsilon)
         else:
@@ -58,7 +62,10 @@ class AscendRMSNorm(_Norm, RMSNorm):
 
 
 class AscendGemmaRMSNorm(_Norm, GemmaRMSNorm):
-    """Its checkpoint holds the weight less one. Ascend's operators take the weight itself."""
+    """Adds 1 to the weight as it is loaded.
+
+    The checkpoint stores the weight minus 1, but Ascend's operators take the weight itself.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -66,17 +73,21 @@ class AscendGemmaRMSNorm(_Norm, GemmaRMSNorm):
         self.weight.weight_loader = lambda weight, values: weight.data.copy_(values.float() + 1)
 
 
-def _swiglu(self: Any, x: Tensor) -> Tensor:
+def _swiglu(self: SiluAndMul, x: Tensor) -> Tensor:
     return swiglu(x)
 
 
-def _rotate(self: Any, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
-    table, interleaved = self._match_cos_sin_cache_dtype(query), not self.is_neox_style
+def _rotate(
+    self: rotary_embedding.RotaryEmbedding, positions: Tensor, query: Tensor, key: Tensor
+) -> tuple[Tensor, Tensor]:
+    table = self._match_cos_sin_cache_dtype(query)
+    interleaved = not self.is_neox_style
     return rotary(positions, query, key, table, self.head_size, interleaved)
 
 
 @cache
 def register_custom_ops() -> None:
+    """Registers the layers with vLLM. Only the first call in a process does anything."""
     forwards = {SiluAndMul: _swiglu} | dict.fromkeys(_ROTARY_CLASSES, _rotate)
     for base, forward in forwards.items():
         subclass = type(f"Ascend{base.__name__}", (base,), {"forward_oot": forward})

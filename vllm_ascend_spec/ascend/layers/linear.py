@@ -1,6 +1,4 @@
-"""Linear layers, embeddings and output heads."""
-
-from typing import Any
+"""Makes unquantized linear layers, embeddings and output heads use our matrix product."""
 
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
@@ -13,35 +11,39 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm_ascend_spec.ascend.ops.operators.linear import linear, pack_weight
 
 
-class _Linear(UnquantizedLinearMethod):
+class _LinearMethod(UnquantizedLinearMethod):
+    """The method of a linear layer. It replaces the layer's weight with a packed one."""
+
     def __init__(self, layer: LinearBase) -> None:
-        self._outputs = len(layer.weight)
+        self._output_size = len(layer.weight)
         layer.weight.data = pack_weight(layer.weight.data)
 
-    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return linear(x, layer.weight, self._outputs, bias)
+    def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return linear(x, layer.weight, self._output_size, bias)
 
 
-class _Vocabulary(UnquantizedEmbeddingMethod):
+class _EmbeddingMethod(UnquantizedEmbeddingMethod):
+    """The method of an embedding or an output head."""
+
     def __init__(self, layer: VocabParallelEmbedding) -> None:
-        # A packed copy, since an embedding may share the weight.
+        # The layer's own weight stays unpacked, since an embedding may share it.
         if isinstance(layer, ParallelLMHead):
             self._packed = pack_weight(layer.weight.data)
 
-    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def apply(self, layer: ParallelLMHead, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return linear(x, self._packed, layer.weight.shape[0], bias)
 
-    def embedding(self, layer: Any, input_: Tensor) -> Tensor:
-        # A missing draft is -1. Its row runs with the rest, and verification ignores it.
+    def embedding(self, layer: VocabParallelEmbedding, input_: Tensor) -> Tensor:
+        # A missing draft token is -1. Its row runs with the rest, and verification ignores it.
         return super().embedding(layer, input_.clamp(min=0))
 
 
 def route_matrix_products(model: nn.Module) -> None:
-    """Call once the weights are loaded."""
+    """Gives our methods to the model's unquantized layers. The weights must already be loaded."""
     for layer in model.modules():
         method = type(getattr(layer, "quant_method", None))
         if isinstance(layer, LinearBase) and method is UnquantizedLinearMethod:
-            if layer.weight.dim() == 2:  # vLLM keeps a convolution's taps in such a layer too
-                layer.quant_method = _Linear(layer)
+            if layer.weight.dim() == 2:  # vLLM keeps a convolution's weight in such a layer too
+                layer.quant_method = _LinearMethod(layer)
         elif isinstance(layer, VocabParallelEmbedding) and method is UnquantizedEmbeddingMethod:
-            layer.quant_method = _Vocabulary(layer)
+            layer.quant_method = _EmbeddingMethod(layer)

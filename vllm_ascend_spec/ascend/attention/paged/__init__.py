@@ -1,1 +1,1 @@
-"""Paged attention in Ascend's layout."""
+"""Paged attention on a KV cache in the layout that Ascend's operators need."""

@@ -1,11 +1,11 @@
 """vLLM's attention backend for Ascend."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.v1.attention.backend import AttentionBackend, AttentionImpl
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionLayer
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from vllm_ascend_spec.ascend.attention.paged.metadata import AscendMetadata, AscendMetadataBuilder
@@ -14,8 +14,13 @@ from vllm_ascend_spec.ascend.limits import BLOCK_SIZES
 from vllm_ascend_spec.ascend.ops.operators.write_kv import write_kv
 
 
-def _write(key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the cache's keys and its values."""
+def _write_to_cache(
+    key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Writes a step's keys and values to their slots, and returns the K cache and the V cache.
+
+    Each of the two is [blocks, block, kv_heads * head].
+    """
     keys, values = kv_cache.unbind(1)
     by_head = (*keys.shape[:2], *key.shape[1:])
     write_kv(
@@ -29,6 +34,8 @@ def _write(key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> tuple
 
 
 class AscendAttention(AttentionImpl):
+    """One layer's attention: it writes the KV cache, and then attends for each `Group`."""
+
     def __init__(
         self,
         num_heads: int,
@@ -60,29 +67,34 @@ class AscendAttention(AttentionImpl):
         self.scale = scale
         self.kv_cache_dtype = kv_cache_dtype
         self.window = sliding_window
-        self.causal = True  # ascend/models/blocks.py decides otherwise, a layer at a time
+        self.causal = True  # ascend/models/blocks.py turns it off in some layers of a block drafter
 
     def do_kv_cache_update(
-        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+        self,
+        layer: AttentionLayer,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        slot_mapping: Tensor,
     ) -> None:
-        """For keys that come from no forward pass. Rows with slot -1 go to the null block."""
-        _write(key, value, kv_cache, slot_mapping.clamp(min=0))
+        """Writes keys and values outside a forward pass. Rows with slot -1 go to the null block."""
+        _write_to_cache(key, value, kv_cache, slot_mapping.clamp(min=0))
 
     def forward(
         self,
-        layer: Any,
+        layer: AttentionLayer,
         query: Tensor,  # [tokens, heads, head]
         key: Tensor,  # [tokens, kv_heads, head]
-        value: Tensor,
+        value: Tensor,  # [tokens, kv_heads, head]
         kv_cache: Tensor,  # [blocks, 2, block, kv_heads * head]
         attn_metadata: AscendMetadata | None,
-        output: Tensor,
+        output: Tensor,  # [tokens, heads, head]
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
         if attn_metadata is None:  # memory profiling
             return output.zero_()
-        keys, values = _write(key, value, kv_cache, attn_metadata.slots)
+        keys, values = _write_to_cache(key, value, kv_cache, attn_metadata.slots)
         for group in attn_metadata.groups:
             group.attend(query, keys, values, self.window, self.scale, output, self.causal)
         return output
@@ -104,7 +116,7 @@ class AscendBackend(AttentionBackend):
         return AscendMetadataBuilder
 
     @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int]:
+    def get_supported_kernel_block_sizes(kv_cache_spec: KVCacheSpec | None = None) -> list[int]:
         return list(BLOCK_SIZES)
 
     @classmethod
@@ -116,12 +128,15 @@ class AscendBackend(AttentionBackend):
         return True
 
     @classmethod
-    def customize_spec(cls, spec: Any) -> Any:
-        """Ascend wants K and V apart: two slots a token, each holding every head."""
+    def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
+        """Gives each token two head slots, one for K and one for V, that each hold every head.
+
+        Ascend's operators take K and V as separate tensors.
+        """
         row_bytes = spec.num_kv_heads * spec.head_size * spec.dtype.itemsize
         return replace(spec, num_head_slots=2, state_content_bytes=row_bytes)
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
-        # Slots outermost, so that a layer's K and its V are each contiguous.
+        # Head slots lie outside blocks, so that a layer's K and its V are each contiguous.
         return (KVCacheLayout.LHBNC,)

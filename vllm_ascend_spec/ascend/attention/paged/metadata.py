@@ -1,8 +1,9 @@
 """Splits a step's requests into attention calls that Ascend accepts, without reading lengths back.
 
-The operator takes its lengths from the host, but after verification only the device knows them.
-So short queries pass the host's upper bounds, with a mask built on the device that hides the
-excess. Long queries are prefills, whose lengths the host knows exactly.
+The attention operator takes its KV lengths from the host, but after verification only the device
+knows how many draft tokens were accepted. So short queries pass the host's upper bounds, with a
+mask that is built on the device and hides the excess. Long queries are prefills, whose lengths the
+host knows exactly.
 """
 
 from collections.abc import Iterator
@@ -16,12 +17,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from vllm.config import VllmConfig
 from vllm.utils.math_utils import cdiv
 from vllm.v1.attention.backend import (
     AttentionCGSupport,
     AttentionMetadataBuilder,
     CommonAttentionMetadata,
 )
+from vllm.v1.kv_cache_interface import AttentionSpec
 
 from vllm_ascend_spec.ascend.limits import PACKED_HEAD_SIZE
 from vllm_ascend_spec.ascend.ops.operators.attention import (
@@ -36,77 +39,90 @@ from vllm_ascend_spec.ascend.ops.operators.attention import (
 from vllm_ascend_spec.ascend.runtime.graph import Graph
 from vllm_ascend_spec.speculation.tensors import spread
 
-_graph_width: ContextVar[int | None] = ContextVar("keys of a graph", default=None)
+_graph_kv_len: ContextVar[int | None] = ContextVar("KV length of a graph", default=None)
 
 
 @contextmanager
 def for_a_graph(keys: int) -> Iterator[None]:
-    """Metadata built in here holds for any batch of its size whose requests have no more keys."""
-    token = _graph_width.set(keys)
+    """Makes the metadata that is built inside it fit for capture in a graph.
+
+    Such metadata holds for any batch of the same size whose KV lengths are at most `keys`.
+    """
+    token = _graph_kv_len.set(keys)
     try:
         yield
     finally:
-        _graph_width.reset(token)
+        _graph_kv_len.reset(token)
 
 
 @dataclass
 class Group:
     """Adjacent requests that share one attention call.
 
-    Device tensors are made on first use, inside the forward pass: a graph then captures their
-    making, and the layers share them.
+    Derived device tensors are computed on first use, inside the forward pass. A graph then captures
+    that computation, and all layers share the result.
     """
 
-    tokens: slice
+    tokens: slice  # the group's part of the step's tokens
     query_lens: list[int]
-    kv_lens: list[int]  # exact, unless it is masked
+    kv_lens: list[int]  # upper bounds if `masked`, and otherwise exact
     block_table: Tensor  # [requests, blocks]
     block_size: int
-    seq_lens: Tensor  # [requests], on the device
-    starts: Tensor  # [requests + 1], on the device; each one's first token in the step
-    masked: bool
-    packed: bool
-    ragged: bool  # in a graph, only the device knows whether the requests have equal rows
-    _arguments: dict[Any, tuple[Any, ...]] = field(default_factory=dict)  # by window and causality
+    seq_lens: Tensor  # [requests], on the device; the exact KV lengths
+    starts: Tensor  # [requests + 1], on the device; each request's first token in the step
+    masked: bool  # short queries, which get a mask of their own in place of a fixed one
+    packed: bool  # the query stays [tokens, heads, head] (TND), and is not padded to equal rows
+    ragged: bool  # the query lengths may differ; in a graph, only the device knows if they do
+    # The results of `_make_arguments`, by (window, causal).
+    _arguments: dict[tuple[int | None, bool], tuple[Any, ...]] = field(default_factory=dict)
 
     @cached_property
     def rows(self) -> int:
+        """The longest query length, to which the others are padded."""
         return max(self.query_lens)
 
     @cached_property
-    def _steps_back(self) -> Tensor:
-        """[requests or 1, rows]: from a request's end to each row. Padding repeats its last."""
-        like: dict[str, Any] = {"dtype": torch.int32, "device": self.starts.device}
+    def _distances_from_end(self) -> Tensor:
+        """[requests or 1, rows]: each row's distance from its request's end, 1 for the last.
+
+        Rows of padding repeat the request's last row.
+        """
+        options: dict[str, Any] = {"dtype": torch.int32, "device": self.starts.device}
         if not self.ragged:
-            return torch.arange(self.rows, 0, -1, **like)[None]
-        return (self.starts.diff()[:, None] - torch.arange(self.rows, **like)).clamp(min=1)
+            return torch.arange(self.rows, 0, -1, **options)[None]
+        return (self.starts.diff()[:, None] - torch.arange(self.rows, **options)).clamp(min=1)
 
     @cached_property
     def _padding_indices(self) -> tuple[Tensor, Tensor]:
-        """From the group's tokens to [requests * rows], and back."""
+        """The indices that pad the group's tokens to [requests * rows], and those that undo it."""
         starts = self.starts - self.tokens.start
         request, row = spread(starts, self.tokens.stop - self.tokens.start)
-        sources = (starts[1:, None] - self._steps_back).flatten()
+        sources = (starts[1:, None] - self._distances_from_end).flatten()
         return sources, request * self.rows + row.clamp(max=self.rows - 1)
 
     def attend(
         self,
         query: Tensor,  # the step's [tokens, heads, head]
-        keys: Tensor,
-        values: Tensor,
+        keys: Tensor,  # the K cache, [blocks, block, kv_heads * head]
+        values: Tensor,  # the V cache, of the same shape
         window: int | None,
         scale: float,
-        output: Tensor,  # likewise; this group's part is written
-        causal: bool = True,  # or a row also sees its request's later rows
+        output: Tensor,  # the step's [tokens, heads, head]
+        causal: bool = True,  # if False, a row also sees its request's later rows
     ) -> None:
+        """Runs attention for the group's tokens, and writes their part of `output`."""
         if (window, causal) not in self._arguments:
             self._arguments[window, causal] = self._make_arguments(window, causal)
         query = query[self.tokens].contiguous()
-        if padded := self.ragged and not self.packed and len(self.query_lens) > 1:
+        padded = self.ragged and not self.packed and len(self.query_lens) > 1
+        if padded:
             query = query.index_select(0, self._padding_indices[0])
         result = attend(
             query if self.packed else query.unflatten(0, (-1, self.rows)),
-            *(keys, values, *self._arguments[window, causal], scale),
+            keys,
+            values,
+            *self._arguments[window, causal],
+            scale,
             kv_lens=self.kv_lens,
         ).flatten(0, -3)
         if padded:
@@ -115,6 +131,7 @@ class Group:
             output[self.tokens] = result
 
     def _make_arguments(self, window: int | None, causal: bool) -> tuple[Any, ...]:
+        """Returns the operator's block table, mask, sparse mode, look-back and query lengths."""
         table = self._own_blocks() if self.masked or window else self.block_table.contiguous()
         if self.masked:
             return table, self._mask(window, causal), OWN_MASK, NO_WINDOW, self.query_lens
@@ -124,16 +141,21 @@ class Group:
         return table, fixed_mask(table.device), mode, look_back, lens
 
     def _own_blocks(self) -> Tensor:
-        """The table, with a request's last block wherever it has none: below its window and past
-        its end. Ascend reads hidden keys too, and another's block may hold a NaN."""
+        """Returns a block table in which each request has only blocks of its own.
+
+        The request's last block fills the entries below its window and past its end. Ascend reads
+        masked keys too, and the null block or another request's block may hold a NaN.
+        """
         table = self.block_table
         last = ((self.seq_lens.long() - 1).clamp(min=0) // self.block_size)[:, None]
         columns = torch.arange(table.shape[1], device=table.device)
         return table.where((table != NULL_BLOCK) & (columns < last), table.gather(1, last))
 
     def _mask(self, window: int | None, causal: bool) -> Tensor:
-        # A padded request may have length 0. It sees key 0: Ascend mishandles a fully masked row.
-        own_key = (self.seq_lens[:, None] - self._steps_back).clamp(min=0)[:, None, :, None]
+        """Returns [requests, 1, rows, KV length], which is True where a key is hidden."""
+        # A padding request may have length 0. It still sees key 0, because Ascend mishandles a
+        # fully masked row.
+        own_key = (self.seq_lens[:, None] - self._distances_from_end).clamp(min=0)[:, None, :, None]
         width = self.block_table.shape[1] * self.block_size
         keys = torch.arange(width, dtype=torch.int32, device=own_key.device)
         hidden = keys > (own_key if causal else own_key[:, :, -1:].expand_as(own_key))
@@ -142,12 +164,14 @@ class Group:
 
 @dataclass
 class AscendMetadata:
+    """The attention metadata of one step, for one KV cache group."""
+
     groups: list[Group]
     slot_mapping: Tensor  # [tokens]; -1 for a padded row
 
     @cached_property
     def slots(self) -> Tensor:
-        # Ascend's documents allow no negative slot, so padding goes to vLLM's null block.
+        # Ascend's documentation allows no negative slot, so padding goes to vLLM's null block.
         return self.slot_mapping.clamp(min=0)
 
 
@@ -155,11 +179,15 @@ class AscendMetadataBuilder(AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
 
     def __init__(
-        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
+        self,
+        kv_cache_spec: AttentionSpec,
+        layer_names: list[str],
+        vllm_config: VllmConfig,
+        device: torch.device,
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        # A draft model's first pass has one more row than the k + 1 that were verified.
-        self.longest_decode = vllm_config.num_speculative_tokens + 2
+        # A draft model's first draft step has one more row than the k + 1 that were verified.
+        self.max_decode_query_len = vllm_config.num_speculative_tokens + 2
 
     def build(
         self,
@@ -167,49 +195,62 @@ class AscendMetadataBuilder(AttentionMetadataBuilder):
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
     ) -> AscendMetadata:
-        return self._build(common_attn_metadata, _graph_width.get())
+        return self._build(common_attn_metadata, _graph_kv_len.get())
 
     def build_for_cudagraph_capture(
         self, common_attn_metadata: CommonAttentionMetadata
     ) -> AscendMetadata:
-        keys = _graph_width.get() or self.vllm_config.model_config.max_model_len
-        return self._build(common_attn_metadata, keys)
+        max_kv_len = _graph_kv_len.get() or self.vllm_config.model_config.max_model_len
+        return self._build(common_attn_metadata, max_kv_len)
 
-    def _build(self, common: CommonAttentionMetadata, graph_keys: int | None) -> AscendMetadata:
+    def _build(self, common: CommonAttentionMetadata, graph_kv_len: int | None) -> AscendMetadata:
+        """Groups the requests, and sets `Graph.kv_lens` for the next replay.
+
+        `graph_kv_len` is the largest KV length of the graph that is being captured, if one is.
+        """
         starts = common.query_start_loc_cpu.numpy()
         sizes = starts[1:] - starts[:-1]
-        if sizes[-1] == 0:  # padded for one of vLLM's graphs: every request has the same rows
+        if sizes[-1] == 0:
+            # The batch is padded for one of vLLM's own graphs, where all query lengths are equal.
             sizes[:] = sizes[0]
-        bounds = common.seq_lens_cpu_upper_bound  # vLLM gives none as it captures a block's graph
+        # vLLM gives no bounds while it captures the graph of a block drafter.
+        bounds = common.seq_lens_cpu_upper_bound
         Graph.kv_lens = np.maximum(sizes, 0 if bounds is None else bounds.numpy()[: len(sizes)])
         query_lens, kv_lens = sizes.tolist(), Graph.kv_lens.tolist()
-        if graph_keys:
-            kv_lens = [min(length, graph_keys) for length in kv_lens]
+        if graph_kv_len:
+            kv_lens = [min(length, graph_kv_len) for length in kv_lens]
 
         block_size = self.kv_cache_spec.block_size
         packed = self.kv_cache_spec.head_size == PACKED_HEAD_SIZE
 
-        def kind(rows: int) -> int:
-            if rows <= self.longest_decode:
+        def length_class(rows: int) -> int:
+            """Returns 0 for a decode. Adjacent requests of one class share a call."""
+            if rows <= self.max_decode_query_len:
                 return 0
             # Prefills that cannot be packed share a call with others of a similar length.
             return 1 if packed else rows.bit_length()
 
-        groups, first_request, first_token = [], 0, 0
-        for prefill, members in groupby(query_lens, kind):
+        groups = []
+        first_request = first_token = 0
+        for group_class, members in groupby(query_lens, length_class):
+            is_prefill = group_class != 0
             lens = list(members)
             requests = slice(first_request, first_request + len(lens))
             tokens = slice(first_token, first_token + sum(lens))
-            blocks = cdiv(graph_keys or max(kv_lens[requests]), block_size)
+            blocks = cdiv(graph_kv_len or max(kv_lens[requests]), block_size)
             groups.append(
                 Group(
-                    *(tokens, lens, kv_lens[requests]),
-                    *(common.block_table_tensor[requests, :blocks], block_size),
-                    common.seq_lens[requests],
-                    common.query_start_loc[requests.start : requests.stop + 1],
-                    masked=not prefill,
-                    packed=packed and bool(prefill),
-                    ragged=(1 if graph_keys else min(lens)) < max(lens),
+                    tokens=tokens,
+                    query_lens=lens,
+                    kv_lens=kv_lens[requests],
+                    block_table=common.block_table_tensor[requests, :blocks],
+                    block_size=block_size,
+                    seq_lens=common.seq_lens[requests],
+                    starts=common.query_start_loc[requests.start : requests.stop + 1],
+                    masked=not is_prefill,
+                    packed=packed and is_prefill,
+                    # A replay may give a request as little as one row.
+                    ragged=(1 if graph_kv_len else min(lens)) < max(lens),
                 )
             )
             first_request, first_token = requests.stop, tokens.stop

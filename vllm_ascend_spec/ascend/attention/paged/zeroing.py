@@ -1,46 +1,55 @@
-"""Zeroes each block as it is handed out.
+"""Zeroes each KV block when it is allocated to a request.
 
-Attention reads up to the host's bound on a length, and Ascend multiplies a hidden key by zero. So a
-NaN that a block's last owner left would reach the next one's reply.
+Attention reads up to the host's upper bound on a KV length, and Ascend hides a masked position by
+multiplying it by zero. A NaN that a block's previous owner left would survive that, and reach the
+next owner's reply.
 """
 
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_ascend_spec.ascend.limits import MAX_CACHE_ELEMENTS
 from vllm_ascend_spec.ascend.ops import workspace
 
 
 class BlockZeroer:
-    """vLLM's own follows raw addresses in Triton. This takes many layers in one launch."""
+    """Replaces vLLM's zeroer, which follows raw addresses in a Triton kernel.
 
-    def __init__(self, config: Any, caches: dict[str, Tensor]) -> None:
-        self._blocks: int = config.num_blocks
-        # Groups of layers may lie over each other.
+    It views adjacent layers as one matrix with a row for each block of K or V, so that one
+    `index_copy_` zeroes a block in many layers.
+    """
+
+    def __init__(self, config: KVCacheConfig, caches: dict[str, Tensor]) -> None:
+        self._num_blocks: int = config.num_blocks
+        self._views: list[Tensor] = []  # each [layers * 2 * blocks, block * kv_heads * head]
+        # KV cache groups may overlap. Of those at one offset, the one with most layers is kept.
         by_size = sorted(config.kv_cache_tensors, key=lambda placed: len(placed.layers))
-        self._runs: list[Tensor] = []  # [layers * 2 * blocks, block * kv_heads * head]
         for placed in {placed.offset: placed for placed in by_size}.values():
             layers = [caches[name] for name in placed.layers]  # [blocks, 2, block, kv_heads * head]
-            at_once = max(1, MAX_CACHE_ELEMENTS // layers[0].numel())
-            for first in range(0, len(layers), at_once):
-                rows = len(layers[first : first + at_once]) * 2 * self._blocks
-                size = layers[first][0, 0].numel()
-                self._runs.append(layers[first].as_strided((rows, size), (size, 1)))
+            layers_per_view = max(1, MAX_CACHE_ELEMENTS // layers[0].numel())
+            for first in range(0, len(layers), layers_per_view):
+                rows = len(layers[first : first + layers_per_view]) * 2 * self._num_blocks
+                width = layers[first][0, 0].numel()
+                self._views.append(layers[first].as_strided((rows, width), (width, 1)))
 
     def warmup(self, num_blocks: int) -> None:
         self.zero_block_ids([0])
 
     def zero_block_ids(self, block_ids: list[int]) -> None:
-        # By layer, so that one upload serves every run: a shorter one takes the start of it.
-        firsts, where = np.arange(0, max(map(len, self._runs)), self._blocks), self._runs[0].device
-        places = async_tensor_h2d(np.add.outer(firsts, block_ids).ravel(), device=where)
-        zeros = cache(partial(torch.zeros, device=where))
-        for run in self._runs:
-            rows, size = places[: len(run) // self._blocks * len(block_ids)], run.shape[1]
-            for some in (rows[part] for part in workspace.parts(len(rows), size)):
-                run.index_copy_(0, some, zeros(len(some), size, dtype=run.dtype))
+        device = self._views[0].device
+        # The rows are ordered by layer, so one upload serves every view: a shorter view takes a
+        # prefix of it.
+        first_rows = np.arange(0, max(map(len, self._views)), self._num_blocks)
+        all_rows = async_tensor_h2d(np.add.outer(first_rows, block_ids).ravel(), device=device)
+        zeros = cache(partial(torch.zeros, device=device))
+        for view in self._views:
+            rows = all_rows[: len(view) // self._num_blocks * len(block_ids)]
+            width = view.shape[1]
+            for part in workspace.parts(len(rows), width):
+                indices = rows[part]
+                view.index_copy_(0, indices, zeros(len(indices), width, dtype=view.dtype))
