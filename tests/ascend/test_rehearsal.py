@@ -1,7 +1,4 @@
-"""In a rehearsal the host takes an NPU's path, and what the chip would punish fails here."""
-
-import inspect
-import textwrap
+"""In a rehearsal the CPU back end takes an NPU's code path, and fails where an NPU would."""
 
 import pytest
 import torch
@@ -20,7 +17,9 @@ TARGET = "small-vocabulary"
 
 
 def path_taken(llm):
-    runner, rows = inside.runner(llm), []
+    """Generates one reply, and returns what differs between a rehearsal and the short cuts."""
+    runner = inside.runner(llm)
+    rows = []
     worker = llm.llm_engine.engine_core.engine_core.model_executor.driver_worker
     execute = runner.execute_model
 
@@ -28,7 +27,8 @@ def path_taken(llm):
         rows.append(output.total_num_scheduled_tokens)
         return execute(output, *args, **kwargs)
 
-    warmed_up, runner.execute_model = bool(runner.step_counts), noting
+    warmed_up = bool(runner.step_counts)
+    runner.execute_model = noting
     inside.generate(llm, [[7, 8, 9]], [{"max_tokens": 9, "logit_bias": {5: 100}}])
     return {
         "asynchronous": runner.scheduler_config.async_scheduling,
@@ -36,7 +36,8 @@ def path_taken(llm):
         "profiled": hasattr(worker, "available_kv_cache_memory_bytes"),
         "warmed up under the audit": warmed_up,
         "kernels": choice.current().name,
-        "rows": rows[:3],  # no earlier 5 at first, and then the latest one repeats
+        # The reply is all 5s. The lookup finds no draft token after the first, and then it does.
+        "rows": rows[:3],
     }
 
 
@@ -54,21 +55,38 @@ def test_one_setting_turns_every_short_cut_off(short_cuts):
         }
 
 
-def mutate(function, old, new):
-    source = textwrap.dedent(inspect.getsource(function))
-    assert old in source
-    exec(source.replace(old, new), function.__globals__, defined := {})
-    function.__code__ = defined[function.__name__].__code__
+def hide_the_first_key():
+    """Leaves the row at position 0 with no key to attend to."""
+    make_mask = Group._mask
+
+    def faulty_mask(self, window, causal):
+        hidden = make_mask(self, window, causal)
+        return hidden | (torch.arange(hidden.shape[-1], device=hidden.device) == 0)
+
+    Group._mask = faulty_mask
 
 
+def shift_in_the_gumbel_noise():
+    """Computes the same bits with `>>`, which runs on the AICPU."""
+    noise._high_bits = lambda words, dropped: (words >> dropped) & (2 ** (32 - dropped) - 1)
+
+
+def scatter_reduce_in_the_corpus():
+    """Adds a `scatter_reduce` of integers, which torch_npu runs on the host."""
+    last_of_each = corpus._last_of_each
+
+    def faulty_last_of_each(cells, wanted):
+        cells.scatter_reduce(0, torch.arange(len(cells), device=cells.device), cells, "amax")
+        return last_of_each(cells, wanted)
+
+    corpus._last_of_each = faulty_last_of_each
+
+
+# Words of the expected error -> a function that plants the fault in the engine's process.
 FAULTS = {
-    "fully masked": lambda: mutate(Group._mask, "keys > (own_key", "keys >= (own_key"),
-    "right_shift": lambda: mutate(
-        noise.gumbel_noise, "_high_bits(bits, 13)", "(bits >> 13 & 0x7FFFF)"
-    ),
-    "to the host and back": lambda: mutate(
-        corpus._last_of_each, "return ", "return keys.scatter_reduce(0, order, keys, 'amax'), "
-    ),
+    "fully masked": hide_the_first_key,
+    "right_shift": shift_in_the_gumbel_noise,
+    "to the host and back": scatter_reduce_in_the_corpus,
 }
 
 
@@ -83,8 +101,9 @@ def test_a_fault_that_only_the_chip_would_show_fails_an_engine(words):
 
 
 def generate_among_nans(llm, prompts, count):
-    """Before each step, every free block and the null block hold nothing but NaN."""
-    engine, step = llm.llm_engine, llm.llm_engine.step
+    """Generates greedily, filling every free block and the null block with NaN before each step."""
+    engine = llm.llm_engine
+    step = engine.step
     pool = inside.scheduler(llm).kv_cache_manager.block_pool
 
     def poisoning():
@@ -98,7 +117,7 @@ def generate_among_nans(llm, prompts, count):
     return inside.generate(llm, prompts, [params] * len(prompts))
 
 
-# Windows free blocks in the middle of a reply, and a drafter has pages of another size.
+# A sliding window frees blocks in the middle of a reply, and a drafter has pages of another size.
 NAN_PROMPTS = [[3, 4, 5, 6] * 90, [9, 8, 7] * 41, *TINY_PROMPTS[1:]]
 NAN_OPTIONS = {"enable_prefix_caching": False, "max_num_seqs": 4, "max_num_batched_tokens": 256}
 
