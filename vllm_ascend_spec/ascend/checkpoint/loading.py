@@ -8,7 +8,7 @@ from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm_ascend_spec import upstream
 from vllm_ascend_spec.ascend.checkpoint.accounting import Checkpoint
 from vllm_ascend_spec.ascend.quantization.formats import modelslim
-from vllm_ascend_spec.ascend.quantization.schemes.w8a8.tensors import MAY_BE_ABSENT
+from vllm_ascend_spec.ascend.quantization.schemes.base import MAY_BE_ABSENT
 from vllm_ascend_spec.speculation.catalog import METHODS, method_of
 from vllm_ascend_spec.speculation.checkpoint.files import Header, Weights
 
@@ -24,34 +24,41 @@ def load_accounted(
     load: Load,
     stream: Stream,
 ) -> set[str] | None:
-    """`load` is the model's own `load_weights`. `config` is the worker's, and so the target's."""
+    """Checks the checkpoint, then passes every tensor that is not spare to `load`.
+
+    `load` is the model's own `load_weights`. `config` is the worker's, so its model is the target
+    even when `model_config` is the drafter's.
+    """
     spec = config.speculative_config if model_config.runner_type == "draft" else None
     if spec is not None and method_of(spec) not in METHODS:
-        return load(stream)  # only another package knows what its drafter reads
+        return load(stream)  # Only the package that added a method knows what its drafter reads.
     checkpoint = Checkpoint(model_config, spec)
     modelslim.add_biases(model)
     if weights := checkpoint.read(load_config):
         spare = checkpoint.account_for(weights)
         stream = _with_unlisted(stream, weights)
     else:
-        spare, stream = set(), _accounted_at_its_end(stream, checkpoint)
+        spare = set()
+        stream = _accounted_at_its_end(stream, checkpoint)
     loaded = load(
-        (new, tensor)
+        (new_name, tensor)
         for name, tensor in stream
-        if name not in spare and (new := checkpoint.name_to_load(name))
+        if name not in spare and (new_name := checkpoint.name_to_load(name))
     )
-    if spec is None and loaded is not None:  # a head borrows parameters, and names none
+    # A drafter is exempt: a head borrows parameters, and does not report which ones it loaded.
+    if spec is None and loaded is not None:
         _check_parameters(model_config, model, loaded)
     return loaded
 
 
 def _with_unlisted(stream: Stream, weights: Weights) -> Iterator[tuple[str, Tensor]]:
+    """Appends the tensors of files that the index leaves out, which vLLM does not open."""
     yield from stream
     yield from ((name, weights.value(name)) for name in sorted(weights.unlisted))
 
 
 def _accounted_at_its_end(stream: Stream, checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
-    """Weights that are streamed, as from object storage, have no headers to read ahead."""
+    """Accounts for weights as they pass, where headers cannot be read ahead (object storage)."""
     weights = Weights()
     for name, tensor in stream:
         weights.headers[name] = Header.of(tensor, checkpoint.model.model)
@@ -62,8 +69,11 @@ def _accounted_at_its_end(stream: Stream, checkpoint: Checkpoint) -> Iterator[tu
 
 
 def _check_parameters(model_config: ModelConfig, model: nn.Module, loaded: set[str]) -> None:
-    """The files have every tensor that the family's record expects. This shows that vLLM's class
-    found them too, under those spellings, and that this config gives it no other parameter."""
+    """Refuses a model with a parameter that nothing was loaded into.
+
+    The accounting showed that the files have every tensor that the family's record expects. This
+    shows that vLLM's class found them under those names, and has no other parameter.
+    """
     needed = (name for name, each in model.named_parameters() if not hasattr(each, MAY_BE_ABSENT))
     if missing := sorted(set(needed) - loaded):
         raise ValueError(
@@ -73,5 +83,5 @@ def _check_parameters(model_config: ModelConfig, model: nn.Module, loaded: set[s
 
 
 def install(config: VllmConfig) -> None:
-    """In a worker of our own device."""
+    """Routes all weight loading in this worker through `load_accounted`. A guest never does."""
     upstream.around_weight_loading(lambda *args: load_accounted(config, *args))

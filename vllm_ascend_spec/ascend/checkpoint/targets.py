@@ -1,15 +1,16 @@
-"""The tensors of a whole model of one of our families, and of its MTP layer.
+"""The tensors that a whole model of a supported family reads, and those of its MTP layer.
 
-Where publishers save a part in more than one way, the names in the files say which way it is.
+Where publishers save a part in more than one way, the names in the files decide which is expected.
 """
 
 import itertools
 import re
-from typing import Any
+
+from transformers import PreTrainedConfig
+from vllm.config import ModelConfig
 
 from vllm_ascend_spec.ascend.families import FAMILIES, Family
-from vllm_ascend_spec.ascend.quantization.formats.base import UNREAD
-from vllm_ascend_spec.ascend.quantization.rotation import MTP_MATRIX
+from vllm_ascend_spec.ascend.quantization.formats.base import MTP_MATRIX, UNREAD
 from vllm_ascend_spec.speculation.checkpoint.expected import (
     Expected,
     Shapes,
@@ -37,11 +38,13 @@ _AS_MISTRAL = {
 }
 
 
-def _attention(model: Any, family: Family) -> Shapes:
-    config, head = model.hf_text_config, model.get_head_size()
+def _attention(model: ModelConfig, family: Family) -> Shapes:
+    config = model.hf_text_config
+    head_size = model.get_head_size()
     has_bias = getattr(config, "attention_bias", False) or getattr(config, "bias", False)
+    # `biased` holds the letter of each projection that has a bias, out of "qkvo".
     biased = family.attention_bias * bool(has_bias) + "qkv" * family.qkv_bias
-    if "o" in family.attention_bias and hasattr(config, "qkv_bias"):  # Llama's class obeys it
+    if "o" in family.attention_bias and hasattr(config, "qkv_bias"):  # Llama's class obeys it.
         biased = "o" * bool(has_bias) + "qkv" * bool(config.qkv_bias or family.qkv_bias)
     is_gated = family.gated_queries and getattr(config, "attn_output_gate", True)
     shapes = attention(model, config.hidden_size, biased, is_gated)
@@ -50,12 +53,13 @@ def _attention(model: Any, family: Family) -> Shapes:
             size = shapes[f"self_attn.{letter}_proj.weight"][0]
             shapes |= norms(size, f"self_attn.{letter}_norm")
     elif family.qk_norm == "by head" or getattr(config, "use_qk_norm", False):
-        shapes |= norms(head, "self_attn.q_norm", "self_attn.k_norm")
+        shapes |= norms(head_size, "self_attn.q_norm", "self_attn.k_norm")
     return shapes
 
 
-def _gated_delta_net(config: Any) -> Shapes:
-    heads, hidden = config.linear_num_value_heads, config.hidden_size
+def _gated_delta_net(config: PreTrainedConfig) -> Shapes:
+    heads = config.linear_num_value_heads
+    hidden = config.hidden_size
     values = heads * config.linear_value_head_dim
     convolved = 2 * config.linear_num_key_heads * config.linear_key_head_dim + values
     outputs = {"qkv": convolved, "z": values, "b": heads, "a": heads}
@@ -68,7 +72,7 @@ def _gated_delta_net(config: Any) -> Shapes:
     return under("linear_attn.", shapes)
 
 
-def _has_experts(model: Any, index: int) -> bool:
+def _has_experts(model: ModelConfig, index: int) -> bool:
     config = model.hf_text_config
     return (
         model.is_moe
@@ -78,8 +82,10 @@ def _has_experts(model: Any, index: int) -> bool:
     )
 
 
-def _routed_experts(block: str, model: Any, weights: Weights) -> Shapes:
-    config, count = model.hf_text_config, model.get_num_experts()
+def _routed_experts(block: str, model: ModelConfig, weights: Weights) -> Shapes:
+    """Returns the experts' tensors, stacked or one by one, as the module `block` saves them."""
+    config = model.hf_text_config
+    count = model.get_num_experts()
     hidden = config.hidden_size
     inner = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
     stacked = (count, 2 * inner, hidden), (count, hidden, inner)
@@ -96,61 +102,67 @@ def _routed_experts(block: str, model: Any, weights: Weights) -> Shapes:
     return {f"experts.{n}.{name}": shape for n in range(count) for name, shape in expert.items()}
 
 
-def _mixture(layer: str, model: Any, family: Family, weights: Weights) -> Shapes:
-    config, count = model.hf_text_config, model.get_num_experts()
+def _moe_block(layer: str, model: ModelConfig, family: Family, weights: Weights) -> Shapes:
+    config = model.hf_text_config
+    count = model.get_num_experts()
     hidden = config.hidden_size
     name = "block_sparse_moe" if weights.has_module(f"{layer}block_sparse_moe") else "mlp"
     shapes = _routed_experts(layer + name, model, weights)
     routers = ("router.layer", "router", "gate")
-    usual = routers[0] if "input_linear.weight" in shapes else routers[-1]
-    router = next((each for each in routers if f"{layer}{name}.{each}.weight" in weights), usual)
+    default = routers[0] if "input_linear.weight" in shapes else routers[-1]
+    router = next((each for each in routers if f"{layer}{name}.{each}.weight" in weights), default)
     shapes |= linear(router, count, hidden)
     if family.router_bias and getattr(config, "use_routing_bias", True):
         shapes[family.router_bias] = (count,)
     if width := getattr(config, "shared_expert_intermediate_size", 0):  # as Qwen names it
         shapes |= under("shared_expert.", mlp(hidden, width))
         shapes |= linear("shared_expert_gate", 1, hidden)
-    if shared := getattr(config, "n_shared_experts", 0):  # as GLM and DeepSeek do
+    if shared := getattr(config, "n_shared_experts", 0):  # as GLM and DeepSeek name it
         shapes |= under("shared_experts.", mlp(hidden, shared * config.moe_intermediate_size))
     return under(f"{name}.", shapes)
 
 
 def _fused_as_saved(shapes: Shapes, weights: Weights) -> Shapes:
-    """vLLM also takes the projections that it fuses ready fused."""
+    """Fuses the expected projections that the checkpoint saves fused, which vLLM loads too."""
     for fused, parts in _FUSED.items():
         for first in [name for name in shapes if name.split(".")[-2] == parts[0]]:
             names = [first.replace(parts[0], part) for part in parts]
             whole = first.replace(parts[0], fused)
             if whole in weights and not any(name in weights for name in names):
-                own = [shapes.pop(name) for name in names]
-                shapes[whole] = (sum(shape[0] for shape in own), *own[0][1:])
+                part_shapes = [shapes.pop(name) for name in names]
+                shapes[whole] = (sum(shape[0] for shape in part_shapes), *part_shapes[0][1:])
     return shapes
 
 
-def _decoder_layer(prefix: str, index: int, model: Any, weights: Weights) -> Shapes:
-    """An MTP layer has the index after the target's last."""
-    config, family = model.hf_text_config, FAMILIES[model.architectures[0]]
+def _decoder_layer(prefix: str, index: int, model: ModelConfig, weights: Weights) -> Shapes:
+    """Returns one decoder layer's tensors. An MTP layer has the index after the target's last."""
+    config = model.hf_text_config
+    family = FAMILIES[model.architectures[0]]
     kinds = config.layer_types if family.recurrent else ()
     is_recurrent = index < len(kinds) and kinds[index] == "linear_attention"
     shapes = _gated_delta_net(config) if is_recurrent else _attention(model, family)
     shapes |= norms(config.hidden_size, "input_layernorm", "post_attention_layernorm")
     if _has_experts(model, index):
-        shapes |= _mixture(prefix, model, family, weights)
+        shapes |= _moe_block(prefix, model, family, weights)
     else:
         has_bias = family.mlp_bias and getattr(config, "mlp_bias", False)
         shapes |= under("mlp.", mlp(config.hidden_size, config.intermediate_size, has_bias))
     return _fused_as_saved(under(prefix, shapes), weights)
 
 
-def _spare_prefixes(model: Any, weights: Weights) -> tuple[str, ...]:
-    """What a published checkpoint holds beside the model: MTP layers, and a vision tower."""
-    config, layer = model.hf_text_config, MTP_LAYERS.get(model.architectures[0])
-    depth, prefixes = config.num_hidden_layers, [UNREAD, MTP_MATRIX]
+def _spare_prefixes(model: ModelConfig, weights: Weights) -> tuple[str, ...]:
+    """Returns the prefixes of what is published beside the model: MTP layers, a vision tower."""
+    config = model.hf_text_config
+    layer = MTP_LAYERS.get(model.architectures[0])
+    depth = config.num_hidden_layers
+    prefixes = [UNREAD, MTP_MATRIX]
     # MiniMax's config declares MTP modules, which vLLM would skip under these names.
     prefixes += [f"model.layers.{depth + n}." for n in range(getattr(config, "num_mtp_modules", 0))]
     if layer and "{depth}" not in layer.prefix:
         prefixes.append(layer.prefix.removesuffix("0."))
-    elif layer:  # only its own parts tell it from a decoder layer that the config has lost
+    elif layer:
+        # These MTP layers are numbered after the decoder layers. Only their projection and norms
+        # distinguish them from a decoder layer that a wrong config leaves out.
         for prefix in (layer.prefix.format(depth=index) for index in itertools.count(depth)):
             if not any(weights.has_module(prefix + part) for part in (layer.mixer, *layer.norms)):
                 break
@@ -164,8 +176,8 @@ def _as_mistral(shapes: Shapes) -> Shapes:
     return shapes
 
 
-def whole_model(model: Any, weights: Weights) -> Expected:
-    """Of a target, or of a draft model."""
+def whole_model(model: ModelConfig, weights: Weights) -> Expected:
+    """Returns the tensors of a target or of a draft model."""
     config = model.hf_text_config
     root = "model.language_model." if weights.has_module("model.language_model") else "model."
     table = (config.vocab_size, config.hidden_size)
@@ -180,10 +192,12 @@ def whole_model(model: Any, weights: Weights) -> Expected:
     return Expected(required, optional, _spare_prefixes(model, weights))
 
 
-def mtp_layer(target: Any, weights: Weights) -> Expected:
-    """vLLM builds it from the target's config."""
-    config, layer = target.hf_text_config, MTP_LAYERS[target.architectures[0]]
-    prefix, hidden = layer.prefix_in(config), config.hidden_size
+def mtp_layer(target: ModelConfig, weights: Weights) -> Expected:
+    """Returns the tensors of an MTP layer, which vLLM builds from the target's config."""
+    config = target.hf_text_config
+    layer = MTP_LAYERS[target.architectures[0]]
+    prefix = layer.prefix_in(config)
+    hidden = config.hidden_size
     required = _decoder_layer(prefix + layer.block, config.num_hidden_layers, target, weights)
     required |= under(prefix, norms(hidden, *layer.norms) | linear(layer.mixer, hidden, 2 * hidden))
     tables = (prefix + name for name in (layer.embedding, layer.head) if name)

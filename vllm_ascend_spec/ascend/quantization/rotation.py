@@ -1,55 +1,67 @@
-"""QuaRot turns a model's hidden states by an orthogonal matrix, to spread their outliers.
+"""Support for checkpoints that QuaRot has rotated.
 
-The replies stay the same, but a head that learned the unturned states no longer drafts them.
+QuaRot multiplies a model's hidden states by an orthogonal matrix, to spread their outliers. The
+model's replies stay the same, but a head that was trained on unrotated states cannot draft from
+rotated ones. Only ModelSlim's format records a rotation.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import safetensors.torch
 import torch
 from torch import Tensor
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
-MTP_MATRIX = "rot.weight"  # gives an MTP layer the final norm's weight, which rotating folds away
-_KEY = "global_rotation"
+from vllm_ascend_spec.ascend.quantization.formats.base import MTP_MATRIX as MTP_MATRIX
+from vllm_ascend_spec.ascend.quantization.formats.base import QuantFormat
+from vllm_ascend_spec.ascend.quantization.formats.modelslim import ModelSlim
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
+    from vllm.model_executor.layers.linear import ReplicatedLinear
+
+_MATRIX_KEY = "global_rotation"
 
 
-def file_of(layout: Any) -> str | None:
-    """Of the matrix, inside the checkpoint. None for one that is not rotated."""
-    found = getattr(layout, "description", None)
-    for key in ("optional", "quarot", "rotation_map", _KEY):
-        found = found.get(key) if isinstance(found, dict) else None
-    return found
+def _matrix_file(layout: QuantFormat | None) -> str | None:
+    """Returns the path of the rotation matrix inside the checkpoint, or None if it names none."""
+    if not isinstance(layout, ModelSlim):
+        return None
+    entry: Any = layout.description
+    for key in ("optional", "quarot", "rotation_map", _MATRIX_KEY):
+        entry = entry.get(key) if isinstance(entry, dict) else None
+    return entry
 
 
-def needs_mtp_matrix(layout: Any) -> bool:
-    return bool(getattr(layout, "description", {}).get("is_rot_used"))
+def needs_mtp_matrix(layout: QuantFormat | None) -> bool:
+    """Whether the checkpoint's MTP layer must multiply the target's states by `MTP_MATRIX`."""
+    return isinstance(layout, ModelSlim) and bool(layout.description.get("is_rot_used"))
 
 
-def is_rotated(layout: Any) -> bool:
-    return bool(file_of(layout)) or needs_mtp_matrix(layout)
+def is_rotated(layout: QuantFormat | None) -> bool:
+    return bool(_matrix_file(layout)) or needs_mtp_matrix(layout)
 
 
-def read(target: Any, layout: Any) -> Tensor | None:
-    """Q, where the target's states are h @ Q."""
-    if (file := file_of(layout)) is None:
+def read(target: "ModelConfig", layout: QuantFormat | None) -> Tensor | None:
+    """Returns Q [hidden, hidden], where the target's states are h @ Q, or None if it has no Q."""
+    if (file := _matrix_file(layout)) is None:
         return None
     size = target.get_hidden_size()
     try:
         contents = get_hf_file_bytes(str(file), target.model, target.revision)
-        matrix = safetensors.torch.load(contents or b"").get(_KEY)
+        matrix = safetensors.torch.load(contents or b"").get(_MATRIX_KEY)
     except safetensors.SafetensorError:
         matrix = None
     if matrix is None or matrix.shape != (size, size):
         raise ValueError(
             f"{target.model} is rotated, and its head needs the matrix. But {file} is missing, or "
-            f"has no {_KEY} of shape [{size}, {size}]. Download that file again."
+            f"has no {_MATRIX_KEY} of shape [{size}, {size}]. Download that file again."
         )
     return matrix
 
 
-def product_with(matrix: Tensor, like: Tensor) -> Any:
-    """The layer x @ matrix.T, whole on each rank, with the type and the device of `like`."""
+def product_with(matrix: Tensor, like: Tensor) -> "ReplicatedLinear":
+    """Returns an unsharded layer that computes x @ matrix.T, with the type and device of `like`."""
     from vllm.model_executor.layers.linear import ReplicatedLinear
 
     with torch.device(like.device):

@@ -1,22 +1,26 @@
-"""The tensors that a model reads, and those of the parts that many models have."""
+"""Describes the tensors that a model reads, with builders for the parts that many models share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm_ascend_spec.speculation.checkpoint.files import Shape
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
 
 Shapes = dict[str, Shape]
 
 
 @dataclass
 class Expected:
-    """By the names that they have in this checkpoint, and as floats."""
+    """The tensors that a model reads, by their names in this checkpoint, before quantization."""
 
     required: Shapes
     optional: Shapes = field(default_factory=dict)
-    spare: tuple[str, ...] = ()  # how the names start that are for another model or method
-    same_as: Callable[[str], str] = str  # where one tensor may stand under several names
+    spare: tuple[str, ...] = ()  # prefixes of tensors that are for another model or method
+    # Maps the name of a tensor that may be saved under several to the one that is listed here.
+    same_as: Callable[[str], str] = str
 
 
 def under(prefix: str, shapes: Shapes) -> Shapes:
@@ -32,16 +36,21 @@ def norms(size: int, *names: str) -> Shapes:
     return {f"{name}.weight": (size,) for name in names}
 
 
-def attention(model: Any, inputs: int, biased: str, gated: bool = False) -> Shapes:
-    """`biased` has the letters of the projections with a bias. With `gated`, the queries'
-    projection also gives a gate for the output."""
-    config, head = model.hf_text_config, model.get_head_size()
-    queries, keys = config.num_attention_heads * head, model.get_total_num_kv_heads() * head
+def attention(model: "ModelConfig", inputs: int, biased: str, gated: bool = False) -> Shapes:
+    """Returns the tensors of the four projections of an attention layer.
+
+    `biased` holds the letter of each projection that has a bias, out of "qkvo". With `gated`, the
+    query projection also produces a gate for the output.
+    """
+    config = model.hf_text_config
+    head_size = model.get_head_size()
+    q_size = config.num_attention_heads * head_size
+    kv_size = model.get_total_num_kv_heads() * head_size
     sizes = {
-        "q": (queries * (1 + gated), inputs),
-        "k": (keys, inputs),
-        "v": (keys, inputs),
-        "o": (config.hidden_size, queries),
+        "q": (q_size * (1 + gated), inputs),
+        "k": (kv_size, inputs),
+        "v": (kv_size, inputs),
+        "o": (config.hidden_size, q_size),
     }
     shapes: Shapes = {}
     for letter, size in sizes.items():
@@ -56,5 +65,5 @@ def mlp(
     names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
 ) -> Shapes:
     gate, up, down = names
-    inward = linear(gate, inner, hidden, has_bias) | linear(up, inner, hidden, has_bias)
-    return inward | linear(down, hidden, inner, has_bias)
+    gate_and_up = linear(gate, inner, hidden, has_bias) | linear(up, inner, hidden, has_bias)
+    return gate_and_up | linear(down, hidden, inner, has_bias)

@@ -4,14 +4,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
+if TYPE_CHECKING:
+    from vllm import EngineArgs
+    from vllm.config import LoadConfig
+
 Shape = tuple[int, ...]
-_FILES_OF_WEIGHTS = (".safetensors", ".bin", ".pt")
+_WEIGHT_FILE_SUFFIXES = (".safetensors", ".bin", ".pt")
 _SAFETENSORS_TYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -35,19 +39,22 @@ class Header(NamedTuple):
 
 @dataclass
 class Weights:
+    """The headers of a checkpoint's tensors, by name. Values are read only on request."""
+
     headers: dict[str, Header] = field(default_factory=dict)
-    unlisted: set[str] = field(default_factory=set)  # in files that the index leaves out
-    values: dict[str, Tensor] = field(
-        default_factory=dict
-    )  # of a stream, which cannot be read again
+    unlisted: set[str] = field(default_factory=set)  # tensors in files that the index leaves out
+    # Values that were kept from a stream, which cannot be read again.
+    values: dict[str, Tensor] = field(default_factory=dict)
 
     def __contains__(self, name: str) -> bool:
         return name in self.headers
 
     def any_ends_with(self, ending: str) -> bool:
+        """Whether some tensor's name ends with these whole, dot-separated parts."""
         return any(f".{name}".endswith(f".{ending}") for name in self.headers)
 
     def has_module(self, name: str) -> bool:
+        """Whether some tensor lies under the module with this full name."""
         return name in self._modules
 
     @cached_property
@@ -81,10 +88,11 @@ def _headers(path: str) -> Iterator[tuple[str, Header]]:
             yield name, Header(tuple(part.get_shape()), part.get_dtype(), path)
 
 
-def _headers_of_a_whole_file(path: str) -> dict[str, Header]:
+def _checked_headers(path: str) -> dict[str, Header]:
+    """Returns a file's headers, or raises an error that names the file if it is damaged."""
     try:
         return dict(_headers(path))
-    except Exception as error:  # safetensors, zip and pickle each raise their own kinds
+    except Exception as error:  # safetensors, zip and pickle each raise their own types.
         raise ValueError(
             f"The file {path} ({Path(path).stat().st_size:,} bytes) is cut short, or holds no "
             f"weights: {str(error).partition('.')[0]}. Download it again."
@@ -93,16 +101,17 @@ def _headers_of_a_whole_file(path: str) -> dict[str, Header]:
 
 def is_on_this_machine(model: str) -> bool:
     return Path(model).is_dir() and any(
-        p.suffix in _FILES_OF_WEIGHTS for p in Path(model).iterdir()
+        p.suffix in _WEIGHT_FILE_SUFFIXES for p in Path(model).iterdir()
     )
 
 
 def read(
-    model: str, revision: str | None, load_config: Any, mtp_prefix: str | None = None
+    model: str, revision: str | None, load_config: "LoadConfig", mtp_prefix: str | None = None
 ) -> Weights | None:
-    """From the files that vLLM will load, which this downloads. None for its other loaders.
+    """Reads the headers of the files that vLLM will load, and downloads them if necessary.
 
-    Some exports leave an MTP layer's file out of the index. `mtp_prefix` finds the layer there.
+    Returns None unless vLLM's default loader is in use. Some exports leave an MTP layer's file out
+    of the index, so the other files are searched for `mtp_prefix` if the listed ones lack it.
     """
     from vllm.model_executor.model_loader import DefaultModelLoader, get_model_loader
 
@@ -114,7 +123,7 @@ def read(
         raise ValueError(f"{model} lacks a file of weights ({error}). Download it again.") from None
     weights = Weights()
     for path in sorted(paths):
-        for name, header in _headers_of_a_whole_file(path).items():
+        for name, header in _checked_headers(path).items():
             if name in weights and not torch.equal(weights.value(name), _value(path, name)):
                 raise ValueError(
                     f"{weights.headers[name].file} and {path} each hold a different {name}, and "
@@ -123,13 +132,14 @@ def read(
             weights.headers[name] = header
     if mtp_prefix and not weights.under(mtp_prefix).headers:
         for path in sorted({*map(str, Path(folder).glob("*.safetensors"))} - {*paths}):
-            found = Weights(_headers_of_a_whole_file(path)).under(mtp_prefix).headers
+            found = Weights(_checked_headers(path)).under(mtp_prefix).headers
             weights.headers |= found
             weights.unlisted |= found.keys()
     return weights
 
 
-def drafters_load_config(settings: dict[str, Any], engine_args: Any) -> Any:
+def drafters_load_config(settings: dict[str, Any], engine_args: "EngineArgs") -> "LoadConfig":
+    """Returns the speculative config's `draft_load_config`, or else the target's load config."""
     from vllm.config import LoadConfig
 
     own = settings.get("draft_load_config")

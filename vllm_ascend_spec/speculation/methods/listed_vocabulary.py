@@ -1,4 +1,4 @@
-"""Cuts a drafter's output layers down to the tokens on a list."""
+"""Restricts a drafter's LM heads to the tokens that `draft_vocabulary` lists."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -13,9 +13,12 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 
-def _with_rows(head: Any, rows: Tensor) -> nn.Module:
-    """A new layer, since the old may be the target's, or share its weight with an embedding.
-    If that is split, so is this, evenly, and every rank must call."""
+def _with_rows(head: ParallelLMHead, rows: Tensor) -> nn.Module:
+    """Returns a new LM head that has only these rows of `head`.
+
+    The old head stays intact, since it may be the target's or be tied to an embedding. If it is
+    sharded, the new one is sharded evenly too, and every rank must make this call.
+    """
     weight = VocabParallelEmbedding.forward(head, rows.to(head.weight.device))
     with torch.device(weight.device):
         cut = ParallelLMHead(*weight.shape, params_dtype=weight.dtype, disable_tp=head.tp_size == 1)
@@ -24,11 +27,14 @@ def _with_rows(head: Any, rows: Tensor) -> nn.Module:
 
 
 class ListedVocabulary:
-    """After this, the model's logits have one column for each listed token that it knows."""
+    """Replaces a drafter's LM heads in place, and maps their columns back to token ids.
+
+    The model's logits then have one column for each listed token that it can draft.
+    """
 
     def __init__(self, model: Any, listed: Sequence[int], vocab_size: int) -> None:
         (processor,) = (each for each in model.modules() if isinstance(each, LogitsProcessor))
-        where = next(model.parameters()).device
+        device = next(model.parameters()).device
         known = torch.arange(processor.org_vocab_size, device="cpu")  # the token of each row
         if (offsets := getattr(model, "draft_id_to_target_id", None)) is not None:
             known = known + offsets.cpu()
@@ -38,7 +44,7 @@ class ListedVocabulary:
                 f"The drafter can draft {len(known):,} tokens, and draft_vocabulary lists none "
                 "of them. List more, or remove the setting."
             )
-        cut = cache(lambda head: _with_rows(head, rows))  # stages may share one
+        cut = cache(lambda head: _with_rows(head, rows))  # Stages may share one head.
         for name, layer in list(model.named_modules(remove_duplicate=False)):
             if isinstance(layer, ParallelLMHead):
                 model.set_submodule(name, cut(layer))
@@ -46,9 +52,10 @@ class ListedVocabulary:
 
         columns = known.new_full((vocab_size,), len(rows))
         columns[known[rows]] = torch.arange(len(rows), device="cpu")
-        self.tokens = known[rows].to(where)  # [listed]: each column's token
-        self._columns = columns.to(where)  # [vocab]: each token's column, or the one past the last
+        self.tokens = known[rows].to(device)  # [listed]: each column's token
+        # [vocab]: each token's column. An unlisted token has the one past the last.
+        self._columns = columns.to(device)
 
     def spread(self, logits: Tensor) -> Tensor:
-        """[rows, listed] as [rows, vocab], where the other tokens have no chance."""
+        """Expands logits from [rows, listed] to [rows, vocab], with -inf for unlisted tokens."""
         return nn.functional.pad(logits, (0, 1), value=-torch.inf).index_select(1, self._columns)

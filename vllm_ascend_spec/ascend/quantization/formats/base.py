@@ -1,24 +1,34 @@
-"""What the layouts share. Every process of vLLM imports this, so its layers are imported late."""
+"""The base class of the checkpoint formats.
+
+Every vLLM process imports this module, so it imports vLLM's layers only where it uses them.
+"""
 
 import re
 from abc import abstractmethod
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
+from torch import nn
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from vllm_ascend_spec.ascend.quantization.rotation import MTP_MATRIX
 from vllm_ascend_spec.ascend.quantization.schemes.base import QuantScheme
 
-# The layers that may be int8, as checkpoints name them. Tables and routers may not.
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+    from vllm.model_executor.models.utils import WeightsMapper
+
+# The layers that may be quantized, by their names in a checkpoint. Embeddings, LM heads and
+# routers may not.
 _PROJECTION = re.compile(
     r"(^|\.)((q|k|v|qkv|o|gate|up|gate_up|down|out)_proj|in_proj_(qkvz?|z|ba?|a)|w[123]|fc)$"
 )
-UNREAD = "model.visual."  # only text is served
+UNREAD = "model.visual."  # the vision tower's prefix; only text is served
+# QuaRot folds the final norm's weight away. This tensor gives it back to an MTP layer.
+MTP_MATRIX = "rot.weight"
 
 
 class UnservedError(ValueError):
-    """Its text names a format that is valid, and that we lack."""
+    """The checkpoint's quantization is valid but unsupported. The message is a name for it."""
 
 
 def is_projection(layer: str) -> bool:
@@ -26,51 +36,53 @@ def is_projection(layer: str) -> bool:
 
 
 class QuantFormat(QuantizationConfig):
-    name: ClassVar[str]
+    """Reads a checkpoint's description of its quantization, and maps each layer to a scheme."""
+
+    name: ClassVar[str]  # the value of --quantization
+    schemes: ClassVar[tuple[QuantScheme, ...]]  # every scheme that it may give a layer
 
     @abstractmethod
-    def scheme_of(self, layer: Any, prefix: str) -> QuantScheme | None:
-        """None for a layer of floats."""
+    def scheme_of(self, layer: nn.Module, prefix: str) -> QuantScheme | None:
+        """Returns the scheme of one of vLLM's layers, or None if it is not quantized."""
 
     @abstractmethod
     def scheme_named(self, layer: str) -> QuantScheme | None:
-        """Of a projection, by the checkpoint's own name for it."""
+        """Returns the scheme of a projection, given the checkpoint's name for it."""
 
     def adds_bias_to(self, layer: str) -> bool:
-        """Whether quantizing gave it a bias that we serve, though its model may have none."""
+        """Whether the quantizer gave the layer a bias that we load, even if the model has none."""
         return False
 
     def saved_as(self, name: str) -> str:
-        """The checkpoint's name for a tensor of the model."""
+        """Returns the checkpoint's name for a tensor of the model."""
         return name
 
     def name_to_load(self, name: str) -> str | None:
-        """The model's name for a tensor of the checkpoint, or None for a spare copy."""
+        """Returns the model's name for a tensor of the checkpoint, or None for a spare copy."""
         return name
 
-    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+    def get_quant_method(self, layer: nn.Module, prefix: str) -> "QuantizeMethodBase | None":
         from vllm.model_executor.layers.fused_moe import RoutedExperts
         from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
-        from vllm_ascend_spec.ascend.quantization.schemes.w8a8 import experts, linear
-
-        prefix = prefix.removeprefix("draft_model.")  # which no checkpoint's names have
+        prefix = prefix.removeprefix("draft_model.")  # No checkpoint has this prefix of vLLM's.
         if isinstance(layer, LinearBase):
             scheme = self.scheme_of(layer, prefix) if is_projection(prefix) else None
             if scheme is None:
                 return UnquantizedLinearMethod()
-            return (linear.StaticLinear if scheme.is_static else linear.DynamicLinear)(scheme)
+            return scheme.linear_method()
         if isinstance(layer, RoutedExperts) and (scheme := self.scheme_of(layer, prefix)):
-            return experts.Int8Experts(layer.moe_config, scheme)
+            return scheme.experts_method(layer.moe_config)
         return None
 
     @staticmethod
-    def get_checkpoint_weight_mapper() -> Any:
+    def get_checkpoint_weight_mapper() -> "WeightsMapper":
         from vllm.model_executor.models.utils import WeightsMapper
 
-        return WeightsMapper(orig_to_new_prefix={MTP_MATRIX: None})  # not the target's
+        # The matrix belongs to the MTP layer, so the target drops it.
+        return WeightsMapper(orig_to_new_prefix={MTP_MATRIX: None})
 
-    def get_name(self) -> Any:
+    def get_name(self) -> str:
         return self.name
 
     def get_supported_act_dtypes(self) -> list[torch.dtype]:

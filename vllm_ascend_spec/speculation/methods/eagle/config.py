@@ -1,9 +1,13 @@
-"""Makes an EAGLE head's config say to vLLM what its publisher meant."""
+"""Rewrites an EAGLE head's config so that vLLM reads it as its publisher meant it."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.checkpoint.files import Weights
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+    from vllm.config import SpeculativeConfig
 
 LAYERS = "eagle_aux_hidden_state_layer_ids"
 
@@ -12,26 +16,31 @@ def _default_layers(depth: int) -> list[int]:
     return [2, depth // 2, depth - 3]
 
 
-def name_layers(config: Any, depth: int) -> None:
-    """vLLM reads the target's layers only at the top level, where 1 is the first layer's output.
+def name_layers(config: "PreTrainedConfig", depth: int) -> None:
+    """Puts the ids of the target layers that the head reads where vLLM looks for them.
 
-    SpecForge and NVIDIA's ModelOpt list them under `eagle_config`, and call that output 0.
+    vLLM reads them only at the config's top level, where 1 is the first layer's output. SpecForge
+    and NVIDIA's ModelOpt list them under `eagle_config`, and call that output 0. `depth` is the
+    target's number of layers.
     """
     nested = (getattr(config, "eagle_config", None) or {}).get(LAYERS)
     if not getattr(config, LAYERS, None) and nested and all(type(n) is int for n in nested):
-        # A few trainers count as vLLM does. Those show by these two signs.
+        # A few trainers count as vLLM does. Their lists reach `depth`, or equal vLLM's default.
         counts_from_one = max(nested) == depth or nested == _default_layers(depth)
         setattr(config, LAYERS, [layer + (not counts_from_one) for layer in nested])
         logger.info(
             "The head's eagle_config lists the layers %s, which are %s as vLLM counts. To read "
             "others, put %s at the top of its config.json.",
-            *(nested, getattr(config, LAYERS), LAYERS),
+            nested,
+            getattr(config, LAYERS),
+            LAYERS,
         )
     if layers := getattr(config, LAYERS, None):
         config.num_aux_hidden_states = len(layers)
 
 
-def check_layers(spec: Any, depth: int) -> None:
+def check_layers(spec: "SpeculativeConfig", depth: int) -> None:
+    """Records how many target layers the head reads, and refuses repeated or missing ones."""
     from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
 
     config = spec.draft_model_config.hf_config
@@ -47,18 +56,24 @@ def check_layers(spec: Any, depth: int) -> None:
         logger.warning(
             "The head %s lists the layers %s, but is given them in rising order. If it was trained "
             "on the listed order, it drafts badly until the columns of its fc.weight are sorted.",
-            *(spec.model, layers),
+            spec.model,
+            layers,
         )
 
 
-def follow_weights(config: Any, weights: Weights | None) -> None:
-    """To EAGLE's authors, `bias` is that of `fc`, and true unless it is given. To vLLM it is
-    attention's. So the weights decide which biases there are."""
+def follow_weights(config: "PreTrainedConfig", weights: Weights | None) -> None:
+    """Notes in the config which optional parts the head's weights have.
+
+    The config alone is ambiguous. To EAGLE's authors, `bias` is the bias of `fc` and defaults to
+    true. To vLLM, it is attention's.
+    """
     has = weights.any_ends_with if weights else lambda ending: False
     if weights:
-        config.bias, config.attention_bias = False, has("o_proj.bias")
+        config.bias = False
+        config.attention_bias = has("o_proj.bias")
     config.qkv_bias = has("q_proj.bias") or getattr(config, "attention_bias", False)
-    config.fc_bias, config.has_lm_head = has("fc.bias"), has("lm_head.weight")
+    config.fc_bias = has("fc.bias")
+    config.has_lm_head = has("lm_head.weight")
     nested = (getattr(config, "eagle_config", None) or {}).get("norm_before_fc")
     config.norm_before_fc = (
         has("input_norm.weight") or nested or getattr(config, "norm_before_fc", False)

@@ -16,9 +16,9 @@ class MlpSpeculatorConfig(PreTrainedConfig):
         vocab_size: int = 32000,
         emb_dim: int = 4096,  # the target's hidden size
         inner_dim: int = 0,  # 0 means emb_dim
-        n_predict: int = 3,
-        tie_weights: bool = False,
-        scale_input: bool = False,
+        n_predict: int = 3,  # the number of stages, each of which drafts one token
+        tie_weights: bool = False,  # whether the stages share their weights
+        scale_input: bool = False,  # whether the target's hidden state is normalized first
         **others: Any,
     ) -> None:
         self.vocab_size = vocab_size

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.config import VllmConfig
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
@@ -19,6 +19,8 @@ from vllm_ascend_spec.speculation.lookup.predicted_tokens import most_passes
 
 
 class _ShiftedNorm(nn.Module):
+    """An RMSNorm followed by a bias."""
+
     def __init__(self, size: int) -> None:
         super().__init__()
         self.scaled = RMSNorm(size)
@@ -29,15 +31,15 @@ class _ShiftedNorm(nn.Module):
 
 
 class MlpSpeculator(nn.Module):
-    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+    """Drafts one token in each stage, from the previous token and the previous hidden state."""
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         self._source = vllm_config.speculative_config.model
         config = vllm_config.speculative_config.draft_model_config.hf_config
-        stages, size, vocab = (
-            most_passes(vllm_config),
-            config.state_size,
-            config.vocab_size,
-        )
+        stages = most_passes(vllm_config)
+        size = config.state_size
+        vocab = config.vocab_size
 
         def per_stage(make: Callable[[], nn.Module], count: int = stages) -> list[nn.Module]:
             if config.tie_weights and count:
@@ -54,7 +56,7 @@ class MlpSpeculator(nn.Module):
         self.head = nn.ModuleList(per_stage(lambda: ParallelLMHead(vocab, size)))
         self.input_norm = RMSNorm(config.emb_dim, has_weight=False) if config.scale_input else None
         self.logits_processor = LogitsProcessor(vocab)
-        # Chosen so that the target's state is half of the last stage's variance.
+        # These weights make the target's state account for half of the last stage's variance.
         state_share = 0.5 ** (1 / config.n_predict)
         self._token_weight = math.sqrt((1 - state_share) / state_share * size / 2)
 
@@ -63,10 +65,10 @@ class MlpSpeculator(nn.Module):
 
     def forward(
         self,
-        input_ids: Tensor,
-        positions: None = None,  # vLLM knows a text model by this parameter
+        input_ids: Tensor,  # [requests]
+        positions: None = None,  # vLLM recognizes a text model by this parameter.
         *,
-        hidden_states: Tensor,
+        hidden_states: Tensor,  # [requests, emb_dim] in stage 0, then [requests, state_size]
         stage: int,
     ) -> Tensor:
         if stage == 0 and self.input_norm is not None:
@@ -74,7 +76,8 @@ class MlpSpeculator(nn.Module):
         token = self.embed_input_ids(input_ids, stage)
         mixed = self.proj[stage](hidden_states).add(token, alpha=self._token_weight)
         normed = self.ln[stage](mixed)
-        return normed * ((normed * math.sqrt(0.5)).erf() * 0.5 + 0.5)  # Ascend's gelu approximates
+        # This is the exact GELU, written out because Ascend's operator approximates it.
+        return normed * ((normed * math.sqrt(0.5)).erf() * 0.5 + 0.5)
 
     def compute_logits(self, hidden_states: Tensor, stage: int = 0) -> Tensor:
         return self.logits_processor(self.head[stage], hidden_states)

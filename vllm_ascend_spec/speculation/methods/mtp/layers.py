@@ -1,40 +1,47 @@
-"""One record a family whose checkpoints hold a multi-token prediction (MTP) layer.
+"""One record for each model family whose checkpoints hold a multi-token prediction (MTP) layer.
 
-Such a layer mixes the target's last state with the next token's embedding, and runs one more
-decoder layer of its family on that.
+Such a layer projects the target's last hidden state and the next token's embedding into one
+vector, and runs one more decoder layer of its family on that.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 
 @dataclass(frozen=True)
 class MtpLayer:
-    architecture: str  # vLLM's name for the drafter
-    model_class: str | None  # under models/, if vLLM's own will not do
-    prefix: str  # of its weights' names. {depth} is the target's number of layers
-    # After that prefix:
-    mixer: str
-    norms: tuple[str, ...]  # of the embedding, the state and the output
-    block: str = ""  # the decoder layer
-    embedding: str | None = None  # a checkpoint may give the layer its own of these two
-    head: str | None = None
-    count_key: str = "num_nextn_predict_layers"  # of config.json
-    usual_count: int | None = None  # where the published config.json has no such key
+    """How a family saves its MTP layer, and which class loads it."""
 
-    def prefix_in(self, config: Any) -> str:
+    architecture: str  # vLLM's name for the drafter
+    model_class: str | None  # "module:Class" under ascend/models/, or None to use vLLM's own
+    prefix: str  # of the layer's weights; {depth} stands for the target's number of layers
+
+    # These names follow the prefix.
+    mixer: str  # the projection that combines the embedding and the hidden state
+    norms: tuple[str, ...]  # the norms of the embedding, the hidden state and the output
+    block: str = ""  # the decoder layer
+    embedding: str | None = None  # the layer's own embedding, which a checkpoint may leave out
+    head: str | None = None  # the layer's own LM head, which a checkpoint may leave out
+
+    count_key: str = "num_nextn_predict_layers"  # the key of config.json that counts MTP layers
+    usual_count: int | None = None  # the count, where the published config.json lacks that key
+
+    def prefix_in(self, config: "PreTrainedConfig") -> str:
         return self.prefix.format(depth=config.num_hidden_layers)
 
 
-def _qwen(architecture: str, model_class: str, **own: Any) -> MtpLayer:
+def _qwen(architecture: str, model_class: str, **fields: Any) -> MtpLayer:
     norms = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
-    return MtpLayer(architecture, model_class, "mtp.", "fc", norms, "layers.0.", **own)
+    return MtpLayer(architecture, model_class, "mtp.", "fc", norms, "layers.0.", **fields)
 
 
 _QWEN3_5 = _qwen("Qwen3_5MTP", "qwen3_5:Qwen3_5Mtp", count_key="mtp_num_hidden_layers")
 _QWEN3_5_MOE = _qwen("Qwen3_5MoeMTP", "qwen3_5:Qwen3_5MoeMtp", count_key="mtp_num_hidden_layers")
 
-# By the target's architecture.
+# The target's architecture -> its MTP layer.
 MTP_LAYERS = {
     "MiMoForCausalLM": MtpLayer(
         "MiMoMTPModel",
@@ -62,12 +69,13 @@ MTP_DRAFTERS = {layer.architecture for layer in MTP_LAYERS.values()}
 OTHER_METHODS = 'method "suffix", or a drafter in "model" with no method'
 
 
-def mtp_layer_of(config: Any) -> MtpLayer | None:
-    """Of a config.json."""
+def mtp_layer_of(config: "PreTrainedConfig") -> MtpLayer | None:
+    """Returns the record for a checkpoint's architecture, or None if it has no MTP layer."""
     return MTP_LAYERS.get("".join(config.architectures or ()))
 
 
 def no_weights(checkpoint: str, prefix: str) -> ValueError:
+    """Returns the error for a checkpoint that lacks its MTP layer."""
     return ValueError(
         f"{checkpoint} has no MTP weights: no name starts with {prefix!r}. Fine-tuning and "
         'quantizing often drop them. Name a checkpoint that has them in "model", such as the '
