@@ -1,4 +1,7 @@
-"""vLLM's DFlash and DSpark heads, whose context it would work out with CUDA's operators."""
+"""vLLM's DFlash and DSpark heads, with the context's keys and values computed by our operators.
+
+vLLM calls CUDA operators directly for those.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -19,24 +22,27 @@ class _Backbone(DFlashQwen3Model):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        for own in (layer.self_attn for layer in self.layers):
-            # vLLM has one causality for a group of the cache, which here may hold layers of both
-            # kinds. It also lends a layer with no window the target's.
-            own.attn.impl.causal, own.attn.impl.window = own.causal, own.sliding_window
-            own.attn.sliding_window = own.sliding_window
+        for layer in self.layers:
+            # vLLM has one causal flag for each KV cache group, but here a group may hold both
+            # causal and non-causal layers. vLLM also gives a layer with no window the target's.
+            attention = layer.self_attn
+            attention.attn.impl.causal = attention.causal
+            attention.attn.impl.window = attention.sliding_window
+            attention.attn.sliding_window = attention.sliding_window
 
     def _build_fused_kv_buffers(self) -> None:
-        """As a layer, the product for all keys and values takes our operator."""
+        """Wraps the fused KV weight in a linear layer, so that its product uses our operator."""
         super()._build_fused_kv_buffers()
         weight, bias = self._fused_kv_weight, self._fused_kv_bias
-        if weight is None:  # quantized layers make their own
+        if weight is None:  # Quantized layers build their own projection.
             return
         with torch.device("meta"):
             layer = ReplicatedLinear(*weight.T.shape, bias=bias is not None, return_bias=False)
         for name, values in (("weight", weight), ("bias", bias)):
             if values is not None:
                 setattr(layer, name, torch.nn.Parameter(values, requires_grad=False))
-        self._context_kv_proj, self._fused_kv_weight, self._fused_kv_bias = layer, None, None
+        self._context_kv_proj = layer
+        self._fused_kv_weight = self._fused_kv_bias = None
 
     def _normalize_context_states(self, context_states: Tensor) -> Tensor:
         return self.hidden_norm(context_states)
@@ -47,12 +53,10 @@ class _Backbone(DFlashQwen3Model):
 
     def _apply_context_rope(self, all_k: Tensor, context_positions: Tensor) -> None:
         keys = all_k.view(-1, self._kv_size)  # [layers * tokens, kv_heads * head]
-        positions, rotate = (
-            context_positions.repeat(len(all_k)),
-            self.layers[0].self_attn.rotary_emb,
-        )
-        # The operator must have a query too, so it gets one head.
-        keys.copy_(rotate(positions, keys[:, : self._head_dim], keys)[1])
+        positions = context_positions.repeat(len(all_k))
+        rotary_emb = self.layers[0].self_attn.rotary_emb
+        # The operator requires a query too, so one head of the keys serves as a dummy.
+        keys.copy_(rotary_emb(positions, keys[:, : self._head_dim], keys)[1])
 
 
 class _MarkovBackbone(_Backbone, Qwen3DSparkModel):
@@ -60,20 +64,22 @@ class _MarkovBackbone(_Backbone, Qwen3DSparkModel):
 
 
 class _Head:
+    """A mixin for both heads that skips spare weights and undoes a target's rotation."""
+
     model: Any
 
     def turn_states_back_by(self, matrix: Tensor) -> None:
-        """Each of the target's layers by itself."""
+        """Undoes the rotation of each target layer's hidden states before `fc` combines them."""
         self.unrotate = rotation.product_with(matrix, self.model.norm.weight)
         self.model.fc.register_forward_pre_hook(
-            lambda fc, given: self.unrotate(given[0].view(-1, len(matrix))).view_as(given[0])
+            lambda fc, args: self.unrotate(args[0].view(-1, len(matrix))).view_as(args[0])
         )
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        given = {name: each for name, each in weights if not name.startswith("confidence_head.")}
+        kept = {name: each for name, each in weights if not name.startswith("confidence_head.")}
         if self.draft_id_to_target_id is None:  # type: ignore[attr-defined]
-            given.pop("d2t", None)  # it drafts from the whole vocabulary
-        super().load_weights(given.items())  # type: ignore[misc]
+            kept.pop("d2t", None)  # The head drafts from the whole vocabulary.
+        super().load_weights(kept.items())  # type: ignore[misc]
 
 
 class DFlash(_Head, DFlashQwen3ForCausalLM):
@@ -84,5 +90,5 @@ class DSpark(_Head, Qwen3DSparkForCausalLM):
     model_cls = _MarkovBackbone
 
     def markov_embed(self, token_ids: Tensor) -> Tensor:
-        """The target's vocabulary may have more padding."""
+        """Clamps the ids, since the target's vocabulary may have more padding than the head's."""
         return super().markov_embed(token_ids.clamp(max=self.config.vocab_size - 1))

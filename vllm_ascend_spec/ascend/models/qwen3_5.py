@@ -1,4 +1,8 @@
-"""Qwen3.5, for text. vLLM's module imports torchvision, which Qwen3-Next does without."""
+"""Qwen3.5, for text only.
+
+It is apart from qwen3_next.py because vLLM's Qwen3.5 imports torchvision, which Qwen3-Next does
+not need.
+"""
 
 from vllm.model_executor.models import qwen3_5, qwen3_5_mtp
 from vllm.model_executor.models.utils import WeightsMapper
@@ -6,11 +10,11 @@ from vllm.model_executor.models.utils import WeightsMapper
 from vllm_ascend_spec.ascend.models.qwen3_next import Mtp, Recurrent
 from vllm_ascend_spec.ascend.quantization.formats.base import UNREAD
 
-_TEXT_ALONE = WeightsMapper(orig_to_new_prefix={UNREAD: None})
+_DROP_VISION_TOWER = WeightsMapper(orig_to_new_prefix={UNREAD: None})
 
 
 class Qwen3_5(Recurrent, qwen3_5.Qwen3_5ForCausalLM):
-    hf_to_vllm_mapper = qwen3_5.Qwen3_5ForCausalLM.hf_to_vllm_mapper | _TEXT_ALONE
+    hf_to_vllm_mapper = qwen3_5.Qwen3_5ForCausalLM.hf_to_vllm_mapper | _DROP_VISION_TOWER
 
 
 class Qwen3_5Moe(Recurrent, qwen3_5.Qwen3_5MoeForCausalLM):
