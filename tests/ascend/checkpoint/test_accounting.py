@@ -20,13 +20,13 @@ pytestmark = pytest.mark.xdist_group("test_settings")
 slow = pytest.mark.slow
 LAYOUTS = [*published.TARGETS, *published.FORMATS, *published.HEADS]
 Q = "model.layers.0.self_attn.q_proj"
-# What may stand beside a tensor in a checkpoint of another model, format or release.
+# Tensors that may be saved beside a weight in a checkpoint of another model, format or release.
 NEIGHBOURS = ["bias", "weight_scale", "input_scale", "weight_offset", "g_idx", "lora_A.weight"]
 NEIGHBOURS += ["module.weight", "q_norm.weight", "rotary_emb.inv_freq"]
 
 
 def served(layout):
-    """The folder under test, and a function from such a folder to a target and its settings."""
+    """Returns the layout's folder, and a function from such a folder to (target, spec config)."""
     if layout in published.HEADS:
         target = published.target(published.HEADS_TARGET)
         return published.head(layout), lambda head: (target, FIXED | {"model": head})
@@ -38,6 +38,7 @@ def served(layout):
 
 @cache
 def whole(layout):
+    """Returns the run of the unedited checkpoint."""
     folder, use = served(layout)
     return reply(*use(folder))
 
@@ -47,8 +48,10 @@ def tensors_of(folder):
 
 
 def may_be_absent(layout, name):
-    """Drafters are published with and without these, so nothing tells that one is amiss. A drafter
-    that lacks a table takes the target's. Its drafts may change."""
+    """Whether drafters are published both with and without this tensor, so its loss is no error.
+
+    A drafter with no embedding or LM head shares the target's, which may change its draft tokens.
+    """
     if name == "fc.bias":
         return "eagle" in layout
     is_table = name.endswith(("embed_tokens.weight", "lm_head.weight", "shared_head.head.weight"))
@@ -56,11 +59,11 @@ def may_be_absent(layout, name):
 
 
 def assert_named(layout, name, message):
-    if "tied" in layout:  # of stages that are tied, the message names the first
+    if "tied" in layout:  # The message names the first of the tied stages.
         name = re.sub(r"\d+", r"\\d+", name)
-    if name.endswith("_proj.bias") and "eagle" in layout:  # one such bias calls for the others
+    if name.endswith("_proj.bias") and "eagle" in layout:  # One such bias requires the others.
         name = re.sub(r"\w_proj", r"\\w_proj", name)
-    # Values are judged once projections have been fused.
+    # Values are checked after fusing, so the message names the fused layer.
     if name.endswith("weight_offset") and "asymmetric" in message:
         name = rf"{re.escape(name.rsplit('.', 2)[0])}.* weight_offset"
     assert re.search(name, message), message
@@ -75,7 +78,7 @@ def assert_refused_by_name_or_right(ask, layout, name, **edit):  # noqa: F811
         if found != "refused":
             try:
                 run = reply(model, spec)
-            except EngineError as error:  # for a tensor's values, which no header shows
+            except EngineError as error:  # Only loading shows a tensor's values.
                 found, message = "refused", str(error).splitlines()[-1]
     if found == "refused":
         return assert_named(layout, name, message)
@@ -111,7 +114,7 @@ def test_with_one_tensor_more_or_less_it_is_refused_by_name_or_right(ask, layout
 
 
 def unnoticed_losses(llm, model, spec):
-    """The tensors whose loss the accounting would let pass, of all that it answers for."""
+    """Returns the tensors that could be removed without the accounting refusing the checkpoint."""
     from vllm import EngineArgs
 
     from vllm_ascend_spec.ascend.checkpoint.accounting import Checkpoint
@@ -119,7 +122,8 @@ def unnoticed_losses(llm, model, spec):
 
     options = {"speculative_config": spec, "max_model_len": 1024}
     options["trust_remote_code"] = published.has_own_code(model)
-    config, unnoticed = EngineArgs(model, **options).create_engine_config(), None
+    config = EngineArgs(model, **options).create_engine_config()
+    unnoticed = None
     owners = [] if spec and "model" in spec else [Checkpoint(config.model_config)]
     if spec:
         drafter = config.speculative_config
@@ -140,11 +144,11 @@ def unnoticed_losses(llm, model, spec):
 def test_no_tensor_but_a_known_spare_can_be_lost_unnoticed(ask, layout):  # noqa: F811
     folder, use = served(layout)
     spare = r"model\.visual\.|confidence_head\.|t2d$|.*weight_offset$"
-    if "MIX" in layout:  # for an instance that only decodes
+    if "MIX" in layout:  # Only a decode instance reads the calibrated tensors.
         spare += r"|.*(input_scale|input_offset|deq_scale|quant_bias)$"
-    if "older" in layout:  # the copy for projections in floats
+    if "older" in layout:  # This copy of a norm is for unquantized projections.
         spare += r"|.*layernorm\.(weight|bias)$"
-    if "tied" in layout:  # any other stage has the same
+    if "tied" in layout:  # Every other stage holds the same tensor.
         spare += r"|speculator\.(?!proj\.0)"
     lost = ask.engine.run(unnoticed_losses, *use(folder))
     assert {n for n in lost if not re.match(spare, n) and not may_be_absent(layout, n)} == set()

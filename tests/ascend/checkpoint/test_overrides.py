@@ -12,9 +12,9 @@ pytestmark = pytest.mark.xdist_group("test_settings")
 YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32768}
 OLDER = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 32768}
 TARGETS_BASE, HEADS_BASE = 1e6, 1e4
-WAYS = [
+YARN_OVERRIDES = [
     {"rope_parameters": YARN},  # as vllm-ascend's tutorial has it
-    {"rope_parameters": YARN | {"rope_theta": TARGETS_BASE}},  # and Qwen's
+    {"rope_parameters": YARN | {"rope_theta": TARGETS_BASE}},  # as Qwen's has it
     {"rope_scaling": YARN},
     {"rope_scaling": OLDER},
 ]
@@ -39,7 +39,7 @@ def ropes(llm, model, spec, overrides):
 
 
 def assert_both_keep_their_base(engine, spec):
-    for overrides in WAYS:
+    for overrides in YARN_OVERRIDES:
         found = engine.run(ropes, published.target("qwen3-moe"), spec, overrides)
         assert [rope["rope_theta"] for rope in found] == [TARGETS_BASE, HEADS_BASE], overrides
         assert all(YARN.items() <= rope.items() for rope in found), overrides
@@ -60,9 +60,9 @@ def test_the_reply_is_that_of_the_checkpoint_with_yarn_in_its_config(tmp_path, n
     config, weights = checkpoints.read(source := published.target(name))
     (stretched := tmp_path / "stretched").mkdir()
     mtp.save(stretched, config | {"rope_scaling": YARN}, weights, beside=source)
-    assert largest_error(source, str(stretched), hf_overrides=WAYS[0]) < 1e-3
+    assert largest_error(source, str(stretched), hf_overrides=YARN_OVERRIDES[0]) < 1e-3
     spec = eagle3(tmp_path) if name == "qwen3-moe" else FIXED | {"method": "mtp"}
-    run = reply(source, spec, hf_overrides=WAYS[0])
+    run = reply(source, spec, hf_overrides=YARN_OVERRIDES[0])
     assert run.tokens == references.greedy(str(stretched), TINY_PROMPTS, COUNT) and run.drafted
 
 

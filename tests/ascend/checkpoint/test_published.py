@@ -1,4 +1,4 @@
-"""What others publish loads, and computes what its publisher's code does."""
+"""Checkpoints in published layouts load, and compute what their publishers' code does."""
 
 import json
 
@@ -30,7 +30,7 @@ def reply(folder, spec=None, **options):
 
 
 def largest_error(folder, floats, **options):
-    """In the log-probability of any token, at any place of a text."""
+    """Returns the largest error in any token's log-probability, at any position of a prompt."""
     text = TINY_PROMPTS[0]
     with start(folder, max_logprobs=512, **options) as engine:
         (output,) = engine.generate([text], max_tokens=1, prompt_logprobs=512).outputs
@@ -65,7 +65,7 @@ def test_a_domino_head_is_refused_by_its_name(ask, tmp_path, exported):  # noqa:
 
 
 def quantized_error(folder, source, layout, **how):
-    """Whether the tokens are those of fake quantization, and the largest error in a logprob."""
+    """Returns whether the tokens match fake quantization's, and the largest logprob error."""
     with start(folder, before_start=quantized.record_rounding, short_cuts=False) as engine:
         run = engine.generate(TINY_PROMPTS, **DECODE)
         rows = engine.run(quantized.rounded_rows)

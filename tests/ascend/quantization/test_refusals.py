@@ -1,4 +1,4 @@
-"""What would not load as it was meant is refused by name, most of it before any weights load."""
+"""Quantization that would load wrongly is refused by name, mostly before any weights load."""
 
 import json
 import shutil
@@ -50,7 +50,7 @@ def edit(file, path, changes):
         ({f"{Q.replace('q_', 'o_')}.weight": "FLOAT"}, ["o_proj.weight", "is int8"]),
     ],
 )
-def test_a_description(ask, copy, changes, words):  # noqa: F811
+def test_an_unsupported_or_inconsistent_description_is_refused(ask, copy, changes, words):  # noqa: F811
     edit((folder := copy()) / DESCRIPTION, (), changes)
     assert_refused(ask(model=str(folder)), *words)
 
@@ -70,7 +70,7 @@ def test_a_description(ask, copy, changes, words):  # noqa: F811
         ((), {"quantization_config": None}, ["is int8", "config.json"]),
     ],
 )
-def test_a_quantization_config(ask, copy, path, changes, words):  # noqa: F811
+def test_an_unsupported_or_broken_quantization_config_is_refused(ask, copy, path, changes, words):  # noqa: F811
     edit((folder := copy("compressed-dynamic")) / "config.json", path, changes)
     assert_refused(ask(model=str(folder)), *words)
 

@@ -1,4 +1,4 @@
-"""A W8A8 checkpoint replies as its floats do under fake quantization, whatever drafts."""
+"""A W8A8 checkpoint replies as its float weights do under fake quantization, with any drafter."""
 
 from functools import partial
 
@@ -24,7 +24,7 @@ def texts_of(run):
 
 
 def against(run, tables):
-    """The tables' best tokens along the run's replies, and its largest error in a logprob."""
+    """Returns the reference's best tokens along the run's replies, and the worst logprob error."""
     best, errors = [], []
     for output, reply, table in zip(run.outputs, run.tokens, tables, strict=True):
         rows = table[-COUNT - 1 : -1]
@@ -72,7 +72,7 @@ def test_a_target_and_its_drafter_compute_as_under_fake_quantization(model, layo
         in_graphs = engine.generate(TINY_PROMPTS, max_tokens=COUNT, ignore_eos=True)
         counts = engine.run(steady_counts)
     assert in_graphs.tokens == run.tokens and run.accepted == run.drafted > COUNT
-    assert counts == [({}, 14)] * 6  # as with floats: docs/ascend.md
+    assert counts == [({}, 14)] * 6  # The same as with float weights (docs/ascend.md).
 
 
 @pytest.mark.slow
@@ -98,7 +98,8 @@ def test_two_ranks_that_split_every_weight_add_each_bias_once(layout):
     with Engine(quantized.quantized(source, layout), **options) as engine:
         run = engine.generate(TINY_PROMPTS, **DECODE)
     tables = quantized.fake_log_probabilities(source, layout, texts_of(run), ways=2)
-    assert against(run, tables)[1] < 0.1  # the ranks' ties are not known here
+    # The reference cannot know how the ranks rounded near ties, so the bound is wide.
+    assert against(run, tables)[1] < 0.1
 
 
 @pytest.mark.slow

@@ -42,7 +42,6 @@ def test_a_trained_head_keeps_its_acceptance_and_loses_it_without_the_matrix(met
     unrotated, turned_back, left_turned = (
         accepted_a_step(method, target, EIGHT) for target in (source, *turned)
     )
-    print(unrotated, turned_back, left_turned)
     assert unrotated > 0.25 and turned_back == pytest.approx(unrotated, rel=0.05)
     # An MTP layer is rotated with its target, so it can still guess from the last token.
     assert left_turned < (0.6 if method == "mtp" else 0.3) * unrotated
@@ -51,12 +50,11 @@ def test_a_trained_head_keeps_its_acceptance_and_loses_it_without_the_matrix(met
 @slow
 @pytest.mark.parametrize("method", TRAINED)
 def test_in_w8a8_a_rotated_target_keeps_the_unrotated_ones_acceptance(method):
-    """The two round differently and so give different replies, of which some are three times as
-    easy to draft as others. It takes many to compare them."""
+    """The two targets round differently, so their replies differ. Some replies are three times as
+    easy to draft as others, so the comparison needs many prompts."""
     source = TRAINED[method]()
     unrotated, turned = (
         accepted_a_step(method, target, EIGHT + SIXTY_FOUR)
         for target in (quantized.quantized(source, "ascend-dynamic"), rotated.rotated(source))
     )
-    print(unrotated, turned)
     assert unrotated > 0.25 and turned > 0.85 * unrotated

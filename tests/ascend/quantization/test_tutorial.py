@@ -11,7 +11,7 @@ from tests.support.servers import serving
 
 COUNT = 40
 GRAPHS = {"cudagraph_capture_sizes": [1, 2, 4, 8, 16], "cudagraph_mode": "FULL_DECODE_ONLY"}
-THEIRS = {
+VLLM_ASCEND_OPTIONS = {
     "enable_shared_expert_dp": True,
     "ascend_fusion_config": {"fusion_ops_gmmswigluquant": False},
 }
@@ -25,12 +25,12 @@ FLAGS = [
     "--gpu-memory-utilization=0.05",
     '--speculative-config={"num_speculative_tokens": 3, "method":"mtp", "enforce_eager":true}',
     f"--compilation-config={json.dumps(GRAPHS)}",
-    f"--additional-config={json.dumps(THEIRS)}",
+    f"--additional-config={json.dumps(VLLM_ASCEND_OPTIONS)}",
 ]
 
 
 def easy_to_draft(folder):
-    """The last token mostly decides the next, and the MTP layer passes that token on."""
+    """Saves a GLM whose last token mostly decides the next, and whose MTP layer passes it on."""
     config, weights = checkpoints.read(mtp.tiny_glm())
     layer = "model.layers.2"
     weights["model.embed_tokens.weight"] *= 100
@@ -67,5 +67,5 @@ def test_one_model_has_it_all(parallel, ways):
         for table, (tokens, logprobs) in zip(tables, replies, strict=True)
         for row, token, given in zip(table[-COUNT - 1 : -1], tokens, logprobs, strict=True)
     )
-    print("FOUND", accepted, errors[-12:])
-    assert errors[len(errors) * 9 // 10] < 0.01  # the ranks' ties are not known here
+    # The reference cannot know how the ranks rounded near ties, so a few errors are larger.
+    assert errors[len(errors) * 9 // 10] < 0.01
