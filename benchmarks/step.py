@@ -82,11 +82,7 @@ def _prepare(llm: Any) -> None:
     leave_out(NPUGraph, "replay")
     leave_out(Graph, "_update")
     if runner.speculator is not None:  # the tuner does its work, and is overruled
-        tuner = inside.scheduler(llm).planner.tuner
-        choose = tuner.choose
-        tuner.choose = lambda requests, context: [
-            min(K, each.cap) for each, _ in zip(requests, choose(requests, context), strict=True)
-        ]
+        inside.dictate_steps(llm, [K])
 
 
 def _turn(llm: Any, counted: bool) -> tuple[float, int, list[Any]]:

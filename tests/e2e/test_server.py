@@ -35,7 +35,7 @@ def test_status_fails_until_drafts_are_accepted(server, capsys):
     status = json.loads(capsys.readouterr().out)
     assert (status["method"], status["max_draft_length"]) == ("draft_model", 5)
     assert status["accepted_tokens"] > 0 and status["estimated_speedup"] > 0
-    assert "method draft_model; up to 5 drafts a step; fused C++" in server.log
+    assert "method draft_model; up to 5 draft tokens a step; fused C++" in server.log
 
 
 def test_a_stream_gives_the_whole_replys_text_logprobs_and_usage(server):

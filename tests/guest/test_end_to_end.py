@@ -211,7 +211,7 @@ def test_sagemakers_variable_starts_a_guest_that_status_sees():
         request = {"prompt": [7], "max_tokens": 16, "logit_bias": {"5": 100}}
         server.client.completions.create(model="m", **request)
         status = server.status()
-        assert "guest of OtherPlatform; method ngram; up to 3 drafts a step" in server.log
+        assert "guest of OtherPlatform; method ngram; up to 3 draft tokens a step" in server.log
     assert status["speculating"] and status["method"] == "ngram"
     assert status["accepted_tokens"] == status["drafted_tokens"] and status["tokens_a_step"] > 1
 

@@ -14,7 +14,6 @@ import pytest
 from tests.guest import cases
 from tests.support import vendor
 from tests.support.engines import user_environment
-from vllm_ascend_spec.speculation.config import Control
 from vllm_ascend_spec.speculation.scheduler.lengths import draft_lengths
 
 THEIRS = [name for name in cases.ALL if name not in cases.OURS]
@@ -56,7 +55,7 @@ def test_it_serves_every_case_with_the_same_speculator_length_and_context(alone,
 
 
 def test_the_cases_reach_every_speculator_in_its_table(with_us):
-    assert {outcome.get("speculator") for outcome in with_us.values()} >= set(
+    assert {outcome.get("speculator") for outcome in map(with_us.get, THEIRS)} >= set(
         with_us["table"]["classes"]
     )
 
@@ -65,12 +64,20 @@ def test_we_import_none_of_the_runner_before_its_worker_patches_it(alone, with_u
     assert with_us["imports"] == alone["imports"]
 
 
+def test_a_guest_imports_nothing_of_our_own_devices_back_end(with_us):
+    imported = with_us["our modules"]
+    assert "vllm_ascend_spec.guest.real_drafts" in imported  # which only a worker imports
+    assert [name for name in imported if name.startswith("vllm_ascend_spec.ascend")] == []
+
+
 def test_our_scheduler_is_in_place_or_one_line_says_why_not(alone, with_us):
     for name in cases.TUNED:
-        assert with_us[name]["scheduler"] == Control.TUNES.value, name
+        assert with_us[name]["scheduler"].endswith("SpeculationScheduler"), name
+        assert with_us[name]["length_control"] == "TUNED", name
         assert "guest of vllm-ascend" in with_us[name]["log"] and "up to" in with_us[name]["log"]
     for name, (_, reason) in cases.FIXED.items():
-        assert with_us[name]["scheduler"] == Control.COUNTS.value, name
+        assert with_us[name]["scheduler"].endswith("SpeculationScheduler"), name
+        assert with_us[name]["length_control"] == "COUNTED", name
         assert "exactly" in with_us[name]["log"] and reason in with_us[name]["log"]
     for name, (_, reason) in cases.ASIDE.items():
         assert with_us[name] | {"log": "", "keeps_replies": True} == alone[name]

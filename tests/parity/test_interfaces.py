@@ -67,7 +67,7 @@ def test_every_launch_is_replaced_or_out_of_reach():
 def our_classes():
     yield from (resolve_obj_by_qualname(config_class_of(method)) for method in Method)
     for found in pkgutil.walk_packages(vllm_ascend_spec.__path__, "vllm_ascend_spec."):
-        if not found.name.endswith("_host_kernels"):
+        if not found.name.endswith("_cpu_kernels"):
             members = vars(import_module(found.name)).values()
             yield from (m for m in members if inspect.isclass(m) and m.__module__ == found.name)
 

@@ -58,7 +58,7 @@ def graph_tables(config, speculator):
     # What `set_attn` would note from the loaded layers.
     speculator.attn_groups = [[SimpleNamespace(backend=AscendAttentionBackend)]]
     speculator.attn_cg_support = SimpleNamespace(min_cg_support=AttentionCGSupport.ALWAYS)
-    runner._get_num_drafted_and_verified = runner.load_model = print
+    runner._get_num_drafted_and_verified = runner.load_model = runner.add_requests = print
     mode, managers = config.compilation_config.cudagraph_mode, {}
 
     def initialize_kv_cache():
@@ -133,6 +133,8 @@ def drafts_scheduled(scheduler, caps, arrivals=()):
 def outcome(case):
     from vllm.config import set_current_vllm_config
 
+    from vllm_ascend_spec.speculation.config import length_control
+
     depth = case.pop("depth", "graphs")
     config = resolve(case)
     spec, compilation = config.speculative_config, config.compilation_config
@@ -148,6 +150,8 @@ def outcome(case):
         "keeps_replies": bool(spec.suffix_decoding_max_cached_requests),
         "token_counts": compilation.cudagraph_capture_sizes,
     }
+    if control := length_control(config):
+        found["length_control"] = control.name
     found["asks_for"] = spec.speculator_config.speculator_class
     if depth == "settings":
         return found
@@ -200,6 +204,7 @@ def main(cases, outcomes):
             found[name] = {"refused": traceback.format_exc()}
         found[name]["log"] = log.getvalue()
         logging.getLogger("vllm.ascend_spec").removeHandler(handler)
+    found["our modules"] = [name for name in sys.modules if name.startswith("vllm_ascend_spec.")]
     Path(outcomes).write_text(json.dumps(found))
 
 

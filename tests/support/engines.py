@@ -11,7 +11,7 @@ from functools import cache
 import cloudpickle
 
 from vllm_ascend_spec.speculation.catalog import Method
-from vllm_ascend_spec.tools.engine_process import end_process_tree
+from vllm_ascend_spec.tools.bench.engine_process import end_process_tree
 
 DEFAULTS = {
     "dtype": "float32",

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from contextlib import contextmanager
-from itertools import cycle
 
 import numpy as np
 from vllm import SamplingParams
@@ -102,14 +101,12 @@ def set_token_budget(llm, tokens=None):
 
 def dictate_steps(llm, lengths):
     """Each step takes the next of these lengths, round and round."""
-    turns = cycle(lengths)
-    scheduler(llm).planner.tuner.choose = lambda requests, context: [next(turns)] * len(requests)
+    scheduler(llm).planner.tuner.dictate(lengths)
 
 
 def dictate_requests(llm, lengths):
     """Each request takes the next of these lengths, round and round."""
-    turns, tuner = cycle(lengths), scheduler(llm).planner.tuner
-    tuner.choose = lambda requests, context: [min(next(turns), each.cap) for each in requests]
+    scheduler(llm).planner.tuner.dictate(lengths, by_request=True)
 
 
 def generate_noting_graphs(llm, prompts, params):

@@ -15,7 +15,7 @@ import openai
 import requests
 
 from tests.support.engines import user_environment
-from vllm_ascend_spec.tools.engine_process import end_process_tree
+from vllm_ascend_spec.tools.bench.engine_process import end_process_tree
 from vllm_ascend_spec.tools.status.command import summarize
 
 KEY = "a-test-key"

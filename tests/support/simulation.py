@@ -23,13 +23,14 @@ from tests.support.checkpoints import tiny
 from tests.support.simulated_devices import DRAFTERS, NPU, Device, Drafter
 from vllm_ascend_spec.ascend.graphs.shapes import GraphShapes
 from vllm_ascend_spec.ascend.limits import MAX_DRAFT_TOKENS
-from vllm_ascend_spec.speculation.lookup.predicted_tokens import Origin, Source
+from vllm_ascend_spec.speculation.backend import current_backend
+from vllm_ascend_spec.speculation.protocol import Origin, Source, StepPlan
 from vllm_ascend_spec.speculation.scheduler.lengths import draft_lengths
 from vllm_ascend_spec.speculation.scheduler.planner import Planner
 
 CEILING, BLOCK, CHUNK = 7, 128, 2048
 _NOISE, _DRIFT = 0.05, 0.07  # of each launch, and of the machine over 600 tokens of a request
-_COPIES_ACCEPTED, _SURE_COPY = 0.96, Origin(Source.LOOKUP, is_sure=True)
+_COPIES_ACCEPTED, _SURE_COPY = 0.96, Origin(Source.LOOKUP, is_confident=True)
 _STALLS = 0.002  # the share of steps that take 100 ms more
 
 
@@ -65,7 +66,7 @@ class _Request:
         self.num_tokens = load.shared * BLOCK + int(load.prompt * rng.uniform(0.5, 1.5))
         self.prompt, self.num_computed_tokens = self.num_tokens, cached
         self.reply = int(load.reply * rng.uniform(0.5, 1.5))
-        self.sampling_params = _params(cap)
+        self.sampling_params, self.cache_salt = _params(cap), None
         self.shares = load.shared > 0
         self.is_prefill_chunk, self.is_new, self.drafts = False, True, 0
         own = range(1000 * number, 1000 * number + (self.prompt + self.reply) // BLOCK + 2)
@@ -133,9 +134,11 @@ class Simulation:
         with _taken_for(load.device):
             config = _config(load.method, load.device, load.with_lookup)
             self._shapes, self._ceiling = GraphShapes(config), config.num_speculative_tokens
-            self.planner = Planner(config, BLOCK, lambda name: [requests[name].blocks])
+            self.planner = Planner(
+                config, current_backend(), BLOCK, lambda name: [requests[name].blocks]
+            )
         if length is not None:
-            self.planner.adaptive, self.planner.ceiling = False, length
+            self.planner.fix_length(length)
         self._drafter = (load.drafter or DRAFTERS[load.method]) if length != 0 else None
         self._rng, self._drift, self._numbers = random.Random(load.seed), 0.0, count()
         self.now = self._host = self._device = 0.0  # the scheduler's clock, and the worker's two
@@ -172,7 +175,7 @@ class Simulation:
                 budget -= min(left, budget)
                 output.scheduled_new_reqs += [request] * request.is_new
                 request.is_new = False
-        self.planner.plan(output, self.requests, self.now / 1e3)
+        self.planner.plan(output, self.requests, self.now / 1e3).send_with(output)
         return output
 
     def _deliver(self, launched):
@@ -188,7 +191,7 @@ class Simulation:
                 if tokens == left:
                     planner.forget(name)
                     del self.requests[name]
-        planner.settle(self.now / 1e3)
+        planner.record_step(self.now / 1e3)
         if not self.load.device.asynchronous:  # the drafts are read, and the host drops the missing
             self.now = max(self.now, self._device)
             for request in self.requests.values() if self.load.device.kind == "cpu" else ():
@@ -210,7 +213,7 @@ class Simulation:
     def _execute(self, output):
         device, scheduled, outcomes = self.load.device, output.num_scheduled_tokens, []
         plans, caught_up = self.planner.plans, 0
-        for name, start in output.drafter_plan.catch_up_from.items():
+        for name, start in StepPlan.of(output).catch_up_from.items():
             caught_up += self.requests[name].num_computed_tokens - start
         prefills, decodes, most, keys = False, False, 0, 0
         for name, rows in scheduled.items():
@@ -228,7 +231,7 @@ class Simulation:
             outcomes.append((request, offered, found, sampled, origin))
             assert not (offered and request.passes and request.drafter_missed)
             request.written, request.drafts = request.written + sampled, plans[name].length
-            request.passes = output.passes
+            request.passes = StepPlan.of(output).draft_steps
             if offered:
                 most = max(most, offered)
                 self.drafts[name] += offered
@@ -246,11 +249,11 @@ class Simulation:
         return _Launched(outcomes, ready)
 
     def _propose(self, output, prefills, verified, keys, caught_up):
-        device, drafter, plan = self.load.device, self._drafter, output.drafter_plan
+        device, drafter, plan = self.load.device, self._drafter, StepPlan.of(output)
         scheduled, wanted = output.num_scheduled_tokens, output.num_spec_tokens_to_schedule
-        wanted = min(wanted, output.passes)
+        wanted = min(wanted, StepPlan.of(output).draft_steps)
         eager_pass = drafter.launches * device.eager_launches
-        if plan.rests:
+        if plan.skips_drafter:
             for name in scheduled:
                 self._prefix_missed |= self.requests[name].shares and not self._prefix_cached
                 self.requests[name].drafter_missed = True

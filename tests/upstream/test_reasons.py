@@ -4,6 +4,7 @@ Most leave the reach out and watch an engine go wrong. Only a new release can ch
 so those are slow tests.
 """
 
+import dataclasses
 import inspect
 import os
 import subprocess
@@ -12,6 +13,7 @@ import sys
 import psutil
 import pytest
 import torch
+from vllm.config import CacheConfig, VllmConfig
 
 from tests.guest.test_end_to_end import guest
 from tests.support import ablation, inside, published, tiny_heads, vendor
@@ -346,6 +348,39 @@ def test_vllm_blames_the_model_for_an_image():
 
     source = inspect.getsource(inspect.unwrap(MultiModalRegistry.create_processor))
     assert "is not a multimodal model" in source
+
+
+@reason_for("read_flag_with")
+def test_vllms_parser_refuses_settings_in_the_quotes_that_a_container_leaves_on():
+    from vllm.engine.arg_utils import AsyncEngineArgs, get_kwargs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    given = ["--speculative-config", "'{}'"]
+    parser = FlexibleArgumentParser()
+    parser.add_argument("--speculative-config", **get_kwargs(VllmConfig)["speculative_config"])
+    with pytest.raises(SystemExit):
+        parser.parse_args(given)
+    ours = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    assert ours.parse_args(given).speculative_config == {}
+
+
+@reason_for("temporarily")
+def test_a_field_is_swapped_back_after_a_failure_and_a_renamed_one_is_an_error():
+    cache = CacheConfig(sliding_window=8)
+    with pytest.raises(KeyError), upstream.temporarily(cache, sliding_window=None):
+        raise KeyError(cache.sliding_window)
+    assert cache.sliding_window == 8
+    with pytest.raises(AttributeError), upstream.temporarily(cache, window=None):
+        pass
+
+
+@reason_for("make_speculator_a_lone_rank")
+def test_vllm_has_no_setting_for_a_drafter_without_data_parallelism():
+    from vllm.config import SpeculativeConfig
+
+    names = [field.name for field in dataclasses.fields(SpeculativeConfig)]
+    assert "draft_tensor_parallel_size" in names
+    assert not [name for name in names if "data_parallel" in name]
 
 
 def test_every_reach_has_its_test():

@@ -119,7 +119,7 @@ def test_so_does_a_drafter_with_experts_of_its_own(flags):
 def test_the_tuner_gives_up_on_a_useless_drafter_while_the_other_rank_is_idle(drafter):
     target, spec = tiny("qwen3-moe"), {"model": tiny(drafter), "num_speculative_tokens": 3}
     with on_two_ranks(target, spec, SPLIT) as server:
-        assert "up to 3 drafts a step" in server.log
+        assert "up to 3 draft tokens a step" in server.log
         for rank in (0, 1):
             drafted = [counted(server, target, [(rank, PROMPTS[0], None)], "draft") for _ in "1234"]
             at_the_ceiling = 2 * 3 * (TOKENS - 1)

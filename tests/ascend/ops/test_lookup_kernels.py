@@ -214,7 +214,7 @@ def test_a_finished_reply_costs_its_own_blocks_and_is_stored_whole(reply, blocks
     theirs = lookup.speculator_for(lookup.SuffixSpeculator, state, k, **OPTIONS)
     ours = lookup.speculator_for(lookup.SuffixSpeculator, state, k, **OPTIONS)
     ours.__class__ = SuffixProposer
-    ours.most_drafts = k
+    ours.max_k = k
     # The last step accepted every draft token, so the host's count is as far behind as it can be.
     ours.req_states.num_computed_tokens_np = np.full(SLOTS, prompt + reply - 1 - (k + 1))
     ours.req_states.prefill_len = SimpleNamespace(np=np.full(SLOTS, prompt))

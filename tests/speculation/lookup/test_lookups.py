@@ -71,7 +71,7 @@ def test_the_triton_lookups_draft_from_inside_a_graph(method):
 
 
 def launches_in_graphs_of_drafts(llm):
-    graphs = inside.runner(llm).speculator.graphs.graphs
+    graphs = inside.runner(llm).cudagraph_manager.graphs
     launches = [
         graphs[key].captured.counts.launches for key in graphs if key.stage.name == "DRAFTS"
     ]

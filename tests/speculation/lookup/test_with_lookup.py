@@ -117,7 +117,9 @@ def test_while_lookup_serves_everyone_the_model_takes_no_pass(engine):
         runner, log = inside.runner(llm), []
 
         def noting(step, own=runner.speculator._padded_drafts):
-            log.append(0 if runner.speculator.plan.rests else 1 + step.num_speculative_tokens)
+            log.append(
+                0 if runner.speculator.plan.skips_drafter else 1 + step.num_speculative_tokens
+            )
             return own(step)
 
         runner.speculator._padded_drafts = noting

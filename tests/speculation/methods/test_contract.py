@@ -16,13 +16,25 @@ GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
 
 def describe(llm):
     proposer = inside.runner(llm).speculator
-    extended = [base for base in type(proposer).__mro__ if base.__module__.startswith("vllm.")]
-    return isinstance(proposer, Proposer), proposer.name.value, len(extended)
+    nearest = next(base for base in type(proposer).__mro__ if base.__module__.startswith("vllm."))
+    return isinstance(proposer, Proposer), proposer.name.value, nearest.__name__
+
+
+VLLMS_SPECULATORS = {
+    "ngram": "NgramGPUSpeculator",
+    "suffix": "SuffixSpeculator",
+    "draft_model": "StandaloneARSpeculator",
+    "eagle": "EagleSpeculator",
+    "eagle3": "EagleSpeculator",
+    "mlp_speculator": "DraftModelSpeculator",
+    "mtp": "MTPSpeculator",
+    "dflash": "DFlashSpeculator",
+    "dspark": "DSparkSpeculator",
+}
 
 
 def test_the_runner_holds_our_proposer_on_an_upstream_speculator(method, engine):
-    is_proposer, name, upstream_bases = engine.run(describe)
-    assert is_proposer and name == method and upstream_bases >= 2
+    assert engine.run(describe) == (True, method, VLLMS_SPECULATORS[method])
 
 
 class LargestAllocation(TorchDispatchMode):

@@ -10,7 +10,8 @@ from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
 from vllm_ascend_spec.speculation.catalog import Method
 
-MAX_LAUNCHES = 40
+MAX_LAUNCHES = 20
+MAX_LAUNCHES_WITH_A_PREDICTION = 40
 
 
 @pytest.fixture(scope="module", params=methods.slow_but_for(methods.IN_CI))
@@ -88,7 +89,7 @@ def test_a_prediction_drafts_for_its_own_request_alone_and_changes_no_reply(padd
 def test_a_step_with_a_prediction_has_one_more_graph_and_no_wait(padded):
     counts, _ = padded.run(counts_and_calls, 3, steps.GREEDY | predicted([3, 4] * 300), 5)
     assert {(step.launches["graph"], step.waits.total()) for step in counts} == {(5, 0)}
-    assert max(step.launches.total() for step in counts) <= MAX_LAUNCHES
+    assert max(step.launches.total() for step in counts) <= MAX_LAUNCHES_WITH_A_PREDICTION
 
 
 def first_decode_step(llm, requests, sampling):

@@ -104,11 +104,13 @@ def test_nor_left_over(head):
 def drafting_at_each_length(llm, target, spec):
     from vllm import EngineArgs
 
-    from vllm_ascend_spec.speculation.scheduler.step_shapes import StepShapes
+    from vllm_ascend_spec.speculation.backend import current_backend
 
-    shapes = StepShapes(EngineArgs(target, speculative_config=spec).create_engine_config())
+    shapes = current_backend().step_model(
+        EngineArgs(target, speculative_config=spec).create_engine_config()
+    )
     return [
-        [shapes.of(2, length, 2 * length, length, prefills)[1][1:] for length in (0, 1, 4)]
+        [shapes.shape(2, length, 2 * length, length, prefills)[1][1:] for length in (0, 1, 4)]
         for prefills in (False, True)
     ]
 

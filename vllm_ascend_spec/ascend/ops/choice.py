@@ -42,7 +42,7 @@ def give_up_triton(problem: str) -> None:
 
 
 def current() -> Kernels:
-    """Holds once the process has tried Triton on its device: see verify/trial.py."""
+    """Holds once the process has tried Triton on its device: see verify/probe.py."""
     return Kernels.TORCH if _triton_problem else wanted()
 
 

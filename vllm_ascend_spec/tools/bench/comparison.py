@@ -8,9 +8,9 @@ from typing import Any
 
 from vllm_ascend_spec.speculation.catalog import ADAPTIVE_LENGTH, DRAFT_VOCABULARY, WITH_LOOKUP
 from vllm_ascend_spec.tools.bench import noise, turns
+from vllm_ascend_spec.tools.bench.engine_process import EngineFailure, EngineProcess
 from vllm_ascend_spec.tools.bench.prompts import Prompt, pick_evenly
 from vllm_ascend_spec.tools.bench.records import Load, Plan, Timing
-from vllm_ascend_spec.tools.engine_process import EngineFailure, EngineProcess
 
 PLAIN = "plain"
 # A draft vocabulary is made from this many replies for each timed prompt, which is about as much

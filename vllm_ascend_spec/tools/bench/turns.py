@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from vllm_ascend_spec.tools.bench.engine_process import EngineProcess
 from vllm_ascend_spec.tools.bench.records import Load, Timing
-from vllm_ascend_spec.tools.engine_process import EngineProcess
 
 _SETTLE_SECONDS = 0.025  # a pause, since an engine's threads spin for a while after its turn
 Lengths = Sequence[int | None]  # draft lengths, where None is the one in the engine's config

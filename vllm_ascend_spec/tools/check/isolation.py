@@ -2,7 +2,7 @@
 
 The child gets the environment in which the user started the command, without the changes that
 `check` makes for itself, such as turning on Triton's interpreter. Each child runs one function.
-`bench` keeps an engine alive between calls instead: see `tools/engine_process.py`.
+`bench` keeps an engine alive between calls instead: see `tools/bench/engine_process.py`.
 """
 
 import multiprocessing

@@ -6,10 +6,8 @@ corpus, and the second on the 2 tokens before it. An entry is `reply number << 3
 it is empty.
 """
 
-from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -98,15 +96,6 @@ def draft(
     )
     drafts = torch.stack(chains, dim=-1).gather(1, best[..., None].expand(-1, 1, count))
     return (sizes * is_candidate).gather(1, best)[:, 0], drafts[:, 0]
-
-
-def longest_reply(states: Any, finished: Iterable[str], most_drafts: int) -> int:
-    """The host's bound on the tokens that any of these requests adds to the corpus."""
-    slots = [states.req_id_to_index[each] for each in finished if each in states.req_id_to_index]
-    # The host's count is from before the last step, which ran one token and drew up to k + 1.
-    known = np.maximum(states.num_computed_tokens_np[slots] + 1, states.prefill_len.np[slots])
-    prompt_kept = LONG_KEY - 1
-    return int((known - states.prompt_len.np[slots]).max(initial=0)) + most_drafts + 1 + prompt_kept
 
 
 def _last_of_each(cells: Tensor, wanted: Tensor) -> Tensor:

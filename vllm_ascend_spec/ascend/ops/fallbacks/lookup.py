@@ -22,6 +22,7 @@ from vllm_ascend_spec.ascend.ops.fallbacks import corpus
 from vllm_ascend_spec.ascend.ops.fallbacks.fallback import fallback_for, in_place, joint_sample
 from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import LENGTH, SLOTS, K, SampleState, ints
 from vllm_ascend_spec.ascend.runtime.emulator.device import native
+from vllm_ascend_spec.speculation.lookup.matching import best_scores, match_sizes, ngram_match
 from vllm_ascend_spec.speculation.tensors import count_to, read
 
 _NGRAM = "spec_decode.ngram.speculator."
@@ -41,18 +42,6 @@ def histories(token_ids: Tensor, slots: Tensor, width: int) -> Tensor:
     run = math.gcd(length, width)
     runs = slots[:, None] * (length // run) + count_to(width // run, slots)
     return token_ids.view(-1, run)[runs].flatten(1)
-
-
-def match_sizes(tokens: Tensor, tail: Tensor, wanted: Tensor) -> Tensor:
-    """For each wanted place, how many tokens before it match a row's tail, newest first."""
-    width, depth = tokens.shape[1], tail.shape[1]
-    shifted = torch.nn.functional.pad(tokens, (depth, 0), value=-1)
-    alive, sizes = wanted, torch.zeros_like(tokens)
-    for back in range(depth):
-        start = depth - 1 - back
-        alive = alive & (shifted[:, start : start + width] == tail[:, back, None])
-        sizes += alive
-    return sizes
 
 
 def _longest_match(
@@ -82,17 +71,6 @@ def _longest_match_in_cpp(
 
 def _draft_from_corpus_in_cpp(*arguments: Any) -> tuple[Tensor, Tensor]:
     return native().draft_from_corpus.default(*arguments)
-
-
-def best_scores(scratch: Tensor, blocks: int, from_upstream: bool) -> Tensor:
-    """[requests], after drafting. Upstream keeps a score for each block; we put the best first."""
-    return scratch[:, :blocks].amax(dim=1) if from_upstream else scratch[:, 0]
-
-
-def ngram_match(scores: Tensor, max_model_len: int) -> Tensor:
-    """Where the drafts start in the history, from the best scores. 0 means no match."""
-    packed = (scores - 1).clamp(min=0)
-    return packed // (max_model_len + 1) + packed % (max_model_len + 1)
 
 
 def _continuation(
