@@ -21,7 +21,9 @@ def vocabulary() -> str:
     def build(folder: Path) -> None:
         others = list(map(tokenizer().encode, work.FRESH))
         with engines.start(smol("1.7B"), {"plain": None}) as started:
-            (folder / "list.json").write_text(started["plain"].list_tokens(others, [], MAX_TOKENS))
+            (folder / "list.json").write_text(
+                started["plain"].make_draft_vocabulary(others, [], MAX_TOKENS)
+            )
 
     return f"{cached_folder('draft-vocabulary', build, likely_tokens.__file__)}/list.json"
 

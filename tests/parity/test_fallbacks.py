@@ -62,4 +62,4 @@ def test_fallback_never_waits_and_keeps_to_ascends_operators(name, monkeypatch):
 
     for seed in range(3):
         CASES[name](SampleState(seed), Audited())
-    assert counts.launches and not counts.waits and not plain_operators.unjudged
+    assert counts.launches and not counts.waits and not plain_operators.unlisted

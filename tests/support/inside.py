@@ -73,7 +73,7 @@ def generate(llm, prompts, params):
     with recorded_drafts(llm) as log:
         outputs = llm.generate(prompts, [SamplingParams(**own) for own in params], use_tqdm=False)
         drain(llm)
-    assert not plain_operators.unjudged, f"Read CANN's source for {plain_operators.unjudged}."
+    assert not plain_operators.unlisted, f"Read CANN's source for {plain_operators.unlisted}."
     after, positions = _counters(llm)
     names = ("spec_decode_num_accepted_tokens_per_pos", "spec_decode_num_verified_tokens_per_pos")
     by_position = [(positions[name] - positions_before[name]).tolist() for name in names]

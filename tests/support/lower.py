@@ -115,7 +115,7 @@ def lookups():
     from vllm_ascend_spec.ascend.limits import MAX_DRAFT_TOKENS, MAX_KV_LEN
     from vllm_ascend_spec.ascend.ops.choice import Kernels
     from vllm_ascend_spec.ascend.ops.fallbacks import lookup
-    from vllm_ascend_spec.ascend.ops.fallbacks.fallback import in_place
+    from vllm_ascend_spec.ascend.ops.fallbacks.fallback import installed
     from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import SLOTS, SampleState
 
     w = SampleState(0)
@@ -129,11 +129,11 @@ def lookups():
     ]:
         options["suffix_decoding_corpus_tokens"] = corpus_tokens
         speculator = lookup.speculator_for(kind, w, MAX_DRAFT_TOKENS, **options)
-        with in_place(lookup.FAMILY, Kernels.TRITON):
+        with installed(lookup.FAMILY, Kernels.TRITON):
             speculator.on_requests_finished({"0"})
         for blocks in (speculator.n_blocks, 3):
             speculator.n_blocks = blocks
-            lookup.proposal(speculator, w, Kernels.TRITON)
+            lookup.propose_with(speculator, w, Kernels.TRITON)
 
 
 def delta_rule():

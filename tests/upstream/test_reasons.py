@@ -143,7 +143,7 @@ def test_vllm_refuses_to_register_a_built_in_name():
 
 
 @slow
-@reason_for("standing_in")
+@reason_for("temporarily_replaced")
 def test_a_registered_kernel_cannot_be_taken_back():
     def rebinds_for_good(llm):
         from vllm.triton_utils.dispatcher import register_kernels

@@ -115,7 +115,7 @@ class AscendBackend(Backend):
         if record is None or not record.one_pass:
             return
         if (matrix := rotation.read(config.model_config, config.quant_config)) is not None:
-            model.turn_states_back_by(matrix)  # type: ignore[operator]
+            model.unrotate_states_by(matrix)  # type: ignore[operator]
 
     def later_step_graphs(self, config: VllmConfig, device: torch.device) -> LaterStepGraphs | None:
         from vllm_ascend_spec.ascend.graphs.later_passes import LaterPasses  # imports the runner

@@ -15,7 +15,7 @@ from vllm.distributed import get_dp_group
 from vllm_ascend_spec import upstream
 from vllm_ascend_spec.ascend.graphs.step_graphs import StepGraphs
 from vllm_ascend_spec.ascend.runner import AscendRunner
-from vllm_ascend_spec.ascend.runtime.emulator.audit import NotingHostTensors
+from vllm_ascend_spec.ascend.runtime.emulator.audit import MarkHostTensors
 from vllm_ascend_spec.speculation.methods.drafter import Drafter
 from vllm_ascend_spec.speculation.protocol import Agreement, StepPlan
 from vllm_ascend_spec.speculation.scheduler.agreement import (
@@ -54,7 +54,7 @@ class LockstepRunner(AscendRunner):
         return propose(*args, **kwargs)
 
     def capture_model(self, *, profile_only: bool = False) -> int:
-        with NotingHostTensors():  # a capture reads the ranks' sizes from one
+        with MarkHostTensors():  # a capture reads the ranks' sizes from one
             return super().capture_model(profile_only=profile_only)
 
     def _vote(self, own: LengthVote) -> None:

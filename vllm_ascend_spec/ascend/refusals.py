@@ -17,7 +17,7 @@ from vllm_ascend_spec.ascend.limits import (
     MAX_LOCAL_EXPERTS,
     ROTARY_BYTES,
 )
-from vllm_ascend_spec.ascend.ops.operators.choose_experts import has_fit_groups
+from vllm_ascend_spec.ascend.ops.operators.choose_experts import groups_fit
 from vllm_ascend_spec.ascend.quantization import FORMATS
 from vllm_ascend_spec.logs import is_vllm_command
 from vllm_ascend_spec.speculation.catalog import HEADS
@@ -182,7 +182,7 @@ def unserved_format(what: str, model: Any) -> ValueError:
 
 def _check_experts(model: Any) -> None:
     experts, groups = model.get_num_experts(), getattr(model.hf_config, "n_group", None) or 1
-    if experts > MAX_LOCAL_EXPERTS or not has_fit_groups(experts, groups):
+    if experts > MAX_LOCAL_EXPERTS or not groups_fit(experts, groups):
         raise ValueError(
             f"{model.model} has {experts:,} experts in {groups} group(s), but Ascend's operators "
             f"take at most {MAX_LOCAL_EXPERTS:,}, in at most 64 equal groups of 3 or more. "

@@ -16,7 +16,7 @@ from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.ascend.attention.paged.zeroing import BlockZeroer
 from vllm_ascend_spec.ascend.graphs.shapes import captures_whole_steps
 from vllm_ascend_spec.ascend.graphs.step_graphs import StepGraphs
-from vllm_ascend_spec.ascend.layers.linear import route_matrix_products
+from vllm_ascend_spec.ascend.layers.linear import install_linear_methods
 from vllm_ascend_spec.ascend.ops import choice
 from vllm_ascend_spec.ascend.runtime.emulator import audit
 from vllm_ascend_spec.ascend.sampler import FusedSampler, SamplingMode
@@ -50,7 +50,7 @@ class AscendRunner(GPUModelRunner):
             self.speculator.load_model(self.model)  # vLLM calls this for its own drafters only
         for model in (self.model, self.get_draft_model()):
             if model is not None:
-                route_matrix_products(model)
+                install_linear_methods(model)
         if self.sampler is not None and choice.verifies_with_ours():
             self._install_sampler_and_mixer()
 

@@ -10,7 +10,7 @@ from vllm_ascend_spec import detection
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.backend import CreateSpeculativeConfig
 from vllm_ascend_spec.speculation.catalog import ALIAS, DRAFTER_OPTIONS, Method, record_of
-from vllm_ascend_spec.speculation.methods.eagle.config import name_layers
+from vllm_ascend_spec.speculation.methods.eagle.config import resolve_aux_layer_ids
 from vllm_ascend_spec.speculation.settings import checks, drafters, sources
 
 
@@ -41,7 +41,7 @@ def create_speculative_config(
     config = _create(settings, create, target, parallel)
     if config.method == Method.EAGLE3:
         depth = target.get_total_num_hidden_layers()
-        name_layers(config.draft_model_config.hf_config, depth)
+        resolve_aux_layer_ids(config.draft_model_config.hf_config, depth)
     return config
 
 

@@ -17,7 +17,7 @@ from vllm_ascend_spec.upstream.kernels import (
     around_interpreted_launches,
     complete_triton_ascend,
     replace_block_tables,
-    standing_in,
+    temporarily_replaced,
     uncompile_embedding_mask,
 )
 from vllm_ascend_spec.upstream.predictions import (

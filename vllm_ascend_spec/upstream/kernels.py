@@ -11,7 +11,7 @@ from typing import Any
 
 
 @contextmanager
-def standing_in(replacements: Mapping[tuple[ModuleType, str], Any]) -> Iterator[None]:
+def temporarily_replaced(replacements: Mapping[tuple[ModuleType, str], Any]) -> Iterator[None]:
     """`register_kernels` cannot be undone, and a comparison needs the original afterwards."""
     originals = {place: getattr(*place) for place in replacements}
     try:

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from typing import Any
 
-from vllm_ascend_spec.upstream.kernels import standing_in
+from vllm_ascend_spec.upstream.kernels import temporarily_replaced
 
 
 def redirect_torch(names: Mapping[str, Any]) -> None:
@@ -70,7 +70,7 @@ def choose_graph_shapes(runner: Any, shapes: Callable[..., Any]) -> None:
     from vllm.v1.worker.gpu import cudagraph_utils
 
     def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with standing_in({(cudagraph_utils, "decode_cudagraph_capture_shapes"): shapes}):
+        with temporarily_replaced({(cudagraph_utils, "decode_cudagraph_capture_shapes"): shapes}):
             return original(*args, **kwargs)
 
     decorate(runner, "initialize_kv_cache", initialize)  # which builds all the managers

@@ -12,7 +12,7 @@ from tests.support.verification import DEVICE
 from vllm_ascend_spec.ascend.ops import choice
 from vllm_ascend_spec.ascend.ops.choice import Kernels
 from vllm_ascend_spec.ascend.ops.fallbacks import corpus, lookup
-from vllm_ascend_spec.ascend.ops.fallbacks.fallback import JOINT_SAMPLES, in_place
+from vllm_ascend_spec.ascend.ops.fallbacks.fallback import JOINT_SAMPLES, installed
 from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import SLOTS, SampleState, ints
 from vllm_ascend_spec.ascend.ops.lookup import history
 from vllm_ascend_spec.ascend.runtime.emulator import audit
@@ -56,10 +56,10 @@ def test_a_match_is_found_wherever_it_lies_among_the_tiles(kind, blocks):
         for end, size in own.items():
             row[end - size : end] = row[6500 - size : 6500]
     speculator = lookup.speculator_for(kind, state, 15, **OPTIONS)
-    plain = [found.clone() for found in lookup.proposal(speculator, state, Kernels.TORCH)]
+    plain = [found.clone() for found in lookup.propose_with(speculator, state, Kernels.TORCH)]
     speculator = lookup.speculator_for(kind, state, 15, **OPTIONS)
     speculator.n_blocks = blocks or speculator.n_blocks
-    drafts, scores = lookup.proposal(speculator, state, Kernels.TRITON)
+    drafts, scores = lookup.propose_with(speculator, state, Kernels.TRITON)
     for row, end, found in zip(state.tokens, [2047, 2048, 2055, 30, 4400, 4], drafts, strict=True):
         assert found.tolist() == row[end : end + 15].tolist()
     assert_same((drafts, scores), plain)
@@ -93,11 +93,11 @@ def test_replies_that_share_long_runs_elect_the_same_drafts(body, seed):
         state.total_len[:] = 60
         for _ in range(2):
             state.tokens.copy_(text + ints(2, SLOTS, 60) * (ints(4, SLOTS, 60) == 0))
-            with in_place(lookup.FAMILY, Kernels.TORCH):
+            with installed(lookup.FAMILY, Kernels.TORCH):
                 speculator.on_requests_finished(set(map(str, range(SLOTS))))
         state.tokens.copy_(text)
         state.total_len.copy_(ints(59, SLOTS, low=25))
-        found = lookup.proposal(speculator, state, kernels)
+        found = lookup.propose_with(speculator, state, kernels)
         sizes = speculator.last_bucket[: len(state.num_sampled)] * (state.num_sampled > 0)
         outcomes.append((found, speculator.num_valid, sizes))
     assert_same(*outcomes)
@@ -129,7 +129,7 @@ def test_in_triton_drafting_is_two_launches(kind, launches_as_on_an_npu):
     counts = audit.StepCounts()
     speculator = lookup.speculator_for(kind, state, **OPTIONS)
     with audit.observe(counts):
-        lookup.proposal(speculator, state, Kernels.TRITON)
+        lookup.propose_with(speculator, state, Kernels.TRITON)
     assert counts.launches == {"triton::scan_history": 1, "triton::write_drafts": 1}
     assert not counts.waits
 
@@ -140,11 +140,11 @@ def test_a_captured_lookup_serves_other_requests(kind, kernels, launches_as_on_a
     state = with_prebuilt_batch(full_batch(48).to(DEVICE))
     speculator = lookup.speculator_for(kind, state, **OPTIONS)
     state.num_sampled.zero_()  # at a capture, every request is padding
-    lookup.proposal(speculator, state, kernels)  # compiles the kernels before the capture
+    lookup.propose_with(speculator, state, kernels)  # compiles the kernels before the capture
     runtime = emulated_runtime if DEVICE.type == "cpu" else torch.get_device_module(DEVICE)
     graph = runtime.CUDAGraph() if DEVICE.type == "cuda" else runtime.NPUGraph()
     with runtime.graph(graph):
-        captured = lookup.proposal(speculator, state, kernels)
+        captured = lookup.propose_with(speculator, state, kernels)
 
     state.tokens.copy_(ints(3, SLOTS, 48))
     state.total_len.copy_(ints(48, SLOTS, low=30))
@@ -152,7 +152,7 @@ def test_a_captured_lookup_serves_other_requests(kind, kernels, launches_as_on_a
     state.num_sampled[:-1] = 1
     with torch.inference_mode():
         graph.replay()
-    wanted = lookup.proposal(
+    wanted = lookup.propose_with(
         lookup.speculator_for(kind, state, **OPTIONS), state, Kernels.REFERENCE
     )
     assert_same(captured, wanted)
@@ -182,7 +182,7 @@ def test_the_torch_fallbacks_search_no_wider_than_they_are_asked(kind, max_model
     )
     speculator.n_blocks = width // speculator.block_l
     with LargestTensor() as seen:
-        drafts, _ = lookup.proposal(speculator, state, Kernels.TORCH)
+        drafts, _ = lookup.propose_with(speculator, state, Kernels.TORCH)
     assert seen.size == SLOTS * (width + 24)
     assert drafts.tolist() == state.tokens[state.slots, 1005:1008].tolist()
 
@@ -192,7 +192,7 @@ def test_check_finds_a_wrong_triton_kernel(monkeypatch):
     monkeypatch.setattr(choice, "wanted", lambda: Kernels.TRITON)
     monkeypatch.setattr(history.Search, "scan", lambda *args: None)
     with pytest.raises(AssertionError, match="Mismatched"):
-        check_kernels._joint(JOINT_SAMPLES["ngram"], DEVICE, interprets=False)
+        check_kernels.check_joint_sample(JOINT_SAMPLES["ngram"], DEVICE, interprets=False)
 
 
 class LongestSort(TorchDispatchMode):
@@ -218,7 +218,7 @@ def test_a_finished_reply_costs_its_own_blocks_and_is_stored_whole(reply, blocks
     # The last step accepted every draft token, so the host's count is as far behind as it can be.
     ours.req_states.num_computed_tokens_np = np.full(SLOTS, prompt + reply - 1 - (k + 1))
     ours.req_states.prefill_len = SimpleNamespace(np=np.full(SLOTS, prompt))
-    with in_place([corpus.ingest], Kernels.TORCH):
+    with installed([corpus.ingest], Kernels.TORCH):
         theirs.on_requests_finished({"2"})
         with LongestSort() as seen:
             ours._ingest({"2", "unknown"})

@@ -73,7 +73,7 @@ def test_plain_operators_never_wait_and_keep_to_ascends(rule, full_drafts, monke
     counts, batch = audit.StepCounts(), random_batch(1, rule, full_drafts, dtype=torch.bfloat16)
     with torch.inference_mode(), audit.observe(counts):
         torch_body.verify(*batch)
-    assert counts.launches["copy"] == 1 and not counts.waits and not plain_operators.unjudged
+    assert counts.launches["copy"] == 1 and not counts.waits and not plain_operators.unlisted
 
 
 @every_rule

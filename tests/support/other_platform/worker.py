@@ -1,7 +1,7 @@
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_ascend_spec.ascend import models
-from vllm_ascend_spec.ascend.layers.linear import route_matrix_products
+from vllm_ascend_spec.ascend.layers.linear import install_linear_methods
 from vllm_ascend_spec.ascend.runner import AscendRunner
 from vllm_ascend_spec.ascend.worker import AscendWorker
 
@@ -16,7 +16,7 @@ class OtherRunner(AscendRunner):
         models.register_families()
         GPUModelRunner.load_model(self, *args, **kwargs)
         for model in filter(None, (self.model, self.get_draft_model())):
-            route_matrix_products(model)
+            install_linear_methods(model)
 
 
 class OtherWorker(AscendWorker):

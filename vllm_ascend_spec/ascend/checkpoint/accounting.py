@@ -21,7 +21,7 @@ from vllm_ascend_spec.speculation.checkpoint.files import Weights
 from vllm_ascend_spec.speculation.methods.block.tensors import dflash_tensors, dspark_tensors
 from vllm_ascend_spec.speculation.methods.eagle.tensors import eagle3_tensors, eagle_tensors
 from vllm_ascend_spec.speculation.methods.mlp.tensors import mlp_tensors
-from vllm_ascend_spec.speculation.methods.mtp.layers import MTP_LAYERS, no_weights
+from vllm_ascend_spec.speculation.methods.mtp.layers import MTP_LAYERS, missing_weights_error
 
 _HEAD_TENSORS: dict[str, Callable[[ModelConfig, Weights], Expected]] = {
     Method.EAGLE: eagle_tensors,
@@ -85,7 +85,7 @@ class Checkpoint:
         """Returns the names of the spare tensors. Raises if any other is missing or unexpected."""
         own = weights.under(self.mtp_prefix) if self.mtp_prefix else weights
         if self.mtp_prefix and not own.headers:
-            raise no_weights(self.model.model, self.mtp_prefix)
+            raise missing_weights_error(self.model.model, self.mtp_prefix)
         expected = self._expected(own)
         found: dict[str, str] = {}  # the model's name for each tensor -> its name in the files
         spare: set[str] = set()
@@ -182,7 +182,7 @@ class Checkpoint:
 def check_target(config: VllmConfig) -> None:
     """Checks a local target before the engine starts. Each worker checks it in any case."""
     target = Checkpoint(config.model_config)
-    if files.is_on_this_machine(target.model.model) and (found := target.read(config.load_config)):
+    if files.is_local(target.model.model) and (found := target.read(config.load_config)):
         if "lm_head.weight" in found:
             _untie(target.model)
         target.account_for(found)

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 from vllm.config import ModelConfig
 
 from vllm_ascend_spec.ascend.families import FAMILIES, Family
-from vllm_ascend_spec.ascend.quantization.formats.base import MTP_MATRIX, UNREAD
+from vllm_ascend_spec.ascend.quantization.formats.base import MTP_MATRIX, VISION_PREFIX
 from vllm_ascend_spec.speculation.checkpoint.expected import (
     Expected,
     Shapes,
@@ -155,7 +155,7 @@ def _spare_prefixes(model: ModelConfig, weights: Weights) -> tuple[str, ...]:
     config = model.hf_text_config
     layer = MTP_LAYERS.get(model.architectures[0])
     depth = config.num_hidden_layers
-    prefixes = [UNREAD, MTP_MATRIX]
+    prefixes = [VISION_PREFIX, MTP_MATRIX]
     # MiniMax's config declares MTP modules, which vLLM would skip under these names.
     prefixes += [f"model.layers.{depth + n}." for n in range(getattr(config, "num_mtp_modules", 0))]
     if layer and "{depth}" not in layer.prefix:

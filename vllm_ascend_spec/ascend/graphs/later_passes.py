@@ -12,7 +12,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.autoregressive.cudagraph_utils import SpeculatorCudaGraphManager
 
-from vllm_ascend_spec.ascend.attention.paged.metadata import for_a_graph
+from vllm_ascend_spec.ascend.attention.paged.metadata import metadata_for_graph
 from vllm_ascend_spec.ascend.graphs.shapes import GraphShapes
 from vllm_ascend_spec.speculation.config import spec_config
 
@@ -46,7 +46,7 @@ class LaterPasses(SpeculatorCudaGraphManager):
         for width in reversed(self._shapes.widths):
             run = [_key(requests, width) for requests in reversed(self._shapes.sizes[0])]
             self._capture_descs = {CUDAGraphMode.FULL: run}
-            with for_a_graph(width):
+            with metadata_for_graph(width):
                 super().capture(*args, **kwargs)
 
     def dispatch(

@@ -26,7 +26,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
 
-from vllm_ascend_spec.ascend.attention.paged.metadata import for_a_graph
+from vllm_ascend_spec.ascend.attention.paged.metadata import metadata_for_graph
 from vllm_ascend_spec.ascend.graphs.padded_batch import PaddedBatch
 from vllm_ascend_spec.ascend.graphs.shapes import GraphShapes, Padded
 from vllm_ascend_spec.ascend.limits import MAX_GRAPHS
@@ -130,7 +130,7 @@ class StepGraphs(ModelCudaGraphManager):
             self._capture_descs = {CUDAGraphMode.FULL: run}
             label = f"Capturing graphs of {stage.name.lower()}"
             if stage is Stage.TARGET:
-                with for_a_graph(variant):
+                with metadata_for_graph(variant):
                     super().capture(*args, **kwargs, progress_bar_desc=label)
             else:
                 self.batch.upload(_NOBODY, _NOBODY)
@@ -181,7 +181,7 @@ class StepGraphs(ModelCudaGraphManager):
         # Earlier stages of a pipeline send the layers that they have of those that a head reads.
         sent = runner.pp_handler.upstream_aux_keys if runner.pp_handler else ()
         layers = [*(runner.intermediate_tensors[key] for key in sent), *self.aux_hidden_states]
-        with for_a_graph(width), runner.draft_context():
+        with metadata_for_graph(width), runner.draft_context():
             sampled, rejected = self._counts[:2, : shape.requests] * (batch.slots >= 0)
             yield Step(
                 batch,

@@ -38,7 +38,7 @@ class _EmbeddingMethod(UnquantizedEmbeddingMethod):
         return super().embedding(layer, input_.clamp(min=0))
 
 
-def route_matrix_products(model: nn.Module) -> None:
+def install_linear_methods(model: nn.Module) -> None:
     """Gives our methods to the model's unquantized layers. The weights must already be loaded."""
     for layer in model.modules():
         method = type(getattr(layer, "quant_method", None))

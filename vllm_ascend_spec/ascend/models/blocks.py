@@ -68,9 +68,9 @@ class _Head:
 
     model: Any
 
-    def turn_states_back_by(self, matrix: Tensor) -> None:
+    def unrotate_states_by(self, matrix: Tensor) -> None:
         """Undoes the rotation of each target layer's hidden states before `fc` combines them."""
-        self.unrotate = rotation.product_with(matrix, self.model.norm.weight)
+        self.unrotate = rotation.linear_from_matrix(matrix, self.model.norm.weight)
         self.model.fc.register_forward_pre_hook(
             lambda fc, args: self.unrotate(args[0].view(-1, len(matrix))).view_as(args[0])
         )

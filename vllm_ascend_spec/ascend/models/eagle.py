@@ -55,7 +55,7 @@ class _Eagle3Mixin:
             _add_fc_bias(self.model)
         matrix = rotation.read(vllm_config.model_config, vllm_config.quant_config)
         like = self.model.norm.weight
-        self.unrotate = None if matrix is None else rotation.product_with(matrix, like)
+        self.unrotate = None if matrix is None else rotation.linear_from_matrix(matrix, like)
 
     def combine_hidden_states(self, hidden_states: Tensor) -> Tensor:
         if self.unrotate:

@@ -77,7 +77,7 @@ class _InTarget(MtpBase):
     def _rotate_states_by(self, matrix: Tensor) -> None:
         """Multiplies the hidden states by the matrix in every draft step, as vllm-ascend does."""
         norm = self.layer.get_submodule(self._record.norms[1])  # the hidden state's norm
-        self.rot = rotation.product_with(matrix, norm.weight)
+        self.rot = rotation.linear_from_matrix(matrix, norm.weight)
         norm.register_forward_pre_hook(lambda norm, states: self.rot(*states))
 
 

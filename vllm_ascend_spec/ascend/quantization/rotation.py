@@ -60,7 +60,7 @@ def read(target: "ModelConfig", layout: QuantFormat | None) -> Tensor | None:
     return matrix
 
 
-def product_with(matrix: Tensor, like: Tensor) -> "ReplicatedLinear":
+def linear_from_matrix(matrix: Tensor, like: Tensor) -> "ReplicatedLinear":
     """Returns an unsharded layer that computes x @ matrix.T, with the type and device of `like`."""
     from vllm.model_executor.layers.linear import ReplicatedLinear
 

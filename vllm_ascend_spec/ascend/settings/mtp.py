@@ -14,8 +14,8 @@ from vllm_ascend_spec.speculation.methods.mtp.layers import (
     MTP_LAYERS,
     OTHER_METHODS,
     MtpLayer,
+    missing_weights_error,
     mtp_layer_of,
-    no_weights,
 )
 
 # To vLLM they all mean one method, whatever the model.
@@ -46,10 +46,10 @@ def prepare(settings: dict[str, Any], engine_args: Any, target: Any) -> Weights 
     if is_cloud_storage(source["model"]):
         return None
     prefix = layer.prefix_in(target.hf_text_config)
-    load_config = files.drafters_load_config(settings, engine_args)
+    load_config = files.draft_load_config(settings, engine_args)
     found = files.read(source["model"], source.get("revision"), load_config, prefix)
     if found and not found.under(prefix).headers:
-        raise no_weights(source["model"], prefix)
+        raise missing_weights_error(source["model"], prefix)
     return found
 
 
@@ -60,7 +60,7 @@ def _only_layer(target: Any) -> MtpLayer:
             f"vllm-ascend-spec has no MTP layer for {architecture} ({target.model}), only for "
             f"these families: {names_of(MTP_LAYERS)}. Use {OTHER_METHODS}."
         )
-    count = getattr(target.hf_text_config, layer.count_key, layer.usual_count)
+    count = getattr(target.hf_text_config, layer.count_key, layer.default_count)
     if type(count) is not int or count < 1:
         raise ValueError(
             f"{target.model} has no MTP layer: {layer.count_key} is {count!r} in its config.json. "

@@ -21,9 +21,9 @@ from vllm_ascend_spec.speculation.catalog import (
 from vllm_ascend_spec.speculation.checkpoint import files
 from vllm_ascend_spec.speculation.config import SpecConfig
 from vllm_ascend_spec.speculation.methods.eagle.config import (
-    check_layers,
-    follow_weights,
-    name_layers,
+    check_aux_layer_ids,
+    note_optional_weights,
+    resolve_aux_layer_ids,
 )
 from vllm_ascend_spec.speculation.scheduler.names import is_foreign_scheduler
 from vllm_ascend_spec.speculation.settings import draft_vocabulary, drafters, sources
@@ -103,7 +103,7 @@ def _find_weights(
     weights = None
     if "model" in settings:
         config = drafters.read_config(settings, target)
-        load_config = files.drafters_load_config(settings, args)
+        load_config = files.draft_load_config(settings, args)
         weights = files.read(settings["model"], settings.get("revision"), load_config)
         has_mtp_layer = mtp.is_for(target, config, weights)
         if has_mtp_layer and settings.setdefault("method", Method.MTP.value) == Method.MTP:
@@ -120,11 +120,11 @@ def _check_weights(spec: SpeculativeConfig, weights: files.Weights | None) -> No
     drafter = spec.draft_model_config
     depth = spec.target_model_config.get_total_num_hidden_layers()
     if spec.method in drafters.EAGLES:
-        follow_weights(drafter.hf_config, weights)
+        note_optional_weights(drafter.hf_config, weights)
     if spec.method == Method.EAGLE3:
-        name_layers(drafter.hf_config, depth)
+        resolve_aux_layer_ids(drafter.hf_config, depth)
     if spec.method in (Method.EAGLE3, *drafters.BLOCKS):
-        check_layers(spec, depth)
+        check_aux_layer_ids(spec, depth)
     if weights is not None:
         refusals.check_model(drafter, is_drafter=True)
         accounting.Checkpoint(drafter, spec).account_for(weights)

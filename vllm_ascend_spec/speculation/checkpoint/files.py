@@ -99,7 +99,7 @@ def _checked_headers(path: str) -> dict[str, Header]:
         ) from None
 
 
-def is_on_this_machine(model: str) -> bool:
+def is_local(model: str) -> bool:
     return Path(model).is_dir() and any(
         p.suffix in _WEIGHT_FILE_SUFFIXES for p in Path(model).iterdir()
     )
@@ -138,7 +138,7 @@ def read(
     return weights
 
 
-def drafters_load_config(settings: dict[str, Any], engine_args: "EngineArgs") -> "LoadConfig":
+def draft_load_config(settings: dict[str, Any], engine_args: "EngineArgs") -> "LoadConfig":
     """Returns the speculative config's `draft_load_config`, or else the target's load config."""
     from vllm.config import LoadConfig
 

@@ -71,7 +71,7 @@ def method_of_head(config: Any, weights: Weights | None = None) -> str | None:
     return found and found.value
 
 
-def most_drafts(config: Any) -> int | None:
+def max_k_of(config: Any) -> int | None:
     """Of a checkpoint with one stage a draft."""
     record = record_of(method_of_head(config))
     return getattr(config, record.stages) if record and record.stages else None
@@ -82,7 +82,7 @@ def stated_length(settings: dict[str, Any], config: Any) -> int | None:
         whole = get_hf_file_to_dict("config.json", settings["model"], settings.get("revision"))
         with suppress(ValueError):
             return SpeculatorsConfig.build_vllm_speculative_config(whole)["num_speculative_tokens"]
-    return most_drafts(config)
+    return max_k_of(config)
 
 
 def prepare(settings: dict[str, Any], config: Any, weights: Weights | None, parallel: Any) -> None:

@@ -201,7 +201,7 @@ class Comparison:
                 others[tuple(plain.encode(prompt.messages, prompt.fields))] = None
         untimed = [list(ids) for ids in others if ids not in timed]
         top_up = [list(ids) for ids in timed][: num_replies - len(untimed)]
-        return plain.list_tokens(untimed, top_up, self.sampling["max_tokens"])
+        return plain.make_draft_vocabulary(untimed, top_up, self.sampling["max_tokens"])
 
     @contextmanager
     def _started(self, group: _EngineGroup, shares_device: bool) -> Iterator[EngineProcess]:

@@ -70,7 +70,7 @@ class Bench:
 
         args, spec = _engine_args(model, flags, concurrency), parsing.normalize(spec, "A set-up")
         if "num_speculative_tokens" not in spec:
-            stages = "model" in spec and drafters.most_drafts(drafters.read_config(spec, args))
+            stages = "model" in spec and drafters.max_k_of(drafters.read_config(spec, args))
             spec["num_speculative_tokens"] = min(longest, stages or longest)
         args.speculative_config = dict(spec)
         config = args.create_engine_config()
@@ -107,7 +107,9 @@ class Bench:
     def unsent(self, fields: list[str]) -> list[str]:
         return chats.unsent(fields)
 
-    def list_tokens(self, others: list[list[int]], timed: list[list[int]], max_tokens: int) -> str:
+    def make_draft_vocabulary(
+        self, others: list[list[int]], timed: list[list[int]], max_tokens: int
+    ) -> str:
         """The text of a draft vocabulary, from new replies to two kinds of prompt."""
         from vllm_ascend_spec.speculation.settings import draft_vocabulary
 

@@ -109,7 +109,7 @@ def _check_fallback(name: str, run_on_sample: Any, device: torch.device, interpr
     )
 
 
-def _joint(run: Callable[..., Any], device: torch.device, interprets: bool) -> str:
+def check_joint_sample(run: Callable[..., Any], device: torch.device, interprets: bool) -> str:
     """Checks a group of kernels that can only be run together, through one of `JOINT_SAMPLES`."""
     fuses = choice.current() is Kernels.TRITON
     return _compare(
@@ -170,4 +170,6 @@ def findings(device: torch.device) -> Iterator[Finding]:
             check = partial(_check_fallback, name, fallback.run_on_sample, device, interprets)
             yield attempt(f"kernel {name}", remedy, check)
     for name, run in JOINT_SAMPLES.items():
-        yield attempt(f"kernel {name}", remedy, partial(_joint, run, device, interprets))
+        yield attempt(
+            f"kernel {name}", remedy, partial(check_joint_sample, run, device, interprets)
+        )

@@ -23,7 +23,7 @@ def outcome(operator: Operator, body: Callable[..., Any], arguments: Arguments) 
     return [leaf for leaf in tree_leaves(found) if leaf is not None]
 
 
-def error_of(operator: Operator, arguments: Arguments, where: torch.device) -> float:
+def relative_error(operator: Operator, arguments: Arguments, where: torch.device) -> float:
     """Returns the operator's largest error against its formula, on the device `where`.
 
     Each output's error is relative to its largest magnitude, or absolute if that is below 1.
@@ -50,7 +50,7 @@ def _widened(dtype: torch.dtype) -> torch.dtype:
 def _check_operator(operator: Operator, sample_name: str, where: torch.device) -> str:
     torch.manual_seed(0)
     errors = {
-        dtype: error_of(operator, operator.sample_inputs[sample_name](dtype), where)
+        dtype: relative_error(operator, operator.sample_inputs[sample_name](dtype), where)
         for dtype in HALVES
     }
     for dtype, error in errors.items():

@@ -21,7 +21,7 @@ from vllm_ascend_spec.ascend.attention.recurrent.delta_rule.sample_inputs import
     random_rows,
 )
 from vllm_ascend_spec.ascend.attention.recurrent.sizes import StateSizes
-from vllm_ascend_spec.ascend.attention.recurrent.state import LayerMemory, RecurrentStep
+from vllm_ascend_spec.ascend.attention.recurrent.state import LayerState, RecurrentStep
 from vllm_ascend_spec.ascend.ops import choice
 from vllm_ascend_spec.ascend.ops.choice import Kernels
 
@@ -47,9 +47,9 @@ def reference(sizes, rows):
 class Layer:
     """Drives a `LayerMemory` as the runner does, in memory that starts out as NaN."""
 
-    def __init__(self, most_drafts):
-        self.sizes = StateSizes(1, 2, 32, 32, 4, most_drafts)
-        self.memory = LayerMemory(self.sizes, SLOTS + 1, torch.float32)
+    def __init__(self, max_k):
+        self.sizes = StateSizes(1, 2, 32, 32, 4, max_k)
+        self.memory = LayerState(self.sizes, SLOTS + 1, torch.float32)
         for tensor in vars(self.memory).values():
             tensor.fill_(torch.nan)
         self.settled = torch.zeros(SLOTS + 1, dtype=torch.int32)
@@ -66,7 +66,7 @@ class Layer:
         starts = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
         rows = torch.cat([*rows, *rows[:padding]])  # a graph also has rows that no request owns
         kv_slots = torch.arange(len(rows)).where(torch.arange(len(rows)) < starts[len(work)], -1)
-        most = [max(n, self.sizes.most_drafts + 1) if padding else n for n in counts.tolist()]
+        most = [max(n, self.sizes.max_k + 1) if padding else n for n in counts.tolist()]
         ends = torch.tensor(positions).int() + counts
         step = RecurrentStep(
             sizes=self.sizes,
@@ -90,14 +90,14 @@ class Layer:
         return torch.nn.functional.conv1d(x, taps, padding=3, groups=len(x))[:, : len(rows)].T
 
 
-def decode_at_random(seed, most_drafts, steps, longest_chunk=150, miscount=0):
+def decode_at_random(seed, max_k, steps, longest_chunk=150, miscount=0):
     """Runs random prompt chunks, draft tokens and rejections, and compares with the references.
 
     A nonzero `miscount` tells the layer of that many more accepted tokens than there were.
     """
     chance = random.Random(seed)
     torch.manual_seed(seed)
-    layer = Layer(most_drafts)
+    layer = Layer(max_k)
     kept = {slot: random_rows(0, 1, 2, 32, 32) for slot in range(SLOTS)}
     position_errors = dict.fromkeys(kept, 0)
     for _ in range(steps):
@@ -105,15 +105,13 @@ def decode_at_random(seed, most_drafts, steps, longest_chunk=150, miscount=0):
         for slot in chance.sample(range(SLOTS), chance.randint(1, SLOTS)):
             if chance.random() < 0.1:  # a new owner, or a preemption
                 kept[slot], position_errors[slot] = kept[slot][:0], 0
-            count = 1 + chance.choice([0, most_drafts, chance.randint(0, most_drafts)])
+            count = 1 + chance.choice([0, max_k, chance.randint(0, max_k)])
             accepted.append(chance.choice([1, count, chance.randint(1, count)]))
             if chance.random() < (0.1 if len(kept[slot]) else 0.8):  # a chunk of a prompt
                 count = accepted[-1] = chance.randint(1, longest_chunk)
             rows = random_rows(count, 1, 2, 32, 32)
             work.append((slot, len(kept[slot]) + position_errors[slot], rows))
-            position_errors[slot] += miscount * (
-                1 <= accepted[-1] + miscount <= count <= most_drafts + 1
-            )
+            position_errors[slot] += miscount * (1 <= accepted[-1] + miscount <= count <= max_k + 1)
         found = layer.step(work, padding=chance.randint(0, 1) * min(2, len(work)))
         for (slot, _, rows), count, (mixed, output) in zip(work, accepted, found, strict=True):
             seen = torch.cat([kept[slot], rows])
@@ -123,7 +121,7 @@ def decode_at_random(seed, most_drafts, steps, longest_chunk=150, miscount=0):
             torch.testing.assert_close(mixed, layer.convolved(seen)[own], **close)
             kept[slot] = seen[: own.start + count]
             # The stored state has every accepted token but this step's draft tokens.
-            settled = own.start + (len(rows) if len(rows) > most_drafts + 1 else 1)
+            settled = own.start + (len(rows) if len(rows) > max_k + 1 else 1)
             wanted = reference(layer.sizes, kept[slot][:settled])[1]
             torch.testing.assert_close(layer.memory.states[slot + 1], wanted, **close)
 
@@ -135,25 +133,25 @@ def body(request, monkeypatch):
 
 @settings(max_examples=8)
 @given(st.integers(0, 999), st.sampled_from([0, 1, 4, 15]))
-def test_after_each_step_the_state_is_plain_decodings(body, seed, most_drafts):
-    decode_at_random(seed, most_drafts, steps=12, longest_chunk=80)
+def test_after_each_step_the_state_is_plain_decodings(body, seed, max_k):
+    decode_at_random(seed, max_k, steps=12, longest_chunk=80)
 
 
 def test_after_each_step_the_state_is_plain_decodings_in_triton(monkeypatch):
     monkeypatch.setattr(choice, "current", lambda: Kernels.TRITON)
-    decode_at_random(0, most_drafts=4, steps=8, longest_chunk=9)
+    decode_at_random(0, max_k=4, steps=8, longest_chunk=9)
 
 
 @pytest.mark.parametrize("miscount", [-1, 1])
 def test_a_rollback_that_is_off_by_one_is_found(body, miscount):
     with pytest.raises(AssertionError, match="not close"):
-        decode_at_random(1, most_drafts=4, steps=30, longest_chunk=9, miscount=miscount)
+        decode_at_random(1, max_k=4, steps=30, longest_chunk=9, miscount=miscount)
 
 
 def test_a_ring_that_is_one_row_short_is_found(body, monkeypatch):
-    monkeypatch.setattr(StateSizes, "ring", property(lambda sizes: sizes.most_drafts + 2))
+    monkeypatch.setattr(StateSizes, "ring", property(lambda sizes: sizes.max_k + 2))
     with pytest.raises(AssertionError, match="not close"):
-        decode_at_random(1, most_drafts=4, steps=30, longest_chunk=9)
+        decode_at_random(1, max_k=4, steps=30, longest_chunk=9)
 
 
 @pytest.mark.parametrize("same_keys", [False, True])
@@ -173,7 +171,7 @@ def test_the_torch_fallback_serves_more_requests_than_it_takes_at_once():
     sizes = StateSizes(1, 2, 32, 32, 4, 1)
     rows = random_rows(80, 1, 2, 32, 32)
     spans = torch.tensor([[n, 2 * n, 2, 1, 0, 0] for n in range(40)]).int()
-    memory = LayerMemory(sizes, 41, torch.float32)
+    memory = LayerState(sizes, 41, torch.float32)
     batch = Batch(spans, [2] * 40, 1)
     output = torch_body.delta_rule(rows, memory.recent, memory.states, batch)
     torch.testing.assert_close(output, torch.cat([reference(sizes, r)[0] for r in rows.split(2)]))

@@ -15,7 +15,7 @@ from vllm_ascend_spec.ascend.ops.operators.table import OPERATORS
 from vllm_ascend_spec.ascend.ops.verify import Rule, cpu_body, torch_body
 from vllm_ascend_spec.ascend.runtime.emulator import calls as host_calls
 from vllm_ascend_spec.ascend.runtime.emulator.device import native
-from vllm_ascend_spec.tools.check.operators import TOLERANCES, error_of
+from vllm_ascend_spec.tools.check.operators import TOLERANCES, relative_error
 
 OPS = native()
 sizes = st.integers(1, 70)
@@ -60,7 +60,7 @@ def test_an_operator_gives_its_formula(instruction_set, name, data, dtype, seed)
     operator, shape = OPERATORS[name], data.draw(st.fixed_dictionaries(SHAPES.get(name, {})))
     torch.manual_seed(seed)
     call = data.draw(st.sampled_from(list(operator.sample_inputs.values())))(dtype, **shape)
-    assert error_of(operator, call, torch.device("cpu")) <= TOLERANCES[dtype]
+    assert relative_error(operator, call, torch.device("cpu")) <= TOLERANCES[dtype]
 
 
 @given(st.integers(0, 999), st.sampled_from(Rule), st.booleans(), st.integers(2, 1100))

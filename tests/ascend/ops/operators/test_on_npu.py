@@ -12,7 +12,7 @@ from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
 from tests.support.prompts import CYCLE, EIGHT
 from vllm_ascend_spec.ascend.ops.operators.table import OPERATORS
-from vllm_ascend_spec.tools.check.operators import error_of, outcome
+from vllm_ascend_spec.tools.check.operators import outcome, relative_error
 
 pytestmark = pytest.mark.skipif(bool(find_spec("torch_npu")), reason="`check` does this on an NPU")
 TRIALS = [
@@ -54,7 +54,7 @@ def test_its_arguments_mean_its_formula_as_the_vendor_reads_them(name, trial, mo
     monkeypatch.setattr(operator, "body", operator.on_npu)
     monkeypatch.setattr(operator, "calls_torch_npu", True)
     assert (
-        error_of(operator, operator.sample_inputs[trial](torch.bfloat16), torch.device("cpu"))
+        relative_error(operator, operator.sample_inputs[trial](torch.bfloat16), torch.device("cpu"))
         < 0.02
     )
 

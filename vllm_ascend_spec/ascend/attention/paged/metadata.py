@@ -43,7 +43,7 @@ _graph_kv_len: ContextVar[int | None] = ContextVar("KV length of a graph", defau
 
 
 @contextmanager
-def for_a_graph(keys: int) -> Iterator[None]:
+def metadata_for_graph(keys: int) -> Iterator[None]:
     """Makes the metadata that is built inside it fit for capture in a graph.
 
     Such metadata holds for any batch of the same size whose KV lengths are at most `keys`.

@@ -7,7 +7,7 @@ from vllm.exceptions import VLLMValidationError
 
 from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.ascend.attention.kind import AttentionKind
-from vllm_ascend_spec.ascend.attention.recurrent.sizes import StateSizes, kept_states
+from vllm_ascend_spec.ascend.attention.recurrent.sizes import StateSizes, num_cached_states
 from vllm_ascend_spec.ascend.limits import STATE_KEY_SIZES, STATE_STRIP
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.scheduler.names import is_foreign_scheduler, scheduler_name
@@ -96,7 +96,7 @@ class RecurrentAttention(AttentionKind):
             scheduler.scheduler_cls = scheduler_name(config, _SCHEDULERS, "StateKeeper")
 
     def speculation_scheduler(self, config: VllmConfig) -> str | None:
-        if not kept_states(config):
+        if not num_cached_states(config):
             return None
         return scheduler_name(config, _SCHEDULERS, "SpeculatingStateKeeper")
 

@@ -12,8 +12,8 @@ from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedD
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
-from vllm_ascend_spec.ascend.attention.recurrent.sizes import StateSizes, kept_states
-from vllm_ascend_spec.ascend.attention.recurrent.state import LayerMemory, RecurrentStep
+from vllm_ascend_spec.ascend.attention.recurrent.sizes import StateSizes, num_cached_states
+from vllm_ascend_spec.ascend.attention.recurrent.state import LayerState, RecurrentStep
 from vllm_ascend_spec.ascend.ops.operators.rms_norm import rms_norm
 from vllm_ascend_spec.ascend.ops.operators.swiglu import swiglu
 
@@ -40,8 +40,10 @@ class GatedDeltaNet(QwenGatedDeltaNetAttention):
         requests = vllm_config.scheduler_config.max_num_seqs
         dtype = vllm_config.model_config.dtype
         try:
-            self.memory = LayerMemory(self.sizes, requests + 1, dtype)  # slot 0 is for padding
-            self.kept = LayerMemory(self.sizes, kept_states(vllm_config), dtype)  # cached prefixes
+            self.memory = LayerState(self.sizes, requests + 1, dtype)  # slot 0 is for padding
+            self.kept = LayerState(
+                self.sizes, num_cached_states(vllm_config), dtype
+            )  # cached prefixes
         except RuntimeError as error:
             error.add_note(f"{requests} requests' states do not fit. Lower --max-num-seqs.")
             raise
@@ -126,7 +128,7 @@ class RecurrentModelState(DefaultModelState):
         self.settled = torch.zeros(self.max_num_reqs + 1, dtype=torch.int32, device=self.device)
         # [max requests]; the step's `idx_mapping`, at a fixed address that graphs can read.
         self._request_indices = self.settled[1:].long()
-        self._kept_settled = self.settled.new_zeros(kept_states(vllm_config))
+        self._kept_settled = self.settled.new_zeros(num_cached_states(vllm_config))
         self._layers = [each for each in self.model.modules() if isinstance(each, GatedDeltaNet)]
 
     def keep(self, request: int, place: int) -> None:

@@ -8,7 +8,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.kv_cache_interface import get_reusable_prefix_length
 
 from vllm_ascend_spec.ascend.attention.recurrent.prefixes import KeptPrefixes
-from vllm_ascend_spec.ascend.attention.recurrent.sizes import kept_states
+from vllm_ascend_spec.ascend.attention.recurrent.sizes import num_cached_states
 from vllm_ascend_spec.speculation.protocol import StepPlan
 from vllm_ascend_spec.speculation.scheduler.scheduler import SpeculationScheduler
 
@@ -17,7 +17,7 @@ class StateKeeper(Scheduler):
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(vllm_config, *args, **kwargs)
         self.need_mamba_block_aligned_split = True
-        self._prefixes = KeptPrefixes(kept_states(vllm_config))
+        self._prefixes = KeptPrefixes(num_cached_states(vllm_config))
         self._restored: dict[str, Any] = {}  # request -> the prefix that it began with
         self._coming: set[Any] = set()  # prefixes that the step being scheduled will keep
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 _MIN_KEPT_STATES = 4  # even a single user has a system prompt and a few chats
 
 
-def kept_states(vllm_config: "VllmConfig") -> int:
+def num_cached_states(vllm_config: "VllmConfig") -> int:
     """Returns how many prefixes can have their recurrent state cached, on our own device."""
     if vllm_config.cache_config.enable_prefix_caching and is_recurrent(vllm_config.model_config):
         return max(vllm_config.scheduler_config.max_num_seqs, _MIN_KEPT_STATES)
@@ -29,10 +29,10 @@ class StateSizes:
     key_size: int
     value_size: int
     taps: int  # the kernel size of the convolution
-    most_drafts: int  # the largest number of draft tokens that a request can have in a step
+    max_k: int  # the largest number of draft tokens that a request can have in a step
 
     @classmethod
-    def of(cls, config: "PretrainedConfig", ranks: int, most_drafts: int) -> "StateSizes":
+    def of(cls, config: "PretrainedConfig", ranks: int, max_k: int) -> "StateSizes":
         """Reads the sizes from a model's text config, for a tensor-parallel size of `ranks`."""
         return cls(
             key_heads=config.linear_num_key_heads // ranks,
@@ -40,7 +40,7 @@ class StateSizes:
             key_size=config.linear_key_head_dim,
             value_size=config.linear_value_head_dim,
             taps=config.linear_conv_kernel_dim,
-            most_drafts=most_drafts,
+            max_k=max_k,
         )
 
     @property
@@ -54,7 +54,7 @@ class StateSizes:
 
         It is enough for the convolution even after every draft token is rejected.
         """
-        return self.most_drafts + self.taps - 1
+        return self.max_k + self.taps - 1
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:

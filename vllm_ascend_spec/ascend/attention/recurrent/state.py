@@ -38,7 +38,7 @@ class RecurrentStep:
         """The delta rule's description of the step. Computing it also advances `settled`."""
         starts = self.starts[:-1]
         rows = self.starts.diff()
-        max_k = self.sizes.most_drafts
+        max_k = self.sizes.max_k
         is_real = (self.kv_slots[starts.clamp(max=len(self.kv_slots) - 1)] >= 0) & (rows > 0)
         slots = (self.request_indices + 1) * is_real
         rows = rows * is_real
@@ -104,7 +104,7 @@ class RecurrentStep:
         )
 
 
-class LayerMemory:
+class LayerState:
     """One layer's states and rings, for every slot.
 
     Nothing is read before its owner has written it, so nothing is ever cleared.
@@ -119,7 +119,7 @@ class LayerMemory:
         # [slots, ring, channels]; the latest inputs of the convolution
         self.inputs = torch.empty((slots, *inputs_shape), dtype=dtype)
 
-    def copy_slot(self, slot: int, source: "LayerMemory", source_slot: int) -> None:
+    def copy_slot(self, slot: int, source: "LayerState", source_slot: int) -> None:
         """Copies a state with its rings, since it may be some rows behind the last chunk's end."""
         self.states[slot].copy_(source.states[source_slot])
         self.recent[slot].copy_(source.recent[source_slot])
@@ -148,6 +148,6 @@ class LayerMemory:
         Returns [tokens, value heads, value size].
         """
         output = delta_rule(rows, self.recent, self.states, step.batch)
-        if step.sizes.most_drafts:
+        if step.sizes.max_k:
             self.recent.flatten(0, 1).index_copy_(0, step.ring_indices, rows)
         return output

@@ -91,7 +91,7 @@ def joint_sample(name: str) -> Callable[[JointSampleRun], JointSampleRun]:
     return lambda run: JOINT_SAMPLES.setdefault(name, run)
 
 
-def in_place(fallbacks: Iterable[Fallback], kernels: Kernels) -> AbstractContextManager[None]:
+def installed(fallbacks: Iterable[Fallback], kernels: Kernels) -> AbstractContextManager[None]:
     """Installs these fallbacks in vLLM for the length of a `with` block."""
     chosen = (each.under(kernels) for each in fallbacks)
-    return upstream.standing_in({each.place: each for each in chosen if each})
+    return upstream.temporarily_replaced({each.place: each for each in chosen if each})

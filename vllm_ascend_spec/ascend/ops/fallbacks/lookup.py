@@ -19,7 +19,7 @@ from vllm.v1.worker.gpu.spec_decode.suffix.speculator import SuffixSpeculator
 from vllm_ascend_spec import upstream
 from vllm_ascend_spec.ascend.ops.choice import Kernels
 from vllm_ascend_spec.ascend.ops.fallbacks import corpus
-from vllm_ascend_spec.ascend.ops.fallbacks.fallback import fallback_for, in_place, joint_sample
+from vllm_ascend_spec.ascend.ops.fallbacks.fallback import fallback_for, installed, joint_sample
 from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import LENGTH, SLOTS, K, SampleState, ints
 from vllm_ascend_spec.ascend.runtime.emulator.device import native
 from vllm_ascend_spec.speculation.lookup.matching import best_scores, match_sizes, ngram_match
@@ -346,9 +346,9 @@ def speculator_for(kind: type, state: SampleState, k: int = K, **options: int) -
     return kind(config, state.tokens.device, states)
 
 
-def proposal(speculator: Any, state: SampleState, kernels: Kernels) -> tuple[Tensor, Tensor]:
+def propose_with(speculator: Any, state: SampleState, kernels: Kernels) -> tuple[Tensor, Tensor]:
     """Drafts with these kernels, and returns the draft tokens and each request's best score."""
-    with in_place(FAMILY, kernels):
+    with installed(FAMILY, kernels):
         drafts = speculator.propose(
             state.batch(),
             attn_metadata=None,
@@ -371,7 +371,7 @@ def _(seed: int, device: torch.device, kernels: Kernels) -> Any:
     state = SampleState(seed).to(device)
     shortest = int(ints(4, low=1))
     sizes = {"prompt_lookup_min": shortest, "prompt_lookup_max": shortest + int(ints(4))}
-    return proposal(speculator_for(NgramGPUSpeculator, state, **sizes), state, kernels)
+    return propose_with(speculator_for(NgramGPUSpeculator, state, **sizes), state, kernels)
 
 
 @joint_sample("suffix")
@@ -384,9 +384,9 @@ def _(seed: int, device: torch.device, kernels: Kernels) -> Any:
         suffix_decoding_corpus_tokens=(0, 20, 300, 300)[int(ints(4))],
         suffix_decoding_max_cached_requests=9,
     )
-    with in_place(FAMILY, kernels):
+    with installed(FAMILY, kernels):
         for _ in range(3):
             speculator.on_requests_finished(set(map(str, range(SLOTS))))
             state.tokens.copy_(ints(3, SLOTS, LENGTH))
     corpus_state = (speculator.corpus, speculator.table, speculator.corpus_head)
-    return proposal(speculator, state, kernels), speculator.num_valid, corpus_state
+    return propose_with(speculator, state, kernels), speculator.num_valid, corpus_state

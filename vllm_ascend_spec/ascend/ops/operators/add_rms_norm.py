@@ -8,9 +8,9 @@ from vllm_ascend_spec.ascend.ops.operators.operator import (
     Contract,
     Operator,
     random,
-    same_type,
+    same_dtype,
 )
-from vllm_ascend_spec.ascend.runtime.emulator.device import native_operator
+from vllm_ascend_spec.ascend.runtime.emulator.device import cpu_operator
 
 
 def _add_rms_norm(
@@ -33,13 +33,13 @@ def _sample_inputs(dtype: torch.dtype, rows: int = 5, size: int = 576) -> Argume
 add_rms_norm = Operator(
     _add_rms_norm,
     on_npu=_on_npu,
-    on_cpu=native_operator("add_rms_norm"),
+    on_cpu=cpu_operator("add_rms_norm"),
     sample_inputs={"": _sample_inputs},
     page="npu_add_rms_norm",
     contracts=[
         Contract(
             "all inputs have one type",
-            holds=lambda c: same_type(c.x, c.residual, c.gamma),
+            holds=lambda c: same_dtype(c.x, c.residual, c.gamma),
             broken_by=lambda c: {"gamma": c.gamma.float()},
         ),
         Contract("x is not empty", holds=lambda c: c.x.numel(), broken_by=lambda c: {"x": c.x[:0]}),

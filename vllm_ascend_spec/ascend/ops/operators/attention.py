@@ -23,7 +23,7 @@ from vllm_ascend_spec.ascend.ops.operators.operator import (
     Operator,
     contiguous,
     random,
-    same_type,
+    same_dtype,
     within,
 )
 from vllm_ascend_spec.ascend.runtime.emulator.device import native
@@ -277,7 +277,7 @@ attention = Operator(
         Contract(
             "query and caches are all float16 or all bfloat16",
             # Tests that compare outputs exactly need float32, so the CPU back end is exempt.
-            holds=lambda c: same_type(
+            holds=lambda c: same_dtype(
                 c.query, c.keys, c.values, among=FLOATS if c.query.is_cpu else HALVES
             ),
             broken_by=lambda c: {"query": c.query.float()},

@@ -7,8 +7,8 @@ from torch import Tensor
 from vllm.utils.math_utils import round_up
 
 from vllm_ascend_spec.ascend.limits import MAX_EXPERTS
-from vllm_ascend_spec.ascend.ops.operators.operator import Arguments, Contract, Operator, same_type
-from vllm_ascend_spec.ascend.runtime.emulator.device import native_operator
+from vllm_ascend_spec.ascend.ops.operators.operator import Arguments, Contract, Operator, same_dtype
+from vllm_ascend_spec.ascend.runtime.emulator.device import cpu_operator
 
 
 def _best(scores: Tensor, count: int) -> Tensor:
@@ -61,7 +61,7 @@ def _sample_inputs(
     }
 
 
-def has_fit_groups(experts: int, groups: int) -> bool:
+def groups_fit(experts: int, groups: int) -> bool:
     """Returns whether npu_moe_gating_top_k can split this many experts into this many groups."""
     size, rest = divmod(experts, groups)
     return not rest and size > 2 and round_up(size, 32) * groups <= MAX_EXPERTS
@@ -70,7 +70,7 @@ def has_fit_groups(experts: int, groups: int) -> bool:
 choose_experts = Operator(
     _choose_experts,
     on_npu=_on_npu,
-    on_cpu=native_operator("choose_experts"),
+    on_cpu=cpu_operator("choose_experts"),
     sample_inputs={
         "sigmoid, with a bias and groups": partial(_sample_inputs, biased=True, groups=8),
         "sigmoid, with a bias": partial(_sample_inputs, biased=True, groups=1),
@@ -80,7 +80,7 @@ choose_experts = Operator(
     contracts=[
         Contract(
             "the bias has the logits' type",
-            holds=lambda c: same_type(c.logits, c.logits if c.bias is None else c.bias),
+            holds=lambda c: same_dtype(c.logits, c.logits if c.bias is None else c.bias),
             broken_by=lambda c: {"bias": c.bias.half()},
         ),
         Contract(
@@ -92,7 +92,7 @@ choose_experts = Operator(
         ),
         Contract(
             f"equal groups of more than 2 experts, in 32s, come to at most {MAX_EXPERTS:,}",
-            holds=lambda c: c.groups > 0 and has_fit_groups(c.logits.shape[1], c.groups),
+            holds=lambda c: c.groups > 0 and groups_fit(c.logits.shape[1], c.groups),
             broken_by=lambda c: {"groups": 128},
         ),
         Contract(

@@ -8,9 +8,9 @@ from vllm_ascend_spec.ascend.ops.operators.operator import (
     Arguments,
     Contract,
     Operator,
-    same_type,
+    same_dtype,
 )
-from vllm_ascend_spec.ascend.runtime.emulator.device import native_operator
+from vllm_ascend_spec.ascend.runtime.emulator.device import cpu_operator
 
 
 def _dynamic_quant(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -37,7 +37,7 @@ def _sample_inputs(dtype: torch.dtype, rows: int = 5, size: int = 576) -> Argume
 dynamic_quant = Operator(
     _dynamic_quant,
     on_npu=lambda x: torch.ops.npu.npu_dynamic_quant(x),
-    on_cpu=native_operator("dynamic_quant"),
+    on_cpu=cpu_operator("dynamic_quant"),
     sample_inputs={"": _sample_inputs},
     page="npu_dynamic_quant",
     contracts=[
@@ -45,7 +45,7 @@ dynamic_quant = Operator(
             "x is float16 or bfloat16",
             # Only the CPU back end takes float32, in which tests compare replies with those of
             # transformers.
-            holds=lambda c: same_type(c.x) if c.x.is_cpu else c.x.dtype in HALVES,
+            holds=lambda c: same_dtype(c.x) if c.x.is_cpu else c.x.dtype in HALVES,
             broken_by=lambda c: {"x": c.x.double()},
         ),
         Contract(

@@ -17,9 +17,9 @@ from vllm_ascend_spec.ascend.ops.operators.operator import (
     Contract,
     Operator,
     random,
-    same_type,
+    same_dtype,
 )
-from vllm_ascend_spec.ascend.runtime.emulator.device import native, native_operator
+from vllm_ascend_spec.ascend.runtime.emulator.device import cpu_operator, native
 
 
 def _grouped_matmul(
@@ -83,7 +83,7 @@ GROUP_CONTRACTS = [
 grouped_matmul: Operator = Operator(
     _grouped_matmul,
     on_npu=_on_npu,
-    on_cpu=native_operator("grouped_matmul"),
+    on_cpu=cpu_operator("grouped_matmul"),
     packs={"weight": pack_experts},
     sample_inputs={
         "": partial(_sample_inputs, spare=0),
@@ -94,7 +94,7 @@ grouped_matmul: Operator = Operator(
     contracts=[
         Contract(
             "x and the weight have one type, and the ends are int64",
-            holds=lambda c: same_type(c.x, c.weight) and c.ends.dtype == torch.int64,
+            holds=lambda c: same_dtype(c.x, c.weight) and c.ends.dtype == torch.int64,
             broken_by=lambda c: {"ends": c.ends.int()},
         ),
         *GROUP_CONTRACTS,

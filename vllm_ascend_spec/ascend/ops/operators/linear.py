@@ -5,7 +5,7 @@ from torch import Tensor
 
 from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.ascend.ops.operators.operator import Arguments, Operator, random
-from vllm_ascend_spec.ascend.runtime.emulator.device import native, native_operator
+from vllm_ascend_spec.ascend.runtime.emulator.device import cpu_operator, native
 
 
 def _linear(x: Tensor, weight: Tensor, outputs: int, bias: Tensor | None) -> Tensor:
@@ -27,7 +27,7 @@ def _sample_inputs(
 linear = Operator(
     _linear,
     on_npu=_linear,
-    on_cpu=native_operator("linear"),
+    on_cpu=cpu_operator("linear"),
     packs={"weight": pack_weight},
     sample_inputs={"": _sample_inputs},
 )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_spec.ascend.ops.operators.operator import Arguments, Operator, random
-from vllm_ascend_spec.ascend.runtime.emulator.device import native_operator
+from vllm_ascend_spec.ascend.runtime.emulator.device import cpu_operator
 
 
 def _mix_experts(
@@ -32,6 +32,6 @@ def _sample_inputs(dtype: torch.dtype, tokens: int = 5, k: int = 4, size: int = 
 mix_experts = Operator(
     _mix_experts,
     on_npu=_mix_experts,
-    on_cpu=native_operator("mix_experts"),
+    on_cpu=cpu_operator("mix_experts"),
     sample_inputs={"": _sample_inputs},
 )

@@ -129,7 +129,7 @@ class Operator:
         return guarded
 
 
-def same_type(*tensors: Tensor, among: tuple[torch.dtype, ...] = FLOATS) -> bool:
+def same_dtype(*tensors: Tensor, among: tuple[torch.dtype, ...] = FLOATS) -> bool:
     """Returns whether the tensors share one dtype, and it is one of `among`."""
     return tensors[0].dtype in among and all(t.dtype == tensors[0].dtype for t in tensors)
 

@@ -10,7 +10,7 @@ from vllm_ascend_spec.ascend.limits import MAX_INT8_COLUMNS
 from vllm_ascend_spec.ascend.ops.operators.grouped_matmul import GROUP_CONTRACTS, grouped_matmul
 from vllm_ascend_spec.ascend.ops.operators.operator import HALVES, Arguments, Contract, Operator
 from vllm_ascend_spec.ascend.ops.operators.quant_matmul import random_int8
-from vllm_ascend_spec.ascend.runtime.emulator.device import native, native_operator
+from vllm_ascend_spec.ascend.runtime.emulator.device import cpu_operator, native
 
 
 def _quant_grouped_matmul(
@@ -80,7 +80,7 @@ def _sample_inputs(
 quant_grouped_matmul: Operator = Operator(
     _quant_grouped_matmul,
     on_npu=_on_npu,
-    on_cpu=native_operator("quant_grouped_matmul"),
+    on_cpu=cpu_operator("quant_grouped_matmul"),
     packs={"weight": pack_int8_experts},
     sample_inputs={
         "": partial(_sample_inputs, spare=0),

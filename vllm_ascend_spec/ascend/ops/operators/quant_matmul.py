@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.ascend.limits import MAX_INT8_COLUMNS
 from vllm_ascend_spec.ascend.ops.operators.operator import HALVES, Arguments, Contract, Operator
-from vllm_ascend_spec.ascend.runtime.emulator.device import native, native_operator
+from vllm_ascend_spec.ascend.runtime.emulator.device import cpu_operator, native
 
 # An int64 scale holds the top 19 bits of a float32 and a marker bit (npu_trans_quant_param's page).
 _SCALE_BITS = 0xFFFFE000
@@ -100,7 +100,7 @@ def _bias_fits(c: SimpleNamespace) -> bool:
 quant_matmul: Operator = Operator(
     _quant_matmul,
     on_npu=_on_npu,
-    on_cpu=native_operator("quant_matmul"),
+    on_cpu=cpu_operator("quant_matmul"),
     packs={"weight": pack_int8},
     sample_inputs={
         "dynamic": partial(_sample_inputs, dynamic=True),

@@ -8,7 +8,7 @@ from vllm_ascend_spec.ascend.ops.operators.operator import (
     Contract,
     Operator,
     random,
-    same_type,
+    same_dtype,
 )
 from vllm_ascend_spec.ascend.runtime.emulator.device import native
 
@@ -30,7 +30,7 @@ rms_norm = Operator(
     contracts=[
         Contract(
             "x and gamma have one type",
-            holds=lambda c: same_type(c.x, c.gamma),
+            holds=lambda c: same_dtype(c.x, c.gamma),
             broken_by=lambda c: {"gamma": c.gamma.float()},
             section="constraints",
         ),

@@ -12,10 +12,10 @@ from vllm_ascend_spec.ascend.ops.operators.operator import (
     Contract,
     Operator,
     random,
-    same_type,
+    same_dtype,
     within,
 )
-from vllm_ascend_spec.ascend.runtime.emulator.device import native_operator
+from vllm_ascend_spec.ascend.runtime.emulator.device import cpu_operator
 
 
 def _rotary(
@@ -82,13 +82,13 @@ def _sizes_fit(c: SimpleNamespace) -> bool:
 rotary = Operator(
     _rotary,
     on_npu=_on_npu,
-    on_cpu=native_operator("rotary"),
+    on_cpu=cpu_operator("rotary"),
     sample_inputs={"": _sample_inputs, "interleaved": partial(_sample_inputs, interleaved=True)},
     page="npu_mrope",
     contracts=[
         Contract(
             "query, key and table have one type",
-            holds=lambda c: same_type(c.query, c.key, c.cos_sin),
+            holds=lambda c: same_dtype(c.query, c.key, c.cos_sin),
             broken_by=lambda c: {"cos_sin": c.cos_sin.float()},
         ),
         Contract(

@@ -10,10 +10,10 @@ from vllm_ascend_spec.ascend.ops.operators.operator import (
     Contract,
     Operator,
     random,
-    same_type,
+    same_dtype,
     within,
 )
-from vllm_ascend_spec.ascend.runtime.emulator.device import native_operator
+from vllm_ascend_spec.ascend.runtime.emulator.device import cpu_operator
 
 
 def _sort_by_expert(
@@ -53,7 +53,7 @@ def _sample_inputs(
 sort_by_expert = Operator(
     _sort_by_expert,
     on_npu=_on_npu,
-    on_cpu=native_operator("sort_by_expert"),
+    on_cpu=cpu_operator("sort_by_expert"),
     sample_inputs={
         "all experts": partial(_sample_inputs, first=0, end=16),
         "one rank's experts": partial(_sample_inputs, first=8, end=16),
@@ -63,7 +63,7 @@ sort_by_expert = Operator(
     contracts=[
         Contract(
             "x is float32, float16 or bfloat16, and the ids are int32",
-            holds=lambda c: same_type(c.x) and c.ids.dtype == torch.int32,
+            holds=lambda c: same_dtype(c.x) and c.ids.dtype == torch.int32,
             broken_by=lambda c: {"ids": c.ids.long()},
         ),
         Contract(

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_spec.ascend.ops.operators.dynamic_quant import far_from_ties
-from vllm_ascend_spec.ascend.ops.operators.operator import Arguments, Contract, Operator, same_type
-from vllm_ascend_spec.ascend.runtime.emulator.device import native_operator
+from vllm_ascend_spec.ascend.ops.operators.operator import Arguments, Contract, Operator, same_dtype
+from vllm_ascend_spec.ascend.runtime.emulator.device import cpu_operator
 
 
 def _static_quant(x: Tensor, factors: Tensor, offsets: Tensor) -> Tensor:
@@ -28,13 +28,13 @@ def _sample_inputs(dtype: torch.dtype, rows: int = 5, size: int = 576) -> Argume
 static_quant = Operator(
     _static_quant,
     on_npu=_on_npu,
-    on_cpu=native_operator("static_quant"),
+    on_cpu=cpu_operator("static_quant"),
     sample_inputs={"": _sample_inputs},
     page="npu_quantize",
     contracts=[
         Contract(
             "the factors and the offsets have the type of x",
-            holds=lambda c: same_type(c.x, c.factors, c.offsets),
+            holds=lambda c: same_dtype(c.x, c.factors, c.offsets),
             broken_by=lambda c: {"factors": c.factors.float()},
         ),
         Contract(

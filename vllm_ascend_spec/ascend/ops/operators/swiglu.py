@@ -8,9 +8,9 @@ from vllm_ascend_spec.ascend.ops.operators.operator import (
     Contract,
     Operator,
     random,
-    same_type,
+    same_dtype,
 )
-from vllm_ascend_spec.ascend.runtime.emulator.device import native_operator
+from vllm_ascend_spec.ascend.runtime.emulator.device import cpu_operator
 
 
 def _swiglu(x: Tensor) -> Tensor:
@@ -25,13 +25,13 @@ def _sample_inputs(dtype: torch.dtype, rows: int = 5, size: int = 1536) -> Argum
 swiglu = Operator(
     _swiglu,
     on_npu=lambda x: torch.ops.npu.npu_swiglu(x),
-    on_cpu=native_operator("swiglu"),
+    on_cpu=cpu_operator("swiglu"),
     sample_inputs={"": _sample_inputs},
     page="npu_swiglu",
     contracts=[
         Contract(
             "x is float32, float16 or bfloat16",
-            holds=lambda c: same_type(c.x),
+            holds=lambda c: same_dtype(c.x),
             broken_by=lambda c: {"x": c.x.double()},
         ),
         Contract(

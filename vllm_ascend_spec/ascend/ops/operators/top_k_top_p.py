@@ -12,7 +12,7 @@ from vllm_ascend_spec.ascend.ops.operators.operator import (
     Arguments,
     Contract,
     Operator,
-    same_type,
+    same_dtype,
     within,
 )
 
@@ -63,7 +63,7 @@ top_k_top_p = Operator(
     contracts=[
         Contract(
             "p has the logits' type and k is int32",
-            holds=lambda c: same_type(c.logits, c.top_p) and c.top_k.dtype == torch.int32,
+            holds=lambda c: same_dtype(c.logits, c.top_p) and c.top_k.dtype == torch.int32,
             broken_by=lambda c: {"top_k": c.top_k.long()},
         ),
         Contract(

@@ -11,10 +11,10 @@ from vllm_ascend_spec.ascend.ops.operators.operator import (
     Operator,
     contiguous,
     random,
-    same_type,
+    same_dtype,
     within,
 )
-from vllm_ascend_spec.ascend.runtime.emulator.device import native_operator
+from vllm_ascend_spec.ascend.runtime.emulator.device import cpu_operator
 
 
 def _write_kv(
@@ -51,14 +51,14 @@ def _slots_are_distinct(c: SimpleNamespace) -> bool:
 write_kv = Operator(
     _write_kv,
     on_npu=_on_npu,
-    on_cpu=native_operator("write_kv"),
+    on_cpu=cpu_operator("write_kv"),
     mutates=("keys", "values"),
     sample_inputs={"": _sample_inputs},
     page="npu_scatter_pa_kv_cache",
     contracts=[
         Contract(
             "rows and caches have one type",
-            holds=lambda c: same_type(c.key, c.value, c.keys, c.values),
+            holds=lambda c: same_dtype(c.key, c.value, c.keys, c.values),
             broken_by=lambda c: {"key": c.key.float()},
             section="constraints",
         ),

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _PROJECTION = re.compile(
     r"(^|\.)((q|k|v|qkv|o|gate|up|gate_up|down|out)_proj|in_proj_(qkvz?|z|ba?|a)|w[123]|fc)$"
 )
-UNREAD = "model.visual."  # the vision tower's prefix; only text is served
+VISION_PREFIX = "model.visual."  # the vision tower's prefix; only text is served
 # QuaRot folds the final norm's weight away. This tensor gives it back to an MTP layer.
 MTP_MATRIX = "rot.weight"
 

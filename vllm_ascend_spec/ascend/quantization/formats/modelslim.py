@@ -10,7 +10,7 @@ from torch import nn
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
 from vllm_ascend_spec.ascend.quantization.formats.base import (
-    UNREAD,
+    VISION_PREFIX,
     QuantFormat,
     UnservedError,
     is_projection,
@@ -89,7 +89,7 @@ def _refuse_other_tensors(description: dict[str, Any], labels: dict[str, str]) -
     for key, label in description.items():
         layer, _, kind = key.rpartition(".")
         # A key without a dot is a setting, and names no tensor or module.
-        if not layer or label == "FLOAT" or key.startswith(UNREAD) or _NORM.search(layer):
+        if not layer or label == "FLOAT" or key.startswith(VISION_PREFIX) or _NORM.search(layer):
             continue
         if kind == "quant_type":
             raise UnservedError(f"quantized attention ({key} is {label})")

@@ -31,7 +31,7 @@ def native() -> Any:
     return torch.ops.ascend_spec
 
 
-def native_operator(name: str) -> Callable[..., Any]:
+def cpu_operator(name: str) -> Callable[..., Any]:
     """Returns a C++ operator that loads on its first call, so that an NPU never loads it."""
     return lambda *args: getattr(native(), name).default(*args)
 

@@ -109,7 +109,7 @@ _SUPPORT_BY_NAME = {
     name: support for names, support in _SUPPORT_TABLE.items() for name in names.split()
 }
 # The (operator, dtype) pairs that this process has launched and that the table does not cover.
-unjudged: set[tuple[str, torch.dtype]] = set()
+unlisted: set[tuple[str, torch.dtype]] = set()
 
 
 def _indices(args: Sequence[Any]) -> list[Tensor]:
@@ -210,7 +210,7 @@ def objection(name: str, dtype: torch.dtype, args: Sequence[Any], kwargs: Any) -
         return "Ascend has no float64"
     if support is None or _CODES.get(dtype, "?") not in support.fast + support.slow:
         if why is None:
-            unjudged.add((name, dtype))
+            unlisted.add((name, dtype))
     elif _CODES[dtype] in support.slow:
         why = f"on {dtype} {_AICPU}"
     # A reason with parentheses already cites its own source.

@@ -16,7 +16,7 @@ def _default_layers(depth: int) -> list[int]:
     return [2, depth // 2, depth - 3]
 
 
-def name_layers(config: "PreTrainedConfig", depth: int) -> None:
+def resolve_aux_layer_ids(config: "PreTrainedConfig", depth: int) -> None:
     """Puts the ids of the target layers that the head reads where vLLM looks for them.
 
     vLLM reads them only at the config's top level, where 1 is the first layer's output. SpecForge
@@ -39,7 +39,7 @@ def name_layers(config: "PreTrainedConfig", depth: int) -> None:
         config.num_aux_hidden_states = len(layers)
 
 
-def check_layers(spec: "SpeculativeConfig", depth: int) -> None:
+def check_aux_layer_ids(spec: "SpeculativeConfig", depth: int) -> None:
     """Records how many target layers the head reads, and refuses repeated or missing ones."""
     from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
 
@@ -61,7 +61,7 @@ def check_layers(spec: "SpeculativeConfig", depth: int) -> None:
         )
 
 
-def follow_weights(config: "PreTrainedConfig", weights: Weights | None) -> None:
+def note_optional_weights(config: "PreTrainedConfig", weights: Weights | None) -> None:
     """Notes in the config which optional parts the head's weights have.
 
     The config alone is ambiguous. To EAGLE's authors, `bias` is the bias of `fc` and defaults to

@@ -27,7 +27,7 @@ class MtpLayer:
     head: str | None = None  # the layer's own LM head, which a checkpoint may leave out
 
     count_key: str = "num_nextn_predict_layers"  # the key of config.json that counts MTP layers
-    usual_count: int | None = None  # the count, where the published config.json lacks that key
+    default_count: int | None = None  # the count, where the published config.json lacks that key
 
     def prefix_in(self, config: "PreTrainedConfig") -> str:
         return self.prefix.format(depth=config.num_hidden_layers)
@@ -63,7 +63,7 @@ MTP_LAYERS = {
     "Qwen3_5ForCausalLM": _QWEN3_5,
     "Qwen3_5MoeForConditionalGeneration": _QWEN3_5_MOE,
     "Qwen3_5MoeForCausalLM": _QWEN3_5_MOE,
-    "Qwen3NextForCausalLM": _qwen("Qwen3NextMTP", "qwen3_next:Qwen3NextMtp", usual_count=1),
+    "Qwen3NextForCausalLM": _qwen("Qwen3NextMTP", "qwen3_next:Qwen3NextMtp", default_count=1),
 }
 MTP_DRAFTERS = {layer.architecture for layer in MTP_LAYERS.values()}
 OTHER_METHODS = 'method "suffix", or a drafter in "model" with no method'
@@ -74,7 +74,7 @@ def mtp_layer_of(config: "PreTrainedConfig") -> MtpLayer | None:
     return MTP_LAYERS.get("".join(config.architectures or ()))
 
 
-def no_weights(checkpoint: str, prefix: str) -> ValueError:
+def missing_weights_error(checkpoint: str, prefix: str) -> ValueError:
     """Returns the error for a checkpoint that lacks its MTP layer."""
     return ValueError(
         f"{checkpoint} has no MTP weights: no name starts with {prefix!r}. Fine-tuning and "

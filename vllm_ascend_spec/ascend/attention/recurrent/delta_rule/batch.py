@@ -21,9 +21,9 @@ class Span(IntEnum):
 @dataclass
 class Batch:
     spans: Tensor  # [requests, 6], int32, on the device
-    # The host's upper bound on each request's rows. It is exact where it exceeds `most_drafts` + 1.
+    # The host's upper bound on each request's rows. It is exact where it exceeds `max_k` + 1.
     most_rows: list[int]
-    most_drafts: int  # the most draft tokens that a request can have
+    max_k: int  # the most draft tokens that a request can have
     # torch_body.py caches its indices and masks here, so that only the first layer computes them.
     shared: dict[Any, Any] = field(default_factory=dict)
 

@@ -40,6 +40,6 @@ def mixed_batch(where: torch.device, size: int = 128) -> tuple[Tensor, Tensor, T
     batch = Batch(
         spans=torch.tensor(spans).int().to(where),
         most_rows=[4, 4, 4, 70, 5],
-        most_drafts=_MAX_DRAFT_TOKENS,
+        max_k=_MAX_DRAFT_TOKENS,
     )
     return rows.to(where), recent.view(5, _RING, -1).to(where), states.to(where), batch

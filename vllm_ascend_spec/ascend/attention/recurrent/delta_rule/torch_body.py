@@ -45,7 +45,7 @@ class _Part(NamedTuple):
 def _parts(batch: Batch, tokens: int, ring: int) -> Iterator[_Part]:
     """Splits the batch into single prefill requests and groups of decoding ones."""
     first = 0
-    max_k = batch.most_drafts
+    max_k = batch.max_k
     for is_prefill, members in groupby(batch.most_rows, lambda rows: rows > max_k + 1):
         end = first + len(list(members))
         at_once = 1 if is_prefill else _REQUESTS_AT_ONCE
@@ -145,7 +145,7 @@ def delta_rule(rows: Tensor, recent: Tensor, states: Tensor, batch: Batch) -> Te
         state = states.index_select(0, part.slots).masked_fill_(part.is_new, 0)
         for index, (piece, places) in enumerate(part.pieces):
             piece_rows = piece.of(rows)
-            if index == 0 and batch.most_drafts:
+            if index == 0 and batch.max_k:
                 piece_rows = torch.cat([part.pending.of(recent.flatten(0, 1)), piece_rows], dim=1)
             piece_output, state = _advance(state, piece_rows, batch)
             output.index_copy_(0, places, piece_output[:, -piece.places.shape[1] :].flatten(0, 1))
