@@ -172,5 +172,5 @@ def _best_candidates(step: Step, sources: Sequence[DraftSource]) -> tuple[Candid
         tokens, match = source.candidates(step)
         wins = (tokens[:, :1] >= 0) & ((match >= CONFIDENT_MATCH) | (best.match < CONFIDENT_MATCH))
         best = Candidates(tokens.where(wins, best.tokens), match.where(wins, best.match))
-        label = label.masked_fill(wins, int(source.label))
+        label = label.where(~wins, int(source.label))
     return best, label
