@@ -123,13 +123,13 @@ def random_weights(sizes, reads, gain):
 def as_speculators(method, sizes, reads, mask, drafted, count, **own):
     """The config.json that the library saves."""
     from_anchor = method == "dspark"
-    propose_with = {"proposal_type": "greedy", "speculative_tokens": count}
+    proposal = {"proposal_type": "greedy", "speculative_tokens": count}
     return {
         "architectures": [{"dflash": "DFlashDraftModel", "dspark": "DSparkDraftModel"}[method]],
         "speculators_model_type": method,
         "speculators_config": {
             "algorithm": method,
-            "proposal_methods": [propose_with],
+            "proposal_methods": [proposal],
             "verifier": {"name_or_path": "some/target", "architectures": ["LlamaForCausalLM"]},
         },
         "transformer_layer_config": sizes,

@@ -167,7 +167,7 @@ def _best_candidates(step: Step, sources: Sequence[DraftSource]) -> tuple[Candid
     """
     *earlier, last = sources
     best = last.candidates(step)
-    label = torch.full_like(best.match, int(last.label))
+    label = best.match.new_full(best.match.shape, int(last.label))
     for source in reversed(earlier):
         tokens, match = source.candidates(step)
         wins = (tokens[:, :1] >= 0) & ((match >= CONFIDENT_MATCH) | (best.match < CONFIDENT_MATCH))
