@@ -1,16 +1,20 @@
-"""Fails when vLLM launches a kernel that we have not replaced, or changes what we subclass.
+"""Fails when vLLM launches a kernel that we have not replaced, changes what we subclass, or renames
+state that we read or write.
 
-Once the code is adapted, `python -m tests.parity.test_interfaces` rewrites signatures.txt.
+Once the code is adapted, `python -m tests.parity.test_interfaces` rewrites the two text files.
 """
 
 import ast
 import inspect
 import pkgutil
+import re
 import textwrap
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 
 import pytest
+import vllm
 from vllm.platforms.interface import Platform
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker import gpu
@@ -22,6 +26,7 @@ from vllm_ascend_spec.speculation.catalog import Method, config_class_of
 
 pytestmark = pytest.mark.parity
 SIGNATURES = Path(__file__).with_name("signatures.txt")
+INHERITED_STATE = Path(__file__).with_name("inherited_state.txt")
 # Start of a kernel's name -> why it never runs on our device.
 UNREACHED = {
     "block_table.": "TensorBlockTables replaces the class",
@@ -99,6 +104,64 @@ def test_what_we_override_or_replace_has_the_signature_that_we_know():
     assert signatures() == SIGNATURES.read_text().splitlines()
 
 
+@cache
+def module_tree(name):
+    return ast.parse(inspect.getsource(import_module(name)))
+
+
+@cache
+def attributes_of_self(cls, only_assigned):
+    """The names that a class's own source uses on `self`, or else just those that it assigns."""
+    names = {*vars(cls), *vars(cls).get("__annotations__", ())} if only_assigned else set()
+    for node in module_tree(cls.__module__).body:
+        if isinstance(node, ast.ClassDef) and node.name == cls.__name__:
+            names |= {
+                each.attr
+                for each in ast.walk(node)
+                if isinstance(each, ast.Attribute) and ast.unparse(each.value) == "self"
+                if isinstance(each.ctx, ast.Store) or not only_assigned
+            }
+    return {name for name in names if not name.startswith("__")}
+
+
+def inherited_state():
+    """What our subclasses use of their bases, and the private names that we use on anything else.
+
+    Each list holds only names that vLLM defines, so a name that it renames drops out.
+    """
+    by_base = {}
+    for cls in our_classes():
+        ours = [each for each in cls.__mro__ if each.__module__.startswith("vllm_ascend")]
+        used = set().union(*(attributes_of_self(each, False) for each in ours))
+        for base in (base for base in cls.__mro__ if base.__module__.startswith("vllm.")):
+            by_base.setdefault(base.__name__, set()).update(used & attributes_of_self(base, True))
+    by_base["private, on other objects"] = private_names_used() & private_names_defined_by_vllm()
+    lines = [
+        f"{base}: {' '.join(sorted(names))}" for base, names in sorted(by_base.items()) if names
+    ]
+    return [part for line in lines for part in textwrap.wrap(line, 100, subsequent_indent="    ")]
+
+
+def private_names_used():
+    names = set()
+    for path in Path(vllm_ascend_spec.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls"):
+                names.add(node.attr)
+    return {name for name in names if re.match("_[^_]", name)}
+
+
+def private_names_defined_by_vllm():
+    definition = re.compile(r"(?:def |self\.|^)(_\w+)(?:\(|: | = )", re.MULTILINE)
+    sources = (path.read_text() for path in Path(vllm.__file__).parent.rglob("*.py"))
+    return {name for source in sources for name in definition.findall(source)}
+
+
+def test_vllm_still_has_the_state_that_we_read_or_write():
+    """An assignment to a field that vLLM has renamed would succeed, and do nothing."""
+    assert inherited_state() == INHERITED_STATE.read_text().splitlines()
+
+
 def test_a_step_holds_the_arguments_of_propose_in_order():
     from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
@@ -107,3 +170,4 @@ def test_a_step_holds_the_arguments_of_propose_in_order():
 
 if __name__ == "__main__":
     SIGNATURES.write_text("\n".join(signatures()) + "\n")
+    INHERITED_STATE.write_text("\n".join(inherited_state()) + "\n")

@@ -1,7 +1,7 @@
 """Registers our norms, activations, rotary embeddings and experts as vLLM's out-of-tree layers."""
 
 from functools import cache
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
@@ -27,6 +27,13 @@ _ROTARY_CLASSES = (
 )
 
 
+@runtime_checkable
+class _MayHaveNormBiases(Protocol):
+    """A quantization format whose smoothing may have given the norms a bias."""
+
+    has_norm_biases: bool
+
+
 class _Norm(CustomOp):
     """The forward pass of both RMS norms, with the optional bias of a quantized checkpoint."""
 
@@ -37,7 +44,8 @@ class _Norm(CustomOp):
         super().__init__(*args, **kwargs)
         # ModelSlim's smoothing can give some norms a bias, which vLLM would silently drop.
         self._adds_bias = False
-        if getattr(get_current_vllm_config().quant_config, "has_norm_biases", False):
+        quant_config = get_current_vllm_config().quant_config
+        if isinstance(quant_config, _MayHaveNormBiases) and quant_config.has_norm_biases:
             self.bias = nn.Parameter(self.weight.new_zeros(len(self.weight)), requires_grad=False)
             set_weight_attrs(self.bias, {"weight_loader": self._load_bias, "may_be_absent": True})
 
