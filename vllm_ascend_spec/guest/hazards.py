@@ -1,9 +1,12 @@
-"""Where a guest cannot show that a changing draft length is safe. docs/guest.md has the sources."""
+"""The configurations in which a guest cannot show that a changing draft length is safe.
+
+docs/guest.md has the sources.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from vllm_ascend_spec import detection
@@ -14,9 +17,10 @@ from vllm_ascend_spec.speculation.scheduler.names import (
     is_foreign_scheduler,
 )
 
-# Their runners are vLLM's own, or subclass it.
+# The model runner of each of these workers is vLLM's own, or a subclass of it.
 KNOWN_WORKERS = {"vllm.v1.worker.gpu_worker.Worker", "vllm_ascend.worker.worker.NPUWorker"}
-# Code that one platform keeps for one model is often built around the ceiling's rows.
+# These modules hold a platform's code for particular models, which often assumes that every
+# request has the largest number of draft tokens.
 _SPECIALISED_MODELS = ("vllm.models.", "vllm_ascend.")
 # Options of vllm-ascend that do not bear on a step's shape. A dotted name is a nested one.
 _HARMLESS_OPTIONS = (
@@ -30,6 +34,7 @@ _HARMLESS_OPTIONS = (
     "refresh",
     "weight_nz_mode",
 )
+# This option is not harmless, although the rest of its group is.
 _STATIC_KERNELS = "ascend_compilation_config.enable_static_kernel"
 
 
@@ -37,14 +42,14 @@ def has_known_worker(config: VllmConfig) -> bool:
     return config.parallel_config.worker_cls in KNOWN_WORKERS
 
 
-def _has_specialised_code(model: Any) -> bool:
+def _has_specialised_code(model: ModelConfig) -> bool:
     entry = model.registry.models.get(model.architecture)
     module = getattr(entry, "module_name", None) or getattr(entry, "model_cls", type).__module__
     return module.startswith(_SPECIALISED_MODELS)
 
 
-# Why the draft length must not change -> whether that holds for a configuration.
-_ANYWHERE: Mapping[str, Callable[[VllmConfig], object]] = {
+# A reason why the draft length must not change -> a test of whether it holds for a configuration.
+_HAZARDS_ON_ANY_PLATFORM: Mapping[str, Callable[[VllmConfig], object]] = {
     "data-parallel ranks share the model's experts, and must make the same passes": lambda c: (
         c.parallel_config.data_parallel_size > 1 and c.model_config.is_moe
     ),
@@ -74,6 +79,7 @@ _ANYWHERE: Mapping[str, Callable[[VllmConfig], object]] = {
 
 
 def _options_in_use(options: Mapping[str, Any], prefix: str = "") -> list[str]:
+    """Returns the dotted names of the options that are set to a true value."""
     names = []
     for key, value in options.items():
         if isinstance(value, Mapping):
@@ -83,7 +89,7 @@ def _options_in_use(options: Mapping[str, Any], prefix: str = "") -> list[str]:
     return names
 
 
-def _on_vllm_ascend(config: VllmConfig) -> str | None:
+def _hazard_on_vllm_ascend(config: VllmConfig) -> str | None:
     if config.model_config.use_mla:
         return "its graphs for latent attention (MLA) assume one length"
     for name in _options_in_use(config.additional_config):
@@ -93,17 +99,19 @@ def _on_vllm_ascend(config: VllmConfig) -> str | None:
 
 
 def reason_to_fix_length(config: VllmConfig) -> str | None:
-    reason = next((reason for reason, holds in _ANYWHERE.items() if holds(config)), None)
+    """Returns why the draft length must not change, or None if it may."""
+    reason = next(
+        (reason for reason, holds in _HAZARDS_ON_ANY_PLATFORM.items() if holds(config)), None
+    )
     if reason is None and detection.platform_name() == detection.VLLM_ASCEND:
-        return _on_vllm_ascend(config)
+        return _hazard_on_vllm_ascend(config)
     return reason
 
 
 def reason_to_stand_aside(config: VllmConfig) -> str | None:
-    scheduler, speculator = (
-        config.scheduler_config.scheduler_cls,
-        config.speculative_config.speculator_config,
-    )
+    """Returns why our scheduler must not replace the one that is configured, or None if it may."""
+    scheduler = config.scheduler_config.scheduler_cls
+    speculator = config.speculative_config.speculator_config
     if is_foreign_scheduler(scheduler):
         return f"the scheduler is {getattr(scheduler, '__name__', scheduler)}"
     if not speculator.proposes_draft_tokens or not speculator.num_scheduled_spec_tokens:

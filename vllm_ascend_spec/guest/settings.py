@@ -1,32 +1,42 @@
-"""The settings of a guest. The platform judges them: what it would serve, we do not refuse."""
+"""Resolves a guest's speculative settings. We refuse nothing that the platform would serve."""
 
 from contextlib import suppress
-from typing import Any, get_args
+from typing import TYPE_CHECKING, get_args
 
-from vllm.config import SpeculativeConfig
+from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig
 from vllm.config.speculative import SpeculativeMethod
 
 from vllm_ascend_spec import detection
 from vllm_ascend_spec.logs import logger
-from vllm_ascend_spec.speculation.backend import CreateSpeculativeConfig
+from vllm_ascend_spec.speculation.backend import CreateSpeculativeConfig, Settings
 from vllm_ascend_spec.speculation.catalog import ALIAS, DRAFTER_OPTIONS, Method, record_of
 from vllm_ascend_spec.speculation.methods.eagle.config import resolve_aux_layer_ids
 from vllm_ascend_spec.speculation.settings import checks, drafters, sources
 
+if TYPE_CHECKING:
+    from vllm.engine.arg_utils import EngineArgs
+
 
 def create_speculative_config(
-    args: Any, create: CreateSpeculativeConfig, target: Any, parallel: Any
-) -> Any:
-    """`create(settings)` is vLLM's own. Without settings, it reads the flags as they were given."""
+    args: "EngineArgs",
+    create: CreateSpeculativeConfig,
+    target: ModelConfig,
+    parallel: ParallelConfig,
+) -> SpeculativeConfig | None:
+    """Gathers and completes the settings, and has vLLM's `create` build its config from them.
+
+    Returns None if speculation is off.
+    """
     try:
         settings = sources.gather(args, on_stray_variable=logger.warning)
-    except ValueError as ours:
+    except ValueError as our_error:
+        # vLLM may accept flags that we cannot read. Our error is shown only if it refuses them too.
         try:
             config = create()
         except (ValueError, TypeError, AttributeError):
-            raise ours from None
+            raise our_error from None
         if config is None:
-            logger.warning("Speculation is off. %s", ours)
+            logger.warning("Speculation is off. %s", our_error)
         return config
     if settings is None:
         return None
@@ -45,7 +55,8 @@ def create_speculative_config(
     return config
 
 
-def _complete_from_checkpoint(settings: dict[str, Any], target: Any) -> None:
+def _complete_from_checkpoint(settings: Settings, target: ModelConfig) -> None:
+    """Fills in the method and the draft length where the drafter's checkpoint states them."""
     length = None
     if not settings.keys() >= {"method", "num_speculative_tokens"}:
         with suppress(ValueError):
@@ -57,8 +68,12 @@ def _complete_from_checkpoint(settings: dict[str, Any], target: Any) -> None:
 
 
 def _create(
-    settings: dict[str, Any], create: CreateSpeculativeConfig, target: Any, parallel: Any
-) -> Any:
+    settings: Settings,
+    create: CreateSpeculativeConfig,
+    target: ModelConfig,
+    parallel: ParallelConfig,
+) -> SpeculativeConfig:
+    """Builds the config for the platform's own speculator, unless only ours can run the drafter."""
     method = settings.get("method")
     if method == Method.MLP_SPECULATOR:
         checks.check(settings)
@@ -81,29 +96,39 @@ def _create(
 
 
 def _method_for_our_drafter(
-    settings: dict[str, Any], create: CreateSpeculativeConfig, target: Any, parallel: Any
+    settings: Settings,
+    create: CreateSpeculativeConfig,
+    target: ModelConfig,
+    parallel: ParallelConfig,
 ) -> str | None:
-    """The method, if vLLM's own speculator would refuse the drafter or cut the server's context."""
+    """Returns the method's name if our proposer should run the drafter, and otherwise None.
+
+    Ours is needed where vLLM's own speculator would refuse the drafter, or would cut the server's
+    context to the drafter's.
+    """
     try:
         theirs: SpeculativeConfig = create(settings | {"draft_tensor_parallel_size": 1})
-    except ValueError:  # as it does a vocabulary that differs by padding
-        method, fits = settings.get("method", Method.DRAFT_MODEL.value), False
+    except ValueError:  # For example, vLLM refuses a vocabulary that differs only by padding.
+        method = settings.get("method", Method.DRAFT_MODEL.value)
+        fits = False
     else:
-        method, context = theirs.method, theirs.speculator_config.max_model_len
+        method = theirs.method
+        context = theirs.speculator_config.max_model_len
         fits = (theirs.max_model_len or context or target.max_model_len) >= target.max_model_len
-        heads = theirs.draft_model_config.hf_text_config
-        fits &= drafters.splits(heads, parallel.tensor_parallel_size)
+        text_config = theirs.draft_model_config.hf_text_config
+        fits &= drafters.splits(text_config, parallel.tensor_parallel_size)
     record = record_of(method)
     return method if not fits and record and record.drafts_for_a_guest else None
 
 
 def _with_our_drafter(
-    settings: dict[str, Any],
+    settings: Settings,
     alias: str,
     create: CreateSpeculativeConfig,
-    target: Any,
-    parallel: Any,
-) -> Any:
+    target: ModelConfig,
+    parallel: ParallelConfig,
+) -> SpeculativeConfig:
+    """Builds the config for our proposer, which is registered with the prefix `alias`."""
     if "model" in settings:
         drafters.prepare(settings, drafters.read_config(settings, target), None, parallel)
     config = create(settings | {"method": alias + settings["method"]})

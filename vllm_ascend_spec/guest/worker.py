@@ -1,6 +1,7 @@
 """What a guest adds to another platform's worker, through vLLM's worker extension.
 
-vLLM imports this before the platform has patched the runner's modules, so those are imported late.
+vLLM imports this module before the platform has patched the runner's modules, so those are imported
+only inside functions.
 """
 
 from collections.abc import Callable
@@ -16,11 +17,14 @@ from vllm_ascend_spec.speculation.scheduler.lengths import fewer_shapes
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
     from vllm_ascend_spec.speculation.lookup.salts import SaltedHistory
 
 
 class GuestExtension:
+    """vLLM mixes this class into the platform's worker, so `self` is that worker."""
+
     def init_worker_extension(self: Any) -> None:
         from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
         from vllm.v1.worker.gpu.spec_decode.suffix.speculator import SuffixSpeculator
@@ -29,7 +33,8 @@ class GuestExtension:
         from vllm_ascend_spec.speculation.lookup.salts import SaltedHistory
         from vllm_ascend_spec.speculation.proposer import Proposer
 
-        runner, speculator = self.model_runner, self.model_runner.speculator
+        runner = self.model_runner
+        speculator = runner.speculator
         if changes_length(self.vllm_config):
             upstream.choose_graph_shapes(runner, fewer_shapes(self.vllm_config))
         if isinstance(speculator, Proposer) and not isinstance(speculator, DraftModelSpeculator):
@@ -44,7 +49,10 @@ class GuestExtension:
 
 @cache
 def __getattr__(name: str) -> type:
-    """vLLM takes one extension, so `GuestExtension+their:module:Class` is ours with the user's."""
+    """Builds a class that combines our worker extension with the user's, since vLLM takes only one.
+
+    Its name is `GuestExtension+their:module:Class`, with colons for the dots of the user's class.
+    """
     if "+" not in name:
         raise AttributeError(name)
     theirs = resolve_obj_by_qualname(name.partition("+")[2].replace(":", "."))
@@ -57,7 +65,10 @@ def __getattr__(name: str) -> type:
     return type(theirs.__name__, (theirs,), {"init_worker_extension": init_both})
 
 
-def _load_proposer_too(runner: Any, load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _load_proposer_too(
+    runner: "GPUModelRunner", load: Callable[..., None], *args: Any, **kwargs: Any
+) -> None:
+    """Calls the proposer's `load_model`, which vLLM does only for a `DraftModelSpeculator`."""
     load(*args, **kwargs)
     runner.speculator.load_model(runner.model)
 
@@ -65,5 +76,6 @@ def _load_proposer_too(runner: Any, load: Callable[..., None], *args: Any, **kwa
 def _pass_salts_on(
     salted: "SaltedHistory", add_requests: Callable[..., None], output: "SchedulerOutput"
 ) -> None:
+    """Gives `salted` the salts of a step's new requests before the runner adds them."""
     salted.begin_step(StepPlan.of(output))
     add_requests(output)

@@ -1,4 +1,4 @@
-"""The proposers, and the interface for adding one: see docs/adding-a-method.md."""
+"""The public interface for adding a method. See docs/adding-a-method.md."""
 
 from vllm_ascend_spec.proposers.registry import register_proposer
 from vllm_ascend_spec.speculation.catalog import Method

@@ -1,9 +1,12 @@
-"""One record a method. docs/adding-a-method.md says what each field decides."""
+"""The table of our methods, with one `Record` for each. See docs/adding-a-method.md."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vllm.config import SpeculativeConfig
 
 ADAPTIVE_LENGTH = "adaptive_length"
 SHARE_REPLIES = "share_replies"
@@ -13,10 +16,12 @@ DRAFT_VOCABULARY = "draft_vocabulary"
 DRAFTER_OPTIONS: dict[str, type] = {WITH_LOOKUP: bool, DRAFT_VOCABULARY: str}
 OUR_OPTIONS: dict[str, type] = {ADAPTIVE_LENGTH: bool, SHARE_REPLIES: bool, **DRAFTER_OPTIONS}
 
-DRAFTS_A_BLOCK = (
-    "drafts_a_block"  # speculation/methods/block/config.py adds this key to a head's config
-)
+# speculation/methods/block/config.py adds this key to the config of a DFlash or DSpark head.
+# It holds the number of draft tokens in one block.
+DRAFTS_A_BLOCK = "drafts_a_block"
+# The values of `rejection_sample_method` that preserve the target's distribution.
 LOSSLESS_RULES = ("standard", "block")
+# The keys of --speculative-config that a method with weights reads.
 DRAFTER_KEYS = (
     "model",
     "subfolder",
@@ -33,24 +38,36 @@ DRAFTER_KEYS = (
 
 @dataclass(frozen=True)
 class Record:
-    proposer: str  # its class, under speculation/
-    config: str  # the `SpeculatorConfig` that it behaves like, under vLLM's spec_decode/
-    keys: tuple[str, ...] = DRAFTER_KEYS  # the settings that it reads, beside every method's
-    spellings: tuple[str, ...] = ()  # other names that users type
-    needs_length: bool = True  # num_speculative_tokens has no default
-    heads: tuple[str, ...] = ()  # architectures of checkpoints that read the target's states
-    head_mark: str | None = None  # a key of config.json that only its heads have
-    weight_mark: str | None = None  # how a weight's name ends. The last method that fits wins
-    stages: str | None = None  # the key of config.json that holds the most that it can draft
-    one_pass: bool = False  # makes all its drafts at once, so their number does not change its cost
-    in_target: bool = False  # its weights are in the target's checkpoint, unless `model` is given
-    can_skip_forward: bool = (
-        False  # skips its passes while no draft is wanted, and catches up later
-    )
-    suggested: Mapping[str, Any] = field(default_factory=dict)  # settings for `bench` and `check`
-    tiny_head_config: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # its config, over the target's
+    """What the settings, the scheduler and the tools need to know about one method."""
+
+    # The dotted name of its `Proposer`, relative to `vllm_ascend_spec.speculation`.
+    proposer: str
+    # The `SpeculatorConfig` that it behaves like, relative to `vllm.v1.worker.gpu.spec_decode`.
+    config: str
+    # The keys of --speculative-config that it reads, beside those that every method reads.
+    keys: tuple[str, ...] = DRAFTER_KEYS
+    # Other names that users may give it.
+    spellings: tuple[str, ...] = ()
+    # `num_speculative_tokens` has no default, so the user must give it.
+    needs_length: bool = True
+    # The architectures of its heads, which are checkpoints that read the target's hidden states.
+    heads: tuple[str, ...] = ()
+    # A key of config.json that only its heads have.
+    head_mark: str | None = None
+    # The end of a weight's name that identifies its heads. The last method that fits wins.
+    weight_mark: str | None = None
+    # The key of config.json that holds the most tokens that it can draft.
+    stages: str | None = None
+    # One forward pass makes all its draft tokens, so their number does not change its cost.
+    one_pass: bool = False
+    # Its weights are in the target's checkpoint, unless `model` is given.
+    in_target: bool = False
+    # It skips its forward pass while no draft token is wanted, and does a KV catch-up later.
+    can_skip_forward: bool = False
+    # The settings that `bench` and `check` try it with.
+    suggested: Mapping[str, Any] = field(default_factory=dict)
+    # The keys that turn a target's config into that of a tiny head with random weights.
+    tiny_head_config: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def has_weights(self) -> bool:
@@ -62,17 +79,23 @@ class Record:
 
     @property
     def fills_kv_cache_by_passes(self) -> bool:
-        """Such a drafter makes its first forward pass even when no draft token is wanted. A block
-        head's cache takes no pass, and an MLP has none."""
+        """Whether the drafter needs a forward pass to keep its KV cache up to date.
+
+        Such a drafter makes its first draft step even when no draft token is wanted. A block head
+        fills its cache without a forward pass, and an MLP has no cache.
+        """
         return self.has_weights and not self.stages
 
     @property
     def drafts_for_a_guest(self) -> bool:
-        """Where the platform's own would not do. A block needs our attention."""
+        """Whether a guest offers our proposer for drafters that the platform's own cannot serve.
+
+        A block head is never offered, because it needs our attention back end.
+        """
         return self.has_own_checkpoint and not self.one_pass
 
 
-_TRIAL_BLOCK = {
+_TINY_BLOCK_HEAD = {
     "num_hidden_layers": 1,
     "block_size": 8,
     "mask_token_id": 1,
@@ -81,11 +104,14 @@ _TRIAL_BLOCK = {
 
 
 class Method(StrEnum):
+    """Our methods. A member equals the name that users give, and carries the method's record."""
+
     record: Record
 
     def __new__(cls, name: str, record: Record | None = None) -> "Method":
         member: Any = str.__new__(cls, name)
-        member._value_, member.record = name, record
+        member._value_ = name
+        member.record = record
         return member
 
     NGRAM = "ngram", Record(
@@ -122,7 +148,7 @@ class Method(StrEnum):
         "methods.eagle.proposer.Eagle3Proposer",
         "eagle.config.Eagle3SpeculatorConfig",
         heads=("Eagle3LlamaForCausalLM", "LlamaForCausalLMEagle3", "Eagle3Qwen3ForCausalLM"),
-        head_mark="draft_vocab_size",  # its authors label their heads as plain Llama
+        head_mark="draft_vocab_size",  # Its authors label their heads as plain Llama.
         weight_mark="hidden_norm.weight",
         tiny_head_config={
             "num_hidden_layers": 1,
@@ -150,7 +176,7 @@ class Method(StrEnum):
         heads=("DFlashDraftModel",),
         stages=DRAFTS_A_BLOCK,
         one_pass=True,
-        tiny_head_config=_TRIAL_BLOCK | {"architectures": ["DFlashDraftModel"]},
+        tiny_head_config=_TINY_BLOCK_HEAD | {"architectures": ["DFlashDraftModel"]},
     )  # fmt: skip
     DSPARK = "dspark", Record(
         "methods.block.proposer.DSparkProposer",
@@ -159,25 +185,30 @@ class Method(StrEnum):
         heads=("Qwen3DSparkModel",),
         stages=DRAFTS_A_BLOCK,
         one_pass=True,
-        tiny_head_config=_TRIAL_BLOCK | {"architectures": ["Qwen3DSparkModel"], "markov_rank": 32},
+        tiny_head_config=(
+            _TINY_BLOCK_HEAD | {"architectures": ["Qwen3DSparkModel"], "markov_rank": 32}
+        ),
     )  # fmt: skip
 
 
-# What users type -> the method.
+# Each name that users may give -> its method.
 METHODS = {name: method for method in Method for name in (method.value, *method.record.spellings)}
+# A head's architecture -> its method.
 HEADS = {architecture: method for method in Method for architecture in method.record.heads}
-# A guest leaves vLLM's names alone, so there our drafters go by this and their own.
+# A guest leaves vLLM's method names alone, so it registers our drafters with this prefix.
 ALIAS = "ascend_spec_"
 
 
 def config_class_of(method: Method) -> str:
+    """Returns the qualified name of the method's `SpeculatorConfig`."""
     return f"vllm_ascend_spec.speculation.methods.configs.{method.name}"
 
 
-def method_of(speculative_config: Any) -> str:
+def method_of(speculative_config: "SpeculativeConfig") -> str:
+    """Returns the name of the configured method, without a guest's prefix."""
     return (speculative_config.custom_method or speculative_config.method).removeprefix(ALIAS)
 
 
 def record_of(method: str | None) -> Record | None:
-    """None for a method that is not in this package."""
+    """Returns the method's record, or None for a method that is not in this package."""
     return METHODS[method].record if method in METHODS else None

@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from vllm.config import VllmConfig
+from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.v1.worker.gpu.dp_utils import DPSyncState
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 from vllm.v1.worker.gpu.states import RequestState
@@ -18,36 +19,43 @@ from vllm_ascend_spec.speculation.config import spec_config
 from vllm_ascend_spec.speculation.protocol import StepPlan
 from vllm_ascend_spec.speculation.tensors import count_to, leading_count
 
-NO_DRAFT = -1
+NO_DRAFT = -1  # This marks a missing draft token, as it does in vLLM.
 
 
 @dataclass(frozen=True)
 class Step:
-    """A step that the target has just verified: the arguments of vLLM's `propose`, in order."""
+    """A step that the target has just verified.
 
-    input_batch: InputBatch  # its idx_mapping gives each request's slot
+    The fields are the arguments of vLLM's `propose`, in order. A slot is a request's index in
+    vLLM's `RequestState`, so [slots] is `max_num_reqs`, and [requests] is the size of this batch.
+    """
+
+    input_batch: InputBatch  # Its `idx_mapping` gives each request's slot.
     attn_metadata: dict[str, Any] | None
     slot_mappings: dict[str, Tensor] | None
     last_hidden_states: Tensor  # [tokens, hidden]
-    aux_hidden_states: list[Tensor] | None
+    aux_hidden_states: list[Tensor] | None  # [tokens, hidden] for each auxiliary layer
     num_sampled: Tensor  # [requests]; 0 in the middle of a prefill
     num_rejected: Tensor  # [requests]
     last_sampled: Tensor  # [slots, 1]
     next_prefill_tokens: Tensor  # [1, slots]
     temperature: Tensor  # [slots]
     seeds: Tensor  # [slots]
-    dp_sync_state: Any = None
+    dp_sync_state: DPSyncState | None = None
     dummy_run: bool = False
     skip_attn_for_dummy_run: bool = False
-    mm_inputs: Any = None
+    mm_inputs: tuple[list[Tensor], Tensor] | None = None
     is_profile: bool = False
-    num_speculative_tokens: int = 0  # how many drafts are wanted
+    num_speculative_tokens: int = 0  # Each request wants so many draft tokens. It may be 0.
 
 
 class Proposer(BaseSpeculator):
-    """Adapts vLLM's `propose` to two hooks. It comes first among a subclass's bases."""
+    """Implements vLLM's `propose` through two hooks: `dummy_run` and `generate_token_ids`.
 
-    name: ClassVar[Enum]
+    A subclass that also extends one of vLLM's speculators must list this class first.
+    """
+
+    name: ClassVar[Enum]  # Users give this as "method" in --speculative-config.
     # Whether draft tokens outside the vocabulary are dropped, which costs a few launches.
     checks_draft_tokens: ClassVar[bool] = True
 
@@ -69,7 +77,8 @@ class Proposer(BaseSpeculator):
             self.num_dropped = torch.zeros(
                 req_states.max_num_reqs, dtype=torch.int64, device=device
             )
-        # [requests]: the real draft tokens, where filler has to stand in for NO_DRAFT.
+        # [requests]: the number of real draft tokens, where the runner cannot take NO_DRAFT and
+        # is given token 0 as filler instead.
         self.num_found: Tensor | None = None
 
     def begin_step(self, plan: StepPlan) -> None:
@@ -89,14 +98,14 @@ class Proposer(BaseSpeculator):
     def dummy_run(self, step: Step) -> None:
         """Runs the worst-case shapes with no requests, and leaves no state behind.
 
-        Serves memory profiling, warm-up and idle data-parallel ranks.
+        It serves memory profiling, warm-up and idle data-parallel ranks.
         """
 
     @abstractmethod
     def generate_token_ids(self, step: Step) -> Tensor:
-        """[requests, n] drafts, with NO_DRAFT from where a request has no more.
+        """Returns [requests, n] draft tokens, with NO_DRAFT from where a request has no more.
 
-        Columns past `step.num_speculative_tokens` are ignored. Must not wait for the device.
+        Columns past `step.num_speculative_tokens` are ignored. It must not wait for the device.
         """
 
     @torch.inference_mode()
@@ -108,9 +117,10 @@ class Proposer(BaseSpeculator):
         return self._padded_drafts(Step(*args, **kwargs))
 
     def _padded_drafts(self, step: Step) -> Tensor:
+        """Returns [requests, max_k] draft tokens, in the form that the runner accepts."""
         shape = (step.input_batch.num_reqs, self.max_k)
         drafts = torch.full(shape, NO_DRAFT, dtype=torch.int64, device=self.device)
-        if step.input_batch.num_reqs == 0:  # Ascend refuses an empty grid
+        if step.input_batch.num_reqs == 0:  # Ascend refuses an empty grid.
             return drafts
         if step.dummy_run:
             self.dummy_run(step)
@@ -129,14 +139,15 @@ class Proposer(BaseSpeculator):
         return drafts
 
     def upstream_propose(self, step: Step) -> Tensor:
-        """The drafts of the vLLM speculator that this class extends."""
+        """Returns the draft tokens of the vLLM speculator that this class extends."""
         return super().propose(**vars(step))
 
     def no_drafts(self, step: Step) -> Tensor:
+        """Returns a tensor of shape [requests, 0], for a step that drafts nothing."""
         return step.last_sampled.new_empty((step.input_batch.num_reqs, 0))
 
-    def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
-        """Only a method with graphs of its own needs this and `capture`."""
+    def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
+        """Only a method with graphs of its own needs to override this and `capture`."""
         super().init_cudagraph_manager(cudagraph_mode)
 
     def capture(self) -> None:

@@ -1,13 +1,13 @@
-"""Keeps suffix decoding's earlier replies to the requests with the same `cache_salt`.
+"""Lets suffix decoding draft only from the earlier replies that had the same `cache_salt`.
 
 While the speculator reads a salted request's history, each token carries the salt's number in its
-spare high bits. So no match can cross salts, whichever kernels do the matching. A reply with no
-salt is not kept at all, unless the operator has asked for such replies to be shared.
+spare high bits, which is its *mark*. So no match can cross salts, whichever kernels do the
+matching. A reply with no salt is not kept at all, unless the operator has set `share_replies`.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
@@ -18,32 +18,40 @@ from vllm_ascend_spec.speculation.config import spec_config
 from vllm_ascend_spec.speculation.protocol import UNPLANNED, StepPlan
 from vllm_ascend_spec.speculation.tensors import spread
 
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import NewRequestData
+    from vllm.v1.worker.gpu.input_batch import InputBatch
+    from vllm.v1.worker.gpu.spec_decode.suffix.speculator import SuffixSpeculator
+
 
 class SaltedHistory:
-    """`add_request`, `on_requests_finished` and `propose` wrap a speculator.
+    """Wraps a suffix speculator's `add_request`, `on_requests_finished` and `propose`.
 
-    Each takes the speculator's own method of that name, and then its arguments."""
+    Each wrapper takes the speculator's own method of that name, and then that method's arguments.
+    """
 
-    def __init__(self, speculator: Any) -> None:
-        self._speculator, self._states = speculator, speculator.req_states
+    def __init__(self, speculator: "SuffixSpeculator") -> None:
+        self._speculator = speculator
+        self._states = speculator.req_states
+        # A marked token is `token + number * stride`, and must fit in an int32.
         self._stride = next_power_of_2(speculator.vllm_config.model_config.get_vocab_size())
         self._most_salts = 2**31 // self._stride - 1
         self._keeps_unsalted = spec_config(speculator.vllm_config).share_replies
         self._plan = UNPLANNED
-        self._numbers: dict[Hashable, int] = {}
-        self._salts: dict[int, Hashable] = {}  # by slot
+        self._numbers: dict[Hashable, int] = {}  # Salt -> its number, from 1.
+        self._salts: dict[int, Hashable] = {}  # Slot -> its request's salt, if it has one.
 
     def begin_step(self, plan: StepPlan) -> None:
         self._plan = plan
 
-    def add_request(self, original: Callable[..., None], slot: int, data: Any) -> None:
+    def add_request(self, original: Callable[..., None], slot: int, data: "NewRequestData") -> None:
         self._salts.pop(slot, None)
         # A request that our scheduler has not seen, such as one of warm-up's, gets a salt of its
         # own. So warm-up loads the kernels that keep a reply, and still nothing is shared.
         salt = self._plan.cache_salts.get(data.req_id, ("request", data.req_id))
         if self._speculator.has_corpus and salt:
             if salt not in self._numbers and len(self._numbers) >= self._most_salts:
-                # A number can be given again only once its replies are forgotten.
+                # A number can be reused only once the corpus has forgotten its replies.
                 self._speculator.reset_state()
                 live = dict.fromkeys(self._salts.values())
                 self._numbers = {salt: number for number, salt in enumerate(live, 1)}
@@ -61,7 +69,7 @@ class SaltedHistory:
             self._salts.pop(slot, None)
 
     def propose(
-        self, original: Callable[..., Tensor], input_batch: Any, *args: Any, **kwargs: Any
+        self, original: Callable[..., Tensor], input_batch: "InputBatch", *args: Any, **kwargs: Any
     ) -> Tensor:
         if not self._salts or kwargs.get("dummy_run") or not input_batch.num_reqs:
             return original(input_batch, *args, **kwargs)
@@ -72,18 +80,24 @@ class SaltedHistory:
 
     @contextmanager
     def _marked(self, lengths: dict[Any, int]) -> Iterator[None]:
-        """`lengths` has the tokens to mark in each slot, so a request pays only for its own."""
+        """Marks the histories of salted requests in place, and takes the marks off afterwards.
+
+        `lengths` maps a slot to the number of tokens to mark, so a request pays only for its own.
+        """
         if not (salted := [slot for slot in lengths if slot in self._salts]):
             yield
             return
         history = self._states.all_token_ids.gpu
         ends = np.minimum([lengths[slot] for slot in salted], history.shape[1]).cumsum()
         numbers = [self._numbers[self._salts[slot]] for slot in salted]
+        # One upload holds three rows: where each request starts among the marked tokens, where its
+        # slot starts in the flattened history, and its mark.
         table = np.array([[0, *ends], [*salted, 0], [*numbers, 0]], dtype=np.int64)
         table[1:] *= [[history.shape[1]], [self._stride]]
-        starts, firsts, marks = async_tensor_h2d(table, history.device)
+        starts, slot_offsets, marks = async_tensor_h2d(table, history.device)
         request, column = spread(starts, int(ends[-1]))
-        places, marks = firsts[request] + column, marks[request].int()
+        places = slot_offsets[request] + column  # [marked tokens]
+        marks = marks[request].int()
         history.view(-1).index_add_(0, places, marks)
         yield
         history.view(-1).index_add_(0, places, -marks)

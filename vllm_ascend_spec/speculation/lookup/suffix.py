@@ -1,13 +1,13 @@
-"""Suffix decoding: the longest match in a request's history or in earlier replies."""
+"""Suffix decoding, which continues the longest match in a request's history or in past replies."""
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.suffix.speculator import SuffixSpeculator
 from vllm.v1.worker.gpu.states import RequestState
 
@@ -23,7 +23,11 @@ from vllm_ascend_spec.speculation.tensors import count_to
 
 
 def hedged(drafts: Tensor, match: Tensor) -> Tensor:
-    """Few drafts after a short match, which seldom goes on. For where a row has a price."""
+    """Keeps only the first `2 * match - 1` draft tokens, because a short match seldom goes on.
+
+    This pays where each verified row adds to a step's time. `drafts` is [requests, n], and `match`
+    is [requests, 1].
+    """
     return drafts.where(count_to(drafts.shape[1], drafts) < 2 * match - 1, NO_DRAFT)
 
 
@@ -31,23 +35,26 @@ class SuffixProposer(LookupProposer, SuffixSpeculator):
     name = Method.SUFFIX
     max_model_len: int
 
-    def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
+    def __init__(
+        self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
+    ) -> None:
         super().__init__(vllm_config, device, req_states)
         self.salted = SaltedHistory(self)
-        # Beside a drafter, the mixer does the hedging.
+        # Beside a drafter, the draft mixer does the hedging.
         self._hedges = self.capabilities.hedges_weak_matches and not self.spec_config.with_lookup
 
     def begin_step(self, plan: StepPlan) -> None:
         self.salted.begin_step(plan)
 
-    def add_request(self, req_index: int, new_req_data: Any) -> None:
+    def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
         self.salted.add_request(super().add_request, req_index, new_req_data)
 
     def on_requests_finished(self, finished_req_ids: Iterable[str]) -> None:
         self.salted.on_requests_finished(self._ingest, finished_req_ids)
 
     def _ingest(self, finished: Iterable[str]) -> None:
-        # Upstream takes max_model_len for the longest reply, and for nothing else here.
+        """Adds the replies of finished requests to the corpus."""
+        # vLLM sizes the kernel's grid by max_model_len, and uses that for nothing else here.
         longest = longest_reply(self.req_states, finished, self.max_k)
         with upstream.temporarily(self, max_model_len=min(self.max_model_len, longest)):
             super().on_requests_finished(finished)
@@ -64,21 +71,21 @@ class SuffixProposer(LookupProposer, SuffixSpeculator):
             return drafts
         return hedged(drafts, self.match_sizes(step.input_batch)[:, None])
 
-    def count_found(self, batch: Any) -> Tensor:
+    def count_found(self, batch: InputBatch) -> Tensor:
         return self.num_valid[: batch.num_reqs]
 
-    def match_sizes(self, batch: Any) -> Tensor:
-        """[requests], after drafting. Only our own kernels leave them."""
+    def match_sizes(self, batch: InputBatch) -> Tensor:
+        """Returns [requests] of match lengths, after drafting. Only our own kernels store them."""
         return self.last_bucket[: batch.num_reqs]
 
-    def reaches_the_end(self, batch: Any, found: Tensor) -> Tensor:
+    def reaches_the_end(self, batch: InputBatch, found: Tensor) -> Tensor:
         own_match = best_matches(self, batch)[:, None]
         lengths = self.req_states.total_len.gpu[batch.idx_mapping, None]
         return (own_match > 0) & (own_match % (self.max_model_len + 1) + found == lengths)
 
 
 class SuffixSource(DraftSource):
-    """Suffix decoding beside a drafter: the setting `with_lookup`."""
+    """Makes lookup drafts by suffix decoding beside a drafter, for the setting `with_lookup`."""
 
     label = Source.LOOKUP
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-from vllm.config.speculative import _yarn_cache_positions
+from vllm.config.speculative import SpeculativeConfig, _yarn_cache_positions
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
 
@@ -13,15 +13,24 @@ from vllm_ascend_spec.speculation.catalog import Method, Record
 from vllm_ascend_spec.speculation.methods.block import config as block_config
 from vllm_ascend_spec.speculation.methods.mtp.layers import mtp_layer_of
 
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
-def _adapted(theirs: Callable[[Any], Any], record: Record, config: Any) -> Any:
-    """A drafter's config.json, as vLLM is to read it."""
-    # vLLM takes any checkpoint of a family with an MTP layer for that layer alone.
+# vLLM applies such a function to a drafter's config.json. It must be picklable.
+_HfOverride = Callable[["PretrainedConfig"], "PretrainedConfig"]
+
+
+def _adapt_drafter(
+    vllm_override: _HfOverride, record: Record, config: "PretrainedConfig"
+) -> "PretrainedConfig":
+    """Returns the config of a drafter with its own checkpoint, as vLLM is to read it."""
+    # If the drafter's family has an MTP layer, vLLM rewrites the config to describe that layer
+    # alone. These keys restore the whole model.
     identity = ("model_type", "architectures", "num_hidden_layers") if mtp_layer_of(config) else ()
-    whole = {key: getattr(config, key) for key in identity}
-    config = theirs(config)
-    config.update(whole)
-    # vLLM stretches the drafter's positions like the target's, but leaves its context short.
+    whole_model = {key: getattr(config, key) for key in identity}
+    config = vllm_override(config)
+    config.update(whole_model)
+    # vLLM gives the drafter the target's YaRN scaling, but does not extend its context to match.
     if stretched := _yarn_cache_positions(config):
         config.max_position_embeddings = max(
             getattr(config, "max_position_embeddings", 0), stretched
@@ -30,42 +39,48 @@ def _adapted(theirs: Callable[[Any], Any], record: Record, config: Any) -> Any:
     return config
 
 
-def _one_layer(theirs: Callable[[Any], Any], config: Any) -> Any:
-    """ascend/settings/mtp.py found one, perhaps by --hf-overrides, which vLLM keeps from a drafter."""
+def _adapt_mtp_layer(vllm_override: _HfOverride, config: "PretrainedConfig") -> "PretrainedConfig":
+    """Returns the config of the target's MTP layer, with the number of such layers set to one.
+
+    ascend/settings/mtp.py has found a layer already. It may have done so only through
+    --hf-overrides, of which vLLM passes only the RoPE keys on to a drafter.
+    """
     if layer := mtp_layer_of(config):
         setattr(config.get_text_config(), layer.count_key, 1)
-    return theirs(config)
+    return vllm_override(config)
 
 
-def _block(theirs: Callable[[Any], Any], model: str, revision: str | None, config: Any) -> Any:
-    return block_config.adapt(theirs(config), model, revision)
+def _adapt_block_head(
+    vllm_override: _HfOverride, model: str, revision: str | None, config: "PretrainedConfig"
+) -> "PretrainedConfig":
+    return block_config.adapt(vllm_override(config), model, revision)
 
 
 class DrafterConfig(DraftModelSpeculatorConfig):
-    """A method with weights."""
+    """The config of a method with weights."""
 
     record: ClassVar[Record]
-    draft_has_own_vocab = (
-        False  # speculation/settings/drafters.py compares them, and allows for padding
-    )
+    # This turns off vLLM's check of the vocabularies. speculation/settings/drafters.py compares
+    # them instead, and allows for padding.
+    draft_has_own_vocab = False
 
     @property
     def max_model_len(self) -> None:
-        """vLLM would cut the whole server's context to a limit given here."""
+        """Always None, since vLLM would cut the whole server's context to a limit given here."""
 
     @property
     def context_limit(self) -> int | None:
-        """The longest request that gets drafts."""
+        """The longest request that gets draft tokens, or None if the server's limit comes first."""
         spec = self.spec_config
         limit = spec.max_model_len or super().max_model_len
         return limit if limit and limit < spec.target_model_config.max_model_len else None
 
     @classmethod
-    def draft_hf_overrides(cls, spec: Any) -> Callable[[Any], Any]:
-        return partial(_adapted, super().draft_hf_overrides(spec), cls.record)
+    def draft_hf_overrides(cls, spec: SpeculativeConfig) -> _HfOverride:
+        return partial(_adapt_drafter, super().draft_hf_overrides(spec), cls.record)
 
     @classmethod
-    def resolve_num_speculative_tokens(cls, spec: Any) -> None:
+    def resolve_num_speculative_tokens(cls, spec: SpeculativeConfig) -> None:
         if cls.record.stages is None:
             return super().resolve_num_speculative_tokens(spec)
         stages = getattr(spec.draft_model_config.hf_config, cls.record.stages)
@@ -79,32 +94,38 @@ class DrafterConfig(DraftModelSpeculatorConfig):
 
 
 class InTargetConfig(DrafterConfig):
-    """A layer that vLLM builds from the target's config, and by default loads from its files."""
+    """The config of an MTP layer. vLLM builds the layer from the target's config, and by default
+    loads it from the target's checkpoint."""
 
     @property
     def context_limit(self) -> int | None:
         return super().context_limit if self.spec_config.max_model_len else None
 
     @classmethod
-    def default_model(cls, spec: Any) -> str | None:
+    def default_model(cls, spec: SpeculativeConfig) -> str | None:
         # vLLM would read the layer from the Hub's newest revision, whichever the target's is.
         spec.revision = spec.revision or spec.target_model_config.revision
         spec.code_revision = spec.code_revision or spec.target_model_config.code_revision
         return super().default_model(spec)
 
     @classmethod
-    def draft_hf_overrides(cls, spec: Any) -> Callable[[Any], Any]:
-        return partial(_one_layer, super(DrafterConfig, cls).draft_hf_overrides(spec))
+    def draft_hf_overrides(cls, spec: SpeculativeConfig) -> _HfOverride:
+        return partial(_adapt_mtp_layer, super(DrafterConfig, cls).draft_hf_overrides(spec))
 
 
 class BlockConfig(DrafterConfig):
+    """The config of a DFlash or DSpark head."""
+
     @classmethod
-    def draft_hf_overrides(cls, spec: Any) -> Callable[[Any], Any]:
-        return partial(_block, super().draft_hf_overrides(spec), spec.model, spec.revision)
+    def draft_hf_overrides(cls, spec: SpeculativeConfig) -> _HfOverride:
+        return partial(
+            _adapt_block_head, super().draft_hf_overrides(spec), spec.model, spec.revision
+        )
 
 
 @cache
 def __getattr__(name: str) -> type:
+    """Builds the class that `config_class_of` names, such as `EAGLE3`."""
     if name not in Method.__members__:
         raise AttributeError(name)
     record = Method[name].record

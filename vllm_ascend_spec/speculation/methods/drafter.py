@@ -1,4 +1,4 @@
-"""What the methods with weights share: parallelism, graphs, and a drafter unlike its target."""
+"""The base of the methods with weights."""
 
 from dataclasses import replace
 from typing import Any
@@ -22,6 +22,12 @@ from vllm_ascend_spec.speculation.scheduler.step_shapes import drafter_shares_ex
 
 
 class Drafter(CapturedProposer):
+    """Extends one of vLLM's `DraftModelSpeculator` classes, which a subclass lists after this.
+
+    It adds our graphs, and lets the drafter differ from its target in tensor-parallel size,
+    vocabulary size and context length.
+    """
+
     def __init__(
         self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
     ) -> None:
@@ -32,9 +38,9 @@ class Drafter(CapturedProposer):
         self.own_vocab_size: int = self.draft_model_config.get_vocab_size()
         self.vocab_size: int = vllm_config.model_config.get_vocab_size()
         self.plan = UNPLANNED
-        self.listed: ListedVocabulary | None = None
-        self._seeded: UvaBackedTensor | None = None
-        self._graph_slots: Tensor | None = None  # `CapturedBatch.slots`, during a capture
+        self.listed: ListedVocabulary | None = None  # It is set under `draft_vocabulary`.
+        self._seeded: UvaBackedTensor | None = None  # [slots] of bool
+        self._graph_slots: Tensor | None = None  # [requests]: `CapturedBatch.slots` in a capture
         self._later_step_graphs: LaterStepGraphs | None = None
 
     def load_model(self, target_model: nn.Module) -> None:
@@ -48,9 +54,9 @@ class Drafter(CapturedProposer):
             self.model.register_forward_pre_hook(self._keep_inputs_in_range, with_kwargs=True)
 
     def draft_greedily_for(self, seeded: UvaBackedTensor) -> None:
-        """Takes [slots] of the requests whose draft tokens must equal the target's own draw.
+        """Takes [slots] of flags for the requests whose draft tokens must equal the target's draw.
 
-        The sampler calls for this, and vLLM builds that only after the speculator.
+        The flags belong to the sampler, which vLLM builds only after the speculator.
         """
         self._seeded = seeded
 
@@ -62,10 +68,14 @@ class Drafter(CapturedProposer):
         return drafter_shares_experts(self.vllm_config)
 
     def forget_other_ranks(self) -> None:
-        """vLLM has data-parallel ranks meet in each pass, even those of a dense drafter."""
+        """Stops vLLM from synchronising data-parallel ranks in each draft step. It does so even
+        for a dense drafter, which needs nothing from the other ranks."""
         upstream.make_speculator_a_lone_rank(self)
 
-    def _keep_inputs_in_range(self, model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def _keep_inputs_in_range(
+        self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Clamps the token ids and positions that the target has and the drafter does not."""
         limits = {"input_ids": self.own_vocab_size, "positions": self.context_limit}
         for name, limit in limits.items():
             if limit and name in kwargs:
@@ -73,15 +83,17 @@ class Drafter(CapturedProposer):
         return args, kwargs
 
     def fit_vocabulary(self, logits: Tensor) -> Tensor:
-        """The two vocabularies may differ by padding."""
+        """Pads or cuts [rows, vocab] logits to the target's size, which may differ by padding."""
         missing = self.vocab_size - logits.shape[1]
         if missing > 0:
             return nn.functional.pad(logits, (0, missing), value=-torch.inf)
         return logits[:, : self.vocab_size]
 
     def own_logits(self, hidden_states: Tensor, spec_step_idx: int) -> Tensor:
+        """Returns the model's logits, before they are fitted to the target's vocabulary."""
         if self.listed and hasattr(self.model, "draft_id_to_target_id"):
-            # Such a head would spread them by its own vocabulary.
+            # Such a head would scatter the logits by its own map of token ids, which does not fit
+            # the listed tokens.
             return self.model.logits_processor(self.model.lm_head, hidden_states)
         return super().compute_draft_logits(hidden_states, spec_step_idx)
 
@@ -89,7 +101,7 @@ class Drafter(CapturedProposer):
         logits = self.own_logits(hidden_states, spec_step_idx)
         if self.listed is None:
             return self.fit_vocabulary(logits)
-        # Only the verifier of sampled drafts needs a column for every token.
+        # Only the verification of sampled draft tokens needs a column for every token.
         return logits if self.draft_logits is None else self.listed.spread(logits)
 
     def sample_draft(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -97,7 +109,9 @@ class Drafter(CapturedProposer):
         return self.listed.tokens[drafts] if self.listed and self.draft_logits is None else drafts
 
     def draft(self, step: Step) -> Tensor:
-        # What the ranks settled for the target assumes vLLM's graphs. Without it they ask again.
+        """Runs the draft steps, and returns [requests, n] draft tokens."""
+        # `dp_sync_state` is what the data-parallel ranks agreed for the target, and it assumes
+        # vLLM's graphs. Without it, the speculator has them agree again.
         stale = step.dp_sync_state is not None and self.capabilities.pads_uneven_batches
         return self.upstream_propose(replace(step, dp_sync_state=None) if stale else step)
 
@@ -106,7 +120,8 @@ class Drafter(CapturedProposer):
             self.draft(step)
 
     def skips(self, step: Step) -> bool:
-        # Otherwise a first pass fills its KV cache, even if no draft token is wanted.
+        # Unless the scheduler plans a KV catch-up for later, the first draft step has to fill the
+        # drafter's KV cache, even if no draft token is wanted.
         return self.plan.skips_drafter
 
     def draft_eagerly(self, step: Step) -> Tensor:
@@ -118,7 +133,7 @@ class Drafter(CapturedProposer):
         return super().draft_eagerly(step)
 
     def _copy_request_inputs(self, requests: int, slots: Tensor, *args: Any, **kwargs: Any) -> None:
-        # With -1 for padding, which must write no KV cache and no draft logits.
+        # A graph's slots are -1 for padding, which must write no KV cache and no draft logits.
         slots = slots if self._graph_slots is None else self._graph_slots
         super()._copy_request_inputs(requests, slots, *args, **kwargs)
 
@@ -126,7 +141,7 @@ class Drafter(CapturedProposer):
         if self.skips(step):
             return self.no_drafts(step)
         if self.draft_logits is not None and self._seeded is not None:
-            # Against a draw that must be matched, the likeliest token is the best draft.
+            # Where a draft token must equal the target's draw, the likeliest one is the best guess.
             step = replace(step, temperature=step.temperature.masked_fill(self._seeded.gpu, 0))
         with self.parallelism.scope():
             drafts = self.draft(step)
@@ -136,7 +151,7 @@ class Drafter(CapturedProposer):
         places = lengths + torch.arange(drafts.shape[1], device=self.device)
         return drafts.where(places <= self.context_limit, NO_DRAFT)
 
-    def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
+    def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         uses_vllms_graphs = self.takes_graphs and not self.capabilities.captures_drafting
         self.init_graphs(cudagraph_mode if uses_vllms_graphs else CUDAGraphMode.NONE)
         if self.takes_graphs and hasattr(self, "decode_cudagraph_manager"):
@@ -147,6 +162,7 @@ class Drafter(CapturedProposer):
                 self.decode_cudagraph_manager = self._later_step_graphs
 
     def init_graphs(self, mode: CUDAGraphMode) -> None:
+        """Builds vLLM's graph managers for the drafter."""
         super().init_cudagraph_manager(mode)
 
     def capture(self) -> None:

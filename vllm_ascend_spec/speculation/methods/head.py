@@ -1,4 +1,4 @@
-"""A drafter that continues the target's hidden states, and borrows its embedding and output."""
+"""A drafter that continues the target's hidden states, and borrows its embedding and LM head."""
 
 from types import SimpleNamespace
 
@@ -12,7 +12,7 @@ class Head(Drafter):
         self, target_model: nn.Module, target_attn_layer_names: set[str]
     ) -> nn.Module:
         lender: object = target_model
-        if self.parallelism.unsplit:  # it needs them whole
+        if self.parallelism.unsplit:  # The target's layers are sharded, so it borrows whole copies.
             embedding = self.parallelism.whole(target_model.model.embed_tokens)  # type: ignore[union-attr, arg-type]
             lender = SimpleNamespace(
                 model=SimpleNamespace(embed_tokens=embedding),

@@ -1,10 +1,11 @@
-"""Runs a drafter whole on every rank, under a target that is split between them."""
+"""Runs an unsharded drafter on every rank of a tensor-parallel target."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
+from vllm.config import VllmConfig
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
@@ -12,20 +13,23 @@ from vllm_ascend_spec import upstream
 
 
 class DraftParallelism:
-    """An unsplit drafter makes no collective call. Its inputs are the same on all ranks, and so
-    are its drafts, just as vLLM's samples are."""
+    """Implements `draft_tensor_parallel_size` of 1 under a tensor-parallel target.
 
-    def __init__(self, vllm_config: Any) -> None:
+    An unsplit drafter makes no collective call. Its inputs are the same on all ranks, and so are
+    its draft tokens, just as vLLM's sampled tokens are.
+    """
+
+    def __init__(self, vllm_config: VllmConfig) -> None:
         self._target_group = parallel_state.get_tp_group()
         wanted = vllm_config.speculative_config.draft_tensor_parallel_size
         self.unsplit = wanted == 1 and self._target_group.world_size > 1
 
     def scope(self) -> AbstractContextManager[None]:
-        """Layers that are built or run in here see the drafter's group."""
-        return upstream.tensor_parallel_group(_Alone()) if self.unsplit else nullcontext()
+        """Returns a context in which layers are built and run with the drafter's group."""
+        return upstream.tensor_parallel_group(_GroupOfOne()) if self.unsplit else nullcontext()
 
     def whole(self, layer: nn.Module | None) -> nn.Module | None:
-        """An unsplit copy of the target's embedding or head. Every rank must call this."""
+        """Returns an unsplit copy of the target's embedding or LM head. All ranks must call it."""
         if not isinstance(layer, VocabParallelEmbedding):
             return layer
         rows = self._target_group.all_gather(layer.weight.data, dim=0)[: layer.num_embeddings]
@@ -35,9 +39,12 @@ class DraftParallelism:
         return copy
 
 
-class _Alone:
-    """A tensor-parallel group of one. A real one would need every rank of the world to make it,
-    and under pipeline parallelism only the last stage has a drafter."""
+class _GroupOfOne:
+    """Imitates vLLM's `GroupCoordinator` for a tensor-parallel group of one rank.
+
+    Every rank of the world would have to take part in making a real one, but under pipeline
+    parallelism only the last stage has a drafter.
+    """
 
     world_size = 1
     rank_in_group = 0

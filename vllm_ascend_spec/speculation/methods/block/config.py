@@ -1,6 +1,9 @@
-"""Makes the config of a DFlash or DSpark head say to vLLM what its publisher meant."""
+"""Normalises the config of a DFlash or DSpark head, so that vLLM reads it as its publisher meant.
 
-from typing import Any
+z-lab, DeepSpec, SpecForge and the `speculators` format each save these heads in their own way.
+"""
+
+from typing import TYPE_CHECKING, Any
 
 from vllm.transformers_utils.configs.speculators import SpeculatorsConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
@@ -8,53 +11,62 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from vllm_ascend_spec.speculation.backend import current_backend
 from vllm_ascend_spec.speculation.catalog import DRAFTS_A_BLOCK, Method
 
-(DFLASH,), (DSPARK,) = Method.DFLASH.record.heads, Method.DSPARK.record.heads
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+
+# The architecture of each method's heads.
+(DFLASH,) = Method.DFLASH.record.heads
+(DSPARK,) = Method.DSPARK.record.heads
 
 
-def setting(config: Any, key: str, default: Any = None) -> Any:
-    """z-lab nests some keys that DeepSpec has at the top."""
+def setting(config: "PretrainedConfig", key: str, default: Any = None) -> Any:
+    """Returns a key's value. z-lab nests in `dflash_config` what DeepSpec has at the top level."""
     nested = (getattr(config, "dflash_config", None) or {}).get(key)
     return getattr(config, key, default) if nested is None else nested
 
 
-def adapt(config: Any, model: str, revision: str | None) -> Any:
-    """Any other model's config is left alone."""
+def adapt(config: "PretrainedConfig", model: str, revision: str | None) -> "PretrainedConfig":
+    """Normalises a block head's config in place, and returns it. Any other config is left alone."""
     label = "".join(config.architectures or ())
-    if (label, config.model_type) == ("DSparkDraftModel", "qwen3"):  # also DeepSeek V4's name
+    # DeepSeek V4's head has this architecture too, so the model type has to decide.
+    if (label, config.model_type) == ("DSparkDraftModel", "qwen3"):
         label = DSPARK
     if label not in (DFLASH, DSPARK):
         return config
     if isinstance(config, SpeculatorsConfig):
-        _restore(config, get_hf_file_to_dict("config.json", model, revision))
-    for key in ("markov_rank", "markov_head_type"):  # SpecForge nests them
+        _restore_speculators_keys(config, get_hf_file_to_dict("config.json", model, revision))
+    for key in ("markov_rank", "markov_head_type"):  # SpecForge nests these.
         if (value := setting(config, key)) is not None:
             setattr(config, key, value)
-    if setting(config, "projector_type") == "dspark":  # also where an export has relabelled it
+    if setting(config, "projector_type") == "dspark":  # This holds even if an export relabelled it.
         label = DSPARK
     config.sample_from_anchor = bool(setting(config, "sample_from_anchor", label == DSPARK))
     # DeepSpec saves DFlash as a DSpark without the Markov head.
     config.architectures = [label if getattr(config, "markov_rank", None) else DFLASH]
-    # The first serves only adaptive verification, and the second approximates the Markov head.
-    config.enable_confidence_head, config.dspark_draft_topk = False, None
+    config.enable_confidence_head = False  # It serves only adaptive verification.
+    config.dspark_draft_topk = None  # It would only approximate the Markov head.
     rows = setting(config, "block_size")
-    drafts = rows - (not config.sample_from_anchor) if type(rows) is int else 0
-    setattr(config, DRAFTS_A_BLOCK, min(drafts, current_backend().max_draft_tokens))
+    max_k = rows - (not config.sample_from_anchor) if type(rows) is int else 0
+    setattr(config, DRAFTS_A_BLOCK, min(max_k, current_backend().max_draft_tokens))
     return config
 
 
-def _restore(config: Any, saved: dict[str, Any]) -> None:
-    """What vLLM loses of the `speculators` format.
+def _restore_speculators_keys(config: "PretrainedConfig", saved: dict[str, Any]) -> None:
+    """Restores what vLLM loses when it converts a config.json in the `speculators` format.
 
-    There `sliding_window_non_causal` is about the sliding layers alone, and a full layer is never
-    causal. vLLM applies it to all of DFlash's layers, and to none of DSpark's.
+    In that format, `sliding_window_non_causal` concerns the sliding-window layers alone, and a
+    full-attention layer is never causal. vLLM applies the key to all of DFlash's layers, and to
+    none of DSpark's.
     """
     config.block_size = saved.get("block_size")
     if (sees_ahead := saved.get("sliding_window_non_causal")) is not None:
         nested = getattr(config, "dflash_config", None) or {}
-        config.dflash_config = nested | {"causal": False if sees_ahead else None}  # None: by layer
+        # With None, each layer's type decides whether it is causal.
+        config.dflash_config = nested | {"causal": False if sees_ahead else None}
 
 
-def check_config(model: str, config: Any) -> None:
+def check_config(model: str, config: "PretrainedConfig") -> None:
+    """Raises ValueError if a config that `adapt` has normalised lacks a key that the head needs."""
     mask = setting(config, "mask_token_id")
     layers = ("target_layer_ids", "dspark_target_layer_ids", "eagle_aux_hidden_state_layer_ids")
     needed = {

@@ -1,4 +1,4 @@
-"""A smaller model of the target's family drafts, in k passes a step."""
+"""Drafts with a smaller model of the target's family, which makes one token per draft step."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from vllm.config import VllmConfig
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.attn_utils import build_attn_metadata, build_slot_mappings_by_layer
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
+from vllm.v1.worker.gpu.states import RequestState
 
 from vllm_ascend_spec import upstream
 from vllm_ascend_spec.speculation.catalog import Method
@@ -19,56 +21,72 @@ from vllm_ascend_spec.speculation.proposer import Step
 class DraftModelProposer(Drafter, StandaloneARSpeculator):
     name = Method.DRAFT_MODEL
 
-    def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
+    def __init__(
+        self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
+    ) -> None:
         super().__init__(vllm_config, device, req_states)
-        # Each pass scatters its drafts, which in int64 would take Ascend's control CPU.
+        # Each draft step scatters its tokens into this. In int64, that would run on the AICPU.
         self.draft_tokens: Tensor = self.draft_tokens.int()
 
     def sample_draft(self, *args: Any, **kwargs: Any) -> Tensor:
         return super().sample_draft(*args, **kwargs).int()
 
     def load_model(self, target_model: nn.Module) -> None:
-        # Layers take their window from the cache's config, which holds the target's.
-        cache, own = self.vllm_config.cache_config, self.draft_model_config
-        per_layer = "full_attention" in (getattr(own.hf_text_config, "layer_types", None) or ())
-        window = None if per_layer else own.get_sliding_window()
+        # Layers take their sliding window from the cache config, which holds the target's.
+        cache = self.vllm_config.cache_config
+        draft_config = self.draft_model_config
+        layer_types = getattr(draft_config.hf_text_config, "layer_types", None) or ()
+        window = None if "full_attention" in layer_types else draft_config.get_sliding_window()
         with upstream.temporarily(cache, sliding_window=window):
             super().load_model(target_model)
 
     def dummy_run(self, step: Step) -> None:
         if step.skip_attn_for_dummy_run:
-            # A real first pass has one more row for each request, which upstream does not profile.
+            # A real first draft step has one more row per request, which vLLM does not profile.
             batch = step.input_batch
             rows = batch.num_tokens + batch.num_reqs
-            ids, positions = batch.input_ids.new_zeros(rows), batch.positions.new_zeros(rows)
+            ids = batch.input_ids.new_zeros(rows)
+            positions = batch.positions.new_zeros(rows)
             batch = replace(batch, num_tokens=rows, input_ids=ids, positions=positions)
-            step = replace(step, input_batch=batch, dp_sync_state=None)  # which counts the rows
+            # `dp_sync_state` holds the old number of rows.
+            step = replace(step, input_batch=batch, dp_sync_state=None)
         super().dummy_run(step)
 
     def catch_up(self, step: Step) -> None:
-        """Reads the tokens that went by while the drafter rested, in as few passes as fit."""
-        batch, pieces, room = step.input_batch, list[tuple[int, int, int]](), self.max_num_tokens
+        """Does the KV catch-up: reads the tokens that the drafter missed while it skipped its
+        forward pass. It packs them into as few forward passes as `max_num_tokens` allows."""
+        batch = step.input_batch
+        pieces: list[tuple[int, int, int]] = []
+        room = self.max_num_tokens
         for request_id, start in self.plan.catch_up_from.items():
             index = batch.req_ids.index(request_id)
-            # An upper bound: what it overshoots, this step's first pass writes again.
+            # The host's count is an upper bound. The first draft step overwrites any excess.
             end = min(int(batch.num_computed_tokens_np[index]), self.max_model_len)
             while count := min(max(end - start, 0), room):
                 pieces.append((count, start, index))
-                start, room = start + count, room - count
+                start += count
+                room -= count
                 if not room:
                     self._fill_cache(step, pieces)
-                    pieces, room = [], self.max_num_tokens
+                    pieces = []
+                    room = self.max_num_tokens
         if pieces:
             self._fill_cache(step, pieces)
 
     def _fill_cache(self, step: Step, pieces: list[tuple[int, int, int]]) -> None:
-        """One pass. A piece is a count of tokens, the first's position, and a row of the batch."""
-        # Neighbours of a similar length share an attention call.
-        counts, firsts, rows = np.array(sorted(pieces)).T
-        batch, ends, offsets = step.input_batch, firsts + counts, np.r_[0, counts.cumsum()]
+        """Runs one forward pass of a KV catch-up.
+
+        A piece is a run of one request's tokens: their number, the position of the first, and the
+        request's index in the batch.
+        """
+        # The pieces are sorted because neighbours of a similar length share an attention call.
+        counts, firsts, rows = np.array(sorted(pieces)).T  # each [pieces]
+        batch = step.input_batch
+        ends = firsts + counts  # [pieces]: the KV lengths
+        offsets = np.r_[0, counts.cumsum()]  # [pieces + 1]: `query_start_loc`
         tokens = int(offsets[-1])
-        places = np.arange(tokens) + np.repeat(firsts - offsets[:-1], counts)
-        owners = np.repeat(batch.idx_mapping_np[rows], counts)
+        places = np.arange(tokens) + np.repeat(firsts - offsets[:-1], counts)  # [tokens]
+        owners = np.repeat(batch.idx_mapping_np[rows], counts)  # [tokens]: each token's slot
         parts = (places, owners, rows, offsets, ends)
         uploaded = async_tensor_h2d(np.concatenate(parts), self.device, torch.int64)
         positions, slots, indices, starts, lengths = uploaded.split([len(part) for part in parts])

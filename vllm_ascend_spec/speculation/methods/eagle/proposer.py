@@ -1,4 +1,4 @@
-"""EAGLE and EAGLE-3: a one-layer head that continues the target's hidden states."""
+"""EAGLE and EAGLE-3, whose one-layer head continues the target's hidden states."""
 
 from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 

@@ -1,13 +1,12 @@
-"""IBM's MLP speculator: one small stage a draft, from the target's last hidden state."""
-
-from typing import Any
+"""IBM's MLP speculator, which drafts from the target's last hidden state, one token per stage."""
 
 import torch
 from torch import Tensor, nn
-from vllm.config import CUDAGraphMode
+from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.utils import get_draft_load_config
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
+from vllm.v1.worker.gpu.states import RequestState
 
 from vllm_ascend_spec.speculation.catalog import Method
 from vllm_ascend_spec.speculation.methods.drafter import Drafter
@@ -17,10 +16,13 @@ from vllm_ascend_spec.speculation.proposer import Step
 class MlpProposer(Drafter, DraftModelSpeculator):
     name = Method.MLP_SPECULATOR
 
-    def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
+    def __init__(
+        self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
+    ) -> None:
         super().__init__(vllm_config, device, req_states)
         config = self.draft_model_config.hf_config
-        # Each stage's input, and the last one's output. Graphs need them at fixed addresses.
+        # These hold each stage's input and the last stage's output, as [max_num_reqs, size].
+        # Graphs need them at fixed addresses.
         self._states = [
             torch.zeros(self.max_num_reqs, size, dtype=self.dtype, device=device)
             for size in (config.emb_dim, *[config.state_size] * self.max_k)
@@ -43,11 +45,12 @@ class MlpProposer(Drafter, DraftModelSpeculator):
         return step.num_speculative_tokens == 0
 
     def draft(self, step: Step) -> Tensor:
-        batch, requests = step.input_batch, step.input_batch.num_reqs
+        batch = step.input_batch
+        requests = batch.num_reqs
         self._copy_request_inputs(
             requests, batch.idx_mapping, step.temperature, step.seeds, step.dummy_run
         )
-        # The row whose logits gave the last sampled token.
+        # [requests]: the row whose logits gave each request's last sampled token.
         rows = batch.query_start_loc[1 : requests + 1] - 1 - step.num_rejected
         self._states[0][:requests] = step.last_hidden_states[rows]
         self.input_buffers.input_ids[:requests] = step.last_sampled[batch.idx_mapping, 0]
@@ -57,6 +60,7 @@ class MlpProposer(Drafter, DraftModelSpeculator):
         return self.draft_tokens[:requests]
 
     def _run_stage(self, stage: int, requests: int) -> None:
+        """Drafts one token for each request, and leaves it as the next stage's input."""
         tokens = self.input_buffers.input_ids[:requests]
         state = self.model(
             input_ids=tokens, hidden_states=self._states[stage][:requests], stage=stage
@@ -76,7 +80,7 @@ class MlpProposer(Drafter, DraftModelSpeculator):
         self.draft_tokens[:requests, stage] = drafts
 
     def init_graphs(self, mode: CUDAGraphMode) -> None:
-        """It has no graphs of its own. On our own device, the runner captures it."""
+        """The MLP has no graphs of its own. On our own device, the runner captures it."""
 
     def capture(self) -> None:
         pass

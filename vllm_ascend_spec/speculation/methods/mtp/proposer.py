@@ -1,4 +1,4 @@
-"""Multi-token prediction: a layer of the target's own checkpoint, run once for each draft."""
+"""Multi-token prediction, which runs a layer of the target's checkpoint once per draft token."""
 
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 
