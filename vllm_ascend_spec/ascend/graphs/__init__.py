@@ -1,1 +1,1 @@
-"""Which batches get a graph."""
+"""The graphs of a decode step: their shapes, their input buffers, their capture and replay."""

@@ -1,4 +1,4 @@
-"""A decode batch in buffers that never move, so that graphs of any larger shape can read it.
+"""A decode batch in buffers at fixed addresses, so that any graph large enough can read it.
 
 Its rows are packed, as in vLLM's own batches. Each padding request has one row, in the null block.
 """
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
 
 from vllm_ascend_spec.ascend.graphs.shapes import Padded
 from vllm_ascend_spec.speculation.captured import CapturedBatch
@@ -17,42 +18,56 @@ from vllm_ascend_spec.speculation.tensors import spread
 
 
 class PaddedBatch:
-    def __init__(self, runner: Any, shapes: list[Padded]) -> None:
-        self._states, self._buffers = runner.req_states, runner.input_buffers
+    def __init__(self, runner: GPUModelRunner, shapes: list[Padded]) -> None:
+        self._states = runner.req_states
+        self._buffers = runner.input_buffers
         self._block_tables = runner.block_tables
         self._requests = max(shape.requests for shape in shapes)
         self._tokens = max(shape.tokens for shape in shapes)
-        like: dict[str, Any] = {"dtype": torch.int64, "device": runner.device}
-        self._uploaded = torch.zeros(2, self._requests + 1, **like)  # slots, and first rows
-        self._idx_mapping = torch.zeros(self._requests, **like)
-        self._row_slots = torch.zeros(self._tokens, **like)
-        self._row_steps = self._row_slots.int()
-        self._rows = torch.arange(self._tokens, **like)
+        options: dict[str, Any] = {"dtype": torch.int64, "device": runner.device}
+        # [2, requests + 1]; each request's slot, or -1 for padding, and then its first row
+        self._uploaded = torch.zeros(2, self._requests + 1, **options)
+        self._idx_mapping = torch.zeros(self._requests, **options)  # [requests]; 0 for padding
+        self._row_slots = torch.zeros(self._tokens, **options)  # [tokens]
+        self._row_steps = self._row_slots.int()  # [tokens]; each row's index within its request
+        self._rows = torch.arange(self._tokens, **options)
 
     def upload(self, slots: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """All that only the host knows, in one copy. Returns each request's first row."""
+        """Sends each request's slot and number of rows to the device, in one copy.
+
+        The device knows all the rest. Returns [requests + 1]: each request's first row, and the
+        end.
+        """
         values = np.ones(self._uploaded.shape, dtype=np.int64)
-        values[0], values[0, : len(slots)] = -1, slots
-        values[1, 0], values[1, 1 : len(rows) + 1] = 0, rows
+        values[0] = -1
+        values[0, : len(slots)] = slots
+        values[1, 0] = 0
+        values[1, 1 : len(rows) + 1] = rows
         np.minimum(values[1].cumsum(), self._tokens, out=values[1])
         async_tensor_h2d(values, out=self._uploaded)
         return values[1, : len(slots) + 1].astype(np.int32)
 
     def fill(self) -> None:
-        """Works out the model's inputs from the upload, on the device."""
-        states, buffers, tokens = self._states, self._buffers, slice(self._tokens)
-        slots, computed = self._uploaded[0, :-1], states.num_computed_tokens.gpu
-        is_real, indices = slots >= 0, torch.clamp(slots, min=0, out=self._idx_mapping)
+        """Computes the model's inputs from the upload, on the device. This is the inputs graph."""
+        states = self._states
+        buffers = self._buffers
+        tokens = slice(self._tokens)
+        slots = self._uploaded[0, :-1]
+        computed = states.num_computed_tokens.gpu
+        is_real = slots >= 0
+        indices = torch.clamp(slots, min=0, out=self._idx_mapping)
         starts = buffers.query_start_loc[: self._requests + 1].copy_(self._uploaded[1])
-        done, sizes = computed[indices] * is_real, starts.diff()
-        torch.add(done, sizes, out=buffers.seq_lens[: self._requests])
+        cached_lens = computed[indices] * is_real
+        sizes = starts.diff()
+        torch.add(cached_lens, sizes, out=buffers.seq_lens[: self._requests])
 
+        # [tokens] each; a row's request, and its index within that request
         request, step = spread(starts, self._tokens)
         is_used = step < (sizes * is_real)[request]
         step = step * is_used
         self._row_steps.copy_(step)
         torch.index_select(indices, 0, request, out=self._row_slots)
-        torch.mul(done[request] + step, is_used, out=buffers.positions[tokens])
+        torch.mul(cached_lens[request] + step, is_used, out=buffers.positions[tokens])
         inputs = torch.cat([states.last_sampled_tokens, states.draft_tokens], dim=1)
         buffers.input_ids[tokens] = inputs[self._row_slots, step] * is_used
         buffers.is_padding[tokens] = ~is_used
@@ -64,14 +79,14 @@ class PaddedBatch:
         self._block_tables.compute_slot_mappings(slots, starts, buffers.positions, self._tokens)
 
     def blocks_of(self, batch: InputBatch) -> tuple[tuple[Tensor, ...], Tensor]:
-        """Its block tables and slot mappings."""
+        """Returns the batch's block tables and slot mappings, as vLLM's `prepare_attn` does."""
         tables = tuple(table[: batch.num_reqs] for table in self._block_tables.input_block_tables)
         return tables, self._block_tables.slot_mappings[:, : batch.num_tokens]
 
-    def real(self, state: Any, is_structured: bool) -> InputBatch:
-        """Uploads a step's requests, and describes them with no padding, for what runs eagerly."""
-        # Longest first: then few places get a longer request as others come and go, and a graph's
-        # KV lengths last.
+    def real(self, state: BatchReqState, is_structured: bool) -> InputBatch:
+        """Uploads a step's requests, and returns their batch without padding for eager code."""
+        # The longest request goes first. Then few places in the batch get a longer request as
+        # others come and go, so the KV lengths that a graph holds seldom need an update.
         computed = self._states.num_computed_tokens_np[state.idx_mapping_np]
         order = (-computed).argsort(kind="stable")
         slots, rows = state.idx_mapping_np[order], state.num_scheduled_tokens[order]
@@ -79,14 +94,14 @@ class PaddedBatch:
         fields = self._fields(ids, slots, rows, self.upload(slots, rows), computed[order])
         return InputBatch(**fields, has_structured_output_reqs=is_structured)
 
-    def padded(self, shape: Padded, keys: int) -> CapturedBatch:
-        """For a capture. What the host sees is the most that a replay can hold."""
+    def padded(self, shape: Padded, kv_len: int) -> CapturedBatch:
+        """Returns a batch for a capture. Its sizes on the host are the most that a replay holds."""
         slots = np.zeros(shape.requests, dtype=np.intp)
         rows = np.full(shape.requests, shape.drafts + 1, dtype=np.int32)
         starts = np.arange(shape.requests + 1, dtype=np.int32) * rows[0]
-        fields = self._fields([""] * len(rows), slots, rows, starts, keys - 1 - rows)
-        own = self._uploaded[0, : len(rows)]
-        return CapturedBatch(**fields, has_structured_output_reqs=False, slots=own)
+        fields = self._fields([""] * len(rows), slots, rows, starts, kv_len - 1 - rows)
+        device_slots = self._uploaded[0, : len(rows)]
+        return CapturedBatch(**fields, has_structured_output_reqs=False, slots=device_slots)
 
     def _fields(
         self,
@@ -96,11 +111,12 @@ class PaddedBatch:
         starts_np: np.ndarray,
         computed: np.ndarray,
     ) -> dict[str, Any]:
-        buffers, requests, tokens = self._buffers, len(ids), int(starts_np[-1])
-        starts, prompts = (
-            buffers.query_start_loc[: requests + 1],
-            self._states.prefill_len.np[slots],
-        )
+        """Returns the arguments of `InputBatch`, whose device tensors are views of our buffers."""
+        buffers = self._buffers
+        requests = len(ids)
+        tokens = int(starts_np[-1])
+        starts = buffers.query_start_loc[: requests + 1]
+        prefill_lens = self._states.prefill_len.np[slots]
         return {
             "req_ids": ids,
             "num_reqs": requests,
@@ -120,8 +136,8 @@ class PaddedBatch:
             "seq_lens_cpu_upper_bound": torch.from_numpy(computed + rows),
             "dcp_local_seq_lens": None,
             "num_computed_tokens_np": computed,
-            "prefill_len_np": prompts,
-            "num_computed_prefill_tokens_np": prompts,
+            "prefill_len_np": prefill_lens,
+            "num_computed_prefill_tokens_np": prefill_lens,
             "is_prefilling_np": np.zeros(requests, dtype=bool),
             "has_prefill": False,
             "decode_graph_eligible": True,

@@ -1,13 +1,16 @@
-"""Which graph a decode step takes on our own device, and what it is padded to.
+"""Decides which graph a decode step takes on our own device, and what it is padded to.
 
-A pure function of the configuration, so that the scheduler and every worker agree.
+A graph has a *shape*, which is a number of requests and a draft length, and a *width*, which is the
+longest KV length that it serves. Both depend only on the configuration, so the scheduler and every
+worker agree on them.
 """
 
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from vllm.config import VllmConfig
 from vllm.config.compilation import decode_cudagraph_capture_max_tokens
 from vllm.utils.math_utils import round_up
 
@@ -23,37 +26,47 @@ from vllm_ascend_spec.speculation.scheduler.lengths import (
     scheduled_ceilings,
 )
 
-_WAYS_TO_VERIFY = 3  # greedy, sampled, and sampled with a filter
-_NARROWEST = 2048  # keys
-_MAX_ROWS_TO_TUNE = 1024  # in a larger step, a length under the ceiling is not worth its graphs
-_FIRST_TO_GO = (11, 4, 5, 2, 7, 3, 1)
-_MAX_PREDICTION_TILES = 1024  # of a graph. A step with more follows its predictions eagerly
-_PASSES_AFTER_A_COPY = (1, 2, 4)  # with graphs, beside the drafter's most
+_VERIFICATION_MODES = 3  # greedy, sampled, and sampled with a filter
+_MIN_WIDTH = 2048  # tokens of KV length
+# In a step with more rows, a draft length below the ceiling is not worth its graphs.
+_MAX_ROWS_TO_TUNE = 1024
+# When there are too many graphs, these draft lengths lose theirs, in this order.
+_LENGTHS_TO_DROP = (11, 4, 5, 2, 7, 3, 1)
+# A step with more tiles than this follows its predictions eagerly.
+_MAX_PREDICTION_TILES = 1024
+# After a long lookup draft, these numbers of draft steps have graphs, as does the drafter's k.
+_DRAFT_STEPS_AFTER_LOOKUP = (1, 2, 4)
 
 
 class Padded(NamedTuple):
+    """The shape of a graph, or of a batch in which every request has its longest draft."""
+
     requests: int
-    drafts: int  # of each
+    drafts: int  # The draft tokens of each request.
 
     @property
     def tokens(self) -> int:
         return self.requests * (self.drafts + 1)
 
 
-def captures_whole_steps(config: Any) -> bool:
-    """Otherwise any graphs are vLLM's, which hold a model alone and take only even batches."""
+def captures_whole_steps(config: VllmConfig) -> bool:
+    """Tells whether decode steps run on our graphs.
+
+    If not, any graphs are vLLM's. Those hold only a model's forward pass, and take only batches
+    whose requests all have the same draft length.
+    """
     return verifies_with_ours() and config.compilation_config.cudagraph_mode.has_full_cudagraphs()
 
 
 def _widths(longest: int, block: int) -> list[int]:
-    """At most three, in even ratios."""
-    count = sum(longest >= ratio * _NARROWEST for ratio in (2, 16))
-    narrower = (_NARROWEST * (longest / _NARROWEST) ** (place / count) for place in range(count))
-    return [round_up(math.ceil(keys), block) for keys in (*narrower, longest)]
+    """Returns up to three widths in a geometric series that ends at `longest`, in whole blocks."""
+    count = sum(longest >= ratio * _MIN_WIDTH for ratio in (2, 16))
+    narrower = (_MIN_WIDTH * (longest / _MIN_WIDTH) ** (place / count) for place in range(count))
+    return [round_up(math.ceil(kv_len), block) for kv_len in (*narrower, longest)]
 
 
 def _doubling(sizes: list[int]) -> list[int]:
-    """The fewest of these rising sizes that pad no batch to more than twice its own."""
+    """Returns the fewest of these rising sizes that pad no batch to more than twice its size."""
     kept = sizes[:1]
     for size, following in zip(sizes[1:], [*sizes[2:], math.inf], strict=False):
         if following > 2 * (kept[-1] + 1):
@@ -62,52 +75,60 @@ def _doubling(sizes: list[int]) -> list[int]:
 
 
 class GraphShapes:
-    def __init__(self, config: Any) -> None:
-        compilation, spec = config.compilation_config, config.speculative_config
+    """The shapes and widths that have graphs, reduced until there are at most `MAX_GRAPHS`."""
+
+    def __init__(self, config: VllmConfig) -> None:
+        compilation = config.compilation_config
+        spec = config.speculative_config
         ours = spec_config(config) if spec else None
         record = ours and ours.record
-        # On a CPU a padded row or pass costs more than its graph saves.
+        # On a CPU a padded row or draft step costs more than its graph saves.
         self.pads_drafts = not runtime.current().optimizes_for_cpu
         self.widths = _widths(config.model_config.max_model_len, config.cache_config.block_size)
+        # A method with weights drafts by forward passes, so its graphs depend on the draft length.
         self.drafts_in_passes = bool(record and record.has_weights)
         self._speculates = bool(spec)
         self._ceiling = max(scheduled_ceilings(config))
-        self._looks_up = bool(ours and ours.with_lookup)
+        self._with_lookup = bool(ours and ours.with_lookup)
         self.method_k: int = min(ours.method_k, self._ceiling) if ours else 0
-        # vLLM lowers the first until a block of drafts for each request fits its buffers.
         scheduler = config.scheduler_config
-        most_requests = scheduler.max_num_active_seqs or scheduler.max_num_seqs
-        most_tokens = decode_cudagraph_capture_max_tokens(compilation)
+        # vLLM lowers `max_num_active_seqs` until each request's block of draft tokens fits its
+        # buffers.
+        max_requests = scheduler.max_num_active_seqs or scheduler.max_num_seqs
+        max_tokens = decode_cudagraph_capture_max_tokens(compilation)
         wanted = compilation.decode_cudagraph_capture_request_sizes or ()
-        needed, ceilings = {0, *asked_lengths(config)}, ceilings_by_batch_size(config)
-        self.sizes: dict[int, list[int]] = {}  # drafts -> the request counts that have graphs
+        needed = {0, *asked_lengths(config)}
+        ceilings = ceilings_by_batch_size(config)
+        self.sizes: dict[int, list[int]] = {}  # Draft length -> the batch sizes that have graphs.
         for drafts in sorted({*needed, *batch_lengths(config)}):
-            tokens = most_tokens if drafts in needed else min(most_tokens, _MAX_ROWS_TO_TUNE)
-            # Under a schedule of lengths, no larger batch is given so many drafts.
+            tokens = max_tokens if drafts in needed else min(max_tokens, _MAX_ROWS_TO_TUNE)
+            # Under a schedule of lengths, no larger batch is given this draft length.
             largest = max(size for size, ceiling in enumerate(ceilings, 1) if ceiling >= drafts)
-            sizes = {min(size, most_requests, largest) for size in wanted}
+            sizes = {min(size, max_requests, largest) for size in wanted}
             if drafts in needed:
                 sizes = {min(size, tokens // (drafts + 1)) for size in sizes}
             self.sizes[drafts] = sorted(n for n in sizes if 0 < n * (drafts + 1) <= tokens)
-        tiles = most_requests * max_prediction_tiles(config.model_config.max_model_len)
+        tiles = max_requests * max_prediction_tiles(config.model_config.max_model_len)
         doublings = (min(tiles, _MAX_PREDICTION_TILES) - 1).bit_length()
         self.prediction_tiles = [2**power for power in range(doublings + 1) if spec]
-        self.is_thinned, economies = self.count > MAX_GRAPHS, self._economies(needed)
+        self.is_thinned = self.count > MAX_GRAPHS
+        reductions = self._reductions(needed)
         while self.count > MAX_GRAPHS:
-            next(economies)
+            next(reductions)
 
-    def _economies(self, needed: set[int]) -> Iterator[None]:
-        """Gives up a few more graphs at each step, those first whose loss costs a step the least.
+    def _reductions(self, needed: set[int]) -> Iterator[None]:
+        """Drops a few more graphs on each iteration, first those whose loss costs a step the least.
 
-        A wider mask or a few padded requests cost less than a padded length, which multiplies every
-        request's rows. The `needed` lengths keep a graph for their largest batch to the end.
+        A wider mask or a few padding requests cost less than a padded draft length, which
+        multiplies every request's rows. The `needed` lengths always keep a graph for their largest
+        batch.
         """
         del self.widths[1:-1]
         yield
         for drafts in sorted(self.sizes, key=lambda drafts: (drafts in needed, -drafts)):
             self.sizes[drafts] = _doubling(self.sizes[drafts])
             yield
-        for drafts in _FIRST_TO_GO:
+        for drafts in _LENGTHS_TO_DROP:
             if drafts not in needed:
                 self.sizes.pop(drafts, None)
                 yield
@@ -124,29 +145,33 @@ class GraphShapes:
 
     @property
     def count(self) -> int:
-        """Of graphs, at most."""
+        """An upper bound on the number of graphs."""
         drafting = sum(len(self.passes_at(shape)) for shape in self.all) * self.drafts_in_passes
-        # Each size of batch has a graph for the method's lookup or for its later passes, and one
-        # more for a lookup beside a drafter.
-        by_requests = (self._speculates + self._looks_up) * len(self.sizes[0])
+        # Each batch size has a graph for a lookup method or for a drafter's later draft steps, and
+        # one more for a lookup beside a drafter.
+        by_requests = (self._speculates + self._with_lookup) * len(self.sizes[0])
         by_width = len(self.all) + drafting + by_requests
-        verifying = len(self.all) * _WAYS_TO_VERIFY
+        verifying = len(self.all) * _VERIFICATION_MODES
         return 1 + verifying + by_width * len(self.widths) + len(self.prediction_tiles)
 
     def passes_at(self, shape: Padded) -> list[int]:
-        """The drafts that each of a drafter's graphs of this shape makes. It reads as many as it
-        makes, except after long copies, which all take the widest shape."""
-        if self._looks_up and shape.drafts == self._ceiling:
-            fewer = [passes for passes in _PASSES_AFTER_A_COPY if passes < self.method_k]
+        """Returns the number of draft steps in each of the drafter's graphs of this shape.
+
+        A graph normally makes as many draft tokens as the target has just verified. A lookup draft
+        can be longer than the drafter's k. Such steps are all padded to the ceiling, so that shape
+        has graphs for several numbers of draft steps.
+        """
+        if self._with_lookup and shape.drafts == self._ceiling:
+            fewer = [passes for passes in _DRAFT_STEPS_AFTER_LOOKUP if passes < self.method_k]
             return [*fewer, self.method_k]
         return [shape.drafts] if shape.drafts <= self.method_k else []
 
     def passes(self, shape: Padded, wanted: int) -> int:
-        """Of the graph that serves `wanted`, at a shape from `fit_proposer`."""
+        """Returns the draft steps of the graph that serves `wanted`, at a `fit_proposer` shape."""
         return next(passes for passes in self.passes_at(shape) if passes >= wanted)
 
     def fit(self, requests: int, drafts: int) -> Padded | None:
-        """For a batch in which no request has more drafts. None if it runs eagerly."""
+        """Returns the shape for a batch whose longest draft is `drafts`, or None to run eagerly."""
         for length, sizes in self.sizes.items():
             suits = length == drafts or (length > drafts and self.pads_drafts)
             if suits and (place := bisect_left(sizes, requests)) < len(sizes):
@@ -154,12 +179,17 @@ class GraphShapes:
         return None
 
     def fit_proposer(self, requests: int, verified: int, wanted: int) -> Padded | None:
-        """For the drafts after such a batch."""
+        """Returns the shape of the drafting graph, or None to draft eagerly.
+
+        The batch has just verified up to `verified` draft tokens a request, and wants `wanted`
+        more.
+        """
         if not self.drafts_in_passes:
             return self.fit(requests, 0)
-        shape = self.fit(requests, drafts := max(verified, wanted))
-        if self._looks_up and shape:
-            # Only the widest shape has graphs that make fewer passes than they read drafts.
+        drafts = max(verified, wanted)
+        shape = self.fit(requests, drafts)
+        if self._with_lookup and shape:
+            # Only the ceiling's shape has graphs that make fewer draft tokens than they read.
             needs_fewer_passes = wanted < verified or wanted == 1 < shape.drafts
             if needs_fewer_passes or shape.drafts > self.method_k:
                 shape = self.fit(requests, self._ceiling)
@@ -167,6 +197,9 @@ class GraphShapes:
             return shape if (shape.drafts, self.passes(shape, wanted)) == (drafts, wanted) else None
         return shape
 
-    def width(self, keys: int) -> int:
-        """Of the block table, the mask and a lookup's search, when no request is longer."""
-        return next((width for width in self.widths if width >= keys), self.widths[-1])
+    def width(self, kv_len: int) -> int:
+        """Returns the width for KV lengths up to `kv_len`.
+
+        It sizes the block table, the attention mask and a lookup's search.
+        """
+        return next((width for width in self.widths if width >= kv_len), self.widths[-1])

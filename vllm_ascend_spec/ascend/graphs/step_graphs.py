@@ -1,8 +1,11 @@
-"""A decode step as four graphs: its inputs, the target, verification, and the next drafts. A fifth
-follows the requests' predictions, if any has one, and another looks drafts up beside a drafter.
-The last of these two to run sets the copied drafts beside the method's own.
+"""Captures and replays a decode step as a sequence of graphs.
 
-Each graph is a capture of the code that an eager step runs, so any one can give way to that code.
+Four graphs prepare the inputs, run the target, verify, and make the next draft tokens. A fifth
+follows the requests' predictions, if any request has one, and a sixth runs a lookup beside a
+drafter. Whichever of those two runs last also mixes their draft tokens with the method's.
+
+Each graph is a capture of the code that an eager step runs, so any one of them can be replaced by
+that code in a given step.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,7 +25,8 @@ from vllm.v1.worker.gpu.cudagraph_utils import (
     CudaGraphManager,
     ModelCudaGraphManager,
 )
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
 
@@ -49,10 +53,12 @@ class Stage(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Key(BatchExecutionDescriptor):
+    """Identifies one graph."""
+
     stage: Stage
     shape: Padded
-    variant: int  # the width in keys, the way to verify, or the tiles of predictions
-    passes: int  # the drafts that a proposer makes
+    variant: int  # By stage: the width, the SamplingMode, or the number of prediction tiles.
+    passes: int  # The number of draft tokens that a drafting graph makes.
 
 
 @cache
@@ -62,62 +68,84 @@ def _key(stage: Stage, shape: Padded, variant: int, passes: int = 0) -> Key:
 
 
 _INPUTS = _key(Stage.INPUTS, Padded(1, 0), 0)
-_NOBODY = np.zeros(0, dtype=int)
+_NO_REQUESTS = np.zeros(0, dtype=int)
 
 
 class StepGraphs(ModelCudaGraphManager):
+    """Replaces vLLM's graph manager, and holds the graphs of every stage.
+
+    In each step the runner calls `choose`, `prepare_inputs`, `run_fullgraph` and `verify`. Then the
+    proposer calls `replay_drafting`, and the draft mixer calls `replay_mixer`.
+    """
+
     _capture_mem_samples: Any
 
     def __init__(self, runner: Any) -> None:
-        config, self._runner = runner.vllm_config, runner
-        self.shapes, self._ceiling = GraphShapes(config), config.num_speculative_tokens
+        """`runner` is the `AscendRunner`, whose module imports this one."""
+        config = runner.vllm_config
+        self._runner = runner
+        self.shapes = GraphShapes(config)
+        self._ceiling = config.num_speculative_tokens
         self._proposer = runner.speculator
         if not isinstance(self._proposer, CapturedProposer) or not self._proposer.takes_graphs:
             self._proposer = None
         super().__init__(config, runner.device, CUDAGraphMode.FULL_DECODE_ONLY, {1: 1})
         self.batch = PaddedBatch(runner, self.shapes.all)
-        self.target: Key | None = None  # this step's graph
-        self._own = Padded(0, 0)  # this step's requests, and the most drafts of any
-        self._largest = self._own  # the same, over all ranks that share experts
-        self._agreed_k: int | None = None  # where those ranks draft in lockstep
+        self.target: Key | None = None  # The target's graph in this step, or None to run eagerly.
+        self._own_shape = Padded(0, 0)  # This step's number of requests and its longest draft.
+        self._largest_shape = self._own_shape  # The same, over all ranks that share experts.
+        self._agreed_k: int | None = None  # It is set if those ranks draft in lockstep.
 
-        # What the graphs leave for each other and for the host.
+        # The graphs leave their results in these buffers, for each other and for the host.
         requests = self.max_num_reqs
+        # The sampled tokens, as a flat [requests, width] whose width depends on the step.
         self._tokens = torch.zeros(requests * (self._ceiling + 1), device=self.device).long()
+        # [5, requests]; the counts of sampled tokens, rejected tokens, NaNs, and draft tokens made
+        # and verified
         self._counts = torch.zeros(5, requests, dtype=torch.int32, device=self.device)
-        self._drafts = self._tokens.new_full((requests, self._ceiling), NO_DRAFT)
-        self._copies = self._drafts.clone()
+        self._drafts = self._tokens.new_full((requests, self._ceiling), NO_DRAFT)  # the method's
+        self._mixed_drafts = self._drafts.clone()  # [requests, ceiling]; the draft mixer's
 
     def _init_candidates(self) -> None:
-        self._capture_descs = {CUDAGraphMode.FULL: [key for run in self._runs() for key in run]}
+        self._capture_descs = {
+            CUDAGraphMode.FULL: [key for group in self._capture_groups() for key in group]
+        }
 
-    def _runs(self) -> list[list[Key]]:
-        """Of one stage and variant each, largest first, so that later graphs reuse memory."""
+    def _capture_groups(self) -> list[list[Key]]:
+        """Returns all keys in the order of capture, grouped by stage and variant.
+
+        The largest graphs come first, so that later ones reuse their memory.
+        """
         shapes = sorted(self.shapes.all, key=lambda shape: -shape.tokens)
         widths = self.shapes.widths[::-1]
-        runs = [[_key(Stage.TARGET, shape, width) for shape in shapes] for width in widths]
-        runs.append([_INPUTS])
+        groups = [[_key(Stage.TARGET, shape, width) for shape in shapes] for width in widths]
+        groups.append([_INPUTS])
         if self._runner.sampler is not None:
-            ways = (SamplingMode.FILTERED, SamplingMode.SAMPLED, SamplingMode.GREEDY)
-            runs += [[_key(Stage.VERIFICATION, shape, way) for shape in shapes] for way in ways]
+            modes = (SamplingMode.FILTERED, SamplingMode.SAMPLED, SamplingMode.GREEDY)
+            groups += [
+                [_key(Stage.VERIFICATION, shape, mode) for shape in shapes] for mode in modes
+            ]
         by_requests = [shape for shape in shapes if not shape.drafts]
         if self._proposer is not None:
             kinds = [(shape, self._ceiling) for shape in by_requests]
             if self.shapes.drafts_in_passes:
                 kinds = [(shape, n) for shape in shapes for n in self.shapes.passes_at(shape)[::-1]]
-            runs += [[_key(Stage.DRAFTS, s, width, n) for s, n in kinds] for width in widths]
+            groups += [[_key(Stage.DRAFTS, s, width, n) for s, n in kinds] for width in widths]
         if (mixer := self._runner.mixer) is not None:
-            runs.append([self._following(tiles) for tiles in self.shapes.prediction_tiles[::-1]])
+            groups.append(
+                [self._predictions_key(tiles) for tiles in self.shapes.prediction_tiles[::-1]]
+            )
             if mixer.lookup:
-                runs += [[_key(Stage.LOOKUP, s, width) for s in by_requests] for width in widths]
-        return runs
+                groups += [[_key(Stage.LOOKUP, s, width) for s in by_requests] for width in widths]
+        return groups
 
-    def _following(self, tiles: int) -> Key:
-        """Mixing drafts is so little work that one size of batch, the largest, serves them all."""
+    def _predictions_key(self, tiles: int) -> Key:
+        """Returns a key of the largest batch size. Mixing is so cheap that it serves all sizes."""
         return _key(Stage.PREDICTIONS, Padded(self.shapes.sizes[0][-1], 0), tiles)
 
     def capture(self, *args: Any, **kwargs: Any) -> None:
-        every_key, samples = self._capture_descs, self._capture_mem_samples
+        every_key = self._capture_descs
+        samples = self._capture_mem_samples
         if self.shapes.is_thinned:
             logger.info_once(
                 "To stay within %d graphs, some sizes of batch or draft lengths are padded to the "
@@ -125,19 +153,23 @@ class StepGraphs(ModelCudaGraphManager):
                 MAX_GRAPHS,
                 str(self.shapes.sizes),
             )
-        for run in self._runs():
-            stage, variant = run[0].stage, run[0].variant
-            self._capture_descs = {CUDAGraphMode.FULL: run}
+        for group in self._capture_groups():
+            stage, variant = group[0].stage, group[0].variant
+            self._capture_descs = {CUDAGraphMode.FULL: group}
             label = f"Capturing graphs of {stage.name.lower()}"
             if stage is Stage.TARGET:
                 with metadata_for_graph(variant):
                     super().capture(*args, **kwargs, progress_bar_desc=label)
             else:
-                self.batch.upload(_NOBODY, _NOBODY)
+                self.batch.upload(_NO_REQUESTS, _NO_REQUESTS)
                 self.batch.fill()
                 CudaGraphManager.capture(self, self._work_of, label)
-            if samples is not None:  # vLLM extrapolates from its samples, and adds the rest in full
-                self._capture_mem_samples, self._max_full_descs_to_capture = None, 1
+            # When it profiles memory, vLLM extrapolates from the first group's samples. It counts
+            # the memory of the other groups in full, so each of them captures only its largest
+            # graph.
+            if samples is not None:
+                self._capture_mem_samples = None
+                self._max_full_descs_to_capture = 1
         self._capture_descs = every_key
         if self._proposer is not None:
             self._proposer.use_graphs(self)
@@ -145,21 +177,25 @@ class StepGraphs(ModelCudaGraphManager):
             self._runner.mixer.use_graphs(self)
 
     def _work_of(self, key: Any) -> Callable[[CUDAGraphMode], None]:
+        """Returns the function to capture for a key of any stage but the target's."""
         if key.stage is Stage.INPUTS:
             return lambda mode: self.batch.fill()
         if key.stage is Stage.DRAFTS:
             return lambda mode: self._draft(key.shape, key.variant, key.passes)
         if key.stage is Stage.PREDICTIONS:
-            return lambda mode: self._follow(key.shape, key.variant)
+            return lambda mode: self._follow_predictions(key.shape, key.variant)
         work = self._verify if key.stage is Stage.VERIFICATION else self._mix
         return lambda mode: work(key.shape, key.variant)
 
-    def _verify(self, shape: Padded, way: Any) -> None:
-        runner, batch = self._runner, self.batch.padded(shape, self.shapes.widths[0])
+    def _verify(self, shape: Padded, sampling_mode: Any) -> None:
+        """Computes the logits, verifies the draft tokens, and updates the requests' state."""
+        runner = self._runner
+        batch = self.batch.padded(shape, self.shapes.widths[0])
         logits = runner.model_state.compute_sample_logits(self.hidden_states[: shape.tokens])
         draft_logits = runner.speculator.draft_logits if shape.drafts else None
-        output = runner.sampler.in_a_graph(logits, batch, draft_logits, way)
-        tokens, outcome = output.sampled_token_ids, (output.num_sampled, output.num_rejected)
+        output = runner.sampler.in_a_graph(logits, batch, draft_logits, sampling_mode)
+        tokens = output.sampled_token_ids
+        outcome = (output.num_sampled, output.num_rejected)
         drafted = runner.count_drafts(batch, with_origins=True)
         for kept, counts in zip(self._counts, (*outcome, output.num_nans, *drafted), strict=True):
             if counts is not None:
@@ -171,30 +207,36 @@ class StepGraphs(ModelCudaGraphManager):
 
     @contextmanager
     def _step(self, shape: Padded, width: int, wanted: int, attends: bool = True) -> Iterator[Step]:
-        runner, batch = self._runner, self.batch.padded(shape, width)
-        states, sampling, cache = (
-            runner.req_states,
-            runner.sampler.sampling_states,
-            runner.kv_cache_config,
-        )
+        """Yields the `Step` that a proposer or the draft mixer sees, built on the fixed buffers."""
+        runner = self._runner
+        batch = self.batch.padded(shape, width)
+        states = runner.req_states
+        sampling = runner.sampler.sampling_states
+        cache = runner.kv_cache_config
         tables, slots = self.batch.blocks_of(batch)
-        # Earlier stages of a pipeline send the layers that they have of those that a head reads.
+        # A head reads the hidden states of several layers. Earlier pipeline stages send theirs.
         sent = runner.pp_handler.upstream_aux_keys if runner.pp_handler else ()
         layers = [*(runner.intermediate_tensors[key] for key in sent), *self.aux_hidden_states]
         with metadata_for_graph(width), runner.draft_context():
             sampled, rejected = self._counts[:2, : shape.requests] * (batch.slots >= 0)
             yield Step(
-                batch,
-                runner.model_state.prepare_attn(
+                input_batch=batch,
+                attn_metadata=runner.model_state.prepare_attn(
                     batch, CUDAGraphMode.NONE, tables, slots, runner.attn_groups, cache
                 )
                 if attends
                 else None,
-                build_slot_mappings_by_layer(slots, cache),
-                get_drafter_hidden_states(runner.model, self.hidden_states[: shape.tokens]),
-                [aux[: shape.tokens] for aux in layers] or None,
-                *(sampled, rejected, states.last_sampled_tokens, states.next_prefill_tokens),
-                *(sampling.temperature.gpu, sampling.seeds.gpu),
+                slot_mappings=build_slot_mappings_by_layer(slots, cache),
+                last_hidden_states=get_drafter_hidden_states(
+                    runner.model, self.hidden_states[: shape.tokens]
+                ),
+                aux_hidden_states=[aux[: shape.tokens] for aux in layers] or None,
+                num_sampled=sampled,
+                num_rejected=rejected,
+                last_sampled=states.last_sampled_tokens,
+                next_prefill_tokens=states.next_prefill_tokens,
+                temperature=sampling.temperature.gpu,
+                seeds=sampling.seeds.gpu,
                 num_speculative_tokens=wanted,
             )
 
@@ -203,42 +245,45 @@ class StepGraphs(ModelCudaGraphManager):
             drafts = self._proposer.draft_eagerly(step)
             self._drafts[: shape.requests, : drafts.shape[1]] = drafts
 
-    def _follow(self, shape: Padded, tiles: int) -> None:
+    def _follow_predictions(self, shape: Padded, tiles: int) -> None:
         self._runner.mixer.predictions.follow(tiles)
         if not self._runner.mixer.lookup:
             self._mix(shape, self.shapes.widths[0])
 
     def _mix(self, shape: Padded, width: int) -> None:
         with self._step(shape, width, self._ceiling, attends=False) as step:
-            own = self._copies[: shape.requests]
+            drafts = self._mixed_drafts[: shape.requests]
             mixer = self._runner.mixer
-            own.copy_(mixer.mix(step, own, mixer.sources))
+            drafts.copy_(mixer.mix(step, drafts, mixer.sources))
 
-    def choose(self, state: Any) -> None:
-        """Picks the graph for a step's requests, if they all decode."""
-        self.target, self._state, self._width = None, state, self.shapes.widths[0]
+    def choose(self, state: BatchReqState | None) -> None:
+        """Sets `target` to the graph for a step's requests, if they all decode and one fits."""
+        self.target = None
+        self._state: Any = state
+        self._width = self.shapes.widths[0]
         if state is not None and not state.has_prefill:
             rows = state.num_scheduled_tokens
             computed = self._runner.req_states.num_computed_tokens_np[state.idx_mapping_np]
-            # Room for the drafter's passes too, so that one width serves the step.
+            # The width leaves room for the draft steps too, so that it serves the whole step.
             self._width = self.shapes.width(int(computed.max()) + 2 * (self._ceiling + 1))
-            self._own = Padded(len(rows), int(rows.max()) - 1)
-            self._aim_at(self._own)
+            self._own_shape = Padded(len(rows), int(rows.max()) - 1)
+            self._choose_target(self._own_shape)
 
     def follow(self, agreement: Agreement, drafts_in_lockstep: bool) -> None:
         """Picks the graph that all data-parallel ranks take, in place of this rank's own."""
         self._agreed_k = agreement.k if drafts_in_lockstep else None
         largest = Padded(agreement.max_requests, agreement.max_verified)
-        self._aim_at(None if agreement.max_prefilled else largest)
+        self._choose_target(None if agreement.max_prefilled else largest)
 
-    def _aim_at(self, largest: Padded | None) -> None:
+    def _choose_target(self, largest: Padded | None) -> None:
         self.target = None
         if largest and self._graphs_captured and (shape := self.shapes.fit(*largest)):
-            self.target, self._largest = _key(Stage.TARGET, shape, self._width), largest
+            self.target = _key(Stage.TARGET, shape, self._width)
+            self._largest_shape = largest
 
     def run_idle(self) -> None:
-        """The step with padding alone, for other ranks that need this one's experts."""
-        self.batch.upload(_NOBODY, _NOBODY)
+        """Runs a step of padding alone, for other ranks that need this rank's experts."""
+        self.batch.upload(_NO_REQUESTS, _NO_REQUESTS)
         Graph.kv_lens = np.array([self._ceiling + 2])
         self.graphs[_INPUTS].replay()
         self.graphs[self.target].replay()
@@ -253,36 +298,43 @@ class StepGraphs(ModelCudaGraphManager):
     def dispatch(self, *args: Any, **kwargs: Any) -> BatchExecutionDescriptor:
         return self.target or super().dispatch(*args, **kwargs)
 
-    def prepare_inputs(self, is_structured: bool) -> Any:
+    def prepare_inputs(self, is_structured: bool) -> InputBatch:
         batch = self.batch.real(self._state, is_structured)
         self.graphs[_INPUTS].replay()
         return batch
 
     def run_fullgraph(self, desc: BatchExecutionDescriptor) -> Any:
-        output, rows = super().run_fullgraph(desc), slice(self._state.num_tokens)
+        """Replays the target, and returns its hidden states without the padding rows."""
+        output = super().run_fullgraph(desc)
+        rows = slice(self._state.num_tokens)
         if isinstance(output, tuple):
             return output[0][rows], [aux[rows] for aux in output[1]]
         return output[rows]
 
-    def verify(self, requests: int, way: SamplingMode) -> tuple[SamplerOutput, tuple[Any, Any]]:
-        """Also records the outcome. Returns it, and each request's drafts made and verified."""
+    def verify(
+        self, requests: int, sampling_mode: SamplingMode
+    ) -> tuple[SamplerOutput, tuple[Tensor | None, Tensor | None]]:
+        """Replays verification, which also updates the requests' state.
+
+        Returns the sampler's output, and each request's counts of draft tokens made and verified.
+        """
         assert self.target is not None
-        shape = self.shapes.fit(*self._own) or self.target.shape
-        self.graphs[_key(Stage.VERIFICATION, shape, way)].replay()
-        # Copies, because the host may still be reading them during the next step.
-        width = self._ceiling + 1 if self._own.drafts else 1
+        shape = self.shapes.fit(*self._own_shape) or self.target.shape
+        self.graphs[_key(Stage.VERIFICATION, shape, sampling_mode)].replay()
+        # The results are cloned, because the host may still be reading them during the next step.
+        width = self._ceiling + 1 if self._own_shape.drafts else 1
         tokens = self._tokens[: requests * width].clone().view(requests, width)
         sampled, rejected, nans, made, verified = self._counts.clone()[:, :requests].unbind()
         output = SamplerOutput(tokens, None, nans, sampled, rejected)
-        return output, (made, verified) if self._own.drafts else (None, None)
+        return output, (made, verified) if self._own_shape.drafts else (None, None)
 
     def note_outcome(self, num_sampled: Tensor, num_rejected: Tensor) -> None:
-        """Of an eager verification, for the graph of drafts."""
+        """Stores the counts of an eager verification where the drafting graph reads them."""
         self._counts[0, : len(num_sampled)] = num_sampled
         self._counts[1, : len(num_rejected)] = num_rejected
 
     def _drafting_graph(self, wanted: int) -> Key | None:
-        batch = self._own if self._agreed_k is None else self._largest
+        batch = self._own_shape if self._agreed_k is None else self._largest_shape
         wanted = min(wanted, self.shapes.method_k)
         if not (shape := self.target and self.shapes.fit_proposer(*batch, wanted)):
             return None
@@ -291,29 +343,35 @@ class StepGraphs(ModelCudaGraphManager):
         return _key(Stage.DRAFTS, shape, self._width, passes)
 
     def _mixer_graphs(self, tiles: int) -> list[Key] | None:
-        """In the order of their replays, for a batch whose predictions have so many tiles."""
-        shape = self.target and self.shapes.fit(self._own.requests, 0)
+        """Returns the draft mixer's graphs in order of replay, or None if it must run eagerly.
+
+        `tiles` is the number of tiles in the batch's predictions.
+        """
+        shape = self.target and self.shapes.fit(self._own_shape.requests, 0)
         padded = next((size for size in self.shapes.prediction_tiles if size >= tiles), None)
         if not (shape and padded):
             return None
-        keys = [self._following(padded)] if tiles else []
+        keys = [self._predictions_key(padded)] if tiles else []
         if self._runner.mixer.lookup:
             keys.append(_key(Stage.LOOKUP, shape, self._width))
         return keys
 
     def replay_mixer(self, method_tokens: Tensor, prediction_tiles: int) -> Tensor | None:
+        """Returns [requests, ceiling]: the mixed draft tokens, or None if no graph fits."""
         if not (keys := self._mixer_graphs(prediction_tiles)):
             return None
-        drafts = self._copies[: len(method_tokens)].copy_(method_tokens)
+        drafts = self._mixed_drafts[: len(method_tokens)].copy_(method_tokens)
         for key in keys:
             self.graphs[key].replay()
         return drafts
 
     def replay_drafting(self, step: Step) -> Tensor | None:
+        """Returns [requests, ceiling]: the method's draft tokens, or None if no graph fits."""
         if (key := self._drafting_graph(step.num_speculative_tokens)) is None:
             return None
         batch = step.input_batch
-        reach = self._ceiling + 1  # a block has that many rows, however few drafts are wanted
+        # A block drafter runs this many rows, however few draft tokens are wanted.
+        reach = self._ceiling + 1
         Graph.kv_lens = batch.num_computed_tokens_np + batch.num_scheduled_tokens + reach
         self.graphs[key].replay()
         drafts = self._drafts[: batch.num_reqs]

@@ -15,7 +15,7 @@ from vllm_ascend_spec.speculation.tuner.steps import Drafting, Forward
 
 
 class WholeStepShapes(StepShapes):
-    """Our graphs, to which any decode batch is padded."""
+    """Describes our graphs, which take a decode batch with any mix of draft lengths."""
 
     def __init__(self, config: VllmConfig, keeps_kv_cache: bool, can_skip_forward: bool) -> None:
         super().__init__(config, keeps_kv_cache, can_skip_forward)
@@ -39,18 +39,19 @@ class WholeStepShapes(StepShapes):
         return Drafting(graph.requests, self._graphs.passes(graph, next_k))
 
     def _eager_passes(self, requests: int, passes: int) -> int:
-        # Each pass after the first has a graph of its own: see later_passes.py.
+        # Each draft step after the first has a graph of its own. See later_passes.py.
         return 1 if self._has_later_step_graphs and self._graphs.fit(requests, 0) else passes
 
 
 def step_model(config: VllmConfig) -> StepShapes:
+    """Returns the tuner's model of a step, for our graphs or for vLLM's."""
     record = spec_config(config).record
     keeps_kv_cache = record is not None and record.fills_kv_cache_by_passes
     can_skip_forward = (
         record is not None
         and record.can_skip_forward
         and not drafter_shares_experts(config)
-        # A sliding window frees the blocks that catching up would need.
+        # A sliding window frees the blocks that a KV catch-up would need.
         and not config.speculative_config.draft_model_config.get_sliding_window()
     )
     model: StepShapes
