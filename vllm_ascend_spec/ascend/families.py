@@ -1,28 +1,36 @@
-"""One record a family of models that our own device serves."""
+"""The families of models that our own device serves, with one record for each."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+    from vllm.config import ModelConfig
 
 
 @dataclass(frozen=True)
 class Family:
     name: str
-    # Where vLLM's default is transformers' code, which bypasses the fused rotary embedding and the
-    # fused residual add.
+    # The class to register in place of vLLM's default. That default may be transformers' code,
+    # which bypasses the fused rotary embedding and the fused residual add.
     model_class: str | None = None
-    computed_as: str | None = None  # transformers' class, where it has none of this name
-    # What vLLM's class builds of a layer. settings/checkpoint/ holds a checkpoint to it.
-    qkv_bias: bool = False  # whatever the config says
-    attention_bias: str = "qkv"  # the projections that get a bias if that key is true
-    mlp_bias: bool = False  # whether that key is obeyed
-    qk_norm: Literal["by head", "whole", None] = None  # or by head if `use_qk_norm` is true
-    router_bias: str | None = None  # its name within the mixture of experts
-    gated_queries: bool = False  # attention's output has a gate, from the queries' projection
-    attention: Literal["paged", "recurrent"] = "paged"  # its kind, in attention/table.py
-    needs: str | None = None  # a package that vLLM imports for it, and may be installed without
-    tiny_config: Mapping[str, Any] = field(default_factory=dict)  # the config of `check`'s model
+    # The class of transformers that computes the model, if none has the architecture's name.
+    computed_as: str | None = None
+
+    # These describe a layer as vLLM builds it. checkpoint/targets.py checks a checkpoint by them.
+    qkv_bias: bool = False  # The q, k and v projections have a bias, whatever the config says.
+    attention_bias: str = "qkv"  # These projections get a bias if the config's key is true.
+    mlp_bias: bool = False  # The class obeys the config's key of this name.
+    # With None, queries and keys are still normalized by head if the config sets `use_qk_norm`.
+    qk_norm: Literal["by head", "whole", None] = None
+    router_bias: str | None = None  # The name of the bias within the mixture of experts.
+    gated_queries: bool = False  # The query projection also makes a gate for attention's output.
+
+    attention: Literal["paged", "recurrent"] = "paged"  # A kind in attention/table.py.
+    needs: str | None = None  # An optional package that vLLM imports for this family.
+    tiny_config: Mapping[str, Any] = field(default_factory=dict)  # For the model of `check`.
 
     @property
     def recurrent(self) -> bool:
@@ -30,6 +38,7 @@ class Family:
 
     @property
     def unmet_need(self) -> str | None:
+        """The error message if the package in `needs` is missing, or else None."""
         if self.needs is None or find_spec(self.needs):
             return None
         return (
@@ -39,7 +48,11 @@ class Family:
 
 
 def _experts(key: str, **others: Any) -> dict[str, Any]:
-    """Each token takes them all, or 16-bit rounding would change its choice and its logits."""
+    """Returns the tiny config of a mixture of experts. `key` names its number of experts.
+
+    Each token takes all the experts. Otherwise 16-bit rounding would change the choice of experts,
+    and with it the logits.
+    """
     return {key: 4, "num_experts_per_tok": 4, **others}
 
 
@@ -55,13 +68,19 @@ def _recurrent(
 
 
 _AS_LLAMA: dict[str, Any] = {"attention_bias": "qkvo", "mlp_bias": True}
-_SHARED = _experts("num_experts", moe_intermediate_size=128, shared_expert_intermediate_size=128)
+_WITH_SHARED_EXPERT = _experts(
+    "num_experts", moe_intermediate_size=128, shared_expert_intermediate_size=128
+)
 _QWEN3_5 = _recurrent("Qwen3.5", "qwen3_5:Qwen3_5", "Qwen3_5ForCausalLM", "torchvision")
 _QWEN3_5_MOE = _recurrent(
-    "Qwen3.5-MoE", "qwen3_5:Qwen3_5Moe", "Qwen3_5MoeForCausalLM", "torchvision", **_SHARED
+    "Qwen3.5-MoE",
+    "qwen3_5:Qwen3_5Moe",
+    "Qwen3_5MoeForCausalLM",
+    "torchvision",
+    **_WITH_SHARED_EXPERT,
 )
 
-# By the architecture in config.json, which is also the name of transformers' class.
+# The key is the architecture in config.json, which is also the name of transformers' class.
 FAMILIES = {
     "LlamaForCausalLM": Family(
         "Llama", "vllm.model_executor.models.llama:LlamaForCausalLM", **_AS_LLAMA
@@ -101,7 +120,7 @@ FAMILIES = {
     "Qwen3_5MoeForConditionalGeneration": _QWEN3_5_MOE,
     "Qwen3_5MoeForCausalLM": _QWEN3_5_MOE,
     "Qwen3NextForCausalLM": _recurrent(
-        "Qwen3-Next", "qwen3_next:Qwen3Next", "Qwen3NextForCausalLM", None, **_SHARED
+        "Qwen3-Next", "qwen3_next:Qwen3Next", "Qwen3NextForCausalLM", None, **_WITH_SHARED_EXPERT
     ),
 }
 
@@ -113,11 +132,11 @@ def names_of(architectures: Iterable[str]) -> str:
 SERVED = f"these families: {names_of(FAMILIES)}"
 
 
-def family_of(model: Any) -> Family | None:
-    """Takes a `ModelConfig` or a config.json."""
+def family_of(model: "ModelConfig | PretrainedConfig") -> Family | None:
+    """Returns the family of the model's first architecture, or None if we do not serve it."""
     return FAMILIES.get("".join((model.architectures or ())[:1]))
 
 
-def is_recurrent(model: Any) -> bool:
+def is_recurrent(model: "ModelConfig | PretrainedConfig") -> bool:
     family = family_of(model)
     return family is not None and family.recurrent

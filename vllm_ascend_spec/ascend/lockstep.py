@@ -1,7 +1,8 @@
-"""The runner of a data-parallel rank that shares experts, and so meets the others in every layer.
+"""The runner of a data-parallel rank that shares experts with the other ranks.
 
-One exchange between the hosts settles a step: its graph, and the passes that draft for the next.
-It holds only what the schedulers planned, so no device is waited for.
+Such ranks communicate in every layer, so they must all run the same forward passes. One exchange
+between their hosts decides a step's graph and the length of its next drafts. The exchange holds
+only what the schedulers planned, so it never waits for a device.
 """
 
 from collections.abc import Callable
@@ -11,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.distributed import get_dp_group
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.worker.gpu.model_runner import BatchReqState
 
 from vllm_ascend_spec import upstream
 from vllm_ascend_spec.ascend.graphs.step_graphs import StepGraphs
@@ -27,12 +30,12 @@ from vllm_ascend_spec.upstream import carriers
 
 class LockstepRunner(AscendRunner):
     speculator: Any
-    agreement = Agreement()  # the latest
+    agreement = Agreement()  # The result of the latest vote.
     _has_voted = False  # Start-up runs the same steps on all ranks, with no vote.
 
     @property
     def dp_size(self) -> int:
-        """On a graph, vLLM's own exchange would have nothing left to settle."""
+        """Is 1 in a step on graphs, so that vLLM skips its own exchange after our vote."""
         return 1 if self._graphs else super().dp_size
 
     @property
@@ -54,36 +57,48 @@ class LockstepRunner(AscendRunner):
         return propose(*args, **kwargs)
 
     def capture_model(self, *, profile_only: bool = False) -> int:
-        with MarkHostTensors():  # a capture reads the ranks' sizes from one
+        with MarkHostTensors():  # A capture reads the ranks' batch sizes from a host tensor.
             return super().capture_model(profile_only=profile_only)
 
     def _vote(self, own: LengthVote) -> None:
+        """Exchanges votes with the other ranks, and takes the graph that all agree on."""
         group = get_dp_group()
-        ballots = torch.zeros(group.world_size, len(own), dtype=torch.int32, device="cpu")
-        ballots.numpy()[group.rank_in_group] = own
-        cast = [LengthVote(*row) for row in group.cpu_all_reduce_(ballots).tolist()]
-        self.agreement = agree(cast, self.agreement.leader)
+        votes = torch.zeros(group.world_size, len(own), dtype=torch.int32, device="cpu")
+        votes.numpy()[group.rank_in_group] = own
+        all_votes = [LengthVote(*row) for row in group.cpu_all_reduce_(votes).tolist()]
+        self.agreement = agree(all_votes, self.agreement.leader)
         self._has_voted = True
         if isinstance(graphs := self.cudagraph_manager, StepGraphs):
             graphs.follow(self.agreement, self._drafts_in_lockstep)
             self._graphs = graphs.target and graphs
 
-    def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-        own = _without_drafts_past(self.agreement.k, scheduler_output)
-        return super().execute_model(own, *args, **kwargs)
+    def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
+        trimmed = _without_drafts_past(self.agreement.k, scheduler_output)
+        return super().execute_model(trimmed, *args, **kwargs)
 
-    def gather_batch_req_state(self, output: Any, dummy_run: bool) -> Any:
-        state, uniform = super().gather_batch_req_state(output, dummy_run)
+    def gather_batch_req_state(
+        self, output: SchedulerOutput, dummy_run: bool
+    ) -> tuple[BatchReqState | None, int | None]:
+        state, uniform_token_count = super().gather_batch_req_state(output, dummy_run)
         if not dummy_run:
-            rows, wanted = state.num_scheduled_tokens, output.num_spec_tokens_to_schedule
+            rows = state.num_scheduled_tokens
+            wanted = output.num_spec_tokens_to_schedule
             prefilled = rows[state.is_prefilling_np].sum()
             planned = StepPlan.of(output).request_max_k
             cap = wanted if planned is None else planned
-            self._vote(LengthVote(len(rows), rows.max() - 1, prefilled, wanted, cap))
+            self._vote(
+                LengthVote(
+                    requests=len(rows),
+                    verified=rows.max() - 1,
+                    prefilled=prefilled,
+                    k=wanted,
+                    request_max_k=cap,
+                )
+            )
             output.num_spec_tokens_to_schedule = min(wanted, self.agreement.k)
-        return state, uniform
+        return state, uniform_token_count
 
-    def sample_tokens(self, grammar_output: Any) -> Any:
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
         result = super().sample_tokens(grammar_output)
         if plain := getattr(result, "model_runner_output", None):
             result.model_runner_output = carriers.with_agreement(plain, self.agreement)
@@ -91,7 +106,8 @@ class LockstepRunner(AscendRunner):
 
     @torch.inference_mode()
     def _dummy_run(self, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs.get("uniform_decode"):  # at start-up, when all ranks do alike
+        """Runs the step of an idle rank, whose experts the other ranks still need."""
+        if not kwargs.get("uniform_decode"):  # This is start-up, when all ranks do the same.
             return super()._dummy_run(*args, **kwargs)
         if isinstance(graphs := self.cudagraph_manager, StepGraphs):
             graphs.choose(None)
@@ -103,12 +119,18 @@ class LockstepRunner(AscendRunner):
             return super()._dummy_run(*args, **kwargs)
 
 
-def _without_drafts_past(length: int, output: Any) -> Any:
-    """A copy. A follower's scheduler hears late of a shorter length, and its rows for drafts that
-    were never made would hide from the leader what it saved. They count as rejected."""
-    output, drafts = copy(output), output.scheduled_spec_decode_tokens
+def _without_drafts_past(length: int, output: SchedulerOutput) -> SchedulerOutput:
+    """Returns a copy of `output` in which no request has more than `length` draft tokens.
+
+    A follower's scheduler hears late that the length has shrunk. If the rank ran rows for draft
+    tokens that were never made, the leader would not see the time that the shorter length saves.
+    The removed tokens count as rejected.
+    """
+    output = copy(output)
+    drafts = output.scheduled_spec_decode_tokens
     spare = {name: len(each) - length for name, each in drafts.items() if len(each) > length}
-    if spare and not output.has_structured_output_requests:  # whose masks have a row a draft
+    # A grammar's bitmask has a row for each scheduled draft token, so such a step stays whole.
+    if spare and not output.has_structured_output_requests:
         rows = output.num_scheduled_tokens
         output.num_scheduled_tokens = {name: rows[name] - spare.get(name, 0) for name in rows}
         output.total_num_scheduled_tokens -= sum(spare.values())

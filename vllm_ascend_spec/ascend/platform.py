@@ -1,7 +1,7 @@
-"""The vLLM platform, for the NPU and for the host."""
+"""The vLLM platform of our own device: an NPU, or the CPU back end."""
 
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
@@ -9,11 +9,19 @@ from vllm.platforms.interface import Platform, PlatformEnum
 from vllm_ascend_spec import environment, upstream
 from vllm_ascend_spec.ascend import runtime
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
 _DEVICE = runtime.current()
 
 
 class AscendPlatform(Platform):
-    """vLLM imports this while it is itself half imported, so the methods import late."""
+    """Describes the device to vLLM, and names our worker, attention and communicator.
+
+    vLLM imports this module while vLLM is itself half imported, so each method imports what it
+    needs when it is called.
+    """
 
     _enum = PlatformEnum.OOT
     device_name = device_type = _DEVICE.torch_type
@@ -29,7 +37,7 @@ class AscendPlatform(Platform):
     simple_compile_backend = "eager"
 
     @classmethod
-    def pre_register_and_update(cls, parser: Any = None) -> None:
+    def pre_register_and_update(cls, parser: "FlexibleArgumentParser | None" = None) -> None:
         from vllm_ascend_spec.speculation.settings.parsing import json_argument
 
         if parser is not None:
@@ -37,13 +45,15 @@ class AscendPlatform(Platform):
             upstream.read_flag_with(parser, "speculative_config", read)
 
     @classmethod
-    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        """Turns torch.compile off, and sets the graph sizes, the KV cache layout and the worker."""
         from vllm.config import CompilationMode, CUDAGraphMode
 
         from vllm_ascend_spec.ascend.attention.paged.backend import PagedBackend
         from vllm_ascend_spec.ascend.attention.table import kind_of
 
-        compilation, parallel = vllm_config.compilation_config, vllm_config.parallel_config
+        compilation = vllm_config.compilation_config
+        parallel = vllm_config.parallel_config
         if compilation.mode not in (None, CompilationMode.NONE):
             raise ValueError(
                 "vllm-ascend-spec cannot use torch.compile. Drop the compilation mode."
@@ -60,14 +70,15 @@ class AscendPlatform(Platform):
                 compilation.max_cudagraph_capture_size,
             )
             if all(size is None for size in sizes):
-                most = vllm_config.scheduler_config.max_num_seqs
-                defaults = sorted({min(size, most) for size in _DEVICE.graph_sizes})
+                max_requests = vllm_config.scheduler_config.max_num_seqs
+                defaults = sorted({min(size, max_requests) for size in _DEVICE.graph_sizes})
                 compilation.decode_cudagraph_capture_request_sizes = defaults
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = 128
         if vllm_config.model_config is not None:
             kind_of(vllm_config.model_config).apply_defaults(vllm_config)
-        # vLLM would not choose it beside a drafter's pages of another size: see ascend/attention/paged/cache_groups.py.
+        # vLLM would not choose this layout if a drafter's pages differ in size from the target's.
+        # See attention/paged/cache_groups.py.
         (layout,) = PagedBackend.supported_kv_cache_layouts()
         vllm_config.cache_config.kv_cache_layout = layout.name
         if parallel.worker_cls == "auto":
@@ -75,7 +86,7 @@ class AscendPlatform(Platform):
         parallel.disable_custom_all_reduce = True
 
     @classmethod
-    def check_and_update_config(cls, vllm_config: Any) -> None:
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from vllm_ascend_spec.ascend import refusals
 
         if vllm_config.model_config is not None:
@@ -90,7 +101,7 @@ class AscendPlatform(Platform):
         return "vllm_ascend_spec.ascend.communicator.Communicator"
 
     @classmethod
-    def get_kv_cache_config_builder_cls(cls, vllm_config: Any) -> str:
+    def get_kv_cache_config_builder_cls(cls, vllm_config: "VllmConfig") -> str:
         return "vllm_ascend_spec.ascend.attention.paged.cache_groups.CacheBuilder"
 
     @classmethod
@@ -107,7 +118,7 @@ class AscendPlatform(Platform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        """vLLM's compiled kernels are CUDA's."""
+        """Imports nothing, because vLLM's compiled kernels are for CUDA."""
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
@@ -119,7 +130,7 @@ class AscendPlatform(Platform):
         return _DEVICE.compute_units()
 
     @classmethod
-    def get_current_memory_usage(cls, device: Any = None) -> float:
+    def get_current_memory_usage(cls, device: "torch.types.Device" = None) -> float:
         return torch.accelerator.memory_reserved(device)
 
     @classmethod
@@ -136,7 +147,9 @@ class AscendPlatform(Platform):
 
     @classmethod
     def check_if_supports_dtype(cls, dtype: torch.dtype) -> None:
-        """ascend/refusals.py has checked it."""
+        """Does nothing, because refusals.py has already checked the dtype."""
+
+    # The worker redirects these `torch.cuda` names to our device.
 
     def current_stream(self) -> Any:
         return torch.cuda.current_stream()

@@ -1,4 +1,10 @@
-"""vLLM's model runner, with the device's layers, the fused sampler and a changing draft length."""
+"""vLLM's model runner, with our layers, the fused sampler and a changing draft length.
+
+vLLM drives a step. `execute_model` calls `gather_batch_req_state`, `prepare_inputs` and
+`prepare_attn`, and runs the target. `sample_tokens` then calls `sample`, `postprocess_sampled` and
+the proposer. A decode step replays a graph for each of these parts (graphs/step_graphs.py), and any
+other step runs vLLM's code eagerly.
+"""
 
 from collections import deque
 from contextlib import AbstractContextManager, nullcontext
@@ -8,7 +14,12 @@ import torch
 from torch import Tensor
 from vllm import envs
 from vllm.config import VllmConfig
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.outputs import DraftTokenIds
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
 from vllm_ascend_spec import environment, upstream
@@ -34,20 +45,22 @@ class AscendRunner(GPUModelRunner):
     sampler: Any
     cudagraph_manager: Any
 
-    def __init__(self, vllm_config: VllmConfig, where: torch.device) -> None:
-        super().__init__(vllm_config, where)
+    def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
+        super().__init__(vllm_config, device)
         self.mixer: DraftMixer | None = None
-        self._graphs: StepGraphs | None = None  # It is set while the step is on them.
-        # It is set from a verification on a graph until vLLM has taken the counts.
-        self._drafted_and_verified: tuple[Any, Any] | None = None
-        on_host = runtime.current().name == "host"
-        self.audits = on_host and environment.contracts() and choice.verifies_with_ours()
+        # This is set only while the current step runs on graphs.
+        self._graphs: StepGraphs | None = None
+        # A verification graph leaves these counts here until vLLM has taken them.
+        self._drafted_and_verified: tuple[Tensor | None, Tensor | None] | None = None
+        is_cpu_back_end = runtime.current().name == "host"
+        # The CPU back end can check each step for work that an NPU handles badly.
+        self.audits = is_cpu_back_end and environment.contracts() and choice.verifies_with_ours()
         self.step_counts: deque[audit.StepCounts] = deque(maxlen=256)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         if self.speculator is not None and not isinstance(self.speculator, DraftModelSpeculator):
-            self.speculator.load_model(self.model)  # vLLM calls this for its own drafters only
+            self.speculator.load_model(self.model)  # vLLM loads only its own drafters.
         for model in (self.model, self.get_draft_model()):
             if model is not None:
                 install_linear_methods(model)
@@ -55,6 +68,7 @@ class AscendRunner(GPUModelRunner):
             self._install_sampler_and_mixer()
 
     def _install_sampler_and_mixer(self) -> None:
+        """Replaces vLLM's sampler and rejection sampler with ours, and adds the draft mixer."""
         speculator: Proposer | None = self.speculator
         origins = num_dropped = None
         if speculator is not None:
@@ -66,7 +80,8 @@ class AscendRunner(GPUModelRunner):
                 drawn_at_random=(lambda: self.sampler.drawn_at_random()) if may_sample else None,
             )
             origins = self.mixer.origins if may_sample else None
-            # With that variable, vLLM would take the carried count for one of NaNs.
+            # The count of dropped tokens travels in vLLM's count of NaNs, so with this variable
+            # set, vLLM would raise an error for it.
             num_dropped = None if envs.VLLM_RAISE_ON_LOGIT_NANS else speculator.num_dropped
         self.sampler = FusedSampler(self.vllm_config, self.sampler, origins, num_dropped)
         self.rejection_sampler = self.sampler
@@ -74,10 +89,10 @@ class AscendRunner(GPUModelRunner):
         if isinstance(speculator, Drafter):
             speculator.draft_greedily_for(self.sampler.seeded)
 
-    def add_requests(self, scheduler_output: Any) -> None:
+    def add_requests(self, scheduler_output: SchedulerOutput) -> None:
         super().add_requests(scheduler_output)
-        for name, place in StepPlan.of(scheduler_output).states_to_restore.items():
-            self.model_state.restore(self.req_states.req_id_to_index[name], place)
+        for request_id, place in StepPlan.of(scheduler_output).states_to_restore.items():
+            self.model_state.restore(self.req_states.req_id_to_index[request_id], place)
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
@@ -85,56 +100,79 @@ class AscendRunner(GPUModelRunner):
             self.cudagraph_manager = StepGraphs(self)
             upstream.keep_in_place(self.req_states.prefill_len)
 
-    def gather_batch_req_state(self, scheduler_output: Any, dummy_run: bool) -> Any:
-        state, uniform = super().gather_batch_req_state(scheduler_output, dummy_run)
+    def gather_batch_req_state(
+        self, scheduler_output: SchedulerOutput, dummy_run: bool
+    ) -> tuple[Any, int | None]:
+        """Also decides whether the step runs on graphs. The state is None in a dummy run."""
+        state, uniform_token_count = super().gather_batch_req_state(scheduler_output, dummy_run)
         if isinstance(graphs := self.cudagraph_manager, StepGraphs):
             graphs.choose(state)
             self._graphs = graphs.target and graphs
-        return state, uniform
+        return state, uniform_token_count
 
-    def prepare_inputs(self, scheduler_output: Any, *args: Any) -> Any:
+    def prepare_inputs(self, scheduler_output: SchedulerOutput, *args: Any) -> InputBatch:
         if not self._graphs:
             return self.prepare_inputs_eagerly(scheduler_output, *args)
         batch = self._graphs.prepare_inputs(scheduler_output.has_structured_output_requests)
-        if self.use_pp:  # a stage keeps it until the last one has sampled
+        if self.use_pp:  # A pipeline stage keeps the mapping until the last stage has sampled.
             batch.idx_mapping = batch.idx_mapping.clone()
         return batch
 
-    def prepare_inputs_eagerly(self, output: Any, state: Any, graph: Any, loras: int) -> Any:
-        # Stand-ins work on all of a buffer, so they see only the part that this step uses.
-        buffers, tokens = self.input_buffers, max(state.num_tokens, graph.num_tokens)
+    def prepare_inputs_eagerly(
+        self,
+        output: SchedulerOutput,
+        state: BatchReqState,
+        batch_desc: BatchExecutionDescriptor,
+        num_active_loras: int,
+    ) -> InputBatch:
+        # A torch fallback works on all of a buffer, so it is shown only the part that this step
+        # uses.
+        buffers = self.input_buffers
+        tokens = max(state.num_tokens, batch_desc.num_tokens)
         used = {"input_ids": buffers.input_ids[:tokens], "positions": buffers.positions[:tokens]}
         with upstream.temporarily(buffers, **used):
-            return super().prepare_inputs(output, state, graph, loras)
+            return super().prepare_inputs(output, state, batch_desc, num_active_loras)
 
-    def prepare_attn(self, input_batch: Any) -> Any:
+    def prepare_attn(self, input_batch: InputBatch) -> tuple[tuple[Tensor, ...], Tensor]:
         if self._graphs:
             return self._graphs.batch.blocks_of(input_batch)
         return super().prepare_attn(input_batch)
 
-    def sample(self, hidden_states: Tensor, input_batch: Any, grammar_output: Any) -> Any:
+    def sample(
+        self, hidden_states: Tensor, input_batch: InputBatch, grammar_output: GrammarOutput | None
+    ) -> tuple[SamplerOutput, Tensor, Tensor]:
+        """Verifies on a graph, unless a request's settings or a grammar need eager code."""
         if not self._graphs:
             return super().sample(hidden_states, input_batch, grammar_output)
-        way = self.sampler.way_of(input_batch.idx_mapping_np)
-        if way is SamplingMode.EAGER or grammar_output is not None:
+        mode = self.sampler.way_of(input_batch.idx_mapping_np)
+        if mode is SamplingMode.EAGER or grammar_output is not None:
             output, *outcome = super().sample(hidden_states, input_batch, grammar_output)
             self._graphs.note_outcome(*outcome)
         else:
-            output, self._drafted_and_verified = self._graphs.verify(input_batch.num_reqs, way)
+            output, self._drafted_and_verified = self._graphs.verify(input_batch.num_reqs, mode)
         return output, output.num_sampled, output.num_rejected
 
-    def _get_num_drafted_and_verified(self, input_batch: Any) -> tuple[Any, Any]:
-        copies = self.mixer is not None and not self.mixer.is_idle
-        return self._drafted_and_verified or self.count_drafts(input_batch, copies)
+    def _get_num_drafted_and_verified(
+        self, input_batch: InputBatch
+    ) -> tuple[Tensor | None, Tensor | None]:
+        with_origins = self.mixer is not None and not self.mixer.is_idle
+        return self._drafted_and_verified or self.count_drafts(input_batch, with_origins)
 
-    def count_drafts(self, batch: Any, with_origins: bool) -> tuple[Any, Any]:
-        """Each request's that were made, and those that were verified."""
+    def count_drafts(
+        self, batch: InputBatch, with_origins: bool
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Returns how many draft tokens each request was given, and how many were verified.
+
+        Both are [requests], or None without draft tokens. With `with_origins`, the first also
+        carries each request's origin to the scheduler.
+        """
         made, verified = super()._get_num_drafted_and_verified(batch)
         if with_origins and self.mixer is not None and made is not None:
             made = carriers.add_origins(made, self.mixer.origins[batch.idx_mapping])
         return made, verified
 
     def postprocess_sampled(self, *args: Any, **kwargs: Any) -> None:
+        # A verification graph has already updated the requests' state.
         if not self._drafted_and_verified:
             super().postprocess_sampled(*args, **kwargs)
         self._drafted_and_verified = None
@@ -165,11 +203,12 @@ class AscendRunner(GPUModelRunner):
             )
             raise
 
-    def take_draft_token_ids(self) -> Any:
+    def take_draft_token_ids(self) -> DraftTokenIds | None:
+        """Returns the draft tokens. The CPU back end trims the missing ones where it can."""
         drafts = super().take_draft_token_ids()
-        ahead = self.scheduler_config.async_scheduling or self.speculator is None
-        if drafts is not None and runtime.current().optimizes_for_cpu and not ahead:
-            # Reading the drafts is free, and verifying a missing one is not.
+        cannot_trim = self.scheduler_config.async_scheduling or self.speculator is None
+        if drafts is not None and runtime.current().optimizes_for_cpu and not cannot_trim:
+            # On a CPU, reading the draft tokens is free and verifying a missing one is not.
             counts = (self.req_states.draft_tokens >= 0).cumprod(dim=1).sum(dim=1).tolist()
             for request_id, tokens in zip(drafts.req_ids, drafts.draft_token_ids, strict=True):
                 del tokens[counts[self.req_states.req_id_to_index[request_id]] :]
@@ -178,7 +217,7 @@ class AscendRunner(GPUModelRunner):
     def _audited(self) -> AbstractContextManager[None]:
         return audit.observe(self.step_counts[-1]) if self.audits else nullcontext()
 
-    def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+    def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("dummy_run"):
             return super().execute_model(scheduler_output, *args, **kwargs)
         plan = StepPlan.of(scheduler_output)
@@ -190,10 +229,10 @@ class AscendRunner(GPUModelRunner):
             self.step_counts.append(audit.StepCounts())
         with self._audited():
             output = super().execute_model(scheduler_output, *args, **kwargs)
-            for name, place in plan.states_to_keep.items():
-                self.model_state.keep(self.req_states.req_id_to_index[name], place)
+            for request_id, place in plan.states_to_keep.items():
+                self.model_state.keep(self.req_states.req_id_to_index[request_id], place)
         return output
 
-    def sample_tokens(self, grammar_output: Any) -> Any:
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
         with self._audited():
             return super().sample_tokens(grammar_output)

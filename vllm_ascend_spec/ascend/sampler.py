@@ -1,8 +1,7 @@
-"""Samples and verifies through the fused kernel. Plain decoding is the case with no drafts."""
+"""Samples and verifies with the fused kernel. Plain decoding is the case of no draft tokens."""
 
 from dataclasses import replace
 from enum import IntEnum
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,16 +9,20 @@ from torch import Tensor
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.config.model import PROCESSED_LOGPROBS_MODES
+from vllm.sampling_params import SamplingParams
 from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
-from vllm.v1.worker.gpu.input_batch import get_num_sampled_and_rejected
+from vllm.v1.worker.gpu.input_batch import InputBatch, get_num_sampled_and_rejected
 from vllm.v1.worker.gpu.metrics.logits import get_num_nans
-from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsContext
+from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsContext, LogitsProcessor
 from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.prompt_logprob import CHUNK_SIZE as PROMPT_LOGPROB_ROWS
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.sample.states import NO_LOGPROBS
+from vllm.v1.worker.gpu.sample.thinking_budget import ThinkingBudgetState
+from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 
 from vllm_ascend_spec import upstream
 from vllm_ascend_spec.ascend.ops import workspace
@@ -28,26 +31,36 @@ from vllm_ascend_spec.ascend.sub_batch import SubBatch
 from vllm_ascend_spec.speculation.tensors import take
 from vllm_ascend_spec.upstream import carriers
 
-_BUILT_IN_PROCESSORS = 3  # bias, penalties, bad words
-_BYTES_A_LOGPROB = 48  # an id and a value, in each of the copies on their way to the host
+# vLLM's list of logits processors starts with logit bias, penalties and bad words.
+_BUILT_IN_PROCESSORS = 3
+# A logprob is a token id and a value, and is copied several times on its way to the host.
+_BYTES_PER_LOGPROB = 48
 
 
 class SamplingMode(IntEnum):
-    """What a request needs. Each way can serve those before it."""
+    """The work that sampling a request needs. Each mode can also serve those before it."""
 
     GREEDY = 0
     SAMPLED = 1
-    FILTERED = 2
-    EAGER = 3  # it edits or reports logits, with Python in the loop
+    FILTERED = 2  # The request uses top-k, top-p or min-p.
+    EAGER = 3  # The request edits logits or asks for logprobs, which no graph can do.
 
 
-def _applied(editor: Any, logits: Tensor, context: LogitsContext) -> Tensor:
+def _apply_editor(
+    editor: LogitsProcessor | ThinkingBudgetState, logits: Tensor, context: LogitsContext
+) -> Tensor:
     edited = editor.apply(logits, context)
     return logits if edited is None else edited
 
 
 class FusedSampler(Sampler):
-    enable_adaptive_verification = False  # vLLM's warm-up asks its rejection sampler
+    """Serves as both vLLM's sampler and its rejection sampler.
+
+    An *editor* is anything that changes logits before sampling: a logits processor, or the thinking
+    budget. Editors and logprobs run only on the rows of the requests that use them.
+    """
+
+    enable_adaptive_verification = False  # vLLM's warm-up reads this from its rejection sampler.
 
     def __init__(
         self,
@@ -56,8 +69,11 @@ class FusedSampler(Sampler):
         origins: Tensor | None = None,
         num_dropped: Tensor | None = None,
     ) -> None:
-        """`origins` is the draft mixer's, and is needed only beside sampled draft tokens.
-        `num_dropped` is the proposer's, which the sampler's output carries to the metrics."""
+        """Takes over the settings of `replaced`, which is vLLM's sampler.
+
+        `origins` is the draft mixer's, and is needed only if draft tokens may be drawn at random.
+        `num_dropped` is the proposer's, and the sampler's output carries it to the metrics.
+        """
         states = replaced.req_states
         super().__init__(
             vllm_config,
@@ -70,20 +86,26 @@ class FusedSampler(Sampler):
             custom_logits_processors=replaced.logits_processors[_BUILT_IN_PROCESSORS:],
         )
         self.seeded = UvaBackedTensor(states.max_num_reqs, dtype=torch.bool)
-        own = self.sampling_states
+        settings = self.sampling_states
         upstream.keep_in_place(
-            self.seeded, own.temperature, own.top_k, own.top_p, own.min_p, own.seeds
+            self.seeded,
+            settings.temperature,
+            settings.top_k,
+            settings.top_p,
+            settings.min_p,
+            settings.seeds,
         )
-        self._draws = np.zeros(
-            states.max_num_reqs, dtype=int
-        )  # each slot's way, if it is not eager
-        self._ways = self._draws.copy()
-        self._origins = origins  # [slots]: not 0 where a lookup or a prediction has drafted
+        # [slots]; each request's SamplingMode, leaving aside whether it must run eagerly.
+        self._draw_modes = np.zeros(states.max_num_reqs, dtype=int)
+        self._modes = self._draw_modes.copy()  # [slots]; the same, with EAGER where it must
+        self._origins = origins  # [slots]; not 0 where a lookup or a prediction has drafted
         self._num_dropped = num_dropped  # [slots]
         self._editors = [*self.logits_processors, self.thinking_budget_state]
+        # [slots, editors]
         self._uses_editor = np.zeros((states.max_num_reqs, len(self._editors)), dtype=bool)
-        model, spec = vllm_config.model_config, vllm_config.speculative_config
-        self._most_logprobs = max(model.max_logprobs, 0)
+        model = vllm_config.model_config
+        spec = vllm_config.speculative_config
+        self._max_logprobs = max(model.max_logprobs, 0)
         self._masked: Tensor | None = None  # [vocabulary]; what `--masked-token-ids` lists
         if model.masked_token_ids:
             listed = np.isin(np.arange(states.vocab_size), model.masked_token_ids)
@@ -92,14 +114,15 @@ class FusedSampler(Sampler):
         self._longest_row = max(
             states.vocab_size, model.max_model_len, envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS
         )
-        # Matching accepts a one-hot draft as often as any rule, and keeps plain decoding's draw.
+        # MATCH accepts a one-hot draft token as often as any rule does, and it draws the same token
+        # as plain decoding.
         self._rule = Rule.MATCH
         if spec is not None and spec.rejection_sample_method == "block":
             self._rule = Rule.BLOCK
         elif spec is not None and spec.draft_sample_method == "probabilistic":
             self._rule = Rule.RATIO
 
-    def add_request(self, req_idx: int, sampling_params: Any) -> None:
+    def add_request(self, req_idx: int, sampling_params: SamplingParams) -> None:
         super().add_request(req_idx, sampling_params)
         bias, penalties, bad_words, *custom = self.logits_processors
         self.seeded.np[req_idx] = sampling_params.seed is not None
@@ -110,70 +133,90 @@ class FusedSampler(Sampler):
             *[self.may_mask_logits[req_idx]] * len(custom),
             sampling_params.thinking_token_budget is not None,
         )
-        own, slot = self.sampling_states, np.array([req_idx])
+        settings = self.sampling_states
+        slot = np.array([req_idx])
         filters = (
-            own.top_k.np[slot] < own.vocab_size or own.top_p.np[slot] < 1 or own.min_p.np[slot]
+            settings.top_k.np[slot] < settings.vocab_size
+            or settings.top_p.np[slot] < 1
+            or settings.min_p.np[slot]
         )
-        self._draws[slot] = bool(own.temperature.np[slot]) * (
+        self._draw_modes[slot] = bool(settings.temperature.np[slot]) * (
             SamplingMode.FILTERED if filters else SamplingMode.SAMPLED
         )
         is_eager = self._uses_editor[slot].any() or self.get_logprobs_dims(slot)
-        self._ways[slot] = SamplingMode.EAGER if is_eager else self._draws[slot]
+        self._modes[slot] = SamplingMode.EAGER if is_eager else self._draw_modes[slot]
 
     def apply_staged_writes(self) -> None:
         super().apply_staged_writes()
         self.seeded.copy_to_uva()
 
     def drawn_at_random(self) -> Tensor:
-        """[slots]: whose drafts are drawn at random, under `probabilistic`."""
+        """Returns [slots]: whether `probabilistic` drafting samples the request's draft tokens."""
         return (self.sampling_states.temperature.gpu > 0) & ~self.seeded.gpu
 
     def way_of(self, slots: np.ndarray) -> SamplingMode:
-        return SamplingMode(self._ways[slots].max())
+        """Returns the cheapest mode that serves all of these requests."""
+        return SamplingMode(self._modes[slots].max())
 
-    def __call__(self, logits: Tensor, input_batch: Any, draft_logits: Any = None) -> SamplerOutput:
-        batch, slots = input_batch, input_batch.idx_mapping_np
+    def __call__(
+        self, logits: Tensor, input_batch: InputBatch, draft_logits: DraftLogitsCache | None = None
+    ) -> SamplerOutput:
+        """Samples and verifies eagerly. `logits` is [rows, vocabulary]."""
+        batch = input_batch
+        slots = batch.idx_mapping_np
         rows = self._rows(logits, batch)
-        sampling = self._sampling(SamplingMode(self._draws[slots].max()), draft_logits)
-        verdict = self._verify(rows, sampling, batch, self._uses_editor[slots].any(axis=1))
-        return self._output(logits, batch, verdict, self._logprobs(rows, batch, verdict.tokens))
+        sampling = self._sampling(SamplingMode(self._draw_modes[slots].max()), draft_logits)
+        verified = self._verify(rows, sampling, batch, self._uses_editor[slots].any(axis=1))
+        return self._output(logits, batch, verified, self._logprobs(rows, batch, verified.tokens))
 
     def in_a_graph(
-        self, logits: Tensor, batch: Any, draft_logits: Any, way: SamplingMode
+        self,
+        logits: Tensor,
+        batch: InputBatch,
+        draft_logits: DraftLogitsCache | None,
+        mode: SamplingMode,
     ) -> SamplerOutput:
-        rows = self._rows(logits, batch)._replace(sizes=None)  # each replay has its own
-        verdict = verify(rows, self._sampling(way, draft_logits))
-        return self._output(logits, batch, verdict, None)
+        """Samples and verifies with no editors or logprobs, so that a graph can capture it."""
+        rows = self._rows(logits, batch)._replace(sizes=None)  # The sizes differ in each replay.
+        verified = verify(rows, self._sampling(mode, draft_logits))
+        return self._output(logits, batch, verified, None)
 
-    def _rows(self, logits: Tensor, batch: Any) -> Rows:
+    def _rows(self, logits: Tensor, batch: InputBatch) -> Rows:
         if self._masked is not None:
             logits.masked_fill_(self._masked, -torch.inf)
-        starts, sizes = batch.cu_num_logits, np.diff(batch.cu_num_logits_np)
+        starts = batch.cu_num_logits
+        sizes = np.diff(batch.cu_num_logits_np)
         return Rows(
-            logits,
-            batch.input_ids[batch.logits_indices],
-            batch.positions[batch.logits_indices],
-            starts[:-1],
-            starts[1:],
-            batch.idx_mapping,
+            logits=logits,
+            inputs=batch.input_ids[batch.logits_indices],
+            positions=batch.positions[batch.logits_indices],
+            first_rows=starts[:-1],
+            end_rows=starts[1:],
+            slots=batch.idx_mapping,
             width=int(sizes.max()),
             sizes=sizes,
         )
 
     def _output(
-        self, logits: Tensor, batch: Any, verdict: VerifyOutput, logprobs: Any
+        self,
+        logits: Tensor,
+        batch: InputBatch,
+        verified: VerifyOutput,
+        logprobs: LogprobsTensors | None,
     ) -> SamplerOutput:
-        tokens, starts = verdict.tokens, batch.cu_num_logits
-        if 1 < tokens.shape[1] < self.num_speculative_tokens:  # a pipeline's stages expect it
+        tokens = verified.tokens
+        starts = batch.cu_num_logits
+        # Pipeline stages expect the full width whenever a step has draft tokens.
+        if 1 < tokens.shape[1] < self.num_speculative_tokens:
             filler = tokens.new_full(
                 (len(tokens), self.num_speculative_tokens - tokens.shape[1]), -1
             )
             tokens = torch.cat([tokens, filler], dim=1)
-        num_nans = verdict.unusable
+        num_nans = verified.unusable
         if self.compute_nans:
             num_nans = torch.maximum(num_nans, _sum_by_request(get_num_nans(logits), starts))
         num_sampled, num_rejected = get_num_sampled_and_rejected(
-            verdict.num_tokens,
+            verified.num_tokens,
             batch.seq_lens,
             starts,
             batch.idx_mapping,
@@ -190,77 +233,88 @@ class FusedSampler(Sampler):
             num_rejected=num_rejected,
         )
 
-    def _sampling(self, way: SamplingMode, draft_logits: Any) -> Sampling:
-        states, matches = self.sampling_states, self.seeded.gpu
-        if draft_logits and self._origins is not None:  # a copy was not drawn from those logits
-            matches = matches | (self._origins > 0)
+    def _sampling(self, mode: SamplingMode, draft_logits: DraftLogitsCache | None) -> Sampling:
+        states = self.sampling_states
+        must_match = self.seeded.gpu
+        # The tokens of a lookup or a prediction were not drawn from the drafter's logits.
+        if draft_logits and self._origins is not None:
+            must_match = must_match | (self._origins > 0)
         return Sampling(
-            *(states.temperature.gpu, states.top_k.gpu, states.top_p.gpu, states.min_p.gpu),
+            temperature=states.temperature.gpu,
+            top_k=states.top_k.gpu,
+            top_p=states.top_p.gpu,
+            min_p=states.min_p.gpu,
             seeds=states.seeds.gpu,
-            seeded=matches,
+            seeded=must_match,
             rule=self._rule,
             draft_logits=draft_logits and draft_logits.values,
-            any_sampled=way >= SamplingMode.SAMPLED,
-            any_filtered=way >= SamplingMode.FILTERED,
+            any_sampled=mode >= SamplingMode.SAMPLED,
+            any_filtered=mode >= SamplingMode.FILTERED,
         )
 
-    def _parts(self, batch: Any, chosen: np.ndarray, width: int) -> list[SubBatch]:
-        indices, everyone = np.flatnonzero(chosen), np.arange(len(chosen))
+    def _sub_batches(self, batch: InputBatch, chosen: np.ndarray, width: int) -> list[SubBatch]:
+        """Splits the chosen requests into sub-batches whose temporaries fit the workspace."""
+        indices = np.flatnonzero(chosen)
+        everyone = np.arange(len(chosen))
         parts = workspace.parts(len(indices), width * self._longest_row)
         return [SubBatch(batch, np.isin(everyone, indices[part])) for part in parts]
 
     def _verify(
-        self, rows: Rows, sampling: Sampling, batch: Any, edits: np.ndarray
+        self, rows: Rows, sampling: Sampling, batch: InputBatch, edits: np.ndarray
     ) -> VerifyOutput:
+        """Verifies the batch. `edits` is [requests], and marks those that use an editor."""
         if not edits.any():
             return verify(rows, sampling)
-        parts = self._parts(batch, edits, rows.width)
-        verdicts = [verify(self._edit(rows, batch, part), sampling) for part in parts]
+        parts = self._sub_batches(batch, edits, rows.width)
+        outputs = [verify(self._edit(rows, batch, part), sampling) for part in parts]
         if edits.all():
-            return VerifyOutput.joined(verdicts)
+            return VerifyOutput.joined(outputs)
         others = async_tensor_h2d(np.flatnonzero(~edits), device=rows.slots.device)
         unedited = rows.of_requests(np.flatnonzero(~edits))
-        merged = VerifyOutput.joined([*verdicts, verify(unedited, sampling)])
+        merged = VerifyOutput.joined([*outputs, verify(unedited, sampling)])
         order = torch.cat([*(part.requests for part in parts), others])
         return VerifyOutput._make(torch.empty_like(t).index_copy_(0, order, t) for t in merged)
 
-    def _edit(self, rows: Rows, batch: Any, part: SubBatch) -> Rows:
-        """The part's rows in float32, after bias, penalties, bad words and the like."""
-        logits, context = take(rows.logits, part.rows).float(), part.context(rows, batch)
+    def _edit(self, rows: Rows, batch: InputBatch, part: SubBatch) -> Rows:
+        """Returns the sub-batch's rows in float32, after each request's editors have run."""
+        logits = take(rows.logits, part.rows).float()
+        context = part.context(rows, batch)
         for editor, uses in zip(
             self._editors, self._uses_editor[batch.idx_mapping_np].T, strict=True
         ):
             users = part.chosen & uses
             if np.array_equal(users, part.chosen):
-                logits = _applied(editor, logits, context)
+                logits = _apply_editor(editor, logits, context)
             elif users.any():
                 places = part.rows_of(users)
-                own = _applied(
+                edited = _apply_editor(
                     editor, take(logits, places), SubBatch(batch, users).context(rows, batch)
                 )
-                logits = logits.contiguous().index_copy_(0, places, own)
+                logits = logits.contiguous().index_copy_(0, places, edited)
         first, end = part.starts[:-1], part.starts[1:]
         sizes = rows.most_rows()[part.chosen]
         return Rows(
-            logits,
-            context.input_ids,
-            context.pos,
-            first,
-            end,
-            context.idx_mapping,
-            rows.width,
-            sizes,
+            logits=logits,
+            inputs=context.input_ids,
+            positions=context.pos,
+            first_rows=first,
+            end_rows=end,
+            slots=context.idx_mapping,
+            width=rows.width,
+            sizes=sizes,
         )
 
-    def _logprobs(self, rows: Rows, batch: Any, tokens: Tensor) -> Any:
-        states, slots = self.sampling_states, batch.idx_mapping_np
+    def _logprobs(self, rows: Rows, batch: InputBatch, tokens: Tensor) -> LogprobsTensors | None:
+        """Returns logprobs for every row, with zeros for the requests that asked for none."""
+        states = self.sampling_states
+        slots = batch.idx_mapping_np
         if (sizes := self.get_logprobs_dims(slots)) is None:
             return None
         wanted = (states.num_logprobs[slots] != NO_LOGPROBS) | (
             self.logprob_token_ids_state.num_token_ids.np[slots] > 0
         )
         every_row: dict[str, Tensor] = {}
-        for part in self._parts(batch, wanted, rows.width):
+        for part in self._sub_batches(batch, wanted, rows.width):
             scores = self._scores(rows, batch, part, tokens, sizes)
             for name in ("logprob_token_ids", "logprobs", "selected_token_ranks"):
                 values = getattr(scores, name)
@@ -270,10 +324,12 @@ class FusedSampler(Sampler):
         return scores._replace(**every_row)
 
     def _scores(
-        self, rows: Rows, batch: Any, part: SubBatch, tokens: Tensor, sizes: tuple[int, int]
-    ) -> Any:
+        self, rows: Rows, batch: InputBatch, part: SubBatch, tokens: Tensor, sizes: tuple[int, int]
+    ) -> LogprobsTensors:
+        """Returns one sub-batch's logprobs. `sizes` is the result of `get_logprobs_dims`."""
         if self.logprobs_mode in PROCESSED_LOGPROBS_MODES:
-            states, logits = self.sampling_states, self._edit(rows, batch, part).logits
+            states = self.sampling_states
+            logits = self._edit(rows, batch, part).logits
             states.apply_temperature(logits, part.row_slots, part.slots_np)
             states.apply_min_p(logits, part.row_slots, part.slots_np)
             logits = states.apply_top_k_top_p(logits, part.row_slots, part.slots_np)
@@ -290,29 +346,31 @@ class FusedSampler(Sampler):
             logits_mode=self.logprobs_mode in ("raw_logits", "processed_logits"),
         )
 
-    def most_rows(self, most_tokens: int) -> int:
-        """Of logits, in a step of at most so many tokens."""
+    def most_rows(self, max_tokens: int) -> int:
+        """Returns the most rows of logits held at once in a step of up to `max_tokens` tokens."""
         verified = self.req_states.max_num_reqs * self.num_speculative_tokens
-        return min(max(verified, PROMPT_LOGPROB_ROWS), most_tokens)
+        return min(max(verified, PROMPT_LOGPROB_ROWS), max_tokens)
 
-    def dummy_run(self, logits: Tensor, draft_logits: Any) -> None:
-        """Compiles the kernels, and shows the profiler what any feature needs beside `logits`."""
+    def dummy_run(self, logits: Tensor, draft_logits: DraftLogitsCache | None) -> None:
+        """Compiles the kernels, and shows the memory profiler the most that sampling allocates."""
         width = min(self.num_speculative_tokens, len(logits))
         requests = min(self.req_states.max_num_reqs, len(logits) // width)
         sampling = self._sampling(SamplingMode.FILTERED, draft_logits)
         slots = torch.arange(requests, device=logits.device)
         slots = slots[workspace.parts(requests, width * logits.shape[1])[0]]
-        first, zeros = (slots * width).int(), slots.new_zeros(len(slots) * width)
-        for dtype in (logits.dtype, torch.float32):  # edited rows are float32
-            some = logits[: len(zeros)].to(dtype)
-            rows = Rows(some, zeros.int(), zeros, first, first + width, slots, width)
+        first = (slots * width).int()
+        zeros = slots.new_zeros(len(slots) * width)
+        for dtype in (logits.dtype, torch.float32):  # Edited rows are float32.
+            typed_logits = logits[: len(zeros)].to(dtype)
+            rows = Rows(typed_logits, zeros.int(), zeros, first, first + width, slots, width)
             for rule in {Rule.MATCH, self._rule}:
                 verify(rows, replace(sampling, rule=rule))
-        del some, rows
-        reserve = workspace.BYTES + len(logits) * self._most_logprobs * _BYTES_A_LOGPROB
+        del typed_logits, rows
+        reserve = workspace.BYTES + len(logits) * self._max_logprobs * _BYTES_PER_LOGPROB
         torch.empty(reserve, dtype=torch.uint8, device=logits.device)
 
 
 def _sum_by_request(values: Tensor, starts: Tensor) -> Tensor:
+    """Sums `values` [rows] over each request's rows. `starts` is [requests + 1]."""
     row = torch.arange(len(values), device=values.device)
     return (values * ((row >= starts[:-1, None]) & (row < starts[1:, None]))).sum(dim=1).int()

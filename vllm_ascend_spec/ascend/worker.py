@@ -1,4 +1,4 @@
-"""The vLLM worker, for the NPU and for the host."""
+"""The vLLM worker of our own device: an NPU, or the CPU back end."""
 
 import gc
 import sys
@@ -35,14 +35,18 @@ from vllm_ascend_spec.speculation.config import drafter_context_limit, spec_conf
 
 
 @cache
-def _capture_stream(where: torch.device) -> Any:
-    """One for all graphs, because the pool hands a block on only within its stream."""
-    return torch.cuda.Stream(where)
+def _capture_stream(device: torch.device) -> Any:
+    """Returns the one stream on which all graphs are captured.
+
+    The graphs' memory pool reuses a freed block only within the stream that allocated it.
+    """
+    return torch.cuda.Stream(device)
 
 
 @contextmanager
-def _on_capture_stream(where: torch.device, stream: Any = None) -> Iterator[GraphCaptureContext]:
-    stream = stream or _capture_stream(where)
+def _on_capture_stream(device: torch.device, stream: Any = None) -> Iterator[GraphCaptureContext]:
+    """Replaces vLLM's `graph_capture`, which requires a CUDA or XPU communicator."""
+    stream = stream or _capture_stream(device)
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         yield GraphCaptureContext(stream)
@@ -50,8 +54,11 @@ def _on_capture_stream(where: torch.device, stream: Any = None) -> Iterator[Grap
 
 
 class AscendWorker(Worker):
+    """vLLM's GPU worker, with `torch.cuda` redirected to our device and with our runner."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        gc.freeze()  # start-up collects a dozen times, and need not walk every module each time
+        # Start-up collects garbage a dozen times, and need not walk every module each time.
+        gc.freeze()
         upstream.redirect_torch(runtime.current().torch_names())
         upstream.copy_instead_of_mapping_host_memory()
         upstream.replace_graph_capture(_on_capture_stream)
@@ -62,13 +69,14 @@ class AscendWorker(Worker):
             loading.install(self.vllm_config)
 
     def _validate_triton(self) -> None:
-        """The stand-ins need none."""
+        """Accepts a missing Triton, because the torch fallbacks do not need it."""
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return nullcontext()
 
     def _make_model_runner(self) -> AscendRunner:
-        shares_experts = self.parallel_config.data_parallel_size > 1  # vLLM says 1 for the dense
+        # vLLM reports a data-parallel size of 1 to the workers of a dense model.
+        shares_experts = self.parallel_config.data_parallel_size > 1
         return (LockstepRunner if shares_experts else AscendRunner)(self.vllm_config, self.device)
 
     def init_device(self) -> None:
@@ -76,11 +84,14 @@ class AscendWorker(Worker):
         self.local_rank: int = parallel.get_local_gpu_index(self.local_rank)
         if (assigned := parallel.assigned_physical_gpu_ids) is not None:
             set_assigned_physical_gpu_ids(assigned)
-            self.local_rank %= len(assigned)  # a data-parallel rank is given only its own devices
+            self.local_rank %= len(assigned)  # A data-parallel rank gets only its own devices.
         index = current_platform.logical_device_id_to_visible_device_id(self.local_rank)
         self.device = runtime.current().claim(index)
         init_worker_distributed_environment(
-            *(self.vllm_config, self.rank, self.distributed_init_method, self.local_rank),
+            self.vllm_config,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
             runtime.current().dist_backend,
         )
         self._choose_kernels()
@@ -91,8 +102,10 @@ class AscendWorker(Worker):
         self._init_workspace_and_model_runner()
 
     def _choose_kernels(self) -> None:
+        """Probes Triton if it is wanted, and registers the torch fallbacks that are needed."""
         if choice.wants_triton():
-            # All ranks or none: each samples for itself, and the bodies may round differently.
+            # Either all ranks use Triton or none does. Each rank samples for itself, and the Triton
+            # and torch implementations may round differently.
             world = get_world_group()
             problems = [probe.triton_problem(self.device, self.model_config.dtype)]
             if world.world_size > 1:
@@ -108,11 +121,12 @@ class AscendWorker(Worker):
         runtime.current().start_serving(self.parallel_config.local_world_size)
 
     def _profiles_memory(self) -> bool:
+        """Tells whether to profile memory. The CPU back end skips it unless it is asked to."""
         asked = self.cache_config.gpu_memory_utilization is not None
         return asked or not runtime.current().optimizes_for_cpu
 
     def _memory_for_graphs(self) -> int:
-        """vLLM measures it only on CUDA and XPU."""
+        """Returns the bytes to reserve for graphs, which vLLM measures only on CUDA and XPU."""
         sized_by_user = self.cache_config.kv_cache_memory_bytes
         if sized_by_user or not envs.VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS:
             return 0
@@ -121,14 +135,16 @@ class AscendWorker(Worker):
         return needed
 
     def determine_available_memory(self) -> int:
-        cache, default = self.cache_config, runtime.current().default_kv_cache_bytes
+        cache = self.cache_config
+        default = runtime.current().default_kv_cache_bytes
         if self._profiles_memory():
             available = super().determine_available_memory() - self._memory_for_graphs()
         else:
             available = cache.kv_cache_memory_bytes or sys.maxsize
         if default is None or cache.kv_cache_memory_bytes or cache.gpu_memory_utilization:
             return available
-        # The default, or more if one request of full length needs it and the machine can spare it.
+        # The KV cache takes the device's default size, or more if one request of full length needs
+        # it, as far as the machine can spare the memory.
         specs = [layer.spec for layer in self.model_runner.get_kv_cache_layer_configs().values()]
         blocks = self.model_config.max_model_len // cache.block_size + 3
         one_request = blocks * sum(spec.page_size_bytes for spec in specs)
@@ -137,11 +153,12 @@ class AscendWorker(Worker):
     def compile_or_warm_up_model(self) -> CompilationTimes:
         runner = self.model_runner
         if self._profiles_memory():
-            # Requests of every kind, so that no kernel is first loaded or compiled in a real one.
+            # This runs requests of every kind, so that no real request waits for a kernel to be
+            # loaded or compiled.
             warmup_kernels(runner, self.execute_model, self.sample_tokens)
         if runner.needs_cudagraph_capture():
             runner.capture_model()
-        # Ranks of one replica must go on drawing the same seeds.
+        # The ranks of one replica must go on drawing the same seeds.
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         freeze_gc_heap()
         if self.rank == 0:
@@ -149,7 +166,8 @@ class AscendWorker(Worker):
         return CompilationTimes(0.0, 0.0)
 
     def _summary(self) -> str:
-        spec, speculation = self.speculative_config, "speculation off"
+        spec = self.speculative_config
+        speculation = "speculation off"
         if spec is not None:
             ours = spec_config(self.vllm_config)
             speculation = f"method {ours.method}; {ours.describe_length()}"

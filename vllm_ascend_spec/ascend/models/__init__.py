@@ -1,4 +1,4 @@
-"""Subclasses of vLLM's models and heads, where our own device needs one, and their registration."""
+"""Our subclasses of vLLM's models and heads, and their registration with vLLM."""
 
 import sys
 
@@ -16,15 +16,18 @@ _HEADS = {
 
 
 def register() -> None:
+    """Registers our classes of targets, heads and MTP layers."""
     from vllm import ModelRegistry
 
     register_families()
     for architecture, name in _HEADS.items():
-        # vLLM takes seconds, in a new process, to look into a class that is only named. So it is
+        # vLLM takes seconds, in a new process, to inspect a class that is given by name. So it is
         # given the class itself if that has been imported already.
         path = f"{__name__}.{name}"
-        module, _, kind = path.partition(":")
-        ModelRegistry.register_model(architecture, getattr(sys.modules.get(module), kind, path))
+        module, _, class_name = path.partition(":")
+        ModelRegistry.register_model(
+            architecture, getattr(sys.modules.get(module), class_name, path)
+        )
     for layer in MTP_LAYERS.values():
         if layer.model_class:
             ModelRegistry.register_model(layer.architecture, f"{__name__}.{layer.model_class}")

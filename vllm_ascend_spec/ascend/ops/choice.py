@@ -1,4 +1,4 @@
-"""Which kernels this process runs."""
+"""Chooses the kernels that this process runs."""
 
 from enum import Enum
 from functools import cache
@@ -8,6 +8,8 @@ from vllm_ascend_spec.ascend import runtime
 
 
 class Kernels(Enum):
+    """The implementations of verification and bookkeeping. The values appear in the log."""
+
     CPP = "fused C++ verification"
     TRITON = "fused Triton verification and bookkeeping"
     TORCH = "plain torch operators"
@@ -19,11 +21,12 @@ _triton_problem: str | None = None
 
 @cache
 def wanted() -> Kernels:
+    """Returns the kernels that ASCEND_SPEC_KERNELS names, or else the device's default."""
     if environment.kernels() != "auto":
         return Kernels[environment.kernels().upper()]
     if runtime.current().name != "host":
         return Kernels.TRITON
-    # Triton's interpreter takes seconds for a step, so a rehearsal is of an NPU without Triton.
+    # Triton's interpreter takes seconds for a step, so rehearsal emulates an NPU without Triton.
     return Kernels.CPP if runtime.current().optimizes_for_cpu else Kernels.TORCH
 
 
@@ -32,6 +35,7 @@ def wants_triton() -> bool:
 
 
 def give_up_triton(problem: str) -> None:
+    """Switches to the torch fallbacks because of `problem`. Reference mode raises instead."""
     global _triton_problem
     if wanted() is Kernels.REFERENCE:
         raise ValueError(
@@ -42,7 +46,7 @@ def give_up_triton(problem: str) -> None:
 
 
 def current() -> Kernels:
-    """Holds once the process has tried Triton on its device: see verify/probe.py."""
+    """Returns the kernels in use. The answer is final once verify/probe.py has probed Triton."""
     return Kernels.TORCH if _triton_problem else wanted()
 
 
@@ -52,5 +56,5 @@ def describe() -> str:
 
 
 def verifies_with_ours() -> bool:
-    """False where vLLM's own rejection sampler runs: in reference mode, and for a guest."""
+    """Returns False where vLLM's rejection sampler runs: in reference mode, and as a guest."""
     return runtime.is_active() and wanted() is not Kernels.REFERENCE

@@ -1,4 +1,4 @@
-"""The runtime under the Ascend code path: an NPU's, or the host's imitation of it."""
+"""The runtime under the Ascend code path: an NPU's, or the CPU back end's emulation of it."""
 
 from functools import cache
 from typing import TYPE_CHECKING
@@ -10,12 +10,13 @@ if TYPE_CHECKING:
 
 
 def is_active() -> bool:
-    """Whether the device layer runs here, and not another platform."""
+    """Tells whether this package is vLLM's platform, rather than the guest of another."""
     return detection.device_name() is not None
 
 
 @cache
 def current() -> "Device":
+    """Returns this process's device, and imports only that device's runtime."""
     if detection.device_name() == "npu":
         from vllm_ascend_spec.ascend.runtime.npu import NpuDevice
 

@@ -1,4 +1,4 @@
-"""Which prefixes have their recurrent state kept, and where. The workers hold the states."""
+"""Tracks which prefixes have their recurrent state kept, and where. Workers hold the states."""
 
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -12,22 +12,31 @@ class _Kept:
 
 
 class KeptPrefixes:
-    """Workers take steps in order, so a place may be given away while its copies are in flight."""
+    """A least-recently-used map from a prefix's hash to the place that holds its state.
+
+    Workers run steps in order, so a place may be reassigned while copies to or from it are in
+    flight.
+    """
 
     def __init__(self, places: int) -> None:
         self._places = places
-        self._kept: OrderedDict[Hashable, _Kept] = OrderedDict()  # the first gives way first
+        self._kept: OrderedDict[Hashable, _Kept] = OrderedDict()  # The first is evicted first.
 
     def __contains__(self, prefix: Hashable) -> bool:
         return prefix in self._kept
 
     def use(self, prefix: Hashable) -> int:
+        """Counts a cache hit, and returns the place of the prefix's state."""
         self._kept.move_to_end(prefix)
         self._kept[prefix].uses += 1
         return self._kept[prefix].place
 
     def keep(self, prefix: Hashable, is_shared: bool, grown_from: Hashable | None) -> int:
-        """A chat's turn takes the place of its last, unless another request has used that too."""
+        """Returns a place for a new prefix's state, and evicts another if all places are taken.
+
+        `grown_from` is the prefix that the request began with, such as a chat's previous turn. It
+        is evicted first, unless another request has used it too.
+        """
         if grown_from in self._kept and self._kept[grown_from].uses == 1:
             self._kept.move_to_end(grown_from, last=False)
         place = len(self._kept)
