@@ -21,7 +21,7 @@ from tests.support.simulated_loads import (
 )
 from tests.support.simulation import BLOCK, CHUNK, Load, Simulation, Text, compare
 from vllm_ascend_spec.speculation.scheduler.report import Reason, Report
-from vllm_ascend_spec.speculation.tuner.acceptance import CopyAcceptance, Overall
+from vllm_ascend_spec.speculation.tuner.acceptance import LookupAcceptance, PooledAcceptance
 
 LOADS = ON_AN_NPU | ON_THE_HOST
 
@@ -64,7 +64,7 @@ def test_no_one_length_would_pass_that(apart):
 def test_no_match_is_not_taken_for_a_rejection(apart, device):
     def rates(text):
         (simulation := Simulation(Load("ngram", 1, (text,), device=device))).run()
-        return simulation.planner.tuner.overall.rates
+        return simulation.planner.tuner.method_acceptance.rates
 
     match, first, _ = apart(rates, Text(1.0, matches=0.4))
     assert match < 0.7 and first > 0.95
@@ -92,7 +92,7 @@ def test_a_cached_prefix_that_the_drafter_missed_has_a_price(apart):
 
         def noting(requests, context):
             for name, plan in planner.plans.items():
-                first_prices.setdefault(name, plan.behind)
+                first_prices.setdefault(name, plan.missed_tokens)
             return choose(requests, context)
 
         planner.tuner.choose = noting
@@ -198,10 +198,10 @@ def test_beside_a_lookup_a_drafter_works_only_where_no_copy_serves(apart, method
 
 
 def test_a_burst_of_copies_promises_the_next_request_none_unless_it_has_a_prediction():
-    overall, editing = Overall(), CopyAcceptance(is_predicted=False)
+    overall, editing = PooledAcceptance(), LookupAcceptance(is_predicted=False)
     for _ in range(50):
         editing.observe(offered=7, matched=True, accepted=7)
-    requests = [editing, CopyAcceptance(is_predicted=False), CopyAcceptance(is_predicted=True)]
+    requests = [editing, LookupAcceptance(is_predicted=False), LookupAcceptance(is_predicted=True)]
     edit, question, predicted = (match for match, *_ in overall.update(requests, steps=1))
     assert min(edit, predicted) > 0.9 and question < 0.4
 

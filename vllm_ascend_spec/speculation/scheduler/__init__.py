@@ -1,1 +1,1 @@
-"""How many tokens to draft. One scheduler decides, so all ranks do alike."""
+"""Plans how many tokens to draft. One scheduler decides, so all of its ranks do the same."""

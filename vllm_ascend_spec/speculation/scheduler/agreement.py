@@ -21,7 +21,8 @@ class LengthVote(NamedTuple):
 
 
 def agree(votes: Sequence[LengthVote], last_leader: int) -> Agreement:
-    """The leader stays until another rank's requests would take longer drafts than its own."""
+    """Returns the leader's length and the largest sizes of any rank. The leader stays until another
+    rank's requests would take longer drafts than its own."""
     ranks = range(len(votes))
     leader = max(ranks, key=lambda rank: (votes[rank].request_max_k, rank == last_leader))
     most = LengthVote(*map(max, zip(*votes, strict=True)))

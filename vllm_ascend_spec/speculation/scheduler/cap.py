@@ -1,15 +1,18 @@
 """The cap that a request may put on its own draft length."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from pydantic import NonNegativeInt, TypeAdapter, ValidationError
+
+if TYPE_CHECKING:
+    from vllm.sampling_params import SamplingParams
 
 REQUEST_CAP = "num_speculative_tokens"
 _COUNT = TypeAdapter(NonNegativeInt)
 
 
-def request_cap(sampling_params: Any) -> int | None:
-    """What a request asks for through `vllm_xargs`. 0 opts out."""
+def request_cap(sampling_params: "SamplingParams | None") -> int | None:
+    """Returns the cap that a request sets through `vllm_xargs`, if any. A cap of 0 opts out."""
     value = (getattr(sampling_params, "extra_args", None) or {}).get(REQUEST_CAP)
     try:
         return None if value is None else _COUNT.validate_python(str(value))

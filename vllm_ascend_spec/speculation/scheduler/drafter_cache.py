@@ -1,68 +1,89 @@
-"""Lets a draft model rest while its drafts are not wanted, and tracks what its KV cache misses."""
+"""Tracks what a draft model's KV cache misses, so that the model can skip its forward pass.
+
+While it skips, the target goes on filling blocks in which the drafter's layers hold nothing. Before
+a request drafts again, a KV catch-up reads its tokens from the first that is missing.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+
+from vllm.v1.core.kv_cache_utils import KVCacheBlock
+from vllm.v1.request import Request
+
+# Returns a request's KV blocks in each full-attention group, given its id.
+BlocksOf = Callable[[str], Sequence[Sequence[KVCacheBlock]]]
 
 
 class DrafterCache:
-    def __init__(self, block_size: int, blocks_of: Callable[[str], Sequence[Any]]) -> None:
-        """`blocks_of` gives a request's blocks in each group of the cache."""
-        self._block_size, self._blocks_of = block_size, blocks_of
+    def __init__(self, block_size: int, blocks_of: BlocksOf) -> None:
+        self._block_size = block_size
+        self._blocks_of = blocks_of
+        # Request -> the first token that the drafter has not read. Only those behind are listed.
         self.first_missing: dict[str, int] = {}
         # The prefix cache hands such blocks on as if the drafter had filled them.
         self._incomplete_blocks: set[int] = set()
-        self._noted: dict[str, int] = {}  # the end of the last block that was marked either way
+        # Request -> the end, in tokens, of its last block that was marked complete or incomplete.
+        self._marked_to: dict[str, int] = {}
 
-    def admit(self, request: Any) -> None:
-        name = request.request_id
-        self.first_missing.pop(name, None)
-        self._noted[name] = 0
+    def admit(self, request: Request) -> None:
+        """Starts to track a request, whose cached prefix may have incomplete blocks."""
+        req_id = request.request_id
+        self.first_missing.pop(req_id, None)
+        self._marked_to[req_id] = 0
         if (missing := self._first_incomplete(request, 0)) is not None:
-            self.first_missing[name] = missing
+            self.first_missing[req_id] = missing
 
     def forget(self, request_id: str) -> None:
         self.first_missing.pop(request_id, None)
-        self._noted.pop(request_id, None)
+        self._marked_to.pop(request_id, None)
 
     def plan(
-        self, requests: list[Any], ends: list[int], lengths: list[int], new: set[str]
+        self, requests: list[Request], ends: list[int], lengths: list[int], new: set[str]
     ) -> dict[str, int]:
-        """Returns `StepPlan.catch_up_from` for a step that computes each request up to its end, and
-        then drafts its length."""
-        rests, size, catch_up_from = not any(lengths), self._block_size, {}
-        first_missing, noted = self.first_missing, self._noted
+        """Marks the blocks of a step that computes each request up to its end, and then drafts its
+        length. Returns the step's `StepPlan.catch_up_from`."""
+        skips_forward = not any(lengths)
+        size = self._block_size
+        catch_up_from: dict[str, int] = {}
+        first_missing, marked_to = self.first_missing, self._marked_to
         for request, end, length in zip(requests, ends, lengths, strict=True):
-            name = request.request_id
-            if name in new:  # again, for its prefix may be of this very step
+            req_id = request.request_id
+            if req_id in new:  # It is admitted again, as this very step may write its prefix.
                 self.admit(request)
-            behind = name in first_missing
-            skips = rests or (behind and not length)
-            if skips == behind and end <= noted[name]:
-                continue
-            noted[name] = -(-end // size) * size
-            # Drafts still in flight may be rejected; only confirmed tokens are certain.
+            behind = req_id in first_missing
+            skips = skips_forward or (behind and not length)
+            if skips == behind and end <= marked_to[req_id]:
+                continue  # Its state is the same, and it has entered no new block.
+            marked_to[req_id] = -(-end // size) * size
+            # Draft tokens in flight may yet be rejected, so only confirmed tokens count.
             start = min(request.num_computed_tokens, request.num_tokens - 1)
             if skips:
-                first_missing.setdefault(name, start)
-                self._incomplete_blocks.update(self._covering(name, start, end))
+                first_missing.setdefault(req_id, start)
+                self._incomplete_blocks.update(self._block_ids(req_id, start, end))
                 continue
-            if behind and (gap := self._first_incomplete(request, first_missing[name])) is not None:
-                start = catch_up_from[name] = gap
-            first_missing.pop(name, None)
-            self._incomplete_blocks.difference_update(self._covering(name, start, end))
-        for request in requests if catch_up_from else ():  # a shared prefix is filled for all
+            if (
+                behind
+                and (gap := self._first_incomplete(request, first_missing[req_id])) is not None
+            ):
+                start = catch_up_from[req_id] = gap
+            first_missing.pop(req_id, None)
+            self._incomplete_blocks.difference_update(self._block_ids(req_id, start, end))
+        # A KV catch-up fills a shared prefix for the requests that stay behind as well.
+        for request in requests if catch_up_from else ():
             if (missing := first_missing.get(request.request_id)) is not None:
                 gap = self._first_incomplete(request, missing)
                 first_missing[request.request_id] = missing if gap is None else gap
         return catch_up_from
 
-    def _first_incomplete(self, request: Any, start: int) -> int | None:
-        size, groups = self._block_size, self._blocks_of(request.request_id)
+    def _first_incomplete(self, request: Request, start: int) -> int | None:
+        """Returns the first computed token from `start` on that is in an incomplete block."""
+        size = self._block_size
+        groups = self._blocks_of(request.request_id)
         for index in range(start // size, -(-request.num_computed_tokens // size)):
             if any(blocks[index].block_id in self._incomplete_blocks for blocks in groups):
                 return max(start, index * size)
         return None
 
-    def _covering(self, request_id: str, start: int, end: int) -> list[int]:
-        some = slice(start // self._block_size, -(-end // self._block_size))
-        return [block.block_id for blocks in self._blocks_of(request_id) for block in blocks[some]]
+    def _block_ids(self, request_id: str, start: int, end: int) -> list[int]:
+        """Returns the ids of the blocks that hold the tokens from `start` to `end`."""
+        span = slice(start // self._block_size, -(-end // self._block_size))
+        return [block.block_id for blocks in self._blocks_of(request_id) for block in blocks[span]]

@@ -16,7 +16,7 @@ def has_several_schedulers(config: VllmConfig) -> bool:
 def scheduler_name(
     config: VllmConfig, module: str = _MODULE, name: str = "SpeculationScheduler"
 ) -> str:
-    """Each of our schedulers has a twin for asynchronous scheduling, whose name starts with Async."""
+    """Returns a scheduler's full name, or that of its Async twin under asynchronous scheduling."""
     prefix = "Async" if config.scheduler_config.async_scheduling else ""
     return f"{module}.{prefix}{name}"
 

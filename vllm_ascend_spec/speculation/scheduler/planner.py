@@ -1,14 +1,17 @@
-"""Plans each step's drafts, and learns from its outcome.
+"""Plans each step's draft lengths, and learns from its outcome.
 
-Its loops run for every request in every step, so they do as little as they can.
+The scheduler calls `plan` when it has scheduled a step. When that step's output arrives, it calls
+`observe` for each request and then `record_step`. Several steps may be in flight at once.
+
+The loops here run for every request in every step, so they do as little as they can.
 """
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from vllm.config import VllmConfig
+from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
@@ -24,37 +27,47 @@ from vllm_ascend_spec.speculation.protocol import (
     StepPlan,
 )
 from vllm_ascend_spec.speculation.scheduler.cap import request_cap
-from vllm_ascend_spec.speculation.scheduler.drafter_cache import DrafterCache
+from vllm_ascend_spec.speculation.scheduler.drafter_cache import BlocksOf, DrafterCache
 from vllm_ascend_spec.speculation.scheduler.lengths import batch_lengths
 from vllm_ascend_spec.speculation.scheduler.report import Reason, Report
 from vllm_ascend_spec.speculation.scheduler.stopwatch import Stopwatch
-from vllm_ascend_spec.speculation.tuner.acceptance import Acceptance, CopyAcceptance, Overall
+from vllm_ascend_spec.speculation.tuner.acceptance import (
+    Acceptance,
+    LookupAcceptance,
+    PooledAcceptance,
+)
 from vllm_ascend_spec.speculation.tuner.forecast import Candidate
 from vllm_ascend_spec.speculation.tuner.steps import Work
 from vllm_ascend_spec.speculation.tuner.tuner import LengthTuner, Outcome
 
-_FEW_REQUESTS, _SURPRISE = 8, 0.5
+# In a batch this small, a change in one request's confident matches is worth a decision.
+_FEW_REQUESTS = 8
+# A step is news if its confident match, or the lack of one, is so far from the recent count.
+_SURPRISE = 0.5
 
 
 @dataclass(slots=True)
 class RequestPlan(Candidate):
-    params: Any = None  # each turn of a streamed input brings its own
-    own_cap: int | None = None
-    ceilings: tuple[int, int] | None = None  # that the cap was worked out for
-    length: int = 0  # for its next step
-    reason: Reason = Reason.NOT_WORTHWHILE  # for when that length is 0
+    """What the planner keeps for a request, beside what the tuner does."""
+
+    params: SamplingParams | None = None  # Each turn of a streamed input brings its own.
+    own_cap: int | None = None  # The cap that the request itself has set.
+    ceilings: tuple[int, int] | None = None  # vLLM's and ours, when `cap` was worked out.
+    length: int = 0  # The draft length of its next step.
+    reason: Reason = Reason.NOT_WORTHWHILE  # The reason to report if that length is 0.
 
 
 @dataclass(slots=True)
 class _Step:
-    """Kept until its output arrives."""
+    """A step in flight, which is kept until its output arrives."""
 
     work: Work
-    decoding: dict[str, Any]  # request -> its planned length, or the Reason that it has none
-    sizes: tuple[int, int, int, int]  # that its shape is of
-    is_tuned: bool
-    passes: int  # the most drafts of the method's own that it verifies
-    requests: int = 0  # that were delivered tokens
+    decoding: dict[str, int | Reason]  # Request -> its planned length, or why it has none.
+    sizes: tuple[int, int, int, int]  # The first arguments of `StepModel.shape`.
+    is_tuned: bool  # It was not planned by following another rank's tuner.
+    draft_steps: int  # The method drafted at most so many of the tokens that it verifies.
+    # `observe` fills in the rest: the requests that decoded, their tokens, and their reasons.
+    requests: int = 0
     tokens: int = 0
     undrafted: list[Reason] = field(default_factory=list)
 
@@ -65,9 +78,8 @@ class Planner:
         vllm_config: VllmConfig,
         backend: Backend,
         block_size: int,
-        blocks_of: Callable[[str], Sequence[Any]],
+        blocks_of: BlocksOf,
     ) -> None:
-        """`blocks_of` gives a request's KV blocks in each full-attention group."""
         ours = spec_config(vllm_config)
         self._capabilities = backend.capabilities(vllm_config)
         self._uses_predictions = self._capabilities.no_predictions_reason is None
@@ -76,18 +88,24 @@ class Planner:
         self.stopwatch = Stopwatch(vllm_config)
         self.report = Report(ours.method)
         self.tuner = LengthTuner(
-            batch_lengths(vllm_config), self._shapes, self.stopwatch.blurs, self.report.time_step
+            batch_lengths(vllm_config),
+            self._shapes,
+            self.stopwatch.steps_overlap,
+            self.report.time_step,
         )
         self.ceiling = self._max_k = ours.max_k  # An operator may lower the ceiling.
         self.adaptive = self._learns = ours.length_control is LengthControl.TUNED
         self.is_uneven = False  # Whether the last plan gave some request less than the longest.
-        self._caps = ours.length_control is not LengthControl.COUNTED
-        self._context_limit = drafter_context_limit(vllm_config) if self._caps else None
-        self._cache = DrafterCache(block_size, blocks_of) if self._shapes.can_skip_forward else None
+        self._applies_caps = ours.length_control is not LengthControl.COUNTED
+        self._context_limit = drafter_context_limit(vllm_config) if self._applies_caps else None
+        self._drafter_cache = (
+            DrafterCache(block_size, blocks_of) if self._shapes.can_skip_forward else None
+        )
         self._in_flight: deque[_Step] = deque()
-        self._looks_up, self._passes = ours.with_lookup, 0
+        self._looks_up = ours.with_lookup
+        self._last_draft_steps = 0
         self._rank = vllm_config.parallel_config.data_parallel_rank
-        self._followed: int | None = None  # the length, while another rank's tuner leads
+        self._leader_k: int | None = None  # It is set while another rank's tuner leads.
 
     def fix_length(self, k: int | None) -> None:
         """Sets the tuner aside and drafts k tokens a step, or with None goes back to tuning."""
@@ -97,130 +115,155 @@ class Planner:
     def plan(self, output: SchedulerOutput, known: Mapping[str, Request], now: float) -> StepPlan:
         """Chooses each scheduled request's next draft length, and puts the longest in `output`."""
         new = {data.req_id for data in output.scheduled_new_reqs}
-        ceilings, limited = (output.num_spec_tokens_to_schedule, self.ceiling), self._context_limit
-        requests, plans, ends, decoding, prefilled = [], [], [], {}, 0
-        for name, count in output.num_scheduled_tokens.items():
-            request = known[name]
-            plan = self.plans.get(name) or self.plans.setdefault(name, RequestPlan())
+        ceilings = (output.num_spec_tokens_to_schedule, self.ceiling)
+        limited = self._context_limit  # Under such a limit, a cap may change at every step.
+        requests, plans, ends = [], [], []  # An end is the request's KV length after this step.
+        decoding: dict[str, int | Reason] = {}
+        prefilled = 0
+        for req_id, count in output.num_scheduled_tokens.items():
+            request = known[req_id]
+            plan = self.plans.get(req_id) or self.plans.setdefault(req_id, RequestPlan())
             end = request.num_computed_tokens + count
-            if request.is_prefill_chunk or name in new:
+            if request.is_prefill_chunk or req_id in new:
                 prefilled += count
             else:
-                decoding[name] = plan.length or plan.reason
+                decoding[req_id] = plan.length or plan.reason
             if plan.params is not request.sampling_params or plan.ceilings != ceilings or limited:
-                self._limit(plan, request, ceilings, end)
+                self._update_cap(plan, request, ceilings, end)
             requests.append(request)
             plans.append(plan)
             ends.append(end)
-        if self._cache:
-            self._note_missing(self._cache, requests, plans, new)
+        if self._drafter_cache:
+            self._count_missed_tokens(self._drafter_cache, requests, plans, new)
 
         context = sum(ends)
         caps = [plan.cap for plan in plans]
-        passes = self._shapes.method_k
+        draft_steps = self._shapes.method_k
         if not self.adaptive:
             lengths = caps
-        elif (followed := self._followed) is not None:
-            lengths = [min(cap, followed) for cap in caps]
+        elif (leader_k := self._leader_k) is not None:
+            lengths = [min(cap, leader_k) for cap in caps]
         else:
             self.tuner.traffic.prefills_now = prefilled > 0
-            lengths, passes = self.tuner.choose(plans, context), self.tuner.passes
+            lengths = self.tuner.choose(plans, context)
+            draft_steps = self.tuner.draft_steps
         for plan, length in zip(plans, lengths, strict=True):
             plan.length = length
-        wanted = output.num_spec_tokens_to_schedule = max(lengths)
+        next_k = output.num_spec_tokens_to_schedule = max(lengths)
         self.report.draft_length = mean = sum(lengths) / len(lengths)
-        self.is_uneven = mean < wanted
-        verified_passes, self._passes = self._passes, passes
-        skips_drafter, catch_up_from, caught_up = False, {}, 0
-        if self._cache:
-            own = lengths if passes else [0] * len(lengths)
-            skips_drafter = not any(own)
-            catch_up_from = self._cache.plan(requests, ends, own, new)
-            for name, start in catch_up_from.items():
-                caught_up += known[name].num_computed_tokens - start
-                self.plans[name].behind = 0
+        self.is_uneven = mean < next_k
+        last_draft_steps, self._last_draft_steps = self._last_draft_steps, draft_steps
+
+        skips_drafter = False
+        catch_up_from: dict[str, int] = {}
+        caught_up = 0
+        if self._drafter_cache:
+            method_lengths = lengths if draft_steps else [0] * len(lengths)
+            skips_drafter = not any(method_lengths)
+            catch_up_from = self._drafter_cache.plan(requests, ends, method_lengths, new)
+            for req_id, start in catch_up_from.items():
+                caught_up += known[req_id].num_computed_tokens - start
+                self.plans[req_id].missed_tokens = 0
 
         drafts = output.scheduled_spec_decode_tokens.values()
-        most, total = max(map(len, drafts), default=0), sum(map(len, drafts))
-        wanted = min(wanted, 1) if output.skip_drafts else wanted  # a drafter still reads the step
-        sizes = len(plans), most, total, min(wanted, passes)
+        longest = max(map(len, drafts), default=0)
+        total = sum(map(len, drafts))
+        # Where vLLM skips drafting, a drafter still reads the step's tokens in one pass.
+        next_k = min(next_k, 1) if output.skip_drafts else next_k
+        sizes = len(plans), longest, total, min(next_k, draft_steps)
         shape = self._shapes.shape(*sizes, prefilled > 0)
-        work = Work(shape, context, len(plans), prefilled, caught_up, most if decoding else None)
-        is_tuned = self._followed is None
-        self._in_flight.append(_Step(work, decoding, sizes, is_tuned, verified_passes))
+        work = Work(shape, context, len(plans), prefilled, caught_up, longest if decoding else None)
+        is_tuned = self._leader_k is None
+        self._in_flight.append(_Step(work, decoding, sizes, is_tuned, last_draft_steps))
         self.stopwatch.start(work, now, bool(decoding))
         return StepPlan(
             request_max_k=max(caps),
-            draft_steps=passes,
+            draft_steps=draft_steps,
             skips_drafter=skips_drafter,
             catch_up_from=catch_up_from,
-            cache_salts={name: known[name].cache_salt for name in new},
+            cache_salts={req_id: known[req_id].cache_salt for req_id in new},
         )
 
-    def _limit(self, plan: RequestPlan, request: Any, ceilings: tuple[int, int], end: int) -> None:
+    def _update_cap(
+        self, plan: RequestPlan, request: Request, ceilings: tuple[int, int], end: int
+    ) -> None:
+        """Works out the request's cap, and the reason to report if it gets no draft tokens."""
         if plan.params is not (params := request.sampling_params):
             plan.params, plan.own_cap = params, self._own_cap(request)
             # Under vLLM's rejection sampler, a seed's tokens depend on the draft lengths.
             seeded = params.seed is not None and params.temperature > 0
             plan.pinned = seeded and not self._capabilities.has_our_kernels
             is_predicted = self._uses_predictions and len(prediction_of(params))
-            plan.prediction = Overall() if is_predicted else None
-            copies = plan.prediction or self._looks_up
-            plan.copies = CopyAcceptance(bool(plan.prediction)) if copies else None
-        cap, reason = min(ceilings), Reason.NOT_WORTHWHILE if self.ceiling else Reason.STEERED
+            plan.prediction = PooledAcceptance() if is_predicted else None
+            looks_up = plan.prediction or self._looks_up
+            plan.lookup = LookupAcceptance(bool(plan.prediction)) if looks_up else None
+        cap = min(ceilings)
+        reason = Reason.NOT_WORTHWHILE if self.ceiling else Reason.STEERED
         if self._context_limit and (room := self._context_limit - end) <= cap:
-            cap, reason = max(room, 0), reason if room > 0 else Reason.DRAFTER_CONTEXT
+            cap = max(room, 0)
+            reason = reason if room > 0 else Reason.DRAFTER_CONTEXT
         if plan.own_cap is not None:
-            cap, reason = min(cap, plan.own_cap), reason if plan.own_cap else Reason.OPTED_OUT
+            cap = min(cap, plan.own_cap)
+            reason = reason if plan.own_cap else Reason.OPTED_OUT
+        # A lower cap applies at once, but a higher one is used only after a decision.
         self.tuner.changes += plan.ceilings is not None and cap > plan.cap
-        plan.ceilings, plan.cap, plan.reason = ceilings, cap, reason
+        plan.ceilings = ceilings
+        plan.cap = cap
+        plan.reason = reason
 
-    def _own_cap(self, request: Any) -> int | None:
+    def _own_cap(self, request: Request) -> int | None:
         try:
             cap = request_cap(request.sampling_params)
-        except ValueError as error:  # only our own device refuses the request
+        except ValueError as error:  # Only our own device refuses such a request.
             logger.warning("Ignored in request %s: %s", request.request_id, error)
             return None
-        if cap is not None and not self._caps:
+        if cap is not None and not self._applies_caps:
             logger.warning_once("A request's cap on drafts is ignored: start-up said why.")
             return None
         return cap
 
-    def _note_missing(
-        self, cache: DrafterCache, requests: list[Any], plans: list[RequestPlan], new: set[str]
+    def _count_missed_tokens(
+        self, cache: DrafterCache, requests: list[Request], plans: list[RequestPlan], new: set[str]
     ) -> None:
+        """Sets each request's `missed_tokens`, by which the tuner prices a KV catch-up."""
         if new or cache.first_missing:
             for request, plan in zip(requests, plans, strict=True):
                 if request.request_id in new:
                     cache.admit(request)
                 start = request.num_computed_tokens
-                plan.behind = start - cache.first_missing.get(request.request_id, start)
+                plan.missed_tokens = start - cache.first_missing.get(request.request_id, start)
 
     def observe(
         self,
-        name: str,
+        req_id: str,
         offered: int,
         found: int,
         sampled: int,
         delivered: int,
         origin: Origin = FROM_THE_METHOD,
     ) -> int:
-        """One request's part of the oldest output. Returns how many of its drafts were real."""
-        step, accepted = self._in_flight[0], sampled - 1
-        # Padding and filler are no drafts, unless they turn out to be right.
-        if (planned := step.decoding.get(name)) is None:
+        """Takes in one request's part of the oldest step's output. Returns how many real draft
+        tokens it had.
+
+        The step had rows for `offered` draft tokens, of which the worker says that `found` were
+        real. It `sampled` tokens, of which `delivered` came before the end of the reply.
+        """
+        step = self._in_flight[0]
+        accepted = sampled - 1
+        # Padding and filler are not draft tokens, unless they turn out to be right.
+        if (planned := step.decoding.get(req_id)) is None:
             return accepted
         step.requests += 1
         step.tokens += delivered
         if accepted > found:
             found = accepted
         if isinstance(planned, int):
-            if self._shapes.trims:
+            if self._shapes.trims:  # The rows of missing tokens were cut, but they were on offer.
                 offered = planned
-            plan = self.plans[name]
-            if offered and plan.copies:
-                self._observe_copy(plan.copies, offered, accepted, origin)
-            offered = min(offered, step.passes) if origin.source is Source.METHOD else 0
+            plan = self.plans[req_id]
+            if offered and plan.lookup:
+                self._observe_lookup(plan.lookup, offered, accepted, origin)
+            offered = min(offered, step.draft_steps) if origin.source is Source.METHOD else 0
             if offered and plan.acceptance.observe(offered, found > 0, accepted):
                 # Where rows are cheap, a burst of matches is not worth a decision of its own.
                 self.tuner.changes += self._shapes.rows_are_expensive
@@ -229,30 +272,37 @@ class Planner:
             step.undrafted.append(planned)
         return found
 
-    def _observe_copy(self, copies: Acceptance, offered: int, accepted: int, by: Origin) -> None:
-        # For some steps after a burst has begun or ended, the best number of passes keeps changing.
-        is_news = abs(by.is_confident * copies.recent_offers - copies.recent_matches) > _SURPRISE
-        is_news |= copies.observe(offered, by.is_confident, accepted)
+    def _observe_lookup(
+        self, lookup: Acceptance, offered: int, accepted: int, origin: Origin
+    ) -> None:
+        # The best number of draft steps keeps changing for a while after a burst begins or ends.
+        is_news = (
+            abs(origin.is_confident * lookup.recent_offers - lookup.recent_matches) > _SURPRISE
+        )
+        is_news |= lookup.observe(offered, origin.is_confident, accepted)
         if is_news and (self._shapes.rows_are_expensive or len(self.plans) <= _FEW_REQUESTS):
             self.tuner.changes += 1
 
     def record_step(self, now: float, agreed: Agreement | None = None) -> None:
-        """The oldest step's output came at this time, and has been observed."""
-        step, (timed, seconds) = self._in_flight.popleft(), self.stopwatch.stop(now)
+        """Closes the oldest step, whose output came at `now` and has been observed."""
+        step = self._in_flight.popleft()
+        timed, seconds = self.stopwatch.stop(now)
         work = step.work
         if agreed:
-            self._followed = None if agreed.leader == self._rank else agreed.k
-            if agreed.max_prefilled > work.prefilled:  # another rank's prefill slows this one alike
+            self._leader_k = None if agreed.leader == self._rank else agreed.k
+            # Another rank's prefill slows this rank just as much.
+            if agreed.max_prefilled > work.prefilled:
                 shape = self._shapes.shape(*step.sizes, True)
                 work = work._replace(shape=shape, prefilled=agreed.max_prefilled)
                 timed = work if timed is step.work else None
-        if self._learns and step.is_tuned and self._followed is None:
+        if self._learns and step.is_tuned and self._leader_k is None:
             self.tuner.note(Outcome(work, step.requests, step.tokens, timed, seconds))
         if step.requests:
             self.report.count_step(step.requests, step.tokens, step.undrafted)
 
     def forget(self, request_id: str) -> None:
         if (plan := self.plans.pop(request_id, None)) and plan.prediction:
-            self.tuner.changes += len(self.plans) + 1  # the passes may have been cut for its sake
-        if self._cache:
-            self._cache.forget(request_id)
+            # The draft steps may have been cut for its sake, so this forces a decision.
+            self.tuner.changes += len(self.plans) + 1
+        if self._drafter_cache:
+            self._drafter_cache.forget(request_id)

@@ -1,4 +1,4 @@
-"""What speculation is achieving, as the scheduler counts it for the metrics."""
+"""Counts what speculation achieves, for the metrics that the front end publishes."""
 
 from collections import defaultdict
 from enum import StrEnum
@@ -6,15 +6,17 @@ from enum import StrEnum
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.protocol import Origin, Source, StepReport
 
-SCALE = 1000  # gauges travel as integers
-MICROSECONDS = 10**6  # and so do seconds
+# A report holds only integers, so gauges and seconds are multiplied by these.
+SCALE = 1000
+MICROSECONDS = 10**6
+# Source -> the keys under which its judged and its accepted tokens are counted.
 BY_SOURCE = {source: (f"drafts {source}", f"accepted {source}") for source in Source}
-_FRUITLESS_STEPS = 200
-_SPEED_MEMORY = 0.99
+_FRUITLESS_STEPS = 200  # So many steps of requests with no accepted token bring a warning.
+_SPEED_MEMORY = 0.99  # The share of its weight that the past keeps in the speedup at each step.
 
 
 class Reason(StrEnum):
-    """Why a request went through a decode step with no drafts."""
+    """Why a request went through a decode step with no draft tokens."""
 
     OPTED_OUT = "opted_out"
     STEERED = "steered"
@@ -33,12 +35,15 @@ class Report:
         self.draft_length = 0.0
 
     def count_step(self, requests: int, tokens: int, undrafted: list[Reason]) -> None:
-        """Of the requests that decoded in one step. Each that had no drafts gives its reason."""
-        counts, willing = self._counts, requests
+        """Counts the requests that decoded in one step. `undrafted` has a reason for each that had
+        no draft tokens."""
+        counts = self._counts
+        willing = requests  # Those for which nobody has turned speculation off.
         counts["steps"] += requests
         counts["tokens"] += tokens
         for reason in set(undrafted):
-            counts[reason] += (count := undrafted.count(reason))
+            count = undrafted.count(reason)
+            counts[reason] += count
             willing -= count * (reason in (Reason.OPTED_OUT, Reason.STEERED))
         self._fruitless_steps = 0 if tokens > requests else self._fruitless_steps + willing
         if self._fruitless_steps >= _FRUITLESS_STEPS and not self._warned:
@@ -47,19 +52,21 @@ class Report:
                 "Speculation (%s) is on, but no draft was accepted in the last %d decode steps "
                 "(the last: %s). Check that the drafter suits the model and the work: "
                 "`vllm-ascend-spec bench` compares methods on your prompts.",
-                *(self._method, _FRUITLESS_STEPS),
+                self._method,
+                _FRUITLESS_STEPS,
                 undrafted[-1] if undrafted else "drafts rejected",
             )
 
     def count_drafts(self, origin: Origin, judged: int, accepted: int) -> None:
-        """Of one request's step."""
-        counts, (source, _, own) = self._counts, origin
-        if own:
-            self.count_drafts(Origin(), min(judged, own), min(accepted, own))
-            judged, accepted = max(judged - own, 0), max(accepted - own, 0)
-        drafts, kept = BY_SOURCE[source]
-        counts[drafts] += judged
-        counts[kept] += accepted
+        """Counts one request's draft tokens of one step, by their source."""
+        counts = self._counts
+        source, _, method_tokens = origin
+        if method_tokens:  # A lookup continued these, so only the rest are its tokens.
+            self.count_drafts(Origin(), min(judged, method_tokens), min(accepted, method_tokens))
+            judged, accepted = max(judged - method_tokens, 0), max(accepted - method_tokens, 0)
+        judged_key, accepted_key = BY_SOURCE[source]
+        counts[judged_key] += judged
+        counts[accepted_key] += accepted
 
     def count_faults(self, step: StepReport) -> None:
         if step.unusable_rows:
@@ -81,7 +88,7 @@ class Report:
         self._counts["plain seconds"] += round(MICROSECONDS * plain_seconds)
 
     def drain(self) -> dict[str, int]:
-        """The counts since the last call, and the gauges."""
+        """Returns the counts since the last call, and the gauges."""
         counts, self._counts = self._counts, defaultdict(int)
         gauges = {"draft_length": round(SCALE * self.draft_length)}
         if self._seconds:

@@ -1,4 +1,4 @@
-"""One request's own counts of drafts, which the scheduler keeps and the front end finishes."""
+"""One request's counts of draft tokens, which the scheduler keeps and the front end finishes."""
 
 from dataclasses import astuple, dataclass
 from typing import NamedTuple
@@ -7,13 +7,14 @@ from vllm.v1.metrics.stats import RequestSpecDecodeMetrics
 
 
 class PredictionCounts(NamedTuple):
-    """Of a request with a prediction. The front end may yet cut the last step at a stop string."""
+    """The accepted and rejected tokens of a request's prediction. The last step is also kept apart,
+    because the front end may yet cut it at a stop string."""
 
     accepted: int = 0
     rejected: int = 0
     last_accepted: int = 0
     last_judged: int = 0
-    last_was_predicted: int = 0  # 0 if that step's drafts were the method's
+    last_was_predicted: int = 0  # It is 0 if that step's draft tokens had another source.
 
     def after_step(self, accepted: int, judged: int, was_predicted: bool) -> "PredictionCounts":
         return PredictionCounts(
@@ -49,8 +50,11 @@ def recount_last_step(
 
 
 def finish(metrics: RequestSpecDecodeMetrics, sent: list[int], dropped: int) -> PredictionMetrics:
-    """`dropped` tokens of the last step came after a stop string. As with any other end of a reply,
-    the drafts past it count as neither accepted nor rejected."""
+    """Returns a request's final metrics, given the `PredictionCounts` that the scheduler `sent`.
+
+    `dropped` tokens of the last step came after a stop string. As at any other end of a reply, the
+    draft tokens past it count as neither accepted nor rejected.
+    """
     counts = PredictionCounts(*sent)
     accepted, rejected = counts.accepted, counts.rejected
     if dropped:

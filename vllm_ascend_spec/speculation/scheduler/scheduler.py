@@ -1,8 +1,12 @@
-"""vLLM's schedulers, with a planned draft length and true counts."""
+"""vLLM's schedulers, with a planned draft length and exact counts of draft tokens.
+
+The counts leave out padding, and tokens past the end of a reply.
+"""
 
 import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -22,9 +26,21 @@ from vllm_ascend_spec.speculation.scheduler.request_counts import (
     recount_last_step,
 )
 
+if TYPE_CHECKING:
+    from vllm.v1.core.kv_cache_utils import KVCacheBlock
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.engine import EngineCoreOutputs
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.metrics.stats import SchedulerStats
+    from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+    from vllm.v1.request import Request
 
-def steer_speculation(engine: Any, ceiling: int | None) -> tuple[int, int]:
-    """Sets the ceiling, if one is given. Returns the engine's number and its ceiling."""
+
+def steer_speculation(engine: "EngineCore", ceiling: int | None) -> tuple[int, int]:
+    """Sets the ceiling, if one is given. Returns the engine's data-parallel index and its ceiling.
+
+    This becomes a method of `EngineCore`, which the steering route calls by name.
+    """
     planner = engine.scheduler.planner
     if ceiling not in (None, planner.ceiling):
         logger.info("The ceiling on drafts goes from %d to %d.", planner.ceiling, ceiling)
@@ -34,18 +50,21 @@ def steer_speculation(engine: Any, ceiling: int | None) -> tuple[int, int]:
 
 @dataclass
 class _Prediction:
-    request: Any
+    request: "Request"
     counts: PredictionCounts = field(default_factory=PredictionCounts)
 
 
-def _pad_newcomers_like_the_batch(output: Any) -> None:
-    """A platform's graphs take only batches in which all requests have as many rows. So vLLM pads a
+def _pad_newcomers_like_the_batch(output: "SchedulerOutput") -> None:
+    """Cuts vLLM's padding of new requests to the draft length of the rest of the batch.
+
+    A platform's graphs take only batches in which all requests have as many rows. So vLLM pads a
     request that arrives with one token left, as each does on a decode node. But it pads to the
-    ceiling, and the batch may be drafting fewer."""
+    ceiling, and the batch may be drafting fewer.
+    """
     drafts = output.scheduled_spec_decode_tokens
     if not (padded := {data.req_id for data in output.scheduled_new_reqs} & drafts.keys()):
         return
-    length = max((len(own) for name, own in drafts.items() if name not in padded), default=0)
+    length = max((len(draft) for name, draft in drafts.items() if name not in padded), default=0)
     for name in padded:
         surplus = max(len(drafts[name]) - length, 0)
         output.num_scheduled_tokens[name] -= surplus
@@ -70,19 +89,21 @@ class SpeculationScheduler(Scheduler):
             )
         self._cuts_padding = self.dynamic_sd_lookup is None and changes_length(vllm_config)
         self._predicts = capabilities.no_predictions_reason is None
-        self._report = StepReport({}, 0, 0, None)  # of the output that is being read
-        self._arrived: float | None = None  # when the output came that is being read
-        self._verified: tuple[SpecDecodingStats | None, int] | None = None
         self._predicted: dict[str, _Prediction] = {}
+        # The rest describe the output that `update_from_output` is reading.
+        self._report = StepReport({}, 0, 0, None)
+        self._arrived: float | None = None  # It is None once the step has been recorded.
+        # The step's statistics, and the verified draft tokens of the request that is being read.
+        self._verified: tuple[SpecDecodingStats | None, int] | None = None
         self._scheduled_drafts: dict[str, list[int]] = {}
 
-    def _blocks_of(self, request_id: str) -> Any:
+    def _blocks_of(self, request_id: str) -> list[Sequence["KVCacheBlock"]]:
         """Returns the request's KV blocks in each full-attention group."""
-        groups, own = self.kv_cache_config.kv_cache_groups, self.kv_cache_manager.get_blocks
-        both = zip(groups, own(request_id).blocks, strict=True)
+        groups = self.kv_cache_config.kv_cache_groups
+        both = zip(groups, self.kv_cache_manager.get_blocks(request_id).blocks, strict=True)
         return [blocks for group, blocks in both if not group.sliding_window_reach]
 
-    def _update_after_schedule(self, scheduler_output: Any) -> None:
+    def _update_after_schedule(self, scheduler_output: "SchedulerOutput") -> None:
         if self._cuts_padding:
             _pad_newcomers_like_the_batch(scheduler_output)
         for data in scheduler_output.scheduled_new_reqs:
@@ -98,17 +119,20 @@ class SpeculationScheduler(Scheduler):
         if self.planner.is_uneven:
             self._cut_drafts(scheduler_output.num_scheduled_tokens)
 
-    def update_draft_token_ids(self, draft_token_ids: Any) -> None:
+    def update_draft_token_ids(self, draft_token_ids: "DraftTokenIds") -> None:
         super().update_draft_token_ids(draft_token_ids)
         self._cut_drafts(draft_token_ids.req_ids)
 
-    def _cut_drafts(self, request_ids: Any) -> None:
+    def _cut_drafts(self, request_ids: Iterable[str]) -> None:
+        """Cuts each request's draft to its own length. The worker drafts the longest for all."""
         for request_id in request_ids:
             if plan := self.planner.plans.get(request_id):
                 request = self.requests[request_id]
                 request.spec_token_ids = request.spec_token_ids[: plan.length]
 
-    def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
+    def update_from_output(
+        self, scheduler_output: "SchedulerOutput", model_runner_output: "ModelRunnerOutput"
+    ) -> dict[int, "EngineCoreOutputs"]:
         if not scheduler_output.num_scheduled_tokens:
             return super().update_from_output(scheduler_output, model_runner_output)
         self._arrived = time.perf_counter()
@@ -121,14 +145,14 @@ class SpeculationScheduler(Scheduler):
             self._report_predictions(outputs)
         return outputs
 
-    def _report_predictions(self, outputs: dict[int, Any]) -> None:
-        """With a reply's last output. A stop string ends one without the engine's knowing, so
-        there any output may be the last."""
+    def _report_predictions(self, outputs: dict[int, "EngineCoreOutputs"]) -> None:
+        """Sends a prediction's counts with the reply's last output. The engine does not know when a
+        stop string ends a reply, so every output of a request that has one carries them."""
         for output in (output for client in outputs.values() for output in client.outputs):
-            found = self._predicted.get(output.request_id)
-            if found and (output.finished or found.request.sampling_params.stop):
+            prediction = self._predicted.get(output.request_id)
+            if prediction and (output.finished or prediction.request.sampling_params.stop):
                 output.spec_decode_metrics = upstream.with_prediction_counts(
-                    found.request.spec_decode_metrics, found.counts
+                    prediction.request.spec_decode_metrics, prediction.counts
                 )
         self._predicted = {n: p for n, p in self._predicted.items() if not p.request.is_finished()}
 
@@ -138,26 +162,27 @@ class SpeculationScheduler(Scheduler):
             self._arrived = None
 
     def forget_step_times(self) -> None:
-        """For a caller that has paused the engine with steps in flight."""
+        """Leaves the steps in flight untimed, for a caller that has paused the engine."""
         self.planner.stopwatch.forget()
 
     def make_spec_decoding_stats(
         self,
-        spec_decoding_stats: Any,
+        spec_decoding_stats: SpecDecodingStats | None,
         num_draft_tokens: int,
         num_accepted_tokens: int,
         num_verified_tokens: int,
-    ) -> Any:
-        """Counts later, in the next method, once it is known where the reply stops."""
+    ) -> SpecDecodingStats | None:
+        """Leaves the counting to `_update_request_with_output`, which knows where a reply stops."""
         if self.collect_stats and spec_decoding_stats is None:
             spec_decoding_stats = SpecDecodingStats.new(self.num_spec_tokens)
         self._verified = (spec_decoding_stats, num_verified_tokens)
         return spec_decoding_stats
 
     def _update_request_with_output(
-        self, request: Any, new_token_ids: list[int], is_stale: bool = False
+        self, request: "Request", new_token_ids: list[int], is_stale: bool = False
     ) -> tuple[list[int], bool]:
-        sampled, request_id = len(new_token_ids), request.request_id
+        sampled = len(new_token_ids)  # vLLM cuts this list where the reply stops.
+        request_id = request.request_id
         delivered, stopped = super()._update_request_with_output(request, new_token_ids, is_stale)
         stats, reported = self._verified or (None, 0)
         self._verified = None
@@ -167,24 +192,25 @@ class SpeculationScheduler(Scheduler):
             request_id, offered, reported, sampled, len(delivered), origin
         )
         accepted = len(delivered) - 1
-        # Drafts past the end of a reply were neither accepted nor rejected.
+        # Draft tokens past the end of a reply were neither accepted nor rejected.
         judged = accepted if len(delivered) < sampled else verified
         if verified and stats is not None:
             stats.observe_draft_stats_per_req(judged, accepted, judged)
             self.planner.report.count_drafts(origin, judged, accepted)
-        if found := self._predicted.get(request_id):
+        if prediction := self._predicted.get(request_id):
             was_predicted = origin.source is Source.PREDICTION
-            found.counts = found.counts.after_step(accepted, judged, was_predicted)
+            prediction.counts = prediction.counts.after_step(accepted, judged, was_predicted)
         if offered and request.spec_decode_metrics is not None:
             recount_last_step(request.spec_decode_metrics, sampled - 1, reported, accepted, judged)
         return delivered, stopped
 
-    def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+    def _free_request(self, request: "Request", *args: Any, **kwargs: Any) -> Any:
         self.planner.forget(request.request_id)
         return super()._free_request(request, *args, **kwargs)
 
-    def make_stats(self, *args: Any, **kwargs: Any) -> Any:
-        self._record_step()  # vLLM asks at the end of an update, and the step must be in the counts
+    def make_stats(self, *args: Any, **kwargs: Any) -> "SchedulerStats | None":
+        # vLLM calls this at the end of `update_from_output`, and that step must be in the counts.
+        self._record_step()
         stats = super().make_stats(*args, **kwargs)
         if stats is not None:
             upstream.attach_report(stats, self.planner.report.drain())

@@ -14,7 +14,7 @@ from vllm_ascend_spec.speculation.tuner.steps import Drafting, Forward, Shape
 
 
 class StepShapes(ABC):
-    """The part of a `StepModel` that follows from the method. Its attributes are explained there."""
+    """The part of a `StepModel` that follows from the method. That class explains the fields."""
 
     keeps_even = rows_are_expensive = trims = False
 
@@ -24,7 +24,7 @@ class StepShapes(ABC):
         looks_up = ours.record is not None and not ours.record.has_weights
         self.method_k = ours.method_k
         self.can_skip_forward = can_skip_forward
-        # Data-parallel ranks that share the drafter's experts must all make the same passes.
+        # Data-parallel ranks that share the drafter's experts must all take the same draft steps.
         self.saves_draft_steps = bool(
             ours.record and ours.record.has_weights and not drafter_shares_experts(config)
         )
@@ -50,7 +50,7 @@ class StepShapes(ABC):
         """Returns the graph that drafts after such a batch, or None if that runs eagerly."""
 
     def _eager_passes(self, requests: int, passes: int) -> int:
-        """Returns how many of its passes a drafter makes eagerly when the step has no graph."""
+        """Returns how many of its draft steps run eagerly when the step has no graph."""
         return passes
 
     def _shape(self, requests: int, longest: int, total: int, next_k: int, prefills: bool) -> Shape:
@@ -58,12 +58,12 @@ class StepShapes(ABC):
         forward = forward or Forward(requests, requests + total, eager=True)
         if not next_k and not self._always_makes_a_pass:
             return forward, Drafting()
-        passes = 1 if self._drafts_in_one_pass else max(next_k, 1)
+        draft_steps = 1 if self._drafts_in_one_pass else max(next_k, 1)
         may_use_a_graph = not prefills and not self._drafts_eagerly
         if may_use_a_graph and (graph := self._drafter_graph(requests, longest, total, next_k)):
-            padded_passes = 1 if self._drafts_in_one_pass else max(graph.passes, passes)
-            return forward, Drafting(graph.requests, padded_passes)
-        return forward, Drafting(requests, passes, self._eager_passes(requests, passes))
+            padded_steps = 1 if self._drafts_in_one_pass else max(graph.draft_steps, draft_steps)
+            return forward, Drafting(graph.requests, padded_steps)
+        return forward, Drafting(requests, draft_steps, self._eager_passes(requests, draft_steps))
 
 
 class EvenGraphShapes(StepShapes):
@@ -79,7 +79,8 @@ class EvenGraphShapes(StepShapes):
         """`capture_shapes` is vLLM's `decode_cudagraph_capture_shapes`, or what replaces it."""
         super().__init__(config, keeps_kv_cache, can_skip_forward)
         self.sizes: dict[int, list[int]] = {}  # draft length -> the batch sizes with a graph
-        compilation, widest = config.compilation_config, config.uniform_decode_query_len
+        compilation = config.compilation_config
+        widest = config.uniform_decode_query_len  # A request's rows at the ceiling.
         if not compilation.cudagraph_mode.has_full_cudagraphs():
             return
         captured = capture_shapes(

@@ -1,98 +1,128 @@
-"""How often drafts are found and kept, for each request and for all.
+"""Estimates how often draft tokens are found and accepted, for each request and for all.
 
-Three rates, learnt apart: that the method has a draft at all, that the first is accepted, and that
-a later one is, given those before it.
+Three rates are learnt separately:
+
+- `match`: the method has any draft tokens. A lookup may find none, which is not a rejection.
+- `first`: the first draft token is accepted, given a match.
+- `later`: a later draft token is accepted, given that all before it were.
+
+A request's rates are its own recent counts, with the rates of all requests as a prior. A *memory*
+is the share of its weight that the past keeps at each step or observation.
 """
 
 from collections.abc import Sequence
 from math import fsum
 
-Rates = tuple[float, float, float]  # in that order
+Rates = tuple[float, float, float]  # match, first, later
 
-_HOPEFUL = (0.7, 0.7, 0.8)  # assumed before anything is known
-_SUREST = 0.96  # every run ends, however long it has lasted
-_MATCH_MEMORY = 0.75  # the weight that the past keeps at each offer: matches come in bursts
-_MEMORY = 0.97  # likewise, at each step
-_OVERALL_MEMORIES = (0.998, 0.99, 0.99)  # the first outlasts the gaps between those bursts
-_MATCH_PRIOR, _PRIOR = 1.5, 8.0  # what all requests' rates count for in one's own, in trials
-_LEAST_WEIGHT, _MAX_WEIGHT = 3.0, 300.0  # of all requests' past, in trials
+_INITIAL_RATES = (0.7, 0.7, 0.8)
+_MAX_LATER_RATE = 0.96  # Every run of accepted tokens ends, however long it has lasted.
+_MATCH_MEMORY = 0.75  # Per offer. It is short because matches come in bursts.
+_REQUEST_MEMORY = 0.97  # Per step.
+_POOLED_MEMORIES = (0.998, 0.99, 0.99)  # Per step. The first outlasts the gaps between bursts.
+# The pooled rates count for so many observations in a request's own.
+_MATCH_PRIOR = 1.5
+_PRIOR = 8.0
+# The past counts for between so many observations in the pooled rates.
+_MIN_WEIGHT, _MAX_WEIGHT = 3.0, 300.0
 
 
 class Acceptance:
-    """One request's. A step only counts; `Overall.update` does the arithmetic, far less often."""
+    """One request's counts. A step only adds to them, and `PooledAcceptance.update` does the
+    arithmetic far less often."""
 
-    match_memory, match_prior = _MATCH_MEMORY, _MATCH_PRIOR
+    match_memory = _MATCH_MEMORY
+    match_prior = _MATCH_PRIOR
 
     def __init__(self) -> None:
-        self.offers = self.matches = self.firsts = self.later_trials = self.laters = 0
-        self.past = (0.0,) * 4  # of the last four, fading
-        self.recent_offers = self.recent_matches = 0.0
-        self.matched = True
+        # These five count since the last update.
+        self.offers = 0  # Steps in which the request was allowed draft tokens.
+        self.matches = 0  # Those in which it had some.
+        self.first_accepted = 0
+        self.later_judged = 0
+        self.later_accepted = 0
+        self.past = (0.0,) * 4  # Decaying sums of the last four, as of the last update.
+        self.recent_offers = self.recent_matches = 0.0  # These decay by `match_memory`.
+        self.matched = True  # The last offer had a match.
 
     def observe(self, offered: int, matched: bool, accepted: int) -> bool:
-        """Returns whether a burst of matches has begun or ended."""
+        """Counts a step that allowed `offered` draft tokens. Returns whether a burst of matches has
+        begun or ended."""
         self.offers += 1
         self.recent_offers = self.recent_offers * self.match_memory + 1
         self.recent_matches = self.recent_matches * self.match_memory + matched
         if matched:
             self.matches += 1
             if accepted:
-                self.firsts += 1
-                self.laters += accepted - 1
-                self.later_trials += accepted - (accepted >= offered)
-        turned, self.matched = matched is not self.matched, matched
-        return turned
+                self.first_accepted += 1
+                self.later_accepted += accepted - 1
+                # Those accepted after the first, and the one that was rejected, if any.
+                self.later_judged += accepted - (accepted >= offered)
+        has_changed = matched is not self.matched
+        self.matched = matched
+        return has_changed
 
 
-class CopyAcceptance(Acceptance):
-    """Here a match is a sure copy. Those come in long bursts, so the last few steps tell most."""
+class LookupAcceptance(Acceptance):
+    """The counts of a lookup or a prediction beside the method. Only a confident match counts as a
+    match. Those come in long bursts, so the last few steps tell most."""
 
-    match_memory, match_prior = 0.6, 0.5
+    match_memory = 0.6
+    match_prior = 0.5
 
     def __init__(self, is_predicted: bool) -> None:
         super().__init__()
-        if not is_predicted:  # a reply has no long match until it has begun, whatever others had
-            self.recent_offers, self.matched = 1.0, False
+        # A reply has no long match until it has begun, whatever other replies had.
+        if not is_predicted:
+            self.recent_offers = 1.0
+            self.matched = False
 
 
-class Overall:
+class PooledAcceptance:
+    """The rates of a group of requests, which are the prior of each one's own."""
+
     def __init__(self) -> None:
-        self.rates, self._weights = list(_HOPEFUL), [_LEAST_WEIGHT] * 3
-        self.offers = 0.0  # ever
+        self.rates = list(_INITIAL_RATES)
+        self._weights = [_MIN_WEIGHT] * 3  # The observations behind each rate.
+        self.offers = 0.0  # This total never decays.
 
     def update(self, requests: Sequence[Acceptance], steps: int) -> list[Rates]:
-        """Takes in what the last `steps` have counted. Returns each request's rates."""
+        """Takes in and resets the counts of the last `steps`. Returns each request's rates."""
         if not requests:
             return []
         counts: list[tuple[float, ...]] = [
-            (r.offers, r.matches, r.firsts, r.later_trials, r.laters) for r in requests
+            (r.offers, r.matches, r.first_accepted, r.later_judged, r.later_accepted)
+            for r in requests
         ]
-        offers, matches, firsts, trials, laters = map(fsum, zip(*counts, strict=True))
+        offers, matches, firsts, judged, laters = map(fsum, zip(*counts, strict=True))
         self.offers += offers
-        for i, (hits, tries) in enumerate(((matches, offers), (firsts, matches), (laters, trials))):
-            past = self._weights[i] * _OVERALL_MEMORIES[i] ** steps
-            past = min(max(past, _LEAST_WEIGHT), _MAX_WEIGHT)
+        for i, (hits, tries) in enumerate(((matches, offers), (firsts, matches), (laters, judged))):
+            past = self._weights[i] * _POOLED_MEMORIES[i] ** steps
+            past = min(max(past, _MIN_WEIGHT), _MAX_WEIGHT)
             self._weights[i] = past + tries
             self.rates[i] += (hits - tries * self.rates[i]) / self._weights[i]
+
         match, first, later = self.rates
-        fading, rates = _MEMORY**steps, []
-        for own, (offers, matches, firsts, trials, laters) in zip(requests, counts, strict=True):
-            own.offers = own.matches = own.firsts = own.later_trials = own.laters = 0
-            if not offers:
-                own.recent_offers *= fading
-                own.recent_matches *= fading
-            matches = own.past[0] * fading + matches
-            firsts = own.past[1] * fading + firsts
-            trials = own.past[2] * fading + trials
-            laters = own.past[3] * fading + laters
-            own.past = matches, firsts, trials, laters
-            own_later = (laters + _PRIOR * later) / (trials + _PRIOR)
+        decay = _REQUEST_MEMORY**steps
+        rates = []
+        for own, (offers, matches, firsts, judged, laters) in zip(requests, counts, strict=True):
+            own.offers = own.matches = 0
+            own.first_accepted = own.later_judged = own.later_accepted = 0
+            if not offers:  # With no new evidence, its match rate drifts back to the prior.
+                own.recent_offers *= decay
+                own.recent_matches *= decay
+            matches = own.past[0] * decay + matches
+            firsts = own.past[1] * decay + firsts
+            judged = own.past[2] * decay + judged
+            laters = own.past[3] * decay + laters
+            own.past = matches, firsts, judged, laters
+            own_later = (laters + _PRIOR * later) / (judged + _PRIOR)
             rates.append(
                 (
                     (own.recent_matches + own.match_prior * match)
                     / (own.recent_offers + own.match_prior),
                     (firsts + _PRIOR * first) / (matches + _PRIOR),
-                    own_later if own_later < _SUREST else _SUREST,
+                    own_later if own_later < _MAX_LATER_RATE else _MAX_LATER_RATE,
                 )
             )
         return rates

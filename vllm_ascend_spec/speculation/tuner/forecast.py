@@ -1,41 +1,45 @@
-"""The tokens a second that one batch would get, at any draft lengths."""
+"""Forecasts the tokens per second that one batch would get at any draft lengths."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from math import exp, log1p, prod
 
-from vllm_ascend_spec.speculation.tuner.acceptance import Acceptance, Overall, Rates
+from vllm_ascend_spec.speculation.tuner.acceptance import Acceptance, PooledAcceptance, Rates
 from vllm_ascend_spec.speculation.tuner.costs import StepCosts
 from vllm_ascend_spec.speculation.tuner.steps import StepModel
 
-_STEPS_TO_REPAY_WAKING = 128
-_TRAFFIC_MEMORY = 0.995  # the weight that the past keeps at each step
-_STEPS_ASSUMED = 32  # of decoding, beside those seen: a burst of prompts has its replies to come
+_STEPS_TO_REPAY_CATCH_UP = 128
+_TRAFFIC_MEMORY = 0.995  # The share of its weight that the past keeps at each step.
+# So many decode steps are assumed beside those seen, as a burst of prompts has its replies to come.
+_STEPS_ASSUMED = 32
 
 
 @dataclass(slots=True)
 class Candidate:
-    """A request that may get drafts."""
+    """What the tuner knows of a request that may get draft tokens."""
 
-    cap: int = 0
-    pinned: bool = False  # always takes its cap
-    behind: int = 0  # tokens that a rested draft model would have to read first
-    wanted: int | None = None  # until the tuner next decides
-    last_probed: int = -1
-    acceptance: Acceptance = field(default_factory=Acceptance)
-    copies: Acceptance | None = None  # if a lookup or a prediction may replace the method's drafts
-    prediction: Overall | None = None  # its own, for one says nothing about another
+    cap: int = 0  # The longest draft that it may get.
+    pinned: bool = False  # It always gets its cap.
+    missed_tokens: int = 0  # A KV catch-up must read so many before the draft model can draft.
+    chosen_k: int | None = None  # It holds until the tuner next decides.
+    last_probed: int = -1  # The number of the last probe that included it.
+    acceptance: Acceptance = field(default_factory=Acceptance)  # Of the method's draft tokens.
+    # This is set if a lookup or a prediction may replace the method's draft tokens.
+    lookup: Acceptance | None = None
+    # A request with a prediction is a pool of its own, as one prediction says nothing of another.
+    prediction: PooledAcceptance | None = None
 
 
 class Traffic:
-    """How much prefill comes with the decoding. Sums that fade."""
+    """Tracks how much prefill comes with the decoding, in sums that decay."""
 
     def __init__(self) -> None:
-        self.prefills_now = False
+        self.prefills_now = False  # The step that is being planned has prompt tokens.
         self._steps = self._prefill_steps = self._tokens = self._prefilled = 0.0
 
     def count(self, prefilled: int, tokens: int) -> None:
+        """Counts a step that read `prefilled` prompt tokens and decoded `tokens`."""
         self._prefilled += prefilled
         if tokens:
             self._steps = self._steps * _TRAFFIC_MEMORY + 1
@@ -45,27 +49,33 @@ class Traffic:
 
     @property
     def always_prefills(self) -> bool:
+        """Whether most steps have a prefill, so that waiting for one without is of no use."""
         return self._prefill_steps > 0.75 * (self._steps + _STEPS_ASSUMED)
 
-    def for_a_token(self, requests: int) -> tuple[float, float]:
-        """The chance that a decoded token brings no step with a prefill, and the prompt tokens."""
-        steps, tokens = self._steps + _STEPS_ASSUMED, self._tokens + _STEPS_ASSUMED * requests
+    def per_token(self, requests: int) -> tuple[float, float]:
+        """Returns the chance that a decoded token brings no step with a prefill, and the number of
+        prompt tokens for each decoded one."""
+        steps = self._steps + _STEPS_ASSUMED
+        tokens = self._tokens + _STEPS_ASSUMED * requests
         return (1 - self._prefill_steps / steps) ** (steps / tokens), self._prefilled / tokens
 
 
-def _runs(rates: Iterable[Rates]) -> list[tuple[float, float]]:
+def _curves(rates: Iterable[Rates]) -> list[tuple[float, float]]:
+    """Returns each request's `(top, later)`. Of n draft tokens, it can expect
+    `top * (1 - later**n)` to be accepted, which is the sum of a geometric series."""
     return [(match * first / (1 - later), later) for match, first, later in rates]
 
 
 def _any_match(rates: list[Rates], lengths: list[int]) -> tuple[float, int]:
-    """The chance that some request has drafts, and how many there are then."""
+    """Returns the chance that any request has a match, and the batch's draft tokens if one has."""
     offers = [(match, n) for (match, _, _), n in zip(rates, lengths, strict=True) if n]
     chance = max(1 - prod(1 - match for match, _ in offers), 1e-6)
     return chance, round(sum(match * n for match, n in offers) / chance)
 
 
 class Forecast:
-    """Leaves out the target's time for prompts, which no length changes."""
+    """The forecast for one decision. It leaves out the target's time for prompt tokens, which no
+    draft length changes. Every list has one entry for each request, and times are in seconds."""
 
     def __init__(
         self,
@@ -74,100 +84,123 @@ class Forecast:
         traffic: Traffic,
         requests: Sequence[Candidate],
         rates: list[Rates],
-        copy_rates: list[Rates] | None,
+        lookup_rates: list[Rates] | None,
         context: int,
     ) -> None:
-        self.costs, self.shapes, self.traffic, self.requests = costs, shapes, traffic, requests
-        self._rates, self._context, self._count = rates, context, len(requests)
-        self._no_prefill, prompt_tokens = traffic.for_a_token(self._count)
-        self._reading = costs.reading(prompt_tokens) if shapes.can_skip_forward else 0.0
-        self._behind = [request.behind for request in requests]
-        self._any_behind = any(self._behind)
-        # The drafts kept of n are top * (1 - later**n).
-        self._runs, self._copy_runs = _runs(rates), _runs(copy_rates or ())
-        self.copy_rates = copy_rates
-        self.passes = shapes.method_k  # the most drafts of the method's own
-        self.plain = self.step(0, 0, 0)
+        self.costs = costs
+        self.shapes = shapes
+        self.traffic = traffic
+        self.requests = requests
+        self._rates = rates
+        self._context = context
+        self._count = len(requests)
+        self._no_prefill, prompt_tokens = traffic.per_token(self._count)
+        # The drafter's time on prompts for each decoded token. Only one that can skip can save it.
+        self._prompt_time = costs.read_time(prompt_tokens) if shapes.can_skip_forward else 0.0
+        self._missed = [request.missed_tokens for request in requests]
+        self._any_missed = any(self._missed)
+        self._curves = _curves(rates)
+        self._lookup_curves = _curves(lookup_rates or ())
+        self.lookup_rates = lookup_rates
+        self.draft_steps = shapes.method_k  # The most tokens that the method drafts itself.
+        self.plain_time = self.step_time(0, 0, 0)
 
-    def with_passes(self, passes: int | None) -> "Forecast":
-        """None is the most that the method can draft."""
+    def with_draft_steps(self, draft_steps: int | None) -> "Forecast":
+        """Returns a copy in which the method drafts at most so many tokens, or with None its k."""
         other = copy(self)
-        other.passes = self.shapes.method_k if passes is None else passes
+        other.draft_steps = self.shapes.method_k if draft_steps is None else draft_steps
         return other
 
-    def step(self, most: int, drafts: int, wanted: int, prefills: bool = False) -> float:
-        shape = self.shapes.shape(self._count, most, drafts, min(wanted, self.passes), prefills)
+    def step_time(self, longest: int, total: int, next_k: int, prefills: bool = False) -> float:
+        """Returns the time of a step, given as for `StepModel.shape`."""
+        method_k = min(next_k, self.draft_steps)
+        shape = self.shapes.shape(self._count, longest, total, method_k, prefills)
         return self.costs.predict(shape, self._context, prefills)
 
-    def repays_waking(self, index: int) -> bool:
-        """Whether this request's own gain would pay for its own tokens."""
-        if not self.passes or (self.copy_rates and self.copy_rates[index][0] > 0.5):
-            return True  # its copies must not wait for that
+    def repays_catch_up(self, index: int) -> bool:
+        """Tells whether a request's own gain would pay for reading the tokens that it missed."""
+        if not self.draft_steps or (self.lookup_rates and self.lookup_rates[index][0] > 0.5):
+            return True  # Its lookup drafts must not wait for that.
         match, first, _ = self._rates[index]
-        saved = match * first * self.plain / self._count
-        return self.costs.reading(self._behind[index]) <= saved * _STEPS_TO_REPAY_WAKING
+        saved = match * first * self.plain_time / self._count
+        return self.costs.read_time(self._missed[index]) <= saved * _STEPS_TO_REPAY_CATCH_UP
 
     def speed(self, lengths: list[int]) -> float:
-        """By the geometric mean of the requests' yields. A request that gains more ends sooner and
-        leaves the batch to those that gain less, so the plain mean promises too much."""
-        most, tokens = max(lengths), float(self._count)
-        if most:
-            tokens *= exp(sum(map(log1p, self._kept(lengths))) / tokens)
-        prefills, seconds = 1 - self._no_prefill**tokens, 0.0
-        for chance, longest, drafts in self._outcomes(lengths):
-            alone = self.step(longest, drafts, most)
-            if prefills > 0.01:
-                alone += prefills * (self.step(longest, drafts, most, True) - alone)
-            seconds += chance * alone
-        if most and self.passes:  # a drafter reads each prompt, in its prefill or when it wakes
-            seconds += max(self._reading * tokens, self.waking(lengths) / _STEPS_TO_REPAY_WAKING)
+        """Returns the batch's tokens per second at these draft lengths.
+
+        It takes the geometric mean of the acceptance lengths. A request that gains more ends sooner
+        and leaves the batch to those that gain less, so the arithmetic mean promises too much.
+        """
+        next_k = max(lengths)
+        tokens = float(self._count)
+        if next_k:
+            tokens *= exp(sum(map(log1p, self._expected_accepted(lengths))) / tokens)
+        prefill_chance = 1 - self._no_prefill**tokens
+        seconds = 0.0
+        for chance, longest, total in self._possible_steps(lengths):
+            time = self.step_time(longest, total, next_k)
+            if prefill_chance > 0.01:
+                time += prefill_chance * (self.step_time(longest, total, next_k, True) - time)
+            seconds += chance * time
+        # A drafter reads each prompt once, either in its prefill or in a KV catch-up.
+        if next_k and self.draft_steps:
+            seconds += max(
+                self._prompt_time * tokens, self.catch_up_time(lengths) / _STEPS_TO_REPAY_CATCH_UP
+            )
         return tokens / seconds
 
-    def _kept(self, lengths: list[int]) -> list[float]:
-        """The drafts that each request can expect to keep."""
-        if not self.copy_rates:
-            runs = zip(self._runs, lengths, strict=True)
-            return [top * (1 - later**n) for (top, later), n in runs]
-        both = zip(self._runs, self._copy_runs, self.copy_rates, lengths, strict=True)
+    def _expected_accepted(self, lengths: list[int]) -> list[float]:
+        """Returns how many draft tokens each request can expect to be accepted."""
+        if not self.lookup_rates:
+            curves = zip(self._curves, lengths, strict=True)
+            return [top * (1 - later**n) for (top, later), n in curves]
+        # The method's tokens count only where there is no confident match.
+        both = zip(self._curves, self._lookup_curves, self.lookup_rates, lengths, strict=True)
         return [
-            (1 - copies) * top * (1 - later ** min(n, self.passes)) + copy_top * (1 - copy_later**n)
-            for (top, later), (copy_top, copy_later), (copies, _, _), n in both
+            (1 - confident) * top * (1 - later ** min(n, self.draft_steps))
+            + lookup_top * (1 - lookup_later**n)
+            for (top, later), (lookup_top, lookup_later), (confident, _, _), n in both
         ]
 
-    def _outcomes(self, lengths: list[int]) -> list[tuple[float, int, int]]:
-        """What the next step may verify: a chance, the longest draft, and all drafts."""
-        most = max(lengths)
-        if not most or not self.shapes.trims:
-            return [(1, most, sum(lengths))]
-        # A request with no match takes no rows.
-        own = [min(n, self.passes) for n in lengths]
-        matches, drafts = _any_match(self._rates, own)
-        outcomes = [(matches, max(own), drafts), (1 - matches, 0, 0)]
-        if not self.copy_rates:
-            return outcomes
-        copies, copied = _any_match(self.copy_rates, lengths)
-        others = matches * drafts * (1 - copied / sum(lengths))
-        uncopied = [(chance * (1 - copies), longest, rows) for chance, longest, rows in outcomes]
-        return [(copies, most, copied + round(others)), *uncopied]
+    def _possible_steps(self, lengths: list[int]) -> list[tuple[float, int, int]]:
+        """Returns what the next step may verify, as (chance, longest draft, all draft tokens)."""
+        k = max(lengths)
+        if not k or not self.shapes.trims:
+            return [(1, k, sum(lengths))]
+        # A request with no match takes no rows for draft tokens.
+        method_lengths = [min(n, self.draft_steps) for n in lengths]
+        match, method_total = _any_match(self._rates, method_lengths)
+        steps = [(match, max(method_lengths), method_total), (1 - match, 0, 0)]
+        if not self.lookup_rates:
+            return steps
+        confident, lookup_total = _any_match(self.lookup_rates, lengths)
+        # Beside the lookup drafts, the other requests still have the method's.
+        others = match * method_total * (1 - lookup_total / sum(lengths))
+        no_lookup = [(chance * (1 - confident), longest, total) for chance, longest, total in steps]
+        return [(confident, k, lookup_total + round(others)), *no_lookup]
 
-    def waking(self, lengths: list[int]) -> float:
-        if not self._any_behind or not self.passes:
+    def catch_up_time(self, lengths: list[int]) -> float:
+        """Returns the time of the KV catch-up that drafting at these lengths needs first."""
+        if not self._any_missed or not self.draft_steps:
             return 0.0
-        missed = sum([behind for behind, n in zip(self._behind, lengths, strict=True) if n])
-        return self.costs.waking(missed, self.plain)
+        missed = sum([tokens for tokens, n in zip(self._missed, lengths, strict=True) if n])
+        return self.costs.catch_up_time(missed, self.plain_time)
 
     def uneven_lengths(self, floors: list[int], caps: list[int]) -> Iterator[list[int]]:
-        """Lengths with ever more drafts, the most useful first, whoever they belong to."""
-        gains = []  # for a row, as a share of its request's yield
-        for index, (top, later) in enumerate(self._runs):
-            matches = self._rates[index][0]
-            if self.copy_rates and self._copy_runs[index][0] > top:
-                (top, later), matches = self._copy_runs[index], self.copy_rates[index][0]
-            rows = max(matches, 1e-6) if self.shapes.trims else 1
-            for place in range(floors[index], caps[index]):
-                left = top * later**place
+        """Yields lengths with ever more draft tokens, adding the most useful first, whichever
+        request it belongs to. The totals grow by about a quarter, which keeps the search short."""
+        gains = []  # What a token adds to its request's acceptance length, relatively and per row.
+        for index, (top, later) in enumerate(self._curves):
+            match = self._rates[index][0]
+            if self.lookup_rates and self._lookup_curves[index][0] > top:
+                top, later = self._lookup_curves[index]
+                match = self.lookup_rates[index][0]
+            rows = max(match, 1e-6) if self.shapes.trims else 1
+            for position in range(floors[index], caps[index]):
+                left = top * later**position  # What this token and all later ones would add.
                 gains.append((left * (1 - later) / (1 + top - left) / rows, index))
-        lengths, due = list(floors), 1
+        lengths = list(floors)
+        due = 1
         for count, (_, index) in enumerate(sorted(gains, reverse=True), 1):
             lengths[index] += 1
             if count == due:

@@ -1,26 +1,28 @@
-"""Holds drafts back at a size of batch until shorter ones have been timed there.
+"""Limits the draft length at each batch size until shorter lengths have been timed there.
 
-Plain steps measure what speculation has to beat, and growing from there keeps a useless drafter
-cheap to find out.
+Plain steps measure what speculation has to beat. Growing from there makes it cheap to find out that
+a drafter is useless.
 """
 
 from collections import defaultdict
 
 
 class Ramp:
-    def __init__(self, steps: int) -> None:
-        self._steps = steps  # at each limit
-        self._timed: dict[int, float] = defaultdict(float)  # by the power of two of requests
+    def __init__(self, steps_per_limit: int) -> None:
+        self._steps_per_limit = steps_per_limit
+        # The batch size's log2, rounded up -> the steps that were timed at their limit.
+        self._timed: dict[int, float] = defaultdict(float)
 
     def limit(self, requests: int) -> int:
-        """0, 1, 3, 7 and so on."""
-        return (1 << int(self._timed[(requests - 1).bit_length()] // self._steps)) - 1
+        """Returns the longest draft allowed at this batch size: 0, then 1, 3, 7 and so on."""
+        return (1 << int(self._timed[(requests - 1).bit_length()] // self._steps_per_limit)) - 1
 
     def climb(self, requests: int, longest: int, weight: float) -> bool:
         """Counts a timed step. Returns whether the limit has risen."""
         if longest < (limit := self.limit(requests)):
             return False
-        if longest and not limit:  # no plain step, but a pinned request may never allow one
+        # This was no plain step. It counts a little, because a pinned request may never allow one.
+        if longest and not limit:
             weight /= 16
         self._timed[(requests - 1).bit_length()] += weight
         return self.limit(requests) > limit

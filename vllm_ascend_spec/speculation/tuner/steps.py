@@ -15,8 +15,8 @@ class Drafting(NamedTuple):
     """The proposer's work."""
 
     requests: int = 0
-    passes: int = 0  # forward passes of the drafter, or 1 for a lookup
-    eager_passes: int = 0
+    draft_steps: int = 0  # Forward passes of the drafter. A lookup counts as one.
+    eager_steps: int = 0  # Those of them that run outside a graph.
 
 
 Shape = tuple[Forward, Drafting]
@@ -38,7 +38,7 @@ class StepModel(Protocol):
 
     method_k: int  # The most tokens that the method itself drafts.
     can_skip_forward: bool  # A draft model skips its forward pass while no draft is wanted.
-    saves_draft_steps: bool  # A step that copies its draft tokens may ask fewer of the method.
+    saves_draft_steps: bool  # A step with lookup drafts may ask fewer tokens of the method.
     keeps_even: bool  # All requests of a batch should have the same draft length.
     rows_are_expensive: bool  # Each verified row adds to a step's time, as on a CPU.
     trims: bool  # The rows of missing draft tokens are left out of the next step.

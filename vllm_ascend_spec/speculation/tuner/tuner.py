@@ -1,36 +1,43 @@
-"""Chooses the draft lengths, for the most tokens a second.
+"""Chooses the draft lengths that give the most tokens per second.
 
-It decides every few steps, or sooner when the batch changes. A step between only looks them up.
+The tuner decides every few steps, or sooner when the batch changes, and the steps in between reuse
+its lengths. A decision updates the estimates, forecasts the speed at each candidate, and takes the
+fastest that the ramp allows, unless an exploration is due.
+
+A request's length lies between its *floor* and its cap. The floor is 0 unless a request is pinned.
+Lengths are *even* if all requests have the same one, as far as their floors and caps allow.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle
 from typing import NamedTuple
 
-from vllm_ascend_spec.speculation.tuner.acceptance import Overall, Rates
+from vllm_ascend_spec.speculation.tuner.acceptance import PooledAcceptance, Rates
 from vllm_ascend_spec.speculation.tuner.costs import StepCosts
-from vllm_ascend_spec.speculation.tuner.exploration import Trial, Trials
+from vllm_ascend_spec.speculation.tuner.exploration import Exploration, Explorer
 from vllm_ascend_spec.speculation.tuner.forecast import Candidate, Forecast, Traffic
 from vllm_ascend_spec.speculation.tuner.ramp import Ramp
 from vllm_ascend_spec.speculation.tuner.steps import StepModel, Work
 
-# Twice as many in a large batch, and twice again while the same drafts keep winning.
-_STEPS_A_DECISION, _LARGE_BATCH = 8, 9
-_STEPS_A_DECISION_ON_THE_RAMP = 2
+# The interval doubles in a large batch, and again while the same length keeps winning.
+_STEPS_PER_DECISION = 8
+_LARGE_BATCH = 9
+_STEPS_PER_DECISION_ON_THE_RAMP = 2
 _MAX_UNREAD = 64
-_NO_COPIES = (0.0, 0.0, 0.0)
-_FIRST_OFFERS = 4  # are probes, so that no whole batch pays for a mere hope
-_MARGIN, _UNTIMED_MARGIN = 1.02, 1.1  # by which drafting has to beat plain steps
-_MARGIN_OF_PASSES = 1.005
+_NO_LOOKUP_RATES = (0.0, 0.0, 0.0)
+_FIRST_OFFERS = 4  # So many are made as probes, so that no whole batch pays for a mere hope.
+# Drafting has to beat plain steps by this factor, or by the second until some has been timed.
+_MARGIN, _UNTIMED_MARGIN = 1.02, 1.1
+_DRAFT_STEPS_MARGIN = 1.005  # More draft steps have to beat fewer by this factor.
 
 
 class Outcome(NamedTuple):
-    """What one output tells."""
+    """What one step's output tells the tuner."""
 
     work: Work
-    requests: int  # that decoded
-    tokens: int  # that they were delivered
-    timed: Work | None  # the step that took the seconds, which may be a later one
+    requests: int  # The requests that decoded.
+    tokens: int  # The tokens that were delivered to them.
+    timed: Work | None  # The step that took `seconds`. It may be a later one, or unknown.
     seconds: float
 
 
@@ -39,44 +46,61 @@ class LengthTuner:
         self,
         lengths: list[int],
         shapes: StepModel,
-        blurred: bool,
+        steps_overlap: bool,
         report_speed: Callable[[float, float], None],
     ) -> None:
-        """`report_speed` takes a step's estimated seconds, and plain decoding's for its tokens."""
+        """`lengths` are those that a whole batch may take, in rising order. `StepCosts` explains
+        `steps_overlap`. `report_speed` is given each step's estimated seconds, and those that plain
+        decoding would need for the same tokens."""
+        self._lengths = lengths
+        self.shapes = shapes
+        self._report = report_speed
         self._dictated: Iterator[int] | None = None
         self._dictates_by_request = False
-        self.costs, self.traffic, self.overall = StepCosts(blurred), Traffic(), Overall()
-        self.passes: int = shapes.method_k  # the most drafts of the method's own
-        self._lookups, self._copy_offers = Overall(), 0
-        self.changes = 0  # since the last decision: requests that came or went, and the like
-        self.decisions = 0
-        self._lengths, self.shapes, self._report = lengths, shapes, report_speed
+
+        self.costs = StepCosts(steps_overlap)
+        self.traffic = Traffic()
+        self.method_acceptance = PooledAcceptance()
+        self._lookup_acceptance = PooledAcceptance()
+        self._lookup_offers = 0  # This includes the offers of predictions.
         self._unread: list[Outcome] = []
-        steps_to_time = 5 if blurred else 3
-        self._ramp, self._trials = Ramp(steps_to_time), Trials(steps_to_time)
-        self._steps = self._decided = self._due = self._count = 0
-        self._level = 0  # for a request that comes before the next decision
+        steps_to_time = 5 if steps_overlap else 3
+        self._ramp = Ramp(steps_to_time)
+        self._explorer = Explorer(steps_to_time)
+
+        self.draft_steps: int = shapes.method_k  # The most tokens that the method drafts itself.
+        self._default_k = 0  # A request that arrives before the next decision gets this length.
+        # This counts requests that came or went since the last decision, and other such news. The
+        # tuner decides early when it reaches a quarter of the batch.
+        self.changes = 0
+        self.decisions = 0
+        self._steps = self._decided_at = self._decision_due = 0
+        self._batch_size = 0
 
     def note(self, outcome: Outcome) -> None:
+        """Takes in a step's outcome. Most of the learning waits for the next decision."""
         self._unread.append(outcome)
         self._report_speed(outcome)
-        if len(self._unread) > _MAX_UNREAD:  # for now, the length is fixed
+        if len(self._unread) > _MAX_UNREAD:  # No decisions are made while the length is fixed.
             self._read_costs()
-        if self._trials.probing and outcome.tokens > outcome.requests:
-            self._trials.note_success()
-            self._due = 0
+        if self._explorer.probing and outcome.tokens > outcome.requests:
+            self._explorer.note_success()
+            self._decision_due = 0
 
     def _report_speed(self, outcome: Outcome) -> None:
-        """At once, so that a step counts in the same window of the metrics as its drafts."""
-        work, requests, costs = outcome.work, outcome.requests, self.costs
+        """Reports at once, so that a step is in the same window of the metrics as its tokens."""
+        work, requests = outcome.work, outcome.requests
+        costs = self.costs
         if requests and costs.fits and not work.prefilled:
-            # Both from the fit, so that a pause of the machine is not blamed on speculation.
+            # Both times come from the fit, so a pause of the machine is not blamed on speculation.
             plain = costs.predict(self.shapes.shape(requests, 0, 0, 0, False), work.context)
-            taken = costs.predict(work.shape, work.context) + costs.waking(work.caught_up, plain)
+            taken = costs.predict(work.shape, work.context)
+            taken += costs.catch_up_time(work.caught_up, plain)
             self._report(taken, plain * outcome.tokens / requests)
 
     def _read_costs(self) -> list[Outcome]:
-        """Of several steps at once, which finds the processor's caches warm."""
+        """Records the unread outcomes, and returns them. Reading several at once is faster, because
+        the processor's caches stay warm."""
         outcomes, self._unread = self._unread, []
         for work, _, tokens, timed, seconds in outcomes:
             self.traffic.count(work.prefilled, tokens)
@@ -86,18 +110,18 @@ class LengthTuner:
                 self.costs.record(timed, seconds)
         return outcomes
 
-    def _learn(self) -> None:
-        costs, climbed = self.costs, False
+    def _learn_costs(self) -> None:
+        climbed = False
         for _, _, _, timed, _ in self._read_costs():
             if timed and timed.longest is not None:
-                # A prefill hides what drafts cost, so it counts only where there is little else.
+                # A prefill hides what drafting costs, so it counts only where there is little else.
                 weight = 0.25 * self.traffic.always_prefills if timed.prefilled else 1
                 climbed |= self._ramp.climb(timed.requests, timed.longest, weight)
         if climbed:
-            costs.fit()
+            self.costs.fit()
 
     def dictate(self, lengths: Sequence[int] | None, by_request: bool = False) -> None:
-        """Has each step take the next of these lengths, round and round, or with `by_request` each
+        """Has each step take the next of these lengths in a cycle, or with `by_request` each
         request of each step. A request's cap still holds. None lets the tuner choose again.
 
         `check`, the tests and the benchmarks use this to reach every length, whatever the clock.
@@ -107,10 +131,11 @@ class LengthTuner:
 
     def choose(self, requests: Sequence[Candidate], context: int) -> list[int]:
         """Returns each request's next draft length. `context` is the sum of their KV lengths."""
-        tuned = self._tuned_lengths(requests, context)  # It goes on learning, and costs the same.
+        # Under dictated lengths too, the tuner goes on learning and takes its usual time.
+        tuned = self._tuned_lengths(requests, context)
         if self._dictated is None:
             return tuned
-        self.passes = self.shapes.method_k
+        self.draft_steps = self.shapes.method_k
         if self._dictates_by_request:
             return [min(next(self._dictated), request.cap) for request in requests]
         length = next(self._dictated)
@@ -119,117 +144,145 @@ class LengthTuner:
     def _tuned_lengths(self, requests: Sequence[Candidate], context: int) -> list[int]:
         self._steps += 1
         count = len(requests)
-        self.changes, self._count = self.changes + abs(count - self._count), count
-        for request in [request for request in requests if request.wanted is None]:
-            # Waking a drafter has a price, so it waits for a decision.
-            request.wanted = 0 if request.behind else self._level
+        self.changes += abs(count - self._batch_size)
+        self._batch_size = count
+        for request in [request for request in requests if request.chosen_k is None]:
+            # A KV catch-up has a price, so a new request that needs one waits for a decision.
+            request.chosen_k = 0 if request.missed_tokens else self._default_k
             self.changes += count if request.pinned or request.prediction else 1
-        if self._steps >= self._due or 4 * self.changes >= count:
+        if self._steps >= self._decision_due or 4 * self.changes >= count:
             self._decide(requests, context)
-        return [r.cap if r.pinned or r.cap < (r.wanted or 0) else r.wanted or 0 for r in requests]
+        return [
+            r.cap if r.pinned or r.cap < (r.chosen_k or 0) else r.chosen_k or 0 for r in requests
+        ]
 
     def _decide(self, requests: Sequence[Candidate], context: int) -> None:
-        self._learn()
-        elapsed, self._decided, self.changes = self._steps - self._decided, self._steps, 0
-        rates = self.overall.update([request.acceptance for request in requests], elapsed)
-        copy_rates = self._copy_rates(requests, elapsed)
+        """Sets each request's `chosen_k`, the draft steps, and when to decide again."""
+        self._learn_costs()
+        elapsed = self._steps - self._decided_at
+        self._decided_at = self._steps
+        self.changes = 0
+        rates = self.method_acceptance.update([request.acceptance for request in requests], elapsed)
+        lookup_rates = self._lookup_rates(requests, elapsed)
+
         floors = [request.cap if request.pinned else 0 for request in requests]
-        if self.shapes.keeps_even and (pinned := max(floors)):
-            floors = [min(request.cap, pinned) for request in requests]
-        lengths, trial, limit = floors, None, self._ramp.limit(len(requests))
-        before, self._level, self.passes = self._level, 0, self.shapes.method_k
+        if self.shapes.keeps_even and (pinned_k := max(floors)):
+            floors = [min(request.cap, pinned_k) for request in requests]
+        lengths = floors
+        exploration = None
+        limit = self._ramp.limit(len(requests))
+        last_k, self._default_k = self._default_k, 0
+        self.draft_steps = self.shapes.method_k
         if limit and self.costs.fits and floors != [request.cap for request in requests]:
-            self._trials.save(elapsed)
-            known = (self.costs, self.shapes, self.traffic, requests, rates, copy_rates, context)
-            forecast = Forecast(*known)
-            if copy_rates and self.shapes.saves_draft_steps and not any(floors):
-                forecast = self._with_best_passes(forecast, limit)
-            self.passes = forecast.passes
-            lengths, trial = self._best(forecast, floors, limit)
-        doublings = (len(requests) >= _LARGE_BATCH) + (0 < before == self._level)
-        steps = _STEPS_A_DECISION << doublings
+            self._explorer.add_budget(elapsed)
+            forecast = Forecast(
+                self.costs, self.shapes, self.traffic, requests, rates, lookup_rates, context
+            )
+            if lookup_rates and self.shapes.saves_draft_steps and not any(floors):
+                forecast = self._with_best_draft_steps(forecast, limit)
+            self.draft_steps = forecast.draft_steps
+            lengths, exploration = self._best_lengths(forecast, floors, limit)
+
+        doublings = (len(requests) >= _LARGE_BATCH) + (0 < last_k == self._default_k)
+        steps = _STEPS_PER_DECISION << doublings
         if limit <= max(lengths) < max(request.cap for request in requests) or not limit:
-            steps = _STEPS_A_DECISION_ON_THE_RAMP
-        if trial:
-            lengths, steps, passes = trial
-            self.passes = self.passes if passes is None else passes
+            steps = _STEPS_PER_DECISION_ON_THE_RAMP
+        if exploration:
+            lengths, steps, draft_steps = exploration
+            self.draft_steps = self.draft_steps if draft_steps is None else draft_steps
         if self.shapes.favours_even(len(requests), longest := max(lengths)):
-            self._level = longest
+            self._default_k = longest
         for request, length in zip(requests, lengths, strict=True):
-            request.wanted = length
-        self._due = self._steps + steps
+            request.chosen_k = length
+        self._decision_due = self._steps + steps
         self.decisions += 1
 
-    def _copy_rates(self, requests: Sequence[Candidate], steps: int) -> list[Rates] | None:
-        if not (copying := [(r.copies, r.prediction) for r in requests if r.copies]):
+    def _lookup_rates(self, requests: Sequence[Candidate], steps: int) -> list[Rates] | None:
+        """Updates and returns each request's rates of lookup drafts, or None if none has any."""
+        if not (sources := [(r.lookup, r.prediction) for r in requests if r.lookup]):
             return None
-        self._copy_offers += sum(copies.offers for copies, _ in copying)
-        shared = iter(self._lookups.update([copies for copies, own in copying if not own], steps))
-        found = (own.update([copies], steps)[0] if own else next(shared) for copies, own in copying)
-        return [next(found) if request.copies else _NO_COPIES for request in requests]
+        self._lookup_offers += sum(counts.offers for counts, _ in sources)
+        unpredicted = [counts for counts, own_pool in sources if not own_pool]
+        shared = iter(self._lookup_acceptance.update(unpredicted, steps))
+        rates = (
+            own_pool.update([counts], steps)[0] if own_pool else next(shared)
+            for counts, own_pool in sources
+        )
+        return [next(rates) if request.lookup else _NO_LOOKUP_RATES for request in requests]
 
-    def _with_best_passes(self, forecast: Forecast, limit: int) -> Forecast:
-        """Where copies serve, the method's passes are wasted."""
-        caps, most = [request.cap for request in forecast.requests], self.shapes.method_k
-        nothing, options = [0] * len(caps), []
-        even = [_clip(caps, nothing, n) for n in self._lengths if 0 < n <= limit]
-        for passes in (*(n for n in self._lengths if n < most), most):
-            option = forecast.with_passes(passes)
+    def _with_best_draft_steps(self, forecast: Forecast, limit: int) -> Forecast:
+        """Returns the forecast at the best number of draft steps. The method's work is wasted
+        wherever a lookup draft replaces its tokens."""
+        caps = [request.cap for request in forecast.requests]
+        method_k = self.shapes.method_k
+        zeros = [0] * len(caps)
+        options = []  # (speed, draft steps, longest draft)
+        even = [_even_lengths(caps, zeros, n) for n in self._lengths if 0 < n <= limit]
+        for draft_steps in (*(n for n in self._lengths if n < method_k), method_k):
+            option = forecast.with_draft_steps(draft_steps)
             for lengths in even:
-                if (longest := max(lengths)) >= passes:
-                    options.append((option.speed(lengths), passes, longest))
+                if (longest := max(lengths)) >= draft_steps:
+                    options.append((option.speed(lengths), draft_steps, longest))
         if not options:
             return forecast
-        # Passes that were never timed look free, so more of them have to promise something.
-        enough = max(options)[0] / _MARGIN_OF_PASSES
-        fewest = min(passes for speed, passes, _ in options if speed >= enough)
-        _, passes, longest = max(option for option in options if option[1] == fewest)
-        # Where the method drafts them all, a trial of longer drafts is one of more passes.
-        return forecast.with_passes(passes if passes < longest else None)
+        # Draft steps that were never timed look free, so more of them have to promise a gain.
+        enough = max(options)[0] / _DRAFT_STEPS_MARGIN
+        fewest = min(draft_steps for speed, draft_steps, _ in options if speed >= enough)
+        _, draft_steps, longest = max(option for option in options if option[1] == fewest)
+        # If the method drafts the whole length, exploring a longer one must add draft steps too.
+        return forecast.with_draft_steps(draft_steps if draft_steps < longest else None)
 
-    def _best(
+    def _best_lengths(
         self, forecast: Forecast, floors: list[int], limit: int
-    ) -> tuple[list[int], Trial | None]:
-        """The fastest lengths that the ramp allows, and any trial to make first."""
-        if self.overall.offers + self._copy_offers < _FIRST_OFFERS:
-            return floors, self._trials.probe(forecast, floors, free=True)
+    ) -> tuple[list[int], Exploration | None]:
+        """Returns the fastest lengths that the ramp allows, and any exploration that is due."""
+        if self.method_acceptance.offers + self._lookup_offers < _FIRST_OFFERS:
+            return floors, self._explorer.probe(forecast, floors, free=True)
         requests = forecast.requests
-        asleep = [
+        left_behind = [
             index
             for index, request in enumerate(requests)
-            if request.behind and request.cap > floors[index] and not forecast.repays_waking(index)
+            if request.missed_tokens
+            and request.cap > floors[index]
+            and not forecast.repays_catch_up(index)
         ]
         caps = [request.cap for request in requests]
-        for index in asleep:
+        for index in left_behind:
             caps[index] = floors[index]
-        top = max(caps)
-        even = [_clip(caps, floors, length) for length in self._lengths if length < top] + [caps]
+
+        # The first of the even candidates is the floors, which is plain decoding if none is pinned.
+        max_cap = max(caps)
+        even = [_even_lengths(caps, floors, k) for k in self._lengths if k < max_cap] + [caps]
         speeds = [forecast.speed(lengths) for lengths in even]
-        best = speeds.index(speed := max(speeds))
+        speed = max(speeds)
+        best = speeds.index(speed)
         fastest = even[best]
         if len(requests) > 1 and not self.shapes.favours_even(len(requests), max(*fastest, 1)):
             for lengths in forecast.uneven_lengths(floors, caps):
-                if (uneven := forecast.speed(lengths)) > speed:
-                    fastest, speed = lengths, uneven
+                if (uneven_speed := forecast.speed(lengths)) > speed:
+                    fastest, speed = lengths, uneven_speed
         margin = _MARGIN if limit > 1 else _UNTIMED_MARGIN
-        if self.shapes.trims and forecast.copy_rates and not self._asks_a_model(forecast):
-            margin = 1  # a copy that is not found costs nothing
+        if self.shapes.trims and forecast.lookup_rates and not self._runs_drafter(forecast):
+            margin = 1  # A lookup that finds nothing costs nothing.
         if fastest is even[0] or speed < speeds[0] * margin:
-            return floors, self._trials.probe(forecast, floors, free=False)
+            return floors, self._explorer.probe(forecast, floors, free=False)
 
-        self._level = min(max(even[best]), limit)
+        self._default_k = min(max(even[best]), limit)
         if max(fastest) > limit:
-            return _clip(fastest, floors, limit), None
+            return _even_lengths(fastest, floors, limit), None
         longer = even[best + 1] if best + 1 < len(even) and max(even[best + 1]) <= limit else None
         shorter = even[best - 1] if best else None
-        most = min(self.shapes.method_k, max(fastest))
-        more = next((n for n in self._lengths if forecast.passes < n <= most), None)
-        return fastest, self._trials.beside(forecast, fastest, longer, shorter, asleep, more)
+        max_steps = min(self.shapes.method_k, max(fastest))
+        more_steps = next((n for n in self._lengths if forecast.draft_steps < n <= max_steps), None)
+        return fastest, self._explorer.try_alternative(
+            forecast, fastest, longer, shorter, left_behind, more_steps
+        )
 
-    def _asks_a_model(self, forecast: Forecast) -> bool:
-        return self.shapes.saves_draft_steps and forecast.passes > 0
+    def _runs_drafter(self, forecast: Forecast) -> bool:
+        return self.shapes.saves_draft_steps and forecast.draft_steps > 0
 
 
-def _clip(caps: list[int], floors: list[int], length: int) -> list[int]:
+def _even_lengths(caps: list[int], floors: list[int], length: int) -> list[int]:
+    """Returns `length` for each request, clipped to its cap and its floor."""
     clipped = [cap if cap < length else length for cap in caps]
     return list(map(max, clipped, floors)) if any(floors) else clipped
