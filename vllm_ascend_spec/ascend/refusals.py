@@ -1,8 +1,8 @@
-"""What the device layer can serve. Anything else is refused by name at start-up."""
+"""Refuses at start-up, by name, each model and feature that our own device cannot serve."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from vllm import envs
@@ -23,10 +23,13 @@ from vllm_ascend_spec.logs import is_vllm_command
 from vllm_ascend_spec.speculation.catalog import HEADS
 from vllm_ascend_spec.speculation.methods.mtp.layers import MTP_DRAFTERS
 
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+
 _HEAD_SIZES = range(ROTARY_BYTES // 2, LARGEST_HEAD_SIZE + 1, ROTARY_BYTES // 2)
 
-# Feature, as users ask for it -> whether a VllmConfig does.
-REFUSED: dict[str, Callable[[Any], Any]] = {
+# This maps each refused feature, named as users ask for it, to a test of whether it is on.
+REFUSED: dict[str, Callable[["VllmConfig"], object]] = {
     "LoRA (--enable-lora)": lambda c: c.lora_config,
     # It runs no plugin, so none of our checks of a request, and one request could end the engine.
     "the Rust front end (VLLM_USE_RUST_FRONTEND)": lambda c: (
@@ -67,32 +70,35 @@ REFUSED: dict[str, Callable[[Any], Any]] = {
         c.aux_output_config.enable_return_routed_experts
     ),
 }
-# For a model or a format that we refuse.
+# This advice ends the refusal of anything that vllm-ascend may serve.
 GUEST_MODE = (
     "If vllm-ascend serves it, install that and leave it the device: we then speculate beside it, "
     "in guest mode (docs/guest.md)."
 )
 
 
-def has_draft_weights(config: Any) -> bool:
+def has_draft_weights(config: "VllmConfig") -> bool:
+    """Tells whether there is a drafter with a `ModelConfig` other than the target's."""
     spec = config.speculative_config
     return spec is not None and spec.draft_model_config not in (None, config.model_config)
 
 
-def check(config: Any) -> None:
-    """Names every obstacle at once, since each attempt to start takes the user a while."""
+def check(config: "VllmConfig") -> None:
+    """Raises one error that names every problem, since each attempt to start takes a while."""
     problems = [*_problems_of_models(config), *_problems_of_settings(config)]
-    for_a_guest = any(GUEST_MODE in problem for problem in problems)
+    # The advice on guest mode is given once, at the end.
+    suggests_guest = any(GUEST_MODE in problem for problem in problems)
     lines = [problem.replace(f" {GUEST_MODE}", "") for problem in problems]
     if lines:
-        raise ValueError("\n".join(lines + [GUEST_MODE] * for_a_guest))
+        raise ValueError("\n".join(lines + [GUEST_MODE] * suggests_guest))
 
 
-def _problems_of_models(config: Any) -> Iterator[str]:
+def _problems_of_models(config: "VllmConfig") -> Iterator[str]:
     target = config.model_config
     models = [(target, target.runner_type == "draft")]
     if has_draft_weights(config):
-        models.append((drafter := config.speculative_config.draft_model_config, True))
+        drafter = config.speculative_config.draft_model_config
+        models.append((drafter, True))
         if drafter.is_moe and not target.is_moe:
             yield (
                 f"The drafter {drafter.model} has experts, which vLLM runs only beside a target "
@@ -105,7 +111,7 @@ def _problems_of_models(config: Any) -> Iterator[str]:
             yield str(error)
 
 
-def _problems_of_settings(config: Any) -> Iterator[str]:
+def _problems_of_settings(config: "VllmConfig") -> Iterator[str]:
     for feature, is_asked_for in REFUSED.items():
         if is_asked_for(config):
             yield f"vllm-ascend-spec cannot serve {feature}. Start without it. {GUEST_MODE}"
@@ -127,7 +133,8 @@ def _problems_of_settings(config: Any) -> Iterator[str]:
         )
 
 
-def check_model(model: Any, is_drafter: bool) -> None:
+def check_model(model: "ModelConfig", is_drafter: bool) -> None:
+    """Refuses an architecture, a format, a dtype or a size that our device cannot run."""
     architecture = model.architectures[0]
     is_head = architecture in HEADS or architecture in MTP_DRAFTERS
     if architecture not in FAMILIES and not (is_drafter and is_head):
@@ -139,7 +146,7 @@ def check_model(model: Any, is_drafter: bool) -> None:
     check_quantization(model)
     if model.dtype == torch.float32 and runtime.current().name != "host":
         raise ValueError("Ascend's attention has no float32. Use --dtype bfloat16 or float16.")
-    if model.get_head_size() not in (0, *_HEAD_SIZES):  # 0: it has no attention
+    if model.get_head_size() not in (0, *_HEAD_SIZES):  # A model with no attention has 0.
         raise ValueError(
             f"{model.model} has head size {model.get_head_size()}, but Ascend's operators need "
             f"a multiple of {_HEAD_SIZES.step}, at most {LARGEST_HEAD_SIZE}. {GUEST_MODE}"
@@ -150,13 +157,17 @@ def check_model(model: Any, is_drafter: bool) -> None:
 
 
 def _check_packages(architecture: str) -> None:
+    """Refuses a family that needs a package that is not installed."""
     if architecture in FAMILIES and (need := FAMILIES[architecture].unmet_need):
         raise ValueError(need)
 
 
 @contextmanager
 def naming_missing_packages() -> Iterator[None]:
-    """vLLM imports a model's class before any of our checks, and says only that it failed."""
+    """Replaces vLLM's error on inspecting a model by one that names the missing package.
+
+    vLLM imports a model's class before any of our checks, and says only that it failed.
+    """
     try:
         yield
     except ValueError as error:
@@ -166,22 +177,23 @@ def naming_missing_packages() -> Iterator[None]:
         raise
 
 
-def check_quantization(model: Any) -> None:
+def check_quantization(model: "ModelConfig") -> None:
     if model.quantization and model.quantization not in FORMATS:
         raise unserved_format(f"{model.quantization} quantization", model)
     if model.quantization_config:
         raise unserved_format("quantization while loading (--quantization-config)", model)
 
 
-def unserved_format(what: str, model: Any) -> ValueError:
+def unserved_format(what: str, model: "ModelConfig") -> ValueError:
     return ValueError(
         f"vllm-ascend-spec cannot serve {what} ({model.model}). It serves 16-bit weights, and W8A8 "
         f"from ModelSlim or compressed-tensors (docs/quantization.md). {GUEST_MODE}"
     )
 
 
-def _check_experts(model: Any) -> None:
-    experts, groups = model.get_num_experts(), getattr(model.hf_config, "n_group", None) or 1
+def _check_experts(model: "ModelConfig") -> None:
+    experts = model.get_num_experts()
+    groups = getattr(model.hf_config, "n_group", None) or 1
     if experts > MAX_LOCAL_EXPERTS or not groups_fit(experts, groups):
         raise ValueError(
             f"{model.model} has {experts:,} experts in {groups} group(s), but Ascend's operators "

@@ -1,1 +1,1 @@
-"""Resolves and checks the settings at start-up, when the device is ours."""
+"""Resolves and checks the settings at start-up, on our own device."""

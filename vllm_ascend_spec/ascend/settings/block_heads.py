@@ -1,6 +1,6 @@
-"""Refuses the kinds of DFlash and DSpark that we have not built, and heads that cannot work."""
+"""Refuses unimplemented variants of DFlash and DSpark, and heads that do not fit the target."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_ascend_spec.ascend.quantization import rotation
 from vllm_ascend_spec.ascend.refusals import GUEST_MODE
@@ -8,7 +8,13 @@ from vllm_ascend_spec.speculation.catalog import HEADS
 from vllm_ascend_spec.speculation.checkpoint.files import Weights
 from vllm_ascend_spec.speculation.methods.block.config import setting
 
-# A word in the architecture -> the variant. The first that fits wins.
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+    from vllm.config import SpeculativeConfig
+
+    from vllm_ascend_spec.ascend.quantization.formats.base import QuantFormat
+
+# This maps a word in an architecture's name to the variant that it marks. The first match wins.
 _VARIANTS = {
     "DFlash2": "DFlash2",
     "DSpine": "DSpine",
@@ -19,20 +25,22 @@ _VARIANTS = {
     "DFlash": "this family's DFlash",
     "MuseGlimmerAssistant": "this family's DFlash",
 }
-_OPTIONS = {
+_UNSUPPORTED_OPTIONS = {
     "enable_adaptive_verification": "adaptive verification",
     "dspark_draft_topk": "a Markov head on the best tokens alone",
 }
-_TABLES = ("embed_tokens.weight", "lm_head.weight")
+_BORROWED_WEIGHTS = ("embed_tokens.weight", "lm_head.weight")
 
 
-def refuse_variants(settings: dict[str, Any], config: Any) -> None:
+def refuse_variants(settings: dict[str, Any], config: "PretrainedConfig") -> None:
     architecture = "".join(config.architectures or ())
     if architecture not in HEADS:
         named = next((name for word, name in _VARIANTS.items() if word in architecture), None)
         variant = named and f"{named}, {architecture}"
     else:
-        variant = _unbuilt_part(settings, config) if HEADS[architecture].record.one_pass else None
+        variant = (
+            _unsupported_feature(settings, config) if HEADS[architecture].record.one_pass else None
+        )
     if variant:
         raise ValueError(
             f"vllm-ascend-spec cannot serve {variant} ({settings['model']}). It serves plain "
@@ -40,7 +48,8 @@ def refuse_variants(settings: dict[str, Any], config: Any) -> None:
         )
 
 
-def _unbuilt_part(settings: dict[str, Any], config: Any) -> str | None:
+def _unsupported_feature(settings: dict[str, Any], config: "PretrainedConfig") -> str | None:
+    """Names a feature of the head or of the settings that we have not implemented, if any."""
     # SpecForge labels each of its exports as DFlash, and tells them apart by these keys.
     if (projector := setting(config, "projector_type")) not in (None, "dflash", "dspark"):
         return f"{str(projector).capitalize()}, a head with projector_type {projector!r}"
@@ -53,16 +62,20 @@ def _unbuilt_part(settings: dict[str, Any], config: Any) -> str | None:
         return "a head with attention sinks"
     if not setting(config, "use_aux_hidden_state", True):
         return "a head with use_aux_hidden_state false"
-    return next((f"{name}, {key}" for key, name in _OPTIONS.items() if settings.get(key)), None)
+    return next(
+        (f"{name}, {key}" for key, name in _UNSUPPORTED_OPTIONS.items() if settings.get(key)), None
+    )
 
 
-def check_borrowing(spec: Any, targets: Any, weights: Weights | None) -> None:
-    """What a head lacks of an embedding and an output layer, it takes from the target."""
+def check_borrowing(
+    spec: "SpeculativeConfig", target_format: "QuantFormat | None", weights: Weights | None
+) -> None:
+    """Refuses a head that lacks an embedding or an output layer and cannot use the target's."""
     head, target = spec.draft_model_config, spec.target_model_config
-    lacks = " and ".join(name for name in _TABLES if weights and name not in weights)
+    lacks = " and ".join(name for name in _BORROWED_WEIGHTS if weights and name not in weights)
     if lacks and head.get_vocab_size() != target.get_vocab_size():
         why = f"its vocabulary has {target.get_vocab_size():,} rows, not {head.get_vocab_size():,}"
-    elif lacks and rotation.is_rotated(targets):
+    elif lacks and rotation.is_rotated(target_format):
         why = "it is rotated (QuaRot)"
     else:
         return

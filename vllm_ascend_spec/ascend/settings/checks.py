@@ -14,10 +14,13 @@ from vllm_ascend_spec.speculation.settings import checks
 
 
 def check_method(method: str) -> None:
-    """Our runner takes only a `Proposer`: one of this package, or one that another registered."""
+    """Refuses a method that has no `Proposer`, since our runner takes nothing else.
+
+    The proposer may be ours, or one that another package has registered.
+    """
     if method in METHODS:
         return
-    from vllm_ascend_spec.speculation.proposer import Proposer  # imports the runner
+    from vllm_ascend_spec.speculation.proposer import Proposer  # This imports the runner.
 
     config = get_custom_speculator_config_class(method)
     if config and issubclass(resolve_obj_by_qualname(config.speculator_class), Proposer):

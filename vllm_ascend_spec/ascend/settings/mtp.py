@@ -1,6 +1,6 @@
 """Finds the MTP layer in the target's checkpoint, or says why there is none to draft with."""
 
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from vllm.config.speculative import MTPModelTypes
 from vllm.transformers_utils.utils import is_cloud_storage
@@ -18,27 +18,37 @@ from vllm_ascend_spec.speculation.methods.mtp.layers import (
     mtp_layer_of,
 )
 
-# To vLLM they all mean one method, whatever the model.
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+    from vllm.config import ModelConfig
+    from vllm.engine.arg_utils import EngineArgs
+
+# vLLM takes each of these names to mean the method "mtp", whatever the model.
 SPELLINGS: tuple[str, ...] = get_args(MTPModelTypes)
 
 
-def is_for(target: Any, config: Any, found: Weights | None) -> bool:
-    """Whether a checkpoint that was named with no method has a layer that fits the target."""
+def is_for(target: "ModelConfig", config: "PretrainedConfig", weights: Weights | None) -> bool:
+    """Tells whether a drafter's checkpoint holds an MTP layer that fits the target."""
     layer = mtp_layer_of(config)
     return bool(
         layer
         and layer is mtp_layer_of(target.hf_config)
         and config.get_text_config().hidden_size == target.get_hidden_size()
-        and found
-        and found.under(layer.prefix_in(target.hf_text_config)).headers
+        and weights
+        and weights.under(layer.prefix_in(target.hf_text_config)).headers
     )
 
 
-def prepare(settings: dict[str, Any], engine_args: Any, target: Any) -> Weights | None:
-    """The weights of the checkpoint with the layer, if its files can be read."""
+def prepare(
+    settings: dict[str, Any], engine_args: "EngineArgs", target: "ModelConfig"
+) -> Weights | None:
+    """Checks that the target has an MTP layer, and returns the weights of the layer's checkpoint.
+
+    It returns None if the files cannot be read before loading, as in object storage.
+    """
     refusals.check_model(target, is_drafter=False)
-    layer = _only_layer(target)
-    _check_split(settings, target, engine_args.tensor_parallel_size)
+    layer = _single_mtp_layer(target)
+    _check_tensor_parallel_size(settings, target, engine_args.tensor_parallel_size)
     source = settings
     if "model" not in settings:
         source = {"model": target.model_weights or target.model, "revision": target.revision}
@@ -47,13 +57,14 @@ def prepare(settings: dict[str, Any], engine_args: Any, target: Any) -> Weights 
         return None
     prefix = layer.prefix_in(target.hf_text_config)
     load_config = files.draft_load_config(settings, engine_args)
-    found = files.read(source["model"], source.get("revision"), load_config, prefix)
-    if found and not found.under(prefix).headers:
+    weights = files.read(source["model"], source.get("revision"), load_config, prefix)
+    if weights and not weights.under(prefix).headers:
         raise missing_weights_error(source["model"], prefix)
-    return found
+    return weights
 
 
-def _only_layer(target: Any) -> MtpLayer:
+def _single_mtp_layer(target: "ModelConfig") -> MtpLayer:
+    """Returns the record of the target's MTP layer. Refuses a target with none, or with several."""
     architecture = target.architectures[0]
     if (layer := MTP_LAYERS.get(architecture)) is None:
         raise ValueError(
@@ -74,10 +85,12 @@ def _only_layer(target: Any) -> MtpLayer:
     return layer
 
 
-def _check_split(settings: dict[str, Any], target: Any, ways: int) -> None:
+def _check_tensor_parallel_size(
+    settings: dict[str, Any], target: "ModelConfig", target_size: int
+) -> None:
     key = "draft_tensor_parallel_size"
-    if target.is_moe and settings.get(key, ways) != ways:
+    if target.is_moe and settings.get(key, target_size) != target_size:
         raise ValueError(
             f"{key} is {settings[key]}, but method {Method.MTP.value!r} splits a layer with "
-            f"experts like the target ({ways}). Remove it."
+            f"experts like the target ({target_size}). Remove it."
         )

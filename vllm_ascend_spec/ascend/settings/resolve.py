@@ -38,7 +38,10 @@ def create_speculative_config(
     target: ModelConfig,
     parallel: ParallelConfig,
 ) -> SpeculativeConfig | None:
-    """Also runs without speculation, as the last hook that sees which flags the user has set."""
+    """Returns the speculative config, or None, and adapts the flags to the model's attention.
+
+    It also runs without speculation, as the last hook that sees which flags the user has set.
+    """
     attention = kind_of(target)
     if attention is not PAGED:  # Its hooks read sizes from the config, which must be sound.
         refusals.check_model(target, is_drafter=False)
@@ -117,33 +120,35 @@ def _find_weights(
 
 
 def _check_weights(spec: SpeculativeConfig, weights: files.Weights | None) -> None:
+    """Completes a head's config, and checks that the drafter's checkpoint can be loaded whole."""
     drafter = spec.draft_model_config
-    depth = spec.target_model_config.get_total_num_hidden_layers()
+    num_layers = spec.target_model_config.get_total_num_hidden_layers()
     if spec.method in drafters.EAGLES:
         note_optional_weights(drafter.hf_config, weights)
     if spec.method == Method.EAGLE3:
-        resolve_aux_layer_ids(drafter.hf_config, depth)
+        resolve_aux_layer_ids(drafter.hf_config, num_layers)
     if spec.method in (Method.EAGLE3, *drafters.BLOCKS):
-        check_aux_layer_ids(spec, depth)
+        check_aux_layer_ids(spec, num_layers)
     if weights is not None:
         refusals.check_model(drafter, is_drafter=True)
         accounting.Checkpoint(drafter, spec).account_for(weights)
 
 
 def _store_our_options(spec: SpeculativeConfig, settings: Settings) -> None:
-    method_k, with_lookup = spec.num_speculative_tokens, bool(settings.get(WITH_LOOKUP))
-    if (
-        with_lookup
-    ):  # vLLM sizes its buffers by this, and a lookup drafts as much as can be verified.
+    """Stores the `SpecConfig` in vLLM's speculative config."""
+    method_k = spec.num_speculative_tokens
+    with_lookup = bool(settings.get(WITH_LOOKUP))
+    if with_lookup:
+        # vLLM sizes its buffers by this, and a lookup drafts as many tokens as can be verified.
         spec.num_speculative_tokens = MAX_DRAFT_TOKENS
-    listed = None
+    vocabulary = None
     if path := settings.get(DRAFT_VOCABULARY):  # It is read here, so that no worker needs the file.
-        listed = draft_vocabulary.load(path, spec.target_model_config)
+        vocabulary = draft_vocabulary.load(path, spec.target_model_config)
     ours = SpecConfig(
         method=method_of(spec),
         method_k=method_k,
         max_k=spec.num_speculative_tokens,
         with_lookup=with_lookup,
-        draft_vocabulary=listed,
+        draft_vocabulary=vocabulary,
     )
     ours.store_in(spec)

@@ -1,1 +1,1 @@
-"""What acts on requests and publishes metrics, in the process of the API server."""
+"""The code that checks requests and publishes metrics, in the API server's process."""

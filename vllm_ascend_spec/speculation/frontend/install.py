@@ -1,4 +1,4 @@
-"""Installs what acts on requests, in the process that takes them."""
+"""Installs our hooks in the process that receives requests."""
 
 from vllm.config import VllmConfig
 
@@ -9,7 +9,10 @@ from vllm_ascend_spec.speculation.frontend.metrics import SpeculationMetrics
 
 
 def install_front_end(config: VllmConfig, serves: bool) -> None:
-    """`serves` is false for `vllm.LLM`, which need not import the server."""
+    """Installs the checks of requests, the handling of shutdown, and predicted outputs.
+
+    `serves` is false for `vllm.LLM`, which need not import the HTTP server.
+    """
     current_backend().install_front_end(config)
     upstream.end_open_requests_at_shutdown()
     if serves:
@@ -18,8 +21,11 @@ def install_front_end(config: VllmConfig, serves: bool) -> None:
 
 
 class FrontEndLogger(SpeculationMetrics):
-    """vLLM builds a logger plugin in every process that serves, also in one that was handed its
-    configuration ready made, as under Ray Serve. No other hook runs there."""
+    """Our stat logger plugin, which publishes the metrics and also installs the front end.
+
+    vLLM builds it in every process that serves, even one that was handed a resolved configuration,
+    as under Ray Serve. No other hook runs there.
+    """
 
     def __init__(self, vllm_config: VllmConfig, engine_index: int = 0) -> None:
         super().__init__(vllm_config, engine_index)

@@ -1,8 +1,8 @@
-"""OpenAI's Predicted Outputs at the front end: reads a prediction, and reports what came of it."""
+"""The front end of OpenAI's Predicted Outputs: checks a prediction and reports its counts."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, StrictInt, TypeAdapter, ValidationError
 from vllm.config import VllmConfig
@@ -20,11 +20,19 @@ from vllm_ascend_spec.speculation.lookup.predicted_tokens import (
 from vllm_ascend_spec.speculation.scheduler import request_counts
 from vllm_ascend_spec.speculation.scheduler.cap import request_cap
 
+if TYPE_CHECKING:
+    from vllm.tokenizers import TokenizerLike
+    from vllm.v1.engine.input_processor import InputProcessor
+    from vllm.v1.metrics.stats import RequestSpecDecodeMetrics
+
 # vLLM sends the engine a copy of the prediction for each choice of each prompt: 16 MiB at most.
 MAX_TOKENS_OVER_ALL_CHOICES = 2**22
-_MAX_CHARACTERS_A_TOKEN = 32  # on average. A longer text is refused before it is tokenized
-_USUAL_BYTES_A_TOKEN = 8  # a longer text is first counted, in pieces
-_CHARACTERS_A_PIECE = 2**14
+# A text that would need more characters per token to fit is refused before it is tokenized.
+_MAX_CHARACTERS_PER_TOKEN = 32
+# A text that would need more bytes per token to fit has its tokens counted in pieces first.
+_USUAL_BYTES_PER_TOKEN = 8
+_CHARACTERS_PER_PIECE = 2**14
+# The keys are labels of the `unused_predictions` metric.
 _WHY_UNUSED = {
     "guest": "another platform has the device, and vllm-ascend-spec is its guest",
     "speculation_off": "speculation is off. Any --speculative-config turns it on",
@@ -35,6 +43,7 @@ _WHY_UNUSED = {
 }
 
 
+# These two models are the form that OpenAI's API gives a prediction.
 class _Part(BaseModel):
     type: Literal["text"]
     text: str
@@ -60,11 +69,12 @@ def _refusal(problem: str) -> Exception:
     return VLLMValidationError(f"{PREDICTION} {problem}", parameter=PREDICTION)
 
 
-def _too_long(size: str, most: int) -> Exception:
-    return _refusal(f"has {size}, but the limit is {most:,} tokens. Give a shorter one.")
+def _too_long(size: str, limit: int) -> Exception:
+    return _refusal(f"has {size}, but the limit is {limit:,} tokens. Give a shorter one.")
 
 
 def _text_or_tokens(given: Any) -> str | list[int]:
+    """Validates a prediction's form, and returns its text or its token ids."""
     try:
         found = _FORMS.validate_python(given)
     except ValidationError:
@@ -78,31 +88,35 @@ def _text_or_tokens(given: Any) -> str | list[int]:
     return parts if isinstance(parts, str) else "".join(part.text for part in parts)
 
 
-def _tokenize(text: str, tokenizer: Any, most: int) -> list[int]:
-    if len(text) > most * _MAX_CHARACTERS_A_TOKEN:
-        raise _too_long(f"{len(text):,} characters", most)
+def _tokenize(text: str, tokenizer: "TokenizerLike | None", limit: int) -> list[int]:
+    """Returns the text's token ids. A text far over `limit` tokens is refused cheaply."""
+    if len(text) > limit * _MAX_CHARACTERS_PER_TOKEN:
+        raise _too_long(f"{len(text):,} characters", limit)
     if tokenizer is None:
         raise _refusal("is text, but the engine has no tokenizer. Give a list of token ids.")
     # JSON can hold half a surrogate pair, which no tokenizer takes.
-    text = (data := text.encode(errors="replace")).decode()
-    if len(data) > most * _USUAL_BYTES_A_TOKEN:
-        # A tokenizer takes some 150 bytes of memory for each byte, so stop once there is no doubt.
-        # A cut adds a token or two, which is nothing beside twice the limit.
+    data = text.encode(errors="replace")
+    text = data.decode()
+    if len(data) > limit * _USUAL_BYTES_PER_TOKEN:
+        # A tokenizer takes some 150 bytes of memory for each byte of text, so this stops as soon as
+        # the text is clearly too long. Each cut adds a token or two, far less than the margin.
         counted = 0
-        for start in range(0, len(text), _CHARACTERS_A_PIECE):
-            piece = text[start : start + _CHARACTERS_A_PIECE]
+        for start in range(0, len(text), _CHARACTERS_PER_PIECE):
+            piece = text[start : start + _CHARACTERS_PER_PIECE]
             counted += len(tokenizer.encode(piece, add_special_tokens=False))
-            if counted > 2 * most:
-                raise _too_long(f"over {2 * most:,} tokens", most)
+            if counted > 2 * limit:
+                raise _too_long(f"over {2 * limit:,} tokens", limit)
     return tokenizer.encode(text, add_special_tokens=False)
 
 
-def _check(given: Any, processor: Any, choices: int) -> _Checked:
+def _check(given: Any, processor: "InputProcessor", choices: int) -> _Checked:
+    """Tokenizes and packs a prediction, and refuses one that the engine could not take."""
     model = processor.vllm_config.model_config
-    found, most = _text_or_tokens(given), min(model.max_model_len, MAX_PREDICTED_TOKENS)
-    tokens = _tokenize(found, processor.tokenizer, most) if isinstance(found, str) else found
-    if len(tokens) > most:
-        raise _too_long(f"{len(tokens):,} tokens", most)
+    found = _text_or_tokens(given)
+    limit = min(model.max_model_len, MAX_PREDICTED_TOKENS)
+    tokens = _tokenize(found, processor.tokenizer, limit) if isinstance(found, str) else found
+    if len(tokens) > limit:
+        raise _too_long(f"{len(tokens):,} tokens", limit)
     if len(tokens) * choices > MAX_TOKENS_OVER_ALL_CHOICES:
         raise _refusal(
             f"has {len(tokens):,} tokens, and each of the request's {choices:,} choices (n times "
@@ -116,44 +130,52 @@ def _check(given: Any, processor: Any, choices: int) -> _Checked:
     return _Checked(len(tokens), pack_prediction(tokens))
 
 
-def _set_aside(config: Any, why: str) -> None:
+def _note_unused(config: VllmConfig, why: str) -> None:
     logger.warning_once("A request's prediction is not used: %s.", _WHY_UNUSED[why])
     count_unused_prediction(config, why)
 
 
 def _why_none_is_used(config: VllmConfig) -> str | None:
+    """Returns why this server uses no predictions, as a key of `_WHY_UNUSED`, or else None."""
     reason = current_backend().capabilities(config).no_predictions_reason
     # Turning speculation on would not help a guest, so that reason comes first.
     return "speculation_off" if config.speculative_config is None and reason != "guest" else reason
 
 
-def _admit(processor: Any, params: Any) -> None:
-    """Leaves the engine a prediction's tokens, or no prediction. `params` is vLLM's own copy."""
+def _admit(processor: "InputProcessor", params: Any) -> None:
+    """Replaces a request's prediction by its packed tokens, or by None if it is of no use.
+
+    `params` is vLLM's own copy of the `SamplingParams`, or None for a pooling request.
+    """
     if (given := (getattr(params, "extra_args", None) or {}).get(PREDICTION)) is None:
         return
     config = processor.vllm_config
-    if why := _why_none_is_used(config):  # the key may be meant for another plugin
-        return _set_aside(config, why)
+    if why := _why_none_is_used(config):  # The key stays, as it may be meant for another plugin.
+        return _note_unused(config, why)
     checked = given if isinstance(given, _Checked) else _check(given, processor, params.n)
-    if why := "opted_out" if request_cap(params) == 0 else None if checked.length else "empty":
-        _set_aside(config, why)
+    why = "opted_out" if request_cap(params) == 0 else None if checked.length else "empty"
+    if why:
+        _note_unused(config, why)
     params.extra_args = params.extra_args | {PREDICTION: None if why else checked.packed}
 
 
 def _read(
-    processor: Any, given: Any, is_in_xargs: bool, choices: int, uses_beam_search: bool
+    processor: "InputProcessor", given: Any, is_in_xargs: bool, choices: int, uses_beam_search: bool
 ) -> _Checked | None:
-    """For a route. A server that uses no prediction refuses none."""
+    """Checks a prediction for an HTTP route, or returns None if it will not be used.
+
+    A server that uses no predictions refuses none.
+    """
     config = processor.vllm_config
     if not (why := _why_none_is_used(config)) and not uses_beam_search:
         return _check(given, processor, choices)
-    if uses_beam_search or not is_in_xargs:  # otherwise it goes on to `_admit`
-        _set_aside(config, why or "beam_search")
+    if uses_beam_search or not is_in_xargs:  # Otherwise it reaches `_admit`, which counts it.
+        _note_unused(config, why or "beam_search")
     return None
 
 
-def _usage(metrics: Iterable[Any]) -> dict[str, int]:
-    """Over a request's choices, for `completion_tokens_details`."""
+def _usage(metrics: Iterable["RequestSpecDecodeMetrics | None"]) -> dict[str, int]:
+    """Sums the counts of a request's choices, for `completion_tokens_details`."""
     counted = [each for each in metrics if isinstance(each, request_counts.PredictionMetrics)]
     names = ("accepted_prediction_tokens", "rejected_prediction_tokens")
     return {name: sum(getattr(each, name) for each in counted) for name in names}

@@ -1,4 +1,4 @@
-"""Refuses a request that a worker could not take. There the same refusal would end the server."""
+"""Refuses requests that a worker could not take, where the same error would end the server."""
 
 from typing import Any
 
@@ -7,12 +7,13 @@ from vllm.sampling_params import SamplingParams
 
 from vllm_ascend_spec.speculation.scheduler.cap import request_cap
 
-# The sizes of the worker's tables, in vLLM's sample/logit_bias.py. Its front end checks the others.
+# These are the sizes of the worker's tables in vLLM's sample/logit_bias.py. vLLM's front end
+# checks the sizes of its other tables itself.
 MAX_BIASED_TOKENS = MAX_ALLOWED_TOKENS = 1024
 MAX_STOP_TOKENS = 128
-_WHOLE_NUMBERS = range(-(2**63), 2**63)
+_INT64 = range(-(2**63), 2**63)
 _RANGES = {
-    "top_k": range(-1, 2**64),  # any past the vocabulary means all of it
+    "top_k": range(-1, 2**64),  # A value past the vocabulary's size means all of it.
     # The worker adds these to the prompt's length in 32 bits.
     "max_tokens": range(2 * 10**9 + 1),
     "min_tokens": range(2 * 10**9 + 1),
@@ -29,6 +30,7 @@ def _refuse_more_than(most: int, tokens: Any, parameter: str, counted: str = "")
 
 
 def check_limits(params: SamplingParams) -> None:
+    """Refuses lists too long for the worker's tables, and integers too large for its types."""
     _refuse_more_than(MAX_BIASED_TOKENS, params.logit_bias, "logit_bias")
     _refuse_more_than(MAX_ALLOWED_TOKENS, params.allowed_token_ids, "allowed_token_ids")
     if params.min_tokens:
@@ -37,7 +39,7 @@ def check_limits(params: SamplingParams) -> None:
     numbers = {name: getattr(params, name) for name in params.__struct_fields__}
     numbers |= vars(params.repetition_detection) if params.repetition_detection else {}
     for name, number in numbers.items():
-        limits = _RANGES.get(name, _WHOLE_NUMBERS)
+        limits = _RANGES.get(name, _INT64)
         if isinstance(number, int) and number not in limits:
             raise VLLMValidationError(
                 f"{name} is out of range. Give at most {limits.stop - 1:,}.",
@@ -46,8 +48,10 @@ def check_limits(params: SamplingParams) -> None:
 
 
 def check_limits_and_cap(params: SamplingParams) -> None:
-    """Also refuses a bad cap on the draft length. Without this check, the scheduler logs it and
-    serves the request."""
+    """Runs `check_limits`, and also refuses an invalid cap on the draft length.
+
+    Without this check, the scheduler logs such a cap and serves the request.
+    """
     check_limits(params)
     try:
         request_cap(params)

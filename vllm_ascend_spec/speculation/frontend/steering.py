@@ -1,7 +1,7 @@
 """A route that reads and sets the ceiling of a live server, as a vLLM endpoint plugin."""
 
 from argparse import Namespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, HTTPException, Request
 from pydantic import BaseModel, ConfigDict, StrictInt
@@ -13,38 +13,46 @@ from vllm_ascend_spec.speculation.catalog import method_of
 from vllm_ascend_spec.speculation.config import LengthControl, length_control
 from vllm_ascend_spec.speculation.frontend.metrics import publish_ceiling
 
+if TYPE_CHECKING:
+    from starlette.datastructures import State
+    from vllm.engine.protocol import EngineClient
+
 
 class Ceiling(BaseModel):
     model_config = ConfigDict(extra="forbid")
-    ceiling: StrictInt | None  # null restores the one that the server started with
+    ceiling: StrictInt | None  # Null restores the ceiling that the server started with.
 
 
 async def _steer(request: Request, wanted: Ceiling | None) -> dict[str, Any]:
+    """Sets the ceiling of every engine, unless `wanted` is None, and returns their state."""
     client = request.app.state.engine_client
-    config, ceiling = client.vllm_config, None
+    config = client.vllm_config
     if config.speculative_config is None:
         raise HTTPException(409, "Speculation is off. Start the server with --speculative-config.")
     if length_control(config) in (None, LengthControl.COUNTED):
         raise HTTPException(409, "This server's draft length cannot change. Its start-up says why.")
-    most = config.num_speculative_tokens
+    max_k = config.num_speculative_tokens
+    ceiling = None  # With None, the engines only report theirs.
     if wanted is not None:
-        ceiling = most if wanted.ceiling is None else wanted.ceiling
-        if not 0 <= ceiling <= most:
+        ceiling = max_k if wanted.ceiling is None else wanted.ceiling
+        if not 0 <= ceiling <= max_k:
             raise HTTPException(
-                400, f"The ceiling is {ceiling}. Give 0 to {most}, which the server started with."
+                400, f"The ceiling is {ceiling}. Give 0 to {max_k}, which the server started with."
             )
     engines = await client.engine_core.call_utility_all_async("steer_speculation", ceiling)
-    for index, own in engines:
-        publish_ceiling(config, index, own)
+    for index, engine_ceiling in engines:
+        publish_ceiling(config, index, engine_ceiling)
     return {
         "method": method_of(config.speculative_config),
-        "ceiling": max(own for _, own in engines),
-        "max_draft_length": most,
-        "engines": {str(index): own for index, own in engines},
+        "ceiling": max(engine_ceiling for _, engine_ceiling in engines),
+        "max_draft_length": max_k,
+        "engines": {str(index): engine_ceiling for index, engine_ceiling in engines},
     }
 
 
 class Steering:
+    """The endpoint plugin, which adds GET and PUT on the steering route."""
+
     name = STEERING_PLUGIN
     required_tasks = ("generate",)
 
@@ -57,6 +65,8 @@ class Steering:
         async def set_ceiling(wanted: Ceiling, request: Request) -> dict[str, Any]:
             return await _steer(request, wanted)
 
-    async def init_state(self, engine_client: Any, state: Any, args: Namespace) -> None:
+    async def init_state(
+        self, engine_client: "EngineClient", state: "State", args: Namespace
+    ) -> None:
         if not args.api_key and not envs.VLLM_API_KEY:
             logger.warning("Any client can use %s. Guard it with --api-key.", STEERING_ROUTE)

@@ -1,4 +1,4 @@
-"""Refuses, by name, every setting that would not act."""
+"""Refuses speculative settings that are incomplete or that would have no effect."""
 
 import dataclasses
 import difflib
@@ -22,19 +22,26 @@ _DEFAULTS = {
     field.name: getattr(field.default, "default", field.default)
     for field in dataclasses.fields(SpeculativeConfig)
 }
-_ALWAYS = {
+# Every method reads these keys.
+_COMMON_KEYS = {
     "method",
     "num_speculative_tokens",
     "num_speculative_tokens_per_batch_size",
     "rejection_sample_method",
     ADAPTIVE_LENGTH,
 }
-_OF_SOME_METHOD = {"speculator_options", *(key for each in Method for key in each.record.keys)}
+# Only some methods read these.
+_METHOD_KEYS = {"speculator_options", *(key for each in Method for key in each.record.keys)}
 # vLLM 0.35 accepts these and reads them nowhere.
-_DEAD = {"suffix_decoding_max_spec_factor", "suffix_decoding_min_token_prob", "parallel_drafting"}
+_UNUSED_BY_VLLM = {
+    "suffix_decoding_max_spec_factor",
+    "suffix_decoding_min_token_prob",
+    "parallel_drafting",
+}
 
 
 def vllm_has(method: str) -> bool:
+    """Tells whether vLLM knows the method, as a built-in or a registered one."""
     return method in get_args(SpeculativeMethod) or method in registered_speculative_methods()
 
 
@@ -53,7 +60,10 @@ def check_length(length: int) -> None:
 
 
 def check(settings: dict[str, Any]) -> list[str]:
-    """Returns the keys that are set and that no proposer of ours reads. A platform may read them."""
+    """Checks the keys against the method.
+
+    Returns the keys that are set and that no proposer of ours reads. A platform may read them.
+    """
     if not settings.keys() & {"method", "model", "subfolder"}:
         raise ValueError(
             "The speculative settings name no method and no model. "
@@ -70,17 +80,17 @@ def check(settings: dict[str, Any]) -> list[str]:
     if record and record.has_own_checkpoint and not settings.keys() & {"model", "subfolder"}:
         raise ValueError(f"Method {method!r} needs a drafter. Name its folder in 'model'.")
 
-    # Only another package knows what its method reads.
-    own = set(record.keys) if record else _OF_SOME_METHOD - DRAFTER_OPTIONS.keys()
-    if settings.get(WITH_LOOKUP) and WITH_LOOKUP in own:
-        own |= set(Method.SUFFIX.record.keys)
+    # A method of another package may read the keys of any method, except our drafters' options.
+    allowed = set(record.keys) if record else _METHOD_KEYS - DRAFTER_OPTIONS.keys()
+    if settings.get(WITH_LOOKUP) and WITH_LOOKUP in allowed:
+        allowed |= set(Method.SUFFIX.record.keys)
     unread = []
     for key, value in settings.items():
-        if key in _ALWAYS | own or value == _DEFAULTS.get(key, False):
+        if key in _COMMON_KEYS | allowed or value == _DEFAULTS.get(key, False):
             continue
         if key == "speculator_options" and not value:
             continue
-        if key in _OF_SOME_METHOD | _DEAD:
+        if key in _METHOD_KEYS | _UNUSED_BY_VLLM:
             raise ValueError(f"{key} would have no effect with method {method!r}. Remove it.")
         unread.append(key)
     return unread

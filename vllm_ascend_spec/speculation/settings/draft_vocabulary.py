@@ -1,10 +1,13 @@
-"""The file that lists the tokens that a drafter may draft. docs/methods.md gives its format."""
+"""Reads and writes a draft vocabulary: a file of the tokens that a drafter may propose.
+
+docs/methods.md gives its format.
+"""
 
 import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.config import ModelConfig
 from vllm.tokenizers import cached_tokenizer_from_config
@@ -12,16 +15,21 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.catalog import DRAFT_VOCABULARY
 
-FORMAT, VERSION = "vllm-ascend-spec draft vocabulary", 1
-LARGEST_FILE = 32 * 2**20
+if TYPE_CHECKING:
+    from vllm.tokenizers import TokenizerLike
+
+FORMAT = "vllm-ascend-spec draft vocabulary"
+VERSION = 1
+LARGEST_FILE = 32 * 2**20  # bytes
 _REMEDY = "`vllm-ascend-spec bench` makes one, and docs/methods.md gives the format."
 
 
-def as_text(tokens: Iterable[int], tokenizer: Any) -> str:
+def as_text(tokens: Iterable[int], tokenizer: "TokenizerLike") -> str:
+    """Returns the contents of a file that lists these token ids."""
     ids = sorted(set(tokens))
     spellings = zip(ids, tokenizer.convert_ids_to_tokens(ids), strict=True)
-    listed = {number: spelling for number, spelling in spellings if spelling is not None}
-    # In ASCII, which an editor cannot save in a wrong encoding.
+    listed = {token_id: spelling for token_id, spelling in spellings if spelling is not None}
+    # The text is pure ASCII, so an editor cannot save it in a wrong encoding.
     return json.dumps({"format": FORMAT, "version": VERSION, "tokens": listed}, indent=0) + "\n"
 
 
@@ -29,7 +37,7 @@ def _refusal(path: Path, problem: str, remedy: str = _REMEDY) -> ValueError:
     return ValueError(f"The {DRAFT_VOCABULARY} {path} {problem}. {remedy}")
 
 
-def _contents(path: Path) -> Any:
+def _read_json(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             data = file.read(LARGEST_FILE + 1)
@@ -44,8 +52,8 @@ def _contents(path: Path) -> Any:
 
 
 def read(path: Path) -> dict[int, str]:
-    """Each token's spelling, by its id."""
-    found = _contents(path)
+    """Returns the spelling of each token in the file, by its id."""
+    found = _read_json(path)
     if not isinstance(found, dict) or found.get("format") != FORMAT:
         raise _refusal(path, f'lacks "format": "{FORMAT}"')
     if (version := found.get("version")) not in (VERSION, str(VERSION)):
@@ -56,14 +64,16 @@ def read(path: Path) -> dict[int, str]:
         )
     if not isinstance(tokens := found.get("tokens"), dict) or not tokens:
         raise _refusal(path, 'lists nothing under "tokens", as in {"13": "."}')
-    for number, spelling in tokens.items():
-        if not (number.isdecimal() and len(number) < 10 and isinstance(spelling, str)):
-            entry = json.dumps({number: spelling})[:60]
+    for token_id, spelling in tokens.items():
+        if not (token_id.isdecimal() and len(token_id) < 10 and isinstance(spelling, str)):
+            entry = json.dumps({token_id: spelling})[:60]
             raise _refusal(path, f"has {entry}, which is not an id and its token's spelling")
-    return {int(number): spelling for number, spelling in tokens.items()}
+    return {int(token_id): spelling for token_id, spelling in tokens.items()}
 
 
-def _check_tokenizer(path: Path, listed: dict[int, str], target: Any) -> None:
+def _check_tokenizer(path: Path, listed: dict[int, str], target: ModelConfig) -> None:
+    """Refuses a file whose ids and spellings do not match the target's tokenizer."""
+
     def refuse(example: str) -> None:
         problem = f"was made for another tokenizer than that of {target.model}: {example}"
         raise _refusal(path, problem, "Make one for this model with `vllm-ascend-spec bench`.")
@@ -75,9 +85,9 @@ def _check_tokenizer(path: Path, listed: dict[int, str], target: Any) -> None:
         return
     # A base model and its chat model name the added tokens differently.
     ordinary = sorted(listed.keys() - set(tokenizer.get_added_vocab().values()))
-    for number, spelling in zip(ordinary, tokenizer.convert_ids_to_tokens(ordinary), strict=True):
-        if spelling != listed[number]:
-            refuse(f"token {number} is {listed[number]!r} in it, and not {spelling!r}")
+    for token_id, spelling in zip(ordinary, tokenizer.convert_ids_to_tokens(ordinary), strict=True):
+        if spelling != listed[token_id]:
+            refuse(f"token {token_id} is {listed[token_id]!r} in it, and not {spelling!r}")
 
 
 def load(given: object, target: ModelConfig) -> tuple[int, ...]:

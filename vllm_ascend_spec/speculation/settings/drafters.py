@@ -1,7 +1,7 @@
-"""Finds what a drafter is, and checks it against its target before any weights load."""
+"""Identifies a drafter's checkpoint, and checks it against the target before any weights load."""
 
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from vllm.transformers_utils.config import get_config
@@ -17,18 +17,30 @@ from vllm_ascend_spec.speculation.methods.block import config as block_config
 from vllm_ascend_spec.speculation.methods.mtp.layers import mtp_layer_of
 from vllm_ascend_spec.speculation.settings import vocabularies
 
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+    from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig
+    from vllm.engine.arg_utils import EngineArgs
+
 EAGLES = {Method.EAGLE, Method.EAGLE3}
+# These heads make all their draft tokens in one forward pass.
 BLOCKS = {method for method in Method if method.record.one_pass}
 
 
-def find_subfolder(settings: dict[str, Any], target: Any, download_dir: str | None) -> None:
-    if "subfolder" in settings and "model" not in settings:  # vLLM refuses the two together
-        place = (target.model, settings.pop("subfolder"), target.revision, download_dir)
-        settings["model"] = get_subfolder_path(*place)
+def find_subfolder(
+    settings: dict[str, Any], target: "ModelConfig", download_dir: str | None
+) -> None:
+    """Replaces the `subfolder` setting by `model`, a path inside the target's checkpoint."""
+    if "subfolder" in settings and "model" not in settings:  # vLLM refuses the two together.
+        subfolder = settings.pop("subfolder")
+        settings["model"] = get_subfolder_path(
+            target.model, subfolder, target.revision, download_dir
+        )
 
 
-def read_config(settings: dict[str, Any], target: Any) -> Any:
-    model, revisions = settings["model"], map(settings.get, ("revision", "code_revision"))
+def read_config(settings: dict[str, Any], target: "ModelConfig | EngineArgs") -> "PretrainedConfig":
+    """Returns the Hugging Face config of the drafter that the `model` setting names."""
+    model = settings["model"]
     if is_cloud_storage(model):
         raise ValueError(
             f"The drafter {model} is in object storage. Copy it to this machine, as with "
@@ -36,8 +48,14 @@ def read_config(settings: dict[str, Any], target: Any) -> Any:
             "AdditionalModelDataSources and name /opt/ml/additional-model-data-sources/CHANNEL."
         )
     try:
-        config = get_config(model, target.trust_remote_code, *revisions, target.config_format)
-    except Exception as error:  # vLLM, transformers and the Hub each raise their own kinds
+        config = get_config(
+            model,
+            target.trust_remote_code,
+            settings.get("revision"),
+            settings.get("code_revision"),
+            target.config_format,
+        )
+    except Exception as error:  # vLLM, transformers and the Hub each raise their own kinds.
         raise ValueError(
             f"vLLM finds no config that it can read for the drafter {model!r}. Name the folder "
             f"or the Hub's model that holds its config.json, as UTF-8 with no BOM.\n{error}"
@@ -47,20 +65,23 @@ def read_config(settings: dict[str, Any], target: Any) -> Any:
     return block_config.adapt(config, model, settings.get("revision"))
 
 
-def method_of_head(config: Any, weights: Weights | None = None) -> str | None:
-    """vLLM recognises these heads only by a word in their folder's name."""
+def method_of_head(config: "PretrainedConfig", weights: Weights | None = None) -> str | None:
+    """Returns the method that a head was trained for, or None if the checkpoint is no such head.
+
+    vLLM recognises these heads only by a word in their folder's name.
+    """
     architecture = "".join(config.architectures or ())
-    if HEADS.get(architecture) in BLOCKS:  # some weights are named like EAGLE's
-        # Where we cannot run it, it is for the platform to recognise.
+    # The label decides for a block head, since some of its weights are named like EAGLE's.
+    if HEADS.get(architecture) in BLOCKS:
+        # If our back end cannot run the head, it is left for the platform to recognise.
         return HEADS[architecture].value if current_backend().runs_block_heads else None
-    is_plain_label = architecture in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() or mtp_layer_of(
-        config
-    )
+    causal_lms = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    is_plain_label = architecture in causal_lms or mtp_layer_of(config)
     marked = (method for method in Method if hasattr(config, method.record.head_mark or ""))
     labelled = next(marked, None) if is_plain_label else HEADS.get(architecture)
     if weights is None:
         return labelled and labelled.value
-    # Labels are often wrong, so the weights decide. But one that is lost must not make a head pass
+    # Labels are often wrong, so the weights decide. But a missing weight must not make a head pass
     # for another kind, or its refusal would name the wrong cause.
     if labelled is Method.EAGLE3 and "norm.weight" in weights:
         return labelled.value
@@ -71,27 +92,39 @@ def method_of_head(config: Any, weights: Weights | None = None) -> str | None:
     return found and found.value
 
 
-def max_k_of(config: Any) -> int | None:
-    """Of a checkpoint with one stage a draft."""
+def max_k_of(config: "PretrainedConfig") -> int | None:
+    """Returns the longest draft of a head that is built for a fixed number of draft tokens.
+
+    For any other checkpoint, it returns None.
+    """
     record = record_of(method_of_head(config))
     return getattr(config, record.stages) if record and record.stages else None
 
 
-def stated_length(settings: dict[str, Any], config: Any) -> int | None:
+def stated_length(settings: dict[str, Any], config: "PretrainedConfig") -> int | None:
+    """Returns the draft length that the checkpoint's own config gives, if it gives one."""
     if isinstance(config, SpeculatorsConfig):
-        whole = get_hf_file_to_dict("config.json", settings["model"], settings.get("revision"))
+        raw = get_hf_file_to_dict("config.json", settings["model"], settings.get("revision"))
         with suppress(ValueError):
-            return SpeculatorsConfig.build_vllm_speculative_config(whole)["num_speculative_tokens"]
+            return SpeculatorsConfig.build_vllm_speculative_config(raw)["num_speculative_tokens"]
     return max_k_of(config)
 
 
-def prepare(settings: dict[str, Any], config: Any, weights: Weights | None, parallel: Any) -> None:
-    """Settles what vLLM would get wrong, or refuse, while it resolves the drafter."""
+def prepare(
+    settings: dict[str, Any],
+    config: "PretrainedConfig",
+    weights: Weights | None,
+    parallel: "ParallelConfig",
+) -> None:
+    """Fills in and checks the method and the drafter's tensor-parallel size, in `settings`.
+
+    vLLM would get these wrong, or refuse them, while it resolves the drafter.
+    """
     found = method_of_head(config, weights)
     method = settings.setdefault("method", found or Method.DRAFT_MODEL.value)
     is_whole_model = weights and method in EAGLES and weights.any_ends_with("model.norm.weight")
     needs_a_mark = method == Method.MLP_SPECULATOR or method in BLOCKS
-    if {found, method} in (EAGLES, BLOCKS):  # other engines have one name for both
+    if {found, method} in (EAGLES, BLOCKS):  # Other engines have one name for both.
         logger.warning("%s is a head for %s, so that is the method.", settings["model"], found)
         settings["method"] = found
     elif found != method and (found or needs_a_mark or is_whole_model):
@@ -99,18 +132,18 @@ def prepare(settings: dict[str, Any], config: Any, weights: Weights | None, para
             f"The method is {method!r}, but {settings['model']} is a checkpoint for "
             f"{found or 'another method'}. Set the method to match, or leave it out."
         )
-    text = config.get_text_config()
-    if not isinstance(size := getattr(text, "vocab_size", None), int):
+    text_config = config.get_text_config()
+    if not isinstance(size := getattr(text_config, "vocab_size", None), int):
         raise ValueError(
             f"The config.json of {settings['model']} has vocab_size {size!r}. Give an integer."
         )
     if found in BLOCKS:
         block_config.check_config(settings["model"], config)
-    _choose_tensor_parallel_size(settings, text, parallel.tensor_parallel_size)
+    _choose_tensor_parallel_size(settings, text_config, parallel.tensor_parallel_size)
 
 
-def check_fit(spec: Any) -> None:
-    """Of a configuration that vLLM has resolved."""
+def check_fit(spec: "SpeculativeConfig") -> None:
+    """Checks a resolved drafter's vocabulary and hidden size against the target's."""
     record = record_of(method_of(spec))
     if record is None or not record.has_weights:
         return
@@ -125,18 +158,24 @@ def check_fit(spec: Any) -> None:
         )
 
 
-def _heads(config: Any, default: int) -> tuple[int, int]:
+def _head_counts(config: "PretrainedConfig", default: int) -> tuple[int, int]:
+    """Returns the numbers of query heads and of KV heads."""
     heads = getattr(config, "num_attention_heads", None) or default
     return heads, getattr(config, "num_key_value_heads", None) or heads
 
 
-def splits(config: Any, ways: int) -> bool:
-    heads, kv_heads = _heads(config, ways)
+def splits(config: "PretrainedConfig", ways: int) -> bool:
+    """Tells whether the attention heads can be split over `ways` tensor-parallel ranks."""
+    heads, kv_heads = _head_counts(config, ways)
     return heads % ways == 0 and (kv_heads % ways == 0 or ways % kv_heads == 0)
 
 
-def _choose_tensor_parallel_size(settings: dict[str, Any], config: Any, target_size: int) -> None:
-    key, drafter = "draft_tensor_parallel_size", settings["model"]
+def _choose_tensor_parallel_size(
+    settings: dict[str, Any], config: "PretrainedConfig", target_size: int
+) -> None:
+    """Has the drafter run unsplit if its heads cannot be split like the target's."""
+    key = "draft_tensor_parallel_size"
+    drafter = settings["model"]
     if settings.get(key, 1) not in (1, target_size):
         raise ValueError(
             f"{key} is {settings[key]}. A drafter runs whole (1) or split like the target "
@@ -144,7 +183,7 @@ def _choose_tensor_parallel_size(settings: dict[str, Any], config: Any, target_s
         )
     if splits(config, target_size):
         return
-    heads, kv_heads = _heads(config, target_size)
+    heads, kv_heads = _head_counts(config, target_size)
     if settings.setdefault(key, 1) != 1:
         raise ValueError(
             f"The {heads} heads ({kv_heads} for KV) of {drafter} cannot be split {target_size} "

@@ -6,51 +6,61 @@ same dict as the scaling, so a user who asked only for YaRN would get the defaul
 
 from copy import deepcopy
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.transformers_utils.config import patch_legacy_rope_type
 
 from vllm_ascend_spec import upstream
 
-_ROPE, _OLDER_NAME = "rope_parameters", "rope_scaling"
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+
+_ROPE = "rope_parameters"
+_LEGACY_ROPE = "rope_scaling"
 # These describe the checkpoint itself. The other keys belong to one way of scaling.
-_OF_THE_CHECKPOINT = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+_CHECKPOINT_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
 
 def normalize(overrides: Any) -> Any:
-    """vLLM hands a scaling on to the drafter only under its newer name, and with null it drops the
-    base along with the scaling."""
+    """Returns the overrides with any RoPE scaling under its newer name, and never null.
+
+    vLLM passes a scaling on to the drafter only under that name. Given null, it would drop
+    `rope_theta` along with the scaling.
+    """
     if not isinstance(overrides, dict):
         return overrides
-    others = dict(overrides)
-    for name in (_OLDER_NAME, _ROPE):
-        if name in overrides and isinstance(rope := others.pop(name), dict | None):
-            others[_ROPE] = deepcopy(rope) or {"rope_type": "default"}
+    normalized = dict(overrides)
+    for name in (_LEGACY_ROPE, _ROPE):
+        if name in overrides and isinstance(rope := normalized.pop(name), dict | None):
+            normalized[_ROPE] = deepcopy(rope) or {"rope_type": "default"}
         elif name in overrides:
             raise ValueError(f"{name} in --hf-overrides is {rope!r}. Give a JSON object, or null.")
-    return others
+    return normalized
 
 
-def _with_own_rope(own: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+def _merge_rope(own: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Returns the given RoPE parameters, with those of the checkpoint's own that still apply."""
     if "type" in given:
-        patch_legacy_rope_type(given := dict(given))
+        given = dict(given)
+        patch_legacy_rope_type(given)
     scales_alike = given.get("rope_type", own.get("rope_type")) == own.get("rope_type")
-    merged = {key: own[key] for key in own if scales_alike or key in _OF_THE_CHECKPOINT} | given
-    for key in own.keys() & given.keys():  # some models have a dict for each type of layer
+    merged = {key: own[key] for key in own if scales_alike or key in _CHECKPOINT_KEYS} | given
+    for key in own.keys() & given.keys():  # Some models have a dict for each type of layer.
         if isinstance(own[key], dict) and isinstance(given[key], dict):
-            merged[key] = _with_own_rope(own[key], given[key])
+            merged[key] = _merge_rope(own[key], given[key])
     return merged
 
 
 def _completed(
-    config: Any, overrides: dict[str, Any], refuses_dropped_keys: bool
+    config: "PretrainedConfig", overrides: dict[str, Any], refuses_dropped_keys: bool
 ) -> dict[str, Any]:
+    """Returns the overrides to apply to `config`, with the checkpoint's RoPE values kept."""
     completed = dict(overrides)
     for key, given in overrides.items():
         if not (isinstance(own := getattr(config, key, None), dict) and isinstance(given, dict)):
             continue
-        if key in (_ROPE, _OLDER_NAME):
-            completed[key] = _with_own_rope(own, given)
+        if key in (_ROPE, _LEGACY_ROPE):
+            completed[key] = _merge_rope(own, given)
         elif refuses_dropped_keys and (dropped := sorted(map(str, own.keys() - given.keys()))):
             raise ValueError(
                 f"--hf-overrides replaces all of {key}, which would drop the checkpoint's own "
@@ -60,15 +70,22 @@ def _completed(
 
 
 def _for_the_drafter(overrides: dict[str, Any]) -> dict[str, Any]:
-    """It is stretched like the target, but a base that is given is the target's."""
+    """Returns the overrides without the values that describe the target's checkpoint.
+
+    The drafter's context is scaled like the target's, but it keeps its own `rope_theta`.
+    """
     return {
         key: _for_the_drafter(value) if isinstance(value, dict) else value
         for key, value in overrides.items()
-        if key not in _OF_THE_CHECKPOINT
+        if key not in _CHECKPOINT_KEYS
     }
 
 
 def install(refuses_dropped_keys: bool) -> None:
-    """A guest refuses nothing that the platform alone would serve."""
+    """Patches how vLLM applies `--hf-overrides`.
+
+    With `refuses_dropped_keys`, an override that would drop keys of any other dict is an error. A
+    guest turns that off, since it must refuse nothing that the platform alone would serve.
+    """
     complete = partial(_completed, refuses_dropped_keys=refuses_dropped_keys)
     upstream.edit_hf_overrides(complete, _for_the_drafter)

@@ -1,4 +1,4 @@
-"""Turns settings as people type them into settings as vLLM takes them."""
+"""Parses the speculative settings as users type them into the form that vLLM takes."""
 
 import argparse
 import ast
@@ -30,9 +30,9 @@ _TYPES = {
     if field.init and field.name not in _FILLED_IN_BY_VLLM
 }
 _TYPES |= OUR_OPTIONS
-_KEYWORDS = ("method", "rejection_sample_method", "draft_sample_method")
+_KEYS_WITH_CHOICES = ("method", "rejection_sample_method", "draft_sample_method")
 _RENAMED = {"speculative_model": "model", "draft_model": "model"}
-# Keys of earlier vLLM releases that guides still give -> why each is not needed.
+# Guides still give these keys of earlier vLLM releases. Each maps to why it is not needed.
 _RETIRED = {
     "disable_padded_drafter_batch": "drafting always pads, so that no step waits for the device",
     "disable_by_batch_size": "the length tunes itself down to none as the batch grows",
@@ -44,6 +44,7 @@ _REMEDIES = {int: "Give a whole number.", bool: "Give true or false."}
 
 
 def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Returns the pairs as a dict, unless a key has two different values."""
     settings: dict[str, Any] = {}
     for key, value in pairs:
         if key in settings and settings[key] != value:
@@ -53,6 +54,7 @@ def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def parse_json(text: str, source: str) -> dict[str, Any]:
+    """Parses a JSON object. `source` names the flag or the variable in error messages."""
     text = tidy(text)
     try:
         settings = json.loads(text, object_pairs_hook=_refuse_repeats)
@@ -60,7 +62,7 @@ def parse_json(text: str, source: str) -> dict[str, Any]:
         raise ValueError(f"{source} is nested too deeply. Write it like {EXAMPLE}.") from None
     except json.JSONDecodeError as error:
         try:
-            settings = ast.literal_eval(text)  # a Python dict that was printed into a variable
+            settings = ast.literal_eval(text)  # It may be a Python dict that was printed.
         except (ValueError, SyntaxError, TypeError):
             near = text[max(error.pos - 20, 0) : error.pos + 20]
             raise ValueError(
@@ -73,22 +75,26 @@ def parse_json(text: str, source: str) -> dict[str, Any]:
 
 
 def json_argument(text: str, source: str) -> dict[str, Any] | None:
+    """Parses a flag's value as an argparse `type`. An empty value or `None` means no settings."""
     if tidy(text) in ("", "None"):
         return None
     try:
         return parse_json(text, source)
-    except ValueError as error:  # argparse would drop a ValueError's message
+    except ValueError as error:  # argparse would drop a ValueError's message.
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def typed(name: str, value: Any, kind: type) -> Any:
+    """Converts a setting's value to `kind`, which is `int` or `bool`."""
     try:
-        return TypeAdapter(kind).validate_python(str(value))  # as text, so that true is no number
+        # The value is validated as text, so that `true` does not pass for a number.
+        return TypeAdapter(kind).validate_python(str(value))
     except ValidationError:
         raise ValueError(f"{name} is {value!r}. {_REMEDIES[kind]}") from None
 
 
-def _value(key: str, value: Any) -> Any:
+def _normalize_value(key: str, value: Any) -> Any:
+    """Returns the value in the type and spelling that vLLM expects, or None if it is unset."""
     if isinstance(value, str):
         value = tidy(value)
     if value is None or value == "":
@@ -96,12 +102,13 @@ def _value(key: str, value: Any) -> Any:
     for kind in _REMEDIES:
         if _TYPES[key] in (kind, kind | None):
             return typed(key, value, kind)
-    if key in _KEYWORDS and value not in registered_speculative_methods():
+    if key in _KEYS_WITH_CHOICES and value not in registered_speculative_methods():
         return str(value).lower().replace("-", "_")
     return os.path.expanduser(str(value)) if key == "model" else value
 
 
 def normalize(settings: Mapping[str, Any] | str, source: str) -> dict[str, Any]:
+    """Returns the settings with vLLM's spelling of keys and values. Unknown keys are refused."""
     if isinstance(settings, str):
         settings = parse_json(settings, source)
     if not isinstance(settings, Mapping):
@@ -110,7 +117,7 @@ def normalize(settings: Mapping[str, Any] | str, source: str) -> dict[str, Any]:
     for spelt, value in settings.items():
         key = tidy(str(spelt)).lower().replace("-", "_")
         if key in _FILLED_IN_BY_VLLM:
-            if isinstance(value, Mapping):  # as extract_hidden_states takes its layers
+            if isinstance(value, Mapping):  # extract_hidden_states is given its layers this way.
                 pairs.append((key, value))
             continue
         if key in _RETIRED:
@@ -119,6 +126,6 @@ def normalize(settings: Mapping[str, Any] | str, source: str) -> dict[str, Any]:
         if key not in _TYPES:
             nearest = _RENAMED.get(key) or difflib.get_close_matches(key, _TYPES, 1, cutoff=0)[0]
             raise ValueError(f"{source} has the unknown key {spelt!r}. Did you mean {nearest!r}?")
-        if (value := _value(key, value)) is not None:
+        if (value := _normalize_value(key, value)) is not None:
             pairs.append((key, value))
     return _refuse_repeats(pairs)

@@ -1,4 +1,4 @@
-"""Takes part when vLLM turns its flags into a `VllmConfig`, and leaves the `SpecConfig` in it."""
+"""Hooks into how vLLM turns its flags into a `VllmConfig`, and stores the `SpecConfig` in it."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 
 def install() -> None:
+    """Wraps vLLM's resolution of the configuration, and registers our methods and the back end."""
     backend = current_backend()
     upstream.wrap_engine_args(_create_speculative_config, _create_engine_config)
     upstream.wrap_decode_query_lens(with_each_length)
@@ -46,6 +47,8 @@ def _create_speculative_config(
     target: ModelConfig,
     parallel: ParallelConfig,
 ) -> SpeculativeConfig | None:
+    """Replaces `EngineArgs.create_speculative_config`, and hands its work to the back end."""
+
     def create(settings: Settings | None = None) -> SpeculativeConfig | None:
         if settings is None:
             return original(args, target, parallel)
@@ -54,14 +57,17 @@ def _create_speculative_config(
         try:
             return original(args, target, parallel)
         finally:
-            sources.hand_over(args, settings)  # `_complete_spec_config` reads our keys there
+            sources.hand_over(args, settings)  # `_complete_spec_config` reads our keys there.
 
     with refusing_plainly():
         return current_backend().create_speculative_config(args, create, target, parallel)
 
 
 def _create_engine_config(args: "EngineArgs", original: Callable[[], VllmConfig]) -> VllmConfig:
-    """Runs once, in the user's process, whereas a platform's hooks run again in every worker."""
+    """Wraps `EngineArgs.create_engine_config`.
+
+    It runs once, in the user's process, whereas a platform's hooks run again in every worker.
+    """
     from vllm.engine.arg_utils import AsyncEngineArgs
 
     def create() -> VllmConfig:
@@ -83,7 +89,7 @@ def _complete_spec_config(config: VllmConfig, settings: Settings) -> None:
     scheduler = backend.scheduler_class(config)
     if scheduler is not None:
         reason = backend.reason_to_fix_length(config)
-        control = _length_control(settings.get(ADAPTIVE_LENGTH, True), must_stay=bool(reason))
+        control = _length_control(settings.get(ADAPTIVE_LENGTH, True), must_stay_fixed=bool(reason))
         ours = replace(ours, length_control=control, fixed_length_reason=reason)
         config.scheduler_config.scheduler_cls = scheduler
     ours.store_in(config.speculative_config)
@@ -95,8 +101,8 @@ def _complete_spec_config(config: VllmConfig, settings: Settings) -> None:
     sharing.resolve(config, salts_hold)
 
 
-def _length_control(is_adaptive: bool, must_stay: bool) -> LengthControl:
-    if must_stay:
+def _length_control(is_adaptive: bool, must_stay_fixed: bool) -> LengthControl:
+    if must_stay_fixed:
         return LengthControl.COUNTED
     if is_adaptive:
         return LengthControl.TUNED

@@ -1,7 +1,7 @@
 """Decides whose earlier replies may draft for a request.
 
-Accepted drafts show in a stream's chunks, in its counts and in its timing. So a reply that drafts
-for another user can be read by that user, one guess at a time.
+Accepted draft tokens show in a stream's chunks, in its counts and in its timing. So if one user's
+reply supplies draft tokens to another user, that user can read it, one guess at a time.
 """
 
 from vllm.config import VllmConfig
@@ -12,8 +12,13 @@ from vllm_ascend_spec.speculation.config import spec_config
 
 
 def resolve(config: VllmConfig, salts_hold: bool) -> None:
-    """`salts_hold` is false where the scheduler or the worker is one that we cannot extend."""
-    spec, ours = config.speculative_config, spec_config(config)
+    """Checks `share_replies`, and turns off the history of replies if it could leak unasked.
+
+    `salts_hold` tells whether requests are kept apart by `cache_salt`. It is false where we cannot
+    extend the scheduler or the worker.
+    """
+    spec = config.speculative_config
+    ours = spec_config(config)
     if spec.method != Method.SUFFIX and not ours.with_lookup:
         if ours.share_replies:
             raise ValueError(

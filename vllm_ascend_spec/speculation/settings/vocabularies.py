@@ -1,16 +1,23 @@
-"""Checks that a drafter means by each token what its target does."""
+"""Checks that each token id means the same to a drafter as to its target."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
+
 REMEDY = 'Use a drafter made for the target, or method "ngram".'
-_MAX_PADDING = 1024  # rows; Qwen2.5's sizes differ by 128
+# Models with one tokenizer may pad their embeddings differently. Qwen2.5's differ by 128 rows.
+_MAX_PADDING = 1024
 
 
-def _tokens(model: str, revision: str | None) -> dict[int, str | None]:
-    """None for the added tokens, which a base model and its chat model name differently."""
+def _spellings(model: str, revision: str | None) -> dict[int, str | None]:
+    """Returns each token's spelling by its id, or nothing if there is no tokenizer.json.
+
+    Added tokens map to None, because a base model and its chat model name them differently.
+    """
     if (data := get_hf_file_bytes("tokenizer.json", model, revision)) is None:
         return {}
     try:
@@ -19,22 +26,26 @@ def _tokens(model: str, revision: str | None) -> dict[int, str | None]:
         raise ValueError(
             f"The tokenizer.json of {model} is broken ({error}). Download it again."
         ) from None
-    ordinary = {number: token for token, number in tokenizer.get_vocab().items()}
+    ordinary = {token_id: token for token, token_id in tokenizer.get_vocab().items()}
     return ordinary | dict.fromkeys(tokenizer.get_added_tokens_decoder())
 
 
-def check(drafter: Any, target: Any) -> None:
+def check(drafter: "ModelConfig", target: "ModelConfig") -> None:
     size, target_size = drafter.get_vocab_size(), target.get_vocab_size()
-    differs, example = abs(size - target_size) > _MAX_PADDING, ""
-    theirs = _tokens(drafter.model, drafter.revision)
-    if theirs or size < target_size:
-        known = _tokens(target.tokenizer, target.tokenizer_revision)
-        ours = {number: token for number, token in known.items() if token is not None}
-        differs |= size < target_size and size <= max(ours, default=0)
-        moved = (n for n, token in ours.items() if theirs.get(n, "") not in (token, None))
-        if theirs and (first := min(moved, default=None)) is not None:
+    differs = abs(size - target_size) > _MAX_PADDING
+    example = ""
+    in_drafter = _spellings(drafter.model, drafter.revision)
+    if in_drafter or size < target_size:
+        known = _spellings(target.tokenizer, target.tokenizer_revision)
+        in_target = {token_id: token for token_id, token in known.items() if token is not None}
+        # A smaller drafter must still have a row for each of the target's ordinary tokens.
+        differs |= size < target_size and size <= max(in_target, default=0)
+        moved = (n for n, token in in_target.items() if in_drafter.get(n, "") not in (token, None))
+        if in_drafter and (first := min(moved, default=None)) is not None:
             differs = True
-            example = f": token {first} is {theirs.get(first)!r} in it, and not {ours[first]!r}"
+            example = (
+                f": token {first} is {in_drafter.get(first)!r} in it, and not {in_target[first]!r}"
+            )
     if differs:
         raise ValueError(
             f"The drafter's vocabulary ({size:,} tokens, {drafter.model}) is not the target's "
