@@ -1,7 +1,9 @@
-"""Every reach past vLLM's extension points.
+"""Every patch of vLLM, for the places where its extension points are not enough.
 
-Each function says why it must, and tests/upstream fails when a reason stops holding. vLLM is
-imported late, because some of this runs while vLLM is still choosing its platform.
+Each function says what it does and why no hook will do, and tests/upstream fails when a reason
+stops holding. vLLM is imported inside the functions, because some of them run while vLLM is still
+choosing its platform. Where a patch is under `functools.cache`, that keeps a repeated call from
+applying it twice.
 """
 
 # ruff: noqa: F401

@@ -1,4 +1,4 @@
-"""Reaches into where vLLM finds its kernels, and into Triton."""
+"""Patches where vLLM finds its kernels, and Triton itself."""
 
 import functools
 import sys
@@ -12,7 +12,10 @@ from typing import Any
 
 @contextmanager
 def temporarily_replaced(replacements: Mapping[tuple[ModuleType, str], Any]) -> Iterator[None]:
-    """`register_kernels` cannot be undone, and a comparison needs the original afterwards."""
+    """Replaces attributes of modules, each given as (module, name), until the block ends.
+
+    vLLM's `register_kernels` cannot be undone, and a comparison needs the original afterwards.
+    """
     originals = {place: getattr(*place) for place in replacements}
     try:
         for place, replacement in replacements.items():
@@ -24,7 +27,10 @@ def temporarily_replaced(replacements: Mapping[tuple[ModuleType, str], Any]) -> 
 
 
 def allow_lookup_speculators_without_triton() -> None:
-    """They demand Triton, and one of its helpers, even when their kernels have been replaced."""
+    """Lets vLLM's n-gram and suffix speculators run where Triton is missing.
+
+    They demand Triton, and one of its helpers, even when their kernels have been replaced.
+    """
     from vllm.triton_utils import HAS_TRITON, triton
     from vllm.utils.math_utils import next_power_of_2
     from vllm.v1.worker.gpu.spec_decode.ngram import speculator as ngram
@@ -32,18 +38,25 @@ def allow_lookup_speculators_without_triton() -> None:
 
     if not HAS_TRITON:
         ngram.HAS_TRITON = suffix.HAS_TRITON = True
-        triton.next_power_of_2 = next_power_of_2  # on vLLM's placeholder
+        triton.next_power_of_2 = next_power_of_2  # Here `triton` is vLLM's placeholder.
 
 
 def replace_block_tables(block_tables_class: type) -> None:
-    """Their kernels take tensors of raw addresses, which no torch operator can follow."""
+    """Has the model runner build this class in place of `BlockTables`.
+
+    Replacing the kernels of vLLM's class would not do: they take tensors of raw addresses, which no
+    torch operator can follow.
+    """
     from vllm.v1.worker.gpu import model_runner
 
     model_runner.BlockTables = block_tables_class
 
 
 def uncompile_embedding_mask() -> None:
-    """A split embedding calls `torch.compile` in a request, whatever the compilation mode."""
+    """Removes `torch.compile` from the function that masks a tensor-parallel embedding's input.
+
+    vLLM would compile it during a request, whatever the compilation mode.
+    """
     from vllm.model_executor.layers import vocab_parallel_embedding as module
 
     compiled = module.get_masked_input_and_mask
@@ -51,13 +64,16 @@ def uncompile_embedding_mask() -> None:
 
 
 def complete_triton_ascend() -> None:
-    """vLLM imports parts of Triton that are newer than Triton-Ascend. Our models use none."""
+    """Adds stubs for the parts of Triton that vLLM imports and Triton-Ascend lacks.
+
+    vLLM imports these newer parts whenever it finds Triton. Our models use none of them.
+    """
     spec = find_spec("triton")
     if spec is None or spec.origin is None or (Path(spec.origin).parent / "experimental").exists():
         return
     try:
         from triton.language import core
-    except Exception:  # vLLM then finds no Triton, and the trial of kernels says so
+    except Exception:  # vLLM then finds no Triton, and the probe of the kernels reports that.
         return
 
     core._aggregate = lambda cls: cls
@@ -69,9 +85,9 @@ def complete_triton_ascend() -> None:
 
 @functools.cache
 def around_interpreted_launches(around: Callable[..., None]) -> None:
-    """Triton's interpreter has no hook that could make a launch look like one operator.
+    """Passes each kernel launch of Triton's interpreter to `around(name, launch)`.
 
-    `around(name, launch)` takes each launch over.
+    The interpreter has no hook that could make a launch look like one operator.
     """
     from triton.runtime.interpreter import GridExecutor
 

@@ -1,4 +1,4 @@
-"""Reaches into the HTTP routes that generate text, none of which knows a predicted output."""
+"""Adds predicted outputs to the HTTP routes that generate text. None of vLLM's has them."""
 
 import functools
 import json
@@ -8,10 +8,10 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 from pydantic.fields import FieldInfo
 
-# read(input_processor, prediction, is_in_xargs, choices, uses_beam_search) gives what is to stand
-# in the request's `extra_args`, or None to leave the request as it is.
+# `read(input_processor, prediction, is_in_xargs, choices, uses_beam_search)` returns the value to
+# put in the request's `extra_args`, or None to leave the request as it is.
 Reader = Callable[[Any, Any, bool, int, bool], Any]
-# From the `spec_decode_metrics` of a request's choices to its `completion_tokens_details`.
+# This turns the `spec_decode_metrics` of a request's choices into its `completion_tokens_details`.
 Usage = Callable[[Iterable[Any]], dict[str, int]]
 
 _KEY = "prediction"
@@ -19,10 +19,12 @@ _KEY = "prediction"
 
 @functools.cache
 def accept_predictions(flatten: Callable[[Any], Any]) -> None:
-    """Anthropic's request drops an unknown field, and no request's `vllm_xargs` takes an object.
-    Both happen as FastAPI validates the body, before any hook. Must run before the app is built.
+    """Lets vLLM's request models take a prediction. This must run before the app is built.
 
-    `flatten` turns a prediction into a value that `vllm_xargs` does take.
+    `flatten` turns a prediction that is an object into a value that `vllm_xargs` takes.
+
+    Anthropic's request drops an unknown field, and no request's `vllm_xargs` takes an object. Both
+    happen as FastAPI validates the body, before any hook.
     """
     from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
@@ -47,7 +49,10 @@ def accept_predictions(flatten: Callable[[Any], Any]) -> None:
 
 
 def _xargs(request: Any) -> dict[str, Any]:
-    """A batch of chats does not declare the field, so there it may be anything."""
+    """Returns the request's `vllm_xargs`, or an empty dict.
+
+    A batch of chats does not declare the field, so there it may hold anything.
+    """
     found = getattr(request, "vllm_xargs", None)
     return found if isinstance(found, dict) else {}
 
@@ -57,17 +62,18 @@ def _prediction_in(request: Any) -> Any:
     return _xargs(request).get(_KEY) if given is None else given
 
 
-def _prompts_in(completion: Any) -> int:
-    """Its `prompt` is a text, a list of tokens, or a list of either."""
+def _count_prompts(completion: Any) -> int:
+    """Counts the prompts in `prompt`, which is a text, a list of tokens, or a list of either."""
     prompt = completion.prompt
     return len(prompt) if isinstance(prompt, list) and prompt and type(prompt[0]) is not int else 1
 
 
 @functools.cache
 def read_predictions(read: Reader) -> None:
-    """Reads a request's prediction once, in a thread, before a stream is answered with HTTP 200.
+    """Has each route read its prediction once, in a thread, before a stream gets HTTP 200.
 
-    Left in `vllm_xargs`, it would be read on the event loop, once for each prompt.
+    Left in `vllm_xargs`, vLLM's way to pass a value to a plugin, it would be read on the event
+    loop, once for each prompt.
     """
     from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
     from vllm.entrypoints.openai.chat_completion.batch_serving import OpenAIServingChatBatch
@@ -77,17 +83,20 @@ def read_predictions(read: Reader) -> None:
     from vllm.entrypoints.scale_out.token_in_token_out.serving import ServingTokens
     from vllm.utils.async_utils import make_async
 
-    def in_a_thread(route: Any, *args: Any) -> Awaitable[Any]:
+    def read_in_thread(route: Any, *args: Any) -> Awaitable[Any]:
         return make_async(read, route.renderer._executor)(route.input_processor, *args)
 
-    async def of_a_request(route: Any, request: Any, prompts: int) -> Any:
+    async def read_request(route: Any, request: Any, prompts: int) -> Any:
         if (given := _prediction_in(request)) is None:
             return None
-        declared = vars(request)  # a field that this route does not have may hold anything
-        choices, beams = prompts * (declared.get("n") or 1), declared.get("use_beam_search", False)
-        return await in_a_thread(route, given, _KEY in _xargs(request), choices, beams)
+        declared = vars(request)  # A field that this route does not declare may hold anything.
+        choices = prompts * (declared.get("n") or 1)
+        uses_beam_search = declared.get("use_beam_search", False)
+        return await read_in_thread(
+            route, given, _KEY in _xargs(request), choices, uses_beam_search
+        )
 
-    def before(route_class: type, method: str, prepare: Callable[..., Awaitable[None]]) -> None:
+    def run_before(route_class: type, method: str, prepare: Callable[..., Awaitable[None]]) -> None:
         original = getattr(route_class, method)
 
         @functools.wraps(original)
@@ -97,23 +106,25 @@ def read_predictions(read: Reader) -> None:
 
         setattr(route_class, method, prepared)
 
-    async def of_one_prompt(route: Any, request: Any, prompts: int = 1) -> None:
-        if tokens := await of_a_request(route, request, prompts):
+    async def prepare_request(route: Any, request: Any, prompts: int = 1) -> None:
+        if tokens := await read_request(route, request, prompts):
             request.vllm_xargs = _xargs(request) | {_KEY: tokens}
 
-    async def of_a_completion(route: Any, request: Any) -> None:
-        await of_one_prompt(route, request, _prompts_in(request))
+    async def prepare_completion(route: Any, request: Any) -> None:
+        await prepare_request(route, request, _count_prompts(request))
 
-    async def of_tokens(route: Any, request: Any) -> None:
+    async def prepare_token_request(route: Any, request: Any) -> None:
         params = request.sampling_params
         given = (params.extra_args or {}).get(_KEY)
-        if given is not None and (tokens := await in_a_thread(route, given, True, params.n, False)):
+        if given is not None and (
+            tokens := await read_in_thread(route, given, True, params.n, False)
+        ):
             params.extra_args = params.extra_args | {_KEY: tokens}
 
-    before(OpenAIServingChat, "create_chat_completion", of_one_prompt)
-    before(OpenAIServingResponses, "create_responses", of_one_prompt)
-    before(OpenAIServingCompletion, "create_completion", of_a_completion)
-    before(ServingTokens, "serve_tokens", of_tokens)
+    run_before(OpenAIServingChat, "create_chat_completion", prepare_request)
+    run_before(OpenAIServingResponses, "create_responses", prepare_request)
+    run_before(OpenAIServingCompletion, "create_completion", prepare_completion)
+    run_before(ServingTokens, "serve_tokens", prepare_token_request)
 
     to_chat = AnthropicServingMessages.to_chat_completion_request.__func__
     render_batch = OpenAIServingChatBatch.render_batch_chat_request
@@ -126,8 +137,8 @@ def read_predictions(read: Reader) -> None:
 
     @functools.wraps(render_batch)
     async def render_batch_chat_request(self: Any, request: Any) -> Any:
-        tokens = await of_a_request(self, request, len(request.messages))
-        if tokens:  # vLLM would copy and validate it again for each conversation
+        tokens = await read_request(self, request, len(request.messages))
+        if tokens:  # vLLM would copy and validate it again for each conversation.
             setattr(request, _KEY, None)
             _xargs(request).pop(_KEY, None)
         rendered = await render_batch(self, request)
@@ -141,7 +152,10 @@ def read_predictions(read: Reader) -> None:
 
 @functools.cache
 def report_predictions(usage_of: Usage) -> None:
-    """No hook sees a reply's usage. OpenAI has these counts on its chat and completions routes."""
+    """Adds the counts of predicted tokens to `usage`, on the chat and completions routes.
+
+    Those are the routes on which OpenAI has these counts. No hook sees a reply's usage.
+    """
     from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
     from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
     from vllm.entrypoints.serve.engine.protocol import CompletionTokenUsageInfo
@@ -152,7 +166,10 @@ def report_predictions(usage_of: Usage) -> None:
     whole_completion = completion.request_output_to_completion_response
     streamed_completion = completion.completion_stream_generator
 
-    async def noting(results: AsyncIterator[Any], metrics: dict[Any, Any]) -> AsyncIterator[Any]:
+    async def collecting_metrics(
+        results: AsyncIterator[Any], metrics: dict[Any, Any]
+    ) -> AsyncIterator[Any]:
+        """Passes the results on, and stores each finished choice's metrics in `metrics`."""
         async for item in results:
             prompt, result = item if isinstance(item, tuple) else (0, item)
             for choice in result.outputs:
@@ -173,7 +190,9 @@ def report_predictions(usage_of: Usage) -> None:
         if _prediction_in(request) is None:
             return await whole_chat(self, request, results, *args, **kwargs)
         metrics: dict[Any, Any] = {}
-        reply = await whole_chat(self, request, noting(results, metrics), *args, **kwargs)
+        reply = await whole_chat(
+            self, request, collecting_metrics(results, metrics), *args, **kwargs
+        )
         return with_usage(reply, metrics.values())
 
     @functools.wraps(streamed_chat)
@@ -183,7 +202,7 @@ def report_predictions(usage_of: Usage) -> None:
         if _prediction_in(request) is None:
             return streamed_chat(self, request, results, *args, **kwargs)
         metrics: dict[Any, Any] = {}
-        chunks = streamed_chat(self, request, noting(results, metrics), *args, **kwargs)
+        chunks = streamed_chat(self, request, collecting_metrics(results, metrics), *args, **kwargs)
         # Only the last chunk, which has no choices, knows the counts.
         return (
             chunk if getattr(chunk, "choices", None) else with_usage(chunk, metrics.values())
@@ -201,7 +220,11 @@ def report_predictions(usage_of: Usage) -> None:
         return with_usage(reply, (choice.spec_decode_metrics for choice in choices))
 
     def last_event_with_counts(event: str, metrics: Iterable[Any]) -> str:
-        """This route's stream is text already. Inside a JSON string, those quotes are escaped."""
+        """Adds the counts to the event with no choices, which carries the usage.
+
+        This route's stream is already text. A reply cannot imitate the marker, because quotes are
+        escaped inside a JSON string.
+        """
         if '"choices":[]' not in event:
             return event
         chunk = json.loads(event.removeprefix("data: "))
@@ -215,8 +238,8 @@ def report_predictions(usage_of: Usage) -> None:
         if _prediction_in(request) is None:
             return streamed_completion(self, request, inputs, results, *args, **kwargs)
         metrics: dict[Any, Any] = {}
-        noted = noting(results, metrics)
-        events = streamed_completion(self, request, inputs, noted, *args, **kwargs)
+        collected = collecting_metrics(results, metrics)
+        events = streamed_completion(self, request, inputs, collected, *args, **kwargs)
         return (last_event_with_counts(event, metrics.values()) async for event in events)
 
     chat.chat_completion_full_generator = whole_chat_with_counts

@@ -1,25 +1,35 @@
-"""Reaches into the server's path from a request to the engine."""
+"""Patches the server's path from a request to the engine, and its shutdown."""
 
 import functools
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+    from vllm import SamplingParams
+    from vllm.config import ModelConfig
 
 
 @functools.cache
-def check_sampling_params(check: Callable[[Any], None]) -> None:
-    """`Platform.validate_request` is not a guest's to override. It also runs once a stream has been
-    answered with HTTP 200, and before the model's own stop tokens are added."""
+def check_sampling_params(check: Callable[["SamplingParams"], None]) -> None:
+    """Runs `check` on a request's sampling parameters, and again once the model's are merged in.
+
+    A guest cannot override `Platform.validate_request`. That hook also runs after a stream has been
+    answered with HTTP 200, and before the model's own stop tokens are added.
+    """
     from vllm import SamplingParams
 
-    make, complete = SamplingParams.from_optional, SamplingParams.update_from_generation_config
+    make = SamplingParams.from_optional
+    complete = SamplingParams.update_from_generation_config
 
     @functools.wraps(make)
-    def from_optional(*args: Any, **kwargs: Any) -> Any:
-        check(params := make(*args, **kwargs))
+    def from_optional(*args: Any, **kwargs: Any) -> SamplingParams:
+        params = make(*args, **kwargs)
+        check(params)
         return params
 
     @functools.wraps(complete)
-    def update_from_generation_config(self: Any, *args: Any, **kwargs: Any) -> None:
+    def update_from_generation_config(self: SamplingParams, *args: Any, **kwargs: Any) -> None:
         complete(self, *args, **kwargs)
         check(self)
 
@@ -28,14 +38,17 @@ def check_sampling_params(check: Callable[[Any], None]) -> None:
 
 
 @functools.cache
-def check_streamed_input(check: Callable[[Any], None]) -> None:
-    """No hook is told that a request's input is a stream. `check` gets the `ModelConfig`."""
+def check_streamed_input(check: Callable[["ModelConfig"], None]) -> None:
+    """Runs `check(model_config)` for each request whose input is a stream.
+
+    No hook is told that a request's input is a stream.
+    """
     from vllm.v1.engine.async_llm import AsyncLLM
 
     original = AsyncLLM._validate_resumable_request
 
     @functools.wraps(original)
-    def validate(self: Any) -> None:
+    def validate(self: AsyncLLM) -> None:
         original(self)
         check(self.model_config)
 
@@ -43,15 +56,20 @@ def check_streamed_input(check: Callable[[Any], None]) -> None:
 
 
 @functools.cache
-def check_media(check: Callable[[Any], None]) -> None:
-    """A chat with an image ends here, before any hook, with "is not a multimodal model". That
-    misleads where the checkpoint is one. `check` gets the `ModelConfig`."""
+def check_media(check: Callable[["ModelConfig"], None]) -> None:
+    """Runs `check(model_config)` before vLLM builds a multimodal processor.
+
+    A chat with an image fails there, before any hook, with "is not a multimodal model". That
+    misleads if the checkpoint is one.
+    """
     from vllm.multimodal.registry import MultiModalRegistry
 
     original = MultiModalRegistry.create_processor
 
     @functools.wraps(original)
-    def create_processor(self: Any, model_config: Any, **kwargs: Any) -> Any:
+    def create_processor(
+        self: MultiModalRegistry, model_config: "ModelConfig", **kwargs: Any
+    ) -> Any:
         check(model_config)
         return original(self, model_config, **kwargs)
 
@@ -60,8 +78,11 @@ def check_media(check: Callable[[Any], None]) -> None:
 
 @functools.cache
 def check_sleep(check: Callable[[], None]) -> None:
-    """The engine pauses, and drops its requests, before a worker is asked to release its memory. If
-    the worker cannot, the engine stays paused. `check` runs before any call that would ask."""
+    """Runs `check` before any call that would ask the workers to release their memory.
+
+    A worker's own refusal comes too late: the engine has paused and dropped its requests by then,
+    and it stays paused.
+    """
     from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.engine.llm_engine import LLMEngine
 
@@ -70,7 +91,7 @@ def check_sleep(check: Callable[[], None]) -> None:
 
         @functools.wraps(sleep)
         def checked_sleep(self: Any, level: int = 1, *args: Any, **kwargs: Any) -> Any:
-            if level:  # level 0 only pauses
+            if level:  # Level 0 only pauses.
                 check()
             return sleep(self, level, *args, **kwargs)
 
@@ -86,7 +107,10 @@ def check_sleep(check: Callable[[], None]) -> None:
 
 
 def add_engine_method(method: Callable[..., Any]) -> None:
-    """A route can call the engine's methods by name, but none of them leads to the scheduler."""
+    """Adds a method to `EngineCore`, under the function's own name.
+
+    A route can call the engine's methods by name, but none of them leads to the scheduler.
+    """
     from vllm.v1.engine.core import EngineCore
 
     setattr(EngineCore, method.__name__, method)
@@ -94,14 +118,17 @@ def add_engine_method(method: Callable[..., Any]) -> None:
 
 @functools.cache
 def end_open_requests_at_shutdown() -> None:
-    """On SIGTERM vLLM ends the engine and tells no open request, and then waits for them all."""
+    """Fails every open request with `EngineDeadError` when the engine is shut down.
+
+    On SIGTERM, vLLM ends the engine, tells no open request, and then waits for them all.
+    """
     from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.engine.exceptions import EngineDeadError
 
     original = AsyncLLM.shutdown
 
     @functools.wraps(original)
-    def shutdown(self: Any, *args: Any, **kwargs: Any) -> None:
+    def shutdown(self: AsyncLLM, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         handler = getattr(self, "output_handler", None)
         if handler is not None and not (loop := handler.get_loop()).is_closed():
@@ -112,15 +139,19 @@ def end_open_requests_at_shutdown() -> None:
 
 @functools.cache
 def exit_with_the_engine() -> None:
-    """When its engine dies, vLLM's server shuts down as if it had been asked to, with status 0. A
-    supervisor that restarts only on failure would leave it down."""
+    """Makes the server exit with an error if its engine has died.
+
+    vLLM shuts down as if it had been asked to, with status 0. A supervisor that restarts only on
+    failure would leave the server down.
+    """
     from vllm.entrypoints.launchers.api_server import entry
 
     original = entry.serve_http
 
     @functools.wraps(original)
-    async def serve_http(app: Any, *args: Any, **kwargs: Any) -> Awaitable[None]:
-        engine, was_asked_to_stop = app.state.engine_client, False
+    async def serve_http(app: "FastAPI", *args: Any, **kwargs: Any) -> Awaitable[None]:
+        engine = app.state.engine_client
+        was_asked_to_stop = False
         shutdown = engine.shutdown
 
         def shutdown_on_a_signal(*args: Any, **kwargs: Any) -> None:
@@ -128,7 +159,8 @@ def exit_with_the_engine() -> None:
             was_asked_to_stop = True
             shutdown(*args, **kwargs)
 
-        engine.shutdown = shutdown_on_a_signal  # while the server runs, nothing else calls it
+        # While the server runs, only a signal leads to this call.
+        engine.shutdown = shutdown_on_a_signal
         closing = await original(app, *args, **kwargs)
         has_died = engine.errored and not was_asked_to_stop
 

@@ -1,4 +1,4 @@
-"""The one release of vLLM that all of this is written against."""
+"""The one release of vLLM that this package is written against."""
 
 from importlib.metadata import version
 
@@ -6,6 +6,7 @@ VLLM_VERSION = "0.35.0"
 
 
 def vllm_version_problem() -> str | None:
+    """Returns an error message if another release of vLLM is installed, or else None."""
     found = version("vllm")
     if found.partition("+")[0] == VLLM_VERSION:
         return None

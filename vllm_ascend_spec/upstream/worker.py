@@ -1,17 +1,27 @@
-"""Reaches into a worker's runtime, its runner and its graphs."""
+"""Patches a worker's runtime, its model runner and its graphs."""
 
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from copy import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_ascend_spec.upstream.kernels import temporarily_replaced
 
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+    from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+    from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
+
 
 def redirect_torch(names: Mapping[str, Any]) -> None:
-    """The runner calls `torch.cuda` and `torch.accelerator` for streams, graphs and memory."""
+    """Replaces attributes of torch, each given by a dotted name such as "cuda.Stream".
+
+    vLLM's runner calls `torch.cuda` and `torch.accelerator` directly for streams, graphs and
+    memory.
+    """
     import torch
 
     for name, replacement in names.items():
@@ -20,18 +30,22 @@ def redirect_torch(names: Mapping[str, Any]) -> None:
 
 
 def copy_instead_of_mapping_host_memory() -> None:
-    """The runner takes pinned memory for memory that the device reads in place. Ascend's is not."""
+    """Makes vLLM's UVA buffers copy their contents to the device.
+
+    The runner assumes that a device can read pinned host memory in place. An NPU cannot.
+    """
     from vllm.v1.worker.gpu import buffer_utils
 
     buffer_utils.is_uva_available = lambda: False
-    # Only the host cannot pin, and there it costs nothing.
+    # vLLM warns that memory is not pinned. That holds only on the CPU back end, at no cost.
     buffer_utils.logger.addFilter(lambda record: "Pinned host memory" not in record.getMessage())
 
 
-def keep_in_place(*states: Any) -> None:
-    """Each upload of a request's settings goes to the next buffer of a pool, and a graph reads one.
+def keep_in_place(*states: "UvaBackedTensor") -> None:
+    """Makes every upload of these per-request tensors go to the same device buffer.
 
-    Copies to one buffer are safe, since the device does them in order with the graphs.
+    vLLM sends each upload to the next buffer of a pool, but a graph always reads the same one.
+    Copies to one buffer are safe, since the device runs them in order with the graphs.
     """
     for state in states:
         for buffer in state.pool._uva_bufs:
@@ -39,7 +53,10 @@ def keep_in_place(*states: Any) -> None:
 
 
 def replace_graph_capture(capture: Callable[..., AbstractContextManager[Any]]) -> None:
-    """vLLM's capture context asserts that a parallel group's communicator is CUDA's or XPU's."""
+    """Replaces the context manager in which vLLM captures graphs.
+
+    vLLM's own asserts that a parallel group's communicator is CUDA's or XPU's.
+    """
     from vllm.v1.worker.gpu import cudagraph_utils
 
     cudagraph_utils.graph_capture = capture
@@ -47,50 +64,65 @@ def replace_graph_capture(capture: Callable[..., AbstractContextManager[Any]]) -
 
 @contextmanager
 def tensor_parallel_group(group: Any) -> Iterator[None]:
-    """Layers find their tensor-parallel group in a global, and vLLM has no way to swap it."""
+    """Makes `group` the tensor-parallel group until the block ends.
+
+    Layers find their group in a global, and vLLM has no way to swap it.
+    """
     from vllm.distributed import parallel_state
 
-    outer, parallel_state._TP = parallel_state._TP, group
+    outer = parallel_state._TP
+    parallel_state._TP = group
     try:
         yield
     finally:
         parallel_state._TP = outer
 
 
-def decorate(instance: Any, method: str, around: Callable[..., Any]) -> None:
-    """A guest cannot subclass the runner or the speculator: their platform builds them.
+def decorate(instance: object, method: str, around: Callable[..., Any]) -> None:
+    """Passes the calls of one object's method to `around(original, ...)`.
 
-    `around(original, ...)` takes the method's calls, for this one object.
+    A guest cannot subclass the runner or the speculator, because their platform builds them.
     """
     setattr(instance, method, functools.partial(around, getattr(instance, method)))
 
 
-def choose_graph_shapes(runner: Any, shapes: Callable[..., Any]) -> None:
-    """A graph manager takes one grid of batch sizes for all its lengths."""
+def choose_graph_shapes(runner: "GPUModelRunner", shapes: Callable[..., Any]) -> None:
+    """Has the runner's graph managers take their decode shapes from the function `shapes`.
+
+    vLLM's settings give a manager one grid of batch sizes for all its query lengths.
+    """
     from vllm.v1.worker.gpu import cudagraph_utils
 
     def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with temporarily_replaced({(cudagraph_utils, "decode_cudagraph_capture_shapes"): shapes}):
             return original(*args, **kwargs)
 
-    decorate(runner, "initialize_kv_cache", initialize)  # which builds all the managers
+    decorate(runner, "initialize_kv_cache", initialize)  # It builds all the graph managers.
 
 
 def around_weight_loading(around: Callable[..., Any]) -> None:
-    """No hook sees the tensors on their way from any of vLLM's loaders into any of its models.
+    """Passes each model's `load_weights` call to `around`.
 
-    `around(model_config, load_config, model, load_weights, tensors)` takes that call over.
+    That is called as `around(model_config, load_config, model, load_weights, tensors)`.
+
+    No hook sees the tensors on their way from any of vLLM's loaders into any of its models.
     """
     from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
-    original = inspect.unwrap(BaseModelLoader.create_model)  # a process may start several engines
+    # A process may start several engines, so an earlier engine's wrapper is dropped.
+    original = inspect.unwrap(BaseModelLoader.create_model)
 
     @functools.wraps(original)
-    def create_model(self: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+    def create_model(
+        self: BaseModelLoader,
+        vllm_config: "VllmConfig",
+        model_config: "ModelConfig",
+        prefix: str = "",
+    ) -> Any:
         model = original(self, vllm_config, model_config, prefix)
         if hasattr(model, "load_weights"):
-            own = functools.partial(around, model_config, self.load_config, model)
-            decorate(model, "load_weights", own)
+            around_this_model = functools.partial(around, model_config, self.load_config, model)
+            decorate(model, "load_weights", around_this_model)
         return model
 
     BaseModelLoader.create_model = create_model
@@ -98,9 +130,10 @@ def around_weight_loading(around: Callable[..., Any]) -> None:
 
 @contextmanager
 def temporarily(instance: object, **fields: object) -> Iterator[None]:
-    """Gives fields of vLLM's other values, around a call of vLLM's that has no argument for them.
+    """Sets fields of one of vLLM's objects until the block ends.
 
-    A field that vLLM has renamed raises AttributeError here, rather than being set to no effect.
+    This is for a call of vLLM's that reads those fields and has no argument for them. A field that
+    vLLM has renamed raises AttributeError here, rather than being set to no effect.
     """
     originals = {name: getattr(instance, name) for name in fields}
     try:
@@ -112,9 +145,12 @@ def temporarily(instance: object, **fields: object) -> Iterator[None]:
             setattr(instance, name, value)
 
 
-def make_speculator_a_lone_rank(speculator: Any) -> None:
-    """Tells a speculator that there are no other data-parallel ranks. vLLM has them meet in each
-    of a drafter's passes, even if the drafter is dense and so needs nothing from them."""
+def make_speculator_a_lone_rank(speculator: "DraftModelSpeculator") -> None:
+    """Tells a speculator that there are no other data-parallel ranks.
+
+    vLLM has the ranks synchronize in each draft step, even if the drafter is dense and so needs
+    nothing from the others.
+    """
     config = speculator.vllm_config = copy(speculator.vllm_config)
     parallel = config.parallel_config = copy(config.parallel_config)
     speculator.dp_size = parallel.data_parallel_size = 1
