@@ -1,4 +1,4 @@
-"""Decides whether the device layer runs, and on what. Imports nothing heavy."""
+"""Decides whether this package is the platform, and on which device. Imports nothing heavy."""
 
 from contextlib import suppress
 from functools import cache
@@ -17,13 +17,13 @@ def npu_is_present() -> bool:
 
 
 def rival_platforms() -> dict[str, bool]:
-    """The other platforms that claim this machine, and whether each is a plugin."""
+    """Returns the other platforms that claim this machine, and whether each is a plugin."""
     from vllm import envs
     from vllm.platforms import builtin_platform_plugins
 
     rivals = {}
     for name, claims in builtin_platform_plugins.items():
-        with suppress(Exception):  # as in vLLM, a platform that fails to look claims nothing
+        with suppress(Exception):  # As in vLLM, a platform whose detection fails claims nothing.
             if claims():
                 rivals[name] = False
     for plugin in entry_points(group="vllm.platform_plugins"):
@@ -36,6 +36,10 @@ def rival_platforms() -> dict[str, bool]:
 
 
 def choose(wanted: str, rivals: dict[str, bool], has_npu: bool, has_torch_npu: bool) -> str | None:
+    """Returns "npu", "host" (the CPU back end), or None to leave the device to another platform.
+
+    `wanted` is the value of ASCEND_SPEC_DEVICE.
+    """
     if wanted == "off" or (wanted == "auto" and rivals):
         return None
     if plugins := [name for name, is_plugin in rivals.items() if is_plugin]:
@@ -60,13 +64,13 @@ def choose(wanted: str, rivals: dict[str, bool], has_npu: bool, has_torch_npu: b
 
 @cache
 def device_name() -> str | None:
-    """Is "npu" or "host", or None where another platform runs."""
+    """Returns "npu" or "host" (the CPU back end), or None if another platform has the device."""
     has_torch_npu = find_spec("torch_npu") is not None
     return choose(environment.device(), rival_platforms(), npu_is_present(), has_torch_npu)
 
 
 def platform_name() -> str:
-    """The platform that holds the device while we are a guest."""
+    """Returns the name of the platform that has the device while we are a guest."""
     from vllm.platforms import current_platform
 
     if type(current_platform).__module__.startswith("vllm_ascend."):

@@ -28,7 +28,7 @@ def tidy(text: str) -> str:
 
 
 def read(name: str) -> str | None:
-    """A variable's value. An empty variable counts as unset."""
+    """Returns a variable's tidied value, or None if it is unset or empty."""
     return tidy(os.environ.get(name, "")) or None
 
 
@@ -53,17 +53,22 @@ def rehearsal() -> bool:
 
 
 def contracts() -> bool:
+    """Tells whether the operators' contracts are checked. By default, they are in a rehearsal."""
     return {"auto": rehearsal(), "0": False, "1": True}[_choice("ASCEND_SPEC_CONTRACTS")]
 
 
 def steering() -> bool:
+    """Tells whether the steering route is on, by our variable or by its name in VLLM_PLUGINS."""
     named = STEERING_PLUGIN in os.environ.get("VLLM_PLUGINS", "").split(",")
     return named or _choice("ASCEND_SPEC_STEERING") == "1"
 
 
 def allow_steering_if_asked() -> None:
-    """vLLM adds a route only from a plugin that VLLM_PLUGINS names, and then loads no plugin of
-    any kind that it leaves out."""
+    """Adds the steering plugin to VLLM_PLUGINS, if steering is on.
+
+    vLLM adds a route only from a plugin that this variable names. Once it is set, vLLM loads no
+    plugin of any kind that it leaves out, so those that would have loaded are listed too.
+    """
     if not steering():
         return
     if (named := os.environ.get("VLLM_PLUGINS")) is None:
@@ -75,6 +80,7 @@ def allow_steering_if_asked() -> None:
 
 
 def check() -> None:
+    """Refuses an invalid value, and any unknown variable that has our prefix."""
     for name in os.environ:
         if name in CHOICES:
             _choice(name)
@@ -84,7 +90,7 @@ def check() -> None:
 
 
 def ask_for_triton_interpreter() -> None:
-    """Must run before Triton is imported."""
+    """Has Triton interpret its kernels on the CPU. This must run before Triton is imported."""
     os.environ.setdefault("TRITON_INTERPRET", "1")
     # vLLM turns Triton off when it finds no driver, unless this variable is empty.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""

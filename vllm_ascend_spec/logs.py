@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from types import TracebackType
 
 from pydantic import ValidationError
 from vllm.logger import init_logger
@@ -14,7 +14,7 @@ logger = init_logger("vllm.ascend_spec")
 
 
 def reason(error: BaseException) -> str:
-    """Without pydantic's dump of the whole configuration."""
+    """Returns an error's message, without pydantic's dump of the whole configuration."""
     if not isinstance(error, ValidationError):
         return str(error)
     return " ".join(
@@ -24,21 +24,25 @@ def reason(error: BaseException) -> str:
 
 
 def is_vllm_command() -> bool:
-    """Otherwise vLLM is a library in someone's program, whose exceptions are theirs to show."""
+    """Tells whether this process is vLLM's own command.
+
+    Otherwise vLLM is a library in someone's program, which decides how to show exceptions.
+    """
     return Path(sys.argv[0]).name in ("vllm", "api_server.py")
 
 
 @contextmanager
 def refusing_plainly() -> Iterator[None]:
-    """A ValueError that goes on to end the server is printed with no traceback."""
+    """Has a ValueError from this block printed with no traceback, if it ends vLLM's command."""
     try:
         yield
     except ValueError as error:
-        refusal, usual = error, sys.excepthook
+        refusal = error  # Python unbinds `error` at the end of this block.
+        previous_hook = sys.excepthook
 
-        def report(kind: type, uncaught: BaseException, traceback: Any) -> None:
+        def report(kind: type, uncaught: BaseException, traceback: TracebackType | None) -> None:
             if uncaught is not refusal:
-                return usual(kind, uncaught, traceback)
+                return previous_hook(kind, uncaught, traceback)
             logger.debug("The refusal's traceback:", exc_info=refusal)
             print(f"Cannot start. {reason(refusal)}", file=sys.stderr)
 

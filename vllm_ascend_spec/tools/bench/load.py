@@ -1,11 +1,11 @@
-"""Keeps a load on an engine and times it, a turn at a time. Runs in the engine's process."""
+"""Runs a load on an engine and times it, in short turns. Runs in the engine's process."""
 
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -19,12 +19,17 @@ from vllm_ascend_spec.speculation.scheduler.lengths import batch_lengths
 from vllm_ascend_spec.tools.bench import chats, likely_tokens
 from vllm_ascend_spec.tools.bench.records import Load, Plan, Timing
 
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu_worker import Worker
+
 _TURN_SECONDS = 0.1
-_STEPS_IN_A_PIPELINED_TURN = 16  # each turn's end empties the pipeline
-_SHARE_OF_MEMORY = 0.9
+# A turn's end empties the pipeline of asynchronous steps, so a turn has at least this many.
+_STEPS_IN_A_PIPELINED_TURN = 16
+_SHARE_OF_MEMORY = 0.9  # Two engines on one device take half of this each, by default.
 
 
-def _engine_args(model: str, flags: list[str], concurrency: int) -> Any:
+def _engine_args(model: str, flags: list[str], concurrency: int) -> EngineArgs:
+    """Parses the flags as `vllm serve` would, and refuses those that `bench` cannot take."""
     from vllm.entrypoints.common.cli_args import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -33,7 +38,8 @@ def _engine_args(model: str, flags: list[str], concurrency: int) -> Any:
             raise ValueError(f"{message}. `bench --help` and `vllm serve --help` list the flags.")
 
     parsed = make_arg_parser(Parser()).parse_args([model, *flags])
-    parsed.model, parsed.disable_log_stats = model, False
+    parsed.model = model
+    parsed.disable_log_stats = False
     args = EngineArgs.from_cli_args(parsed)
     if args.data_parallel_size > 1:
         raise ValueError("bench measures one replica. Drop --data-parallel-size.")
@@ -43,18 +49,20 @@ def _engine_args(model: str, flags: list[str], concurrency: int) -> Any:
     return args
 
 
-def _forget_replies(worker: Any) -> None:
+def _forget_replies(worker: "Worker") -> None:
     if (speculator := worker.model_runner.speculator) is not None:
         speculator.reset_state()
 
 
-def _wait_for_device(worker: Any) -> None:
+def _wait_for_device(worker: "Worker") -> None:
     if worker.device.type != "cpu":
         torch.get_device_module(worker.device).synchronize()
 
 
 @dataclass
 class _Request:
+    """An open request. Its times are in seconds, on the clock `Bench._now`."""
+
     admitted: float
     max_tokens: int
     reply: list[int] = field(default_factory=list)
@@ -62,22 +70,30 @@ class _Request:
 
 
 class Bench:
+    """Holds one engine for `bench`.
+
+    After `start`, each run of a load is one call of `begin`, calls of `turn` until it returns 1,
+    and one call of `finish`.
+    """
+
     def plan(
         self, model: str, flags: list[str], concurrency: int, spec: dict[str, Any], longest: int
     ) -> Plan:
-        """Loads no weights."""
+        """Resolves a speculative config without loading any weights.
+
+        If it gives no draft length, it gets `longest`, or the checkpoint's limit if that is lower.
+        """
         from vllm_ascend_spec.speculation.settings import drafters, parsing
 
-        args, spec = _engine_args(model, flags, concurrency), parsing.normalize(spec, "A set-up")
+        args = _engine_args(model, flags, concurrency)
+        spec = parsing.normalize(spec, "A set-up")
         if "num_speculative_tokens" not in spec:
-            stages = "model" in spec and drafters.max_k_of(drafters.read_config(spec, args))
-            spec["num_speculative_tokens"] = min(longest, stages or longest)
+            max_k = "model" in spec and drafters.max_k_of(drafters.read_config(spec, args))
+            spec["num_speculative_tokens"] = min(longest, max_k or longest)
         args.speculative_config = dict(spec)
         config = args.create_engine_config()
-        method, tunes = (
-            method_of(config.speculative_config),
-            length_control(config) is LengthControl.TUNED,
-        )
+        method = method_of(config.speculative_config)
+        tunes = length_control(config) is LengthControl.TUNED
         record = record_of(method) if runtime.is_active() else None
         extras = {WITH_LOOKUP, DRAFT_VOCABULARY}.intersection(record.keys if record else ())
         extras.difference_update(spec)
@@ -86,13 +102,19 @@ class Bench:
         return Plan(method, spec | {"method": method}, tunes, shared, extras)
 
     def start(
-        self, model: str, flags: list[str], concurrency: int, spec: Any, shares_device: bool
+        self,
+        model: str,
+        flags: list[str],
+        concurrency: int,
+        spec: dict[str, Any] | None,
+        shares_device: bool,
     ) -> str:
-        """Returns the device's name."""
+        """Starts the engine, and returns the device's name."""
         from vllm.platforms import current_platform
 
         args = _engine_args(model, flags, concurrency)
-        args.speculative_config, args.use_tqdm_on_load = spec, False
+        args.speculative_config = spec
+        args.use_tqdm_on_load = False
         if shares_device and (args.gpu_memory_utilization or current_platform.device_type != "cpu"):
             args.gpu_memory_utilization = (args.gpu_memory_utilization or _SHARE_OF_MEMORY) / 2
         self._llm = LLM.from_engine_args(args)
@@ -110,42 +132,53 @@ class Bench:
     def make_draft_vocabulary(
         self, others: list[list[int]], timed: list[list[int]], max_tokens: int
     ) -> str:
-        """The text of a draft vocabulary, from new replies to two kinds of prompt."""
+        """Returns the text of a draft vocabulary, made from new replies to the prompts.
+
+        `timed` are the prompts that the vocabulary will be timed on, and `others` are the rest.
+        """
         from vllm_ascend_spec.speculation.settings import draft_vocabulary
 
         prompts = [{"prompt_token_ids": ids} for ids in (*others, *timed)]
-        # Sampled, which gives more tokens than greedy replies do, and never the timed reply.
+        # Sampling gives more distinct tokens than greedy decoding, and avoids the timed reply.
         params = SamplingParams(temperature=0.8, top_p=0.95, seed=1, max_tokens=max_tokens)
         outputs = self._llm.generate(prompts, params, use_tqdm=False)
         replies = [list(each.outputs[0].token_ids) for each in outputs]
-        tokenizer, size = self._llm.get_tokenizer(), self._engine.model_config.get_vocab_size()
-        ends = [token for token in tokenizer.all_special_ids if token < size]
-        tokens = likely_tokens.choose(replies[: len(others)], replies[len(others) :], ends, size)
+        tokenizer = self._llm.get_tokenizer()
+        size = self._engine.model_config.get_vocab_size()
+        special = [token for token in tokenizer.all_special_ids if token < size]
+        tokens = likely_tokens.choose(replies[: len(others)], replies[len(others) :], special, size)
         return draft_vocabulary.as_text(tokens, tokenizer)
 
     def begin(self, load: Load, length: int | None) -> None:
-        """At this draft length, or else as the engine was started."""
-        config, scheduler = self._engine.vllm_config, self._core.scheduler
+        """Starts a run of the load. A `length` fixes k, and None leaves it to the engine."""
+        config = self._engine.vllm_config
+        scheduler = self._core.scheduler
         if length_control(config) is LengthControl.TUNED:
             scheduler.planner.fix_length(length)
-        self._load, self._timing, self._now = load, Timing(), 0.0
+        self._load = load
+        self._timing = Timing()
+        self._now = 0.0  # This clock runs only while the engine works.
         self._open: dict[str, _Request] = {}
-        self._forget()
-        # So that as many are open from the first timed step on, and do not all end together.
+        self._clear_caches()
+        # These requests fill the batch from the first timed step on. Their lengths are staggered,
+        # so that they do not all end together.
         others = load.concurrency - 1 if load.steady else 0
         for index in range(others):
             self._admit(load.requests + index, share=Fraction(index + 1, load.concurrency))
         while any(request.last_output is None for request in self._open.values()):
             self._step()
-        self._timing, self._admitted, self._counts = Timing(), 0, self._drafts_by_position()
+        self._timing = Timing()
+        self._admitted = 0
+        self._counts_at_start = self._draft_tokens_by_position()
 
     def turn(self) -> float:
-        """Goes on for a moment. Returns the share of the load that is done."""
+        """Runs the engine for one turn, and returns the share of the load that is done."""
         load, timing = self._load, self._timing
         pipelined = self._core.batch_queue is not None
         if pipelined and length_control(self._engine.vllm_config) is not None:
             self._core.scheduler.forget_step_times()
-        end, steps = timing.seconds + _TURN_SECONDS, _STEPS_IN_A_PIPELINED_TURN * pipelined
+        end = timing.seconds + _TURN_SECONDS
+        steps = _STEPS_IN_A_PIPELINED_TURN * pipelined
         while timing.seconds < end or steps > 0:
             while len(self._open) < load.concurrency and self._admitted < load.requests:
                 timing.replies.append(self._admit(self._admitted).reply)
@@ -154,18 +187,22 @@ class Bench:
                 return 1.0
             self._step()
             steps -= 1
-        if pipelined:  # or the device would go on in another engine's time
+        if pipelined:  # Otherwise the device would go on working in another engine's turn.
             self._timed(lambda: self._llm.collective_rpc(_wait_for_device))
         unwritten = sum(1 - len(each.reply) / each.max_tokens for each in self._open.values())
         return min(max(self._admitted - unwritten, 0) / load.requests, 0.999)
 
     def finish(self) -> Timing:
-        accepted, verified = (self._drafts_by_position() - self._counts).tolist()
+        """Aborts the requests that are still open, and returns the run's measurements."""
+        accepted, verified = (self._draft_tokens_by_position() - self._counts_at_start).tolist()
         self._engine.abort_request(list(self._open))
         return replace(self._timing, accepted=accepted, verified=verified)
 
-    def _forget(self) -> None:
-        """An earlier run's replies and prefixes. A reply is taken in at the step after its end."""
+    def _clear_caches(self) -> None:
+        """Drops the replies and the cached prefixes of earlier runs.
+
+        A speculator stores a reply in the step after its end, so one more request runs first.
+        """
         self._llm.generate({"prompt_token_ids": [1]}, SamplingParams(max_tokens=1), use_tqdm=False)
         while self._core.batch_queue or self._core.scheduler.has_requests():
             self._engine.step()
@@ -173,34 +210,34 @@ class Bench:
         self._llm.reset_prefix_cache()
 
     def _admit(self, number: int, share: Fraction | None = None) -> _Request:
-        """With a `share`, the reply has only so much of its length."""
-        lap, place = divmod(number, len(self._load.prompts))
-        # A prompt's second use must find neither its prefix nor its reply.
+        """Adds a request to the engine. With a `share`, it gets only that part of `max_tokens`."""
+        lap, prompt_index = divmod(number, len(self._load.prompts))
         config = self._engine.vllm_config
-        # Requests under one salt draft for each other, which a server's do only if it is told so.
+        # A salt keeps a prompt's second use from finding its prefix or its reply. Requests under
+        # one salt draft for each other, so they get the same one only with `share_replies`.
         salt = lap if config.speculative_config and spec_config(config).share_replies else number
         prompt = {
-            "prompt_token_ids": self._load.prompts[place],
+            "prompt_token_ids": self._load.prompts[prompt_index],
             "cache_salt": str(salt) if lap else None,
         }
-        defaults, sampling = (
-            self._engine.model_config.get_diff_sampling_param(),
-            self._load.sampling,
-        )
-        if fields := self._load.fields.get(place):
+        defaults = self._engine.model_config.get_diff_sampling_param()
+        sampling = self._load.sampling
+        if fields := self._load.fields.get(prompt_index):
             params = chats.sampling_params(sampling | fields, defaults)
         else:
             params = SamplingParams(**defaults | sampling)
         params.output_kind = RequestOutputKind.DELTA
         if share:
             params.max_tokens = int(params.max_tokens * share) + 1
-        if (prediction := self._load.predictions.get(place)) and config.speculative_config:
+        if (prediction := self._load.predictions.get(prompt_index)) and config.speculative_config:
             params.extra_args = (params.extra_args or {}) | {"prediction": prediction}
         self._engine.add_request(f"timed{number}", prompt, params)
         return self._open.setdefault(f"timed{number}", _Request(self._now, params.max_tokens))
 
     def _timed(self, work: Callable[[], Any]) -> Any:
-        running, began = set(self._core.scheduler.running), time.perf_counter()
+        """Returns the result of `work`, and adds its duration to the clock and to the timing."""
+        running = set(self._core.scheduler.running)
+        began = time.perf_counter()
         result = work()
         seconds = time.perf_counter() - began
         self._now += seconds
@@ -209,9 +246,11 @@ class Bench:
         return result
 
     def _step(self) -> None:
-        timing, outputs = self._timing, self._timed(self._engine.step)
+        timing = self._timing
+        outputs = self._timed(self._engine.step)
         for output in outputs:
-            request, tokens = self._open[output.request_id], output.outputs[0].token_ids
+            request = self._open[output.request_id]
+            tokens = output.outputs[0].token_ids
             if request.last_output is None:
                 timing.first_token_seconds.append(self._now - request.admitted)
             else:
@@ -224,7 +263,8 @@ class Bench:
             if output.finished:
                 del self._open[output.request_id]
 
-    def _drafts_by_position(self) -> np.ndarray:
+    def _draft_tokens_by_position(self) -> np.ndarray:
+        """Returns the accepted and the verified draft tokens so far, as an array of [2, max k]."""
         ceiling = self._engine.vllm_config.num_speculative_tokens
         counts: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(ceiling, dtype=int))
         for metric in self._llm.get_metrics():

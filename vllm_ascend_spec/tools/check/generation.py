@@ -1,11 +1,11 @@
-"""Short generations by real engines, on random models that need no download."""
+"""Checks short generations by real engines, on tiny random models that need no download."""
 
 import json
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import transformers
@@ -18,18 +18,23 @@ from vllm_ascend_spec.speculation.methods.mtp.layers import MTP_LAYERS
 from vllm_ascend_spec.tools.check import Finding, NotTried, attempt, require
 from vllm_ascend_spec.tools.check.isolation import forking_from
 
+if TYPE_CHECKING:
+    from vllm.outputs import CompletionOutput
+
 _SIZES = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 512, "head_dim": 128}
 _SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
-_TOKENS, _DRAFTS = 24, 3
-_LENGTHS = (3, 1, 0, 2, 3, 0, 0)  # of one step after another
+_MAX_TOKENS = 24
+_MAX_K = 3
+_DRAFT_LENGTHS = (3, 1, 0, 2, 3, 0, 0)  # The tuner is made to use these, one per step.
 _PROMPTS = [[(7 * i + request) % 512 for i in range(120 + request)] for request in range(3)]
 # In 16 bits, the engine and a float32 reference may order logits this close differently.
 _ROUNDING = 0.15
-_WAYS_TO_SAMPLE: dict[str, dict[str, Any]] = {
+_SAMPLING_MODES: dict[str, dict[str, Any]] = {
     "greedy": {},
     "sampled": {"temperature": 1, "seed": 1},
     "top-p": {"temperature": 1, "seed": 2, "top_p": 0.9},
 }
+# The parent process imports these once, for all the engines that are forked from it.
 _OUR_ENGINE = (
     "vllm.model_executor.models.llama",
     "vllm_ascend_spec.ascend.worker",
@@ -41,18 +46,21 @@ _REMEDY = "Do not serve. Report this with `check --json`."
 
 
 class Outcome(NamedTuple):
-    replies: list[list[tuple[int, float]]]  # each token, with its logprob
-    acceptance: float
-    drafted: int  # with a reply that repeats itself, so that a lookup finds something
-    unlike: list[str]  # the ways to sample whose tokens change when verification is in a graph
+    replies: list[list[tuple[int, float]]]  # Each token comes with its logprob.
+    acceptance: float  # The share of the draft tokens that was accepted.
+    # The number of draft tokens. If the replies had none, it is counted on replies that repeat one
+    # token, so that a lookup finds a match.
+    drafted: int
+    unlike: list[str]  # The sampling modes whose tokens change when verification is in a graph.
 
 
 def _generate(folder: str, spec: dict[str, Any], eager: bool, devices: int) -> Outcome:
+    """Starts an engine on the model in `folder`, and generates. This runs in a child process."""
     from vllm import LLM, SamplingParams
 
     llm = LLM(
         folder,
-        speculative_config=spec | {"num_speculative_tokens": _DRAFTS},
+        speculative_config=spec | {"num_speculative_tokens": _MAX_K},
         skip_tokenizer_init=True,
         enforce_eager=eager,
         tensor_parallel_size=devices,
@@ -68,55 +76,67 @@ def _generate(folder: str, spec: dict[str, Any], eager: bool, devices: int) -> O
     tunes = length_control(llm.llm_engine.vllm_config) is LengthControl.TUNED
     require(tunes, "the length cannot tune itself here; `vllm serve` logs why")
 
-    def run(temperature: float = 0, **own: Any) -> tuple[list[Any], int, int]:
-        scheduler.planner.tuner.dictate(_LENGTHS)
-        params = SamplingParams(temperature=temperature, max_tokens=_TOKENS, ignore_eos=True, **own)
+    def run(temperature: float = 0, **sampling: Any) -> tuple[list["CompletionOutput"], int, int]:
+        """Returns the replies, and the engine's totals of accepted and of drafted tokens."""
+        scheduler.planner.tuner.dictate(_DRAFT_LENGTHS)
+        params = SamplingParams(
+            temperature=temperature, max_tokens=_MAX_TOKENS, ignore_eos=True, **sampling
+        )
         outputs = llm.generate([{"prompt_token_ids": p} for p in _PROMPTS], params, use_tqdm=False)
         counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
-        hits, tries = (counts[f"vllm:spec_decode_num_{n}_tokens"] for n in ("accepted", "draft"))
-        return [output.outputs[0] for output in outputs], hits, tries
+        accepted, drafted = (
+            counts[f"vllm:spec_decode_num_{n}_tokens"] for n in ("accepted", "draft")
+        )
+        return [output.outputs[0] for output in outputs], accepted, drafted
 
     outputs, accepted, drafted = run(logprobs=0)
     replies = [
         [(t, entry[t].logprob) for t, entry in zip(reply.token_ids, reply.logprobs, strict=True)]
         for reply in outputs
     ]
-    acceptance, drafted = accepted / max(drafted, 1), drafted or run(logit_bias={5: 100})[2]
+    acceptance = accepted / max(drafted, 1)
+    drafted = drafted or run(logit_bias={5: 100})[2]
 
-    def tokens(**own: Any) -> list[Any]:
-        return [reply.token_ids for reply in run(**own)[0]]
+    def tokens(**sampling: Any) -> list[Any]:
+        return [reply.token_ids for reply in run(**sampling)[0]]
 
     # Logprobs take verification out of its graph. One method is enough to show that.
     compares = runtime.is_active() and not eager and spec["method"] == Method.DRAFT_MODEL
-    ways = _WAYS_TO_SAMPLE.items() if compares else ()
-    unlike = [name for name, way in ways if tokens(**way) != tokens(**way, logprobs=0)]
+    modes = _SAMPLING_MODES.items() if compares else ()
+    unlike = [name for name, mode in modes if tokens(**mode) != tokens(**mode, logprobs=0)]
     return Outcome(replies, acceptance, drafted, unlike)
 
 
 class _Trials:
+    """The checks, which share the tiny checkpoints in `folder` and each engine's outcome."""
+
     def __init__(self, folder: Path, run: Callable[..., Any]) -> None:
-        self._folder, self._run = folder, run
+        self._folder = folder
+        self._run = run
         self.outcome = cache(self._outcome)
 
-    def _target(self, architecture: str) -> Any:
-        kind = getattr(transformers, FAMILIES[architecture].computed_as or architecture)
+    def _target(self, architecture: str) -> "transformers.PreTrainedModel":
+        """Saves a tiny random checkpoint of the family, once, and returns it in float32."""
+        model_class = getattr(transformers, FAMILIES[architecture].computed_as or architecture)
         folder = self._folder / architecture
         if not folder.exists():
             torch.manual_seed(0)
             sizes = _SIZES | dict(FAMILIES[architecture].tiny_config)
-            model = kind(kind.config_class(initializer_range=0.05, **sizes))
+            model = model_class(model_class.config_class(initializer_range=0.05, **sizes))
             model.bfloat16().save_pretrained(folder)
             model.config.architectures = [architecture]
             if layer := MTP_LAYERS.get(architecture):
                 setattr(model.config, layer.count_key, 1)
             model.config.save_pretrained(folder)
-        return kind.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+        return model_class.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
 
     def _outcome(self, architecture: str, method: Method, eager: bool, devices: int) -> Outcome:
-        target, record = self._target(architecture), method.record
+        target = self._target(architecture)
+        record = method.record
         spec = {"method": method.value, **record.suggested}
         if record.tiny_head_config:
-            (head := self._folder / method).mkdir()
+            head = self._folder / method
+            head.mkdir()
             config = target.config.to_diff_dict() | dict(record.tiny_head_config)
             (head / "config.json").write_text(json.dumps(config))
             spec |= {"model": str(head), **_RANDOM_WEIGHTS}
@@ -127,15 +147,14 @@ class _Trials:
         return self._run(_generate, target.name_or_path, spec, eager, devices)
 
     def lossless(self, architecture: str, method: Method, eager: bool, devices: int = 1) -> str:
+        """Checks that each greedy token is the one that transformers chooses, within rounding."""
         if need := FAMILIES[architecture].unmet_need:
             raise NotTried(need)
-        outcome, model = (
-            self.outcome(architecture, method, eager, devices),
-            self._target(architecture),
-        )
+        outcome = self.outcome(architecture, method, eager, devices)
+        model = self._target(architecture)
         for prompt, reply in zip(_PROMPTS, outcome.replies, strict=True):
             tokens = torch.tensor([prompt + [token for token, _ in reply]])
-            rows = model(tokens).logits[0, len(prompt) - 1 : -1]
+            rows = model(tokens).logits[0, len(prompt) - 1 : -1]  # [reply tokens, vocabulary]
             gap = float((rows.amax(1) - rows.gather(1, tokens[:, len(prompt) :].T)[:, 0]).max())
             require(gap <= _ROUNDING, f"a token's logit is {gap:.2f} below the best")
         require(outcome.drafted, "nothing was drafted")
@@ -148,13 +167,14 @@ class _Trials:
         return f"transformers' tokens at changing lengths; {share} of drafts accepted"
 
     def graphs_match(self, architecture: str, method: Method) -> str:
+        """Checks that graphs and eager execution give the same logprobs, within rounding."""
         self.lossless(architecture, method, eager=False)
         gaps = []
         both = (self.outcome(architecture, method, eager, 1).replies for eager in (False, True))
         for graph, eager in zip(*both, strict=True):
             for (token, logprob), (other, other_logprob) in zip(graph, eager, strict=True):
                 gaps.append(abs(logprob - other_logprob))
-                if token != other:  # a near tie; the replies now differ for good reason
+                if token != other:  # After a near tie, the replies rightly differ.
                     break
         require(max(gaps) <= _ROUNDING, f"logprobs differ by {max(gaps):.2f}")
         return f"logprobs differ by {max(gaps):.1g}"
@@ -162,18 +182,19 @@ class _Trials:
 
 def findings(on_two_devices: bool) -> Iterator[Finding]:
     transformers.logging.disable_progress_bar()
-    first, itself = next(iter(FAMILIES)), Method.DRAFT_MODEL
+    first = next(iter(FAMILIES))
+    itself = Method.DRAFT_MODEL  # The target is its own draft model.
     modules = ["vllm.entrypoints.llm", *(_OUR_ENGINE if runtime.is_active() else ())]
     with tempfile.TemporaryDirectory() as folder, forking_from(modules) as run:
-        trials = _Trials(Path(folder), run)
-        lossless = partial(trials.lossless, first, itself)
+        checks = _Trials(Path(folder), run)
+        lossless = partial(checks.lossless, first, itself)
         yield attempt("lossless generation", _REMEDY, partial(lossless, eager=True))
         remedy = "Serve with --enforce-eager."
-        yield attempt("graph against eager", remedy, partial(trials.graphs_match, first, itself))
+        yield attempt("graph against eager", remedy, partial(checks.graphs_match, first, itself))
         if on_two_devices:
             remedy = "Serve on one device, or try --enforce-eager."
             yield attempt("generation on two devices", remedy, partial(lossless, False, devices=2))
-        if not runtime.is_active():  # the models and the methods are then the platform's
+        if not runtime.is_active():  # For a guest, the models and the methods are the platform's.
             return
         cases = {
             f"family {each.name}": (name, Method.MTP if name in MTP_LAYERS else itself)
@@ -184,4 +205,4 @@ def findings(on_two_devices: bool) -> Iterator[Finding]:
             cases[f"method {method}"] = (target, method)
         for name, case in cases.items():
             remedy = f"Do not serve with the {name}. Report this with `check --json`."
-            yield attempt(name, remedy, partial(trials.lossless, *case, eager=False))
+            yield attempt(name, remedy, partial(checks.lossless, *case, eager=False))
