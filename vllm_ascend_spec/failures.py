@@ -40,7 +40,7 @@ def _note_failure(record: logging.LogRecord) -> bool:
     return True
 
 
-def note_failures() -> None:
+def record_failures() -> None:
     """Starts to record the failures that vLLM logs. Every process calls this."""
     for name in _LOGGERS_OF_FAILURES:
         logging.getLogger(name).addFilter(_note_failure)
@@ -67,7 +67,7 @@ def end_with_the_cause() -> None:
     sys.excepthook = report
 
 
-def stop_noting() -> None:
+def stop_recording() -> None:
     """Removes the file and its folder. A running engine also logs errors that end only one call."""
     if path := os.environ.get(_VARIABLE):
         with suppress(OSError):

@@ -32,7 +32,7 @@ def is_vllm_command() -> bool:
 
 
 @contextmanager
-def refusing_plainly() -> Iterator[None]:
+def without_traceback() -> Iterator[None]:
     """Has a ValueError from this block printed with no traceback, if it ends vLLM's command."""
     try:
         yield

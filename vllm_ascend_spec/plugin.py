@@ -24,14 +24,14 @@ def register_platform() -> str | None:
 
 def register_speculation() -> None:
     """Installs the speculation layer, on our own device or as a guest of another platform."""
-    from vllm_ascend_spec.logs import logger, refusing_plainly
+    from vllm_ascend_spec.logs import logger, without_traceback
 
     if problem := upstream.vllm_version_problem():
         if not detection.rival_platforms():
             raise SystemExit(problem)
         logger.warning("%s Until then it stands aside.", problem)
         return
-    with refusing_plainly():
+    with without_traceback():
         environment.check()
         detection.device_name()
     environment.allow_steering_if_asked()

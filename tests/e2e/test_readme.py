@@ -11,9 +11,11 @@ from tests.support.engines import AS_USERS_RUN_THE_HOST, user_environment
 from tests.support.servers import BIN, free_port, running
 
 ROOT = Path(__file__).parents[2]
-BLOCKS = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+BLOCK_METHODS = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
 COMMANDS = [
-    re.sub(r"\s+# .*", "", line) for b in BLOCKS for line in b.replace("\\\n", "").splitlines()
+    re.sub(r"\s+# .*", "", line)
+    for b in BLOCK_METHODS
+    for line in b.replace("\\\n", "").splitlines()
 ]
 SERVE, TEST, *CLIENTS, OWN_MODEL = COMMANDS
 

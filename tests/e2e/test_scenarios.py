@@ -223,7 +223,7 @@ def generate_with_a_poisoned_row(llm, poison, position):
             poisoned.append(logits[row + position].fill_(poison))
         return sample(logits, batch, draft_logits)
 
-    runner.rejection_sampler, runner.sampler.way_of = poisoning, lambda slots: SamplingMode.EAGER
+    runner.rejection_sampler, runner.sampler.mode_of = poisoning, lambda slots: SamplingMode.EAGER
     params = [{"temperature": 0, "max_tokens": 8, "ignore_eos": True}] * 2
     try:
         return inside.count_reports(
@@ -231,7 +231,7 @@ def generate_with_a_poisoned_row(llm, poison, position):
         )
     finally:
         runner.rejection_sampler = sample
-        del runner.sampler.way_of
+        del runner.sampler.mode_of
 
 
 @pytest.mark.parametrize("poison", [torch.nan, -torch.inf])

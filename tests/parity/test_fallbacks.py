@@ -46,7 +46,7 @@ def test_family_of_fallbacks_matches_upstream(name, seed):
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="the audit models an NPU on the CPU back end")
 @pytest.mark.parametrize("name", CASES)
 def test_fallback_never_waits_and_keeps_to_ascends_operators(name, monkeypatch):
-    monkeypatch.setattr(plain_operators, "unjudged", set())
+    monkeypatch.setattr(plain_operators, "unlisted", set())
     counts = audit.StepCounts()
     function = FALLBACKS[name]
 

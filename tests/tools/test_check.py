@@ -74,7 +74,9 @@ def test_check_names_an_operator_that_is_wrong():
 def test_what_could_not_be_tried_is_neither_passed_nor_failed(monkeypatch, capsys):
     qwen = "Qwen3_5ForCausalLM"
     monkeypatch.setitem(FAMILIES, qwen, replace(FAMILIES[qwen], needs="a_missing_package"))
-    lossless = partial(generation._Trials(None, None).lossless, qwen, Method.MTP, eager=False)
+    lossless = partial(
+        generation._GenerationChecks(None, None).lossless, qwen, Method.MTP, eager=False
+    )
     found = [Finding("stack", True, ""), attempt("family Qwen3.5", "", lossless)]
     monkeypatch.setattr(check, "_findings", lambda quick: found)
     assert main(["check"]) == 0

@@ -90,9 +90,9 @@ def test_vllm_gives_every_length_the_same_sizes():
 
 
 @slow
-@reason_for("keep_in_place")
+@reason_for("upload_to_one_buffer")
 def test_vllm_moves_a_requests_settings_from_under_a_graph():
-    with Engine(tiny(TARGET), NGRAM, before_start=without("keep_in_place")) as engine:
+    with Engine(tiny(TARGET), NGRAM, before_start=without("upload_to_one_buffer")) as engine:
         replies = [
             engine.generate([[7, 8, 9]], max_tokens=20, temperature=1, seed=seed).tokens
             for seed in (1, 1, 2, 1, 3, 1)

@@ -18,7 +18,7 @@ from vllm_ascend_spec.ascend.limits import MAX_DRAFT_TOKENS
 from vllm_ascend_spec.ascend.ops import choice
 from vllm_ascend_spec.ascend.quantization import rotation
 from vllm_ascend_spec.ascend.settings import resolve
-from vllm_ascend_spec.logs import logger, refusing_plainly
+from vllm_ascend_spec.logs import logger, without_traceback
 from vllm_ascend_spec.speculation.backend import (
     Backend,
     Capabilities,
@@ -45,13 +45,13 @@ class AscendBackend(Backend):
         overrides.install(refuses_dropped_keys=True)
         models.register()
         quantization.register()
-        failures.note_failures()
+        failures.record_failures()
 
     def register_method(self, name: str, method: Method) -> None:
         upstream.replace_builtin_method(name, config_class_of(method))
 
     def create_engine_config(self, create: Callable[[], VllmConfig]) -> VllmConfig:
-        with refusing_plainly(), refusals.naming_missing_packages():
+        with without_traceback(), refusals.naming_missing_packages():
             config = create()
             accounting.check_target(config)
             captures_graphs = config.compilation_config.cudagraph_mode.has_full_cudagraphs()
@@ -118,9 +118,11 @@ class AscendBackend(Backend):
             model.unrotate_states_by(matrix)  # type: ignore[operator]
 
     def later_step_graphs(self, config: VllmConfig, device: torch.device) -> LaterStepGraphs | None:
-        from vllm_ascend_spec.ascend.graphs.later_passes import LaterPasses  # imports the runner
+        from vllm_ascend_spec.ascend.graphs.later_draft_steps import (
+            LaterDraftSteps,  # imports the runner
+        )
 
-        return LaterPasses(config, device) if captures_whole_steps(config) else None
+        return LaterDraftSteps(config, device) if captures_whole_steps(config) else None
 
 
 def _refuse_sleep() -> None:

@@ -98,7 +98,7 @@ class AscendRunner(GPUModelRunner):
         super().initialize_kv_cache(*args, **kwargs)
         if captures_whole_steps(self.vllm_config):
             self.cudagraph_manager = StepGraphs(self)
-            upstream.keep_in_place(self.req_states.prefill_len)
+            upstream.upload_to_one_buffer(self.req_states.prefill_len)
 
     def gather_batch_req_state(
         self, scheduler_output: SchedulerOutput, dummy_run: bool
@@ -144,10 +144,10 @@ class AscendRunner(GPUModelRunner):
         """Verifies on a graph, unless a request's settings or a grammar need eager code."""
         if not self._graphs:
             return super().sample(hidden_states, input_batch, grammar_output)
-        mode = self.sampler.way_of(input_batch.idx_mapping_np)
+        mode = self.sampler.mode_of(input_batch.idx_mapping_np)
         if mode is SamplingMode.EAGER or grammar_output is not None:
             output, *outcome = super().sample(hidden_states, input_batch, grammar_output)
-            self._graphs.note_outcome(*outcome)
+            self._graphs.store_eager_counts(*outcome)
         else:
             output, self._drafted_and_verified = self._graphs.verify(input_batch.num_reqs, mode)
         return output, output.num_sampled, output.num_rejected

@@ -87,7 +87,7 @@ class FusedSampler(Sampler):
         )
         self.seeded = UvaBackedTensor(states.max_num_reqs, dtype=torch.bool)
         settings = self.sampling_states
-        upstream.keep_in_place(
+        upstream.upload_to_one_buffer(
             self.seeded,
             settings.temperature,
             settings.top_k,
@@ -154,7 +154,7 @@ class FusedSampler(Sampler):
         """Returns [slots]: whether `probabilistic` drafting samples the request's draft tokens."""
         return (self.sampling_states.temperature.gpu > 0) & ~self.seeded.gpu
 
-    def way_of(self, slots: np.ndarray) -> SamplingMode:
+    def mode_of(self, slots: np.ndarray) -> SamplingMode:
         """Returns the cheapest mode that serves all of these requests."""
         return SamplingMode(self._modes[slots].max())
 
@@ -169,7 +169,7 @@ class FusedSampler(Sampler):
         verified = self._verify(rows, sampling, batch, self._uses_editor[slots].any(axis=1))
         return self._output(logits, batch, verified, self._logprobs(rows, batch, verified.tokens))
 
-    def in_a_graph(
+    def sample_in_graph(
         self,
         logits: Tensor,
         batch: InputBatch,

@@ -18,10 +18,10 @@ from vllm_ascend_spec import detection, upstream
 from vllm_ascend_spec.guest import hazards, settings
 from vllm_ascend_spec.logs import is_vllm_command, logger
 from vllm_ascend_spec.speculation.backend import Backend, Capabilities, CreateSpeculativeConfig
-from vllm_ascend_spec.speculation.catalog import ALIAS, Method, Record, config_class_of
+from vllm_ascend_spec.speculation.catalog import GUEST_PREFIX, Method, Record, config_class_of
 from vllm_ascend_spec.speculation.config import changes_length, spec_config
 from vllm_ascend_spec.speculation.frontend import requests
-from vllm_ascend_spec.speculation.scheduler.lengths import fewer_shapes
+from vllm_ascend_spec.speculation.scheduler.lengths import coarser_capture_shapes
 from vllm_ascend_spec.speculation.scheduler.names import scheduler_name
 from vllm_ascend_spec.speculation.scheduler.step_shapes import EvenGraphShapes
 from vllm_ascend_spec.speculation.settings import overrides
@@ -43,7 +43,7 @@ class GuestBackend(Backend):
 
     def register_method(self, name: str, method: Method) -> None:
         if method.record.drafts_for_a_guest:
-            register_speculative_method(ALIAS + name, config_class_of(method))
+            register_speculative_method(GUEST_PREFIX + name, config_class_of(method))
 
     def create_engine_config(self, create: Callable[[], VllmConfig]) -> VllmConfig:
         return create()
@@ -102,9 +102,11 @@ class GuestBackend(Backend):
         record = spec_config(config).record
         model = EvenGraphShapes(
             config,
-            fewer_shapes(config) if changes_length(config) else decode_cudagraph_capture_shapes,
+            coarser_capture_shapes(config)
+            if changes_length(config)
+            else decode_cudagraph_capture_shapes,
             # A method of the platform that we do not know most likely has a KV cache.
-            keeps_kv_cache=record is None or record.fills_kv_cache_by_passes,
+            keeps_kv_cache=record is None or record.needs_forward_for_kv_cache,
             can_skip_forward=False,
         )
         # A step outside the platform's graphs is too slow to be worth trying.

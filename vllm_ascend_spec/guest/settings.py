@@ -9,7 +9,7 @@ from vllm.config.speculative import SpeculativeMethod
 from vllm_ascend_spec import detection
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.backend import CreateSpeculativeConfig, Settings
-from vllm_ascend_spec.speculation.catalog import ALIAS, DRAFTER_OPTIONS, Method, record_of
+from vllm_ascend_spec.speculation.catalog import DRAFTER_OPTIONS, GUEST_PREFIX, Method, record_of
 from vllm_ascend_spec.speculation.methods.eagle.config import resolve_aux_layer_ids
 from vllm_ascend_spec.speculation.settings import checks, drafters, sources
 
@@ -83,7 +83,7 @@ def _create(
         with suppress(ValueError):
             if needed := _method_for_our_drafter(settings, create, target, parallel):
                 own = settings | {"method": needed}
-                return _with_our_drafter(own, ALIAS, create, target, parallel)
+                return _with_our_drafter(own, GUEST_PREFIX, create, target, parallel)
     try:
         return create(settings)
     except ValueError:

@@ -13,7 +13,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm_ascend_spec import upstream
 from vllm_ascend_spec.speculation.config import changes_length
 from vllm_ascend_spec.speculation.protocol import StepPlan
-from vllm_ascend_spec.speculation.scheduler.lengths import fewer_shapes
+from vllm_ascend_spec.speculation.scheduler.lengths import coarser_capture_shapes
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
@@ -36,7 +36,7 @@ class GuestExtension:
         runner = self.model_runner
         speculator = runner.speculator
         if changes_length(self.vllm_config):
-            upstream.choose_graph_shapes(runner, fewer_shapes(self.vllm_config))
+            upstream.choose_graph_shapes(runner, coarser_capture_shapes(self.vllm_config))
         if isinstance(speculator, Proposer) and not isinstance(speculator, DraftModelSpeculator):
             upstream.decorate(runner, "load_model", partial(_load_proposer_too, runner))
         if isinstance(speculator, SuffixSpeculator):

@@ -18,7 +18,7 @@ OUR_OPTIONS: dict[str, type] = {ADAPTIVE_LENGTH: bool, SHARE_REPLIES: bool, **DR
 
 # speculation/methods/block/config.py adds this key to the config of a DFlash or DSpark head.
 # It holds the number of draft tokens in one block.
-DRAFTS_A_BLOCK = "drafts_a_block"
+DRAFT_TOKENS_PER_BLOCK = "drafts_a_block"
 # The values of `rejection_sample_method` that preserve the target's distribution.
 LOSSLESS_RULES = ("standard", "block")
 # The keys of --speculative-config that a method with weights reads.
@@ -78,7 +78,7 @@ class Record:
         return self.has_weights and not self.in_target
 
     @property
-    def fills_kv_cache_by_passes(self) -> bool:
+    def needs_forward_for_kv_cache(self) -> bool:
         """Whether the drafter needs a forward pass to keep its KV cache up to date.
 
         Such a drafter makes its first draft step even when no draft token is wanted. A block head
@@ -174,7 +174,7 @@ class Method(StrEnum):
         "dflash.config.DFlashSpeculatorConfig",
         needs_length=False,
         heads=("DFlashDraftModel",),
-        stages=DRAFTS_A_BLOCK,
+        stages=DRAFT_TOKENS_PER_BLOCK,
         one_pass=True,
         tiny_head_config=_TINY_BLOCK_HEAD | {"architectures": ["DFlashDraftModel"]},
     )  # fmt: skip
@@ -183,7 +183,7 @@ class Method(StrEnum):
         "dspark.config.DSparkSpeculatorConfig",
         needs_length=False,
         heads=("Qwen3DSparkModel",),
-        stages=DRAFTS_A_BLOCK,
+        stages=DRAFT_TOKENS_PER_BLOCK,
         one_pass=True,
         tiny_head_config=(
             _TINY_BLOCK_HEAD | {"architectures": ["Qwen3DSparkModel"], "markov_rank": 32}
@@ -196,7 +196,7 @@ METHODS = {name: method for method in Method for name in (method.value, *method.
 # A head's architecture -> its method.
 HEADS = {architecture: method for method in Method for architecture in method.record.heads}
 # A guest leaves vLLM's method names alone, so it registers our drafters with this prefix.
-ALIAS = "ascend_spec_"
+GUEST_PREFIX = "ascend_spec_"
 
 
 def config_class_of(method: Method) -> str:
@@ -206,7 +206,9 @@ def config_class_of(method: Method) -> str:
 
 def method_of(speculative_config: "SpeculativeConfig") -> str:
     """Returns the name of the configured method, without a guest's prefix."""
-    return (speculative_config.custom_method or speculative_config.method).removeprefix(ALIAS)
+    return (speculative_config.custom_method or speculative_config.method).removeprefix(
+        GUEST_PREFIX
+    )
 
 
 def record_of(method: str | None) -> Record | None:

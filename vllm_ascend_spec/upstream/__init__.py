@@ -48,10 +48,10 @@ from vllm_ascend_spec.upstream.worker import (
     choose_graph_shapes,
     copy_instead_of_mapping_host_memory,
     decorate,
-    keep_in_place,
     make_speculator_a_lone_rank,
     redirect_torch,
     replace_graph_capture,
     temporarily,
     tensor_parallel_group,
+    upload_to_one_buffer,
 )

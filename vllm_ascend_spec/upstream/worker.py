@@ -41,7 +41,7 @@ def copy_instead_of_mapping_host_memory() -> None:
     buffer_utils.logger.addFilter(lambda record: "Pinned host memory" not in record.getMessage())
 
 
-def keep_in_place(*states: "UvaBackedTensor") -> None:
+def upload_to_one_buffer(*states: "UvaBackedTensor") -> None:
     """Makes every upload of these per-request tensors go to the same device buffer.
 
     vLLM sends each upload to the next buffer of a pool, but a graph always reads the same one.

@@ -18,7 +18,7 @@ BLOCK, HEADS = 128, 4
     st.booleans(),
 )
 def test_a_group_attends_as_it_should_whatever_lies_in_blocks_that_are_not_its_own(
-    requests, masked, in_a_graph, size, window, causal
+    requests, masked, sample_in_graph, size, window, causal
 ):
     torch.manual_seed(0)
     query_lens, lengths = [rows for rows, _ in requests], list(map(sum, requests))
@@ -33,9 +33,9 @@ def test_a_group_attends_as_it_should_whatever_lies_in_blocks_that_are_not_its_o
     starts = torch.tensor([0, *query_lens]).cumsum(0).int()
     where = (bounds, table, BLOCK, torch.tensor(lengths).int(), starts)
     # A graph knows only the most rows that a request may have, and has room for them all.
-    in_a_graph &= masked and len(requests) > 1
-    planned = [max(query_lens) + 1] * len(requests) if in_a_graph else query_lens
-    kind = masked, size == 128 and not masked, in_a_graph or len(set(query_lens)) > 1
+    sample_in_graph &= masked and len(requests) > 1
+    planned = [max(query_lens) + 1] * len(requests) if sample_in_graph else query_lens
+    kind = masked, size == 128 and not masked, sample_in_graph or len(set(query_lens)) > 1
     group = Group(slice(0, sum(planned)), planned, *where, *kind)
     padded = torch.cat([query, torch.randn(sum(planned) - len(query), HEADS, size)])
     causal |= not masked  # only a block of drafts is not

@@ -120,6 +120,6 @@ def test_host_and_device_tensors_do_not_mix():
 
 
 def test_an_operator_that_the_table_does_not_cover_is_noted_and_runs(monkeypatch):
-    monkeypatch.setattr(plain_operators, "unjudged", set())
+    monkeypatch.setattr(plain_operators, "unlisted", set())
     assert counted(lambda x: (x.float().sin(), x.abs())) == (3, 0)
     assert plain_operators.unlisted == {("sin", torch.float32), ("abs", torch.int64)}

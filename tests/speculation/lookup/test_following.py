@@ -23,7 +23,7 @@ def worker(slots=2, length=LENGTH):
     history = {"all_token_ids": tokens, "total_len": total}
     states = SimpleNamespace(max_num_reqs=slots, max_model_len=length, device=tokens.device)
     vars(states).update({name: SimpleNamespace(gpu=values) for name, values in history.items()})
-    return PredictionSource(states, K, 2**15 - 1, beside_a_model=False), tokens, total
+    return PredictionSource(states, K, 2**15 - 1, beside_a_drafter=False), tokens, total
 
 
 def decode(prediction, reply, prompt=PROMPT):

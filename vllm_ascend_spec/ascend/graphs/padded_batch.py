@@ -12,13 +12,13 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
 
-from vllm_ascend_spec.ascend.graphs.shapes import Padded
+from vllm_ascend_spec.ascend.graphs.shapes import GraphShape
 from vllm_ascend_spec.speculation.captured import CapturedBatch
 from vllm_ascend_spec.speculation.tensors import spread
 
 
 class PaddedBatch:
-    def __init__(self, runner: GPUModelRunner, shapes: list[Padded]) -> None:
+    def __init__(self, runner: GPUModelRunner, shapes: list[GraphShape]) -> None:
         self._states = runner.req_states
         self._buffers = runner.input_buffers
         self._block_tables = runner.block_tables
@@ -94,7 +94,7 @@ class PaddedBatch:
         fields = self._fields(ids, slots, rows, self.upload(slots, rows), computed[order])
         return InputBatch(**fields, has_structured_output_reqs=is_structured)
 
-    def padded(self, shape: Padded, kv_len: int) -> CapturedBatch:
+    def padded(self, shape: GraphShape, kv_len: int) -> CapturedBatch:
         """Returns a batch for a capture. Its sizes on the host are the most that a replay holds."""
         slots = np.zeros(shape.requests, dtype=np.intp)
         rows = np.full(shape.requests, shape.drafts + 1, dtype=np.int32)

@@ -38,7 +38,7 @@ _MAX_PREDICTION_TILES = 1024
 _DRAFT_STEPS_AFTER_LOOKUP = (1, 2, 4)
 
 
-class Padded(NamedTuple):
+class GraphShape(NamedTuple):
     """The shape of a graph, or of a batch in which every request has its longest draft."""
 
     requests: int
@@ -86,7 +86,7 @@ class GraphShapes:
         self.pads_drafts = not runtime.current().optimizes_for_cpu
         self.widths = _widths(config.model_config.max_model_len, config.cache_config.block_size)
         # A method with weights drafts by forward passes, so its graphs depend on the draft length.
-        self.drafts_in_passes = bool(record and record.has_weights)
+        self.has_draft_steps = bool(record and record.has_weights)
         self._speculates = bool(spec)
         self._ceiling = max(scheduled_ceilings(config))
         self._with_lookup = bool(ours and ours.with_lookup)
@@ -140,13 +140,13 @@ class GraphShapes:
             yield
 
     @property
-    def all(self) -> list[Padded]:
-        return [Padded(size, drafts) for drafts, sizes in self.sizes.items() for size in sizes]
+    def all(self) -> list[GraphShape]:
+        return [GraphShape(size, drafts) for drafts, sizes in self.sizes.items() for size in sizes]
 
     @property
     def count(self) -> int:
         """An upper bound on the number of graphs."""
-        drafting = sum(len(self.passes_at(shape)) for shape in self.all) * self.drafts_in_passes
+        drafting = sum(len(self.draft_steps_at(shape)) for shape in self.all) * self.has_draft_steps
         # Each batch size has a graph for a lookup method or for a drafter's later draft steps, and
         # one more for a lookup beside a drafter.
         by_requests = (self._speculates + self._with_lookup) * len(self.sizes[0])
@@ -154,7 +154,7 @@ class GraphShapes:
         verifying = len(self.all) * _VERIFICATION_MODES
         return 1 + verifying + by_width * len(self.widths) + len(self.prediction_tiles)
 
-    def passes_at(self, shape: Padded) -> list[int]:
+    def draft_steps_at(self, shape: GraphShape) -> list[int]:
         """Returns the number of draft steps in each of the drafter's graphs of this shape.
 
         A graph normally makes as many draft tokens as the target has just verified. A lookup draft
@@ -166,25 +166,25 @@ class GraphShapes:
             return [*fewer, self.method_k]
         return [shape.drafts] if shape.drafts <= self.method_k else []
 
-    def passes(self, shape: Padded, wanted: int) -> int:
+    def passes(self, shape: GraphShape, wanted: int) -> int:
         """Returns the draft steps of the graph that serves `wanted`, at a `fit_proposer` shape."""
-        return next(passes for passes in self.passes_at(shape) if passes >= wanted)
+        return next(passes for passes in self.draft_steps_at(shape) if passes >= wanted)
 
-    def fit(self, requests: int, drafts: int) -> Padded | None:
+    def fit(self, requests: int, drafts: int) -> GraphShape | None:
         """Returns the shape for a batch whose longest draft is `drafts`, or None to run eagerly."""
         for length, sizes in self.sizes.items():
             suits = length == drafts or (length > drafts and self.pads_drafts)
             if suits and (place := bisect_left(sizes, requests)) < len(sizes):
-                return Padded(sizes[place], length)
+                return GraphShape(sizes[place], length)
         return None
 
-    def fit_proposer(self, requests: int, verified: int, wanted: int) -> Padded | None:
+    def fit_proposer(self, requests: int, verified: int, wanted: int) -> GraphShape | None:
         """Returns the shape of the drafting graph, or None to draft eagerly.
 
         The batch has just verified up to `verified` draft tokens a request, and wants `wanted`
         more.
         """
-        if not self.drafts_in_passes:
+        if not self.has_draft_steps:
             return self.fit(requests, 0)
         drafts = max(verified, wanted)
         shape = self.fit(requests, drafts)

@@ -32,7 +32,7 @@ from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
 
 from vllm_ascend_spec.ascend.attention.paged.metadata import metadata_for_graph
 from vllm_ascend_spec.ascend.graphs.padded_batch import PaddedBatch
-from vllm_ascend_spec.ascend.graphs.shapes import GraphShapes, Padded
+from vllm_ascend_spec.ascend.graphs.shapes import GraphShape, GraphShapes
 from vllm_ascend_spec.ascend.limits import MAX_GRAPHS
 from vllm_ascend_spec.ascend.runtime.graph import Graph
 from vllm_ascend_spec.ascend.sampler import SamplingMode
@@ -56,18 +56,18 @@ class Key(BatchExecutionDescriptor):
     """Identifies one graph."""
 
     stage: Stage
-    shape: Padded
+    shape: GraphShape
     variant: int  # By stage: the width, the SamplingMode, or the number of prediction tiles.
     passes: int  # The number of draft tokens that a drafting graph makes.
 
 
 @cache
-def _key(stage: Stage, shape: Padded, variant: int, passes: int = 0) -> Key:
+def _key(stage: Stage, shape: GraphShape, variant: int, passes: int = 0) -> Key:
     sizes = shape.tokens, shape.requests, shape.drafts + 1
     return Key(CUDAGraphMode.FULL, *sizes, stage=stage, shape=shape, variant=variant, passes=passes)
 
 
-_INPUTS = _key(Stage.INPUTS, Padded(1, 0), 0)
+_INPUTS = _key(Stage.INPUTS, GraphShape(1, 0), 0)
 _NO_REQUESTS = np.zeros(0, dtype=int)
 
 
@@ -92,7 +92,7 @@ class StepGraphs(ModelCudaGraphManager):
         super().__init__(config, runner.device, CUDAGraphMode.FULL_DECODE_ONLY, {1: 1})
         self.batch = PaddedBatch(runner, self.shapes.all)
         self.target: Key | None = None  # The target's graph in this step, or None to run eagerly.
-        self._own_shape = Padded(0, 0)  # This step's number of requests and its longest draft.
+        self._own_shape = GraphShape(0, 0)  # This step's number of requests and its longest draft.
         self._largest_shape = self._own_shape  # The same, over all ranks that share experts.
         self._agreed_k: int | None = None  # It is set if those ranks draft in lockstep.
 
@@ -128,8 +128,10 @@ class StepGraphs(ModelCudaGraphManager):
         by_requests = [shape for shape in shapes if not shape.drafts]
         if self._proposer is not None:
             kinds = [(shape, self._ceiling) for shape in by_requests]
-            if self.shapes.drafts_in_passes:
-                kinds = [(shape, n) for shape in shapes for n in self.shapes.passes_at(shape)[::-1]]
+            if self.shapes.has_draft_steps:
+                kinds = [
+                    (shape, n) for shape in shapes for n in self.shapes.draft_steps_at(shape)[::-1]
+                ]
             groups += [[_key(Stage.DRAFTS, s, width, n) for s, n in kinds] for width in widths]
         if (mixer := self._runner.mixer) is not None:
             groups.append(
@@ -141,7 +143,7 @@ class StepGraphs(ModelCudaGraphManager):
 
     def _predictions_key(self, tiles: int) -> Key:
         """Returns a key of the largest batch size. Mixing is so cheap that it serves all sizes."""
-        return _key(Stage.PREDICTIONS, Padded(self.shapes.sizes[0][-1], 0), tiles)
+        return _key(Stage.PREDICTIONS, GraphShape(self.shapes.sizes[0][-1], 0), tiles)
 
     def capture(self, *args: Any, **kwargs: Any) -> None:
         every_key = self._capture_descs
@@ -187,13 +189,13 @@ class StepGraphs(ModelCudaGraphManager):
         work = self._verify if key.stage is Stage.VERIFICATION else self._mix
         return lambda mode: work(key.shape, key.variant)
 
-    def _verify(self, shape: Padded, sampling_mode: Any) -> None:
+    def _verify(self, shape: GraphShape, sampling_mode: Any) -> None:
         """Computes the logits, verifies the draft tokens, and updates the requests' state."""
         runner = self._runner
         batch = self.batch.padded(shape, self.shapes.widths[0])
         logits = runner.model_state.compute_sample_logits(self.hidden_states[: shape.tokens])
         draft_logits = runner.speculator.draft_logits if shape.drafts else None
-        output = runner.sampler.in_a_graph(logits, batch, draft_logits, sampling_mode)
+        output = runner.sampler.sample_in_graph(logits, batch, draft_logits, sampling_mode)
         tokens = output.sampled_token_ids
         outcome = (output.num_sampled, output.num_rejected)
         drafted = runner.count_drafts(batch, with_origins=True)
@@ -206,7 +208,9 @@ class StepGraphs(ModelCudaGraphManager):
         )
 
     @contextmanager
-    def _step(self, shape: Padded, width: int, wanted: int, attends: bool = True) -> Iterator[Step]:
+    def _step(
+        self, shape: GraphShape, width: int, wanted: int, attends: bool = True
+    ) -> Iterator[Step]:
         """Yields the `Step` that a proposer or the draft mixer sees, built on the fixed buffers."""
         runner = self._runner
         batch = self.batch.padded(shape, width)
@@ -240,17 +244,17 @@ class StepGraphs(ModelCudaGraphManager):
                 num_speculative_tokens=wanted,
             )
 
-    def _draft(self, shape: Padded, width: int, passes: int) -> None:
+    def _draft(self, shape: GraphShape, width: int, passes: int) -> None:
         with self._step(shape, width, passes) as step:
             drafts = self._proposer.draft_eagerly(step)
             self._drafts[: shape.requests, : drafts.shape[1]] = drafts
 
-    def _follow_predictions(self, shape: Padded, tiles: int) -> None:
+    def _follow_predictions(self, shape: GraphShape, tiles: int) -> None:
         self._runner.mixer.predictions.follow(tiles)
         if not self._runner.mixer.lookup:
             self._mix(shape, self.shapes.widths[0])
 
-    def _mix(self, shape: Padded, width: int) -> None:
+    def _mix(self, shape: GraphShape, width: int) -> None:
         with self._step(shape, width, self._ceiling, attends=False) as step:
             drafts = self._mixed_drafts[: shape.requests]
             mixer = self._runner.mixer
@@ -266,16 +270,16 @@ class StepGraphs(ModelCudaGraphManager):
             computed = self._runner.req_states.num_computed_tokens_np[state.idx_mapping_np]
             # The width leaves room for the draft steps too, so that it serves the whole step.
             self._width = self.shapes.width(int(computed.max()) + 2 * (self._ceiling + 1))
-            self._own_shape = Padded(len(rows), int(rows.max()) - 1)
+            self._own_shape = GraphShape(len(rows), int(rows.max()) - 1)
             self._choose_target(self._own_shape)
 
     def follow(self, agreement: Agreement, drafts_in_lockstep: bool) -> None:
         """Picks the graph that all data-parallel ranks take, in place of this rank's own."""
         self._agreed_k = agreement.k if drafts_in_lockstep else None
-        largest = Padded(agreement.max_requests, agreement.max_verified)
+        largest = GraphShape(agreement.max_requests, agreement.max_verified)
         self._choose_target(None if agreement.max_prefilled else largest)
 
-    def _choose_target(self, largest: Padded | None) -> None:
+    def _choose_target(self, largest: GraphShape | None) -> None:
         self.target = None
         if largest and self._graphs_captured and (shape := self.shapes.fit(*largest)):
             self.target = _key(Stage.TARGET, shape, self._width)
@@ -292,7 +296,7 @@ class StepGraphs(ModelCudaGraphManager):
         proposer = self._runner.speculator
         if key := self._proposer and self._drafting_graph(self._agreed_k):
             return self.graphs[key].replay()
-        with self._step(Padded(1, 0), self._width, self._agreed_k) as step:
+        with self._step(GraphShape(1, 0), self._width, self._agreed_k) as step:
             proposer.propose(**vars(step) | {"dummy_run": True})
 
     def dispatch(self, *args: Any, **kwargs: Any) -> BatchExecutionDescriptor:
@@ -328,7 +332,7 @@ class StepGraphs(ModelCudaGraphManager):
         output = SamplerOutput(tokens, None, nans, sampled, rejected)
         return output, (made, verified) if self._own_shape.drafts else (None, None)
 
-    def note_outcome(self, num_sampled: Tensor, num_rejected: Tensor) -> None:
+    def store_eager_counts(self, num_sampled: Tensor, num_rejected: Tensor) -> None:
         """Stores the counts of an eager verification where the drafting graph reads them."""
         self._counts[0, : len(num_sampled)] = num_sampled
         self._counts[1, : len(num_rejected)] = num_rejected
@@ -338,7 +342,7 @@ class StepGraphs(ModelCudaGraphManager):
         wanted = min(wanted, self.shapes.method_k)
         if not (shape := self.target and self.shapes.fit_proposer(*batch, wanted)):
             return None
-        in_passes = self.shapes.drafts_in_passes
+        in_passes = self.shapes.has_draft_steps
         passes = self.shapes.passes(shape, wanted) if in_passes else self._ceiling
         return _key(Stage.DRAFTS, shape, self._width, passes)
 

@@ -23,7 +23,7 @@ class WholeStepShapes(StepShapes):
         self._has_later_step_graphs = keeps_kv_cache and not self._drafts_eagerly
 
     def favours_even(self, requests: int, k: int) -> bool:
-        return self._graphs.fit(requests, k) is not None
+        return super().favours_even(requests, k) or self._graphs.fit(requests, k) is not None
 
     def _target_graph(self, requests: int, longest: int, total: int) -> Forward | None:
         graph = self._graphs.fit(requests, longest)
@@ -34,19 +34,19 @@ class WholeStepShapes(StepShapes):
     ) -> Drafting | None:
         if (graph := self._graphs.fit_proposer(requests, longest, next_k)) is None:
             return None
-        if not self._graphs.drafts_in_passes:
+        if not self._graphs.has_draft_steps:
             return Drafting(graph.requests, graph.drafts)
         return Drafting(graph.requests, self._graphs.passes(graph, next_k))
 
-    def _eager_passes(self, requests: int, passes: int) -> int:
-        # Each draft step after the first has a graph of its own. See later_passes.py.
+    def _eager_steps(self, requests: int, passes: int) -> int:
+        # Each draft step after the first has a graph of its own. See later_draft_steps.py.
         return 1 if self._has_later_step_graphs and self._graphs.fit(requests, 0) else passes
 
 
 def step_model(config: VllmConfig) -> StepShapes:
     """Returns the tuner's model of a step, for our graphs or for vLLM's."""
     record = spec_config(config).record
-    keeps_kv_cache = record is not None and record.fills_kv_cache_by_passes
+    keeps_kv_cache = record is not None and record.needs_forward_for_kv_cache
     can_skip_forward = (
         record is not None
         and record.can_skip_forward
@@ -63,5 +63,7 @@ def step_model(config: VllmConfig) -> StepShapes:
         )
     model.rows_are_expensive = runtime.current().optimizes_for_cpu
     # See `AscendRunner.take_draft_token_ids`.
-    model.trims = model.rows_are_expensive and not config.scheduler_config.async_scheduling
+    model.trims_missing_rows = (
+        model.rows_are_expensive and not config.scheduler_config.async_scheduling
+    )
     return model

@@ -123,11 +123,11 @@ def _check_weights(spec: SpeculativeConfig, weights: files.Weights | None) -> No
     """Completes a head's config, and checks that the drafter's checkpoint can be loaded whole."""
     drafter = spec.draft_model_config
     num_layers = spec.target_model_config.get_total_num_hidden_layers()
-    if spec.method in drafters.EAGLES:
+    if spec.method in drafters.EAGLE_METHODS:
         note_optional_weights(drafter.hf_config, weights)
     if spec.method == Method.EAGLE3:
         resolve_aux_layer_ids(drafter.hf_config, num_layers)
-    if spec.method in (Method.EAGLE3, *drafters.BLOCKS):
+    if spec.method in (Method.EAGLE3, *drafters.BLOCK_METHODS):
         check_aux_layer_ids(spec, num_layers)
     if weights is not None:
         refusals.check_model(drafter, is_drafter=True)

@@ -33,4 +33,4 @@ class FrontEndLogger(SpeculationMetrics):
             install_front_end(vllm_config, serves=True)
 
     def log_engine_initialized(self) -> None:
-        failures.stop_noting()
+        failures.stop_recording()

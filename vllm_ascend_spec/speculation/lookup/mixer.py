@@ -53,9 +53,9 @@ class DraftMixer:
         self.origins = torch.zeros_like(req_states.total_len.gpu, dtype=torch.int32)
 
         token_mask = next_power_of_2(req_states.vocab_size) - 1  # See salts.py.
-        beside_a_model = isinstance(speculator, DraftModelSpeculator)
+        beside_a_drafter = isinstance(speculator, DraftModelSpeculator)
         self.predictions = PredictionSource(
-            req_states, self._config.max_k, token_mask, beside_a_model
+            req_states, self._config.max_k, token_mask, beside_a_drafter
         )
         self.lookup: SuffixSource | None = None
         if self._config.with_lookup:

@@ -84,14 +84,14 @@ class PredictionSource(DraftSource):
     label = Source.PREDICTION
 
     def __init__(
-        self, req_states: RequestState, max_k: int, token_mask: int, beside_a_model: bool
+        self, req_states: RequestState, max_k: int, token_mask: int, beside_a_drafter: bool
     ) -> None:
         """`token_mask` takes a salt's marks off a token of a request's history."""
         self._states = req_states
         self._token_mask = token_mask
         # Beside a drafter, a weak match is worth one token less than a confident match, so that one
         # draft token that agrees confirms it. Another lookup's short match must not outrank it.
-        self._weak_match_discount = int(beside_a_model)
+        self._weak_match_discount = int(beside_a_drafter)
         slots = req_states.max_num_reqs
         device = req_states.device
         self._tiles_per_slot = max_prediction_tiles(req_states.max_model_len)

@@ -35,7 +35,7 @@ class SaltedHistory:
         self._states = speculator.req_states
         # A marked token is `token + number * stride`, and must fit in an int32.
         self._stride = next_power_of_2(speculator.vllm_config.model_config.get_vocab_size())
-        self._most_salts = 2**31 // self._stride - 1
+        self._max_salts = 2**31 // self._stride - 1
         self._keeps_unsalted = spec_config(speculator.vllm_config).share_replies
         self._plan = UNPLANNED
         self._numbers: dict[Hashable, int] = {}  # Salt -> its number, from 1.
@@ -50,7 +50,7 @@ class SaltedHistory:
         # own. So warm-up loads the kernels that keep a reply, and still nothing is shared.
         salt = self._plan.cache_salts.get(data.req_id, ("request", data.req_id))
         if self._speculator.has_corpus and salt:
-            if salt not in self._numbers and len(self._numbers) >= self._most_salts:
+            if salt not in self._numbers and len(self._numbers) >= self._max_salts:
                 # A number can be reused only once the corpus has forgotten its replies.
                 self._speculator.reset_state()
                 live = dict.fromkeys(self._salts.values())

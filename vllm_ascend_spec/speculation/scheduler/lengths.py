@@ -53,7 +53,9 @@ def batch_lengths(config: VllmConfig) -> list[int]:
     return sorted({*asked, *(draft_lengths(max(asked)) if changes_length(config) else ())})
 
 
-def with_each_length(config: VllmConfig, widest: int, own: dict[int, int]) -> dict[int, int]:
+def query_lens_for_each_length(
+    config: VllmConfig, widest: int, own: dict[int, int]
+) -> dict[int, int]:
     """Adds each of `batch_lengths` to vLLM's `own` query lengths of decode graphs.
 
     Both map a request's rows to the largest batch that gets a graph. `widest` is a request's rows
@@ -72,7 +74,7 @@ def with_each_length(config: VllmConfig, widest: int, own: dict[int, int]) -> di
     return query_lens
 
 
-def record_sizes(config: VllmConfig) -> None:
+def add_capture_sizes(config: VllmConfig) -> None:
     """Adds the token count of each decode graph to `cudagraph_capture_sizes`.
 
     Some attention backends keep a graph's buffers only for the counts in that list, and an engine
@@ -88,7 +90,7 @@ def record_sizes(config: VllmConfig) -> None:
     compilation.cudagraph_capture_sizes = sorted({*compilation.cudagraph_capture_sizes, *tokens})
 
 
-def fewer_shapes(config: VllmConfig) -> Callable[..., Shapes]:
+def coarser_capture_shapes(config: VllmConfig) -> Callable[..., Shapes]:
     """Returns a `decode_cudagraph_capture_shapes` with fewer batch sizes for the lengths that we
     add. Each graph costs start-up time, and on Ascend a stream."""
     ceilings = scheduled_ceilings(config)

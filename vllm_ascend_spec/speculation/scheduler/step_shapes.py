@@ -16,7 +16,7 @@ from vllm_ascend_spec.speculation.tuner.steps import Drafting, Forward, Shape
 class StepShapes(ABC):
     """The part of a `StepModel` that follows from the method. That class explains the fields."""
 
-    keeps_even = rows_are_expensive = trims = False
+    keeps_even = rows_are_expensive = trims_missing_rows = False
 
     def __init__(self, config: VllmConfig, keeps_kv_cache: bool, can_skip_forward: bool) -> None:
         """`keeps_kv_cache` tells whether the drafter has a KV cache that a forward pass fills."""
@@ -49,7 +49,7 @@ class StepShapes(ABC):
     ) -> Drafting | None:
         """Returns the graph that drafts after such a batch, or None if that runs eagerly."""
 
-    def _eager_passes(self, requests: int, passes: int) -> int:
+    def _eager_steps(self, requests: int, passes: int) -> int:
         """Returns how many of its draft steps run eagerly when the step has no graph."""
         return passes
 
@@ -63,7 +63,7 @@ class StepShapes(ABC):
         if may_use_a_graph and (graph := self._drafter_graph(requests, longest, total, next_k)):
             padded_steps = 1 if self._drafts_in_one_pass else max(graph.draft_steps, draft_steps)
             return forward, Drafting(graph.requests, padded_steps)
-        return forward, Drafting(requests, draft_steps, self._eager_passes(requests, draft_steps))
+        return forward, Drafting(requests, draft_steps, self._eager_steps(requests, draft_steps))
 
 
 class EvenGraphShapes(StepShapes):

@@ -22,9 +22,9 @@ if TYPE_CHECKING:
     from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig
     from vllm.engine.arg_utils import EngineArgs
 
-EAGLES = {Method.EAGLE, Method.EAGLE3}
+EAGLE_METHODS = {Method.EAGLE, Method.EAGLE3}
 # These heads make all their draft tokens in one forward pass.
-BLOCKS = {method for method in Method if method.record.one_pass}
+BLOCK_METHODS = {method for method in Method if method.record.one_pass}
 
 
 def find_subfolder(
@@ -72,7 +72,7 @@ def method_of_head(config: "PretrainedConfig", weights: Weights | None = None) -
     """
     architecture = "".join(config.architectures or ())
     # The label decides for a block head, since some of its weights are named like EAGLE's.
-    if HEADS.get(architecture) in BLOCKS:
+    if HEADS.get(architecture) in BLOCK_METHODS:
         # If our back end cannot run the head, it is left for the platform to recognise.
         return HEADS[architecture].value if current_backend().runs_block_heads else None
     causal_lms = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
@@ -122,9 +122,11 @@ def prepare(
     """
     found = method_of_head(config, weights)
     method = settings.setdefault("method", found or Method.DRAFT_MODEL.value)
-    is_whole_model = weights and method in EAGLES and weights.any_ends_with("model.norm.weight")
-    needs_a_mark = method == Method.MLP_SPECULATOR or method in BLOCKS
-    if {found, method} in (EAGLES, BLOCKS):  # Other engines have one name for both.
+    is_whole_model = (
+        weights and method in EAGLE_METHODS and weights.any_ends_with("model.norm.weight")
+    )
+    needs_a_mark = method == Method.MLP_SPECULATOR or method in BLOCK_METHODS
+    if {found, method} in (EAGLE_METHODS, BLOCK_METHODS):  # Other engines have one name for both.
         logger.warning("%s is a head for %s, so that is the method.", settings["model"], found)
         settings["method"] = found
     elif found != method and (found or needs_a_mark or is_whole_model):
@@ -137,7 +139,7 @@ def prepare(
         raise ValueError(
             f"The config.json of {settings['model']} has vocab_size {size!r}. Give an integer."
         )
-    if found in BLOCKS:
+    if found in BLOCK_METHODS:
         block_config.check_config(settings["model"], config)
     _choose_tensor_parallel_size(settings, text_config, parallel.tensor_parallel_size)
 

@@ -8,7 +8,7 @@ from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConf
 from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
 from vllm_ascend_spec import environment, upstream
-from vllm_ascend_spec.logs import refusing_plainly
+from vllm_ascend_spec.logs import without_traceback
 from vllm_ascend_spec.speculation.backend import Settings, current_backend
 from vllm_ascend_spec.speculation.catalog import (
     ADAPTIVE_LENGTH,
@@ -20,7 +20,10 @@ from vllm_ascend_spec.speculation.catalog import (
 from vllm_ascend_spec.speculation.config import LengthControl, changes_length, spec_config
 from vllm_ascend_spec.speculation.frontend.install import install_front_end
 from vllm_ascend_spec.speculation.methods.mlp.config import register_mlp_speculator
-from vllm_ascend_spec.speculation.scheduler.lengths import record_sizes, with_each_length
+from vllm_ascend_spec.speculation.scheduler.lengths import (
+    add_capture_sizes,
+    query_lens_for_each_length,
+)
 from vllm_ascend_spec.speculation.settings import checks, overrides, sharing, sources
 
 if TYPE_CHECKING:
@@ -31,7 +34,7 @@ def install() -> None:
     """Wraps vLLM's resolution of the configuration, and registers our methods and the back end."""
     backend = current_backend()
     upstream.wrap_engine_args(_create_speculative_config, _create_engine_config)
-    upstream.wrap_decode_query_lens(with_each_length)
+    upstream.wrap_decode_query_lens(query_lens_for_each_length)
     register_mlp_speculator()
     for name, method in METHODS.items():
         if checks.vllm_has(name):
@@ -59,7 +62,7 @@ def _create_speculative_config(
         finally:
             sources.hand_over(args, settings)  # `_complete_spec_config` reads our keys there.
 
-    with refusing_plainly():
+    with without_traceback():
         return current_backend().create_speculative_config(args, create, target, parallel)
 
 
@@ -77,7 +80,7 @@ def _create_engine_config(args: "EngineArgs", original: Callable[[], VllmConfig]
     config = current_backend().create_engine_config(create)
     install_front_end(config, serves=isinstance(args, AsyncEngineArgs))
     if config.speculative_config is not None:
-        with refusing_plainly():
+        with without_traceback():
             _complete_spec_config(config, args.speculative_config)
     return config
 
@@ -95,7 +98,7 @@ def _complete_spec_config(config: VllmConfig, settings: Settings) -> None:
     ours.store_in(config.speculative_config)
     backend.finish_config(config)
     if changes_length(config):
-        record_sizes(config)
+        add_capture_sizes(config)
     # Our scheduler tells the worker each request's salt, and our code in the worker applies it.
     salts_hold = scheduler is not None and backend.capabilities(config).applies_salts
     sharing.resolve(config, salts_hold)

@@ -165,7 +165,7 @@ class Forecast:
     def _possible_steps(self, lengths: list[int]) -> list[tuple[float, int, int]]:
         """Returns what the next step may verify, as (chance, longest draft, all draft tokens)."""
         k = max(lengths)
-        if not k or not self.shapes.trims:
+        if not k or not self.shapes.trims_missing_rows:
             return [(1, k, sum(lengths))]
         # A request with no match takes no rows for draft tokens.
         method_lengths = [min(n, self.draft_steps) for n in lengths]
@@ -195,7 +195,7 @@ class Forecast:
             if self.lookup_rates and self._lookup_curves[index][0] > top:
                 top, later = self._lookup_curves[index]
                 match = self.lookup_rates[index][0]
-            rows = max(match, 1e-6) if self.shapes.trims else 1
+            rows = max(match, 1e-6) if self.shapes.trims_missing_rows else 1
             for position in range(floors[index], caps[index]):
                 left = top * later**position  # What this token and all later ones would add.
                 gains.append((left * (1 - later) / (1 + top - left) / rows, index))

@@ -262,7 +262,11 @@ class LengthTuner:
                 if (uneven_speed := forecast.speed(lengths)) > speed:
                     fastest, speed = lengths, uneven_speed
         margin = _MARGIN if limit > 1 else _UNTIMED_MARGIN
-        if self.shapes.trims and forecast.lookup_rates and not self._runs_drafter(forecast):
+        if (
+            self.shapes.trims_missing_rows
+            and forecast.lookup_rates
+            and not self._runs_drafter(forecast)
+        ):
             margin = 1  # A lookup that finds nothing costs nothing.
         if fastest is even[0] or speed < speeds[0] * margin:
             return floors, self._explorer.probe(forecast, floors, free=False)

@@ -39,7 +39,7 @@ _OUR_ENGINE = (
     "vllm.model_executor.models.llama",
     "vllm_ascend_spec.ascend.worker",
     "vllm_ascend_spec.speculation.scheduler.scheduler",
-    *(f"vllm_ascend_spec.proposers.{method.record.proposer}" for method in Method),
+    *(f"vllm_ascend_spec.speculation.{method.record.proposer}" for method in Method),
 )
 _RANDOM_WEIGHTS = {"draft_load_config": {"load_format": "dummy"}}
 _REMEDY = "Do not serve. Report this with `check --json`."
@@ -107,7 +107,7 @@ def _generate(folder: str, spec: dict[str, Any], eager: bool, devices: int) -> O
     return Outcome(replies, acceptance, drafted, unlike)
 
 
-class _Trials:
+class _GenerationChecks:
     """The checks, which share the tiny checkpoints in `folder` and each engine's outcome."""
 
     def __init__(self, folder: Path, run: Callable[..., Any]) -> None:
@@ -186,7 +186,7 @@ def findings(on_two_devices: bool) -> Iterator[Finding]:
     itself = Method.DRAFT_MODEL  # The target is its own draft model.
     modules = ["vllm.entrypoints.llm", *(_OUR_ENGINE if runtime.is_active() else ())]
     with tempfile.TemporaryDirectory() as folder, forking_from(modules) as run:
-        checks = _Trials(Path(folder), run)
+        checks = _GenerationChecks(Path(folder), run)
         lossless = partial(checks.lossless, first, itself)
         yield attempt("lossless generation", _REMEDY, partial(lossless, eager=True))
         remedy = "Serve with --enforce-eager."

@@ -9,7 +9,7 @@ from vllm.transformers_utils.configs.speculators import SpeculatorsConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from vllm_ascend_spec.speculation.backend import current_backend
-from vllm_ascend_spec.speculation.catalog import DRAFTS_A_BLOCK, Method
+from vllm_ascend_spec.speculation.catalog import DRAFT_TOKENS_PER_BLOCK, Method
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
@@ -47,7 +47,7 @@ def adapt(config: "PretrainedConfig", model: str, revision: str | None) -> "Pret
     config.dspark_draft_topk = None  # It would only approximate the Markov head.
     rows = setting(config, "block_size")
     max_k = rows - (not config.sample_from_anchor) if type(rows) is int else 0
-    setattr(config, DRAFTS_A_BLOCK, min(max_k, current_backend().max_draft_tokens))
+    setattr(config, DRAFT_TOKENS_PER_BLOCK, min(max_k, current_backend().max_draft_tokens))
     return config
 
 
@@ -70,7 +70,7 @@ def check_config(model: str, config: "PretrainedConfig") -> None:
     mask = setting(config, "mask_token_id")
     layers = ("target_layer_ids", "dspark_target_layer_ids", "eagle_aux_hidden_state_layer_ids")
     needed = {
-        "block_size with room for a draft": getattr(config, DRAFTS_A_BLOCK) > 0,
+        "block_size with room for a draft": getattr(config, DRAFT_TOKENS_PER_BLOCK) > 0,
         "mask_token_id in its vocabulary": type(mask) is int and 0 <= mask < config.vocab_size,
         "target_layer_ids": any(setting(config, key) for key in (*layers, "layer_ids")),
     }

@@ -27,7 +27,7 @@ def _key(requests: int, width: int) -> _Key:
     return _Key(CUDAGraphMode.FULL, requests, requests, 1, width=width)
 
 
-class LaterPasses(SpeculatorCudaGraphManager):
+class LaterDraftSteps(SpeculatorCudaGraphManager):
     """vLLM's graph manager for a drafter, with our batch sizes and KV widths."""
 
     def __init__(self, config: VllmConfig, device: torch.device) -> None:
