@@ -12,7 +12,8 @@ import pytest
 
 from tests.support import recurrent, references
 from tests.support.checkpoints import smol, tiny
-from tests.support.engines import AS_USERS_RUN_THE_HOST, user_environment
+from tests.support.engines import AS_USERS_RUN_THE_HOST
+from tests.support.forking import user_environment
 from tests.support.prompts import EIGHT
 from tests.support.servers import BIN, serving
 

@@ -14,9 +14,10 @@ import requests
 
 from tests.support import counting, inside, methods, references, tiny_heads
 from tests.support.checkpoints import smol, splittable, tiny
-from tests.support.engines import Engine, user_environment
+from tests.support.engines import Engine
+from tests.support.forking import user_environment
 from tests.support.prompts import EIGHT, TINY_PROMPTS
-from tests.support.servers import BIN, free_port, running, serving
+from tests.support.servers import BIN, VLLM, free_port, running, serving
 from vllm_ascend_spec.tools.bench.engine_process import end_process_tree
 
 slow = pytest.mark.slow
@@ -143,7 +144,7 @@ def self_drafting(*flags, **env):
 
 @slow
 def test_a_killed_worker_ends_the_server_with_an_error():
-    with self_drafting("--tensor-parallel-size=2") as server:
+    with self_drafting("--tensor-parallel-size=2", program=VLLM) as server:
         body = {"prompt": "Hi", "max_tokens": 500, "ignore_eos": True, "stream": True}
         stream = requests.post(f"{server.url}/v1/completions", json=body, stream=True, timeout=30)
         lines = stream.iter_lines()
@@ -160,7 +161,7 @@ def test_a_killed_worker_ends_the_server_with_an_error():
 @pytest.mark.parametrize("rehearsal", "01")
 def test_each_parallel_mode_serves_with_no_other_flag_and_is_steered(flag, rehearsal):
     port, spec = free_port(), '{"method": "ngram", "num_speculative_tokens": 2}'
-    command = [BIN / "vllm", "serve", counting.target(), flag, "2", "--speculative-config", spec]
+    command = [VLLM, "serve", counting.target(), flag, "2", "--speculative-config", spec]
     command += ["--host=127.0.0.1", f"--port={port}"]
     variables = {"ASCEND_SPEC_REHEARSAL": rehearsal, "ASCEND_SPEC_STEERING": "1"}
     prompt = counting.reply(0, 70)  # which goes round after 64 tokens
@@ -172,7 +173,8 @@ def test_each_parallel_mode_serves_with_no_other_flag_and_is_steered(flag, rehea
         assert answer.json()["choices"][0]["token_ids"] == counting.reply(prompt[-1], 40)
         return server.status()["accepted_tokens"] - before
 
-    with running(command, port, **variables) as server:
+    # Each mode is started once as a user starts it, with a fresh interpreter for each process.
+    with running(command, port, forked=rehearsal == "1", **variables) as server:
         assert drafts_accepted() > 0
         engines = server.ask("PUT", "/v1/speculation", {"ceiling": 0}).json()["engines"]
         assert engines == ({"0": 0, "1": 0} if flag == "-dp" else {"0": 0})

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.checkpoints import tiny
-from tests.support.engines import AS_USERS_RUN_THE_HOST, user_environment
+from tests.support.engines import AS_USERS_RUN_THE_HOST
+from tests.support.forking import user_environment
 from tests.support.servers import BIN, free_port, running
 
 ROOT = Path(__file__).parents[2]

@@ -11,7 +11,7 @@ import pytest
 import requests
 
 from tests.support.checkpoints import tiny
-from tests.support.servers import serving
+from tests.support.servers import VLLM, serving
 
 MALFORMED = [{"max_tokens": -1}, {"vllm_xargs": {"num_speculative_tokens": "x"}}, {"top_p": 7}]
 MALFORMED += [{"prompt": [5] * 600}, {"prompt": [10**6]}]
@@ -41,7 +41,7 @@ def test_soak(adaptive):
         {"model": tiny("llama"), "num_speculative_tokens": 4, "adaptive_length": adaptive}
     )
     flags = f"--speculative-config={spec}", "--num-gpu-blocks-override=16"
-    with serving(tiny("llama"), *flags, ASCEND_SPEC_CONTRACTS="0") as server:
+    with serving(tiny("llama"), *flags, program=VLLM, ASCEND_SPEC_CONTRACTS="0") as server:
 
         def post(body):
             url, stream = f"{server.url}/v1/completions", body.get("stream", False)

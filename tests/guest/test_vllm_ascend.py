@@ -13,7 +13,7 @@ import pytest
 
 from tests.guest import cases
 from tests.support import vendor
-from tests.support.engines import user_environment
+from tests.support.forking import user_environment
 from vllm_ascend_spec.speculation.scheduler.lengths import draft_lengths
 
 THEIRS = [name for name in cases.ALL if name not in cases.OURS]

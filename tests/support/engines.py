@@ -1,16 +1,13 @@
 """Real engines, each in a process of its own, started as a user's would be."""
 
 import multiprocessing
-import multiprocessing.forkserver
 import os
 import traceback
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 
 import cloudpickle
 
-from vllm_ascend_spec.speculation.catalog import Method
+from tests.support import forking
 from vllm_ascend_spec.tools.bench.engine_process import end_process_tree
 
 DEFAULTS = {
@@ -22,52 +19,11 @@ DEFAULTS = {
     "disable_log_stats": False,
 }
 AS_USERS_RUN_THE_HOST = {"ASCEND_SPEC_REHEARSAL": "0"}
-# Forking from a process that has these saves most of an engine's start-up.
-_PRELOADED = [
-    "vllm.entrypoints.llm",
-    "vllm.entrypoints.common.cli_args",
-    "compressed_tensors",
-    "vllm.v1.engine.core",
-    "vllm.model_executor.models.llama",
-    "vllm_ascend_spec.ascend.worker",
-    *(f"vllm_ascend_spec.speculation.{m.record.proposer.rpartition('.')[0]}" for m in Method),
-    "vllm_ascend_spec.speculation.scheduler.scheduler",
-    "tests.support.inside",
-]
-
-
-def user_environment(**extra):
-    """Without what the test process sets for Triton's interpreter, and our command for its logs."""
-    hidden = {"VLLM_LOGGING_LEVEL", "VLLM_LOGGING_STREAM"}
-    if "TRITON_INTERPRET" in os.environ:
-        hidden |= {"TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES"}
-    kept = {name: value for name, value in os.environ.items() if name not in hidden}
-    # Otherwise each capture thaws the collector's frozen heap, which then takes seconds to walk.
-    return kept | {"VLLM_NO_USAGE_STATS": "1", "VLLM_ENABLE_CUDAGRAPH_GC": "1"} | extra
-
-
-@contextmanager
-def _environment(values):
-    saved = dict(os.environ)
-    os.environ.clear()
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(saved)
-
-
-@cache
-def _forkserver():
-    multiprocessing.set_forkserver_preload(_PRELOADED)
-    with _environment(user_environment(VLLM_ENABLE_V1_MULTIPROCESSING="0")):
-        multiprocessing.forkserver.ensure_running()
-    return multiprocessing.get_context("forkserver")
 
 
 def _serve(pipe, payload):
     model, options, before_start, short_cuts = cloudpickle.loads(payload)
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     os.environ.update(AS_USERS_RUN_THE_HOST if short_cuts else {})
     llm = None
     try:
@@ -93,16 +49,23 @@ class EngineError(Exception):
 
 class Engine:
     def __init__(
-        self, model, spec=None, *, env=None, before_start=None, short_cuts=False, **options
+        self,
+        model,
+        spec=None,
+        *,
+        env=None,
+        shared_env=None,
+        before_start=None,
+        short_cuts=False,
+        **options,
     ):
-        """`env` needs a fresh interpreter; `before_start` runs in the engine's process."""
+        """`before_start` runs in the engine's process. `env` needs a fresh interpreter, unless
+        it is `shared_env`: one that many engines have, and so is worth a fork server of its own."""
         options = DEFAULTS | {"speculative_config": spec} | options
-        context = multiprocessing.get_context("spawn") if env else _forkserver()
-        self._pipe, theirs = context.Pipe()
+        self._pipe, theirs = multiprocessing.Pipe()
         payload = cloudpickle.dumps((model, options, before_start, short_cuts))
-        self._process = context.Process(target=_serve, args=(theirs, payload))
-        with _environment(user_environment(VLLM_ENABLE_V1_MULTIPROCESSING="0", **env or {})):
-            self._process.start()
+        start = forking.fork if not env or env == shared_env else forking.spawn
+        self._process = start(_serve, theirs, payload, **env or {})
         theirs.close()
         try:
             self._answer()

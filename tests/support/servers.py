@@ -1,6 +1,7 @@
 """Real servers on the loopback interface."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -14,13 +15,23 @@ from pathlib import Path
 import openai
 import requests
 
-from tests.support.engines import user_environment
+from tests.support import forking
+from tests.support.forking import user_environment
 from vllm_ascend_spec.tools.bench.engine_process import end_process_tree
 from vllm_ascend_spec.tools.status.command import summarize
 
 KEY = "a-test-key"
 BIN = Path(sys.executable).parent
+VLLM = BIN / "vllm"
 SMALL = ["--dtype=float32", "--max-model-len=512", "--max-num-seqs=32", "--served-model-name=m"]
+# A forked server can be given these, since nothing reads them while vLLM is imported.
+_READ_LATE = {
+    "ASCEND_SPEC_CONTRACTS",
+    "ASCEND_SPEC_REHEARSAL",
+    "ASCEND_SPEC_STEERING",
+    "VLLM_SERVER_DEV_MODE",
+    "VLLM_WORKER_MULTIPROC_METHOD",
+}
 _LONGEST_START = 600  # seconds, with a first download
 
 
@@ -32,7 +43,7 @@ def free_port():
 @dataclass
 class Server:
     url: str
-    process: subprocess.Popen
+    process: "subprocess.Popen | _ForkedProcess"
     log_file: Path
 
     @property
@@ -68,11 +79,37 @@ class Server:
             return requests.get(f"{self.url}/health", timeout=30).ok
 
 
+def _run_vllm(arguments, log_file, env):
+    """What the `vllm` command does, in a forked process. Its engine and workers are forked too."""
+    os.environ.update({"VLLM_WORKER_MULTIPROC_METHOD": "fork"} | env)
+    log = os.open(log_file, os.O_WRONLY | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    sys.argv = ["vllm", *map(str, arguments)]
+    from vllm.entrypoints.cli.main import main
+
+    main()
+
+
+class _ForkedProcess:
+    """Has what `running` uses of a `subprocess.Popen`."""
+
+    def __init__(self, arguments, log_file, env):
+        self._process = forking.fork(_run_vllm, arguments, log_file, env)
+        self.pid, self.wait = self._process.pid, self._process.join
+
+    def poll(self):
+        return self._process.exitcode
+
+
 @contextmanager
-def running(command, port, cwd=None, **env):
+def running(command, port, cwd=None, forked=False, **env):
     with tempfile.NamedTemporaryFile() as log:
-        output = {"stdout": log, "stderr": subprocess.STDOUT}
-        process = subprocess.Popen(command, env=user_environment(**env), cwd=cwd, **output)
+        if forked:
+            process = _ForkedProcess(command[1:], log.name, env)
+        else:
+            output = {"stdout": log, "stderr": subprocess.STDOUT}
+            process = subprocess.Popen(command, env=user_environment(**env), cwd=cwd, **output)
         server = Server(f"http://127.0.0.1:{port}", process, Path(log.name))
         try:
             deadline = time.monotonic() + _LONGEST_START
@@ -88,7 +125,10 @@ def running(command, port, cwd=None, **env):
             process.wait()
 
 
-def serving(model, *flags, program=BIN / "vllm", cwd=None, **env):
+def serving(model, *flags, program=None, cwd=None, **env):
+    """Forks the server where it can. A test of the process itself names the `program`, and then all
+    of the server's processes are fresh interpreters, as a user's are."""
     port = free_port()
-    command = [program, "serve", model, "--host=127.0.0.1", f"--port={port}", *SMALL, *flags]
-    return running(command, port, cwd, **env)
+    arguments = ["serve", model, "--host=127.0.0.1", f"--port={port}", *SMALL, *flags]
+    forked = program is None and cwd is None and env.keys() <= _READ_LATE
+    return running([program or VLLM, *arguments], port, cwd, forked, **env)

@@ -15,7 +15,8 @@ import pytest
 
 from tests.support import counting, references
 from tests.support.checkpoints import smol, tiny
-from tests.support.engines import AS_USERS_RUN_THE_HOST, user_environment
+from tests.support.engines import AS_USERS_RUN_THE_HOST
+from tests.support.forking import user_environment
 from tests.support.servers import BIN
 from vllm_ascend_spec.tools.bench import plot, report, turns
 from vllm_ascend_spec.tools.bench.command import _save_vocabulary

@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from tests.support.engines import user_environment
+from tests.support.forking import user_environment
 from tests.support.servers import BIN
 from vllm_ascend_spec.ascend.families import FAMILIES
 from vllm_ascend_spec.ascend.ops.operators.table import OPERATORS

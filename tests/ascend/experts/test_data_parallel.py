@@ -2,7 +2,6 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,8 +26,7 @@ def on_two_ranks(model, spec, *flags, start="fork"):
     flags += ["--num-gpu-blocks-override=20", "--max-num-batched-tokens=128"]
     flags += [f"--speculative-config={json.dumps(spec)}"] if spec else []
     flags += ["--worker-extension-cls=tests.support.worker_extension.Extension"]
-    env = {"PYTHONPATH": str(Path(__file__).parents[3]), "VLLM_SERVER_DEV_MODE": "1"}
-    return serving(model, *flags, VLLM_WORKER_MULTIPROC_METHOD=start, **env)
+    return serving(model, *flags, VLLM_WORKER_MULTIPROC_METHOD=start, VLLM_SERVER_DEV_MODE="1")
 
 
 def reply(server, rank, prompt, cap=None):

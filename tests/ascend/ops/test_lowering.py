@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support import vendor
-from tests.support.engines import user_environment
+from tests.support.forking import user_environment
 
 
 def lowered(what):

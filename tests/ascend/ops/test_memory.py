@@ -9,7 +9,8 @@ import torch
 
 from tests.support import tiny_heads
 from tests.support.checkpoints import tiny
-from tests.support.engines import Engine, user_environment
+from tests.support.engines import Engine
+from tests.support.forking import user_environment
 from vllm_ascend_spec.ascend.ops import workspace
 
 COSTLIEST = ["everything", "everything, block rule", "grammar", "prompt_logprobs"]

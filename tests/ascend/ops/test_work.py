@@ -69,7 +69,7 @@ def test_chosen_requests_keep_their_sizes():
 @every_rule
 @pytest.mark.parametrize("full_drafts", [False, True])
 def test_plain_operators_never_wait_and_keep_to_ascends(rule, full_drafts, monkeypatch):
-    monkeypatch.setattr(plain_operators, "unjudged", set())
+    monkeypatch.setattr(plain_operators, "unlisted", set())
     counts, batch = audit.StepCounts(), random_batch(1, rule, full_drafts, dtype=torch.bfloat16)
     with torch.inference_mode(), audit.observe(counts):
         torch_body.verify(*batch)

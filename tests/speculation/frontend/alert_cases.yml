@@ -1,5 +1,5 @@
 # For `promtool test rules`. Each alert has a server that sets it off, and some that must not.
-rule_files: [../../monitoring/alerts.yml]
+rule_files: [../../../monitoring/alerts.yml]
 evaluation_interval: 1m
 tests:
   - name: a server that should speculate was started without the settings

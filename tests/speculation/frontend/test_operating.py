@@ -6,14 +6,16 @@ import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
 import requests
 
 from tests.support.checkpoints import tiny
-from tests.support.engines import AS_USERS_RUN_THE_HOST, user_environment
-from tests.support.servers import BIN, KEY, free_port, serving
+from tests.support.engines import AS_USERS_RUN_THE_HOST
+from tests.support.forking import user_environment
+from tests.support.servers import KEY, VLLM, free_port, serving
 from vllm_ascend_spec.tools.main import main
 from vllm_ascend_spec.tools.status.command import summarize
 
@@ -28,12 +30,16 @@ def status(server, capsys, *flags):
 
 
 def warnings(log):
-    """But for those about the machine's limit on open files, and vLLM's development routes."""
+    """Returns those that the manual does not list as harmless, but for two that are of the test's
+    own making: the machine's limit on open files, and vLLM's development routes."""
+    page = (Path(__file__).parents[3] / "docs/operating.md").read_text()
+    section = page.partition("## Warnings at start-up")[2].partition("\n## ")[0]
+    expected = ["ulimit", "Development endpoints", *re.findall(r"^\| `(.+?)`", section, re.M)]
     lines = [line for line in log.splitlines() if re.search("WARN|Warn|ERR", line)]
-    return [line for line in lines if not re.search("ulimit|Development endpoints", line)]
+    return [line for line in lines if not any(words in line for words in expected)]
 
 
-def test_start_up_warns_only_of_what_the_user_set(server):
+def test_start_up_gives_no_warning_that_the_manual_does_not_explain(server):
     assert warnings(server.start_up) == []
 
 
@@ -124,7 +130,7 @@ def test_a_reply_carries_its_own_figures(server):
 @pytest.mark.slow
 def test_sigterm_ends_an_open_stream_and_the_server_which_had_no_route_to_steer(capsys):
     spec = '--speculative-config={"method": "ngram", "num_speculative_tokens": 1}'
-    with serving(tiny("small-vocabulary"), spec, **AS_USERS_RUN_THE_HOST) as server:
+    with serving(tiny("small-vocabulary"), spec, program=VLLM, **AS_USERS_RUN_THE_HOST) as server:
         assert warnings(server.log) == []
         code, printed = status(server, capsys, "--ceiling=0")
         assert code == 2 and "ASCEND_SPEC_STEERING=1" in printed
@@ -143,14 +149,16 @@ def test_sigterm_ends_an_open_stream_and_the_server_which_had_no_route_to_steer(
 
 @pytest.mark.slow
 def test_a_server_whose_engine_dies_ends_with_a_failure():
-    with serving(tiny("small-vocabulary"), "--enforce-eager", **AS_USERS_RUN_THE_HOST) as server:
+    with serving(
+        tiny("small-vocabulary"), "--enforce-eager", program=VLLM, **AS_USERS_RUN_THE_HOST
+    ) as server:
         children = psutil.Process(server.process.pid).children()
         next(child for child in children if "EngineCore" in child.name()).kill()
         assert server.process.wait(timeout=60) == 1
 
 
 def failing_to_start(*flags, **variables):
-    command = [BIN / "vllm", "serve", tiny("small-vocabulary"), *flags]
+    command = [VLLM, "serve", tiny("small-vocabulary"), *flags]
     command += ["--host=127.0.0.1", f"--port={free_port()}"]
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     result = subprocess.run(command, env=user_environment(**variables), **output)

@@ -12,7 +12,8 @@ import pytest
 
 from tests.support import inside, references, tiny_heads
 from tests.support.checkpoints import tiny
-from tests.support.engines import AS_USERS_RUN_THE_HOST, Engine, EngineError, user_environment
+from tests.support.engines import AS_USERS_RUN_THE_HOST, Engine, EngineError
+from tests.support.forking import user_environment
 from tests.support.fuzz import Fuzzer
 from tests.support.servers import serving
 

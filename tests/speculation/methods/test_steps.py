@@ -201,7 +201,7 @@ def widths_and_tokens(llm, prompt, count):
     graphs, widths = inside.runner(llm).cudagraph_manager, []
 
     def noting(key, replay=graphs.run_fullgraph):
-        widths.append(graphs.graphs[key]._width)
+        widths.append(graphs.graphs[key]._max_kv_len)
         return replay(key)
 
     graphs.run_fullgraph = noting

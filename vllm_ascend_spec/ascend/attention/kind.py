@@ -1,4 +1,4 @@
-"""What a kind of attention supplies, beside its layers. The defaults are those of paged attention."""
+"""What a kind of attention supplies, beside its layers. The defaults suit paged attention."""
 
 from typing import TYPE_CHECKING
 

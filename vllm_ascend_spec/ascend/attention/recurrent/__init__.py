@@ -1,1 +1,1 @@
-"""The gated delta net of Qwen3.5 and Qwen3-Next: its layer, its state, and the caching of prefixes."""
+"""The gated delta net of Qwen3.5 and Qwen3-Next: its layer, its state, and prefix caching."""

@@ -198,7 +198,7 @@ def objection(name: str, dtype: torch.dtype, args: Sequence[Any], kwargs: Any) -
     """Returns the reason why a step must not make this launch, as a clause, or else None.
 
     `dtype` is the type that the operator computes in. A launch that the tables do not cover is
-    allowed, and is added to `unjudged`.
+    allowed, and is added to `unlisted`.
     """
     name = name.strip("_")
     support = _SUPPORT_BY_NAME.get(name)

@@ -1,6 +1,6 @@
 """The tensors that an EAGLE or EAGLE-3 head reads.
 
-`note_optional_weights` in config.py has already noted in the head's config which optional parts it has.
+`note_optional_weights` in config.py has noted in the head's config which optional parts it has.
 """
 
 from typing import TYPE_CHECKING
