@@ -62,8 +62,8 @@ def pytest_runtest_teardown(item, nextitem):
 
 @pytest.fixture
 def plain(shared):
-    """SmolLM2-135M with speculation off."""
-    return shared("plain", lambda: Engine(smol("135M")))
+    """SmolLM2-135M with speculation off. Only its replies matter, so it does not rehearse."""
+    return shared("plain", lambda: Engine(smol("135M"), short_cuts=True))
 
 
 @pytest.fixture(scope="session", params=methods.ALL)

@@ -12,11 +12,9 @@ from tests.support.forking import user_environment
 from tests.support.servers import BIN, free_port, running
 
 ROOT = Path(__file__).parents[2]
-BLOCK_METHODS = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+BLOCKS = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
 COMMANDS = [
-    re.sub(r"\s+# .*", "", line)
-    for b in BLOCK_METHODS
-    for line in b.replace("\\\n", "").splitlines()
+    re.sub(r"\s+# .*", "", line) for b in BLOCKS for line in b.replace("\\\n", "").splitlines()
 ]
 SERVE, TEST, *CLIENTS, OWN_MODEL = COMMANDS
 

@@ -384,5 +384,18 @@ def test_vllm_has_no_setting_for_a_drafter_without_data_parallelism():
     assert not [name for name in names if "data_parallel" in name]
 
 
+@slow
+@reason_for("replace_layer_class")
+def test_vllms_minimax_builds_its_own_attention():
+    def attention_module(llm):
+        return type(inside.runner(llm).model.model.layers[0].self_attn).__module__
+
+    start = without("replace_layer_class")
+    with Engine(
+        tiny("minimax-m2"), before_start=start, enforce_eager=True, short_cuts=True
+    ) as engine:
+        assert engine.run(attention_module).startswith("vllm.")
+
+
 def test_every_reach_has_its_test():
     assert {name for name, _ in inspect.getmembers(upstream, callable)} == TESTED

@@ -51,6 +51,7 @@ from vllm_ascend_spec.upstream.worker import (
     make_speculator_a_lone_rank,
     redirect_torch,
     replace_graph_capture,
+    replace_layer_class,
     temporarily,
     tensor_parallel_group,
     upload_to_one_buffer,

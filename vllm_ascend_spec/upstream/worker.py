@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from vllm_ascend_spec.upstream.kernels import temporarily_replaced
 
 if TYPE_CHECKING:
+    import torch
     from vllm.config import ModelConfig, VllmConfig
     from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -155,3 +156,13 @@ def make_speculator_a_lone_rank(speculator: "DraftModelSpeculator") -> None:
     parallel = config.parallel_config = copy(config.parallel_config)
     speculator.dp_size = parallel.data_parallel_size = 1
     speculator.dp_rank = parallel.data_parallel_rank = 0
+
+
+def replace_layer_class(model: "torch.nn.Module", theirs: type, ours: type) -> None:
+    """Makes each of a model's layers of vLLM's class an instance of our subclass of it.
+
+    Some of vLLM's decoder layers hard-code the class of their attention, and no registry names it.
+    """
+    for layer in model.modules():
+        if isinstance(layer, theirs):
+            layer.__class__ = ours

@@ -121,6 +121,16 @@ def test_a_windows_speedup_is_of_its_own_steps(server):
     assert summarize(*[server.metrics()] * 2)["estimated_speedup"] is None
 
 
+def test_every_metric_in_the_manual_is_published(server):
+    page = (Path(__file__).parents[3] / "docs/metrics.md").read_text()
+    table = page.partition("| Metric | Meaning |")[2].partition("\n\n")[0]
+    names = re.findall(r"`(\w+)", " ".join(row.split("|")[1] for row in table.strip().splitlines()))
+    for _ in range(3):  # The estimates need some timed steps, and an empty prediction goes unused.
+        server.post("/v1/completions", LOOPING | {"prediction": ""})
+    published = set(re.findall(r"^ascend_spec:(\w+)", server.metrics(), re.MULTILINE))
+    assert len(names) > 10 and set(names) <= published
+
+
 def test_a_reply_carries_its_own_figures(server):
     reply = server.post("/v1/completions", LOOPING).json()
     figures = reply["metrics"]["speculative_decoding"]

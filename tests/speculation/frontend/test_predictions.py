@@ -3,13 +3,14 @@
 import json
 import math
 import re
+from contextlib import nullcontext
 from uuid import uuid4
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.checkpoints import tiny
-from tests.support.engines import Engine
+from tests.support.engines import AS_USERS_RUN_THE_HOST, Engine
 from tests.support.references import tokenizer
 from tests.support.servers import KEY, serving
 
@@ -26,8 +27,12 @@ def server(shared):
     spec = {"method": "suffix", "num_speculative_tokens": 7, "adaptive_length": False}
     flags = ["--speculative-config", json.dumps(spec), f"--api-key={KEY}"]
     flags += ["--num-gpu-blocks-override=80", "--per-request-spec-decode-metrics=summary"]
-    flags += ["-cc.decode_cudagraph_capture_request_sizes=[1,4]"]
-    return shared("predictions", lambda: serving(tiny("small-vocabulary"), *flags))
+    flags += [
+        "--async-scheduling"
+    ]  # As on an NPU. These tests are of the front end, and need no more.
+    return shared(
+        "predictions", lambda: serving(tiny("small-vocabulary"), *flags, **AS_USERS_RUN_THE_HOST)
+    )
 
 
 def content(text):
@@ -43,8 +48,8 @@ def ask(server, **fields):
 
 
 @pytest.fixture
-def text(server):
-    return ask(server).choices[0].message.content
+def text(server, shared):
+    return shared("text", lambda: nullcontext(ask(server).choices[0].message.content))
 
 
 def counts(usage):

@@ -14,6 +14,7 @@ from vllm.model_executor.models.llama_eagle import EagleLlamaForCausalLM
 from vllm.model_executor.models.llama_eagle3 import Eagle3LlamaForCausalLM
 from vllm.model_executor.models.qwen3_eagle3 import Eagle3Qwen3ForCausalLM
 
+from vllm_ascend_spec import upstream
 from vllm_ascend_spec.ascend.quantization import rotation
 
 
@@ -74,8 +75,9 @@ class _Eagle3Mixin:
         super().load_weights(by_name.items())  # type: ignore[misc]
         if (unrotate := self.unrotate) and not any("embed_tokens" in name for name in by_name):
             # The head will share the target's embedding, which is rotated too.
-            embed = self.model.embed_input_ids
-            self.model.embed_input_ids = lambda ids: unrotate(embed(ids))
+            upstream.decorate(
+                self.model, "embed_input_ids", lambda embed, ids: unrotate(embed(ids))
+            )
 
 
 class Eagle3(_Eagle3Mixin, Eagle3LlamaForCausalLM):

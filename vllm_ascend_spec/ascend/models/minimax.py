@@ -6,6 +6,7 @@ from vllm.config import VllmConfig
 from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.model_executor.models.minimax_m2 import MiniMaxM2Attention, MiniMaxM2ForCausalLM
 
+from vllm_ascend_spec import upstream
 from vllm_ascend_spec.ascend.ops.operators.rms_norm import rms_norm
 
 
@@ -44,7 +45,4 @@ class MiniMaxM2(MiniMaxM2ForCausalLM):
         }
         config.update({key: value for key, value in defaults.items() if not hasattr(config, key)})
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        for layer in self.modules():
-            if isinstance(layer, MiniMaxM2Attention):
-                # vLLM's decoder layer hard-codes its attention class.
-                layer.__class__ = _Attention
+        upstream.replace_layer_class(self, MiniMaxM2Attention, _Attention)

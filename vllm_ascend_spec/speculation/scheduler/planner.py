@@ -258,9 +258,8 @@ class Planner:
         if accepted > found:
             found = accepted
         if isinstance(planned, int):
-            if (
-                self._shapes.trims_missing_rows
-            ):  # The rows of missing tokens were cut, but they were on offer.
+            if self._shapes.trims_missing_rows:
+                # The rows of missing tokens were cut, but they were on offer.
                 offered = planned
             plan = self.plans[req_id]
             if offered and plan.lookup:

@@ -41,9 +41,8 @@ class GatedDeltaNet(QwenGatedDeltaNetAttention):
         dtype = vllm_config.model_config.dtype
         try:
             self.memory = LayerState(self.sizes, requests + 1, dtype)  # slot 0 is for padding
-            self.kept = LayerState(
-                self.sizes, num_cached_states(vllm_config), dtype
-            )  # cached prefixes
+            # These hold the states of cached prefixes.
+            self.kept = LayerState(self.sizes, num_cached_states(vllm_config), dtype)
         except RuntimeError as error:
             error.add_note(f"{requests} requests' states do not fit. Lower --max-num-seqs.")
             raise

@@ -128,14 +128,14 @@ class Call:
         self.inputs = tensors_in((*args, *kwargs.values()))
         self.outputs = tensors_in(self.result)
         # The schemas of collectives, and of torch_npu's `out` forms, do not say what they write.
-        self.installed = (
+        self.in_place = (
             operator._schema.is_mutable or operator.namespace == "c10d" or "out" in kwargs
         )
 
     @property
     def does_work(self) -> bool:
         """Whether the call would launch a kernel. A view or a bare allocation would not."""
-        if self.installed or not self.outputs:
+        if self.in_place or not self.outputs:
             return True
         if "empty" in self.name:
             return False
@@ -252,7 +252,7 @@ class OperatorCounter(EagerDispatchMode):
         inputs_on_host = list(map(on_host, call.inputs))
         does_work = call.does_work
         host_only = all(inputs_on_host) if inputs_on_host else self.new_tensors_on_host
-        if not call.installed and (does_work or "empty" in call.name):
+        if not call.in_place and (does_work or "empty" in call.name):
             _mark_side(call.outputs, host_only)
             if not host_only:
                 self.allocated(call)

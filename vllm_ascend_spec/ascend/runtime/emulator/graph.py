@@ -134,7 +134,7 @@ class _Recorder(audit.OperatorCounter):
         address_of = self.graph.address_of
         args = audit.map_tensors(address_of, call.args)
         kwargs = {name: audit.map_tensors(address_of, value) for name, value in call.kwargs.items()}
-        outputs = [] if call.installed else audit.map_tensors(address_of, call.outputs)
+        outputs = [] if call.in_place else audit.map_tensors(address_of, call.outputs)
         self.graph.tasks.append(Task(run, args, kwargs, outputs))
 
 
