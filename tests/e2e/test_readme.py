@@ -1,5 +1,6 @@
 """Runs the README's commands, on a free port."""
 
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -19,8 +20,13 @@ COMMANDS = [
 SERVE, TEST, *CLIENTS, OWN_MODEL = COMMANDS
 
 
-def test_the_test_command_is_the_one_that_ci_runs():
-    assert TEST in (ROOT / ".ci/run").read_text().splitlines()
+def test_the_test_command_is_the_one_that_ci_runs(tmp_path):
+    for program in ("make", "promtool"):  # Each only says how it was called.
+        (tmp_path / program).write_text(f'#!/bin/sh\necho {program} "$@"\n')
+        (tmp_path / program).chmod(0o755)
+    env = user_environment(PATH=f"{tmp_path}:{os.environ['PATH']}")
+    called = subprocess.check_output([ROOT / ".ci/run"], env=env, text=True)
+    assert called.splitlines() == ["make lint", TEST]
 
 
 def test_the_first_command_serves_and_the_others_see_it_speculate():

@@ -42,7 +42,7 @@ def record_launches(work):
 
 
 def to_linalg(kernel, types, constants, chip):
-    backend = compiler.PagedBackend(GPUTarget("npu", chip, 0))
+    backend = compiler.AscendBackend(GPUTarget("npu", chip, 0))
     options, context = backend.parse_options({}), ir.context()
     ir.load_dialects(context)
     source = ASTSource(kernel, types, constants)

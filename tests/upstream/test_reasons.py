@@ -9,6 +9,7 @@ import inspect
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -347,8 +348,9 @@ def test_no_hook_sees_whether_a_request_will_be_resumed():
 def test_vllm_blames_the_model_for_an_image():
     from vllm.multimodal.registry import MultiModalRegistry
 
-    source = inspect.getsource(inspect.unwrap(MultiModalRegistry.create_processor))
-    assert "is not a multimodal model" in source
+    text_alone = SimpleNamespace(is_multimodal_model=False, served_model_name="Qwen3.5")
+    with pytest.raises(ValueError, match=r"Qwen3\.5 is not a multimodal model"):
+        inspect.unwrap(MultiModalRegistry.create_processor)(MultiModalRegistry(), text_alone)
 
 
 @reason_for("read_flag_with")

@@ -44,12 +44,12 @@ class AscendRunner(GPUModelRunner):
     model_state: Any
     sampler: Any
     cudagraph_manager: Any
+    # It is set while the step is on graphs. vLLM's constructor reads it, through `dp_size`.
+    _graphs: StepGraphs | None = None
 
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
         self.mixer: DraftMixer | None = None
-        # This is set only while the current step runs on graphs.
-        self._graphs: StepGraphs | None = None
         # A verification graph leaves these counts here until vLLM has taken them.
         self._drafted_and_verified: tuple[Tensor | None, Tensor | None] | None = None
         is_cpu_back_end = runtime.current().name == "host"

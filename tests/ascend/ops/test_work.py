@@ -15,8 +15,7 @@ from vllm_ascend_spec.ascend.ops import workspace
 from vllm_ascend_spec.ascend.ops.fallbacks.logits import apply_top_k_top_p
 from vllm_ascend_spec.ascend.ops.operators.top_k_top_p import top_k_top_p
 from vllm_ascend_spec.ascend.ops.verify import Rule, ascend_body, ascend_kernels, torch_body
-from vllm_ascend_spec.ascend.runtime.emulator import audit, plain_operators
-from vllm_ascend_spec.ascend.runtime.emulator import torch_api as host_runtime
+from vllm_ascend_spec.ascend.runtime.emulator import audit, plain_operators, torch_api
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 every_rule = pytest.mark.parametrize("rule", Rule, ids=lambda rule: rule.name)
@@ -79,8 +78,8 @@ def test_plain_operators_never_wait_and_keep_to_ascends(rule, full_drafts, monke
 @every_rule
 def test_without_sizes_a_captured_verification_serves_another_batch(rule):
     rows, other = (ragged_rows(sizes, VOCAB, False) for sizes in ([4, 1, 2], [2, 1, 4]))
-    sampling, graph = settings(3, VOCAB, top_k=9, rule=rule), host_runtime.NPUGraph()
-    with host_runtime.graph(graph):
+    sampling, graph = settings(3, VOCAB, top_k=9, rule=rule), torch_api.NPUGraph()
+    with torch_api.graph(graph):
         verdict = torch_body.verify(rows, sampling)
     for captured, new in zip(rows[:6], other[:6], strict=True):
         captured.copy_(new)

@@ -11,6 +11,7 @@ from tests.support.servers import serving
 
 COUNT = 40
 GRAPHS = {"cudagraph_capture_sizes": [1, 2, 4, 8, 16], "cudagraph_mode": "FULL_DECODE_ONLY"}
+SPECULATION = {"num_speculative_tokens": 3, "method": "mtp", "enforce_eager": True}
 VLLM_ASCEND_OPTIONS = {
     "enable_shared_expert_dp": True,
     "ascend_fusion_config": {"fusion_ops_gmmswigluquant": False},
@@ -23,7 +24,8 @@ FLAGS = [
     "--quantization=ascend",
     "--trust-remote-code",
     "--gpu-memory-utilization=0.05",
-    '--speculative-config={"num_speculative_tokens": 3, "method":"mtp", "enforce_eager":true}',
+    # The tutorial has no `adaptive_length`. On a busy CPU, the tuner may rightly stop drafting.
+    f"--speculative-config={json.dumps(SPECULATION | {'adaptive_length': False})}",
     f"--compilation-config={json.dumps(GRAPHS)}",
     f"--additional-config={json.dumps(VLLM_ASCEND_OPTIONS)}",
 ]
@@ -68,4 +70,4 @@ def test_one_model_has_it_all(parallel, ways):
         for row, token, given in zip(table[-COUNT - 1 : -1], tokens, logprobs, strict=True)
     )
     # The reference cannot know how the ranks rounded near ties, so a few errors are larger.
-    assert errors[len(errors) * 9 // 10] < 0.01
+    assert errors[len(errors) * 9 // 10] < 0.01 and errors[-1] < 0.05

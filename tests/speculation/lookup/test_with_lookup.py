@@ -173,7 +173,7 @@ def p_values(llm, replies, with_origins=True):
     runner, start = inside.runner(llm), [10, 11, 12, 13, 14]
     repeating = [token for first in range(3) for token in (*start, first, 1, 1, 20 + first)] + start
     if not with_origins:
-        runner.sampler.origins, runner.cudagraph_manager._graphs_captured = None, False
+        runner.sampler._origins, runner.cudagraph_manager._graphs_captured = None, False
     params = [{"max_tokens": 4, "ignore_eos": True}] * 2 * replies
     run = inside.generate(llm, [repeating, start] * replies, params)
     lengths = [{len(drafts[min(drafts)]) for drafts in run.drafts[kind::2]} for kind in (0, 1)]

@@ -25,6 +25,7 @@ def padded(request):
         tiny_heads.target(request.param), spec, compilation_config=graphs, **options
     ) as engine:
         engine.run(inside.use_corpus, False)
+        engine.method = request.param
         yield engine
 
 
@@ -82,7 +83,8 @@ def test_a_prediction_drafts_for_its_own_request_alone_and_changes_no_reply(padd
     run = padded.generate(prompt * 4, params, **shared)
     assert run.tokens == [reply] * 4 and run.drafts[1] == own
     assert usage(run.outputs[0]) == (16, 0) and usage(run.outputs[3])[0] == 0
-    assert usage(run.outputs[2])[0] >= 12 or run.accepted > 40  # if the method is always right
+    # A draft model that drafts for itself is right at the edit, where it outranks the prediction.
+    assert usage(run.outputs[2])[0] >= (11 if padded.method == "draft_model" else 12)
     assert padded.generate(prompt * 4, **shared).drafts == [own] * 4  # in the same slots
 
 

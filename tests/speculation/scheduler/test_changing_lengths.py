@@ -47,7 +47,7 @@ def test_the_real_tuner_and_then_any_lengths_give_the_references_replies_and_dra
             run = engine.generate(PROMPTS[:count], **GREEDY)
             assert run.tokens == right[:count] and run.outputs[0].num_cached_tokens == 128
             compared += count_reference_drafts(spec, target, run)
-        assert compared > (0 if name in ("ngram", "suffix") else 20)
+        assert compared > 20
 
         seeded = []
         for lengths in ([0], [0, 3, 1, 4]):

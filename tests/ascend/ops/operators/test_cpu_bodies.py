@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from tests.support.verification import even_rows, random_batch, settings
 from vllm_ascend_spec.ascend.ops.operators.table import OPERATORS
 from vllm_ascend_spec.ascend.ops.verify import Rule, cpu_body, torch_body
-from vllm_ascend_spec.ascend.runtime.emulator import calls as host_calls
+from vllm_ascend_spec.ascend.runtime.emulator import calls
 from vllm_ascend_spec.ascend.runtime.emulator.device import native
 from vllm_ascend_spec.tools.check.operators import TOLERANCES, relative_error
 
@@ -226,9 +226,7 @@ def call(name, arguments):
 
 def recorded(name, arguments, outputs):
     operator = getattr(OPS, name).default
-    return host_calls.Run(
-        [host_calls.record(operator, *by_place_and_name(name, arguments), outputs)]
-    )
+    return calls.Run([calls.record(operator, *by_place_and_name(name, arguments), outputs)])
 
 
 def tensors_in(tree):
@@ -265,11 +263,11 @@ def test_a_recorded_call_is_checked_each_time_it_runs():
 
 def test_only_a_copy_of_whole_rows_is_recorded():
     source, to, copy = torch.randn(3, 5, 4), torch.zeros(3, 2, 4), torch.ops.aten.copy_.default
-    host_calls.Run([host_calls.record(copy, (to, source[:, 1:3]), {}, [])])()
+    calls.Run([calls.record(copy, (to, source[:, 1:3]), {}, [])])()
     assert torch.equal(to, source[:, 1:3])
     for other in (source[:, ::3], source[:1, :2], source[:, :2].half(), 1.0):
-        assert host_calls.record(copy, (to, other), {}, []) is None
-    assert host_calls.record(copy, (source[:, :2], to), {}, []) is None
+        assert calls.record(copy, (to, other), {}, []) is None
+    assert calls.record(copy, (source[:, :2], to), {}, []) is None
 
 
 SPOILERS = {
