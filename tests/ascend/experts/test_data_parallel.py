@@ -16,6 +16,7 @@ slow = pytest.mark.slow
 SPLIT = "--enable-expert-parallel"
 # At a fixed length, so that the counts do not depend on how long steps take.
 SUFFIX = {"method": "suffix", "num_speculative_tokens": 3, "adaptive_length": False}
+SUFFIX |= {"share_replies": True}  # It drafts from the first replies, which have no salt.
 PROMPTS = [[3, 4, 5, 6] * 5, [9, 8, 7], list(range(20, 170))]
 TOKENS = 24
 

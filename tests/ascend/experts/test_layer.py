@@ -11,6 +11,7 @@ from tests.support.prompts import TINY_PROMPTS
 
 slow = pytest.mark.slow
 SUFFIX = {"method": "suffix", "num_speculative_tokens": 3, "adaptive_length": False}
+SUFFIX |= {"share_replies": True}  # It drafts from the first replies, which have no salt.
 
 
 def check_twice(engine, name):
