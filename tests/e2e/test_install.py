@@ -97,7 +97,7 @@ def test_one_wheel_serves_under_either_torch(tmp_path, wheel, install):
     result = run([*check, "--json"], env=user_environment())
     assert result.returncode == 0 and "RuntimeError" not in result.stderr, result.stdout
     checks = json.loads(result.stdout)["checks"]
-    untried = [each["name"] for each in checks if each["detail"].startswith("not tried")]
+    untried = [each["name"] for each in checks if each["passed"] is None]
     if install is beside_our_dependencies:
         assert not untried
         return
