@@ -97,11 +97,13 @@ def test_one_wheel_serves_under_either_torch(tmp_path, wheel, install):
     result = run([*check, "--json"], env=user_environment())
     assert result.returncode == 0 and "RuntimeError" not in result.stderr, result.stdout
     checks = json.loads(result.stdout)["checks"]
-    untried = [each["name"] for each in checks if each["passed"] is None]
+    untried = {each["name"]: each["detail"] for each in checks if each["passed"] is None}
     if install is beside_our_dependencies:
         assert not untried
         return
-    assert untried == ["family Qwen3.5", "family Qwen3.5-MoE"]  # it has no torchvision
+    # This install has no torchvision, and its Triton cannot interpret some of vLLM's kernels.
+    others = [name for name, why in untried.items() if "Triton cannot interpret" not in why]
+    assert others == ["family Qwen3.5", "family Qwen3.5-MoE"]
     serve = [venv / "bin/vllm", "serve", recurrent.tiny(recurrent.DENSE)]
     for cache in ({}, {"VLLM_CACHE_ROOT": str(tmp_path)}):  # vLLM has seen the class, or has not
         result = run(serve, env=user_environment(**cache))
