@@ -118,9 +118,8 @@ class AscendBackend(Backend):
             model.unrotate_states_by(matrix)  # type: ignore[operator]
 
     def later_step_graphs(self, config: VllmConfig, device: torch.device) -> LaterStepGraphs | None:
-        from vllm_ascend_spec.ascend.graphs.later_draft_steps import (
-            LaterDraftSteps,  # imports the runner
-        )
+        # This is imported late, because it imports vLLM's runner, which only a worker needs.
+        from vllm_ascend_spec.ascend.graphs.later_draft_steps import LaterDraftSteps
 
         return LaterDraftSteps(config, device) if captures_whole_steps(config) else None
 

@@ -38,9 +38,9 @@ class WholeStepShapes(StepShapes):
             return Drafting(graph.requests, graph.drafts)
         return Drafting(graph.requests, self._graphs.passes(graph, next_k))
 
-    def _eager_steps(self, requests: int, passes: int) -> int:
+    def _eager_steps(self, requests: int, draft_steps: int) -> int:
         # Each draft step after the first has a graph of its own. See later_draft_steps.py.
-        return 1 if self._has_later_step_graphs and self._graphs.fit(requests, 0) else passes
+        return 1 if self._has_later_step_graphs and self._graphs.fit(requests, 0) else draft_steps
 
 
 def step_model(config: VllmConfig) -> StepShapes:

@@ -124,7 +124,8 @@ class DraftMixer:
         if step.dummy_run or not (step.num_speculative_tokens and batch.num_reqs):
             return method_tokens
         tiles = self.predictions.select(batch.idx_mapping_np.tolist())
-        sources = self.sources if tiles else self.sources[1:]
+        # A batch in which no request has a prediction leaves that source out.
+        sources = [source for source in self.sources if tiles or source is not self.predictions]
         if not sources:
             return method_tokens
 

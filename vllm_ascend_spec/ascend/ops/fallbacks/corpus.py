@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_spec.ascend.ops.fallbacks.fallback import fallback_for
+from vllm_ascend_spec.speculation.lookup.matching import LONG_KEY
 from vllm_ascend_spec.speculation.tensors import (
     count_to,
     leading_count,
@@ -20,7 +21,7 @@ from vllm_ascend_spec.speculation.tensors import (
     shift_right,
 )
 
-LONG_KEY, SHORT_KEY = 4, 2  # the tokens in a hash key
+SHORT_KEY = 2  # The tokens in the second table's hash key. The first table's has LONG_KEY.
 
 
 def _buckets(recent: Tensor, buckets: int, multiplier: int) -> Tensor:
