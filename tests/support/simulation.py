@@ -75,14 +75,14 @@ class _Request:
         self.runs = _runs(rng, self.reply + 3 * CEILING + 3, text.matches, text.accepts)
         self.runs += [0] * (places - len(self.runs))
         self.copies = _runs(rng, places, text.copied * load.with_lookup, _COPIES_ACCEPTED)
-        self.written, self.passes, self.drafter_missed = 0, 0, False  # on the device
+        self.written, self.drafter_missed = 0, False  # on the device
 
     @property
     def found(self):
         """Of the drafts that it was planned to have."""
         if self.copies[self.written] >= 0:
             return self.drafts
-        return min(self.drafts, self.passes) * (self.runs[self.written] >= 0)
+        return min(self.drafts, CEILING) * (self.runs[self.written] >= 0)
 
 
 def _runs(rng, places, matches, accepts):
@@ -229,9 +229,8 @@ class Simulation:
             sampled = 1 + min(max(request.runs[request.written] if copy < 0 else copy, 0), found)
             origin = _SURE_COPY if found and copy >= 0 else Origin()
             outcomes.append((request, offered, found, sampled, origin))
-            assert not (offered and request.passes and request.drafter_missed)
+            assert not (offered and request.drafter_missed)
             request.written, request.drafts = request.written + sampled, plans[name].length
-            request.passes = StepPlan.of(output).draft_steps
             if offered:
                 most = max(most, offered)
                 self.drafts[name] += offered
@@ -251,7 +250,7 @@ class Simulation:
     def _propose(self, output, prefills, verified, keys, caught_up):
         device, drafter, plan = self.load.device, self._drafter, StepPlan.of(output)
         scheduled, wanted = output.num_scheduled_tokens, output.num_spec_tokens_to_schedule
-        wanted = min(wanted, StepPlan.of(output).draft_steps)
+        wanted = min(wanted, CEILING)
         eager_pass = drafter.launches * device.eager_launches
         if plan.skips_drafter:
             for name in scheduled:
@@ -269,7 +268,7 @@ class Simulation:
         if self.load.method == "ngram":
             passes, rows = min(wanted, 1), 1
         else:
-            passes = max(self._shapes.passes(padded, wanted) if padded else wanted, 1)
+            passes = max(self._shapes.tokens_drafted(padded) if padded else wanted, 1)
             rows = padded.tokens if padded else sum(scheduled.values())
         self.counts["passes"] += passes
         if passes:

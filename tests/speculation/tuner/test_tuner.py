@@ -182,19 +182,19 @@ def test_without_graphs_drafts_go_to_the_requests_that_accept_them(apart):
 
 
 def beside_a_lookup(load, copied):
-    """The speed over that of the drafter alone, and the drafter's passes a step."""
+    """Returns the speed over that of the drafter alone."""
     load = replace(load, texts=(Text(0.7, copied=copied),), prompt=100, tokens=1500)
-    speed = (simulation := Simulation(replace(load, with_lookup=True))).run()
-    return speed / Simulation(load).run(), simulation.counts["passes"] / simulation.counts["steps"]
+    return Simulation(replace(load, with_lookup=True)).run() / Simulation(load).run()
 
 
 @pytest.mark.parametrize("method", ["draft_model", "eagle3"])
 @pytest.mark.parametrize(("device", "requests"), [(NPU, 1), (NPU, 8), (HOST_IN_STEP, 1)])
-def test_beside_a_lookup_a_drafter_works_only_where_no_copy_serves(apart, method, device, requests):
+def test_a_lookup_beside_a_drafter_gains_where_it_matches_and_costs_little_elsewhere(
+    apart, method, device, requests
+):
     load = Load(method, requests, (), device=device)
     never, half, always = (apart(beside_a_lookup, load, share) for share in (0, 0.5, 1))
-    assert never[0] > 0.95 and half[0] > 1.05 and always[0] > 1.3
-    assert never[1] > 2 and always[1] < (0.5 if method == "draft_model" else 2)  # a head takes 1
+    assert never > 0.95 and half > 1.05 and always > 1.3
 
 
 def test_a_burst_of_copies_promises_the_next_request_none_unless_it_has_a_prediction():

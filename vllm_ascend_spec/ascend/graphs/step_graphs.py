@@ -58,13 +58,12 @@ class Key(BatchExecutionDescriptor):
     stage: Stage
     shape: GraphShape
     variant: int  # By stage: the width, the SamplingMode, or the number of prediction tiles.
-    passes: int  # The number of draft tokens that a drafting graph makes.
 
 
 @cache
-def _key(stage: Stage, shape: GraphShape, variant: int, passes: int = 0) -> Key:
+def _key(stage: Stage, shape: GraphShape, variant: int) -> Key:
     sizes = shape.tokens, shape.requests, shape.drafts + 1
-    return Key(CUDAGraphMode.FULL, *sizes, stage=stage, shape=shape, variant=variant, passes=passes)
+    return Key(CUDAGraphMode.FULL, *sizes, stage=stage, shape=shape, variant=variant)
 
 
 _INPUTS = _key(Stage.INPUTS, GraphShape(1, 0), 0)
@@ -125,19 +124,15 @@ class StepGraphs(ModelCudaGraphManager):
             groups += [
                 [_key(Stage.VERIFICATION, shape, mode) for shape in shapes] for mode in modes
             ]
-        by_requests = [shape for shape in shapes if not shape.drafts]
         if self._proposer is not None:
-            kinds = [(shape, self._ceiling) for shape in by_requests]
-            if self.shapes.has_draft_steps:
-                kinds = [
-                    (shape, n) for shape in shapes for n in self.shapes.draft_steps_at(shape)[::-1]
-                ]
-            groups += [[_key(Stage.DRAFTS, s, width, n) for s, n in kinds] for width in widths]
+            drafting = sorted(self.shapes.drafting, key=lambda shape: -shape.tokens)
+            groups += [[_key(Stage.DRAFTS, s, width) for s in drafting] for width in widths]
         if (mixer := self._runner.mixer) is not None:
             groups.append(
                 [self._predictions_key(tiles) for tiles in self.shapes.prediction_tiles[::-1]]
             )
             if mixer.lookup:
+                by_requests = [shape for shape in shapes if not shape.drafts]
                 groups += [[_key(Stage.LOOKUP, s, width) for s in by_requests] for width in widths]
         return groups
 
@@ -183,7 +178,7 @@ class StepGraphs(ModelCudaGraphManager):
         if key.stage is Stage.INPUTS:
             return lambda mode: self.batch.fill()
         if key.stage is Stage.DRAFTS:
-            return lambda mode: self._draft(key.shape, key.variant, key.passes)
+            return lambda mode: self._draft(key.shape, key.variant)
         if key.stage is Stage.PREDICTIONS:
             return lambda mode: self._follow_predictions(key.shape, key.variant)
         work = self._verify if key.stage is Stage.VERIFICATION else self._mix
@@ -244,8 +239,8 @@ class StepGraphs(ModelCudaGraphManager):
                 num_speculative_tokens=wanted,
             )
 
-    def _draft(self, shape: GraphShape, width: int, passes: int) -> None:
-        with self._step(shape, width, passes) as step:
+    def _draft(self, shape: GraphShape, width: int) -> None:
+        with self._step(shape, width, self.shapes.tokens_drafted(shape)) as step:
             drafts = self._proposer.draft_eagerly(step)
             self._drafts[: shape.requests, : drafts.shape[1]] = drafts
 
@@ -342,9 +337,7 @@ class StepGraphs(ModelCudaGraphManager):
         wanted = min(wanted, self.shapes.method_k)
         if not (shape := self.target and self.shapes.fit_proposer(*batch, wanted)):
             return None
-        in_passes = self.shapes.has_draft_steps
-        passes = self.shapes.passes(shape, wanted) if in_passes else self._ceiling
-        return _key(Stage.DRAFTS, shape, self._width, passes)
+        return _key(Stage.DRAFTS, shape, self._width)
 
     def _mixer_graphs(self, tiles: int) -> list[Key] | None:
         """Returns the draft mixer's graphs in order of replay, or None if it must run eagerly.
@@ -379,6 +372,6 @@ class StepGraphs(ModelCudaGraphManager):
         Graph.kv_lens = batch.num_computed_tokens_np + batch.num_scheduled_tokens + reach
         self.graphs[key].replay()
         drafts = self._drafts[: batch.num_reqs]
-        if step.num_speculative_tokens < key.passes:
+        if step.num_speculative_tokens < self.shapes.tokens_drafted(key.shape):
             drafts[:, step.num_speculative_tokens :] = NO_DRAFT
         return drafts

@@ -24,10 +24,7 @@ class StepShapes(ABC):
         looks_up = ours.record is not None and not ours.record.has_weights
         self.method_k = ours.method_k
         self.can_skip_forward = can_skip_forward
-        # Data-parallel ranks that share the drafter's experts must all take the same draft steps.
-        self.saves_draft_steps = bool(
-            ours.record and ours.record.has_weights and not drafter_shares_experts(config)
-        )
+        self.has_drafter = bool(ours.record and ours.record.has_weights)
         self._drafts_eagerly = bool(config.speculative_config.enforce_eager) and not looks_up
         self._drafts_in_one_pass = looks_up or bool(ours.record and ours.record.one_pass)
         self._always_makes_a_pass = keeps_kv_cache and not can_skip_forward
@@ -49,9 +46,9 @@ class StepShapes(ABC):
     ) -> Drafting | None:
         """Returns the graph that drafts after such a batch, or None if that runs eagerly."""
 
-    def _eager_steps(self, requests: int, passes: int) -> int:
+    def _eager_steps(self, requests: int, draft_steps: int) -> int:
         """Returns how many of its draft steps run eagerly when the step has no graph."""
-        return passes
+        return draft_steps
 
     def _shape(self, requests: int, longest: int, total: int, next_k: int, prefills: bool) -> Shape:
         forward = None if prefills else self._target_graph(requests, longest, total)
