@@ -1,15 +1,20 @@
 """Carries our values between processes inside vLLM's objects, which have no field for a plugin.
 
 `SpecConfig` goes from the front end to the engine and the workers, `StepPlan` from the scheduler
-to the workers, and the parts of `StepReport` back. No other module knows how they travel.
+to the workers, and the parts of `StepReport` back. A request's salt goes into vLLM's suffix
+kernels. No other module knows how they travel.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
+from vllm.utils.math_utils import next_power_of_2
 from vllm.v1.outputs import ModelRunnerOutput
 
 if TYPE_CHECKING:
+    from numpy import ndarray
     from torch import Tensor
     from vllm.config import SpeculativeConfig
     from vllm.v1.core.sched.output import SchedulerOutput
@@ -68,6 +73,38 @@ def take_dropped_tokens(output: ModelRunnerOutput) -> int:
         return 0
     output.num_nans_in_logits = {request: count % _DROPPED for request, count in counts.items()}
     return sum(count // _DROPPED for count in counts.values())
+
+
+class SaltMarks:
+    """Marks token ids with a salt's number, so that tokens under different salts never match.
+
+    The suffix kernels of vLLM and of vllm-ascend take no salt, and a guest cannot replace them.
+    They only compare, hash and copy int32 ids, so the number rides in an id's spare high bits.
+    """
+
+    def __init__(self, vocab_size: int) -> None:
+        self._stride = next_power_of_2(vocab_size)
+        self.max_number = 2**31 // self._stride - 1  # Salts are numbered from 1 to this.
+
+    def of(self, numbers: "ndarray") -> "ndarray":
+        """Returns the mark of each salt's number. This runs on the host, to save a launch."""
+        return numbers * self._stride
+
+    @contextmanager
+    def applied(self, tokens: "Tensor", places: "Tensor", marks: "Tensor") -> Iterator[None]:
+        """Marks `tokens[places]` in place, and takes the marks off afterwards."""
+        marks = marks.int()
+        tokens.index_add_(0, places, marks)
+        yield
+        tokens.index_add_(0, places, -marks)
+
+    def unmark(self, tokens: "Tensor") -> "Tensor":
+        """Returns the ids of tokens that may be marked. None of them may be negative."""
+        return tokens & (self._stride - 1)
+
+    def unmark_drafts(self, drafts: "Tensor") -> "Tensor":
+        """Like `unmark`, but a missing draft token stays negative."""
+        return drafts.where(drafts < 0, self.unmark(drafts))
 
 
 @dataclass(slots=True)

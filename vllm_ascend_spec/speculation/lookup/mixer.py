@@ -6,13 +6,13 @@ fills in where the method has drafted nothing.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
-from vllm.utils.math_utils import next_power_of_2
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator, DraftModelSpeculator
 from vllm.v1.worker.gpu.states import RequestState
@@ -51,14 +51,11 @@ class DraftMixer:
         # [slots]: how each request's draft tokens were made. It is 0 for the method's own.
         self.origins = torch.zeros_like(req_states.total_len.gpu, dtype=torch.int32)
 
-        token_mask = next_power_of_2(req_states.vocab_size) - 1  # See salts.py.
         beside_a_drafter = isinstance(speculator, DraftModelSpeculator)
-        self.predictions = PredictionSource(
-            req_states, self._config.max_k, token_mask, beside_a_drafter
-        )
+        self.predictions = PredictionSource(req_states, self._config.max_k, beside_a_drafter)
         self.lookup: SuffixSource | None = None
         if self._config.with_lookup:
-            self.lookup = SuffixSource(vllm_config, req_states, token_mask)
+            self.lookup = SuffixSource(vllm_config, req_states)
         # In order of precedence.
         self.sources: list[DraftSource] = [self.predictions, *filter(None, [self.lookup])]
 
@@ -124,18 +121,13 @@ class DraftMixer:
         sources = [source for source in self.sources if tiles or source is not self.predictions]
         if not sources:
             return method_tokens
-
-        def replay_or_mix(*ignored: Any) -> Tensor:
+        with self.lookup.salting(batch) if self.lookup else nullcontext():
             replayed = self._graphs.replay_mixer(method_tokens, tiles) if self._graphs else None
             if replayed is not None:
                 return replayed
             if tiles:
                 self.predictions.follow(tiles)
             return self.mix(step, method_tokens, sources)
-
-        if self.lookup:  # It reads the history, which must carry the salts' marks meanwhile.
-            return self.lookup.proposer.salted.propose(replay_or_mix, batch)
-        return replay_or_mix()
 
     def mix(self, step: Step, method_tokens: Tensor, sources: Sequence[DraftSource]) -> Tensor:
         """Reads only the device's state, so that a graph can hold it."""

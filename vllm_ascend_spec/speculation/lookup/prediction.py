@@ -31,6 +31,7 @@ from vllm_ascend_spec.speculation.lookup.source import CONFIDENT_MATCH, Candidat
 from vllm_ascend_spec.speculation.proposer import NO_DRAFT, Step
 from vllm_ascend_spec.speculation.protocol import Source
 from vllm_ascend_spec.speculation.tensors import count_to, read, spread
+from vllm_ascend_spec.upstream.carriers import SaltMarks
 
 _DEPTH = 6  # A match compares so many tokens before the reply's newest.
 # A tile starts with a copy of the tokens that a match at its first place reaches back to.
@@ -83,12 +84,10 @@ class PredictionSource(DraftSource):
 
     label = Source.PREDICTION
 
-    def __init__(
-        self, req_states: RequestState, max_k: int, token_mask: int, beside_a_drafter: bool
-    ) -> None:
-        """`token_mask` takes a salt's marks off a token of a request's history."""
+    def __init__(self, req_states: RequestState, max_k: int, beside_a_drafter: bool) -> None:
         self._states = req_states
-        self._token_mask = token_mask
+        # Beside a lookup, `follow` runs while the histories are marked with their salts.
+        self._marks = SaltMarks(req_states.vocab_size)
         # Beside a drafter, a weak match is worth one token less than a confident match, so that one
         # draft token that agrees confirms it. Another lookup's short match must not outrank it.
         self._weak_match_discount = int(beside_a_drafter)
@@ -160,7 +159,7 @@ class PredictionSource(DraftSource):
         end = self._states.total_len.gpu[:, None].long()
         is_replying = (end > start) & tiles.is_real[:, :1]
         back = end - 1 - count_to(1 + _DEPTH, end)
-        tail = read(self._states.all_token_ids.gpu, slots, back) & self._token_mask
+        tail = self._marks.unmark(read(self._states.all_token_ids.gpu, slots, back))
         tail = tail.where(back >= start, -2)[tiles.slots]  # [tiles, 1 + depth], newest first
         tokens = self._tokens[self._row(tiles.slots, tiles.places[:, 0])]
         within = tiles.places < length[tiles.slots]

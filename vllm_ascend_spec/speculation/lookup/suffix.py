@@ -1,6 +1,7 @@
 """Suffix decoding, which continues the longest match in a request's history or in past replies."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import torch
@@ -60,10 +61,11 @@ class SuffixProposer(LookupProposer, SuffixSpeculator):
             super().on_requests_finished(finished)
 
     def _padded_drafts(self, step: Step) -> Tensor:
-        unsalted = super()._padded_drafts
-        return self.salted.propose(
-            lambda batch, dummy_run: unsalted(step), step.input_batch, dummy_run=step.dummy_run
-        )
+        if step.dummy_run or not self.salted.applies_to(step.input_batch):
+            return super()._padded_drafts(step)
+        with self.salted.marking(step.input_batch):
+            drafts = super()._padded_drafts(step)
+        return self.salted.marks.unmark_drafts(drafts)
 
     def generate_token_ids(self, step: Step) -> Tensor:
         drafts = super().generate_token_ids(step)
@@ -89,10 +91,8 @@ class SuffixSource(DraftSource):
 
     label = Source.LOOKUP
 
-    def __init__(self, vllm_config: VllmConfig, req_states: RequestState, token_mask: int) -> None:
-        """`token_mask` takes a salt's marks off a token."""
+    def __init__(self, vllm_config: VllmConfig, req_states: RequestState) -> None:
         self.proposer = SuffixProposer(vllm_config, req_states.device, req_states)
-        self._token_mask = token_mask
 
     def begin_step(self, plan: StepPlan) -> None:
         self.proposer.begin_step(plan)
@@ -106,8 +106,12 @@ class SuffixSource(DraftSource):
     def reset_state(self) -> None:
         self.proposer.reset_state()
 
+    def salting(self, batch: InputBatch) -> AbstractContextManager[None]:
+        """Must surround `candidates`, or the replay of its graph, to keep the salts apart."""
+        return self.proposer.salted.marking(batch)
+
     def candidates(self, step: Step) -> Candidates:
         proposer = self.proposer
         marked = proposer.draft_eagerly(replace(step, num_speculative_tokens=proposer.max_k))
-        tokens = marked.where(marked < 0, marked & self._token_mask)
+        tokens = proposer.salted.marks.unmark_drafts(marked)
         return Candidates(tokens, proposer.match_sizes(step.input_batch)[:, None].long())
