@@ -1,8 +1,11 @@
 """Our values cross between processes inside vLLM's objects, and leave vLLM's own as they were."""
 
+import inspect
 import pickle
 from itertools import product
 
+import numpy as np
+import pytest
 import torch
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
@@ -49,6 +52,26 @@ def test_dropped_tokens_are_not_taken_for_nans_or_nans_for_them():
     report = StepReport.take_from(output)
     assert (report.dropped_tokens, report.unusable_rows) == (16, 2)
     assert output.num_nans_in_logits == {"a": 0, "b": 5, "c": 2**24 - 1, "d": 0}
+
+
+def test_vllms_suffix_decoding_knows_no_salt():
+    from vllm.v1.worker.gpu.spec_decode.suffix import speculator
+
+    source = inspect.getsource(speculator)
+    assert "_suffix_ingest_kernel" in source and "salt" not in source.lower()
+
+
+@pytest.mark.parametrize(("vocab_size", "salts"), [(2**15, 65_535), (151_936, 8_191)])
+def test_marked_tokens_differ_between_salts_and_come_back_whole(vocab_size, salts):
+    marks, ids = carriers.SaltMarks(vocab_size), [0, vocab_size - 1] * 4
+    assert marks.max_number == salts
+    tokens = torch.tensor(ids, dtype=torch.int32)
+    numbers = np.repeat([1, 2, salts], 2)  # The first two tokens have no salt.
+    with marks.applied(tokens, torch.arange(2, 8), torch.from_numpy(marks.of(numbers))):
+        assert tokens.min() == 0 and len(tokens.unique()) == len(ids)
+        assert marks.unmark(tokens).tolist() == ids
+        assert marks.unmark_drafts(torch.tensor([tokens[-1], -1])).tolist() == [ids[-1], -1]
+    assert tokens.tolist() == ids
 
 
 def test_the_ranks_agreement_arrives():

@@ -22,8 +22,9 @@ def worker(slots=2, length=LENGTH):
     tokens, total = torch.zeros(slots, length).int(), torch.zeros(slots).int()
     history = {"all_token_ids": tokens, "total_len": total}
     states = SimpleNamespace(max_num_reqs=slots, max_model_len=length, device=tokens.device)
+    states.vocab_size = 2**15
     vars(states).update({name: SimpleNamespace(gpu=values) for name, values in history.items()})
-    return PredictionSource(states, K, 2**15 - 1, beside_a_drafter=False), tokens, total
+    return PredictionSource(states, K, beside_a_drafter=False), tokens, total
 
 
 def decode(prediction, reply, prompt=PROMPT):

@@ -81,7 +81,7 @@ def launches_in_graphs_of_drafts(llm):
 def test_a_salts_number_is_given_again_only_once_its_replies_are_forgotten(suffix):
     def allow_two_salts(llm):
         salted = inside.runner(llm).speculator.salted
-        salted._max_salts, salted._numbers = 2, {}
+        salted.marks.max_number, salted._numbers = 2, {}
         inside.use_corpus(llm, True)
 
     suffix.run(allow_two_salts)
