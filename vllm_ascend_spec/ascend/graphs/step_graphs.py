@@ -91,6 +91,8 @@ class StepGraphs(ModelCudaGraphManager):
         super().__init__(config, runner.device, CUDAGraphMode.FULL_DECODE_ONLY, {1: 1})
         self.batch = PaddedBatch(runner, self.shapes.all)
         self.target: Key | None = None  # The target's graph in this step, or None to run eagerly.
+        self._state: BatchReqState | None = None  # This step's requests.
+        self._width = self.shapes.widths[0]  # This step's width.
         self._own_shape = GraphShape(0, 0)  # This step's number of requests and its longest draft.
         self._largest_shape = self._own_shape  # The same, over all ranks that share experts.
         self._agreed_k: int | None = None  # It is set if those ranks draft in lockstep.
@@ -173,7 +175,7 @@ class StepGraphs(ModelCudaGraphManager):
         if self._runner.mixer is not None:
             self._runner.mixer.use_graphs(self)
 
-    def _work_of(self, key: Any) -> Callable[[CUDAGraphMode], None]:
+    def _work_of(self, key: Key) -> Callable[[CUDAGraphMode], None]:
         """Returns the function to capture for a key of any stage but the target's."""
         if key.stage is Stage.INPUTS:
             return lambda mode: self.batch.fill()
@@ -258,7 +260,7 @@ class StepGraphs(ModelCudaGraphManager):
     def choose(self, state: BatchReqState | None) -> None:
         """Sets `target` to the graph for a step's requests, if they all decode and one fits."""
         self.target = None
-        self._state: Any = state
+        self._state = state
         self._width = self.shapes.widths[0]
         if state is not None and not state.has_prefill:
             rows = state.num_scheduled_tokens
@@ -305,6 +307,7 @@ class StepGraphs(ModelCudaGraphManager):
     def run_fullgraph(self, desc: BatchExecutionDescriptor) -> Any:
         """Replays the target, and returns its hidden states without the padding rows."""
         output = super().run_fullgraph(desc)
+        assert self._state is not None
         rows = slice(self._state.num_tokens)
         if isinstance(output, tuple):
             return output[0][rows], [aux[rows] for aux in output[1]]

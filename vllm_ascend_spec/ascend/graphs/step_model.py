@@ -8,6 +8,7 @@ from vllm_ascend_spec.ascend.graphs.shapes import GraphShapes, captures_whole_st
 from vllm_ascend_spec.speculation.config import spec_config
 from vllm_ascend_spec.speculation.scheduler.step_shapes import (
     EvenGraphShapes,
+    RunnerTraits,
     StepShapes,
     drafter_shares_experts,
 )
@@ -17,10 +18,10 @@ from vllm_ascend_spec.speculation.tuner.steps import Drafting, Forward
 class WholeStepShapes(StepShapes):
     """Describes our graphs, which take a decode batch with any mix of draft lengths."""
 
-    def __init__(self, config: VllmConfig, keeps_kv_cache: bool, can_skip_forward: bool) -> None:
-        super().__init__(config, keeps_kv_cache, can_skip_forward)
+    def __init__(self, config: VllmConfig, traits: RunnerTraits) -> None:
+        super().__init__(config, traits, keeps_even=False)
         self._graphs = GraphShapes(config)
-        self._has_later_step_graphs = keeps_kv_cache and not self._drafts_eagerly
+        self._has_later_step_graphs = traits.keeps_kv_cache and not self._drafts_eagerly
 
     def favours_even(self, requests: int, k: int) -> bool:
         return super().favours_even(requests, k) or self._graphs.fit(requests, k) is not None
@@ -43,7 +44,6 @@ class WholeStepShapes(StepShapes):
 def step_model(config: VllmConfig) -> StepShapes:
     """Returns the tuner's model of a step, for our graphs or for vLLM's."""
     record = spec_config(config).record
-    keeps_kv_cache = record is not None and record.needs_forward_for_kv_cache
     can_skip_forward = (
         record is not None
         and record.can_skip_forward
@@ -51,16 +51,14 @@ def step_model(config: VllmConfig) -> StepShapes:
         # A sliding window frees the blocks that a KV catch-up would need.
         and not config.speculative_config.draft_model_config.get_sliding_window()
     )
-    model: StepShapes
-    if captures_whole_steps(config):
-        model = WholeStepShapes(config, keeps_kv_cache, can_skip_forward)
-    else:
-        model = EvenGraphShapes(
-            config, decode_cudagraph_capture_shapes, keeps_kv_cache, can_skip_forward
-        )
-    model.rows_are_expensive = runtime.current().optimizes_for_cpu
-    # See `AscendRunner.take_draft_token_ids`.
-    model.trims_missing_rows = (
-        model.rows_are_expensive and not config.scheduler_config.async_scheduling
+    on_a_cpu = runtime.current().optimizes_for_cpu
+    traits = RunnerTraits(
+        keeps_kv_cache=record is not None and record.needs_forward_for_kv_cache,
+        can_skip_forward=can_skip_forward,
+        rows_are_expensive=on_a_cpu,
+        # See `AscendRunner.take_draft_token_ids`.
+        trims_missing_rows=on_a_cpu and not config.scheduler_config.async_scheduling,
     )
-    return model
+    if captures_whole_steps(config):
+        return WholeStepShapes(config, traits)
+    return EvenGraphShapes(config, traits, decode_cudagraph_capture_shapes, stays_on_graphs=False)

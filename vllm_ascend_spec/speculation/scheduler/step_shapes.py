@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache
 
 from vllm.config import VllmConfig
@@ -13,21 +14,31 @@ from vllm_ascend_spec.speculation.scheduler.lengths import Shapes
 from vllm_ascend_spec.speculation.tuner.steps import Drafting, Forward, Shape
 
 
+@dataclass(frozen=True, kw_only=True)
+class RunnerTraits:
+    """What only the back end knows about its steps. `StepModel` explains the other fields."""
+
+    keeps_kv_cache: bool  # The drafter has a KV cache that a forward pass fills.
+    can_skip_forward: bool = False
+    rows_are_expensive: bool = False
+    trims_missing_rows: bool = False
+
+
 class StepShapes(ABC):
     """The part of a `StepModel` that follows from the method. That class explains the fields."""
 
-    keeps_even = rows_are_expensive = trims_missing_rows = False
-
-    def __init__(self, config: VllmConfig, keeps_kv_cache: bool, can_skip_forward: bool) -> None:
-        """`keeps_kv_cache` tells whether the drafter has a KV cache that a forward pass fills."""
+    def __init__(self, config: VllmConfig, traits: RunnerTraits, keeps_even: bool) -> None:
         ours = spec_config(config)
         looks_up = ours.record is not None and not ours.record.has_weights
         self.method_k = ours.method_k
-        self.can_skip_forward = can_skip_forward
         self.has_drafter = bool(ours.record and ours.record.has_weights)
+        self.can_skip_forward = traits.can_skip_forward
+        self.keeps_even = keeps_even
+        self.rows_are_expensive = traits.rows_are_expensive
+        self.trims_missing_rows = traits.trims_missing_rows
         self._drafts_eagerly = bool(config.speculative_config.enforce_eager) and not looks_up
         self._drafts_in_one_pass = looks_up or bool(ours.record and ours.record.one_pass)
-        self._always_makes_a_pass = keeps_kv_cache and not can_skip_forward
+        self._always_makes_a_pass = traits.keeps_kv_cache and not traits.can_skip_forward
         self._cached_shape = lru_cache(maxsize=4096)(self._shape)
 
     def shape(self, requests: int, longest: int, total: int, next_k: int, prefills: bool) -> Shape:
@@ -69,28 +80,17 @@ class EvenGraphShapes(StepShapes):
     def __init__(
         self,
         config: VllmConfig,
+        traits: RunnerTraits,
         capture_shapes: Callable[..., Shapes],
-        keeps_kv_cache: bool,
-        can_skip_forward: bool,
+        stays_on_graphs: bool,
     ) -> None:
-        """`capture_shapes` is vLLM's `decode_cudagraph_capture_shapes`, or what replaces it."""
-        super().__init__(config, keeps_kv_cache, can_skip_forward)
-        self.sizes: dict[int, list[int]] = {}  # draft length -> the batch sizes with a graph
-        compilation = config.compilation_config
-        widest = config.uniform_decode_query_len  # A request's rows at the ceiling.
-        if not compilation.cudagraph_mode.has_full_cudagraphs():
-            return
-        captured = capture_shapes(
-            compilation.decode_cudagraph_capture_request_sizes or (),
-            config.get_decode_cudagraph_query_lens(widest),
-            decode_cudagraph_capture_max_tokens(compilation),
-        )
-        for requests, rows in sorted(captured):
-            k = rows - widest + config.num_speculative_tokens
-            self.sizes.setdefault(k, []).append(requests)
+        """`capture_shapes` is vLLM's `decode_cudagraph_capture_shapes`, or what replaces it. With
+        `stays_on_graphs`, the tuner keeps a batch even if there are any graphs."""
+        self._sizes = _sizes_with_graphs(config, capture_shapes)
+        super().__init__(config, traits, keeps_even=stays_on_graphs and bool(self._sizes))
 
     def _target_graph(self, requests: int, longest: int, total: int) -> Forward | None:
-        sizes = self.sizes.get(longest, [])
+        sizes = self._sizes.get(longest, [])
         place = bisect_left(sizes, requests)
         if total != requests * longest or place == len(sizes):
             return None
@@ -101,6 +101,25 @@ class EvenGraphShapes(StepShapes):
     ) -> Drafting | None:
         target = self._target_graph(requests, longest, total)
         return target and Drafting(target.requests, next_k)
+
+
+def _sizes_with_graphs(
+    config: VllmConfig, capture_shapes: Callable[..., Shapes]
+) -> dict[int, list[int]]:
+    """Returns the batch sizes that have one of vLLM's graphs, for each draft length."""
+    compilation = config.compilation_config
+    if not compilation.cudagraph_mode.has_full_cudagraphs():
+        return {}
+    widest = config.uniform_decode_query_len  # A request's rows at the ceiling.
+    captured = capture_shapes(
+        compilation.decode_cudagraph_capture_request_sizes or (),
+        config.get_decode_cudagraph_query_lens(widest),
+        decode_cudagraph_capture_max_tokens(compilation),
+    )
+    sizes: dict[int, list[int]] = {}
+    for requests, rows in sorted(captured):
+        sizes.setdefault(rows - widest + config.num_speculative_tokens, []).append(requests)
+    return sizes
 
 
 def drafter_shares_experts(config: VllmConfig) -> bool:
