@@ -23,7 +23,7 @@ from vllm_ascend_spec.speculation.config import changes_length, spec_config
 from vllm_ascend_spec.speculation.frontend import requests
 from vllm_ascend_spec.speculation.scheduler.lengths import coarser_capture_shapes
 from vllm_ascend_spec.speculation.scheduler.names import scheduler_name
-from vllm_ascend_spec.speculation.scheduler.step_shapes import EvenGraphShapes
+from vllm_ascend_spec.speculation.scheduler.step_shapes import EvenGraphShapes, RunnerTraits
 from vllm_ascend_spec.speculation.settings import overrides
 from vllm_ascend_spec.speculation.tuner.steps import StepModel
 
@@ -100,18 +100,16 @@ class GuestBackend(Backend):
 
     def step_model(self, config: VllmConfig) -> StepModel:
         record = spec_config(config).record
-        model = EvenGraphShapes(
+        return EvenGraphShapes(
             config,
+            # A method of the platform that we do not know most likely has a KV cache.
+            RunnerTraits(keeps_kv_cache=record is None or record.needs_forward_for_kv_cache),
             coarser_capture_shapes(config)
             if changes_length(config)
             else decode_cudagraph_capture_shapes,
-            # A method of the platform that we do not know most likely has a KV cache.
-            keeps_kv_cache=record is None or record.needs_forward_for_kv_cache,
-            can_skip_forward=False,
+            # A step outside the platform's graphs is too slow to be worth trying.
+            stays_on_graphs=True,
         )
-        # A step outside the platform's graphs is too slow to be worth trying.
-        model.keeps_even = bool(model.sizes)
-        return model
 
     def prepare_drafter(self, config: VllmConfig, model: torch.nn.Module) -> None:
         """The platform's layers need nothing from us."""
