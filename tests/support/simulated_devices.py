@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 
 class Drafter(NamedTuple):
-    """One pass."""
+    """The costs of one draft step."""
 
-    weights: float  # as a share of the target's
-    keys: float  # likewise, of its KV cache
-    launches: float  # when eager, likewise
+    weights: float  # Its weights, as a share of the target's.
+    kv_cache: float  # Its KV cache, as a share of the target's.
+    launches: float  # Its eager launches, as a share of the target's.
 
 
 DRAFTERS = {
@@ -27,24 +27,24 @@ DRAFTERS = {
 @dataclass(frozen=True)
 class Device:
     kind: str
-    read: float  # the target's weights
-    row: float  # of arithmetic
-    tile: int  # rows
-    key: float
-    eager_launches: float  # the host's time for the target
+    read: float  # The time to read the target's weights.
+    row: float  # The time of one row's arithmetic.
+    tile: int  # Rows are computed in tiles of so many.
+    kv_token: float  # The time to read one token of the KV cache.
+    eager_launches: float  # The host's time to launch the target without a graph.
     graph_launch: float
     executor: str = "uni"
     asynchronous: bool = True
 
-    def forward(self, rows, keys):
+    def forward(self, rows, kv_len):
         arithmetic = self.row * self.tile * math.ceil(rows / self.tile)
         small_rows = 1 + 0.015 * math.log2(rows)
-        return (self.read**3 + arithmetic**3) ** (1 / 3) * small_rows + self.key * keys
+        return (self.read**3 + arithmetic**3) ** (1 / 3) * small_rows + self.kv_token * kv_len
 
-    def draft_pass(self, drafter, rows, keys):
-        return drafter.weights * self.forward(rows, 0) + drafter.keys * self.key * keys
+    def draft_step(self, drafter, rows, kv_len):
+        return drafter.weights * self.forward(rows, 0) + drafter.kv_cache * self.kv_token * kv_len
 
 
-# Qwen3-8B on a 910B3: 16 GB of weights, 16 GFLOP a row, 144 KB a key, 600 launches.
+# Qwen3-8B on a 910B3: 16 GB of weights, 16 GFLOP a row, 144 KB of KV cache a token, 600 launches.
 NPU = Device("npu", 15, 0.08, 16, 1.2e-4, 25, 1.5)
-HOST = Device("cpu", 40, 8, 1, 2e-3, 6, 1)
+CPU = Device("cpu", 40, 8, 1, 2e-3, 6, 1)

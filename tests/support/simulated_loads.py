@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tests.support.simulated_devices import HOST, NPU, Drafter
+from tests.support.simulated_devices import CPU, NPU, Drafter
 from tests.support.simulation import Load, Text
 
 USELESS, POOR, FAIR, GOOD = ((Text(rate),) for rate in (0.0, 0.35, 0.65, 0.85))
@@ -10,8 +10,8 @@ EDITS, NO_REPEATS = (Text(0.92, matches=0.7),), (Text(0.2, matches=0.05),)
 MIXED = (Text(0.9), Text(0.6), Text(0.1), Text(0.75))
 CAPS = (None, None, 0, None, None, None, None, 2)
 WORKERS = replace(NPU, executor="mp")
-HOST_IN_STEP = replace(HOST, asynchronous=False)
-# Like tests/e2e/test_soak.py: the target drafts for itself, and replies are short.
+SYNCHRONOUS_CPU = replace(CPU, asynchronous=False)
+# As in tests/e2e/test_soak.py, the target drafts for itself, and replies are short.
 SOAK = Load(
     "draft_model",
     16,
@@ -20,7 +20,7 @@ SOAK = Load(
     116,
     15,
     tokens=500,
-    device=HOST,
+    device=CPU,
     drafter=Drafter(1, 1, 1),
 )
 
@@ -47,8 +47,8 @@ ON_AN_NPU = {
     "lookup, no repeats": Load("ngram", 1, NO_REPEATS),
     "lookup, no repeats, many": Load("ngram", 64, NO_REPEATS),
 }
-ON_THE_HOST = {
-    f"host, {name}{'' if device.asynchronous else ', in step'}, {requests}": Load(
+ON_A_CPU = {
+    f"cpu, {name}{'' if device.asynchronous else ', synchronous'}, {requests}": Load(
         method, requests, texts, prompt=50, reply=100, tokens=2000, device=device
     )
     for name, method, texts in [
@@ -57,6 +57,6 @@ ON_THE_HOST = {
         ("no repeats", "ngram", NO_REPEATS),
         ("edits", "ngram", EDITS),
     ]
-    for device in (HOST, HOST_IN_STEP)
+    for device in (CPU, SYNCHRONOUS_CPU)
     for requests in (1, 8)
 }

@@ -29,32 +29,35 @@ from vllm_ascend_spec.speculation.scheduler.lengths import draft_lengths
 from vllm_ascend_spec.speculation.scheduler.planner import Planner
 
 CEILING, BLOCK, CHUNK = 7, 128, 2048
-_NOISE, _DRIFT = 0.05, 0.07  # of each launch, and of the machine over 600 tokens of a request
-_COPIES_ACCEPTED, _SURE_COPY = 0.96, Origin(Source.LOOKUP, is_confident=True)
-_STALLS = 0.002  # the share of steps that take 100 ms more
+_NOISE = 0.05  # Each launch's time varies by so much.
+_DRIFT = 0.07  # The machine's speed swings by so much over 600 tokens of a request.
+_LOOKUP_ACCEPTS = 0.96  # The chance that a token of a confident match is accepted.
+_CONFIDENT_LOOKUP = Origin(Source.LOOKUP, is_confident=True)
+_STALLS = 0.002  # This share of the steps takes 100 ms more.
 
 
 @dataclass(frozen=True)
 class Text:
-    accepts: float  # a draft, after those before it
-    matches: float = 1.0  # the share of places that have any, in runs of 20 or more
-    copied: float = 0.0  # likewise, of those that a lookup beside the method is sure of
+    accepts: float  # The chance that a draft token is accepted, if those before it were.
+    # These two are shares of the reply's places, in runs of 20 or more.
+    matches: float = 1.0  # The method has draft tokens.
+    confident: float = 0.0  # A lookup beside the method has a confident match.
 
 
 @dataclass(frozen=True)
 class Load:
-    """A new request replaces each that ends. Texts and caps go round."""
+    """A new request replaces each that ends. The requests take texts and caps in turn."""
 
     method: str
     requests: int
     texts: tuple[Text, ...]
     caps: tuple[int | None, ...] = (None,)
-    prompt: int = 300  # like the reply, from half to one and a half times this
-    reply: int = 400
-    shared: int = 0  # blocks before the prompt, which the prefix cache holds
-    tokens: int = 3000  # for each place in the batch
+    prompt: int = 300  # A prompt's length is from half to one and a half times this.
+    reply: int = 400  # A reply's length varies in the same way.
+    shared: int = 0  # The prefix cache holds so many blocks before each prompt.
+    tokens: int = 3000  # A run generates so many tokens for each place in the batch.
     device: Device = NPU
-    drafter: Drafter | None = None  # if not the method's usual one
+    drafter: Drafter | None = None  # None is the method's usual one.
     seed: int = 0
     with_lookup: bool = False
 
@@ -74,19 +77,22 @@ class _Request:
         places = self.reply + 3 * CEILING + 3 + 3 * MAX_DRAFT_TOKENS * load.with_lookup
         self.runs = _runs(rng, self.reply + 3 * CEILING + 3, text.matches, text.accepts)
         self.runs += [0] * (places - len(self.runs))
-        self.copies = _runs(rng, places, text.copied * load.with_lookup, _COPIES_ACCEPTED)
-        self.written, self.drafter_missed = 0, False  # on the device
+        self.lookup_runs = _runs(rng, places, text.confident * load.with_lookup, _LOOKUP_ACCEPTS)
+        self.written, self.drafter_missed = 0, False  # These two are the device's state.
 
     @property
     def found(self):
-        """Of the drafts that it was planned to have."""
-        if self.copies[self.written] >= 0:
+        """How many of its planned draft tokens are real."""
+        if self.lookup_runs[self.written] >= 0:
             return self.drafts
         return min(self.drafts, CEILING) * (self.runs[self.written] >= 0)
 
 
 def _runs(rng, places, matches, accepts):
-    """By place in the reply, so that every simulation meets the same text. -1 is no match."""
+    """Returns how many draft tokens would be accepted at each place of a reply, or -1 for no match.
+
+    They go by place, so that every simulation meets the same text.
+    """
     runs, run, matching = [], 0, True
     for _ in range(places):
         if rng.random() < 0.05 or not runs:
@@ -97,7 +103,8 @@ def _runs(rng, places, matches, accepts):
 
 
 class _Launched(NamedTuple):
-    outcomes: list[tuple[_Request, int, int, int, Origin]]  # drafts offered, found; tokens sampled
+    # The three counts are the draft tokens offered, those found, and the tokens sampled.
+    outcomes: list[tuple[_Request, int, int, int, Origin]]
     ready: float
 
 
@@ -123,13 +130,13 @@ def _config(method, device, with_lookup):
 
 
 class Simulation:
-    """At a fixed length, of which 0 is plain decoding with no drafter, or else tuned."""
+    """Runs a load under the tuner, or at a fixed `length`. At 0 there is no drafter at all."""
 
     def __init__(self, load, length=None):
         self.load, self.counts = load, Counter()
-        self.stalls = {}  # step -> milliseconds
-        self.lengths = []  # the longest draft of each step in which some request decodes
-        self.drafts = Counter()  # by request
+        self.stalls = {}  # Step -> milliseconds.
+        self.lengths = []  # The longest draft of each step in which some request decodes.
+        self.drafts = Counter()  # Request -> the draft tokens that it was offered.
         self.requests = requests = {}
         with _taken_for(load.device):
             config = _config(load.method, load.device, load.with_lookup)
@@ -141,11 +148,11 @@ class Simulation:
             self.planner.fix_length(length)
         self._drafter = (load.drafter or DRAFTERS[load.method]) if length != 0 else None
         self._rng, self._drift, self._numbers = random.Random(load.seed), 0.0, count()
-        self.now = self._host = self._device = 0.0  # the scheduler's clock, and the worker's two
+        self.now = self._host = self._device = 0.0  # The first is the scheduler's clock.
         self._queue, self._prefix_cached, self._prefix_missed = deque(), False, False
 
     def run(self, **changes):
-        """Tokens a millisecond. The changes hold for requests that arrive from now on."""
+        """Returns tokens a millisecond. The changes hold for requests that arrive from now on."""
         load = self.load = replace(self.load, **changes)
         began, tokens, texts, caps = self.now, 0, cycle(load.texts), cycle(load.caps)
         while tokens < load.tokens * load.requests:
@@ -192,7 +199,8 @@ class Simulation:
                     planner.forget(name)
                     del self.requests[name]
         planner.record_step(self.now / 1e3)
-        if not self.load.device.asynchronous:  # the drafts are read, and the host drops the missing
+        if not self.load.device.asynchronous:
+            # The host reads the draft tokens, and the CPU back end trims the missing ones.
             self.now = max(self.now, self._device)
             for request in self.requests.values() if self.load.device.kind == "cpu" else ():
                 request.drafts = request.found
@@ -215,19 +223,21 @@ class Simulation:
         plans, caught_up = self.planner.plans, 0
         for name, start in StepPlan.of(output).catch_up_from.items():
             caught_up += self.requests[name].num_computed_tokens - start
-        prefills, decodes, most, keys = False, False, 0, 0
+        prefills, decodes, most, kv_len = False, False, 0, 0
         for name, rows in scheduled.items():
             request = self.requests[name]
             prefilling = request.num_computed_tokens < request.prompt
             prefills, decodes = prefills or prefilling, decodes or not prefilling
             request.num_computed_tokens += rows
-            keys += request.num_computed_tokens
+            kv_len += request.num_computed_tokens
             request.is_prefill_chunk = request.num_computed_tokens < request.prompt
             if request.is_prefill_chunk:
                 continue
-            offered, found, copy = request.drafts, request.found, request.copies[request.written]
-            sampled = 1 + min(max(request.runs[request.written] if copy < 0 else copy, 0), found)
-            origin = _SURE_COPY if found and copy >= 0 else Origin()
+            offered, found = request.drafts, request.found
+            lookup_run = request.lookup_runs[request.written]
+            run = request.runs[request.written] if lookup_run < 0 else lookup_run
+            sampled = 1 + min(max(run, 0), found)
+            origin = _CONFIDENT_LOOKUP if found and lookup_run >= 0 else Origin()
             outcomes.append((request, offered, found, sampled, origin))
             assert not (offered and request.drafter_missed)
             request.written, request.drafts = request.written + sampled, plans[name].length
@@ -239,19 +249,19 @@ class Simulation:
         rows = padded.tokens if padded else sum(scheduled.values())
         host = device.graph_launch if padded else device.eager_launches
         stall = self.stalls.get(self.counts["steps"], 100 * (self._rng.random() < _STALLS))
-        ready = self._launch(host, device.forward(rows, keys), stall)
+        ready = self._launch(host, device.forward(rows, kv_len), stall)
         if self._drafter:
-            self._propose(output, prefills, most, keys, caught_up)
+            self._propose(output, prefills, most, kv_len, caught_up)
         self._prefix_cached |= any(request.shares for request, *_ in outcomes)
         self.counts["steps"] += 1
         self.counts["prefills" if prefills else "decodes alone"] += 1
         return _Launched(outcomes, ready)
 
-    def _propose(self, output, prefills, verified, keys, caught_up):
+    def _propose(self, output, prefills, verified, kv_len, caught_up):
         device, drafter, plan = self.load.device, self._drafter, StepPlan.of(output)
         scheduled, wanted = output.num_scheduled_tokens, output.num_spec_tokens_to_schedule
         wanted = min(wanted, CEILING)
-        eager_pass = drafter.launches * device.eager_launches
+        eager_step = drafter.launches * device.eager_launches
         if plan.skips_drafter:
             for name in scheduled:
                 self._prefix_missed |= self.requests[name].shares and not self._prefix_cached
@@ -259,37 +269,44 @@ class Simulation:
             return
         if plan.catch_up_from:
             self._prefix_missed &= min(plan.catch_up_from.values()) >= self.load.shared * BLOCK
-            self.counts.update(wakings=1, caught_up=caught_up)
-            passes = math.ceil(caught_up / CHUNK)
-            self._launch(passes * eager_pass, device.draft_pass(drafter, max(caught_up, 1), 0))
+            self.counts.update(caught_up=caught_up)
+            chunks = math.ceil(caught_up / CHUNK)
+            self._launch(chunks * eager_step, device.draft_step(drafter, max(caught_up, 1), 0))
         for name in plan.catch_up_from:
             self.requests[name].drafter_missed = False
         padded = None if prefills else self._shapes.fit_proposer(len(scheduled), verified, wanted)
         if self.load.method == "ngram":
-            passes, rows = min(wanted, 1), 1
+            draft_steps, rows = min(wanted, 1), 1
         else:
-            passes = max(self._shapes.tokens_drafted(padded) if padded else wanted, 1)
+            draft_steps = max(self._shapes.tokens_drafted(padded) if padded else wanted, 1)
             rows = padded.tokens if padded else sum(scheduled.values())
-        self.counts["passes"] += passes
-        if passes:
-            later = device.draft_pass(drafter, padded.requests if padded else len(scheduled), keys)
-            work = device.draft_pass(drafter, rows, keys) + (passes - 1) * later
+        if draft_steps:
+            later = device.draft_step(
+                drafter, padded.requests if padded else len(scheduled), kv_len
+            )
+            work = device.draft_step(drafter, rows, kv_len) + (draft_steps - 1) * later
             host = a_graph = device.graph_launch / 3
             if not padded:
                 later_on_graphs = self._shapes.fit(len(scheduled), 0)
-                host = eager_pass + (passes - 1) * (a_graph if later_on_graphs else eager_pass)
+                host = eager_step + (draft_steps - 1) * (a_graph if later_on_graphs else eager_step)
             self._launch(host, work)
 
 
 class Comparison(NamedTuple):
-    over_best: float  # the tuner's speed, over the best fixed length's
+    over_best: float  # The tuner's speed, over that of the best fixed length.
     over_plain: float
     best: int
-    mean_length: float  # of the tuner's longest draft
+    mean_length: float  # The mean of the tuner's longest draft in a step.
+
+
+@cache
+def fixed_speed(load, length):
+    """Returns tokens a millisecond at a fixed length. A load's seed decides the whole run."""
+    return Simulation(load, length).run()
 
 
 def compare(load):
-    fixed = {length: Simulation(load, length).run() for length in draft_lengths(CEILING)}
+    fixed = {length: fixed_speed(load, length) for length in draft_lengths(CEILING)}
     tuned, best = (simulation := Simulation(load)).run(), max(fixed, key=fixed.get)
     mean = sum(simulation.lengths) / len(simulation.lengths)
     return Comparison(tuned / fixed[best], tuned / fixed[0], best, mean)

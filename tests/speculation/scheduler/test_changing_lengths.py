@@ -1,4 +1,4 @@
-"""Whatever lengths the tuner picks, replies and drafts stay right."""
+"""Whatever lengths the tuner picks, replies and draft tokens stay right."""
 
 import time
 from types import SimpleNamespace
@@ -13,11 +13,11 @@ from tests.support.prompts import CYCLE, EIGHT
 TARGET = "small-vocabulary"
 PROMPTS = [[3, 4, 5, 6] * 33, [9, 8, 7], [9, 4, 9, 4, 9]]
 GREEDY = {"temperature": 0, "max_tokens": 24, "ignore_eos": True}
-RESTS_AND_RETURNS = [0] * 7 + [4, 1, 0, 3, 2, 4]
+STOPS_AND_RESUMES = [0] * 7 + [4, 1, 0, 3, 2, 4]
 
 
 def count_reference_drafts(spec, target, run):
-    """Each draft must be the reference's, which keeps no state that a rest could spoil."""
+    """Compares each draft with the reference's, which has no KV cache that could fall behind."""
     compared = 0
     for output, reply, drafts in zip(run.outputs, run.tokens, run.drafts, strict=True):
         text = output.prompt_token_ids + reply
@@ -29,7 +29,7 @@ def count_reference_drafts(spec, target, run):
 
 
 @pytest.mark.parametrize("name", methods.slow_but_for([*methods.IN_CI, "mtp"]))
-def test_the_real_tuner_and_then_any_lengths_give_the_references_replies_and_drafts(name):
+def test_the_real_tuner_and_then_any_lengths_give_the_references_replies_and_draft_tokens(name):
     spec, target = tiny_heads.spec(name) | {"adaptive_length": True}, tiny_heads.target(name)
     right = references.greedy(target, PROMPTS, 24)
     with Engine(target, spec, max_num_seqs=4) as engine:
@@ -40,10 +40,10 @@ def test_the_real_tuner_and_then_any_lengths_give_the_references_replies_and_dra
 
         engine.run(inside.forget_prefixes)
         engine.run(inside.dictate_steps, [0])
-        engine.generate(PROMPTS[:1], max_tokens=2)  # caches a block that a drafter never filled
+        engine.generate(PROMPTS[:1], max_tokens=2)  # This caches a block that no drafter filled.
         compared = 0
         for dictate, count in [(inside.dictate_steps, 1), (inside.dictate_requests, 3)]:
-            engine.run(dictate, RESTS_AND_RETURNS)
+            engine.run(dictate, STOPS_AND_RESUMES)
             run = engine.generate(PROMPTS[:count], **GREEDY)
             assert run.tokens == right[:count] and run.outputs[0].num_cached_tokens == 128
             compared += count_reference_drafts(spec, target, run)
@@ -59,31 +59,31 @@ def test_the_real_tuner_and_then_any_lengths_give_the_references_replies_and_dra
         foreseen, replayed = engine.run(planned.foreseen_and_replayed, PROMPTS, GREEDY)
         assert foreseen == replayed and None in replayed and len(set(replayed)) > 4
         if name == "draft_model":
-            assert_it_wakes_for_all_in_as_few_passes_as_fit(engine, spec, target)
+            assert_one_kv_catch_up_serves_all_in_as_few_chunks_as_fit(engine, spec, target)
 
 
-def assert_it_wakes_for_all_in_as_few_passes_as_fit(engine, spec, target):
-    def passes_and_run(llm, prompts):
-        drafter, passes = inside.runner(llm).speculator, []
+def assert_one_kv_catch_up_serves_all_in_as_few_chunks_as_fit(engine, spec, target):
+    def chunks_and_run(llm, prompts):
+        drafter, chunks = inside.runner(llm).speculator, []
         fill = drafter._fill_cache
-        drafter._fill_cache = lambda step, pieces: (passes.append(pieces), fill(step, pieces))
+        drafter._fill_cache = lambda step, pieces: (chunks.append(pieces), fill(step, pieces))
         inside.forget_prefixes(llm)
         inside.dictate_steps(llm, [0] * 4 + [4] * 100)
         inside.runner(llm).step_counts.clear()
         run = inside.generate(llm, prompts, [GREEDY] * len(prompts))
         del drafter._fill_cache
         waits = sum(step.waits.total() for step in list(inside.runner(llm).step_counts)[1:])
-        return [[count for count, *_ in pieces] for pieces in passes], run, waits
+        return [[count for count, *_ in pieces] for pieces in chunks], run, waits
 
-    prefix = [3, 4, 5, 6, 7] * 52  # two whole blocks, which are read once
+    prefix = [3, 4, 5, 6, 7] * 52  # It has two whole blocks, which are read once.
     prompts = [[*prefix, 8], [*prefix, 9, 9], [9, 8, 7], [7, 9, 4] * 100]
-    (first, second), run, waits = engine.run(passes_and_run, prompts)
+    (first, second), run, waits = engine.run(chunks_and_run, prompts)
     assert len(first) == 4 and sum(first) == 512 and len(second) == 1 and second[0] < 100
     assert count_reference_drafts(spec, target, run) > 40 and waits == 0
 
 
 @pytest.mark.parametrize("method", ["eagle", "eagle3", "mtp", "dflash", "dspark"], indirect=True)
-def test_a_head_whose_drafts_are_accepted_keeps_its_state_while_lengths_change(method, engine):
+def test_a_head_whose_tokens_are_accepted_keeps_its_state_while_lengths_change(method, engine):
     def generate_dictated(llm, prompts):
         planner = inside.scheduler(llm).planner
         inside.dictate_requests(llm, [4, 0, 0, 1, 4, 2, 0])

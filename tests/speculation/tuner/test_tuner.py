@@ -1,42 +1,64 @@
 """The real planner and tuner on a simulated device, whose costs and acceptance are known."""
 
 import logging
+import multiprocessing
+import traceback
 from dataclasses import replace
 
+import cloudpickle
 import pytest
 
-from tests.support.checkpoints import tiny
-from tests.support.engines import Engine
-from tests.support.simulated_devices import HOST, NPU
+from tests.support import forking
+from tests.support.simulated_devices import CPU, NPU
 from tests.support.simulated_loads import (
     EDITS,
     FAIR,
     GOOD,
-    HOST_IN_STEP,
     NO_REPEATS,
+    ON_A_CPU,
     ON_AN_NPU,
-    ON_THE_HOST,
     SOAK,
+    SYNCHRONOUS_CPU,
     USELESS,
 )
-from tests.support.simulation import BLOCK, CHUNK, Load, Simulation, Text, compare
+from tests.support.simulation import BLOCK, CHUNK, Load, Simulation, Text, compare, fixed_speed
 from vllm_ascend_spec.speculation.scheduler.report import Reason, Report
 from vllm_ascend_spec.speculation.tuner.acceptance import LookupAcceptance, PooledAcceptance
 
-LOADS = ON_AN_NPU | ON_THE_HOST
+LOADS = ON_AN_NPU | ON_A_CPU
+
+
+def answer_calls(pipe):
+    while message := pipe.recv_bytes():
+        try:
+            function, args = cloudpickle.loads(message)
+            pipe.send((function(*args), None))
+        except Exception:
+            pipe.send((None, traceback.format_exc()))
 
 
 @pytest.fixture(scope="module")
 def apart():
     """Runs a function in another process: vLLM's configuration changes the one it is made in."""
-    with Engine(tiny("small-vocabulary"), enforce_eager=True) as engine:
-        yield lambda function, *args: engine.run(lambda llm: function(*args))
+    pipe, theirs = multiprocessing.Pipe()
+    process = forking.fork(answer_calls, theirs)
+    theirs.close()
+
+    def call(function, *args):
+        pipe.send_bytes(cloudpickle.dumps((function, args)))
+        result, failure = pipe.recv()
+        assert not failure, failure
+        return result
+
+    yield call
+    process.kill()
+    process.join()
 
 
 def over_plain(simulation, **changes):
-    """Of the simulation's next run."""
+    """Returns the speed of the simulation's next run, over that of plain decoding."""
     speed = simulation.run(**changes)
-    return speed / Simulation(simulation.load, 0).run()
+    return speed / fixed_speed(simulation.load, 0)
 
 
 @pytest.mark.parametrize(
@@ -54,13 +76,13 @@ def test_it_is_within_5_percent_of_the_best_fixed_length_and_3_of_plain_decoding
 def test_no_one_length_would_pass_that(apart):
     def shares_of_the_best():
         names = ("draft model, good", "draft model, useless")
-        speeds = [[Simulation(LOADS[name], k).run() for k in (0, 1, 4)] for name in names]
+        speeds = [[fixed_speed(LOADS[name], k) for k in (0, 1, 4)] for name in names]
         return [[speed / max(each) for speed in each] for each in speeds]
 
     assert all(min(shares) < 0.95 for shares in zip(*apart(shares_of_the_best), strict=True))
 
 
-@pytest.mark.parametrize("device", [NPU, HOST, HOST_IN_STEP], ids=["npu", "host", "in step"])
+@pytest.mark.parametrize("device", [NPU, CPU, SYNCHRONOUS_CPU], ids=["npu", "cpu", "synchronous"])
 def test_no_match_is_not_taken_for_a_rejection(apart, device):
     def rates(text):
         (simulation := Simulation(Load("ngram", 1, (text,), device=device))).run()
@@ -101,12 +123,12 @@ def test_a_cached_prefix_that_the_drafter_missed_has_a_price(apart):
 
     prices, read = apart(prices_and_tokens_read, GOOD)
     assert prices[:4] == [0] + [400 * BLOCK] * 3 and prices[-1] == 0
-    assert 400 * BLOCK <= read < 420 * BLOCK  # once, for all that share it
+    assert 400 * BLOCK <= read < 420 * BLOCK  # It is read once for all that share it.
 
 
-def test_a_drafter_is_not_woken_for_less_than_it_costs(apart):
+def test_no_kv_catch_up_is_made_for_less_than_it_costs(apart):
     def tokens_read(blocks):
-        simulation = Simulation(Load("draft_model", 1, USELESS, reply=100, device=HOST, tokens=500))
+        simulation = Simulation(Load("draft_model", 1, USELESS, reply=100, device=CPU, tokens=500))
         simulation.run()
         before = simulation.counts["caught_up"]
         simulation.run(prompt=20, shared=blocks, tokens=2000)
@@ -126,7 +148,7 @@ def test_a_busy_server_seldom_refits_or_decides(apart):
     assert fits < steps["steps"] / 25 and decisions < steps["steps"] / 6
 
 
-def test_a_mixed_load_gets_few_drafts_only_if_every_fixed_length_would_lose(apart):
+def test_a_mixed_load_gets_short_drafts_only_if_every_fixed_length_would_lose(apart):
     soak, smaller = (
         apart(compare, SOAK),
         replace(SOAK, drafter=None, device=NPU, reply=60, tokens=3000),
@@ -142,9 +164,9 @@ def test_a_mixed_load_gets_few_drafts_only_if_every_fixed_length_would_lose(apar
         (Load("draft_model", 1, USELESS), GOOD),
         (Load("draft_model", 16, USELESS), GOOD),
         (Load("draft_model", 16, USELESS, prompt=60, shared=16), GOOD),
-        (Load("draft_model", 1, USELESS, prompt=50, device=HOST), GOOD),
+        (Load("draft_model", 1, USELESS, prompt=50, device=CPU), GOOD),
         (Load("eagle3", 8, USELESS), GOOD),
-        (Load("ngram", 1, NO_REPEATS, device=HOST, prompt=50), EDITS),
+        (Load("ngram", 1, NO_REPEATS, device=CPU, prompt=50), EDITS),
     ],
 )
 def test_speculation_ends_when_it_is_useless_and_comes_back(apart, load, good):
@@ -167,28 +189,29 @@ def test_one_stalled_step_does_not_end_speculation(apart):
         simulation.run()
         return over_plain(simulation)
 
-    assert min(apart(speedup, step, device) for step in range(24) for device in (NPU, HOST)) > 1.5
+    assert min(apart(speedup, step, device) for step in range(24) for device in (NPU, CPU)) > 1.5
 
 
-def test_without_graphs_drafts_go_to_the_requests_that_accept_them(apart):
+def test_without_graphs_draft_tokens_go_to_the_requests_that_accept_them(apart):
     def drafts():
         texts = (Text(0.95), Text(0), Text(0))
-        load = Load("ngram", 3, texts, prompt=50, reply=4000, tokens=400, device=HOST)
+        load = Load("ngram", 3, texts, prompt=50, reply=4000, tokens=400, device=CPU)
         (simulation := Simulation(load)).run()
         return [simulation.drafts[name] for name in "012"]
 
     good, *useless = apart(drafts)
-    assert good > 3 * max(useless)
+    # The ratio is 4.7. The others' draft tokens are from the ramp and from explorations.
+    assert good > 4 * max(useless)
 
 
-def beside_a_lookup(load, copied):
+def beside_a_lookup(load, confident):
     """Returns the speed over that of the drafter alone."""
-    load = replace(load, texts=(Text(0.7, copied=copied),), prompt=100, tokens=1500)
+    load = replace(load, texts=(Text(0.7, confident=confident),), prompt=100, tokens=1500)
     return Simulation(replace(load, with_lookup=True)).run() / Simulation(load).run()
 
 
 @pytest.mark.parametrize("method", ["draft_model", "eagle3"])
-@pytest.mark.parametrize(("device", "requests"), [(NPU, 1), (NPU, 8), (HOST_IN_STEP, 1)])
+@pytest.mark.parametrize(("device", "requests"), [(NPU, 1), (NPU, 8), (SYNCHRONOUS_CPU, 1)])
 def test_a_lookup_beside_a_drafter_gains_where_it_matches_and_costs_little_elsewhere(
     apart, method, device, requests
 ):
@@ -197,7 +220,7 @@ def test_a_lookup_beside_a_drafter_gains_where_it_matches_and_costs_little_elsew
     assert never > 0.95 and half > 1.05 and always > 1.3
 
 
-def test_a_burst_of_copies_promises_the_next_request_none_unless_it_has_a_prediction():
+def test_a_burst_of_matches_promises_the_next_request_none_unless_it_has_a_prediction():
     overall, editing = PooledAcceptance(), LookupAcceptance(is_predicted=False)
     for _ in range(50):
         editing.observe(offered=7, matched=True, accepted=7)
@@ -207,7 +230,7 @@ def test_a_burst_of_copies_promises_the_next_request_none_unless_it_has_a_predic
 
 
 def plans_of(load, pinned=(), keeps_even=False):
-    """The lengths of each step, while the first requests last."""
+    """Returns the draft lengths that the tuner chose for each step."""
     simulation, plans = Simulation(load), []
     planner = simulation.planner
     planner.tuner.shapes.keeps_even, choose = keeps_even, planner.tuner.choose
@@ -231,7 +254,7 @@ def test_a_cap_holds_and_a_pinned_request_keeps_its_length(apart):
 
 @pytest.mark.parametrize("pinned", [(), (0,)])
 def test_kept_even_a_batch_has_one_length(apart, pinned):
-    load = Load("ngram", 2, (Text(0.95), Text(0)), reply=100, prompt=50, tokens=500, device=HOST)
+    load = Load("ngram", 2, (Text(0.95), Text(0)), reply=100, prompt=50, tokens=500, device=CPU)
     assert any(len(set(plan)) > 1 for plan in apart(plans_of, load, pinned))
     plans = apart(plans_of, load, pinned, True)
     assert all(len(set(plan)) == 1 for plan in plans) and max(plans)[0] > 1
