@@ -11,13 +11,13 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     seeds = range(parser.parse_args().seeds)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    from tests.support.simulated_loads import ON_AN_NPU, ON_THE_HOST, SOAK
+    from tests.support.simulated_loads import ON_A_CPU, ON_AN_NPU, SOAK
     from tests.support.simulation import compare
 
     heads = ["Load", "Requests", "Scheduling", "Best fixed length", "Tuner's mean length"]
     heads += ["Times the best", "Times plain"]
     print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
-    for name, load in (ON_AN_NPU | ON_THE_HOST | {"host, drafts for itself": SOAK}).items():
+    for name, load in (ON_AN_NPU | ON_A_CPU | {"cpu, drafts for itself": SOAK}).items():
         over_best, over_plain, best, length = zip(
             *(compare(replace(load, seed=seed)) for seed in seeds), strict=True
         )
