@@ -151,11 +151,17 @@ class Simulation:
         self.now = self._host = self._device = 0.0  # The first is the scheduler's clock.
         self._queue, self._prefix_cached, self._prefix_missed = deque(), False, False
 
-    def run(self, **changes):
-        """Returns tokens a millisecond. The changes hold for requests that arrive from now on."""
+    def run(self, to_beat=0.0, **changes):
+        """Returns tokens a millisecond, or 0 as soon as that cannot reach `to_beat`.
+
+        The changes hold for requests that arrive from now on.
+        """
         load = self.load = replace(self.load, **changes)
         began, tokens, texts, caps = self.now, 0, cycle(load.texts), cycle(load.caps)
+        most_tokens = (load.tokens + self._ceiling + 1) * load.requests  # The last step overshoots.
         while tokens < load.tokens * load.requests:
+            if to_beat * (self.now - began) > most_tokens:
+                return 0.0
             # The first to bring a shared prefix comes alone.
             at_once = 1 if load.shared and not self._prefix_cached else load.requests
             while len(self.requests) < at_once:
@@ -306,7 +312,9 @@ def fixed_speed(load, length):
 
 
 def compare(load):
-    fixed = {length: fixed_speed(load, length) for length in draft_lengths(CEILING)}
+    fixed = {0: fixed_speed(load, 0)}
+    for length in draft_lengths(CEILING)[1:]:
+        fixed[length] = Simulation(load, length).run(to_beat=max(fixed.values()))
     tuned, best = (simulation := Simulation(load)).run(), max(fixed, key=fixed.get)
     mean = sum(simulation.lengths) / len(simulation.lengths)
     return Comparison(tuned / fixed[best], tuned / fixed[0], best, mean)
