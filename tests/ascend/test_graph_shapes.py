@@ -66,9 +66,8 @@ def test_every_decode_batch_fits_a_graph_within_the_budget(engine, name, ceiling
         assert drafts or not padded.drafts  # plain decoding pays for no row of a draft
     for verified, wanted in product(range(16 if "+" in name else 0), range(ceiling + 1)):
         padded = shapes.fit_proposer(most, verified, wanted)
-        assert padded in shapes.drafting and padded.drafts >= verified
-        assert wanted <= shapes.tokens_drafted(padded) <= ceiling
-        assert verified > wanted or padded == shapes.fit(most, wanted)
+        assert padded.drafts >= verified and wanted <= shapes.passes(padded, wanted) <= ceiling
+        assert wanted != 1 or shapes.passes(padded, wanted) == 1
 
 
 @pytest.mark.parametrize("length", [4, 6])

@@ -78,14 +78,18 @@ class _Request:
         self.runs = _runs(rng, self.reply + 3 * CEILING + 3, text.matches, text.accepts)
         self.runs += [0] * (places - len(self.runs))
         self.lookup_runs = _runs(rng, places, text.confident * load.with_lookup, _LOOKUP_ACCEPTS)
-        self.written, self.drafter_missed = 0, False  # These two are the device's state.
+        self.written, self.draft_steps, self.drafter_missed = (
+            0,
+            0,
+            False,
+        )  # These are the device's state.
 
     @property
     def found(self):
         """How many of its planned draft tokens are real."""
         if self.lookup_runs[self.written] >= 0:
             return self.drafts
-        return min(self.drafts, CEILING) * (self.runs[self.written] >= 0)
+        return min(self.drafts, self.draft_steps) * (self.runs[self.written] >= 0)
 
 
 def _runs(rng, places, matches, accepts):
@@ -245,8 +249,9 @@ class Simulation:
             sampled = 1 + min(max(run, 0), found)
             origin = _CONFIDENT_LOOKUP if found and lookup_run >= 0 else Origin()
             outcomes.append((request, offered, found, sampled, origin))
-            assert not (offered and request.drafter_missed)
+            assert not (offered and request.draft_steps and request.drafter_missed)
             request.written, request.drafts = request.written + sampled, plans[name].length
+            request.draft_steps = StepPlan.of(output).draft_steps
             if offered:
                 most = max(most, offered)
                 self.drafts[name] += offered
@@ -266,7 +271,7 @@ class Simulation:
     def _propose(self, output, prefills, verified, kv_len, caught_up):
         device, drafter, plan = self.load.device, self._drafter, StepPlan.of(output)
         scheduled, wanted = output.num_scheduled_tokens, output.num_spec_tokens_to_schedule
-        wanted = min(wanted, CEILING)
+        wanted = min(wanted, plan.draft_steps)
         eager_step = drafter.launches * device.eager_launches
         if plan.skips_drafter:
             for name in scheduled:
@@ -284,8 +289,9 @@ class Simulation:
         if self.load.method == "ngram":
             draft_steps, rows = min(wanted, 1), 1
         else:
-            draft_steps = max(self._shapes.tokens_drafted(padded) if padded else wanted, 1)
+            draft_steps = max(self._shapes.draft_steps(padded, wanted) if padded else wanted, 1)
             rows = padded.tokens if padded else sum(scheduled.values())
+        self.counts["draft steps"] += draft_steps
         if draft_steps:
             later = device.draft_step(
                 drafter, padded.requests if padded else len(scheduled), kv_len

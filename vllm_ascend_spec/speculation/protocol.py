@@ -23,6 +23,8 @@ class StepPlan:
 
     # The longest draft that any request of the batch would take. Data-parallel ranks vote by it.
     request_max_k: int | None = None
+    # The most tokens that the method drafts itself, where a lookup or a prediction may draft more.
+    draft_steps: int | None = None
     # A draft model skips its forward pass while no request wants its tokens.
     skips_drafter: bool = False
     # Request -> the first token that the draft model has missed and must now read. The order

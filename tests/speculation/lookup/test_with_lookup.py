@@ -112,6 +112,29 @@ def test_a_steady_step_has_one_more_graph_and_no_wait(fixed):
 
 
 @pytest.mark.slow
+def test_while_lookup_serves_everyone_the_model_takes_no_pass(engine):
+    def passes_of_each_step(llm):
+        runner, log = inside.runner(llm), []
+
+        def noting(step, own=runner.speculator._padded_drafts):
+            log.append(
+                0 if runner.speculator.plan.skips_drafter else 1 + step.num_speculative_tokens
+            )
+            return own(step)
+
+        runner.speculator._padded_drafts = noting
+        params = {"temperature": 0, "max_tokens": 900, "ignore_eos": True}
+        run = inside.generate(llm, [counting.reply(1, 80)], [params])
+        del runner.speculator._padded_drafts
+        return run, log
+
+    run, log = engine.run(passes_of_each_step)
+    assert run.tokens == [counting.reply(counting.reply(1, 80)[-1], 900)]
+    late = log[len(log) // 2 :]
+    assert run.tokens_a_step > 3 and late.count(0) > 0.7 * len(late)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["greedy", "probabilistic"])
 @pytest.mark.parametrize("method", [name for name in ALL if METHODS[name].record.has_weights])
 def test_every_drafter_keeps_its_own_drafts_beside_a_lookup(method, rule):

@@ -205,19 +205,22 @@ def test_without_graphs_draft_tokens_go_to_the_requests_that_accept_them(apart):
 
 
 def beside_a_lookup(load, confident):
-    """Returns the speed over that of the drafter alone."""
+    """Returns the speed over that of the drafter alone, and its draft steps in an average step."""
     load = replace(load, texts=(Text(0.7, confident=confident),), prompt=100, tokens=1500)
-    return Simulation(replace(load, with_lookup=True)).run() / Simulation(load).run()
+    simulation = Simulation(replace(load, with_lookup=True))
+    speed, counts = simulation.run(), simulation.counts
+    return speed / Simulation(load).run(), counts["draft steps"] / counts["steps"]
 
 
 @pytest.mark.parametrize("method", ["draft_model", "eagle3"])
 @pytest.mark.parametrize(("device", "requests"), [(NPU, 1), (NPU, 8), (SYNCHRONOUS_CPU, 1)])
-def test_a_lookup_beside_a_drafter_gains_where_it_matches_and_costs_little_elsewhere(
+def test_beside_a_lookup_a_drafter_works_only_where_nothing_matches(
     apart, method, device, requests
 ):
     load = Load(method, requests, (), device=device)
     never, half, always = (apart(beside_a_lookup, load, share) for share in (0, 0.5, 1))
-    assert never > 0.95 and half > 1.05 and always > 1.3
+    assert never[0] > 0.95 and half[0] > 1.05 and always[0] > 1.3
+    assert never[1] > 2 and always[1] < (0.5 if method == "draft_model" else 2)  # a head takes 1
 
 
 def test_a_burst_of_matches_promises_the_next_request_none_unless_it_has_a_prediction():

@@ -34,6 +34,8 @@ _MAX_ROWS_TO_TUNE = 1024
 _LENGTHS_TO_DROP = (11, 4, 5, 2, 7, 3, 1)
 # A step with more tiles than this follows its predictions eagerly.
 _MAX_PREDICTION_TILES = 1024
+# After a long lookup draft, these numbers of draft steps have graphs, as does the drafter's k.
+_DRAFT_STEPS_AFTER_LOOKUP = (1, 2, 4)
 
 
 class GraphShape(NamedTuple):
@@ -86,7 +88,6 @@ class GraphShapes:
         # A method with weights drafts by forward passes, so its graphs depend on the draft length.
         self.has_draft_steps = bool(record and record.has_weights)
         self._speculates = bool(spec)
-        self._max_k: int = config.num_speculative_tokens
         self._ceiling = max(scheduled_ceilings(config))
         self._with_lookup = bool(ours and ours.with_lookup)
         self.method_k: int = min(ours.method_k, self._ceiling) if ours else 0
@@ -143,17 +144,9 @@ class GraphShapes:
         return [GraphShape(size, drafts) for drafts, sizes in self.sizes.items() for size in sizes]
 
     @property
-    def drafting(self) -> list[GraphShape]:
-        """The shapes of the proposer's graphs. A lookup method needs one for each batch size."""
-        if not self.has_draft_steps:
-            return [shape for shape in self.all if not shape.drafts]
-        # After a lookup draft that is longer than the drafter's k, it takes the ceiling's shape.
-        return [shape for shape in self.all if not self.method_k < shape.drafts < self._ceiling]
-
-    @property
     def count(self) -> int:
         """An upper bound on the number of graphs."""
-        drafting = len(self.drafting) * self.has_draft_steps
+        drafting = sum(len(self.draft_steps_at(shape)) for shape in self.all) * self.has_draft_steps
         # Each batch size has a graph for a lookup method or for a drafter's later draft steps, and
         # one more for a lookup beside a drafter.
         by_requests = (self._speculates + self._with_lookup) * len(self.sizes[0])
@@ -161,12 +154,21 @@ class GraphShapes:
         verifying = len(self.all) * _VERIFICATION_MODES
         return 1 + verifying + by_width * len(self.widths) + len(self.prediction_tiles)
 
-    def tokens_drafted(self, shape: GraphShape) -> int:
-        """Returns how many draft tokens the proposer's graph of this shape makes for a request.
+    def draft_steps_at(self, shape: GraphShape) -> list[int]:
+        """Returns the number of draft steps in each of the drafter's graphs of this shape.
 
-        A drafter makes as many as the target has just verified, up to its own k.
+        A graph normally makes as many draft tokens as the target has just verified. A lookup draft
+        can be longer than the drafter's k. Such steps are all padded to the ceiling, so that shape
+        has graphs for several numbers of draft steps.
         """
-        return min(shape.drafts, self.method_k) if self.has_draft_steps else self._max_k
+        if self._with_lookup and shape.drafts == self._ceiling:
+            fewer = [steps for steps in _DRAFT_STEPS_AFTER_LOOKUP if steps < self.method_k]
+            return [*fewer, self.method_k]
+        return [shape.drafts] if shape.drafts <= self.method_k else []
+
+    def draft_steps(self, shape: GraphShape, wanted: int) -> int:
+        """Returns the draft steps of the graph that serves `wanted`, at a `fit_proposer` shape."""
+        return next(steps for steps in self.draft_steps_at(shape) if steps >= wanted)
 
     def fit(self, requests: int, drafts: int) -> GraphShape | None:
         """Returns the shape for a batch whose longest draft is `drafts`, or None to run eagerly."""
@@ -186,10 +188,13 @@ class GraphShapes:
             return self.fit(requests, 0)
         drafts = max(verified, wanted)
         shape = self.fit(requests, drafts)
-        if shape and shape.drafts > self.method_k:
-            shape = self.fit(requests, self._ceiling)
+        if self._with_lookup and shape:
+            # Only the ceiling's shape has graphs that make fewer draft tokens than they read.
+            needs_fewer_steps = wanted < verified or wanted == 1 < shape.drafts
+            if needs_fewer_steps or shape.drafts > self.method_k:
+                shape = self.fit(requests, self._ceiling)
         if shape and not self.pads_drafts:
-            is_exact = shape.drafts == drafts and self.tokens_drafted(shape) == wanted
+            is_exact = shape.drafts == drafts and self.draft_steps(shape, wanted) == wanted
             return shape if is_exact else None
         return shape
 

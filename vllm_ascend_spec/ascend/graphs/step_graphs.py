@@ -58,12 +58,20 @@ class Key(BatchExecutionDescriptor):
     stage: Stage
     shape: GraphShape
     variant: int  # By stage: the width, the SamplingMode, or the number of prediction tiles.
+    draft_steps: int  # The number of draft tokens that a drafting graph makes.
 
 
 @cache
-def _key(stage: Stage, shape: GraphShape, variant: int) -> Key:
+def _key(stage: Stage, shape: GraphShape, variant: int, draft_steps: int = 0) -> Key:
     sizes = shape.tokens, shape.requests, shape.drafts + 1
-    return Key(CUDAGraphMode.FULL, *sizes, stage=stage, shape=shape, variant=variant)
+    return Key(
+        CUDAGraphMode.FULL,
+        *sizes,
+        stage=stage,
+        shape=shape,
+        variant=variant,
+        draft_steps=draft_steps,
+    )
 
 
 _INPUTS = _key(Stage.INPUTS, GraphShape(1, 0), 0)
@@ -126,15 +134,19 @@ class StepGraphs(ModelCudaGraphManager):
             groups += [
                 [_key(Stage.VERIFICATION, shape, mode) for shape in shapes] for mode in modes
             ]
+        by_requests = [shape for shape in shapes if not shape.drafts]
         if self._proposer is not None:
-            drafting = sorted(self.shapes.drafting, key=lambda shape: -shape.tokens)
-            groups += [[_key(Stage.DRAFTS, s, width) for s in drafting] for width in widths]
+            kinds = [(shape, self._ceiling) for shape in by_requests]
+            if self.shapes.has_draft_steps:
+                kinds = [
+                    (shape, n) for shape in shapes for n in self.shapes.draft_steps_at(shape)[::-1]
+                ]
+            groups += [[_key(Stage.DRAFTS, s, width, n) for s, n in kinds] for width in widths]
         if (mixer := self._runner.mixer) is not None:
             groups.append(
                 [self._predictions_key(tiles) for tiles in self.shapes.prediction_tiles[::-1]]
             )
             if mixer.lookup:
-                by_requests = [shape for shape in shapes if not shape.drafts]
                 groups += [[_key(Stage.LOOKUP, s, width) for s in by_requests] for width in widths]
         return groups
 
@@ -180,7 +192,7 @@ class StepGraphs(ModelCudaGraphManager):
         if key.stage is Stage.INPUTS:
             return lambda mode: self.batch.fill()
         if key.stage is Stage.DRAFTS:
-            return lambda mode: self._draft(key.shape, key.variant)
+            return lambda mode: self._draft(key.shape, key.variant, key.draft_steps)
         if key.stage is Stage.PREDICTIONS:
             return lambda mode: self._follow_predictions(key.shape, key.variant)
         work = self._verify if key.stage is Stage.VERIFICATION else self._mix
@@ -241,8 +253,8 @@ class StepGraphs(ModelCudaGraphManager):
                 num_speculative_tokens=wanted,
             )
 
-    def _draft(self, shape: GraphShape, width: int) -> None:
-        with self._step(shape, width, self.shapes.tokens_drafted(shape)) as step:
+    def _draft(self, shape: GraphShape, width: int, draft_steps: int) -> None:
+        with self._step(shape, width, draft_steps) as step:
             drafts = self._proposer.draft_eagerly(step)
             self._drafts[: shape.requests, : drafts.shape[1]] = drafts
 
@@ -340,7 +352,9 @@ class StepGraphs(ModelCudaGraphManager):
         wanted = min(wanted, self.shapes.method_k)
         if not (shape := self.target and self.shapes.fit_proposer(*batch, wanted)):
             return None
-        return _key(Stage.DRAFTS, shape, self._width)
+        in_draft_steps = self.shapes.has_draft_steps
+        draft_steps = self.shapes.draft_steps(shape, wanted) if in_draft_steps else self._ceiling
+        return _key(Stage.DRAFTS, shape, self._width, draft_steps)
 
     def _mixer_graphs(self, tiles: int) -> list[Key] | None:
         """Returns the draft mixer's graphs in order of replay, or None if it must run eagerly.
@@ -375,6 +389,6 @@ class StepGraphs(ModelCudaGraphManager):
         Graph.kv_lens = batch.num_computed_tokens_np + batch.num_scheduled_tokens + reach
         self.graphs[key].replay()
         drafts = self._drafts[: batch.num_reqs]
-        if step.num_speculative_tokens < self.shapes.tokens_drafted(key.shape):
+        if step.num_speculative_tokens < key.draft_steps:
             drafts[:, step.num_speculative_tokens :] = NO_DRAFT
         return drafts

@@ -33,8 +33,11 @@ class WholeStepShapes(StepShapes):
     def _drafter_graph(
         self, requests: int, longest: int, total: int, next_k: int
     ) -> Drafting | None:
-        graph = self._graphs.fit_proposer(requests, longest, next_k)
-        return graph and Drafting(graph.requests, self._graphs.tokens_drafted(graph))
+        if (graph := self._graphs.fit_proposer(requests, longest, next_k)) is None:
+            return None
+        if not self._graphs.has_draft_steps:
+            return Drafting(graph.requests, graph.drafts)
+        return Drafting(graph.requests, self._graphs.draft_steps(graph, next_k))
 
     def _eager_steps(self, requests: int, draft_steps: int) -> int:
         # Each draft step after the first has a graph of its own. See later_draft_steps.py.

@@ -23,7 +23,7 @@ from vllm_ascend_spec.speculation.lookup.prediction import PredictionSource
 from vllm_ascend_spec.speculation.lookup.source import CONFIDENT_MATCH, Candidates, DraftSource
 from vllm_ascend_spec.speculation.lookup.suffix import SuffixSource, hedged
 from vllm_ascend_spec.speculation.proposer import NO_DRAFT, Step
-from vllm_ascend_spec.speculation.protocol import Source, StepPlan
+from vllm_ascend_spec.speculation.protocol import UNPLANNED, Source, StepPlan
 from vllm_ascend_spec.speculation.tensors import leading_count, put_where
 from vllm_ascend_spec.upstream import carriers
 
@@ -47,6 +47,7 @@ class DraftMixer:
         It is None if the method never does."""
         self._config = spec_config(vllm_config)
         self._drawn_at_random = drawn_at_random
+        self._plan = UNPLANNED
         self._graphs: MixerGraphs | None = None
         # [slots]: how each request's draft tokens were made. It is 0 for the method's own.
         self.origins = torch.zeros_like(req_states.total_len.gpu, dtype=torch.int32)
@@ -72,6 +73,7 @@ class DraftMixer:
         self._graphs = graphs
 
     def begin_step(self, plan: StepPlan) -> None:
+        self._plan = plan
         for source in self.sources:
             source.begin_step(plan)
 
@@ -105,6 +107,8 @@ class DraftMixer:
     def _method_tokens(self, propose: Callable[..., Tensor], step: Step) -> Tensor:
         """Returns [requests, max_k] of the method's own draft tokens."""
         k = min(step.num_speculative_tokens, self._config.method_k)
+        if self._plan.draft_steps is not None and not step.dummy_run:
+            k = min(k, self._plan.draft_steps)
         tokens = propose(**vars(replace(step, num_speculative_tokens=k)))
         if missing := self._config.max_k - tokens.shape[1]:
             tokens = torch.cat([tokens, tokens.new_full((len(tokens), missing), NO_DRAFT)], dim=1)

@@ -65,6 +65,7 @@ class _Step:
     decoding: dict[str, int | Reason]  # Request -> its planned length, or why it has none.
     sizes: tuple[int, int, int, int]  # The first arguments of `StepModel.shape`.
     is_tuned: bool  # It was not planned by following another rank's tuner.
+    draft_steps: int  # The method drafted at most so many of the tokens that it verifies.
     # `observe` fills in the rest: the requests that decoded, their tokens, and their reasons.
     requests: int = 0
     tokens: int = 0
@@ -102,6 +103,7 @@ class Planner:
         )
         self._in_flight: deque[_Step] = deque()
         self._looks_up = ours.with_lookup
+        self._last_draft_steps = 0
         self._rank = vllm_config.parallel_config.data_parallel_rank
         self._leader_k: int | None = None  # It is set while another rank's tuner leads.
 
@@ -136,6 +138,7 @@ class Planner:
 
         context = sum(ends)
         caps = [plan.cap for plan in plans]
+        draft_steps = self._shapes.method_k
         if not self.adaptive:
             lengths = caps
         elif (leader_k := self._leader_k) is not None:
@@ -143,18 +146,21 @@ class Planner:
         else:
             self.tuner.traffic.prefills_now = prefilled > 0
             lengths = self.tuner.choose(plans, context)
+            draft_steps = self.tuner.draft_steps
         for plan, length in zip(plans, lengths, strict=True):
             plan.length = length
         next_k = output.num_spec_tokens_to_schedule = max(lengths)
         self.report.draft_length = mean = sum(lengths) / len(lengths)
         self.is_uneven = mean < next_k
+        last_draft_steps, self._last_draft_steps = self._last_draft_steps, draft_steps
 
         skips_drafter = False
         catch_up_from: dict[str, int] = {}
         caught_up = 0
         if self._drafter_cache:
-            skips_drafter = not next_k
-            catch_up_from = self._drafter_cache.plan(requests, ends, lengths, new)
+            method_lengths = lengths if draft_steps else [0] * len(lengths)
+            skips_drafter = not any(method_lengths)
+            catch_up_from = self._drafter_cache.plan(requests, ends, method_lengths, new)
             for req_id, start in catch_up_from.items():
                 caught_up += known[req_id].num_computed_tokens - start
                 self.plans[req_id].missed_tokens = 0
@@ -164,14 +170,15 @@ class Planner:
         total = sum(map(len, drafts))
         # Where vLLM skips drafting, a drafter still reads the step's tokens in one pass.
         next_k = min(next_k, 1) if output.skip_drafts else next_k
-        sizes = len(plans), longest, total, min(next_k, self._shapes.method_k)
+        sizes = len(plans), longest, total, min(next_k, draft_steps)
         shape = self._shapes.shape(*sizes, prefilled > 0)
         work = Work(shape, context, len(plans), prefilled, caught_up, longest if decoding else None)
         is_tuned = self._leader_k is None
-        self._in_flight.append(_Step(work, decoding, sizes, is_tuned))
+        self._in_flight.append(_Step(work, decoding, sizes, is_tuned, last_draft_steps))
         self.stopwatch.start(work, now, bool(decoding))
         return StepPlan(
             request_max_k=max(caps),
+            draft_steps=draft_steps,
             skips_drafter=skips_drafter,
             catch_up_from=catch_up_from,
             cache_salts={req_id: known[req_id].cache_salt for req_id in new},
@@ -257,7 +264,7 @@ class Planner:
             plan = self.plans[req_id]
             if offered and plan.lookup:
                 self._observe_lookup(plan.lookup, offered, accepted, origin)
-            offered = min(offered, self._shapes.method_k) if origin.source is Source.METHOD else 0
+            offered = min(offered, step.draft_steps) if origin.source is Source.METHOD else 0
             if offered and plan.acceptance.observe(offered, found > 0, accepted):
                 # Where rows are cheap, a burst of matches is not worth a decision of its own.
                 self.tuner.changes += self._shapes.rows_are_expensive
@@ -269,7 +276,7 @@ class Planner:
     def _observe_lookup(
         self, lookup: Acceptance, offered: int, accepted: int, origin: Origin
     ) -> None:
-        # The best draft length keeps changing for a while after a burst begins or ends.
+        # The best number of draft steps keeps changing for a while after a burst begins or ends.
         is_news = (
             abs(origin.is_confident * lookup.recent_offers - lookup.recent_matches) > _SURPRISE
         )
@@ -295,6 +302,8 @@ class Planner:
             self.report.count_step(step.requests, step.tokens, step.undrafted)
 
     def forget(self, request_id: str) -> None:
-        self.plans.pop(request_id, None)
+        if (plan := self.plans.pop(request_id, None)) and plan.prediction:
+            # The draft steps may have been cut for its sake, so this forces a decision.
+            self.tuner.changes += len(self.plans) + 1
         if self._drafter_cache:
             self._drafter_cache.forget(request_id)

@@ -31,11 +31,14 @@ class StepShapes(ABC):
         ours = spec_config(config)
         looks_up = ours.record is not None and not ours.record.has_weights
         self.method_k = ours.method_k
-        self.has_drafter = bool(ours.record and ours.record.has_weights)
         self.can_skip_forward = traits.can_skip_forward
         self.keeps_even = keeps_even
         self.rows_are_expensive = traits.rows_are_expensive
         self.trims_missing_rows = traits.trims_missing_rows
+        # Data-parallel ranks that share the drafter's experts must all take the same draft steps.
+        self.saves_draft_steps = bool(
+            ours.record and ours.record.has_weights and not drafter_shares_experts(config)
+        )
         self._drafts_eagerly = bool(config.speculative_config.enforce_eager) and not looks_up
         self._drafts_in_one_pass = looks_up or bool(ours.record and ours.record.one_pass)
         self._always_makes_a_pass = traits.keeps_kv_cache and not traits.can_skip_forward

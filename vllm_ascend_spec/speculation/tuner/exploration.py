@@ -23,6 +23,7 @@ class Exploration(NamedTuple):
 
     lengths: list[int]
     steps: int
+    draft_steps: int | None = None  # None keeps the forecast's.
 
 
 class Explorer:
@@ -50,6 +51,7 @@ class Explorer:
         longer: list[int] | None,
         shorter: list[int] | None,
         left_behind: list[int],
+        more_draft_steps: int | None,
     ) -> Exploration | None:
         """Explores while drafting pays. Returns None if the budget does not allow it yet.
 
@@ -57,27 +59,35 @@ class Explorer:
 
         - the next `longer` lengths, and the next `shorter` ones;
         - a KV catch-up for one of the requests `left_behind`. It is too expensive for that request
-          alone, but others may share its prefix.
+          alone, but others may share its prefix;
+        - `more_draft_steps` of the method, where lookup drafts have led to fewer.
         """
         self.probing = self._follows_up = False
-        choices = (longer, shorter, left_behind)
+        choices = (longer, shorter, left_behind, more_draft_steps)
         if self._budget < _MIN_ALTERNATIVE_PRICE or not any(choices):
             return None
         while not choices[self._turn]:
             self._turn = (self._turn + 1) % len(choices)
         speed = forecast.speed(fastest)
-        if lengths := (longer, shorter, None)[self._turn]:
+        draft_steps: int | None = None
+        if lengths := (longer, shorter, None, None)[self._turn]:
             price = self._steps_to_time * (1 - forecast.speed(lengths) / speed)
-        else:
+        elif choices[self._turn] is left_behind:
             lengths = list(fastest)
             requests = forecast.requests
             index = min(left_behind, key=lambda index: requests[index].missed_tokens)
             lengths[index] = min(max(fastest), requests[index].cap)
             price = forecast.catch_up_time(lengths) / forecast.plain_time
+        else:
+            lengths = fastest
+            draft_steps = more_draft_steps
+            other = forecast.with_draft_steps(more_draft_steps)
+            price = self._steps_to_time * (1 - other.speed(lengths) / speed)
+            price += other.catch_up_time(lengths) / forecast.plain_time
         if not self._pay(max(price, _MIN_ALTERNATIVE_PRICE)):
             return None
         self._turn = (self._turn + 1) % len(choices)
-        return Exploration(lengths, self._steps_to_time)
+        return Exploration(lengths, self._steps_to_time, draft_steps)
 
     def probe(self, forecast: Forecast, floors: list[int], free: bool) -> Exploration | None:
         """Explores while drafting does not pay: some requests get one draft token, to see whether
@@ -91,6 +101,11 @@ class Explorer:
         credit = _FOLLOW_UP_CREDIT * follows_up
         if not free and self._budget + credit < _MIN_PROBE_PRICE:
             return None
+        if forecast.lookup_rates and forecast.shapes.saves_draft_steps and not any(floors):
+            # Probes alternate between using the method and using the lookup alone. A free probe
+            # uses the method, and a follow-up does not take a new turn.
+            lookup_only = not free and (self._probes + follows_up) % 2
+            forecast = forecast.with_draft_steps(0 if lookup_only else None)
         probed = _requests_to_probe(forecast, floors, follows_up)
         lengths = list(floors)
         for index in probed:
@@ -114,7 +129,7 @@ class Explorer:
         self.probing = True
         for index in probed:
             forecast.requests[index].last_probed = self._probes
-        return Exploration(lengths, steps)
+        return Exploration(lengths, steps, forecast.draft_steps)
 
     def _pay(self, price: float, credit: float = 0.0) -> bool:
         if affordable := price <= self._budget + credit:

@@ -1,6 +1,7 @@
 """Forecasts the tokens per second that one batch would get at any draft lengths."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from math import exp, log1p, prod
 
@@ -101,18 +102,24 @@ class Forecast:
         self._curves = _curves(rates)
         self._lookup_curves = _curves(lookup_rates or ())
         self.lookup_rates = lookup_rates
-        self._method_k = shapes.method_k
+        self.draft_steps = shapes.method_k  # The most tokens that the method drafts itself.
         self.plain_time = self.step_time(0, 0, 0)
+
+    def with_draft_steps(self, draft_steps: int | None) -> "Forecast":
+        """Returns a copy in which the method drafts at most so many tokens, or with None its k."""
+        other = copy(self)
+        other.draft_steps = self.shapes.method_k if draft_steps is None else draft_steps
+        return other
 
     def step_time(self, longest: int, total: int, next_k: int, prefills: bool = False) -> float:
         """Returns the time of a step, given as for `StepModel.shape`."""
-        method_k = min(next_k, self._method_k)
+        method_k = min(next_k, self.draft_steps)
         shape = self.shapes.shape(self._count, longest, total, method_k, prefills)
         return self.costs.predict(shape, self._context, prefills)
 
     def repays_catch_up(self, index: int) -> bool:
         """Tells whether a request's own gain would pay for reading the tokens that it missed."""
-        if self.lookup_rates and self.lookup_rates[index][0] > 0.5:
+        if not self.draft_steps or (self.lookup_rates and self.lookup_rates[index][0] > 0.5):
             return True  # Its lookup drafts must not wait for that.
         match, first, _ = self._rates[index]
         saved = match * first * self.plain_time / self._count
@@ -136,7 +143,7 @@ class Forecast:
                 time += prefill_chance * (self.step_time(longest, total, next_k, True) - time)
             seconds += chance * time
         # A drafter reads each prompt once, either in its prefill or in a KV catch-up.
-        if next_k:
+        if next_k and self.draft_steps:
             seconds += max(
                 self._prompt_time * tokens, self.catch_up_time(lengths) / _STEPS_TO_REPAY_CATCH_UP
             )
@@ -150,7 +157,7 @@ class Forecast:
         # The method's tokens count only where there is no confident match.
         both = zip(self._curves, self._lookup_curves, self.lookup_rates, lengths, strict=True)
         return [
-            (1 - confident) * top * (1 - later ** min(n, self._method_k))
+            (1 - confident) * top * (1 - later ** min(n, self.draft_steps))
             + lookup_top * (1 - lookup_later**n)
             for (top, later), (lookup_top, lookup_later), (confident, _, _), n in both
         ]
@@ -161,7 +168,7 @@ class Forecast:
         if not k or not self.shapes.trims_missing_rows:
             return [(1, k, sum(lengths))]
         # A request with no match takes no rows for draft tokens.
-        method_lengths = [min(n, self._method_k) for n in lengths]
+        method_lengths = [min(n, self.draft_steps) for n in lengths]
         match, method_total = _any_match(self._rates, method_lengths)
         steps = [(match, max(method_lengths), method_total), (1 - match, 0, 0)]
         if not self.lookup_rates:
@@ -174,7 +181,7 @@ class Forecast:
 
     def catch_up_time(self, lengths: list[int]) -> float:
         """Returns the time of the KV catch-up that drafting at these lengths needs first."""
-        if not self._any_missed:
+        if not self._any_missed or not self.draft_steps:
             return 0.0
         missed = sum([tokens for tokens, n in zip(self._missed, lengths, strict=True) if n])
         return self.costs.catch_up_time(missed, self.plain_time)

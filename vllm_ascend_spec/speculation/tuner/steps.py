@@ -37,8 +37,8 @@ class StepModel(Protocol):
     """A back end's account of how it runs steps."""
 
     method_k: int  # The most tokens that the method itself drafts.
-    has_drafter: bool  # The method has weights, so it costs time even if it finds nothing.
     can_skip_forward: bool  # A draft model skips its forward pass while no draft is wanted.
+    saves_draft_steps: bool  # A step with lookup drafts may ask fewer tokens of the method.
     keeps_even: bool  # All requests of a batch should have the same draft length.
     rows_are_expensive: bool  # Each verified row adds to a step's time, as on a CPU.
     trims_missing_rows: bool  # The rows of missing draft tokens are left out of the next step.

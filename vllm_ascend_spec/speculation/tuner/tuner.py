@@ -28,6 +28,7 @@ _NO_LOOKUP_RATES = (0.0, 0.0, 0.0)
 _FIRST_OFFERS = 4  # So many are made as probes, so that no whole batch pays for a mere hope.
 # Drafting has to beat plain steps by this factor, or by the second until some has been timed.
 _MARGIN, _UNTIMED_MARGIN = 1.02, 1.1
+_DRAFT_STEPS_MARGIN = 1.005  # More draft steps have to beat fewer by this factor.
 
 
 class Outcome(NamedTuple):
@@ -67,6 +68,7 @@ class LengthTuner:
         self._ramp = Ramp(steps_to_time)
         self._explorer = Explorer(steps_to_time)
 
+        self.draft_steps: int = shapes.method_k  # The most tokens that the method drafts itself.
         self._default_k = 0  # A request that arrives before the next decision gets this length.
         # This counts requests that came or went since the last decision, and other such news. The
         # tuner decides early when it reaches a quarter of the batch.
@@ -133,6 +135,7 @@ class LengthTuner:
         tuned = self._tuned_lengths(requests, context)
         if self._dictated is None:
             return tuned
+        self.draft_steps = self.shapes.method_k
         if self._dictates_by_request:
             return [min(next(self._dictated), request.cap) for request in requests]
         length = next(self._dictated)
@@ -154,7 +157,7 @@ class LengthTuner:
         ]
 
     def _decide(self, requests: Sequence[Candidate], context: int) -> None:
-        """Sets each request's `chosen_k`, and when to decide again."""
+        """Sets each request's `chosen_k`, the draft steps, and when to decide again."""
         self._learn_costs()
         elapsed = self._steps - self._decided_at
         self._decided_at = self._steps
@@ -169,11 +172,15 @@ class LengthTuner:
         exploration = None
         limit = self._ramp.limit(len(requests))
         last_k, self._default_k = self._default_k, 0
+        self.draft_steps = self.shapes.method_k
         if limit and self.costs.fits and floors != [request.cap for request in requests]:
             self._explorer.add_budget(elapsed)
             forecast = Forecast(
                 self.costs, self.shapes, self.traffic, requests, rates, lookup_rates, context
             )
+            if lookup_rates and self.shapes.saves_draft_steps and not any(floors):
+                forecast = self._with_best_draft_steps(forecast, limit)
+            self.draft_steps = forecast.draft_steps
             lengths, exploration = self._best_lengths(forecast, floors, limit)
 
         doublings = (len(requests) >= _LARGE_BATCH) + (0 < last_k == self._default_k)
@@ -181,7 +188,8 @@ class LengthTuner:
         if limit <= max(lengths) < max(request.cap for request in requests) or not limit:
             steps = _STEPS_PER_DECISION_ON_THE_RAMP
         if exploration:
-            lengths, steps = exploration
+            lengths, steps, draft_steps = exploration
+            self.draft_steps = self.draft_steps if draft_steps is None else draft_steps
         if self.shapes.favours_even(len(requests), longest := max(lengths)):
             self._default_k = longest
         for request, length in zip(requests, lengths, strict=True):
@@ -201,6 +209,28 @@ class LengthTuner:
             for counts, own_pool in sources
         )
         return [next(rates) if request.lookup else _NO_LOOKUP_RATES for request in requests]
+
+    def _with_best_draft_steps(self, forecast: Forecast, limit: int) -> Forecast:
+        """Returns the forecast at the best number of draft steps. The method's work is wasted
+        wherever a lookup draft replaces its tokens."""
+        caps = [request.cap for request in forecast.requests]
+        method_k = self.shapes.method_k
+        zeros = [0] * len(caps)
+        options = []  # (speed, draft steps, longest draft)
+        even = [_even_lengths(caps, zeros, n) for n in self._lengths if 0 < n <= limit]
+        for draft_steps in (*(n for n in self._lengths if n < method_k), method_k):
+            option = forecast.with_draft_steps(draft_steps)
+            for lengths in even:
+                if (longest := max(lengths)) >= draft_steps:
+                    options.append((option.speed(lengths), draft_steps, longest))
+        if not options:
+            return forecast
+        # Draft steps that were never timed look free, so more of them have to promise a gain.
+        enough = max(options)[0] / _DRAFT_STEPS_MARGIN
+        fewest = min(draft_steps for speed, draft_steps, _ in options if speed >= enough)
+        _, draft_steps, longest = max(option for option in options if option[1] == fewest)
+        # If the method drafts the whole length, exploring a longer one must add draft steps too.
+        return forecast.with_draft_steps(draft_steps if draft_steps < longest else None)
 
     def _best_lengths(
         self, forecast: Forecast, floors: list[int], limit: int
@@ -232,7 +262,11 @@ class LengthTuner:
                 if (uneven_speed := forecast.speed(lengths)) > speed:
                     fastest, speed = lengths, uneven_speed
         margin = _MARGIN if limit > 1 else _UNTIMED_MARGIN
-        if self.shapes.trims_missing_rows and forecast.lookup_rates and not self.shapes.has_drafter:
+        if (
+            self.shapes.trims_missing_rows
+            and forecast.lookup_rates
+            and not self._runs_drafter(forecast)
+        ):
             margin = 1  # A lookup that finds nothing costs nothing.
         if fastest is even[0] or speed < speeds[0] * margin:
             return floors, self._explorer.probe(forecast, floors, free=False)
@@ -242,9 +276,14 @@ class LengthTuner:
             return _even_lengths(fastest, floors, limit), None
         longer = even[best + 1] if best + 1 < len(even) and max(even[best + 1]) <= limit else None
         shorter = even[best - 1] if best else None
+        max_steps = min(self.shapes.method_k, max(fastest))
+        more_steps = next((n for n in self._lengths if forecast.draft_steps < n <= max_steps), None)
         return fastest, self._explorer.try_alternative(
-            forecast, fastest, longer, shorter, left_behind
+            forecast, fastest, longer, shorter, left_behind, more_steps
         )
+
+    def _runs_drafter(self, forecast: Forecast) -> bool:
+        return self.shapes.saves_draft_steps and forecast.draft_steps > 0
 
 
 def _even_lengths(caps: list[int], floors: list[int], length: int) -> list[int]:
