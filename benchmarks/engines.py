@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 
 from vllm_ascend_spec.tools.bench import noise, turns
-from vllm_ascend_spec.tools.bench.engine_process import EngineProcess
+from vllm_ascend_spec.tools.bench.engine import BenchEngine
 from vllm_ascend_spec.tools.bench.records import Load, Timing
 
 _FLAGS = ["--dtype=bfloat16", "--no-enable-prefix-caching", "--max-model-len=1024"]
@@ -16,7 +16,7 @@ _FLAGS += ["--max-num-batched-tokens=2048", "--num-gpu-blocks-override=40"]
 _MAX_REQUESTS = 32
 
 
-class _PausedEngine(EngineProcess):
+class _PausedEngine(BenchEngine):
     """An engine that is stopped between calls, as its idle threads slow others by some percent."""
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
@@ -32,13 +32,13 @@ class _PausedEngine(EngineProcess):
 
     def _signal(self, number: int) -> None:
         with suppress(psutil.NoSuchProcess):  # the next call reports that the process died
-            psutil.Process(self._process.pid).send_signal(number)
+            psutil.Process(self.pid).send_signal(number)
 
 
 @contextmanager
 def start(
     model: str | dict[str, str], specs: dict[str, Any], *flags: str
-) -> Iterator[dict[str, EngineProcess]]:
+) -> Iterator[dict[str, BenchEngine]]:
     """Starts an engine for each named speculative config. `model` may also be given by name."""
     with ExitStack() as stack:
         engines = {name: stack.enter_context(_PausedEngine()) for name in specs}
@@ -49,7 +49,7 @@ def start(
 
 
 def run(
-    engines: dict[str, EngineProcess],
+    engines: dict[str, BenchEngine],
     prompts: list[list[int]],
     concurrency: int = 1,
     **sampling: Any,

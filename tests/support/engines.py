@@ -1,14 +1,12 @@
 """Real engines, each in a process of its own, started as a user's would be."""
 
-import multiprocessing
 import os
-import traceback
+from contextlib import contextmanager
 from dataclasses import dataclass
-
-import cloudpickle
+from functools import partial
 
 from tests.support import forking
-from vllm_ascend_spec.tools.bench.engine_process import end_process_tree
+from vllm_ascend_spec.tools.engine_process import EngineFailure, EngineProcess
 
 DEFAULTS = {
     "dtype": "float32",
@@ -21,33 +19,28 @@ DEFAULTS = {
 AS_USERS_RUN_THE_HOST = {"ASCEND_SPEC_REHEARSAL": "0"}
 
 
-def _serve(pipe, payload):
-    model, options, before_start, short_cuts = cloudpickle.loads(payload)
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+def _start_llm(model, options, before_start, short_cuts):
     os.environ.update(AS_USERS_RUN_THE_HOST if short_cuts else {})
-    llm = None
-    try:
-        from vllm import LLM
+    from vllm import LLM
 
-        if before_start:
-            before_start()
-        llm = LLM(model, **options)
-        pipe.send_bytes(cloudpickle.dumps((True, None)))
-    except BaseException:
-        pipe.send_bytes(cloudpickle.dumps((False, traceback.format_exc())))
-    while llm and (message := pipe.recv_bytes()):
-        try:
-            function, args, kwargs = cloudpickle.loads(message)
-            pipe.send_bytes(cloudpickle.dumps((True, function(llm, *args, **kwargs))))
-        except Exception:
-            pipe.send_bytes(cloudpickle.dumps((False, traceback.format_exc())))
+    if before_start:
+        before_start()
+    return LLM(model, **options)
 
 
 class EngineError(Exception):
-    pass
+    """Its message is the whole traceback from the engine's process, also for a ValueError."""
 
 
-class Engine:
+@contextmanager
+def _with_traceback():
+    try:
+        yield
+    except EngineFailure as failure:
+        raise EngineError(failure.traceback or failure.reason) from None
+
+
+class Engine(EngineProcess):
     def __init__(
         self,
         model,
@@ -62,27 +55,19 @@ class Engine:
         """`before_start` runs in the engine's process. `env` needs a fresh interpreter, unless
         it is `shared_env`: one that many engines have, and so is worth a fork server of its own."""
         options = DEFAULTS | {"speculative_config": spec} | options
-        self._pipe, theirs = multiprocessing.Pipe()
-        payload = cloudpickle.dumps((model, options, before_start, short_cuts))
         start = forking.fork if not env or env == shared_env else forking.spawn
-        self._process = start(_serve, theirs, payload, **env or {})
-        theirs.close()
+        super().__init__(partial(start, **env or {}))
         try:
-            self._answer()
+            with _with_traceback():
+                self.hold(_start_llm, model, options, before_start, short_cuts)
         except BaseException:
             self.close()
             raise
 
-    def _answer(self):
-        succeeded, value = cloudpickle.loads(self._pipe.recv_bytes())
-        if not succeeded:
-            raise EngineError(value)
-        return value
-
     def run(self, function, *args, **kwargs):
         """Calls `function(llm, ...)` in the engine's process."""
-        self._pipe.send_bytes(cloudpickle.dumps((function, args, kwargs)))
-        return self._answer()
+        with _with_traceback():
+            return super().run(function, *args, **kwargs)
 
     def generate(self, prompts, params=None, **shared):
         """`params` has one dict of SamplingParams for each prompt; `shared` applies to all."""
@@ -90,16 +75,6 @@ class Engine:
 
         params = [{"temperature": 0, **shared, **own} for own in params or [{}] * len(prompts)]
         return self.run(inside.generate, prompts, params)
-
-    def close(self):
-        end_process_tree(self._process.pid)
-        self._process.join()
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *error):
-        self.close()
 
 
 @dataclass

@@ -7,7 +7,6 @@ from importlib.metadata import version
 
 from vllm_ascend_spec.tools.bench import command as bench
 from vllm_ascend_spec.tools.check import command as check
-from vllm_ascend_spec.tools.check import isolation  # noqa: F401 (saves the original environment)
 from vllm_ascend_spec.tools.status import command as status
 
 # Each module has `add_arguments` and `run`, and its docstring is the command's help.

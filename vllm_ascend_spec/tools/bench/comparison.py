@@ -8,9 +8,10 @@ from typing import Any
 
 from vllm_ascend_spec.speculation.catalog import ADAPTIVE_LENGTH, DRAFT_VOCABULARY, WITH_LOOKUP
 from vllm_ascend_spec.tools.bench import noise, turns
-from vllm_ascend_spec.tools.bench.engine_process import EngineFailure, EngineProcess
+from vllm_ascend_spec.tools.bench.engine import BenchEngine
 from vllm_ascend_spec.tools.bench.prompts import Prompt, pick_evenly
 from vllm_ascend_spec.tools.bench.records import Load, Plan, Timing
+from vllm_ascend_spec.tools.engine_process import EngineFailure
 
 PLAIN = "plain"
 # A draft vocabulary is made from this many replies for each timed prompt, which is about as much
@@ -99,7 +100,7 @@ class Comparison:
 
     def _plan(self, spec: dict[str, Any], max_k: int) -> Plan:
         """Has vLLM resolve the config, in a child process that loads no weights."""
-        with EngineProcess() as engine:
+        with BenchEngine() as engine:
             return engine.plan(self.model, self.flags, self.concurrency, spec, max_k)
 
     def _add_with_lookup(self, spec: dict[str, Any]) -> None:
@@ -170,7 +171,7 @@ class Comparison:
                     ((baseline,),) = self._run_round(group, round_index, [(plain, [None])])
                 self._record_round(group, round_index, own, baseline)
 
-    def _add_vocabulary(self, group: _EngineGroup, plain: EngineProcess) -> None:
+    def _add_vocabulary(self, group: _EngineGroup, plain: BenchEngine) -> None:
         """Fills in a placeholder group: its best candidate, with a draft vocabulary added.
 
         As in the report's recommendation, a self-tuning length is preferred to a fixed one.
@@ -186,7 +187,7 @@ class Comparison:
         group.spec = (best.spec or {}) | {DRAFT_VOCABULARY: str(self.vocabulary_path)}
         group.set_ups = [SetUp(best.method, best.length, group.spec, without_vocabulary=best)]
 
-    def _make_vocabulary(self, plain: EngineProcess) -> str:
+    def _make_vocabulary(self, plain: BenchEngine) -> str:
         """Returns the text of a draft vocabulary, made from the target model's replies.
 
         It uses the spare prompts first, and the timed prompts only if those are too few.
@@ -204,10 +205,10 @@ class Comparison:
         return plain.make_draft_vocabulary(untimed, top_up, self.sampling["max_tokens"])
 
     @contextmanager
-    def _started(self, group: _EngineGroup, shares_device: bool) -> Iterator[EngineProcess]:
+    def _started(self, group: _EngineGroup, shares_device: bool) -> Iterator[BenchEngine]:
         """Starts and warms up the group's engine. The first engine also tokenizes the load."""
         self.on_progress(f"starting {group.set_ups[0].method}", self._share_done())
-        with EngineProcess() as engine:
+        with BenchEngine() as engine:
             self.device = engine.start(
                 self.model, self.flags, self.concurrency, group.spec, shares_device
             )
@@ -216,7 +217,7 @@ class Comparison:
             turns.warm_up(engine, self._load, group.lengths())
             yield engine
 
-    def _build_load(self, engine: EngineProcess) -> Load:
+    def _build_load(self, engine: BenchEngine) -> Load:
         if unsent := engine.unsent([name for prompt in self.prompts for name in prompt.fields]):
             self.on_progress(
                 f"These keys of the records are not sent: {', '.join(map(repr, unsent))}", 0
@@ -233,7 +234,7 @@ class Comparison:
         self,
         group: _EngineGroup,
         round_index: int,
-        engines: list[tuple[EngineProcess, turns.Lengths]],
+        engines: list[tuple[BenchEngine, turns.Lengths]],
     ) -> list[list[Timing]]:
         stage = f"{group.set_ups[0].method}, round {round_index + 1} of {self.rounds}"
         done = self._share_done()

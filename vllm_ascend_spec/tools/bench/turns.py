@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from vllm_ascend_spec.tools.bench.engine_process import EngineProcess
+from vllm_ascend_spec.tools.bench.engine import BenchEngine
 from vllm_ascend_spec.tools.bench.records import Load, Timing
 
 _SETTLE_SECONDS = 0.025  # a pause, since an engine's threads spin for a while after its turn
@@ -19,7 +19,7 @@ Lengths = Sequence[int | None]  # draft lengths, where None is the one in the en
 class _Runner:
     """One engine's part in a round."""
 
-    engine: EngineProcess
+    engine: BenchEngine
     lengths: Lengths
     timings: list[Timing] = field(default_factory=list)
 
@@ -33,7 +33,7 @@ class _Runner:
 
 
 def one_round(
-    engines: Sequence[tuple[EngineProcess, Lengths]],
+    engines: Sequence[tuple[BenchEngine, Lengths]],
     load: Load,
     on_progress: Callable[[float], None] = lambda share: None,
 ) -> list[list[Timing]]:
@@ -51,7 +51,7 @@ def one_round(
     return [runner.timings for runner in runners]
 
 
-def warm_up(engine: EngineProcess, load: Load, lengths: Lengths) -> None:
+def warm_up(engine: BenchEngine, load: Load, lengths: Lengths) -> None:
     """Runs the load's first prompt, with a short reply, at each of the draft lengths."""
     short = load.sampling | {"max_tokens": min(load.sampling["max_tokens"], 16)}
     fields = {0: load.fields[0] | {"max_completion_tokens": 16}} if load.fields.get(0) else {}

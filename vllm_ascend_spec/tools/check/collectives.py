@@ -2,8 +2,8 @@
 
 import os
 import tempfile
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from vllm.platforms import current_platform
 
 from vllm_ascend_spec.tools.check import Finding, attempt, require
 from vllm_ascend_spec.tools.check.isolation import run_isolated
+from vllm_ascend_spec.tools.engine_process import launcher
 
 _DEADLINE_SECONDS = 300  # a broken link hangs, and HCCL's own timeout is half an hour
 
@@ -47,24 +48,19 @@ def _run_collectives(rank: int, store_path: str) -> None:
 
 def _check_two_ranks() -> str:
     with tempfile.TemporaryDirectory() as folder:
-        ranks = multiprocessing.spawn(_run_collectives, (f"{folder}/store",), nprocs=2, join=False)
-        deadline = time.monotonic() + _DEADLINE_SECONDS
         try:
-            while not ranks.join(timeout=1):
-                require(time.monotonic() < deadline, f"no answer in {_DEADLINE_SECONDS} s")
+            multiprocessing.spawn(_run_collectives, (f"{folder}/store",), nprocs=2)
         except multiprocessing.ProcessRaisedException as error:
             # The message is the rank's whole traceback, whose last line has the cause.
             raise RuntimeError(str(error).strip().splitlines()[-1]) from None
-        finally:
-            for process in ranks.processes:
-                process.kill()
     return "all-reduce, all-gather and reduce-scatter are right on two devices"
 
 
-def findings() -> Iterator[Finding]:
+def findings(environment: Mapping[str, str]) -> Iterator[Finding]:
     remedy = (
         "Serve on one device. On Ascend, check the links with `npu-smi info -t topo`, and that a "
         "container has each /dev/davinci device and enough shared memory."
     )
     name = f"collectives ({current_platform.dist_backend})"
-    yield attempt(name, remedy, lambda: run_isolated(_check_two_ranks))
+    check = partial(run_isolated, launcher(environment), _DEADLINE_SECONDS, _check_two_ranks)
+    yield attempt(name, remedy, check)

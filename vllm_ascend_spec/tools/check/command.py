@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -31,6 +32,8 @@ def _mode() -> str | None:
 
 def _findings(quick: bool) -> Iterator[Finding]:
     """Runs the checks in order, and stops where a failure makes the rest meaningless."""
+    # Child processes get this, without what the checks and their imports change for this process.
+    users_environment = dict(os.environ)
     if _mode() == "alone" and detection.device_name() == "host":
         # vLLM's Triton kernels are the references, and a CPU can only interpret them.
         environment.ask_for_triton_interpreter()
@@ -49,10 +52,11 @@ def _findings(quick: bool) -> Iterator[Finding]:
         if not opened.passed:
             return
         yield from _device_findings()
-    links = list(collectives.findings()) if collectives.has_two_devices() else []
+    links = list(collectives.findings(users_environment)) if collectives.has_two_devices() else []
     yield from links
     if not quick:
-        yield from generation.findings(on_two_devices=any(link.passed for link in links))
+        on_two_devices = any(link.passed for link in links)
+        yield from generation.findings(users_environment, on_two_devices)
 
 
 def _open_device() -> str:

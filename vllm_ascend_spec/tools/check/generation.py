@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,7 +16,8 @@ from vllm_ascend_spec.speculation.catalog import Method
 from vllm_ascend_spec.speculation.config import LengthControl, length_control
 from vllm_ascend_spec.speculation.methods.mtp.layers import MTP_LAYERS
 from vllm_ascend_spec.tools.check import Finding, NotTried, attempt, require
-from vllm_ascend_spec.tools.check.isolation import forking_from
+from vllm_ascend_spec.tools.check.isolation import run_isolated
+from vllm_ascend_spec.tools.engine_process import Launch, launcher
 
 if TYPE_CHECKING:
     from vllm.outputs import CompletionOutput
@@ -34,13 +35,15 @@ _SAMPLING_MODES: dict[str, dict[str, Any]] = {
     "sampled": {"temperature": 1, "seed": 1},
     "top-p": {"temperature": 1, "seed": 2, "top_p": 0.9},
 }
-# The parent process imports these once, for all the engines that are forked from it.
+# The fork server imports these once, for all the engines that are forked from it.
 _OUR_ENGINE = (
     "vllm.model_executor.models.llama",
     "vllm_ascend_spec.ascend.worker",
     "vllm_ascend_spec.speculation.scheduler.scheduler",
-    *(f"vllm_ascend_spec.speculation.{method.record.proposer}" for method in Method),
+    *(f"vllm_ascend_spec.speculation.{m.record.proposer.rpartition('.')[0]}" for m in Method),
 )
+# Each engine has this long to start and generate. A first start compiles kernels for minutes.
+_DEADLINE_SECONDS = 900
 _RANDOM_WEIGHTS = {"draft_load_config": {"load_format": "dummy"}}
 _REMEDY = "Do not serve. Report this with `check --json`."
 
@@ -110,9 +113,9 @@ def _generate(folder: str, spec: dict[str, Any], eager: bool, devices: int) -> O
 class _GenerationChecks:
     """The checks, which share the tiny checkpoints in `folder` and each engine's outcome."""
 
-    def __init__(self, folder: Path, run: Callable[..., Any]) -> None:
+    def __init__(self, folder: Path, launch: Launch) -> None:
         self._folder = folder
-        self._run = run
+        self._launch = launch
         self.outcome = cache(self._outcome)
 
     def _target(self, architecture: str) -> "transformers.PreTrainedModel":
@@ -144,7 +147,8 @@ class _GenerationChecks:
             spec |= _RANDOM_WEIGHTS
         elif record.has_weights:
             spec["model"] = target.name_or_path
-        return self._run(_generate, target.name_or_path, spec, eager, devices)
+        arguments = (target.name_or_path, spec, eager, devices)
+        return run_isolated(self._launch, _DEADLINE_SECONDS, _generate, *arguments)
 
     def lossless(self, architecture: str, method: Method, eager: bool, devices: int = 1) -> str:
         """Checks that each greedy token is the one that transformers chooses, within rounding."""
@@ -180,13 +184,13 @@ class _GenerationChecks:
         return f"logprobs differ by {max(gaps):.1g}"
 
 
-def findings(on_two_devices: bool) -> Iterator[Finding]:
+def findings(environment: Mapping[str, str], on_two_devices: bool) -> Iterator[Finding]:
     transformers.logging.disable_progress_bar()
     first = next(iter(FAMILIES))
     itself = Method.DRAFT_MODEL  # The target is its own draft model.
-    modules = ["vllm.entrypoints.llm", *(_OUR_ENGINE if runtime.is_active() else ())]
-    with tempfile.TemporaryDirectory() as folder, forking_from(modules) as run:
-        checks = _GenerationChecks(Path(folder), run)
+    modules = ["vllm.entrypoints.llm", *(_OUR_ENGINE if runtime.is_active() else ()), __name__]
+    with tempfile.TemporaryDirectory() as folder:
+        checks = _GenerationChecks(Path(folder), launcher(environment, preload=modules))
         lossless = partial(checks.lossless, first, itself)
         yield attempt("lossless generation", _REMEDY, partial(lossless, eager=True))
         remedy = "Serve with --enforce-eager."
