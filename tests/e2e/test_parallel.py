@@ -18,7 +18,7 @@ from tests.support.engines import Engine
 from tests.support.forking import user_environment
 from tests.support.prompts import EIGHT, TINY_PROMPTS
 from tests.support.servers import BIN, VLLM, free_port, running, serving
-from vllm_ascend_spec.tools.bench.engine_process import end_process_tree
+from vllm_ascend_spec.tools.engine_process import end_process_tree
 
 slow = pytest.mark.slow
 TARGET = "small-vocabulary"

@@ -17,7 +17,7 @@ import requests
 
 from tests.support import forking
 from tests.support.forking import user_environment
-from vllm_ascend_spec.tools.bench.engine_process import end_process_tree
+from vllm_ascend_spec.tools.engine_process import end_process_tree
 from vllm_ascend_spec.tools.status.command import summarize
 
 KEY = "a-test-key"
