@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import torch
@@ -22,6 +23,7 @@ from vllm_ascend_spec.ascend.quantization import FORMATS
 from vllm_ascend_spec.logs import is_vllm_command
 from vllm_ascend_spec.speculation.catalog import HEADS
 from vllm_ascend_spec.speculation.methods.mtp.layers import MTP_DRAFTERS
+from vllm_ascend_spec.speculation.settings.refusal import Refusal, problems_in, raise_first
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -75,6 +77,99 @@ GUEST_MODE = (
     "If vllm-ascend serves it, install that and leave it the device: we then speculate beside it, "
     "in guest mode (docs/guest.md)."
 )
+_SERVED_FORMATS = (
+    "It serves 16-bit weights, and W8A8 from ModelSlim or compressed-tensors "
+    f"(docs/quantization.md). {GUEST_MODE}"
+)
+
+_DRAFTER_WITH_EXPERTS: Refusal["VllmConfig"] = Refusal(
+    when=lambda c: (
+        has_draft_weights(c)
+        and c.speculative_config.draft_model_config.is_moe
+        and not c.model_config.is_moe
+    ),
+    cause=lambda c: (
+        f"The drafter {c.speculative_config.draft_model_config.model} has experts, which vLLM runs "
+        "only beside a target that has some."
+    ),
+    remedy="Use a dense drafter.",
+)
+_SETTING_REFUSALS: list[Refusal["VllmConfig"]] = [
+    *(
+        Refusal(
+            is_on, f"vllm-ascend-spec cannot serve {feature}.", f"Start without it. {GUEST_MODE}"
+        )
+        for feature, is_on in REFUSED.items()
+    ),
+    Refusal(
+        when=lambda c: (
+            c.speculative_config
+            and c.parallel_config.pipeline_parallel_size > 1
+            and not c.scheduler_config.async_scheduling
+        ),
+        cause=(
+            "Speculation under pipeline parallelism needs asynchronous scheduling: without it, "
+            "requests hang."
+        ),
+        remedy="Drop --no-async-scheduling, or use an executor that schedules so.",
+    ),
+    Refusal(
+        when=lambda c: c.cache_config.block_size not in BLOCK_SIZES,
+        cause=lambda c: (
+            f"--block-size is {c.cache_config.block_size}, but Ascend's attention takes "
+            f"{', '.join(map(str, BLOCK_SIZES))}."
+        ),
+        remedy="Leave it out, or use one of those.",
+    ),
+    Refusal(
+        when=lambda c: c.model_config.max_model_len > MAX_KV_LEN,
+        cause=f"Ascend's attention reads at most {MAX_KV_LEN:,} tokens a request.",
+        remedy=f"Set --max-model-len {MAX_KV_LEN} or less.",
+    ),
+]
+
+_UNKNOWN_FAMILY: Refusal["ModelConfig"] = Refusal(
+    when=lambda m: m.architectures[0] not in FAMILIES,
+    cause=lambda m: _cannot_serve(m.architectures[0], m),
+    remedy=f"It serves {SERVED}. {GUEST_MODE}",
+)
+_FORMAT_REFUSALS: list[Refusal["ModelConfig"]] = [
+    Refusal(
+        when=lambda m: m.quantization and m.quantization not in FORMATS,
+        cause=lambda m: _cannot_serve(f"{m.quantization} quantization", m),
+        remedy=_SERVED_FORMATS,
+    ),
+    Refusal(
+        when=lambda m: m.quantization_config,
+        cause=lambda m: _cannot_serve("quantization while loading (--quantization-config)", m),
+        remedy=_SERVED_FORMATS,
+    ),
+]
+_MODEL_REFUSALS: list[Refusal["ModelConfig"]] = [
+    *_FORMAT_REFUSALS,
+    Refusal(
+        when=lambda m: m.dtype == torch.float32 and runtime.current().name != "host",
+        cause="Ascend's attention has no float32.",
+        remedy="Use --dtype bfloat16 or float16.",
+    ),
+    Refusal(
+        when=lambda m: m.get_head_size() not in (0, *_HEAD_SIZES),  # It is 0 with no attention.
+        cause=lambda m: (
+            f"{m.model} has head size {m.get_head_size()}, but Ascend's operators need "
+            f"a multiple of {_HEAD_SIZES.step}, at most {LARGEST_HEAD_SIZE}."
+        ),
+        remedy=GUEST_MODE,
+    ),
+    Refusal(
+        when=lambda m: m.is_moe and not _experts_fit(m),
+        cause=lambda m: (
+            f"{m.model} has {m.get_num_experts():,} experts in {_expert_groups(m)} group(s), but "
+            f"Ascend's operators take at most {MAX_LOCAL_EXPERTS:,}, in at most 64 equal groups of "
+            "3 or more."
+        ),
+        remedy=GUEST_MODE,
+    ),
+]
 
 
 def has_draft_weights(config: "VllmConfig") -> bool:
@@ -85,81 +180,45 @@ def has_draft_weights(config: "VllmConfig") -> bool:
 
 def check(config: "VllmConfig") -> None:
     """Raises one error that names every problem, since each attempt to start takes a while."""
-    problems = [*_problems_of_models(config), *_problems_of_settings(config)]
+    found = list(problems(config))
     # The advice on guest mode is given once, at the end.
-    suggests_guest = any(GUEST_MODE in problem for problem in problems)
-    lines = [problem.replace(f" {GUEST_MODE}", "") for problem in problems]
+    suggests_guest = any(GUEST_MODE in problem for problem in found)
+    lines = [problem.replace(f" {GUEST_MODE}", "") for problem in found]
     if lines:
         raise ValueError("\n".join(lines + [GUEST_MODE] * suggests_guest))
 
 
-def _problems_of_models(config: "VllmConfig") -> Iterator[str]:
+def problems(config: "VllmConfig") -> Iterator[str]:
+    """Yields the first problem of each model, and every problem of the settings."""
+    yield from problems_in(config, [_DRAFTER_WITH_EXPERTS])
     target = config.model_config
-    models = [(target, target.runner_type == "draft")]
+    yield from islice(model_problems(target, is_drafter=target.runner_type == "draft"), 1)
     if has_draft_weights(config):
         drafter = config.speculative_config.draft_model_config
-        models.append((drafter, True))
-        if drafter.is_moe and not target.is_moe:
-            yield (
-                f"The drafter {drafter.model} has experts, which vLLM runs only beside a target "
-                "that has some. Use a dense drafter."
-            )
-    for model, is_drafter in models:
-        try:
-            check_model(model, is_drafter)
-        except ValueError as error:
-            yield str(error)
+        yield from islice(model_problems(drafter, is_drafter=True), 1)
+    yield from problems_in(config, _SETTING_REFUSALS)
 
 
-def _problems_of_settings(config: "VllmConfig") -> Iterator[str]:
-    for feature, is_asked_for in REFUSED.items():
-        if is_asked_for(config):
-            yield f"vllm-ascend-spec cannot serve {feature}. Start without it. {GUEST_MODE}"
-    pipelined = config.speculative_config and config.parallel_config.pipeline_parallel_size > 1
-    if pipelined and not config.scheduler_config.async_scheduling:
-        yield (
-            "Speculation under pipeline parallelism needs asynchronous scheduling: without it, "
-            "requests hang. Drop --no-async-scheduling, or use an executor that schedules so."
-        )
-    if config.cache_config.block_size not in BLOCK_SIZES:
-        yield (
-            f"--block-size is {config.cache_config.block_size}, but Ascend's attention takes "
-            f"{', '.join(map(str, BLOCK_SIZES))}. Leave it out, or use one of those."
-        )
-    if config.model_config.max_model_len > MAX_KV_LEN:
-        yield (
-            f"Ascend's attention reads at most {MAX_KV_LEN:,} tokens a request. "
-            f"Set --max-model-len {MAX_KV_LEN} or less."
-        )
+def model_problems(model: "ModelConfig", is_drafter: bool) -> Iterator[str]:
+    """Yields each architecture, format, dtype or size of the model that our device cannot run."""
+    architecture = model.architectures[0]
+    if not (is_drafter and (architecture in HEADS or architecture in MTP_DRAFTERS)):
+        yield from problems_in(model, [_UNKNOWN_FAMILY])
+    if architecture in FAMILIES and (need := FAMILIES[architecture].unmet_need):
+        yield need
+    yield from problems_in(model, _MODEL_REFUSALS)
+    try:
+        kind_of(model).check_model(model)
+    except ValueError as error:
+        yield str(error)
 
 
 def check_model(model: "ModelConfig", is_drafter: bool) -> None:
-    """Refuses an architecture, a format, a dtype or a size that our device cannot run."""
-    architecture = model.architectures[0]
-    is_head = architecture in HEADS or architecture in MTP_DRAFTERS
-    if architecture not in FAMILIES and not (is_drafter and is_head):
-        raise ValueError(
-            f"vllm-ascend-spec cannot serve {architecture} ({model.model}). It serves {SERVED}. "
-            f"{GUEST_MODE}"
-        )
-    _check_packages(architecture)
-    check_quantization(model)
-    if model.dtype == torch.float32 and runtime.current().name != "host":
-        raise ValueError("Ascend's attention has no float32. Use --dtype bfloat16 or float16.")
-    if model.get_head_size() not in (0, *_HEAD_SIZES):  # A model with no attention has 0.
-        raise ValueError(
-            f"{model.model} has head size {model.get_head_size()}, but Ascend's operators need "
-            f"a multiple of {_HEAD_SIZES.step}, at most {LARGEST_HEAD_SIZE}. {GUEST_MODE}"
-        )
-    if model.is_moe:
-        _check_experts(model)
-    kind_of(model).check_model(model)
+    raise_first(model_problems(model, is_drafter))
 
 
-def _check_packages(architecture: str) -> None:
-    """Refuses a family that needs a package that is not installed."""
-    if architecture in FAMILIES and (need := FAMILIES[architecture].unmet_need):
-        raise ValueError(need)
+def check_quantization(model: "ModelConfig") -> None:
+    raise_first(problems_in(model, _FORMAT_REFUSALS))
 
 
 @contextmanager
@@ -171,32 +230,24 @@ def naming_missing_packages() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        for architecture in FAMILIES:
-            if f"['{architecture}'] failed to be inspected" in str(error):
-                _check_packages(architecture)
+        for architecture, family in FAMILIES.items():
+            if f"['{architecture}'] failed to be inspected" in str(error) and family.unmet_need:
+                raise ValueError(family.unmet_need) from error
         raise
 
 
-def check_quantization(model: "ModelConfig") -> None:
-    if model.quantization and model.quantization not in FORMATS:
-        raise unserved_format(f"{model.quantization} quantization", model)
-    if model.quantization_config:
-        raise unserved_format("quantization while loading (--quantization-config)", model)
-
-
 def unserved_format(what: str, model: "ModelConfig") -> ValueError:
-    return ValueError(
-        f"vllm-ascend-spec cannot serve {what} ({model.model}). It serves 16-bit weights, and W8A8 "
-        f"from ModelSlim or compressed-tensors (docs/quantization.md). {GUEST_MODE}"
-    )
+    return ValueError(f"{_cannot_serve(what, model)} {_SERVED_FORMATS}")
 
 
-def _check_experts(model: "ModelConfig") -> None:
+def _cannot_serve(what: str, model: "ModelConfig") -> str:
+    return f"vllm-ascend-spec cannot serve {what} ({model.model})."
+
+
+def _expert_groups(model: "ModelConfig") -> int:
+    return getattr(model.hf_config, "n_group", None) or 1
+
+
+def _experts_fit(model: "ModelConfig") -> bool:
     experts = model.get_num_experts()
-    groups = getattr(model.hf_config, "n_group", None) or 1
-    if experts > MAX_LOCAL_EXPERTS or not groups_fit(experts, groups):
-        raise ValueError(
-            f"{model.model} has {experts:,} experts in {groups} group(s), but Ascend's operators "
-            f"take at most {MAX_LOCAL_EXPERTS:,}, in at most 64 equal groups of 3 or more. "
-            f"{GUEST_MODE}"
-        )
+    return experts <= MAX_LOCAL_EXPERTS and groups_fit(experts, _expert_groups(model))

@@ -1,5 +1,6 @@
 """Refuses the speculative settings that vLLM has and our own device cannot honour."""
 
+from collections.abc import Iterator
 from typing import get_args
 
 from vllm.config.speculative import MTPModelTypes
@@ -11,6 +12,39 @@ from vllm_ascend_spec.ascend.ops.choice import verifies_with_ours
 from vllm_ascend_spec.speculation.backend import Settings
 from vllm_ascend_spec.speculation.catalog import LOSSLESS_RULES, METHODS, WITH_LOOKUP, Method
 from vllm_ascend_spec.speculation.settings import checks
+from vllm_ascend_spec.speculation.settings.refusal import Refusal, problems_in, raise_first
+
+_TOO_MANY_DRAFT_TOKENS: Refusal[Settings] = Refusal(
+    when=lambda s: s.get("num_speculative_tokens", 1) > MAX_DRAFT_TOKENS,
+    cause=lambda s: (
+        f"num_speculative_tokens is {s['num_speculative_tokens']}, but Ascend verifies at most "
+        f"{MAX_DRAFT_TOKENS} draft tokens a step."
+    ),
+    remedy=f"Give 1 to {MAX_DRAFT_TOKENS}.",
+)
+_REFUSALS: list[Refusal[Settings]] = [
+    _TOO_MANY_DRAFT_TOKENS,
+    Refusal(
+        when=lambda s: s.get(WITH_LOOKUP) and not verifies_with_ours(),
+        cause=f"{WITH_LOOKUP} needs our own kernels.",
+        remedy="Unset ASCEND_SPEC_KERNELS.",
+    ),
+    Refusal(
+        when=checks.keys_for_a_platform,
+        cause=lambda s: (
+            f"vllm-ascend-spec cannot honour {checks.keys_for_a_platform(s)[0]} on this device."
+        ),
+        remedy="Remove it.",
+    ),
+    Refusal(
+        when=lambda s: s.get("rejection_sample_method", "standard") not in LOSSLESS_RULES,
+        cause=lambda s: (
+            f"rejection_sample_method is {s['rejection_sample_method']!r}, but vllm-ascend-spec "
+            "has only the lossless ones."
+        ),
+        remedy=f"Use {' or '.join(map(repr, LOSSLESS_RULES))}.",
+    ),
+]
 
 
 def check_method(method: str) -> None:
@@ -33,25 +67,16 @@ def check_method(method: str) -> None:
     )
 
 
-def check_length(k: int) -> None:
-    checks.check_length(k)
-    if k > MAX_DRAFT_TOKENS:
-        raise ValueError(
-            f"num_speculative_tokens is {k}, but Ascend verifies at most {MAX_DRAFT_TOKENS} "
-            f"draft tokens a step. Give 1 to {MAX_DRAFT_TOKENS}."
-        )
+def problems(settings: Settings) -> Iterator[str]:
+    """Yields each reason why our own device refuses the settings."""
+    yield from checks.problems(settings)
+    yield from problems_in(settings, _REFUSALS)
 
 
 def check_settings(settings: Settings) -> None:
-    unread = checks.check(settings)
-    if "num_speculative_tokens" in settings:
-        check_length(settings["num_speculative_tokens"])
-    if settings.get(WITH_LOOKUP) and not verifies_with_ours():
-        raise ValueError(f"{WITH_LOOKUP} needs our own kernels. Unset ASCEND_SPEC_KERNELS.")
-    if unread:
-        raise ValueError(f"vllm-ascend-spec cannot honour {unread[0]} on this device. Remove it.")
-    if (rule := settings.get("rejection_sample_method", "standard")) not in LOSSLESS_RULES:
-        raise ValueError(
-            f"rejection_sample_method is {rule!r}, but vllm-ascend-spec has only the lossless "
-            f"ones. Use {' or '.join(map(repr, LOSSLESS_RULES))}."
-        )
+    raise_first(problems(settings))
+
+
+def check_length(k: int) -> None:
+    table = [checks.NO_DRAFT_TOKENS, _TOO_MANY_DRAFT_TOKENS]
+    raise_first(problems_in({"num_speculative_tokens": k}, table))

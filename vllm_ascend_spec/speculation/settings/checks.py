@@ -2,21 +2,24 @@
 
 import dataclasses
 import difflib
-from collections.abc import Iterable
-from typing import Any, get_args
+from collections.abc import Iterable, Iterator
+from typing import get_args
 
 from vllm.config import SpeculativeConfig
 from vllm.config.speculative import SpeculativeMethod
 from vllm.v1.worker.gpu.spec_decode.speculator_config import registered_speculative_methods
 
+from vllm_ascend_spec.speculation.backend import Settings
 from vllm_ascend_spec.speculation.catalog import (
     ADAPTIVE_LENGTH,
     DRAFTER_OPTIONS,
     METHODS,
     WITH_LOOKUP,
     Method,
+    Record,
     record_of,
 )
+from vllm_ascend_spec.speculation.settings.refusal import Refusal, problems_in, raise_first
 
 _DEFAULTS = {
     field.name: getattr(field.default, "default", field.default)
@@ -51,46 +54,80 @@ def did_you_mean(method: str, others: Iterable[str]) -> str:
     return f" Did you mean {near[0]!r}?" if near else ""
 
 
-def check_length(length: int) -> None:
-    if length < 1:
-        raise ValueError(
-            f"num_speculative_tokens is {length}. Give at least 1, or remove the speculative "
-            "settings to decode plainly."
-        )
+def _method(settings: Settings) -> str:
+    return settings.get("method", Method.DRAFT_MODEL.value)
 
 
-def check(settings: dict[str, Any]) -> list[str]:
-    """Checks the keys against the method.
+def _record(settings: Settings) -> Record | None:
+    return record_of(_method(settings))
 
-    Returns the keys that are set and that no proposer of ours reads. A platform may read them.
-    """
-    if not settings.keys() & {"method", "model", "subfolder"}:
-        raise ValueError(
-            "The speculative settings name no method and no model. "
-            f"Set 'method' to one of: {', '.join(Method)}."
-        )
-    method = settings.get("method", Method.DRAFT_MODEL.value)
-    record = record_of(method)
-    if "num_speculative_tokens" in settings:
-        check_length(settings["num_speculative_tokens"])
-    elif record is None or record.needs_length:
-        raise ValueError(f"Method {method!r} needs num_speculative_tokens. Try 4.")
-    if "tensor_parallel_size" in settings:
-        raise ValueError("Speculation has no tensor_parallel_size. Use draft_tensor_parallel_size.")
-    if record and record.has_own_checkpoint and not settings.keys() & {"model", "subfolder"}:
-        raise ValueError(f"Method {method!r} needs a drafter. Name its folder in 'model'.")
 
+def _names_a_drafter(settings: Settings) -> bool:
+    return "model" in settings or "subfolder" in settings
+
+
+NO_DRAFT_TOKENS: Refusal[Settings] = Refusal(
+    when=lambda s: s.get("num_speculative_tokens", 1) < 1,
+    cause=lambda s: f"num_speculative_tokens is {s['num_speculative_tokens']}.",
+    remedy="Give at least 1, or remove the speculative settings to decode plainly.",
+)
+_REFUSALS: list[Refusal[Settings]] = [
+    Refusal(
+        when=lambda s: "method" not in s and not _names_a_drafter(s),
+        cause="The speculative settings name no method and no model.",
+        remedy=f"Set 'method' to one of: {', '.join(Method)}.",
+    ),
+    NO_DRAFT_TOKENS,
+    Refusal(
+        when=lambda s: (
+            "num_speculative_tokens" not in s
+            and ((record := _record(s)) is None or record.needs_length)
+        ),
+        cause=lambda s: f"Method {_method(s)!r} needs num_speculative_tokens.",
+        remedy="Try 4.",
+    ),
+    Refusal(
+        when=lambda s: "tensor_parallel_size" in s,
+        cause="Speculation has no tensor_parallel_size.",
+        remedy="Use draft_tensor_parallel_size.",
+    ),
+    Refusal(
+        when=lambda s: (
+            (record := _record(s)) and record.has_own_checkpoint and not _names_a_drafter(s)
+        ),
+        cause=lambda s: f"Method {_method(s)!r} needs a drafter.",
+        remedy="Name its folder in 'model'.",
+    ),
+]
+
+
+def problems(settings: Settings) -> Iterator[str]:
+    """Yields each reason to refuse the settings that holds on any platform."""
+    yield from problems_in(settings, _REFUSALS)
+    for key in _unread_keys(settings):
+        if key in _METHOD_KEYS | _UNUSED_BY_VLLM:
+            yield f"{key} would have no effect with method {_method(settings)!r}. Remove it."
+
+
+def check(settings: Settings) -> None:
+    raise_first(problems(settings))
+
+
+def keys_for_a_platform(settings: Settings) -> list[str]:
+    """Returns the keys that are set and that only another platform's speculator could read."""
+    return [key for key in _unread_keys(settings) if key not in _METHOD_KEYS | _UNUSED_BY_VLLM]
+
+
+def _unread_keys(settings: Settings) -> Iterator[str]:
+    """Yields the keys that differ from their defaults, and that the method does not read."""
+    record = _record(settings)
     # A method of another package may read the keys of any method, except our drafters' options.
     allowed = set(record.keys) if record else _METHOD_KEYS - DRAFTER_OPTIONS.keys()
     if settings.get(WITH_LOOKUP) and WITH_LOOKUP in allowed:
         allowed |= set(Method.SUFFIX.record.keys)
-    unread = []
     for key, value in settings.items():
-        if key in _COMMON_KEYS | allowed or value == _DEFAULTS.get(key, False):
-            continue
-        if key == "speculator_options" and not value:
-            continue
-        if key in _METHOD_KEYS | _UNUSED_BY_VLLM:
-            raise ValueError(f"{key} would have no effect with method {method!r}. Remove it.")
-        unread.append(key)
-    return unread
+        is_default = value == _DEFAULTS.get(key, False) or (
+            key == "speculator_options" and not value
+        )
+        if key not in _COMMON_KEYS | allowed and not is_default:
+            yield key
