@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, StrictInt, TypeAdapter, ValidationError
+from pydantic import ValidationError
 from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 
@@ -12,6 +12,7 @@ from vllm_ascend_spec import upstream
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.backend import current_backend
 from vllm_ascend_spec.speculation.frontend.metrics import count_unused_prediction
+from vllm_ascend_spec.speculation.frontend.prediction_forms import OPENAIS_FORM, parse_prediction
 from vllm_ascend_spec.speculation.lookup.predicted_tokens import (
     MAX_PREDICTED_TOKENS,
     PREDICTION,
@@ -43,20 +44,6 @@ _WHY_UNUSED = {
 }
 
 
-# These two models are the form that OpenAI's API gives a prediction.
-class _Part(BaseModel):
-    type: Literal["text"]
-    text: str
-
-
-class _Content(BaseModel):
-    type: Literal["content"]
-    content: str | list[_Part]
-
-
-_FORMS: TypeAdapter[_Content | str | list[int]] = TypeAdapter(_Content | str | list[StrictInt])
-
-
 @dataclass(frozen=True)
 class _Checked:
     """A prediction that a route has read, which all of the request's prompts share."""
@@ -76,16 +63,9 @@ def _too_long(size: str, limit: int) -> Exception:
 def _text_or_tokens(given: Any) -> str | list[int]:
     """Validates a prediction's form, and returns its text or its token ids."""
     try:
-        found = _FORMS.validate_python(given)
+        return parse_prediction(given)
     except ValidationError:
-        raise _refusal(
-            'is malformed. Give {"type": "content", "content": C}, where C is a string or a list '
-            'of {"type": "text", "text": "..."}.'
-        ) from None
-    if not isinstance(found, _Content):
-        return found
-    parts = found.content
-    return parts if isinstance(parts, str) else "".join(part.text for part in parts)
+        raise _refusal(f"is malformed. Give {OPENAIS_FORM}.") from None
 
 
 def _tokenize(text: str, tokenizer: "TokenizerLike | None", limit: int) -> list[int]:

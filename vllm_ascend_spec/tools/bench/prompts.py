@@ -2,8 +2,13 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from vllm_ascend_spec.speculation.frontend.prediction_forms import OPENAIS_FORM, parse_prediction
 
 LARGEST_FILE = 32 * 2**20  # bytes
 Conversation = list[dict[str, Any]]
@@ -73,17 +78,15 @@ def _conversations(record: Any, where: str) -> list[Conversation]:
 
 
 def _prediction(given: Any, where: str) -> str:
-    """Returns the text of a predicted output, given as a string or in any of OpenAI's forms.
-
-    The server's parser, in `speculation/frontend/predictions.py`, is not used because it imports
-    vLLM, which the process of `bench` itself leaves to its engines.
-    """
-    content: Any = given.get("content") if isinstance(given, dict) else given
-    if not _is_text(content):
-        raise ValueError(f"{where} has a prediction that is not text. Give a string.")
-    if isinstance(content, list):
-        return "".join(_prediction(part["text"], where) for part in content)
-    return content
+    """Returns the text of a predicted output. A list is taken for OpenAI's text parts."""
+    if isinstance(given, list):
+        given = {"type": "content", "content": given}
+    with suppress(ValidationError):
+        if isinstance(text := parse_prediction(given), str):
+            return text
+    raise ValueError(
+        f"{where} has a prediction that is not text. Give a string, or {OPENAIS_FORM}."
+    )
 
 
 def _prompts_of_record(record: Any, where: str) -> list[Prompt]:
