@@ -32,6 +32,9 @@ class SpecConfig:
     draft_vocabulary: tuple[int, ...] | None = field(default=None, repr=False)
     length_control: LengthControl | None = None  # It is None where the scheduler is not ours.
     fixed_length_reason: str | None = None  # It says why the control is COUNTED.
+    users_worker_extension: str = (
+        ""  # The `--worker-extension-cls` whose place a guest's has taken.
+    )
 
     @classmethod
     def from_vllm(cls, spec: SpeculativeConfig) -> "SpecConfig":
