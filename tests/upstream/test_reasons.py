@@ -377,6 +377,16 @@ def test_a_field_is_swapped_back_after_a_failure_and_a_renamed_one_is_an_error()
         pass
 
 
+@reason_for("add_worker_extension")
+def test_vllm_takes_one_worker_extension():
+    from vllm.config import ParallelConfig
+
+    names = [field.name for field in dataclasses.fields(ParallelConfig)]
+    assert [name for name in names if "extension" in name] == ["worker_extension_cls"]
+    with pytest.raises(ValueError, match="worker_extension_cls"):
+        ParallelConfig(worker_extension_cls=["one.Extension", "another.Extension"])
+
+
 @reason_for("make_speculator_a_lone_rank")
 def test_vllm_has_no_setting_for_a_drafter_without_data_parallelism():
     from vllm.config import SpeculativeConfig

@@ -6,6 +6,7 @@ result, so nothing that we add can make it refuse.
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -86,8 +87,9 @@ class GuestBackend(Backend):
         else:
             outcome = ours.describe_length()
             if hazards.has_known_worker(config):
-                users_own = parallel.worker_extension_cls.replace(".", ":")
-                parallel.worker_extension_cls = _WORKER_EXTENSION + (users_own and f"+{users_own}")
+                ours = replace(ours, users_worker_extension=parallel.worker_extension_cls)
+                ours.store_in(config.speculative_config)
+                parallel.worker_extension_cls = _WORKER_EXTENSION
         if parallel.pipeline_parallel_size > 1 and not config.scheduler_config.async_scheduling:
             logger.warning("A speculating pipeline can hang in vLLM without --async-scheduling.")
         platform = detection.platform_name()

@@ -5,17 +5,18 @@ only inside functions.
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from vllm_ascend_spec import upstream
-from vllm_ascend_spec.speculation.config import changes_length
+from vllm_ascend_spec.speculation.config import changes_length, spec_config
 from vllm_ascend_spec.speculation.protocol import StepPlan
 from vllm_ascend_spec.speculation.scheduler.lengths import coarser_capture_shapes
 
 if TYPE_CHECKING:
+    from vllm.config import VllmConfig
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
@@ -23,7 +24,10 @@ if TYPE_CHECKING:
 
 
 class GuestExtension:
-    """vLLM mixes this class into the platform's worker, so `self` is that worker."""
+    """vLLM mixes this class into the platform's worker, so `self` is that worker.
+
+    vLLM takes only one extension, so this one adds the user's, and calls its two hooks.
+    """
 
     def init_worker_extension(self: Any) -> None:
         from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
@@ -46,23 +50,21 @@ class GuestExtension:
             upstream.decorate(runner, "add_requests", partial(_pass_salts_on, salted))
         count_real_drafts(runner)
 
+        if theirs := _users_extension(self.vllm_config):
+            upstream.add_worker_extension(type(self), theirs)
+            if hasattr(theirs, "init_worker_extension"):
+                theirs.init_worker_extension(self)
 
-@cache
-def __getattr__(name: str) -> type:
-    """Builds a class that combines our worker extension with the user's, since vLLM takes only one.
+    def destroy_worker_extension(self: Any) -> None:
+        theirs = _users_extension(self.vllm_config)
+        if hasattr(theirs, "destroy_worker_extension"):
+            theirs.destroy_worker_extension(self)
 
-    Its name is `GuestExtension+their:module:Class`, with colons for the dots of the user's class.
-    """
-    if "+" not in name:
-        raise AttributeError(name)
-    theirs = resolve_obj_by_qualname(name.partition("+")[2].replace(":", "."))
 
-    def init_both(worker: Any) -> None:
-        GuestExtension.init_worker_extension(worker)
-        if hasattr(theirs, "init_worker_extension"):
-            theirs.init_worker_extension(worker)
-
-    return type(theirs.__name__, (theirs,), {"init_worker_extension": init_both})
+def _users_extension(config: "VllmConfig") -> Any:
+    """Returns the class that the user gave as `--worker-extension-cls`, or None."""
+    name = spec_config(config).users_worker_extension
+    return resolve_obj_by_qualname(name) if name else None
 
 
 def _load_proposer_too(

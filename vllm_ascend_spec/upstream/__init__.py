@@ -44,6 +44,7 @@ from vllm_ascend_spec.upstream.serving import (
 from vllm_ascend_spec.upstream.stats import attach_report, detach_report
 from vllm_ascend_spec.upstream.version import VLLM_VERSION, vllm_version_problem
 from vllm_ascend_spec.upstream.worker import (
+    add_worker_extension,
     around_weight_loading,
     choose_graph_shapes,
     copy_instead_of_mapping_host_memory,

@@ -87,6 +87,23 @@ def decorate(instance: object, method: str, around: Callable[..., Any]) -> None:
     setattr(instance, method, functools.partial(around, getattr(instance, method)))
 
 
+def add_worker_extension(worker_class: type, extension: type) -> None:
+    """Mixes a second extension into a worker's class, as vLLM has done with the first.
+
+    `--worker-extension-cls` takes one class, and a guest needs that place for its own.
+    """
+    if extension in worker_class.__bases__:  # An earlier engine of this process has added it.
+        return
+    hooks = ("init_worker_extension", "destroy_worker_extension")  # Each extension has its own.
+    for name in dir(extension):
+        if hasattr(worker_class, name) and not name.startswith("__") and name not in hooks:
+            raise ValueError(
+                f"The worker extension {extension.__name__} defines {name}, which "
+                f"{worker_class.__name__} already has. Rename it."
+            )
+    worker_class.__bases__ += (extension,)
+
+
 def choose_graph_shapes(runner: "GPUModelRunner", shapes: Callable[..., Any]) -> None:
     """Has the runner's graph managers take their decode shapes from the function `shapes`.
 
