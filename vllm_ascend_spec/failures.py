@@ -1,35 +1,56 @@
 """Ends a failed start of `vllm serve` with its cause, whichever process found it.
 
-vLLM logs the cause in that process. The tracebacks of the processes above it then bury it.
+A refusal in the server's own process needs no traceback. An engine or a worker logs its failure,
+and the tracebacks of the processes above it would then bury that.
 """
 
-import logging
 import os
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from types import TracebackType
 
 import torch
 
+from vllm_ascend_spec import upstream
 from vllm_ascend_spec.logs import is_vllm_command, logger, reason
 
 # This names the file for the first failure. The engine's and the workers' processes inherit it.
 _VARIABLE = "_ASCEND_SPEC_FAILURE_FILE"
-_LOGGERS_OF_FAILURES = ("vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor")
 _OUT_OF_MEMORY_REMEDY = (
     "Lower --gpu-memory-utilization, --max-num-batched-tokens or --max-num-seqs, or split the "
     "model over more devices."
 )
 
 
-def _note_failure(record: logging.LogRecord) -> bool:
-    """Writes the first logged exception to the file. As a logging filter, it drops no record."""
-    error = record.exc_info and record.exc_info[1]
-    path = os.environ.get(_VARIABLE)
-    if error and path and record.levelno >= logging.ERROR:
+def _print_cause(cause: str, uncaught: BaseException) -> None:
+    logger.debug("The server's own traceback:", exc_info=uncaught)
+    print(f"Cannot start. {cause}", file=sys.stderr)
+
+
+@contextmanager
+def without_traceback() -> Iterator[None]:
+    """Has a ValueError from this block printed with no traceback, if it ends vLLM's command."""
+    try:
+        yield
+    except ValueError as error:
+        refusal = error  # Python unbinds `error` at the end of this block.
+
+        def report(uncaught: BaseException) -> bool:
+            if uncaught is refusal:
+                _print_cause(reason(refusal), uncaught)
+            return uncaught is refusal
+
+        if is_vllm_command():
+            upstream.report_uncaught_errors(report)
+        raise
+
+
+def _note_failure(error: BaseException) -> None:
+    """Writes the error to the file, if it is the first."""
+    if path := os.environ.get(_VARIABLE):
         words = [reason(error) or type(error).__name__, *getattr(error, "__notes__", ())]
         if isinstance(error, torch.OutOfMemoryError | MemoryError):
             words.append(_OUT_OF_MEMORY_REMEDY)
@@ -37,13 +58,12 @@ def _note_failure(record: logging.LogRecord) -> bool:
         # machine, or once the engine has started.
         with suppress(OSError), open(path, "x") as file:
             file.write(" ".join(" ".join(words).split()))  # torch's errors have many lines.
-    return True
 
 
+@cache
 def record_failures() -> None:
     """Starts to record the failures that vLLM logs. Every process calls this."""
-    for name in _LOGGERS_OF_FAILURES:
-        logging.getLogger(name).addFilter(_note_failure)
+    upstream.watch_logged_failures(_note_failure)
 
 
 @cache
@@ -55,16 +75,15 @@ def end_with_the_cause() -> None:
     if not is_vllm_command() or _VARIABLE in os.environ:
         return
     folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-    previous_hook = sys.excepthook
     os.environ[_VARIABLE] = os.path.join(folder.name, "failure")
 
-    def report(kind: type, uncaught: BaseException, traceback: TracebackType | None) -> None:
+    def report(uncaught: BaseException) -> bool:
         if not (noted := Path(folder.name, "failure")).exists():
-            return previous_hook(kind, uncaught, traceback)
-        logger.debug("The server's own traceback:", exc_info=uncaught)
-        print(f"Cannot start. {noted.read_text()}", file=sys.stderr)
+            return False
+        _print_cause(noted.read_text(), uncaught)
+        return True
 
-    sys.excepthook = report
+    upstream.report_uncaught_errors(report)
 
 
 def stop_recording() -> None:

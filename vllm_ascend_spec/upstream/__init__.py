@@ -7,6 +7,7 @@ applying it twice.
 """
 
 # ruff: noqa: F401
+from vllm_ascend_spec.upstream.attributes import temporarily, temporarily_replaced
 from vllm_ascend_spec.upstream.config import (
     edit_hf_overrides,
     read_flag_with,
@@ -19,7 +20,6 @@ from vllm_ascend_spec.upstream.kernels import (
     around_interpreted_launches,
     complete_triton_ascend,
     replace_block_tables,
-    temporarily_replaced,
     uncompile_embedding_mask,
 )
 from vllm_ascend_spec.upstream.predictions import (
@@ -27,6 +27,7 @@ from vllm_ascend_spec.upstream.predictions import (
     receive_prediction_counts,
     with_prediction_counts,
 )
+from vllm_ascend_spec.upstream.process import report_uncaught_errors, watch_logged_failures
 from vllm_ascend_spec.upstream.routes import (
     accept_predictions,
     read_predictions,
@@ -53,7 +54,6 @@ from vllm_ascend_spec.upstream.worker import (
     redirect_torch,
     replace_graph_capture,
     replace_layer_class,
-    temporarily,
     tensor_parallel_group,
     upload_to_one_buffer,
 )

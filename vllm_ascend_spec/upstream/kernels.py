@@ -2,28 +2,10 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
-
-
-@contextmanager
-def temporarily_replaced(replacements: Mapping[tuple[ModuleType, str], Any]) -> Iterator[None]:
-    """Replaces attributes of modules, each given as (module, name), until the block ends.
-
-    vLLM's `register_kernels` cannot be undone, and a comparison needs the original afterwards.
-    """
-    originals = {place: getattr(*place) for place in replacements}
-    try:
-        for place, replacement in replacements.items():
-            setattr(*place, replacement)
-        yield
-    finally:
-        for place, original in originals.items():
-            setattr(*place, original)
 
 
 def allow_lookup_speculators_without_triton() -> None:

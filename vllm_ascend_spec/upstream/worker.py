@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from typing import TYPE_CHECKING, Any
 
-from vllm_ascend_spec.upstream.kernels import temporarily_replaced
+from vllm_ascend_spec.upstream.attributes import temporarily_replaced
 
 if TYPE_CHECKING:
     import torch
@@ -144,23 +144,6 @@ def around_weight_loading(around: Callable[..., Any]) -> None:
         return model
 
     BaseModelLoader.create_model = create_model
-
-
-@contextmanager
-def temporarily(instance: object, **fields: object) -> Iterator[None]:
-    """Sets fields of one of vLLM's objects until the block ends.
-
-    This is for a call of vLLM's that reads those fields and has no argument for them. A field that
-    vLLM has renamed raises AttributeError here, rather than being set to no effect.
-    """
-    originals = {name: getattr(instance, name) for name in fields}
-    try:
-        for name, value in fields.items():
-            setattr(instance, name, value)
-        yield
-    finally:
-        for name, value in originals.items():
-            setattr(instance, name, value)
 
 
 def make_speculator_a_lone_rank(speculator: "DraftModelSpeculator") -> None:

@@ -8,7 +8,7 @@ from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConf
 from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
 from vllm_ascend_spec import environment, upstream
-from vllm_ascend_spec.logs import without_traceback
+from vllm_ascend_spec.failures import without_traceback
 from vllm_ascend_spec.speculation.backend import Settings, current_backend
 from vllm_ascend_spec.speculation.catalog import (
     ADAPTIVE_LENGTH,
