@@ -1,10 +1,7 @@
-"""The package's logger, and how a refusal ends `vllm serve`."""
+"""The package's logger, and the wording of an error for a user."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from types import TracebackType
 
 from pydantic import ValidationError
 from vllm.logger import init_logger
@@ -29,23 +26,3 @@ def is_vllm_command() -> bool:
     Otherwise vLLM is a library in someone's program, which decides how to show exceptions.
     """
     return Path(sys.argv[0]).name in ("vllm", "api_server.py")
-
-
-@contextmanager
-def without_traceback() -> Iterator[None]:
-    """Has a ValueError from this block printed with no traceback, if it ends vLLM's command."""
-    try:
-        yield
-    except ValueError as error:
-        refusal = error  # Python unbinds `error` at the end of this block.
-        previous_hook = sys.excepthook
-
-        def report(kind: type, uncaught: BaseException, traceback: TracebackType | None) -> None:
-            if uncaught is not refusal:
-                return previous_hook(kind, uncaught, traceback)
-            logger.debug("The refusal's traceback:", exc_info=refusal)
-            print(f"Cannot start. {reason(refusal)}", file=sys.stderr)
-
-        if is_vllm_command():
-            sys.excepthook = report
-        raise

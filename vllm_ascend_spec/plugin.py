@@ -24,7 +24,8 @@ def register_platform() -> str | None:
 
 def register_speculation() -> None:
     """Installs the speculation layer, on our own device or as a guest of another platform."""
-    from vllm_ascend_spec.logs import logger, without_traceback
+    from vllm_ascend_spec.failures import without_traceback
+    from vllm_ascend_spec.logs import logger
 
     if problem := upstream.vllm_version_problem():
         if not detection.rival_platforms():

@@ -21,7 +21,7 @@ from tests.support import ablation, inside, published, tiny_heads, vendor
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine, EngineError
 from tests.support.forking import user_environment
-from tests.support.servers import serving
+from tests.support.servers import SMALL, free_port, serving
 from vllm_ascend_spec import upstream
 
 TARGET, NGRAM = "small-vocabulary", tiny_heads.spec("ngram")
@@ -279,17 +279,42 @@ def test_vllm_stays_paused_when_a_worker_cannot_sleep():
         assert engine.run(lambda llm: llm.llm_engine.engine_core.engine_core.is_scheduler_paused())
 
 
-@slow
-@reason_for("exit_with_the_engine")
-def test_vllms_server_exits_with_0_when_its_engine_dies(tmp_path):
-    (program := tmp_path / "vllm").write_text(
+def vllm_command_without(name, folder):
+    (program := folder / "vllm").write_text(
         f"#!{sys.executable}\n"
         "from vllm.entrypoints.cli.main import main\n"
         "from vllm_ascend_spec import upstream\n"
-        "upstream.exit_with_the_engine = lambda: None\n"
+        f"upstream.{name} = lambda *args: None\n"
         "if __name__ == '__main__': main()\n"
     )
     program.chmod(0o755)
+    return program
+
+
+# Reach -> a flag with which the server cannot start, and words of its last exception.
+BURIED = {
+    "watch_logged_failures": ("--kv-cache-memory-bytes=100000", "See root cause above"),
+    "report_uncaught_errors": ("--spec-method=ngram", "needs num_speculative_tokens"),
+}
+
+
+@slow
+@reason_for(*BURIED)
+@pytest.mark.parametrize("name", BURIED)
+def test_vllms_server_ends_a_failed_start_with_a_traceback(name, tmp_path):
+    flag, words = BURIED[name]
+    command = [vllm_command_without(name, tmp_path), "serve", tiny(TARGET), flag]
+    command += ["--host=127.0.0.1", f"--port={free_port()}", "--enforce-eager", *SMALL]
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    printed = subprocess.run(command, env=user_environment(), timeout=300, **output).stdout
+    assert words in printed.rpartition("Traceback")[2] and "Traceback" in printed, printed
+    assert "Cannot start" not in printed
+
+
+@slow
+@reason_for("exit_with_the_engine")
+def test_vllms_server_exits_with_0_when_its_engine_dies(tmp_path):
+    program = vllm_command_without("exit_with_the_engine", tmp_path)
     with serving(tiny(TARGET), "--enforce-eager", program=program) as server:
         children = psutil.Process(server.process.pid).children()
         next(child for child in children if "EngineCore" in child.name()).kill()

@@ -18,7 +18,7 @@ from vllm_ascend_spec.ascend.limits import MAX_DRAFT_TOKENS
 from vllm_ascend_spec.ascend.ops import choice
 from vllm_ascend_spec.ascend.quantization import rotation
 from vllm_ascend_spec.ascend.settings import resolve
-from vllm_ascend_spec.logs import logger, without_traceback
+from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.backend import (
     Backend,
     Capabilities,
@@ -51,7 +51,7 @@ class AscendBackend(Backend):
         upstream.replace_builtin_method(name, config_class_of(method))
 
     def create_engine_config(self, create: Callable[[], VllmConfig]) -> VllmConfig:
-        with without_traceback(), refusals.naming_missing_packages():
+        with failures.without_traceback(), refusals.naming_missing_packages():
             config = create()
             accounting.check_target(config)
             captures_graphs = config.compilation_config.cudagraph_mode.has_full_cudagraphs()
