@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from typing import TYPE_CHECKING, Any
 
-from vllm_ascend_spec.upstream.kernels import temporarily_replaced
+from vllm_ascend_spec.upstream.attributes import temporarily_replaced
 
 if TYPE_CHECKING:
     import torch
@@ -87,6 +87,23 @@ def decorate(instance: object, method: str, around: Callable[..., Any]) -> None:
     setattr(instance, method, functools.partial(around, getattr(instance, method)))
 
 
+def add_worker_extension(worker_class: type, extension: type) -> None:
+    """Mixes a second extension into a worker's class, as vLLM has done with the first.
+
+    `--worker-extension-cls` takes one class, and a guest needs that place for its own.
+    """
+    if extension in worker_class.__bases__:  # An earlier engine of this process has added it.
+        return
+    hooks = ("init_worker_extension", "destroy_worker_extension")  # Each extension has its own.
+    for name in dir(extension):
+        if hasattr(worker_class, name) and not name.startswith("__") and name not in hooks:
+            raise ValueError(
+                f"The worker extension {extension.__name__} defines {name}, which "
+                f"{worker_class.__name__} already has. Rename it."
+            )
+    worker_class.__bases__ += (extension,)
+
+
 def choose_graph_shapes(runner: "GPUModelRunner", shapes: Callable[..., Any]) -> None:
     """Has the runner's graph managers take their decode shapes from the function `shapes`.
 
@@ -127,23 +144,6 @@ def around_weight_loading(around: Callable[..., Any]) -> None:
         return model
 
     BaseModelLoader.create_model = create_model
-
-
-@contextmanager
-def temporarily(instance: object, **fields: object) -> Iterator[None]:
-    """Sets fields of one of vLLM's objects until the block ends.
-
-    This is for a call of vLLM's that reads those fields and has no argument for them. A field that
-    vLLM has renamed raises AttributeError here, rather than being set to no effect.
-    """
-    originals = {name: getattr(instance, name) for name in fields}
-    try:
-        for name, value in fields.items():
-            setattr(instance, name, value)
-        yield
-    finally:
-        for name, value in originals.items():
-            setattr(instance, name, value)
 
 
 def make_speculator_a_lone_rank(speculator: "DraftModelSpeculator") -> None:
