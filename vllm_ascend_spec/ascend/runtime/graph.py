@@ -8,6 +8,7 @@ slack to each length, and most replays need no update.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cache, partial
 from operator import gt
 from types import ModuleType
@@ -20,6 +21,22 @@ from torch.utils._pytree import tree_map_only
 _MIN_SLACK = 128  # tokens that an update adds to each KV length
 _STEPS_OF_SLACK = 16  # the slack lasts this many steps even if every draft token is accepted
 _MAX_WASTE = 1.25  # the largest ratio of the current bounds' sum to the sum after an update
+
+# Takes a KV length for each request, and returns the keyword arguments of an attention call that
+# follow from them.
+HostArguments = Callable[[list[int]], dict[str, Any]]
+
+
+@dataclass
+class LatestBatch:
+    """What a metadata builder knows on the host about the last batch that it was given.
+
+    vLLM builds a batch's metadata and then replays a graph with no argument. So a builder keeps one
+    of these and overwrites it, as vLLM's own builders do with their persistent device buffers.
+    """
+
+    # [requests]; upper bounds on the KV lengths
+    kv_lens: np.ndarray = field(default_factory=lambda: np.zeros(0))
 
 
 class Graph:
@@ -35,13 +52,12 @@ class Graph:
     weak_ref: ClassVar[Callable[[Tensor], Tensor]]
 
     under_capture: ClassVar["Graph | None"] = None
-    # [requests]; upper bounds on the KV lengths of the next replay, without padding requests.
-    kv_lens: ClassVar[np.ndarray] = np.zeros(0)
 
     def __init__(self) -> None:
         self.captured = self.runtime.NPUGraph()
-        # For each attention call: the handle of its task group, and a function that issues it.
-        self._calls: list[tuple[Any, Callable[..., Any]]] = []
+        # For each attention call: its task group, a function that issues it, and what to change.
+        self._calls: list[tuple[Any, Callable[..., Any], HostArguments]] = []
+        self._latest = LatestBatch()
         self._bounds: list[int] = []  # the KV lengths of the last update, with their slack
         self._slack = _MIN_SLACK
         self._max_kv_len = 0
@@ -55,11 +71,19 @@ class Graph:
         finally:
             Graph.under_capture = None
 
-    def add_attention(self, call: partial[Tensor], rows: int, width: int) -> Tensor:
+    def add_attention(
+        self,
+        call: partial[Tensor],
+        host_arguments: HostArguments,
+        latest: LatestBatch,
+        *,
+        requests: int,
+        rows: int,  # the query length of a request
+        width: int,  # the largest KV length that the call's block table covers
+    ) -> Tensor:
         """Captures an attention call so that it can be updated later, and returns its output.
 
-        `rows` is the query length of a request, and `width` is the largest KV length that the
-        call's block table covers.
+        All calls of a graph serve the same requests, so they share their bounds.
         """
         stream = self.runtime.current_stream()
         self.runtime.graph_task_group_begin(stream)
@@ -67,17 +91,25 @@ class Graph:
         group = self.runtime.graph_task_group_end(stream)
         # Strong references would stop the graph's memory pool from reusing any layer's tensors.
         args, kwargs = tree_map_only(Tensor, type(self).weak_ref, (call.args, call.keywords))
-        self._calls.append((group, partial(call.func, *args, **kwargs)))
-        self._bounds = [0] * len(kwargs["actual_seq_lengths_kv"])
+        self._calls.append((group, partial(call.func, *args, **kwargs), host_arguments))
+        self._latest = latest
+        self._bounds = [0] * requests
         self._slack = max(self._slack, _STEPS_OF_SLACK * rows)
         self._max_kv_len = width
         return output
 
-    def replay(self) -> None:
-        if self._calls and self._is_outdated(needed := Graph.kv_lens.tolist()):
-            padding = [0] * (len(self._bounds) - len(needed))
-            self._bounds = [length + self._slack for length in needed + padding]
-            self._update([min(bound, self._max_kv_len) for bound in self._bounds])
+    def replay(self, kv_lens: np.ndarray | None = None) -> None:
+        """Replays the graph, after an update if its attention calls need one.
+
+        `kv_lens` has an upper bound for each request but those of padding. A caller that has just
+        built the batch's attention metadata can leave it out.
+        """
+        if self._calls:
+            needed = (self._latest.kv_lens if kv_lens is None else kv_lens).tolist()
+            if self._is_outdated(needed):
+                padding = [0] * (len(self._bounds) - len(needed))
+                self._bounds = [length + self._slack for length in needed + padding]
+                self._update([min(bound, self._max_kv_len) for bound in self._bounds])
         self.captured.replay()
 
     def _is_outdated(self, needed: list[int]) -> bool:
@@ -94,10 +126,10 @@ class Graph:
         side = self._update_stream()
         side.wait_stream(main)
         with runtime.stream(side):
-            for group, issue in self._calls:
+            for group, issue, host_arguments in self._calls:
                 runtime.graph_task_update_begin(side, group)
                 try:
-                    issue(actual_seq_lengths_kv=kv_lens)
+                    issue(**host_arguments(kv_lens))
                 finally:
                     runtime.graph_task_update_end(side)
         main.wait_stream(side)

@@ -36,7 +36,7 @@ from vllm_ascend_spec.ascend.ops.operators.attention import (
     attend,
     fixed_mask,
 )
-from vllm_ascend_spec.ascend.runtime.graph import Graph
+from vllm_ascend_spec.ascend.runtime.graph import LatestBatch
 from vllm_ascend_spec.speculation.tensors import spread
 
 _graph_kv_len: ContextVar[int | None] = ContextVar("KV length of a graph", default=None)
@@ -73,6 +73,7 @@ class Group:
     masked: bool  # short queries, which get a mask of their own in place of a fixed one
     packed: bool  # the query stays [tokens, heads, head] (TND), and is not padded to equal rows
     ragged: bool  # the query lengths may differ; in a graph, only the device knows if they do
+    latest: LatestBatch  # the builder's, for a graph that captures this group's calls
     # The results of `_make_arguments`, by (window, causal).
     _arguments: dict[tuple[int | None, bool], tuple[Any, ...]] = field(default_factory=dict)
 
@@ -124,6 +125,7 @@ class Group:
             *self._arguments[window, causal],
             scale,
             kv_lens=self.kv_lens,
+            latest=self.latest,
         ).flatten(0, -3)
         if padded:
             torch.index_select(result, 0, self._padding_indices[1], out=output[self.tokens])
@@ -188,6 +190,7 @@ class AscendMetadataBuilder(AttentionMetadataBuilder):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         # A draft model's first draft step has one more row than the k + 1 that were verified.
         self.max_decode_query_len = vllm_config.num_speculative_tokens + 2
+        self._latest = LatestBatch()
 
     def build(
         self,
@@ -204,7 +207,7 @@ class AscendMetadataBuilder(AttentionMetadataBuilder):
         return self._build(common_attn_metadata, max_kv_len)
 
     def _build(self, common: CommonAttentionMetadata, graph_kv_len: int | None) -> AscendMetadata:
-        """Groups the requests, and sets `Graph.kv_lens` for the next replay.
+        """Groups the requests, and leaves their KV lengths for a graph that replays them.
 
         `graph_kv_len` is the largest KV length of the graph that is being captured, if one is.
         """
@@ -215,8 +218,9 @@ class AscendMetadataBuilder(AttentionMetadataBuilder):
             sizes[:] = sizes[0]
         # vLLM gives no bounds while it captures the graph of a block drafter.
         bounds = common.seq_lens_cpu_upper_bound
-        Graph.kv_lens = np.maximum(sizes, 0 if bounds is None else bounds.numpy()[: len(sizes)])
-        query_lens, kv_lens = sizes.tolist(), Graph.kv_lens.tolist()
+        latest = self._latest
+        latest.kv_lens = np.maximum(sizes, 0 if bounds is None else bounds.numpy()[: len(sizes)])
+        query_lens, kv_lens = sizes.tolist(), latest.kv_lens.tolist()
         if graph_kv_len:
             kv_lens = [min(length, graph_kv_len) for length in kv_lens]
 
@@ -251,6 +255,7 @@ class AscendMetadataBuilder(AttentionMetadataBuilder):
                     packed=packed and is_prefill,
                     # A replay may give a request as little as one row.
                     ragged=(1 if graph_kv_len else min(lens)) < max(lens),
+                    latest=latest,
                 )
             )
             first_request, first_token = requests.stop, tokens.stop

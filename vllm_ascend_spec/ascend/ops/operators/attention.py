@@ -27,7 +27,7 @@ from vllm_ascend_spec.ascend.ops.operators.operator import (
     within,
 )
 from vllm_ascend_spec.ascend.runtime.emulator.device import native
-from vllm_ascend_spec.ascend.runtime.graph import Graph
+from vllm_ascend_spec.ascend.runtime.graph import Graph, LatestBatch
 
 NO_WINDOW = 2**31 - 1
 # These are values of torch_npu's `sparse_mode`. OWN_MASK takes the caller's mask. The other two
@@ -122,9 +122,13 @@ def _on_npu(*arguments: Any, **named: Any) -> Tensor:
     return named["out"][0]
 
 
-def attend(query: Tensor, *others: Any, kv_lens: list[int]) -> Tensor:
-    """Calls `attention` so that a graph under capture can change the KV lengths later."""
-    named: Arguments = {"actual_seq_lengths_kv": kv_lens}
+def _host_arguments(kv_lens: list[int]) -> Arguments:
+    return {"actual_seq_lengths_kv": kv_lens}
+
+
+def attend(query: Tensor, *others: Any, kv_lens: list[int], latest: LatestBatch) -> Tensor:
+    """Calls `attention`. A graph under capture takes its later KV lengths from `latest`."""
+    named = _host_arguments(kv_lens)
     if Graph.under_capture is None:
         return attention(query, *others, **named)
     if attention.calls_torch_npu:
@@ -133,9 +137,13 @@ def attend(query: Tensor, *others: Any, kv_lens: list[int]) -> Tensor:
         named["workspace"] = _call_npu(get_max_workspace, query, *others, **named)
         named["out"] = [torch.empty_like(query), query.new_empty(1)]
     keys, _, block_table, *_ = others
-    call = partial(attention.body, query, *others, **named)
     return Graph.under_capture.add_attention(
-        call, rows=query.shape[1], width=block_table.shape[1] * keys.shape[1]
+        partial(attention.body, query, *others, **named),
+        _host_arguments,
+        latest,
+        requests=len(kv_lens),
+        rows=query.shape[1],
+        width=block_table.shape[1] * keys.shape[1],
     )
 
 
