@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vllm_ascend_spec.ascend.attention.paged.metadata import Group
+from vllm_ascend_spec.ascend.runtime.graph import LatestBatch
 
 BLOCK, HEADS = 128, 4
 
@@ -36,7 +37,7 @@ def test_a_group_attends_as_it_should_whatever_lies_in_blocks_that_are_not_its_o
     sample_in_graph &= masked and len(requests) > 1
     planned = [max(query_lens) + 1] * len(requests) if sample_in_graph else query_lens
     kind = masked, size == 128 and not masked, sample_in_graph or len(set(query_lens)) > 1
-    group = Group(slice(0, sum(planned)), planned, *where, *kind)
+    group = Group(slice(0, sum(planned)), planned, *where, *kind, LatestBatch())
     padded = torch.cat([query, torch.randn(sum(planned) - len(query), HEADS, size)])
     causal |= not masked  # only a block of drafts is not
     group.attend(padded, *caches, window, 0.2, output := torch.empty_like(padded), causal)

@@ -16,7 +16,7 @@ from vllm_ascend_spec.ascend.runtime import npu
 from vllm_ascend_spec.ascend.runtime.base import RUNTIME_NAMES
 from vllm_ascend_spec.ascend.runtime.emulator import audit, memory, torch_api
 from vllm_ascend_spec.ascend.runtime.emulator.audit import ContractError
-from vllm_ascend_spec.ascend.runtime.graph import Graph
+from vllm_ascend_spec.ascend.runtime.graph import Graph, LatestBatch
 
 
 def new_graph():
@@ -76,8 +76,8 @@ def attending():
     """
     call = attention.sample_inputs["decode, head 64"](torch.float32)
     *arguments, lens = call.values()
-    Graph.kv_lens = np.array(lens)
-    graph, output = captured(lambda: attend(*arguments, kv_lens=[1, 1, 1]))
+    latest = LatestBatch(np.array(lens))
+    graph, output = captured(lambda: attend(*arguments, kv_lens=[1, 1, 1], latest=latest))
     return graph, output, call
 
 
@@ -91,15 +91,27 @@ def test_a_replay_attends_at_the_steps_lengths_and_checks_its_contracts(attendin
         graph.replay()
 
 
+def test_a_replay_takes_the_lengths_that_it_is_given_over_its_builders():
+    call = attention.sample_inputs["decode, head 64"](torch.float32)
+    *arguments, lens = call.values()
+    stale = LatestBatch(np.ones(3, dtype=int))
+    graph, output = captured(lambda: attend(*arguments, kv_lens=[1, 1, 1], latest=stale))
+    graph.replay()
+    assert not torch.allclose(output, attention.formula(**call), atol=1e-4)
+    graph.replay(np.array(lens))
+    assert torch.allclose(output, attention.formula(**call), atol=1e-4)
+
+
 def test_attention_is_issued_again_only_when_a_bound_is_outgrown_or_wasteful():
     call = attention.sample_inputs["decode, head 64"](torch.float32)
     query, keys, values, table, mask, *rest, _ = call.values()
     table = table[:, :1].repeat(1, 16)
     mask = torch.zeros(*mask.shape[:3], 2048, dtype=torch.bool)
-    graph, _ = captured(lambda: attend(query, keys, values, table, mask, *rest, kv_lens=[9] * 3))
+    arguments, latest = (query, keys, values, table, mask, *rest), LatestBatch()
+    graph, _ = captured(lambda: attend(*arguments, kv_lens=[9] * 3, latest=latest))
 
     def updates_at(*lens):
-        Graph.kv_lens = np.array(lens)
+        latest.kv_lens = np.array(lens)
         counts = audit.StepCounts()
         with audit.observe(counts):
             graph.replay()
@@ -122,7 +134,7 @@ def test_an_update_and_a_replay_that_would_race_on_the_chip_are_refused(attendin
     careless.wait_stream = lambda other: None
     try:
         with pytest.raises(ContractError, match="would race"):
-            graph._update(Graph.kv_lens.tolist())
+            graph._update(attending[2]["actual_seq_lengths_kv"])
             graph.replay()
     finally:
         del careless.wait_stream
@@ -130,9 +142,9 @@ def test_an_update_and_a_replay_that_would_race_on_the_chip_are_refused(attendin
 
 def test_an_update_on_other_tensors_is_refused(attending):
     graph = attending[0]
-    group, issue = graph._calls[0]
+    group, issue, host_arguments = graph._calls[0]
     other = partial(issue.func, issue.args[0].clone(), *issue.args[1:], **issue.keywords)
-    graph._calls[0] = group, other
+    graph._calls[0] = group, other, host_arguments
     with pytest.raises(ContractError, match="same tensors"):
         graph.replay()
 

@@ -34,7 +34,6 @@ from vllm_ascend_spec.ascend.attention.paged.metadata import metadata_for_graph
 from vllm_ascend_spec.ascend.graphs.padded_batch import PaddedBatch
 from vllm_ascend_spec.ascend.graphs.shapes import GraphShape, GraphShapes
 from vllm_ascend_spec.ascend.limits import MAX_GRAPHS
-from vllm_ascend_spec.ascend.runtime.graph import Graph
 from vllm_ascend_spec.ascend.sampler import SamplingMode
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.captured import CapturedProposer
@@ -288,14 +287,14 @@ class StepGraphs(ModelCudaGraphManager):
     def run_idle(self) -> None:
         """Runs a step of padding alone, for other ranks that need this rank's experts."""
         self.batch.upload(_NO_REQUESTS, _NO_REQUESTS)
-        Graph.kv_lens = np.array([self._ceiling + 2])
+        kv_lens = np.array([self._ceiling + 2])
         self.graphs[_INPUTS].replay()
-        self.graphs[self.target].replay()
+        self.graphs[self.target].replay(kv_lens)
         if self._agreed_k is None:
             return
         proposer = self._runner.speculator
         if key := self._proposer and self._drafting_graph(self._agreed_k):
-            return self.graphs[key].replay()
+            return self.graphs[key].replay(kv_lens)
         with self._step(GraphShape(1, 0), self._width, self._agreed_k) as step:
             proposer.propose(**vars(step) | {"dummy_run": True})
 
@@ -376,8 +375,7 @@ class StepGraphs(ModelCudaGraphManager):
         batch = step.input_batch
         # A block drafter runs this many rows, however few draft tokens are wanted.
         reach = self._ceiling + 1
-        Graph.kv_lens = batch.num_computed_tokens_np + batch.num_scheduled_tokens + reach
-        self.graphs[key].replay()
+        self.graphs[key].replay(batch.num_computed_tokens_np + batch.num_scheduled_tokens + reach)
         drafts = self._drafts[: batch.num_reqs]
         if step.num_speculative_tokens < key.passes:
             drafts[:, step.num_speculative_tokens :] = NO_DRAFT
