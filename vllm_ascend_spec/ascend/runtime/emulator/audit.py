@@ -24,6 +24,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from vllm_ascend_spec.ascend.runtime.emulator import plain_operators
+from vllm_ascend_spec.ascend.runtime.emulator.storage import storage_of
 
 # Methods that read a tensor's values into Python, which makes the host wait for the device.
 _READS_VALUES = frozenset(
@@ -159,14 +160,14 @@ class Call:
 
 def on_host(tensor: Tensor) -> bool:
     """Whether the tensor would be in host memory if the device were an NPU."""
-    storage = tensor.untyped_storage()
+    storage = storage_of(tensor)
     # Only storages that the audit has seen are marked. Of the rest, NumPy's are not resizable.
-    return getattr(storage, "on_host", not storage.resizable())
+    return not storage.resizable() if storage.on_host is None else storage.on_host
 
 
 def _mark_side(tensors: list[Tensor], on_host: bool) -> None:
     for tensor in tensors:
-        tensor.untyped_storage().on_host = on_host  # type: ignore[attr-defined]
+        storage_of(tensor).on_host = on_host
 
 
 class _Transfers(TorchFunctionMode):

@@ -20,6 +20,7 @@ from vllm_ascend_spec import environment
 from vllm_ascend_spec.ascend.runtime.emulator import audit, calls
 from vllm_ascend_spec.ascend.runtime.emulator.audit import ContractError
 from vllm_ascend_spec.ascend.runtime.emulator.memory import Pool, unowned_alias
+from vllm_ascend_spec.ascend.runtime.emulator.storage import storage_of
 from vllm_ascend_spec.ascend.runtime.emulator.streams import MAIN_STREAM, Stream, Work
 
 
@@ -62,10 +63,10 @@ class NPUGraph:
 
     def address_of(self, tensor: Tensor) -> Tensor:
         """Returns what a task holds for `tensor`: an alias that does not keep its memory alive."""
-        storage = tensor.untyped_storage()
+        storage = storage_of(tensor)
         if audit.on_host(tensor):  # a scalar, which a launch copies
             return tensor.clone()
-        if pool := getattr(storage, "pool", None):
+        if pool := storage.pool:
             self.owners[id(pool)] = pool
         elif id(storage) not in self.owners:
             self.owners[id(storage)] = weakref.ref(storage, self._freed.append)

@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_spec.ascend.runtime.emulator import audit
+from vllm_ascend_spec.ascend.runtime.emulator.storage import Storage
 
 
-def _storage_at(address: int, size: int) -> Any:
+def _storage_at(address: int, size: int) -> Storage:
     """Returns a storage that does not own its memory, and that the audit counts as the device's."""
     storage: Any = torch._C._construct_storage_from_data_pointer(address, torch.device("cpu"), size)
     storage.on_host = False
     return storage
 
 
-def _laid_out_as(tensor: Tensor, storage: Any) -> Tensor:
+def _laid_out_as(tensor: Tensor, storage: torch.UntypedStorage) -> Tensor:
     """Returns a view of `storage` with the dtype, offset, shape and strides of `tensor`."""
     layout = tensor.storage_offset(), tensor.shape, tensor.stride()
     return torch.empty(0, dtype=tensor.dtype).set_(storage, *layout)

@@ -1,0 +1,26 @@
+"""Declares the fields that the emulator keeps on torch's storages.
+
+A storage is what a tensor's views share, and torch builds it, so it cannot be of a subclass. A weak
+dictionary beside the storages would slow every operator that the audit sees.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
+
+from torch import Tensor, UntypedStorage
+
+if TYPE_CHECKING:
+    from vllm_ascend_spec.ascend.runtime.emulator.memory import Pool
+
+
+class Storage(UntypedStorage):
+    """The type of any storage once the loop below has given torch's class these defaults."""
+
+    on_host: bool | None = None  # where an NPU's machine would keep it; None until the audit knows
+    pool: "Pool | None" = None  # the graph pool that its memory belongs to
+
+
+for _field in Storage.__annotations__:
+    setattr(UntypedStorage, _field, vars(Storage)[_field])
+
+storage_of = cast(Callable[[Tensor], Storage], Tensor.untyped_storage)
