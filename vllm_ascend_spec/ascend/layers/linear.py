@@ -8,6 +8,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
+from vllm_ascend_spec import upstream
 from vllm_ascend_spec.ascend.ops.operators.linear import linear, pack_weight
 
 
@@ -40,10 +41,4 @@ class _EmbeddingMethod(UnquantizedEmbeddingMethod):
 
 def install_linear_methods(model: nn.Module) -> None:
     """Gives our methods to the model's unquantized layers. The weights must already be loaded."""
-    for layer in model.modules():
-        method = type(getattr(layer, "quant_method", None))
-        if isinstance(layer, LinearBase) and method is UnquantizedLinearMethod:
-            if layer.weight.dim() == 2:  # vLLM keeps a convolution's weight in such a layer too
-                layer.quant_method = _LinearMethod(layer)
-        elif isinstance(layer, VocabParallelEmbedding) and method is UnquantizedEmbeddingMethod:
-            layer.quant_method = _EmbeddingMethod(layer)
+    upstream.replace_unquantized_methods(model, _LinearMethod, _EmbeddingMethod)
