@@ -399,5 +399,16 @@ def test_vllms_minimax_builds_its_own_attention():
         assert engine.run(attention_module).startswith("vllm.")
 
 
+@reason_for("replace_unquantized_methods")
+def test_of_the_unquantized_methods_only_that_of_experts_can_be_registered():
+    from vllm.model_executor.custom_op import CustomOp, PluggableLayer
+    from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+    from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+
+    methods = UnquantizedFusedMoEMethod, UnquantizedLinearMethod, UnquantizedEmbeddingMethod
+    assert [issubclass(each, CustomOp | PluggableLayer) for each in methods] == [True, False, False]
+
+
 def test_every_reach_has_its_test():
     assert {name for name, _ in inspect.getmembers(upstream, callable)} == TESTED

@@ -22,6 +22,7 @@ from vllm_ascend_spec.upstream.kernels import (
     temporarily_replaced,
     uncompile_embedding_mask,
 )
+from vllm_ascend_spec.upstream.layers import replace_unquantized_methods
 from vllm_ascend_spec.upstream.predictions import (
     after_processing_inputs,
     receive_prediction_counts,
