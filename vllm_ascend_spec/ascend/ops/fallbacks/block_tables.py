@@ -16,6 +16,12 @@ from vllm_ascend_spec.speculation.tensors import count_to, read, spread
 
 
 class TensorBlockTables(BlockTables):
+    """Maps slots in every KV cache group.
+
+    vLLM leaves out the groups of ring buffers and of sparse attention, which no served model has.
+    Recurrent layers keep their state outside the KV cache, and so are in no group.
+    """
+
     def init_block_table_layout_tensors(self) -> None:
         """Skips vLLM's tensors of raw addresses and strides, which only its kernels read."""
 
