@@ -2,5 +2,6 @@
 
 operators/ has what models are built from, and verify/ has rejection sampling. fallbacks/ replaces
 the Triton kernels of vLLM's model runner, and lookup/ has our Triton kernels for n-gram and suffix
-decoding. choice.py decides which implementations a process runs.
+decoding. Each is a `Kernel` of kernel.py, which picks a body by the device and by the set of
+kernels that choice.py has settled on.
 """

@@ -6,6 +6,7 @@ corpus, and the second on the 2 tokens before it. An entry is `reply number << 3
 it is empty.
 """
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -160,39 +161,22 @@ def ingest(
 
 
 @ingest.triton_body
-def _(
-    grid: tuple[int, int],
-    token_ids: Tensor,
-    token_ids_stride: int,
-    documents: Tensor,
-    count: int,
-    total_len: Tensor,
-    corpus: Tensor,
-    capacity: int,
-    head: Tensor,
-    number: Tensor,
-    head_out: Tensor,
-    number_out: Tensor,
-    table: Tensor,
-    HASH_MUL: int,
-    BLOCK: int,
-    **constants: Any,
-) -> None:
+def _(call: SimpleNamespace) -> None:
     from vllm_ascend_spec.ascend.ops.lookup.corpus import WRITERS, add_replies  # needs Triton
 
     add_replies[(WRITERS,)](
-        token_ids,
-        token_ids_stride,
-        documents,
-        count,
-        total_len,
-        corpus,
-        capacity,
-        head,
-        number,
-        head_out,
-        number_out,
-        table,
-        table.shape[1],
-        HASH_MUL,
+        call.token_ids,
+        call.token_ids_stride,
+        call.documents,
+        call.count,
+        call.total_len,
+        call.corpus,
+        call.capacity,
+        call.head,
+        call.number,
+        call.head_out,
+        call.number_out,
+        call.table,
+        call.table.shape[1],
+        call.HASH_MUL,
     )

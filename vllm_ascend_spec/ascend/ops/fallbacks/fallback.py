@@ -1,10 +1,12 @@
 """The `Fallback` class, and the decorators that declare fallbacks and their sample inputs."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib import import_module
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,10 +14,10 @@ import torch
 from vllm_ascend_spec import upstream
 from vllm_ascend_spec.ascend.ops.choice import Kernels
 from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import SampleState
+from vllm_ascend_spec.ascend.ops.kernel import Body, Kernel
 
 RUNNER = "vllm.v1.worker.gpu."
 
-Body = Callable[..., Any]
 # Takes the sample state and a kernel, and returns what two implementations must agree on.
 SampleRun = Callable[[SampleState, Any], Any]
 # The same for fallbacks that only work together. It takes a seed, a device and the kernels to use.
@@ -25,18 +27,16 @@ FALLBACKS: dict[str, "Fallback"] = {}  # by `Fallback.name`
 JOINT_SAMPLES: dict[str, JointSampleRun] = {}
 
 
-@dataclass
-class Fallback:
+@dataclass(kw_only=True)
+class Fallback(Kernel):
     """Replaces one of vLLM's Triton kernels, or the function that launches it."""
 
     name: str  # the dotted name of what it replaces, relative to RUNNER
-    function: Body  # the torch body, unless `under` has chosen another
     # Whether vLLM's kernel compiles for Ascend. If so it stays in use with Triton-Ascend, since it
     # takes one launch where torch takes a dozen.
     fused_on_ascend: bool
-    # Faster implementations of our own, which take the same arguments as `function`.
-    bodies: dict[Kernels, Body] = field(default_factory=dict)
     run_on_sample: SampleRun | None = None  # None if a joint sample covers it
+    kernels: Kernels = Kernels.TORCH  # those whose body a call runs; `under` sets them
 
     @property
     def place(self) -> tuple[ModuleType, str]:
@@ -48,24 +48,28 @@ class Fallback:
         """Returns the replacement to use with these kernels, or None if vLLM's own stays."""
         if kernels is Kernels.REFERENCE or (kernels is Kernels.TRITON and self.fused_on_ascend):
             return None
-        if kernels in self.bodies:
-            return replace(self, function=self.bodies[kernels])
-        return self
+        return replace(self, kernels=kernels)
+
+    @cached_property
+    def body(self) -> Body:
+        return self.body_for(self.kernels)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
+        return self.body(*args, **kwargs)
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
         """Supports Triton's `kernel[grid](...)`. The body gets the grid as its first argument."""
-        return lambda *args, **kwargs: self.function(grid, *args, **kwargs)
+        return lambda *args, **kwargs: self.body(grid, *args, **kwargs)
 
-    def triton_body(self, body: Body) -> None:
-        """Declares a body that launches a Triton kernel of ours."""
-        self.bodies[Kernels.TRITON] = body
+    def triton_body(self, launch: Callable[[SimpleNamespace], None]) -> None:
+        """Declares `in_triton`, as a function that takes a call's arguments as attributes.
 
-    def cpp_body(self, body: Body) -> None:
-        """Declares a body that calls an operator in csrc/, for the CPU back end."""
-        self.bodies[Kernels.CPP] = body
+        They have the formula's names, so that vLLM's long list of parameters stands only once.
+        """
+        names = inspect.getfullargspec(self.formula).args
+        self.in_triton = lambda *args, **kwargs: launch(
+            SimpleNamespace(**dict(zip(names, args, strict=False)), **kwargs)
+        )
 
     def sample_inputs(self, make_arguments: Callable[[SampleState], tuple[Any, ...]]) -> None:
         """Declares sample arguments. The result and every argument are compared after the call."""
@@ -83,7 +87,9 @@ class Fallback:
 
 def fallback_for(name: str, fused_on_ascend: bool = False) -> Callable[[Body], Fallback]:
     """Declares the decorated function as the torch fallback for `RUNNER + name`."""
-    return lambda function: FALLBACKS.setdefault(name, Fallback(name, function, fused_on_ascend))
+    return lambda formula: FALLBACKS.setdefault(
+        name, Fallback(formula, name=name, fused_on_ascend=fused_on_ascend)
+    )
 
 
 def joint_sample(name: str) -> Callable[[JointSampleRun], JointSampleRun]:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -24,6 +24,9 @@ from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import LENGTH, SLOTS, K,
 from vllm_ascend_spec.ascend.runtime.emulator.device import native
 from vllm_ascend_spec.speculation.lookup.matching import best_scores, match_sizes, ngram_match
 from vllm_ascend_spec.speculation.tensors import count_to, read
+
+if TYPE_CHECKING:
+    from vllm_ascend_spec.ascend.ops.lookup.history import Search
 
 _NGRAM = "spec_decode.ngram.speculator."
 _SUFFIX = "spec_decode.suffix.speculator."
@@ -73,6 +76,13 @@ def _draft_from_corpus_in_cpp(*arguments: Any) -> tuple[Tensor, Tensor]:
     return native().draft_from_corpus.default(*arguments)
 
 
+def _triton_search(call: SimpleNamespace, blocks: int, radix: int, is_ngram: bool) -> "Search":
+    from vllm_ascend_spec.ascend.ops.lookup.history import Search  # needs Triton
+
+    tensors = call.token_ids, call.slots, call.total_len, call.num_sampled, call.scratch
+    return Search(*tensors, blocks, radix, is_ngram=is_ngram)
+
+
 def _continuation(
     token_ids: Tensor, slots: Tensor, starts: Tensor, total_len: Tensor, count: int
 ) -> Tensor:
@@ -109,32 +119,13 @@ def ngram_scan(
     scratch[: len(slots), 0] = packed * ((size >= min_n) & (num_sampled > 0))
 
 
-ngram_scan.cpp_body(partial(ngram_scan.function, longest_match=_longest_match_in_cpp))
+ngram_scan.on_cpu = partial(ngram_scan.formula, longest_match=_longest_match_in_cpp)
 
 
 @ngram_scan.triton_body
-def _(
-    grid: tuple[int, int],
-    token_ids: Tensor,
-    token_ids_stride: int,
-    slots: Tensor,
-    total_len: Tensor,
-    num_sampled: Tensor,
-    scratch: Tensor,
-    scratch_stride: int,
-    max_model_len: int,
-    min_n: int,
-    max_n: int,
-    max_n_padded: int,
-    block: int,
-    **launch_options: Any,
-) -> None:
-    from vllm_ascend_spec.ascend.ops.lookup.history import Search  # needs Triton
-
-    search = Search(
-        token_ids, slots, total_len, num_sampled, scratch, grid[1], max_model_len + 1, is_ngram=True
-    )
-    search.scan(min_n, max_n)
+def _(call: SimpleNamespace) -> None:
+    search = _triton_search(call, call.grid[1], call.max_model_len + 1, is_ngram=True)
+    search.scan(call.min_n, call.max_n)
 
 
 @fallback_for(_NGRAM + "_ngram_finalize_kernel")
@@ -161,28 +152,9 @@ def ngram_finalize(
 
 
 @ngram_finalize.triton_body
-def _(
-    grid: tuple[int],
-    token_ids: Tensor,
-    token_ids_stride: int,
-    slots: Tensor,
-    total_len: Tensor,
-    num_sampled: Tensor,
-    last_sampled: Tensor,
-    scratch: Tensor,
-    scratch_stride: int,
-    drafts: Tensor,
-    max_model_len: int,
-    blocks: int,
-    *constants: int,
-    **launch_options: Any,
-) -> None:
-    from vllm_ascend_spec.ascend.ops.lookup.history import Search  # needs Triton
-
-    search = Search(
-        token_ids, slots, total_len, num_sampled, scratch, blocks, max_model_len + 1, is_ngram=True
-    )
-    search.draft(last_sampled, drafts)
+def _(call: SimpleNamespace) -> None:
+    search = _triton_search(call, call.blocks, call.max_model_len + 1, is_ngram=True)
+    search.draft(call.last_sampled, call.drafts)
 
 
 @fallback_for(_SUFFIX + "_suffix_local_scan_kernel")
@@ -206,30 +178,12 @@ def suffix_scan(
     scratch[: len(slots), 0] = (size * radix + end) * ((size > 0) & (num_sampled > 0))
 
 
-suffix_scan.cpp_body(partial(suffix_scan.function, longest_match=_longest_match_in_cpp))
+suffix_scan.on_cpu = partial(suffix_scan.formula, longest_match=_longest_match_in_cpp)
 
 
 @suffix_scan.triton_body
-def _(
-    grid: tuple[int, int],
-    token_ids: Tensor,
-    token_ids_stride: int,
-    slots: Tensor,
-    total_len: Tensor,
-    num_sampled: Tensor,
-    scratch: Tensor,
-    scratch_stride: int,
-    radix: int,
-    MAX_DEPTH: int,
-    BLOCK: int,
-    **launch_options: Any,
-) -> None:
-    from vllm_ascend_spec.ascend.ops.lookup.history import Search  # needs Triton
-
-    search = Search(
-        token_ids, slots, total_len, num_sampled, scratch, grid[1], radix, is_ngram=False
-    )
-    search.scan(1, MAX_DEPTH)
+def _(call: SimpleNamespace) -> None:
+    _triton_search(call, call.grid[1], call.radix, is_ngram=False).scan(1, call.MAX_DEPTH)
 
 
 @fallback_for(_SUFFIX + "_suffix_finalize_kernel")
@@ -280,48 +234,23 @@ def suffix_finalize(
     num_valid[:requests] = valid.sum(dim=1)
 
 
-suffix_finalize.cpp_body(
-    partial(suffix_finalize.function, draft_from_corpus=_draft_from_corpus_in_cpp)
+suffix_finalize.on_cpu = partial(
+    suffix_finalize.formula, draft_from_corpus=_draft_from_corpus_in_cpp
 )
 
 
 @suffix_finalize.triton_body
-def _(
-    grid: tuple[int],
-    token_ids: Tensor,
-    token_ids_stride: int,
-    slots: Tensor,
-    total_len: Tensor,
-    num_sampled: Tensor,
-    last_sampled: Tensor,
-    scratch: Tensor,
-    scratch_stride: int,
-    blocks: int,
-    radix: int,
-    corpus_tokens: Tensor,
-    corpus_len: int,
-    table: Tensor,
-    drafts: Tensor,
-    num_valid: Tensor,
-    statistics: Tensor,
-    sizes: Tensor,
-    *adaptive_verification_state: Tensor,
-    HAS_CORPUS: bool,
-    HASH_MUL: int,
-    MAX_DEPTH: int,
-    **constants: Any,
-) -> None:
-    from vllm_ascend_spec.ascend.ops.lookup.history import Search  # needs Triton
-
-    search = Search(
-        token_ids, slots, total_len, num_sampled, scratch, blocks, radix, is_ngram=False
+def _(call: SimpleNamespace) -> None:
+    _triton_search(call, call.blocks, call.radix, is_ngram=False).draft(
+        call.last_sampled,
+        call.drafts,
+        call.num_valid,
+        call.sizes,
+        corpus=call.corpus_tokens if call.HAS_CORPUS else None,
+        table=call.table,
+        depth=call.MAX_DEPTH,
+        multiplier=call.HASH_MUL,
     )
-    if HAS_CORPUS:
-        search.draft(
-            last_sampled, drafts, num_valid, sizes, corpus_tokens, table, MAX_DEPTH, HASH_MUL
-        )
-    else:
-        search.draft(last_sampled, drafts, num_valid, sizes)
 
 
 # These only work together, since ours and vLLM's leave different things in `scratch`.

@@ -9,9 +9,11 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 
+from vllm_ascend_spec.ascend.ops.fallbacks import corpus as definition
+
 T: TypeAlias = tl.tensor
 SLOTS = tl.constexpr(8)  # the entries in a hash bucket
-LONG_KEY, SHORT_KEY = tl.constexpr(4), tl.constexpr(2)  # the tokens in a hash key
+LONG_KEY, SHORT_KEY = tl.constexpr(definition.LONG_KEY), tl.constexpr(definition.SHORT_KEY)
 WRITERS = 3  # the grid size of `add_replies`
 
 

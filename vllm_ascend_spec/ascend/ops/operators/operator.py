@@ -1,4 +1,4 @@
-"""The `Operator` class, which picks an operator's implementation and checks its contracts."""
+"""The `Operator` class, a kernel that torch_npu implements, with the vendor's contracts."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +12,8 @@ from torch import Tensor
 
 from vllm_ascend_spec import environment
 from vllm_ascend_spec.ascend import runtime
+from vllm_ascend_spec.ascend.ops.choice import Kernels
+from vllm_ascend_spec.ascend.ops.kernel import Body, Kernel
 from vllm_ascend_spec.ascend.runtime.emulator.audit import ContractError
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -39,22 +41,15 @@ class Contract:
     reads_values: bool = False
 
 
-@dataclass
-class Operator:
-    """A fused operator, which is called like its `formula`.
+@dataclass(kw_only=True)
+class Operator(Kernel):
+    """A fused operator, which is called like its `formula`, and takes its name from it."""
 
-    An NPU runs `on_npu`. The CPU back end runs `on_cpu` if there is one, and otherwise the formula.
-    """
-
-    # The definition in plain torch. It also gives the operator its name and its signature.
-    formula: Callable[..., Any]
-    on_npu: Callable[..., Any]
     # Named cases for the tests and the `check` command. Each builds a call's arguments on the CPU.
     sample_inputs: Mapping[str, Callable[[torch.dtype], Arguments]]
     # The torch_npu operator whose page states the contracts. limits.py says where the pages are.
     page: str | None = None
     contracts: Sequence[Contract] = ()
-    on_cpu: Callable[..., Any] | None = None  # a fast implementation from csrc/
     mutates: Sequence[str] = ()  # the parameters that are written in place
     # For each parameter that is a weight, the function that puts it in the device's layout.
     packs: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
@@ -79,22 +74,13 @@ class Operator:
         return runtime.current().name != "host"
 
     @cached_property
-    def body(self) -> Callable[..., Any]:
-        """The implementation for this process's device, chosen on first use."""
-        if not self.calls_torch_npu:
-            return self.cpu_body
-        return self._guarded(self.on_npu)
-
-    @cached_property
-    def cpu_body(self) -> Callable[..., Any]:
-        """The implementation for the CPU back end.
-
-        It is a single torch operator with the contract checks inside. A graph records torch
-        operators, so each replay repeats the checks.
-        """
-        body = self._guarded(self.on_cpu or self.formula)
-        if body is self.on_cpu:
+    def body(self) -> Body:
+        """The body for this process's device, behind its contracts. It is chosen on first use."""
+        # The C++ body stands in for torch_npu's, so it too runs whatever the kernels in use are.
+        body = self._guarded(self.body_for(Kernels.CPP))
+        if self.calls_torch_npu or body is self.on_cpu:
             return body
+        # An emulated graph records torch operators. With the checks inside one, a replay has them.
         _LIBRARY.define(
             torch.library.infer_schema(self.formula, mutates_args=self.mutates, op_name=self.name)
         )
@@ -116,7 +102,7 @@ class Operator:
                     f"{', '.join(f'{t.dtype}{list(t.shape)}' for t in tensors)}."
                 )
 
-    def _guarded(self, body: Callable[..., Any]) -> Callable[..., Any]:
+    def _guarded(self, body: Body) -> Body:
         """Returns `body` behind a check of the contracts, or unchanged if none are checked."""
         if not self.contracts or not environment.contracts():
             return body

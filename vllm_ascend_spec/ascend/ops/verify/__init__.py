@@ -6,24 +6,22 @@ There are three implementations, which give the same tokens:
 - cpu_body.py calls C++ on the CPU back end.
 """
 
-from vllm_ascend_spec.ascend import runtime
-from vllm_ascend_spec.ascend.ops import choice
+from vllm_ascend_spec.ascend.ops.kernel import Kernel
 from vllm_ascend_spec.ascend.ops.verify import cpu_body, torch_body
 from vllm_ascend_spec.ascend.ops.verify.batch import Rows, Rule, Sampling, VerifyOutput
 
 __all__ = ["Rows", "Rule", "Sampling", "VerifyOutput", "verify"]
 
 
+def _in_triton(rows: Rows, sampling: Sampling) -> VerifyOutput:
+    from vllm_ascend_spec.ascend.ops.verify import ascend_body
+
+    return ascend_body.verify(rows, sampling)
+
+
+_KERNEL = Kernel(torch_body.verify, in_triton=_in_triton, on_cpu=cpu_body.verify)
+
+
 def verify(rows: Rows, sampling: Sampling) -> VerifyOutput:
     """Returns each request's accepted draft tokens, followed by one token from the target."""
-    kernels = choice.current()
-    # Tensors that are not on our device belong to a reference run, which uses the definition.
-    if rows.logits.device.type != runtime.current().torch_type:
-        return torch_body.verify(rows, sampling)
-    if kernels is choice.Kernels.CPP:
-        return cpu_body.verify(rows, sampling)
-    if kernels is choice.Kernels.TRITON:
-        from vllm_ascend_spec.ascend.ops.verify import ascend_body  # needs Triton
-
-        return ascend_body.verify(rows, sampling)
-    return torch_body.verify(rows, sampling)
+    return _KERNEL.body_on(rows.logits.device)(rows, sampling)

@@ -11,13 +11,27 @@ the previous step's accepted draft tokens, so a rejection has nothing to undo.
 
 from torch import Tensor
 
-from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.ascend.attention.recurrent.delta_rule import torch_body
 from vllm_ascend_spec.ascend.attention.recurrent.delta_rule.batch import Batch, Span
-from vllm_ascend_spec.ascend.ops import choice
+from vllm_ascend_spec.ascend.ops.kernel import Kernel
 from vllm_ascend_spec.ascend.runtime.emulator.device import native
 
 __all__ = ["Batch", "Span", "delta_rule"]
+
+
+def _in_triton(rows: Tensor, recent: Tensor, states: Tensor, batch: Batch) -> Tensor:
+    from vllm_ascend_spec.ascend.attention.recurrent.delta_rule import ascend_body
+
+    return ascend_body.delta_rule(rows, recent, states, batch)
+
+
+def _on_cpu(rows: Tensor, recent: Tensor, states: Tensor, batch: Batch) -> Tensor:
+    output = rows.new_empty(len(rows), states.shape[1], states.shape[3])
+    native().delta_rule.default(rows, recent, states, batch.spans, output)
+    return output
+
+
+_KERNEL = Kernel(torch_body.delta_rule, in_triton=_in_triton, on_cpu=_on_cpu)
 
 
 def delta_rule(
@@ -32,17 +46,4 @@ def delta_rule(
     ring buffer for each slot, which keeps an earlier row at its position modulo the ring's length.
     All three tensors are float32.
     """
-    kernels = choice.current()
-    # Tensors that are not on our device belong to a reference run, which uses the torch form.
-    if rows.device.type != runtime.current().torch_type:
-        return torch_body.delta_rule(rows, recent, states, batch)
-    if kernels is choice.Kernels.CPP:
-        output = rows.new_empty(len(rows), states.shape[1], states.shape[3])
-        native().delta_rule.default(rows, recent, states, batch.spans, output)
-        return output
-    if kernels is choice.Kernels.TRITON:
-        # Importing this module needs Triton.
-        from vllm_ascend_spec.ascend.attention.recurrent.delta_rule import ascend_body
-
-        return ascend_body.delta_rule(rows, recent, states, batch)
-    return torch_body.delta_rule(rows, recent, states, batch)
+    return _KERNEL.body_on(rows.device)(rows, recent, states, batch)
