@@ -16,7 +16,7 @@ from vllm_ascend_spec.ascend.ops.operators.attention import BAND, NO_WINDOW, OWN
 from vllm_ascend_spec.ascend.ops.operators.table import OPERATORS
 from vllm_ascend_spec.ascend.runtime.emulator.device import native
 
-HOST = SimpleNamespace(**{name: operator.cpu_body for name, operator in OPERATORS.items()})
+HOST = SimpleNamespace(**{name: operator.body for name, operator in OPERATORS.items()})
 calls = Counter()
 _WORKSPACE = 64
 _QINT8 = 12  # as the dispatcher passes torch.qint8
