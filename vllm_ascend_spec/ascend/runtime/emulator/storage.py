@@ -5,19 +5,16 @@ dictionary beside the storages would slow every operator that the audit sees.
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from torch import Tensor, UntypedStorage
-
-if TYPE_CHECKING:
-    from vllm_ascend_spec.ascend.runtime.emulator.memory import Pool
 
 
 class Storage(UntypedStorage):
     """The type of any storage once the loop below has given torch's class these defaults."""
 
     on_host: bool | None = None  # where an NPU's machine would keep it; None until the audit knows
-    pool: "Pool | None" = None  # the graph pool that its memory belongs to
+    pool: object = None  # the graphs' `Pool` that its memory belongs to, if any
 
 
 for _field in Storage.__annotations__:
