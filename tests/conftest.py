@@ -4,6 +4,7 @@ Without a GPU, this process interprets Triton kernels.
 """
 
 import os
+from collections import defaultdict
 from contextlib import ExitStack
 from importlib.util import find_spec
 
@@ -71,31 +72,53 @@ def method(request):
     return request.param
 
 
+@pytest.fixture(scope="session", params=[False, True], ids=["cpu", "rehearsed"])
+def rehearsed(request):
+    return request.param
+
+
+def _on_smollm2(method, rehearsed, **options):
+    mode = {"whole_start": True} if rehearsed else {"short_cuts": True}
+    return Engine(methods.target(method), methods.spec(method), **mode, **options)
+
+
 @pytest.fixture
-def engine(shared, method):
+def engine(shared, method, rehearsed):
     """SmolLM2-135M with each method, at a fixed length. As a draft model it drafts for itself."""
-    return shared(f"engine {method}", lambda: Engine(methods.target(method), methods.spec(method)))
+    graphs = {"decode_cudagraph_capture_request_sizes": [2, 8]}
+    options = {"async_scheduling": True, "compilation_config": graphs}
+    return shared("engine", lambda: _on_smollm2(method, rehearsed, **options))
 
 
 @pytest.fixture
-def cramped(shared, method):
+def cramped(shared, method, rehearsed):
     """The same with four slots, synchronous scheduling and no graphs."""
     options = {"max_num_seqs": 4, "async_scheduling": False, "enforce_eager": True}
     options["max_num_batched_tokens"] = 128
-    return shared(
-        f"cramped {method}", lambda: Engine(methods.target(method), methods.spec(method), **options)
-    )
+    return shared("cramped", lambda: _on_smollm2(method, rehearsed, **options))
+
+
+def _place_test_on_smollm2(item):
+    """Marks a test that takes `engine` or `cramped`. Returns whether it is to run at all."""
+    method, is_rehearsed = (item.callspec.params[name] for name in ("method", "rehearsed"))
+    item.add_marker(pytest.mark.xdist_group(f"{method}-{'rehearsed' if is_rehearsed else 'cpu'}"))
+    in_ci = item.get_closest_marker("in_ci_for")
+    if is_rehearsed or method not in (in_ci.args if in_ci else methods.ON_SMOLLM2_IN_CI):
+        item.add_marker(pytest.mark.slow)
+    if is_rehearsed:
+        return method == methods.REHEARSED_ON_SMOLLM2
+    only = item.get_closest_marker("only_for")
+    return not only or method in only.args
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share engines run in one process."""
+    """Tests that share engines run in one process, one after the other."""
+    groups = defaultdict(list)
     for item in items:
-        if "method" in item.fixturenames:
-            method = item.callspec.params["method"]
-            item.add_marker(pytest.mark.xdist_group(method))
-            in_ci = item.get_closest_marker("in_ci_for")
-            if method not in (in_ci.args if in_ci else methods.ON_SMOLLM2_IN_CI):
-                item.add_marker(pytest.mark.slow)
-        elif not item.get_closest_marker("xdist_group"):
+        if "rehearsed" in item.fixturenames and not _place_test_on_smollm2(item):
+            continue
+        if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
+        groups[item.get_closest_marker("xdist_group").args].append(item)
+    items[:] = [item for group in groups.values() for item in group]

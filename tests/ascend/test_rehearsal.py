@@ -44,7 +44,8 @@ def path_taken(llm):
 @pytest.mark.parametrize("short_cuts", [False, True])
 def test_one_setting_turns_every_short_cut_off(short_cuts):
     spec = tiny_heads.spec("ngram")
-    with Engine(tiny(TARGET), spec, short_cuts=short_cuts, max_num_seqs=40) as engine:
+    options = {"short_cuts": short_cuts, "whole_start": True, "max_num_seqs": 40}
+    with Engine(tiny(TARGET), spec, **options) as engine:
         assert engine.run(path_taken) == {
             "asynchronous": not short_cuts,
             "graphs": [1] if short_cuts else [1, 2, 4, 8, 16, 32, 40],

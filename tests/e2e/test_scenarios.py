@@ -1,4 +1,4 @@
-"""Faults that users of speculative decoding meet. Each test runs for every method."""
+"""Faults that users of speculative decoding meet."""
 
 import json
 from functools import cache
@@ -15,6 +15,9 @@ from tests.support.prompts import CYCLE, EIGHT, LOOP, chat
 from vllm_ascend_spec.ascend.sampler import SamplingMode
 
 pytestmark = pytest.mark.in_ci_for("eagle3")
+# Verification does not know which method drafted. These give it runs with missing tokens, runs that
+# are all accepted, and mixed ones. A test without this mark runs for every method.
+for_each_kind_of_draft = pytest.mark.only_for("suffix", "draft_model", "eagle3")
 COUNTING = LOOP + "one two"  # LOOP ends in a space, after which this model switches to digits
 SCHEMA = {
     "type": "object",
@@ -43,12 +46,12 @@ def beside_plain(engine, plain, prompts, params=None, **shared):
 
 
 @pytest.mark.slow
-def test_drafts_past_the_context_end_the_reply_at_its_limit(method, plain):
+def test_drafts_past_the_context_end_the_reply_at_its_limit(method, rehearsed, plain):
     prompts = [encode(LOOP * 2)[:length] for length in range(56, 64)]
     wanted = plain.generate(
         prompts, [{"max_tokens": 64 - len(p)} for p in prompts], ignore_eos=True
     )
-    options = {"max_model_len": 64, "enforce_eager": True}
+    options = {"max_model_len": 64, "enforce_eager": True, "short_cuts": not rehearsed}
     with Engine(methods.target(method), methods.spec(method), **options) as engine:
         run = engine.generate(prompts, max_tokens=99, ignore_eos=True)
         assert run.endings == wanted.endings and run.accepted
@@ -56,6 +59,7 @@ def test_drafts_past_the_context_end_the_reply_at_its_limit(method, plain):
         assert len(engine.generate([CYCLE], max_tokens=5).tokens[0]) == 5
 
 
+@for_each_kind_of_draft
 def test_a_stop_token_and_the_cap_in_one_run(engine, plain):
     prompt = "red green blue yellow one two three four five six " * 2 + "red"
     (reply,) = plain.generate([prompt], max_tokens=8).tokens
@@ -69,6 +73,7 @@ def test_a_stop_token_and_the_cap_in_one_run(engine, plain):
     assert {ending[2] for ending in run.endings} == {"stop", "length"}
 
 
+@for_each_kind_of_draft
 def test_eos_inside_a_run_ends_the_reply_and_the_count(engine, plain):
     turn = chat("Say the colours.") + "red green blue yellow<|im_end|>\n"
     words = ["yes", "no", "red", "north", "one"]
@@ -101,6 +106,7 @@ def stream(llm, prompt, params):
 
 
 @pytest.mark.parametrize("stop", [" four five", " five six", " two th"])
+@for_each_kind_of_draft
 def test_nothing_leaks_past_a_stop_string(engine, plain, stop):
     params = {"temperature": 0, "stop": [stop], "logprobs": 2, "max_tokens": 20}
     run, wanted = beside_plain(engine, plain, [COUNTING], [params])
@@ -121,6 +127,7 @@ def test_a_draft_that_the_grammar_forbids_is_rejected(engine, plain):
     assert run.endings[0][2] == "stop"
 
 
+@for_each_kind_of_draft
 def test_logprobs_are_transformers_for_every_token(engine):
     params = [{"logprobs": 5}, {"logprobs": 5, "temperature": 0.8, "prompt_logprobs": 1}, {}]
     run = engine.generate([CYCLE] * 3, params, max_tokens=12)
@@ -136,6 +143,7 @@ def test_logprobs_are_transformers_for_every_token(engine):
                 assert logprob.logprob == pytest.approx(float(wanted[place, token]), abs=1e-3)
 
 
+@for_each_kind_of_draft
 def test_penalties_count_tokens_and_not_steps(engine, plain):
     params = [{"frequency_penalty": -2}, {"frequency_penalty": 0.5}, {"repetition_penalty": 1.3}]
     params += [{"presence_penalty": 1.5}, {}]
@@ -143,6 +151,7 @@ def test_penalties_count_tokens_and_not_steps(engine, plain):
     assert len(set(map(tuple, run.tokens))) > 1
 
 
+@for_each_kind_of_draft
 def test_min_tokens_holds_back_a_stop_inside_a_run(engine, plain):
     params = [{"min_tokens": least} for least in range(1, 13)]
     shared = {"max_tokens": 14, "stop_token_ids": encode(" two")}
@@ -152,6 +161,7 @@ def test_min_tokens_holds_back_a_stop_inside_a_run(engine, plain):
     assert all(len(reply) > least for least, reply in enumerate(run.tokens, start=1))
 
 
+@for_each_kind_of_draft
 def test_a_setting_reaches_every_token_of_a_run(engine, plain):
     (five,) = encode(" five")
     params = [{"logit_bias": {five: -100}}, {"bad_words": ["five"]}, {"bad_words": ["four five"]}]
@@ -235,6 +245,7 @@ def generate_with_a_poisoned_row(llm, poison, position):
 
 
 @pytest.mark.parametrize("poison", [torch.nan, -torch.inf])
+@for_each_kind_of_draft
 def test_nan_logits_stay_in_range_and_in_their_request(engine, plain, poison):
     wanted = plain.generate([CYCLE, COUNTING], max_tokens=8, ignore_eos=True).tokens
     for position in (0, 2, methods.K):
@@ -268,12 +279,13 @@ def generate_with_a_nan_in_a_graph(llm):
         del runner.sample
 
 
-def test_so_they_do_when_verification_is_a_graph(engine, plain):
+def test_nan_logits_stay_in_their_request_when_verification_is_a_graph(engine, plain):
     wanted = plain.generate([CYCLE, COUNTING], max_tokens=8, ignore_eos=True).tokens
     run, counts = engine.run(generate_with_a_nan_in_a_graph)
     assert run.tokens[0][1] == 0 and run.tokens[1] == wanted[1] and counts["unusable"] == 1
 
 
+@for_each_kind_of_draft
 def test_several_choices_differ_and_repeat(engine):
     def choices():
         run = engine.generate(

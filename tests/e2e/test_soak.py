@@ -33,7 +33,7 @@ def resident_bytes(server):
 def test_soak(adaptive):
     rng = random.Random(0)
     greedy = [
-        {"prompt": rng.choices(range(20, 9000), k=rng.randint(105, 127)), "temperature": 0}
+        {"prompt": rng.choices(range(20, 512), k=rng.randint(105, 127)), "temperature": 0}
         | {"max_tokens": rng.randint(1, 30), **rng.choice(FEATURES)}
         for _ in range(60)
     ]

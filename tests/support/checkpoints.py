@@ -104,12 +104,12 @@ _GRANITE_SCALES = {
     "residual_multiplier": 0.6,
     "logits_scaling": 2.0,
 }
-_EXPERTS = {"num_local_experts": 7, "num_experts_per_tok": 3, "vocab_size": 512}
+_EXPERTS = {"num_local_experts": 7, "num_experts_per_tok": 3}
 _GLM = {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3}
 _GLM |= {"moe_intermediate_size": 64, "routed_scaling_factor": 2.5, "first_k_dense_replace": 1}
-_GLM |= {"head_dim": 128, "attention_bias": True, "use_qk_norm": True, "vocab_size": 512}
+_GLM |= {"head_dim": 128, "attention_bias": True, "use_qk_norm": True}
 _QWEN_MOE = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 96}
-_QWEN_MOE |= {"head_dim": 128, "vocab_size": 512}
+_QWEN_MOE |= {"head_dim": 128}
 _MINIMAX = {"head_dim": 128, "rotary_dim": 64, "bos_token_id": 1, "eos_token_id": 2}
 TINY = {
     "llama": ("llama", {"rope_parameters": _LLAMA3_ROPE}),
@@ -117,8 +117,8 @@ TINY = {
     "mistral": ("mistral", {"sliding_window": 40, "head_dim": 128}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 128}),
-    "small-vocabulary": ("llama", {"vocab_size": 512}),
-    "granite": ("granite", _GRANITE_SCALES | {"vocab_size": 49155}),  # which vLLM has to pad
+    "small-vocabulary": ("llama", {}),
+    "granite": ("granite", _GRANITE_SCALES | {"vocab_size": 515}),  # which vLLM has to pad
     "qwen3-moe": ("qwen3_moe", _QWEN_MOE | {"norm_topk_prob": True}),
     "glm-4-moe": ("glm4_moe", _GLM),
     "mixtral": ("mixtral", _EXPERTS),
@@ -126,7 +126,8 @@ TINY = {
     "granitemoe": ("granitemoe", _EXPERTS | _GRANITE_SCALES),
     "unscaled-softmax": ("qwen3_moe", _QWEN_MOE | {"norm_topk_prob": False}),
     "unscaled-sigmoids": ("glm4_moe", _GLM | {"norm_topk_prob": False}),
-    "mimo": ("qwen2", {"vocab_size": 512, "attention_bias": True, "num_nextn_predict_layers": 1}),
+    "mimo": ("qwen2", {"attention_bias": True, "num_nextn_predict_layers": 1}),
+    "whole-vocabulary": ("llama", {"vocab_size": 49152}),  # SmolLM2's
 }
 
 
@@ -142,7 +143,7 @@ def tiny(name):
             num_key_value_heads=2,
             max_position_embeddings=1024,
             initializer_range=0.1,
-            **{"vocab_size": 49152} | own,
+            **{"vocab_size": 512} | own,
         )
         torch.manual_seed(list(TINY).index(name))
         model = transformers.AutoModelForCausalLM.from_config(config)

@@ -17,10 +17,16 @@ DEFAULTS = {
     "disable_log_stats": False,
 }
 AS_USERS_RUN_THE_HOST = {"ASCEND_SPEC_REHEARSAL": "0"}
+# These are vLLM's own switches. Warm-up and graphs would take two thirds of a rehearsed start.
+_QUICK_START = {
+    "kernel_config": {"enable_jit_warmup": False},
+    "compilation_config": {"decode_cudagraph_capture_request_sizes": [1, 4, 16]},
+}
+NO_ESTIMATE_OF_GRAPHS = {"VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS": "0"}
 
 
-def _start_llm(model, options, before_start, short_cuts):
-    os.environ.update(AS_USERS_RUN_THE_HOST if short_cuts else {})
+def _start_llm(model, options, before_start, variables):
+    os.environ.update(variables)
     from vllm import LLM
 
     if before_start:
@@ -50,16 +56,25 @@ class Engine(EngineProcess):
         shared_env=None,
         before_start=None,
         short_cuts=False,
+        whole_start=False,
         **options,
     ):
-        """`before_start` runs in the engine's process. `env` needs a fresh interpreter, unless
-        it is `shared_env`: one that many engines have, and so is worth a fork server of its own."""
+        """The engine rehearses an NPU, unless it takes the CPU's `short_cuts`. Only with
+        `whole_start` does it also warm up, and capture all the graphs that a user's would.
+
+        `before_start` runs in the engine's process. `env` needs a fresh interpreter, unless many
+        engines have it, and so it is worth a fork server: a choice of kernels, or `shared_env`.
+        """
+        variables = AS_USERS_RUN_THE_HOST if short_cuts else {}
+        if not short_cuts and not whole_start:
+            options, variables = _QUICK_START | options, NO_ESTIMATE_OF_GRAPHS
         options = DEFAULTS | {"speculative_config": spec} | options
-        start = forking.fork if not env or env == shared_env else forking.spawn
+        is_shared = not env or env == shared_env or env.keys() == {"ASCEND_SPEC_KERNELS"}
+        start = forking.fork if is_shared else forking.spawn
         super().__init__(partial(start, **env or {}))
         try:
             with _with_traceback():
-                self.hold(_start_llm, model, options, before_start, short_cuts)
+                self.hold(_start_llm, model, options, before_start, variables)
         except BaseException:
             self.close()
             raise

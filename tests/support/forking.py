@@ -2,8 +2,10 @@
 
 import multiprocessing
 import os
+import sys
 from functools import cache
 from multiprocessing.forkserver import ForkServer
+from types import SimpleNamespace
 from unittest.mock import patch
 
 from vllm_ascend_spec.speculation.catalog import Method
@@ -41,7 +43,16 @@ def _fork_server(**variables):
     return server
 
 
+def _modules_that_may_hold_kernels():
+    return [module for name, module in sys.modules.items() if name.startswith(("vllm", "tests"))]
+
+
 def _run_forked(function, args, has_no_accelerator):
+    from vllm.triton_utils import dispatcher
+
+    # To replace a kernel, vLLM reads every attribute of every module. In a fork that copies most of
+    # the parent's memory, and takes a fifth of a start.
+    dispatcher.sys = SimpleNamespace(modules=SimpleNamespace(values=_modules_that_may_hold_kernels))
     if has_no_accelerator:
         # Triton asks torch for its GPUs as it is imported. Even with none, vLLM would then take any
         # fork for unsafe, and have each engine and worker import everything again.

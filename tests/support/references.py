@@ -1,10 +1,13 @@
 """What transformers decodes, and what each method should draft. Nothing here uses vLLM."""
 
+import hashlib
 import json
 from functools import cache, lru_cache, partial
 from pathlib import Path
 
 import torch
+import transformers
+from huggingface_hub.constants import HF_HUB_CACHE
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import blocks, checkpoints, heads, mtp, recurrent
@@ -21,17 +24,31 @@ def model(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
 
 
-@cache
 def _greedy(folder, prompts, count):
     batch = tokenizer().pad({"input_ids": list(map(list, prompts))}, return_tensors="pt")
     options = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
     return model(folder).generate(**batch, max_new_tokens=count, **options)[:, -count:].tolist()
 
 
+@cache
+def _remembered_greedy(folder, prompts, count):
+    """A published model's replies take long and do not change, so they are kept between runs."""
+    if not Path(folder).is_relative_to(HF_HUB_CACHE):
+        return _greedy(folder, prompts, count)
+
+    def write(to):
+        Path(to, "replies.json").write_text(json.dumps(_greedy(folder, prompts, count)))
+
+    case = repr((folder, prompts, count, torch.__version__, transformers.__version__))
+    name = f"replies-{hashlib.sha256(case.encode()).hexdigest()[:16]}"
+    kept = checkpoints.cached_folder(name, write, __file__)
+    return json.loads(Path(kept, "replies.json").read_text())
+
+
 def greedy(folder, prompts, count):
     """Runs on past the end-of-text token."""
     ids = (tuple(tokenizer().encode(p) if isinstance(p, str) else p) for p in prompts)
-    return _greedy(folder, tuple(ids), count)
+    return _remembered_greedy(folder, tuple(ids), count)
 
 
 def log_probabilities(folder, tokens):

@@ -16,6 +16,7 @@ import openai
 import requests
 
 from tests.support import forking
+from tests.support.engines import NO_ESTIMATE_OF_GRAPHS
 from tests.support.forking import user_environment
 from vllm_ascend_spec.tools.engine_process import end_process_tree
 from vllm_ascend_spec.tools.status.command import summarize
@@ -115,7 +116,7 @@ def running(command, port, cwd=None, forked=False, **env):
             deadline = time.monotonic() + _LONGEST_START
             while not server.is_up():
                 assert process.poll() is None and time.monotonic() < deadline, server.first_error
-                time.sleep(0.5)
+                time.sleep(0.2)
             yield server
         except openai.APIError as error:
             error.add_note(server.first_error)
@@ -126,9 +127,12 @@ def running(command, port, cwd=None, forked=False, **env):
 
 
 def serving(model, *flags, program=None, cwd=None, **env):
-    """Forks the server where it can. A test of the process itself names the `program`, and then all
-    of the server's processes are fresh interpreters, as a user's are."""
+    """Forks the server where it can, and skips its warm-up. A test of the process itself names the
+    `program`, and then all of the server's processes start as a user's do."""
     port = free_port()
     arguments = ["serve", model, "--host=127.0.0.1", f"--port={port}", *SMALL, *flags]
     forked = program is None and cwd is None and env.keys() <= _READ_LATE
+    if forked:
+        arguments.append('--kernel-config={"enable_jit_warmup": false}')
+        env |= NO_ESTIMATE_OF_GRAPHS
     return running([program or VLLM, *arguments], port, cwd, forked, **env)

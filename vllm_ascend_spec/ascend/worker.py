@@ -152,7 +152,7 @@ class AscendWorker(Worker):
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         runner = self.model_runner
-        if self._profiles_memory():
+        if self._profiles_memory() and self.vllm_config.kernel_config.enable_jit_warmup:
             # This runs requests of every kind, so that no real request waits for a kernel to be
             # loaded or compiled.
             warmup_kernels(runner, self.execute_model, self.sample_tokens)

@@ -143,7 +143,7 @@ def test_start_up_profiles_every_verified_row_and_sets_memory_aside_for_graphs(n
     options = {"gpu_memory_utilization": 0.3, "max_num_seqs": 256, "before_start": take_notes}
     options["max_num_batched_tokens"] = 2048
     options["compilation_config"] = {"decode_cudagraph_capture_request_sizes": [1]}
-    with Engine(tiny(TARGET), spec, **options) as engine:
+    with Engine(tiny(TARGET), spec, whole_start=True, **options) as engine:
         notes, for_the_cache, graphs = engine.run(read_notes)
         run = engine.generate(TINY_PROMPTS[:1], max_tokens=12, ignore_eos=True)
     assert notes["dummy_run"] == 256 * 5

@@ -19,7 +19,7 @@ def padded(request):
     """Has graphs for 4 and 68 requests only, so that 1 and 64 are both padded."""
     graphs = {"decode_cudagraph_capture_request_sizes": [4, 68]}
     options = {"max_num_seqs": 68, "num_gpu_blocks_override": 300, "enable_prefix_caching": False}
-    options["max_num_batched_tokens"] = 2048
+    options |= {"max_num_batched_tokens": 2048, "whole_start": True}
     spec = tiny_heads.spec(request.param)
     with Engine(
         tiny_heads.target(request.param), spec, compilation_config=graphs, **options

@@ -9,7 +9,7 @@ import pytest
 from tests.support import checkpoints, inside, methods, references
 from tests.support.checkpoints import smol, tiny, with_padded_vocabulary
 from tests.support.engines import Engine
-from tests.support.prompts import CYCLE, EIGHT
+from tests.support.prompts import EIGHT, TINY_PROMPTS
 from vllm_ascend_spec.proposers import Proposer, register_proposer
 
 FIXED = {"num_speculative_tokens": 3, "adaptive_length": False}
@@ -21,18 +21,18 @@ def test_vocabularies_may_differ_by_padding(order):
     target, drafter = (tiny("llama"), with_padded_vocabulary(tiny("llama"), "llama"))[::order]
     spec = FIXED | {"model": drafter, "draft_sample_method": "probabilistic"}
     with Engine(target, spec, enforce_eager=True) as engine:
-        run = engine.generate(EIGHT[:2], **GREEDY)
-        assert engine.generate(EIGHT[:2], temperature=1, max_tokens=20).accepted > 10
+        run = engine.generate(TINY_PROMPTS, **GREEDY)
+        assert engine.generate(TINY_PROMPTS, temperature=1, max_tokens=20).accepted > 10
         if order == -1:  # the target may pick a token that the drafter has no row for
-            assert engine.generate(["Hi"], logit_bias={49200: 100}).tokens == [[49200] * 16]
-    assert run.tokens == references.greedy(target, EIGHT[:2], 17) and run.accepted == run.drafted
+            assert engine.generate(["Hi"], logit_bias={600: 100}).tokens == [[600] * 16]
+    assert run.tokens == references.greedy(target, TINY_PROMPTS, 17) and run.accepted == run.drafted
 
 
 @pytest.mark.slow
 def test_a_short_context_stops_the_drafts_of_the_long_request_alone(tmp_path):
     config, weights = checkpoints.read(tiny("other-llama"))
     checkpoints.write(tmp_path, config | {"max_position_embeddings": 64}, weights)
-    prompts = [CYCLE * 5, "Hi", [7] * 55]
+    prompts = [[3, 4, 5, 6] * 43, [9], [7] * 55]
     with Engine(tiny("other-llama"), FIXED | {"model": str(tmp_path)}) as engine:
         run, counts = engine.run(
             inside.count_reports, lambda llm: inside.generate(llm, prompts, [GREEDY] * 3)
@@ -56,7 +56,7 @@ def test_eagle3_in_the_speculators_layout(tmp_path):
     renamed = {name.replace("midlayer.", "layers.0."): w for name, w in weights.items()}
     checkpoints.write(tmp_path, layout, renamed)
     spec = FIXED | {"model": str(tmp_path), "num_speculative_tokens": 4}
-    with Engine(smol("135M"), spec, enforce_eager=True) as engine:
+    with Engine(smol("135M"), spec, enforce_eager=True, short_cuts=True) as engine:
         run = engine.generate(EIGHT[:4], **GREEDY)  # so small a head may miss all of one reply
     text = run.outputs[0].prompt_token_ids + run.tokens[0]
     for length in sorted(run.drafts[0])[:4]:

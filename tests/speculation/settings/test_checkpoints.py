@@ -97,22 +97,22 @@ def test_another_models_file_of_weights_is_named(drafter, tmp_path):
 
 def test_a_subfolder_is_checked_like_any_drafter(ask, tmp_path):  # noqa: F811
     shutil.copytree(tiny(TARGET), tmp_path, dirs_exist_ok=True)
-    shutil.copytree(tiny("qwen3"), tmp_path / "draft")
+    shutil.copytree(tiny("whole-vocabulary"), tmp_path / "draft")
     spec = {"subfolder": "draft", "num_speculative_tokens": 2}
     assert_refused(ask(spec, model=str(tmp_path)), "vocabulary", "draft")
     assert_refused(ask(spec | {"subfolder": "none"}, model=str(tmp_path)), "finds no config")
 
 
 def test_only_special_tokens_may_differ(drafter, tmp_path):
-    shutil.copytree(tiny("llama"), tmp_path, dirs_exist_ok=True)
+    shutil.copytree(tiny("whole-vocabulary"), tmp_path, dirs_exist_ok=True)
     path = tmp_path / "tokenizer.json"
     path.write_text(path.read_text().replace("<|im_start|>", "<|begin|>"))
-    assert drafter(tmp_path, tiny("llama"))[0] == ("draft_model", 2)
+    assert drafter(tmp_path, tiny("whole-vocabulary"))[0] == ("draft_model", 2)
     whole = json.loads(path.read_text())
     vocab = whole["model"]["vocab"]
     vocab["cat"], vocab["dog"] = vocab["dog"], vocab["cat"]
     path.write_text(json.dumps(whole))
-    assert_refused(drafter(tmp_path, tiny("llama")), "'cat'", "'dog'")
+    assert_refused(drafter(tmp_path, tiny("whole-vocabulary")), "'cat'", "'dog'")
 
 
 def test_a_drafter_in_object_storage_says_what_to_set(drafter):

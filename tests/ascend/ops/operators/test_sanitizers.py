@@ -26,7 +26,7 @@ def test_the_operators_run_clean(tmp_path, flags):
     env = os.environ | {"ASCEND_SPEC_CXXFLAGS": f"{SANITIZE} {flags}"}
     build = [sys.executable, "setup.py", "-q", "build_ext", "--inplace"]
     subprocess.run(build, cwd=tmp_path, env=env, check=True)
-    (library,) = tmp_path.glob("vllm_ascend_spec/device/*.so")
+    (library,) = tmp_path.glob("vllm_ascend_spec/**/*.so")
     assert b"__asan_report" in library.read_bytes() and b"__ubsan_handle" in library.read_bytes()
 
     where = "from vllm_ascend_spec.ascend.runtime.emulator import device; print(device.__file__)"

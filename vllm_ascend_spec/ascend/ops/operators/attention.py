@@ -4,6 +4,7 @@ Queries come in one of two of Ascend's layouts: BSND is [requests, rows, heads, 
 packed TND is [tokens, heads, head].
 """
 
+import math
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import accumulate, pairwise, product
@@ -255,7 +256,9 @@ def _hidden_keys_are_finite(c: SimpleNamespace) -> bool:
         table[requests, positions // block_size] * block_size + positions % block_size
     )
     caches = (c.keys, c.values) if len(slots) else ()
-    return all(each.flatten(0, 1).index_select(0, slots).isfinite().all() for each in caches)
+    # A NaN or an infinity shows in the extremes, which are far quicker to find than `isfinite`.
+    extremes = (each.flatten(0, 1).index_select(0, slots).aminmax() for each in caches)
+    return all(math.isfinite(value) for pair in extremes for value in pair)
 
 
 def _with_caches(*shape: int) -> Callable[[SimpleNamespace], Arguments]:
