@@ -6,9 +6,9 @@ from typing import Any
 from vllm import LLM
 
 from benchmarks.scaling import measure, resident_megabytes
-from tests.ascend.attention.recurrent.test_start import PUBLISHED, bytes_held
 from tests.support import recurrent
 from tests.support.engines import Engine
+from tests.support.recurrent_engines import PUBLISHED, bytes_held
 
 BATCHES = (16, 160)
 SIZES = PUBLISHED | {"num_hidden_layers": 4, "layer_types": PUBLISHED["layer_types"][:4]}

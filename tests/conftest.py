@@ -19,9 +19,11 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available() and not find_spec("torch_npu"):
     os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
-from tests.support import methods
+from tests.support import forking, methods
 from tests.support.checkpoints import smol
 from tests.support.engines import Engine
+from tests.support.settings import configure
+from vllm_ascend_spec.tools.engine_process import EngineProcess
 
 settings.register_profile(
     "seeded",
@@ -65,6 +67,20 @@ def pytest_runtest_teardown(item, nextitem):
 def plain(shared):
     """SmolLM2-135M with speculation off. Only its replies matter, so it does not rehearse."""
     return shared("plain", lambda: Engine(smol("135M"), short_cuts=True))
+
+
+@pytest.fixture(scope="module")
+def ask():
+    """Resolves settings in another process, whose `run` is `ask.run`. It returns what was found, or
+    "refused", and what was printed."""
+    with EngineProcess(forking.fork) as process:
+
+        def ask(spec=None, *flags, env=None, model=None, **options):
+            options |= {"speculative_config": spec}
+            return process.run(configure, model or smol("135M"), flags, env or {}, options)
+
+        ask.run = process.run
+        yield ask
 
 
 @pytest.fixture(scope="session", params=methods.ALL)

@@ -5,6 +5,7 @@ import torch
 
 from tests.support import inside, references, tiny_heads
 from tests.support.checkpoints import tiny
+from tests.support.drafting import generate_among_nans
 from tests.support.engines import Engine, EngineError
 from tests.support.prompts import TINY_PROMPTS
 from vllm_ascend_spec.ascend.attention.paged.metadata import Group
@@ -99,23 +100,6 @@ def test_a_fault_that_only_the_chip_would_show_fails_an_engine(words):
         Engine(tiny(TARGET), spec, max_num_seqs=4, before_start=FAULTS[words]) as engine,
     ):
         engine.generate([[7, 8, 9]] * 3, [{"max_tokens": n} for n in (3, 9, 9)], temperature=1)
-
-
-def generate_among_nans(llm, prompts, count):
-    """Generates greedily, filling every free block and the null block with NaN before each step."""
-    engine = llm.llm_engine
-    step = engine.step
-    pool = inside.scheduler(llm).kv_cache_manager.block_pool
-
-    def poisoning():
-        free = [0, *(block.block_id for block in pool.free_block_queue.get_all_free_blocks())]
-        for cache in inside.runner(llm).kv_caches:
-            cache[free] = torch.nan
-        return step()
-
-    engine.step = poisoning
-    params = {"temperature": 0, "max_tokens": count, "ignore_eos": True}
-    return inside.generate(llm, prompts, [params] * len(prompts))
 
 
 # A sliding window frees blocks in the middle of a reply, and a drafter has pages of another size.

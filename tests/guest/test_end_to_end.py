@@ -17,25 +17,14 @@ from tests.support import (
     tiny_heads,
 )
 from tests.support.checkpoints import tiny
-from tests.support.engines import Engine, EngineError
+from tests.support.engines import EngineError
 from tests.support.forking import user_environment
+from tests.support.guests import TARGET, guest
 from tests.support.prompts import TINY_PROMPTS
 from tests.support.servers import BIN, serving
 from vllm_ascend_spec.proposers import NO_DRAFT, Proposer, register_proposer
 
-TARGET = "small-vocabulary"
-GRAPHS = {"decode_cudagraph_capture_request_sizes": [1, 2]}
 slow = pytest.mark.slow
-
-
-def guest(spec, target=None, **options):
-    options = {"env": other_platform.ENVIRONMENT, "compilation_config": GRAPHS} | options
-    options.setdefault("async_scheduling", True)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(other_platform.FOLDER)  # a spawned process takes its parent's path
-        return Engine(
-            target or tiny(TARGET), spec, shared_env=other_platform.ENVIRONMENT, **options
-        )
 
 
 def tuned(method):

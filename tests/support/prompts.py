@@ -27,3 +27,5 @@ _ASKS = ("Tell me about", "Describe", "Write a story about", "Give the history o
 _TOPICS = ["owls", "glass", "tides", "Rome", "bicycles", "winter", "libraries", "salt", "deserts"]
 _TOPICS += ["clocks", "rivers", "paper", "trains", "honey", "maps", "bridges"]
 SIXTY_FOUR = [chat(f"{ask} {topic}.") for topic in _TOPICS for ask in _ASKS]
+
+LOOPING = {"prompt": [5] * 9, "max_tokens": 60, "logit_bias": {"5": 100}, "temperature": 0}

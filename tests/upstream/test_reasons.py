@@ -16,11 +16,11 @@ import pytest
 import torch
 from vllm.config import CacheConfig, VllmConfig
 
-from tests.guest.test_end_to_end import guest
 from tests.support import ablation, inside, published, tiny_heads, vendor
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine, EngineError
 from tests.support.forking import user_environment
+from tests.support.guests import guest
 from tests.support.servers import SMALL, free_port, serving
 from vllm_ascend_spec import upstream
 

@@ -8,11 +8,9 @@ import pytest
 import torch
 from vllm.v1.core.kv_cache_planning import get_kv_cache_configs
 
-from tests.ascend.test_rehearsal import generate_among_nans
-from tests.speculation.methods.test_blocks import spec_of
-from tests.speculation.methods.test_mtp import assert_right
 from tests.support import inside, references, tiny_heads
 from tests.support.checkpoints import tiny
+from tests.support.drafting import assert_right, generate_among_nans, spec_of
 from tests.support.engines import Engine, EngineError
 from vllm_ascend_spec.ascend.attention.paged.cache_groups import CacheBuilder
 from vllm_ascend_spec.ascend.limits import MAX_CACHE_ELEMENTS

@@ -9,12 +9,18 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.ascend.checkpoint.test_published import COUNT, FIXED, largest_error, reply, start
-from tests.speculation.methods.test_mtp import register_a_streaming_loader
-from tests.speculation.settings.test_settings import ask, assert_refused  # noqa: F401
 from tests.support import checkpoints, mtp, published, references
 from tests.support.engines import EngineError
 from tests.support.prompts import TINY_PROMPTS
+from tests.support.published_engines import (
+    COUNT,
+    FIXED,
+    largest_error,
+    register_a_streaming_loader,
+    reply,
+    start,
+)
+from tests.support.settings import assert_refused
 
 pytestmark = pytest.mark.xdist_group("test_settings")
 slow = pytest.mark.slow
@@ -69,7 +75,7 @@ def assert_named(layout, name, message):
     assert re.search(name, message), message
 
 
-def assert_refused_by_name_or_right(ask, layout, name, **edit):  # noqa: F811
+def assert_refused_by_name_or_right(ask, layout, name, **edit):
     source, use = served(layout)
     with tempfile.TemporaryDirectory() as folder:
         model, spec = use(published.edited(source, folder, **edit))
@@ -93,7 +99,7 @@ def assert_refused_by_name_or_right(ask, layout, name, **edit):  # noqa: F811
         *(pytest.param(layout, 20, marks=slow) for layout in LAYOUTS),
     ],
 )
-def test_with_one_tensor_more_or_less_it_is_refused_by_name_or_right(ask, layout, examples):  # noqa: F811
+def test_with_one_tensor_more_or_less_it_is_refused_by_name_or_right(ask, layout, examples):
     tensors = tensors_of(served(layout)[0])
     names = st.sampled_from(sorted(tensors))
 
@@ -141,7 +147,7 @@ def unnoticed_losses(llm, model, spec):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_no_tensor_but_a_known_spare_can_be_lost_unnoticed(ask, layout):  # noqa: F811
+def test_no_tensor_but_a_known_spare_can_be_lost_unnoticed(ask, layout):
     folder, use = served(layout)
     spare = r"model\.visual\.|confidence_head\.|t2d$|.*weight_offset$"
     if "MIX" in layout:  # Only a decode instance reads the calibrated tensors.
@@ -150,11 +156,11 @@ def test_no_tensor_but_a_known_spare_can_be_lost_unnoticed(ask, layout):  # noqa
         spare += r"|.*layernorm\.(weight|bias)$"
     if "tied" in layout:  # Every other stage holds the same tensor.
         spare += r"|speculator\.(?!proj\.0)"
-    lost = ask.engine.run(unnoticed_losses, *use(folder))
+    lost = ask.run(unnoticed_losses, *use(folder))
     assert {n for n in lost if not re.match(spare, n) and not may_be_absent(layout, n)} == set()
 
 
-def test_a_quantized_mixture_without_its_routers_bias_is_refused(ask, tmp_path):  # noqa: F811
+def test_a_quantized_mixture_without_its_routers_bias_is_refused(ask, tmp_path):
     lost = "model.layers.3.mlp.gate.e_score_correction_bias"
     source = published.in_format("ModelSlim with a float MTP layer")
     published.describe(folder := published.edited(source, tmp_path, remove=[lost]), {lost: None})
@@ -170,13 +176,13 @@ def test_a_quantized_mixture_without_its_routers_bias_is_refused(ask, tmp_path):
         ({"model.layers.0.mlp.experts.down_proj": "W8A8_DYNAMIC"}, "experts.down_proj as W8A8"),
     ],
 )
-def test_a_label_of_anything_but_a_weight_is_refused_by_name(ask, tmp_path, labels, words):  # noqa: F811
+def test_a_label_of_anything_but_a_weight_is_refused_by_name(ask, tmp_path, labels, words):
     folder = published.edited(published.in_format("ModelSlim W8A8_DYNAMIC"), tmp_path)
     published.describe(folder, labels)
     assert_refused(ask(model=folder), words, "guest mode")
 
 
-def test_a_bias_that_we_cannot_add_is_refused_unless_it_is_zero(ask, tmp_path):  # noqa: F811
+def test_a_bias_that_we_cannot_add_is_refused_unless_it_is_zero(ask, tmp_path):
     source, bias = published.in_format("ModelSlim W8A8_DYNAMIC"), "model.layers.1.mlp.gate.bias"
     folder = published.edited(source, tmp_path, add={bias: torch.ones(4)})
     published.describe(folder, {bias: "FLOAT"})
@@ -187,7 +193,7 @@ def test_a_bias_that_we_cannot_add_is_refused_unless_it_is_zero(ask, tmp_path): 
 
 @slow
 @pytest.mark.parametrize("name", sorted({*published.TARGETS} - {"mimo"}))
-def test_a_config_that_announces_every_bias_gives_right_replies_or_a_refusal(ask, tmp_path, name):  # noqa: F811
+def test_a_config_that_announces_every_bias_gives_right_replies_or_a_refusal(ask, tmp_path, name):
     config = published.record(name)["config"]
     config.get("text_config", config).update(attention_bias=True, mlp_bias=True)
     weights = published._random_model(config, tmp_path)
@@ -198,14 +204,14 @@ def test_a_config_that_announces_every_bias_gives_right_replies_or_a_refusal(ask
         assert largest_error(str(tmp_path), str(tmp_path)) < 1e-3
 
 
-def test_a_layer_that_the_config_has_lost_does_not_pass_for_an_mtp_layer(ask, tmp_path):  # noqa: F811
+def test_a_layer_that_the_config_has_lost_does_not_pass_for_an_mtp_layer(ask, tmp_path):
     source = published.target("glm-4.7")
     layer = [name for name in tensors_of(source) if name.startswith("model.layers.4.")]
     folder = published.edited(source, tmp_path, remove=layer)
     assert_refused(ask(model=folder, hf_overrides={"num_hidden_layers": 3}), "model.layers.3.")
 
 
-def test_two_files_with_different_tensors_of_one_name_are_refused(ask, tmp_path):  # noqa: F811
+def test_two_files_with_different_tensors_of_one_name_are_refused(ask, tmp_path):
     folder = published.edited(published.target("qwen3"), tmp_path)
     own = {"model.norm.weight": tensors_of(folder)["model.norm.weight"]}
     checkpoints.save_file(own, tmp_path / "copy.safetensors")
@@ -228,7 +234,7 @@ def test_projections_that_are_saved_fused_load(tmp_path):
     assert reply(str(tmp_path)).tokens == references.greedy(source, TINY_PROMPTS, COUNT)
 
 
-def test_mistrals_own_format_loads_and_is_accounted_for(ask, tmp_path):  # noqa: F811
+def test_mistrals_own_format_loads_and_is_accounted_for(ask, tmp_path):
     config, weights = checkpoints.read(source := published.target("mistral"))
     words = {"model.": "", "embed_tokens": "tok_embeddings", "lm_head": "output"}
     words |= {f"self_attn.{part}_proj": f"attention.w{part}" for part in "qkvo"}

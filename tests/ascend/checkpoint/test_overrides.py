@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.ascend.checkpoint.test_published import COUNT, FIXED, largest_error, reply
-from tests.guest.test_end_to_end import guest
-from tests.speculation.settings.test_settings import ask, assert_refused  # noqa: F401
 from tests.support import checkpoints, mtp, published, references
+from tests.support.guests import guest
 from tests.support.prompts import TINY_PROMPTS
+from tests.support.published_engines import COUNT, FIXED, largest_error, reply
+from tests.support.settings import assert_refused
 
 pytestmark = pytest.mark.xdist_group("test_settings")
 YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32768}
@@ -45,8 +45,8 @@ def assert_both_keep_their_base(engine, spec):
         assert all(YARN.items() <= rope.items() for rope in found), overrides
 
 
-def test_under_yarn_a_target_and_its_head_each_keep_their_own_base(ask, tmp_path):  # noqa: F811
-    assert_both_keep_their_base(ask.engine, eagle3(tmp_path))
+def test_under_yarn_a_target_and_its_head_each_keep_their_own_base(ask, tmp_path):
+    assert_both_keep_their_base(ask, eagle3(tmp_path))
 
 
 @pytest.mark.slow
@@ -75,13 +75,13 @@ def test_the_reply_is_that_of_the_checkpoint_with_yarn_in_its_config(tmp_path, n
     ],
     ids=["no scaling", "another factor", "another scaling"],
 )
-def test_a_checkpoint_with_a_scaling_of_its_own(ask, given, kept):  # noqa: F811
-    (rope,) = ask.engine.run(ropes, published.target("llama"), None, {"rope_scaling": given})
+def test_a_checkpoint_with_a_scaling_of_its_own(ask, given, kept):
+    (rope,) = ask.run(ropes, published.target("llama"), None, {"rope_scaling": given})
     assert rope["rope_theta"] == 5e5 and kept.items() <= rope.items()
     assert ("low_freq_factor" in rope) == (rope["rope_type"] == "llama3")
 
 
-def test_any_other_override_that_would_drop_a_value_is_refused(ask):  # noqa: F811
+def test_any_other_override_that_would_drop_a_value_is_refused(ask):
     model = published.in_format("compressed-tensors of 2024")
     partial = {"quantization_config": {"quant_method": "compressed-tensors"}}
     assert_refused(ask(model=model, hf_overrides=partial), "would drop", "config_groups", "ignore")

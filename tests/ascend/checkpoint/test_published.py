@@ -5,37 +5,13 @@ import json
 import pytest
 import torch
 
-from tests.ascend.quantization.test_replies import DECODE, against, texts_of
-from tests.speculation.scheduler.test_changing_lengths import count_reference_drafts
-from tests.speculation.settings.test_settings import ask, assert_refused  # noqa: F401
 from tests.support import checkpoints, mtp, published, quantized, references
-from tests.support.engines import Engine
+from tests.support.drafting import count_reference_drafts
+from tests.support.fake_quantization import DECODE, against, texts_of
 from tests.support.methods import K
 from tests.support.prompts import TINY_PROMPTS
-
-COUNT = 12
-QUICK = {"enforce_eager": True, "short_cuts": True, "skip_tokenizer_init": True}
-GREEDY = {"max_tokens": COUNT, "ignore_eos": True}
-FIXED = {"num_speculative_tokens": K, "adaptive_length": False}
-
-
-def start(folder, spec=None, **options):
-    trusts = {"trust_remote_code": published.has_own_code(folder)}
-    return Engine(folder, spec, **QUICK | trusts | options)
-
-
-def reply(folder, spec=None, **options):
-    with start(folder, spec, **options) as engine:
-        return engine.generate(TINY_PROMPTS, **GREEDY)
-
-
-def largest_error(folder, floats, **options):
-    """Returns the largest error in any token's log-probability, at any position of a prompt."""
-    text = TINY_PROMPTS[0]
-    with start(folder, max_logprobs=512, **options) as engine:
-        (output,) = engine.generate([text], max_tokens=1, prompt_logprobs=512).outputs
-    rows = [[row[token].logprob for token in range(512)] for row in output.prompt_logprobs[1:]]
-    return float((torch.tensor(rows) - references.log_probabilities(floats, text)[:-1]).abs().max())
+from tests.support.published_engines import COUNT, FIXED, largest_error, reply, start
+from tests.support.settings import assert_refused
 
 
 @pytest.mark.parametrize("name", published.TARGETS)
@@ -55,7 +31,7 @@ def test_a_head_gives_the_references_drafts(name):
 
 
 @pytest.mark.parametrize("exported", [False, True])
-def test_a_domino_head_is_refused_by_its_name(ask, tmp_path, exported):  # noqa: F811
+def test_a_domino_head_is_refused_by_its_name(ask, tmp_path, exported):
     config, weights = checkpoints.read(published.head("specforge-domino"))
     label = {"architectures": ["DFlashDraftModel"]} if exported else {}
     checkpoints.write(tmp_path, config | label, weights)

@@ -7,15 +7,13 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
+from tests.support.chains import DRAFTER, TARGET
 from tests.support.verification import BODIES, DEVICE, even_rows, settings
 from vllm_ascend_spec.ascend.ops.verify import Rule
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 VOCAB, DRAFTS = 3, 2
 FEW_REPLIES = 120  # Triton's interpreter takes about half a second for each
-# The next token's probabilities after each token. The drafter prefers what the target avoids.
-TARGET = torch.tensor([[0.5, 0.3, 0.2], [0.25, 0.2, 0.55], [0.31, 0.49, 0.2]])
-DRAFTER = (1 / TARGET) / (1 / TARGET).sum(dim=1, keepdim=True)
 LISTED = DRAFTER * torch.tensor([1, 0, 1])  # token 1 is not in its vocabulary
 SAMPLERS = {
     "plain": {},

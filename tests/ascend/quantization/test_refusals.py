@@ -8,10 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.speculation.settings.test_settings import ask, assert_refused  # noqa: F401
 from tests.support import mtp, rotated, tiny_heads
 from tests.support.checkpoints import tiny
 from tests.support.quantized import DESCRIPTION, quantized
+from tests.support.settings import assert_refused
 from vllm_ascend_spec.ascend.quantization.formats.modelslim import SCHEMES
 from vllm_ascend_spec.ascend.quantization.schemes.w8a8.tensors import Int8Tensors
 
@@ -50,7 +50,7 @@ def edit(file, path, changes):
         ({f"{Q.replace('q_', 'o_')}.weight": "FLOAT"}, ["o_proj.weight", "is int8"]),
     ],
 )
-def test_an_unsupported_or_inconsistent_description_is_refused(ask, copy, changes, words):  # noqa: F811
+def test_an_unsupported_or_inconsistent_description_is_refused(ask, copy, changes, words):
     edit((folder := copy()) / DESCRIPTION, (), changes)
     assert_refused(ask(model=str(folder)), *words)
 
@@ -70,12 +70,12 @@ def test_an_unsupported_or_inconsistent_description_is_refused(ask, copy, change
         ((), {"quantization_config": None}, ["is int8", "config.json"]),
     ],
 )
-def test_an_unsupported_or_broken_quantization_config_is_refused(ask, copy, path, changes, words):  # noqa: F811
+def test_an_unsupported_or_broken_quantization_config_is_refused(ask, copy, path, changes, words):
     edit((folder := copy("compressed-dynamic")) / "config.json", path, changes)
     assert_refused(ask(model=str(folder)), *words)
 
 
-def test_int8_weights_without_their_description_as_target_and_as_drafter(ask, copy):  # noqa: F811
+def test_int8_weights_without_their_description_as_target_and_as_drafter(ask, copy):
     ((folder := copy()) / DESCRIPTION).unlink()
     assert_refused(ask(model=str(folder)), "is int8", DESCRIPTION)
     assert_refused(ask(model=str(folder), quantization="ascend"), f"has no {DESCRIPTION}")
@@ -83,25 +83,25 @@ def test_int8_weights_without_their_description_as_target_and_as_drafter(ask, co
     assert_refused(ask(spec, model=tiny("small-vocabulary")), "is int8", str(folder))
 
 
-def test_fp8_weights_that_nothing_announces(ask, copy):  # noqa: F811
+def test_fp8_weights_that_nothing_announces(ask, copy):
     weights = load_file(file := (folder := copy(None)) / "model.safetensors")
     save_file(weights | {f"{Q}.weight": weights[f"{Q}.weight"].to(torch.float8_e4m3fn)}, file)
     assert_refused(ask(model=str(folder)), "F8_E4M3", GUEST)
 
 
-def test_a_download_that_lacks_a_file(ask, copy):  # noqa: F811
+def test_a_download_that_lacks_a_file(ask, copy):
     ((folder := copy()) / "quant_model_weights-2.safetensors").unlink()
     assert_refused(ask(model=str(folder)), "lacks", "Download")
 
 
 @pytest.mark.parametrize("text", ["", '{"version": "1.0', "[]", "{}"])
-def test_a_broken_description(ask, copy, text):  # noqa: F811
+def test_a_broken_description(ask, copy, text):
     ((folder := copy()) / DESCRIPTION).write_text(text)
     assert_refused(ask(model=str(folder)), DESCRIPTION, "Download it again")
 
 
 @pytest.mark.parametrize("flag", [None, "ascend"])
-def test_a_description_that_windows_saved_or_that_is_in_the_config_is_read(ask, copy, flag):  # noqa: F811
+def test_a_description_that_windows_saved_or_that_is_in_the_config_is_read(ask, copy, flag):
     text = (file := (folder := copy()) / DESCRIPTION).read_text()
     file.write_text(text, encoding="utf-8-sig")
     assert ask(model=str(folder), quantization=flag)[0] is None
@@ -142,20 +142,20 @@ def test_a_layer_wider_than_the_operator_takes():
 
 
 @pytest.mark.parametrize("method", ["eagle", "mlp_speculator"])
-def test_a_head_that_cannot_follow_a_rotated_target(ask, method):  # noqa: F811
+def test_a_head_that_cannot_follow_a_rotated_target(ask, method):
     target = rotated.rotated(tiny("small-vocabulary"), floats=".")
     assert_refused(ask(tiny_heads.spec(method), model=target), "rotated", "EAGLE-3")
     assert ask(tiny_heads.spec("draft_model"), model=target)[0] == ("draft_model", 4)
 
 
-def test_a_rotated_target_without_its_matrix_serves_but_not_with_a_head(ask, tmp_path):  # noqa: F811
+def test_a_rotated_target_without_its_matrix_serves_but_not_with_a_head(ask, tmp_path):
     folder = shutil.copytree(rotated.rotated(tiny("small-vocabulary"), floats="."), tmp_path / "m")
     (folder / rotated.FILE).unlink()
     assert ask(model=str(folder))[0] is None
     assert_refused(ask(tiny_heads.spec("eagle3"), model=str(folder)), rotated.FILE, "Download")
 
 
-def test_an_mtp_layer_that_cannot_read_a_rotated_target(ask, tmp_path):  # noqa: F811
+def test_an_mtp_layer_that_cannot_read_a_rotated_target(ask, tmp_path):
     source, spec = rotated.with_one_final_norm(mtp.tiny_glm()), tiny_heads.spec("mtp")
     target = rotated.rotated(source, floats=".")
     assert_refused(ask(spec | {"model": source}, model=target), "Only one", "rotated")

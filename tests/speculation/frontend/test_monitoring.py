@@ -12,7 +12,7 @@ import pytest
 import requests
 import yaml
 
-from tests.speculation.frontend.test_operating import LOOPING
+from tests.support.prompts import LOOPING
 from tests.support.servers import free_port
 
 pytestmark = [

@@ -15,13 +15,13 @@ import requests
 from tests.support.checkpoints import tiny
 from tests.support.engines import AS_USERS_RUN_THE_HOST
 from tests.support.forking import user_environment
+from tests.support.prompts import LOOPING
 from tests.support.servers import KEY, VLLM, free_port, serving
 from vllm_ascend_spec.tools.main import main
 from vllm_ascend_spec.tools.status.command import summarize
 
 pytestmark = pytest.mark.xdist_group("serving")
 ROUTE = "/v1/speculation"
-LOOPING = {"prompt": [5] * 9, "max_tokens": 60, "logit_bias": {"5": 100}, "temperature": 0}
 
 
 def status(server, capsys, *flags):

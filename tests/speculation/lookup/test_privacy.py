@@ -4,12 +4,12 @@ import pytest
 from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
-from tests.guest.test_end_to_end import guest
-from tests.speculation.settings.test_settings import ask, assert_refused  # noqa: F401
 from tests.support import counting, inside, other_platform
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
+from tests.support.guests import guest
 from tests.support.references import tokenizer
+from tests.support.settings import assert_refused
 
 slow = pytest.mark.slow
 LENGTH, PASSES = 30, 2
@@ -131,7 +131,7 @@ def test_unless_the_operator_says_that_all_users_trust_each_other():
         assert longest_chunk(engine, 5) == 1 < longest_chunk(engine, 5)
 
 
-def test_start_up_says_that_replies_are_shared_and_refuses_the_key_where_none_are_kept(ask):  # noqa: F811
+def test_start_up_says_that_replies_are_shared_and_refuses_the_key_where_none_are_kept(ask):
     assert "share_replies is on" in ask(SUFFIX | SHARED)[1]
     assert "share_replies" not in ask(SUFFIX)[1]
     ngram = {"method": "ngram", "num_speculative_tokens": 3}

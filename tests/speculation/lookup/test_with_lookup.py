@@ -7,8 +7,8 @@ import torch
 from scipy.stats import chisquare
 from vllm import SamplingParams
 
-from tests.ascend.ops.test_lossless import DRAFTER, TARGET
 from tests.support import checkpoints, counting, inside, references, steps, tiny_heads
+from tests.support.chains import DRAFTER, TARGET
 from tests.support.engines import Engine
 from tests.support.methods import ALL
 from vllm_ascend_spec.speculation.catalog import METHODS

@@ -2,22 +2,23 @@
 
 import pytest
 
-from tests.e2e.test_parallel import on_two_ranks
-from tests.guest.test_end_to_end import guest
-from tests.speculation.methods.test_listed_vocabulary import assert_reference_drafts, listing
-from tests.speculation.methods.test_mtp import (
+from tests.support import blocks, checkpoints, counting, inside, mtp, rotated, steps, tiny_heads
+from tests.support.checkpoints import tiny
+from tests.support.drafting import (
     FEW_GRAPHS,
     GREEDY,
     PROMPTS,
     assert_right,
+    count_reference_drafts,
     counts_of_steady_steps,
     note_drafts,
+    spec_of,
 )
-from tests.speculation.scheduler.test_changing_lengths import count_reference_drafts
-from tests.support import blocks, checkpoints, counting, inside, mtp, rotated, steps, tiny_heads
-from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
+from tests.support.guests import guest
+from tests.support.listed import assert_reference_drafts, listing
 from tests.support.methods import K
+from tests.support.two_ranks import on_two_ranks
 
 slow = pytest.mark.slow
 EAGER = {"enforce_eager": True}
@@ -103,11 +104,6 @@ def test_acceptance_falls_when_the_block_is_made_causal():
         causal = engine.run(with_causal_blocks, [[9, 5]], params)
     assert whole.tokens == causal.tokens == [counting.reply(5, 13)]
     assert whole.accepted == whole.drafted == 9 and causal.accepted == 0 < causal.drafted
-
-
-def spec_of(layout, **own):
-    method, count = layout.split()[-1], {"num_speculative_tokens": K, "adaptive_length": False}
-    return {"method": method, "model": blocks.tiny(layout)} | count | own
 
 
 @slow

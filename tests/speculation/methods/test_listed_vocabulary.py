@@ -2,40 +2,23 @@
 
 import itertools
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
 from scipy.stats import chisquare
 
-from tests.ascend.ops.test_lossless import DRAFTER, TARGET
-from tests.e2e.test_parallel import on_two_ranks
 from tests.support import checkpoints, counting, inside, mtp, references, steps, tiny_heads
+from tests.support.chains import DRAFTER, TARGET
 from tests.support.checkpoints import tiny, with_padded_vocabulary
 from tests.support.engines import Engine, EngineError
+from tests.support.listed import LISTED, assert_reference_drafts, listing
 from tests.support.methods import K
 from tests.support.prompts import TINY_PROMPTS
 from tests.support.quantized import quantized
-from vllm_ascend_spec.speculation.settings import draft_vocabulary
+from tests.support.two_ranks import on_two_ranks
 
 slow = pytest.mark.slow
-LISTED = list(range(2, 512, 3))  # 170 tokens, which vLLM pads to 192 rows
 FEW_GRAPHS = {"max_num_seqs": 2, "max_num_batched_tokens": 64}
-
-
-def listing(spec, folder, tokens=LISTED):
-    path = Path(folder, "list.json")
-    path.write_text(draft_vocabulary.as_text(tokens, references.tokenizer()))
-    return spec | {"draft_vocabulary": str(path)}
-
-
-def assert_reference_drafts(spec, target, text, drafts):
-    whole = {key: value for key, value in spec.items() if key != "draft_vocabulary"}
-    lengths = [length for length in drafts if length + K <= len(text)]
-    found = [drafts[length] for length in lengths]
-    assert len(found) > 2 and set(itertools.chain(*found)) <= set(LISTED)
-    assert found == [references.drafts(spec, text, length, target) for length in lengths]
-    assert found != [references.drafts(whole, text, length, target) for length in lengths]
 
 
 def output_rows_read(llm):

@@ -1,35 +1,36 @@
 """MTP on tiny models of each family, and the trained layer, which the shared tests also try."""
 
-from collections import defaultdict
-
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import MtpModel
 
-from tests.e2e.test_parallel import on_two_ranks
-from tests.speculation.scheduler.test_changing_lengths import count_reference_drafts
 from tests.support import (
     checkpoints,
     inside,
     methods,
     mtp,
-    published,
     recurrent,
     references,
-    steps,
-    tiny_heads,
+)
+from tests.support.drafting import (
+    FEW_GRAPHS,
+    GREEDY,
+    PROMPTS,
+    SPEC,
+    assert_right,
+    count_reference_drafts,
+    counts_of_steady_steps,
+    note_drafts,
 )
 from tests.support.engines import Engine, EngineError
 from tests.support.methods import K
 from tests.support.prompts import EIGHT
+from tests.support.published_engines import register_a_streaming_loader
+from tests.support.two_ranks import on_two_ranks
 from vllm_ascend_spec.speculation.methods.mtp.layers import MTP_LAYERS
 
 slow = pytest.mark.slow
-SPEC = tiny_heads.spec("mtp")
-GREEDY = {"temperature": 0, "max_tokens": 24, "ignore_eos": True}
-PROMPTS = [[(7 * place + 3) % 509 for place in range(150)], [9, 8, 7]]
-FEW_GRAPHS = {"compilation_config": {"decode_cudagraph_capture_request_sizes": [2]}}
 MIMO, GLM = mtp.TINY
 
 
@@ -55,11 +56,6 @@ def test_the_trained_layer_gives_1_3_tokens_a_step_on_new_prompts():
         run = engine.generate(EIGHT[:6], max_tokens=48)
     print(f"mtp: {run.tokens_a_step:.2f} tokens a step")
     assert run.tokens_a_step >= 1.3
-
-
-def assert_right(target, run, prompts=PROMPTS, spec=SPEC):
-    assert run.tokens == references.greedy(target, prompts, 24)
-    assert count_reference_drafts(spec, target, run) >= 4 * K * len(prompts)
 
 
 def borrowed(llm):
@@ -105,14 +101,6 @@ def test_and_after_preemption(served):
     run = engine.run(inside.generate_in_few_blocks, 2, prompts, [GREEDY] * 2)
     assert run.counters["num_preemptions"] > 0
     assert_right(target, run, prompts)
-
-
-def counts_of_steady_steps(llm):
-    names = steps.begin(llm, 2, steps.GREEDY)
-    try:
-        return steps.counts_of(llm, 20)
-    finally:
-        steps.end(llm, names)
 
 
 def test_a_steady_step_is_four_graphs_few_launches_and_no_wait(served):
@@ -162,20 +150,6 @@ def test_the_layer_may_be_in_a_folder_of_its_own(tmp_path):
         assert_right(mtp.tiny_mimo(), engine.generate(PROMPTS, **GREEDY), spec=spec)
 
 
-def register_a_streaming_loader():
-    """Like vLLM's for object storage, it is not the default one, so no header is read ahead."""
-    from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
-
-    @register_model_loader("stream")
-    class Stream(BaseModelLoader):
-        def download_model(self, model_config):
-            pass
-
-        def load_weights(self, model, model_config):
-            files = published.read_all(model_config.model).values()
-            model.load_weights(item for tensors in files for item in tensors.items())
-
-
 @slow
 def test_a_lost_layer_is_refused_also_when_the_weights_are_streamed():
     options = {"load_format": "stream", "before_start": register_a_streaming_loader}
@@ -202,12 +176,6 @@ def test_on_two_ranks(family, size, splits_experts):
     run, drafts, collectives = on_two_ranks(target, spec, PROMPTS, **options)
     run.drafts = [drafts, {}]
     assert count_reference_drafts(spec, target, run) >= 4 * K and (collectives == 0) == (size == 1)
-
-
-def note_drafts(worker):
-    worker.drafts = defaultdict(dict)
-    if worker.model_runner.speculator:
-        inside.record_drafts(worker.model_runner, worker.drafts)
 
 
 def with_experts_in_both_layers(folder):

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import inside, methods, planned, references, tiny_heads
 from tests.support.checkpoints import tiny
+from tests.support.drafting import count_reference_drafts
 from tests.support.engines import Engine
 from tests.support.prompts import CYCLE, EIGHT
 
@@ -14,18 +15,6 @@ TARGET = "small-vocabulary"
 PROMPTS = [[3, 4, 5, 6] * 33, [9, 8, 7], [9, 4, 9, 4, 9]]
 GREEDY = {"temperature": 0, "max_tokens": 24, "ignore_eos": True}
 STOPS_AND_RESUMES = [0] * 7 + [4, 1, 0, 3, 2, 4]
-
-
-def count_reference_drafts(spec, target, run):
-    """Compares each draft with the reference's, which has no KV cache that could fall behind."""
-    compared = 0
-    for output, reply, drafts in zip(run.outputs, run.tokens, run.drafts, strict=True):
-        text = output.prompt_token_ids + reply
-        for length, found in drafts.items():
-            if length + methods.K <= len(text):
-                assert found == references.drafts(spec, text, length, target)[: len(found)], length
-                compared += len(found)
-    return compared
 
 
 @pytest.mark.parametrize("name", methods.slow_but_for([*methods.IN_CI, "mtp"]))

@@ -3,17 +3,16 @@
 import pytest
 import torch
 
-from tests.speculation.settings.test_checkpoints import without
-from tests.speculation.settings.test_settings import ask, assert_refused  # noqa: F401
 from tests.support import blocks, checkpoints, tiny_heads
 from tests.support.checkpoints import tiny
+from tests.support.settings import assert_refused, without
 
 pytestmark = pytest.mark.xdist_group("test_settings")
 DFLASH, DSPARK = "z-lab dflash", "DeepSpec dspark"
 
 
 @pytest.fixture
-def head(ask, tmp_path):  # noqa: F811
+def head(ask, tmp_path):
     def head(layout, changes=(), weights=lambda given: given, **own):
         config, given = checkpoints.read(blocks.tiny(layout))
         checkpoints.write(tmp_path, config | dict(changes), weights(given))
@@ -38,7 +37,7 @@ def test_the_length_is_at_most_the_blocks_and_ascends(head):
     assert_refused(head(DFLASH, num_speculative_tokens=8), "7 drafts in its block")
 
 
-def test_either_name_serves_either_head_and_no_other(head, ask):  # noqa: F811
+def test_either_name_serves_either_head_and_no_other(head, ask):
     found, log = head("DeepSpec dflash", method="dspark")
     assert found == ("dflash", 7) and "is a head for dflash" in log
     assert_refused(head(DFLASH, method="eagle3"), "checkpoint for dflash")
@@ -115,7 +114,7 @@ def drafting_at_each_length(llm, target, spec):
     ]
 
 
-def test_the_tuner_is_told_of_one_pass_at_any_length_and_of_none_at_0(ask):  # noqa: F811
+def test_the_tuner_is_told_of_one_pass_at_any_length_and_of_none_at_0(ask):
     spec = tiny_heads.spec("dspark") | {"adaptive_length": True}
-    on_graphs, eager = ask.engine.run(drafting_at_each_length, tiny(blocks.TARGET), spec)
+    on_graphs, eager = ask.run(drafting_at_each_length, tiny(blocks.TARGET), spec)
     assert on_graphs == [(0, 0), (1, 0), (1, 0)] and eager == [(0, 0), (1, 1), (1, 1)]

@@ -7,22 +7,18 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.speculation.settings.test_settings import ask, assert_refused  # noqa: F401
 from tests.support import checkpoints, counting, tiny_heads
 from tests.support.checkpoints import tiny
 from tests.support.counting import CONFIG, eagle, eagle3
+from tests.support.settings import assert_refused, without
 
 pytestmark = pytest.mark.xdist_group("test_settings")
 LAYERS = {"eagle_aux_hidden_state_layer_ids": [1, 3, 5]}
 TARGET = "small-vocabulary"
 
 
-def without(weights, *names):
-    return {name: weight for name, weight in weights.items() if name not in names}
-
-
 @pytest.fixture
-def drafter(ask):  # noqa: F811
+def drafter(ask):
     def drafter(folder, target=None, **own):
         spec = {"model": str(folder), "num_speculative_tokens": 2} | own
         return ask(spec, model=target or tiny(TARGET))
@@ -95,7 +91,7 @@ def test_another_models_file_of_weights_is_named(drafter, tmp_path):
     assert_refused(drafter(tmp_path), str(tmp_path / "model.safetensors"), "of one model")
 
 
-def test_a_subfolder_is_checked_like_any_drafter(ask, tmp_path):  # noqa: F811
+def test_a_subfolder_is_checked_like_any_drafter(ask, tmp_path):
     shutil.copytree(tiny(TARGET), tmp_path, dirs_exist_ok=True)
     shutil.copytree(tiny("whole-vocabulary"), tmp_path / "draft")
     spec = {"subfolder": "draft", "num_speculative_tokens": 2}

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.speculation.settings.test_settings import NGRAM, ask, assert_refused  # noqa: F401
 from tests.support import references
 from tests.support.checkpoints import tiny
+from tests.support.settings import NGRAM, assert_refused
 from vllm_ascend_spec.speculation.settings import draft_vocabulary
 
 pytestmark = pytest.mark.xdist_group("test_settings")
@@ -59,7 +59,7 @@ def test_a_bad_file_is_refused_with_its_name(tmp_path, data, words):
         draft_vocabulary.read(tmp_path / "list.json")
 
 
-def test_a_list_for_another_tokenizer_or_method_is_refused_before_weights_load(ask, tmp_path):  # noqa: F811
+def test_a_list_for_another_tokenizer_or_method_is_refused_before_weights_load(ask, tmp_path):
     def with_list(path, **options):
         model = tiny("small-vocabulary")
         spec = {"model": model, "num_speculative_tokens": 2, "draft_vocabulary": path}

@@ -1,65 +1,13 @@
 """Every way to ask works, and every setting acts or is refused, before any weights load."""
 
 import json
-import os
 import re
 
 import pytest
 
 from tests.support import checkpoints, tiny_heads
 from tests.support.checkpoints import smol, tiny
-from tests.support.engines import Engine
-
-NGRAM = {"method": "ngram", "num_speculative_tokens": 5}
-CONFIG, DRAFTER, LENGTH = (f"OPTION_SPECULATIVE_{n}" for n in ("CONFIG", "DRAFT_MODEL", "LENGTH"))
-
-
-def configure(llm, model, flags, env, options):
-    """(method, length, drafter) as `vllm serve` or `vllm.LLM` would have them, or the refusal."""
-    import contextlib
-    import io
-    import logging
-
-    from vllm import AsyncEngineArgs as EngineArgs
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    printed = io.StringIO()
-    logging.getLogger("vllm").addHandler(handler := logging.StreamHandler(printed))
-    os.environ.update(env)
-    try:
-        args = EngineArgs(model, **options)
-        if flags:
-            parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
-            parser.add_argument("--config")
-            with contextlib.redirect_stderr(printed):
-                args = EngineArgs.from_cli_args(parser.parse_args(["--model", model, *flags]))
-        spec = args.create_engine_config().speculative_config
-        found = spec and (spec.custom_method or spec.method, spec.num_speculative_tokens)
-        return found, printed.getvalue()
-    except (ValueError, SystemExit) as error:
-        return "refused", f"{error} {printed.getvalue()}"
-    finally:
-        logging.getLogger("vllm").removeHandler(handler)
-        for name in env:
-            del os.environ[name]
-
-
-@pytest.fixture(scope="module")
-def ask():
-    with Engine(tiny("small-vocabulary"), enforce_eager=True) as engine:
-
-        def ask(spec=None, *flags, env=None, model=None, **options):
-            options |= {"speculative_config": spec}
-            return engine.run(configure, model or smol("135M"), flags, env or {}, options)
-
-        ask.engine = engine
-        yield ask
-
-
-def assert_refused(outcome, *words):
-    assert outcome[0] == "refused", outcome
-    for word in words:
-        assert word in outcome[1]
+from tests.support.settings import CONFIG, DRAFTER, LENGTH, NGRAM, assert_refused
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,11 @@ import random
 
 import pytest
 
-from tests.ascend.attention.recurrent.test_replies import MTP, OPTIONS, SPECS, poison
-from tests.speculation.scheduler.test_changing_lengths import count_reference_drafts
 from tests.support import inside, references, servers, tiny_heads
+from tests.support.drafting import count_reference_drafts
 from tests.support.engines import Engine
 from tests.support.recurrent import DENSE, MOE, tiny
+from tests.support.recurrent_engines import MTP, OPTIONS, SPECS, poison
 from vllm_ascend_spec.ascend.attention.recurrent.prefixes import KeptPrefixes
 
 TEXT = random.Random(0).choices(range(3, 500), k=600)

@@ -5,10 +5,6 @@ from functools import partial
 import pytest
 import torch
 
-from tests.ascend.quantization.test_replies import assert_fake_quantized
-from tests.e2e.test_parallel import on_two_ranks
-from tests.speculation.methods.test_mtp import FEW_GRAPHS, counts_of_steady_steps
-from tests.speculation.scheduler.test_changing_lengths import count_reference_drafts
 from tests.support import (
     checkpoints,
     inside,
@@ -19,30 +15,17 @@ from tests.support import (
     tiny_heads,
     vendor_operators,
 )
+from tests.support.drafting import FEW_GRAPHS, count_reference_drafts, counts_of_steady_steps
 from tests.support.engines import Engine
+from tests.support.fake_quantization import assert_fake_quantized
 from tests.support.recurrent import DENSE, MOE, NEXT, tiny
+from tests.support.recurrent_engines import MTP, OPTIONS, PROMPTS, SPECS, memories, poison
+from tests.support.two_ranks import on_two_ranks
 from vllm_ascend_spec.ascend.families import FAMILIES
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 COUNT = 24
 GREEDY = {"temperature": 0, "max_tokens": COUNT, "ignore_eos": True}
-PROMPTS = [[(7 * place + 3) % 509 for place in range(150)], [9, 8, 7], [20, 21, 22, 23] * 9]
-OPTIONS = {"max_num_seqs": 4, "compilation_config": {"decode_cudagraph_capture_request_sizes": [4]}}
-MTP = tiny_heads.spec("mtp")
-SPECS = {"plain": None, "suffix": tiny_heads.spec("suffix"), "mtp": MTP}
-
-
-def memories(llm):
-    layers = [m for m in inside.runner(llm).model.modules() if hasattr(m, "memory")]
-    return [memory for layer in layers for memory in (layer.memory, layer.kept)]
-
-
-def poison(llm):
-    inside.drain(llm)
-    with torch.inference_mode():
-        for memory in memories(llm):
-            for tensor in vars(memory).values():
-                tensor.fill_(torch.nan)
 
 
 def assert_right(target, spec, run, prompts=PROMPTS):

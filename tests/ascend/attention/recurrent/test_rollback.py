@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.models.qwen3_next import modeling_qwen3_next as theirs
 
-from tests.ascend.ops.operators.test_cpu_bodies import instruction_set  # noqa: F401
 from vllm_ascend_spec.ascend.attention.recurrent.delta_rule import (
     Batch,
     Span,
@@ -177,7 +176,7 @@ def test_the_torch_fallback_serves_more_requests_than_it_takes_at_once():
     torch.testing.assert_close(output, torch.cat([reference(sizes, r)[0] for r in rows.split(2)]))
 
 
-def test_in_cpp_a_row_gets_the_same_bits_whatever_its_step(instruction_set, monkeypatch):  # noqa: F811
+def test_in_cpp_a_row_gets_the_same_bits_whatever_its_step(instruction_set, monkeypatch):
     monkeypatch.setattr(choice, "current", lambda: Kernels.CPP)
     rows, recent, states, batch = mixed_batch(torch.device("cpu"))
     together = delta_rule(rows, recent, states.clone(), batch)[:4]

@@ -6,21 +6,17 @@ import base64
 import pytest
 import torch
 
-from tests.ascend.attention.recurrent.test_replies import MTP, PROMPTS, memories
-from tests.speculation.settings.test_settings import ask, assert_refused  # noqa: F401
 from tests.support import checkpoints, mtp, recurrent, references, servers
 from tests.support.engines import Engine, EngineError
 from tests.support.recurrent import DENSE, MOE, NEXT, tiny
+from tests.support.recurrent_engines import MTP, PROMPTS, PUBLISHED, bytes_held
+from tests.support.settings import assert_refused
 from vllm_ascend_spec.ascend.attention.recurrent.sizes import StateSizes
 
 pytestmark = pytest.mark.xdist_group("test_settings")
-# Qwen3.5-27B's.
-PUBLISHED = {"linear_num_key_heads": 16, "linear_num_value_heads": 48, "num_hidden_layers": 64}
-PUBLISHED |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
-PUBLISHED["layer_types"] = (["linear_attention"] * 3 + ["full_attention"]) * 16
 
 
-def test_it_says_what_a_request_takes_and_how_many_fit(ask, tmp_path):  # noqa: F811
+def test_it_says_what_a_request_takes_and_how_many_fit(ask, tmp_path):
     model = recurrent.with_config(tiny(DENSE), tmp_path, **PUBLISHED)
     (tmp_path / "model.safetensors").unlink()  # which is of other sizes
     spec = {"method": "suffix", "num_speculative_tokens": 15}
@@ -37,19 +33,19 @@ def test_it_says_what_a_request_takes_and_how_many_fit(ask, tmp_path):  # noqa: 
     "flag",
     ["--no-enable-chunked-prefill", "--scheduler-cls=vllm.v1.core.sched.scheduler.Scheduler"],
 )
-def test_it_says_which_flag_turns_prefix_caching_off(ask, flag):  # noqa: F811
+def test_it_says_which_flag_turns_prefix_caching_off(ask, flag):
     _, log = ask(None, flag, model=tiny(DENSE))
     assert f"Prefix caching is off: with {flag.partition('=')[0]}," in log
 
 
-def test_the_flags_of_tutorials_are_taken(ask):  # noqa: F811
+def test_the_flags_of_tutorials_are_taken(ask):
     spec = '{"method": "qwen3_5_mtp", "num_speculative_tokens": 3, "enforce_eager": true}'
     flags = ["--language-model-only", "--mamba-ssm-cache-dtype=float32", "--trust-remote-code"]
     assert ask(None, "--speculative-config", spec, *flags, model=tiny(MOE))[0] == ("mtp", 3)
     assert ask(MTP | {"method": "qwen3_next_mtp"}, model=tiny(NEXT))[0] == ("mtp", 4)
 
 
-def test_what_cannot_be_served_is_refused_by_name(ask, tmp_path):  # noqa: F811
+def test_what_cannot_be_served_is_refused_by_name(ask, tmp_path):
     model, plain = tiny(DENSE), checkpoints.tiny("small-vocabulary")
     assert_refused(ask(MTP | {"num_speculative_tokens": 16}, model=model), "Give 1 to 15")
     assert_refused(ask(model=model, mamba_ssm_cache_dtype="bfloat16"), "--mamba-ssm-cache-dtype")
@@ -68,7 +64,7 @@ def test_what_cannot_be_served_is_refused_by_name(ask, tmp_path):  # noqa: F811
 @pytest.mark.parametrize(
     ("lost", "words"), [("mtp.", "has no MTP weights"), ("mtp.fc", "lacks the weights mtp.fc")]
 )
-def test_a_lost_mtp_weight_is_named(ask, tmp_path, lost, words):  # noqa: F811
+def test_a_lost_mtp_weight_is_named(ask, tmp_path, lost, words):
     config, weights = checkpoints.read(tiny(MOE))
     kept = {name: weight for name, weight in weights.items() if not name.startswith(lost)}
     mtp.save(tmp_path, config, kept, beside=tiny(MOE))
@@ -94,10 +90,6 @@ def test_experts_may_be_saved_as_one_tensor_a_layer(tmp_path, stacked):
     assert len(layers) >= 4 and run.tokens == references.greedy(tiny(MOE), PROMPTS[1:2], 12)
     text = PROMPTS[1] + run.tokens[0]
     assert run.drafts[0][4] == references.drafts(MTP, text, 4, tiny(MOE))
-
-
-def bytes_held(llm):
-    return sum(tensor.nbytes for memory in memories(llm) for tensor in vars(memory).values())
 
 
 @pytest.mark.parametrize(

@@ -47,13 +47,6 @@ SHAPES = {
 }
 
 
-@pytest.fixture(params=OPS.instruction_sets())
-def instruction_set(request):
-    OPS.use_instruction_set(request.param)
-    yield
-    OPS.use_instruction_set(OPS.instruction_sets()[0])
-
-
 @pytest.mark.parametrize("name", [name for name, each in OPERATORS.items() if each.on_cpu])
 @given(st.data(), st.sampled_from(list(TOLERANCES)), st.integers(0, 99))
 def test_an_operator_gives_its_formula(instruction_set, name, data, dtype, seed):
