@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_spec.ascend.ops.fallbacks.fallback import fallback_for
+from vllm_ascend_spec.ascend.ops.lookup import SHORT_KEY
 from vllm_ascend_spec.speculation.lookup.matching import LONG_KEY
 from vllm_ascend_spec.speculation.tensors import (
     count_to,
@@ -21,8 +22,6 @@ from vllm_ascend_spec.speculation.tensors import (
     read,
     shift_right,
 )
-
-SHORT_KEY = 2  # The tokens in the second table's hash key. The first table's has LONG_KEY.
 
 
 def _buckets(recent: Tensor, buckets: int, multiplier: int) -> Tensor:

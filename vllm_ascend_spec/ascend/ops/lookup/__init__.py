@@ -7,3 +7,5 @@ vLLM's own kernels compile for Ascend, but cannot serve there. Its scans launch 
 (vllm-ascend 0.35.0rc1, triton_kernel_overrides.py). Ours take every size as a run-time value, so
 no batch makes them compile again.
 """
+
+SHORT_KEY = 2  # The tokens in the key of the corpus's second hash table. The first has LONG_KEY.

@@ -9,11 +9,12 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 
-from vllm_ascend_spec.ascend.ops.fallbacks import corpus as definition
+from vllm_ascend_spec.ascend.ops import lookup
+from vllm_ascend_spec.speculation.lookup import matching
 
 T: TypeAlias = tl.tensor
 SLOTS = tl.constexpr(8)  # the entries in a hash bucket
-LONG_KEY, SHORT_KEY = tl.constexpr(definition.LONG_KEY), tl.constexpr(definition.SHORT_KEY)
+LONG_KEY, SHORT_KEY = tl.constexpr(matching.LONG_KEY), tl.constexpr(lookup.SHORT_KEY)
 WRITERS = 3  # the grid size of `add_replies`
 
 
