@@ -28,7 +28,7 @@ test: heads
 	.venv/bin/pytest -q -n 2 $(ARGS)
 
 test-slow: heads
-	.venv/bin/pytest -q -m slow $(ARGS)
+	.venv/bin/pytest -q -n 2 -m slow $(ARGS)
 
 lint: setup
 	.venv/bin/ruff check .

@@ -44,8 +44,10 @@ def uv(*arguments, **env):
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    uv("build", "--python", sys.executable, "--out-dir", folder, ROOT)
+    """Is built from what is committed, by way of a source distribution."""
+    clone, folder = tmp_path_factory.mktemp("clone"), tmp_path_factory.mktemp("wheel")
+    subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
+    uv("build", "--python", sys.executable, "--out-dir", folder, clone)
     return next(folder.glob("*.whl"))
 
 
@@ -61,46 +63,54 @@ def beside_our_dependencies(venv, requirement):
 
 
 def into_vllm_ascends_versions(venv, requirement):
-    def pip(*arguments, **env):
-        command = [venv / "bin/python", "-m", "pip", *arguments]
-        return subprocess.check_output(command, env=os.environ | env, text=True)
+    def pip(*arguments):
+        return subprocess.check_output([venv / "bin/python", "-m", "pip", *arguments], text=True)
 
-    subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-    pip("install", "torch==2.13.0", *VLLM_BUILD_TOOLS)
+    install = partial(uv, "pip", "install", "--python", venv)
+    uv("venv", "--seed", "--python", sys.executable, venv)
+    install("torch==2.13.0", *VLLM_BUILD_TOOLS)
     empty = {"VLLM_TARGET_DEVICE": "empty", "VLLM_VERSION_OVERRIDE": "0.35.0"}
     from_source = ("--no-build-isolation", "--no-binary", "vllm")
-    pip("install", *from_source, "vllm==0.35.0", "transformers==5.19.0", "torch==2.13.0", **empty)
+    install(*from_source, "vllm==0.35.0", "transformers==5.19.0", "torch==2.13.0", **empty)
     before = set(pip("freeze", "--all").splitlines())
     pip("install", requirement)
     assert before < set(pip("freeze", "--all").splitlines())
 
 
+def assert_serves_transformers_tokens(venv, spec):
+    prompts = [EIGHT[0], EIGHT[6]]
+    right = references.greedy(smol("360M"), prompts, 32)
+    flag = f"--speculative-config={json.dumps(spec | {'num_speculative_tokens': 4})}"
+    with serving(
+        smol("360M"), flag, program=venv / "bin/vllm", cwd=venv, **AS_USERS_RUN_THE_HOST
+    ) as server:
+        request = {"model": "m", "temperature": 0, "max_tokens": 32}
+        extra = {"ignore_eos": True, "return_token_ids": True}
+        for prompt, tokens in zip(prompts, right, strict=True):
+            reply = server.client.completions.create(prompt=prompt, **request, extra_body=extra)
+            assert reply.choices[0].token_ids == tokens
+        assert server.status()["speculating"] and "fused C++ verification" in server.log
+
+
+@pytest.mark.slow
+def test_the_wheel_serves_and_runs_offline(tmp_path, wheel):
+    beside_our_dependencies(venv := tmp_path / "venv", wheel)
+    offline = [venv / "bin/python", "-c", OFFLINE, tiny("llama")]
+    subprocess.run(offline, check=True, cwd=tmp_path, env=user_environment(**AS_USERS_RUN_THE_HOST))
+    assert_serves_transformers_tokens(venv, {"method": "suffix"})
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("install", [into_vllm_ascends_versions, beside_our_dependencies])
-def test_one_wheel_serves_under_either_torch(tmp_path, wheel, install):
-    install(venv := tmp_path / "venv", wheel)
-    prompts, right = [EIGHT[0], EIGHT[6]], references.greedy(smol("360M"), [EIGHT[0], EIGHT[6]], 32)
-    for spec in ({"method": "suffix"}, {"model": smol("135M")}):
-        flag = f"--speculative-config={json.dumps(spec | {'num_speculative_tokens': 4})}"
-        with serving(
-            smol("360M"), flag, program=venv / "bin/vllm", cwd=tmp_path, **AS_USERS_RUN_THE_HOST
-        ) as server:
-            request = {"model": "m", "temperature": 0, "max_tokens": 32}
-            extra = {"ignore_eos": True, "return_token_ids": True}
-            for prompt, tokens in zip(prompts, right, strict=True):
-                reply = server.client.completions.create(prompt=prompt, **request, extra_body=extra)
-                assert reply.choices[0].token_ids == tokens
-            assert server.status()["speculating"] and "fused C++ verification" in server.log
-    check = [venv / "bin/vllm-ascend-spec", "check"]
+def test_the_same_wheel_serves_and_passes_check_under_vllm_ascends_torch(tmp_path, wheel):
+    into_vllm_ascends_versions(venv := tmp_path / "venv", wheel)
+    assert_serves_transformers_tokens(venv, {"model": smol("135M")})
+    check = [venv / "bin/vllm-ascend-spec", "check", "--json"]
     run = partial(subprocess.run, cwd=tmp_path, capture_output=True, text=True)
-    result = run([*check, "--json"], env=user_environment())
+    result = run(check, env=user_environment(**AS_USERS_RUN_THE_HOST))
     assert result.returncode == 0 and "RuntimeError" not in result.stderr, result.stdout
     checks = json.loads(result.stdout)["checks"]
     untried = {each["name"]: each["detail"] for each in checks if each["passed"] is None}
-    if install is beside_our_dependencies:
-        assert not untried
-        return
     # This install has no torchvision, and its Triton cannot interpret some of vLLM's kernels.
     others = [name for name, why in untried.items() if "Triton cannot interpret" not in why]
     assert others == ["family Qwen3.5", "family Qwen3.5-MoE"]
@@ -111,21 +121,8 @@ def test_one_wheel_serves_under_either_torch(tmp_path, wheel, install):
 
 
 @pytest.mark.slow
-def test_it_installs_where_nothing_compiles(tmp_path):
+def test_it_installs_from_git_where_nothing_compiles(tmp_path):
     venv, env = tmp_path / "venv", {"CC": "false", "CXX": "false", "ASCEND_SPEC_CXXFLAGS": ""}
     uv("venv", "--python", sys.executable, venv)
     uv("pip", "install", "--no-cache", "--no-deps", "--python", venv, f"git+file://{ROOT}", **env)
     assert list(venv.rglob("ascend/runtime/npu.py")) and not list(venv.rglob("_cpu_kernels*"))
-
-
-@pytest.mark.slow
-def test_an_install_from_git_serves_and_runs_offline(tmp_path):
-    beside_our_dependencies(venv := tmp_path / "venv", f"git+file://{ROOT}")
-    offline = [venv / "bin/python", "-c", OFFLINE, tiny("llama")]
-    subprocess.run(offline, check=True, cwd=tmp_path, env=user_environment())
-    flag = f"--speculative-config={json.dumps(SPEC)}"
-    with serving(
-        tiny("llama"), flag, program=venv / "bin/vllm", cwd=tmp_path, **AS_USERS_RUN_THE_HOST
-    ) as server:
-        server.client.completions.create(model="m", prompt="Hi", logit_bias={"5": 100})
-        assert server.status()["speculating"]

@@ -12,14 +12,19 @@ REFERENCE = {"ASCEND_SPEC_KERNELS": "reference"}
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "env"),
-    [(None, None), ("ngram", None), ("draft_model", None), ("draft_model", REFERENCE)],
+    ("name", "prompts", "count", "options"),
+    [
+        (None, EIGHT, 32, {"short_cuts": True}),
+        ("ngram", EIGHT, 32, {"short_cuts": True}),
+        ("draft_model", EIGHT, 32, {}),
+        ("draft_model", EIGHT[6:], 16, {"env": REFERENCE}),  # Triton's interpreter is slow.
+    ],
     ids=["plain", "ngram", "draft_model", "reference"],
 )
-def test_tokens_are_transformers(name, env):
-    with Engine(smol("360M"), name and methods.spec(name), env=env, enforce_eager=True) as engine:
-        run = engine.generate(EIGHT, max_tokens=32, ignore_eos=True)
-    assert run.tokens == references.greedy(smol("360M"), EIGHT, 32)
+def test_tokens_are_transformers(name, prompts, count, options):
+    with Engine(smol("360M"), name and methods.spec(name), enforce_eager=True, **options) as engine:
+        run = engine.generate(prompts, max_tokens=count, ignore_eos=True)
+    assert run.tokens == references.greedy(smol("360M"), prompts, count)
     assert bool(run.accepted) == bool(name)
     if name == "draft_model":
         text = run.outputs[0].prompt_token_ids + run.tokens[0]

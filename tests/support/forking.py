@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import sys
+from collections import ChainMap
 from functools import cache
 from multiprocessing.forkserver import ForkServer
 from types import SimpleNamespace
@@ -15,6 +16,8 @@ _PRELOADED = [
     "vllm.entrypoints.common.cli_args",
     "compressed_tensors",
     "vllm.v1.engine.core",
+    "vllm.v1.engine.async_llm",
+    "vllm.model_executor.layers.quantization.online.base",
     "vllm.model_executor.models.llama",
     "vllm_ascend_spec.ascend.worker",
     *(f"vllm_ascend_spec.speculation.{m.record.proposer.rpartition('.')[0]}" for m in Method),
@@ -43,8 +46,9 @@ def _fork_server(**variables):
     return server
 
 
-def _modules_that_may_hold_kernels():
-    return [module for name, module in sys.modules.items() if name.startswith(("vllm", "tests"))]
+class _ModulesThatMayHoldKernels(ChainMap):
+    def values(self):
+        return [module for name, module in self.items() if name.startswith(("vllm", "tests"))]
 
 
 def _run_forked(function, args, has_no_accelerator):
@@ -52,7 +56,7 @@ def _run_forked(function, args, has_no_accelerator):
 
     # To replace a kernel, vLLM reads every attribute of every module. In a fork that copies most of
     # the parent's memory, and takes a fifth of a start.
-    dispatcher.sys = SimpleNamespace(modules=SimpleNamespace(values=_modules_that_may_hold_kernels))
+    dispatcher.sys = SimpleNamespace(modules=_ModulesThatMayHoldKernels(sys.modules))
     if has_no_accelerator:
         # Triton asks torch for its GPUs as it is imported. Even with none, vLLM would then take any
         # fork for unsafe, and have each engine and worker import everything again.

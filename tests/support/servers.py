@@ -135,4 +135,6 @@ def serving(model, *flags, program=None, cwd=None, **env):
     if forked:
         arguments.append('--kernel-config={"enable_jit_warmup": false}')
         env |= NO_ESTIMATE_OF_GRAPHS
+        if not any("num-gpu-blocks" in flag for flag in flags):
+            arguments.append("--num-gpu-blocks-override=160")  # Clearing the default takes seconds.
     return running([program or VLLM, *arguments], port, cwd, forked, **env)

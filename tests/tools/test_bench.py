@@ -88,6 +88,7 @@ def test_a_rehearsal_on_two_ranks_measures_each_length(tmp_path):
     given = json.dumps({"model": model, "num_speculative_tokens": 2, "adaptive_length": False})
     flags = ["--speculative-config", given, "--drafter", model, "--lengths=1,3", "--max-tokens=13"]
     flags += ["-tp", "2", "--rounds=2", "--ignore-eos", "--json", "--extras"]
+    flags += ["-cc.decode_cudagraph_capture_request_sizes=[1]", "--max-num-seqs=2"]
     found = finished(bench(tmp_path, model, *flags, ASCEND_SPEC_REHEARSAL="1"))
     one, three, tuned, as_given = found["results"]
     assert [r["tokens_a_step"] for r in (one, three, as_given)] == [2, 4, 3]

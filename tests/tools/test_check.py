@@ -33,8 +33,9 @@ def run(*command, **env):
 
 
 @pytest.mark.slow
-def test_check_passes_and_shows_no_secret():
-    result = run(BIN / "vllm-ascend-spec", "check", "--json", HF_TOKEN="hf_secret")
+def test_check_passes_on_two_devices_and_shows_no_secret():
+    variables = {"HOST_VISIBLE_DEVICES": "0,1", "HF_TOKEN": "hf_secret"}
+    result = run(BIN / "vllm-ascend-spec", "check", "--json", **variables)
     assert result.returncode == 0, result.stdout + result.stderr
     report = json.loads(result.stdout)
     names = {each["name"] for each in report["checks"]}
@@ -45,16 +46,9 @@ def test_check_passes_and_shows_no_secret():
     assert all(f"{name}: ok" in result.stderr for name in names)  # its progress
     assert all(each["passed"] for each in report["checks"])
     assert "supports_pp" not in result.stderr
-    assert report["mode"] == "alone" and not any("collectives" in name for name in names)
-    assert report["passed"] and "hf_secret" not in result.stdout + result.stderr
-
-
-@pytest.mark.slow
-def test_check_covers_the_link_between_two_devices():
-    result = run(BIN / "vllm-ascend-spec", "check", "--json", HOST_VISIBLE_DEVICES="0,1")
-    assert result.returncode == 0, result.stdout + result.stderr
-    names = {each["name"] for each in json.loads(result.stdout)["checks"]}
     assert {"collectives (gloo)", "generation on two devices"} <= names
+    assert report["mode"] == "alone"
+    assert report["passed"] and "hf_secret" not in result.stdout + result.stderr
 
 
 @pytest.mark.slow
@@ -68,6 +62,7 @@ def test_check_names_a_link_that_is_broken():
 def test_check_names_an_operator_that_is_wrong():
     result = run(sys.executable, "-c", SPOILT_CHECK)
     assert result.returncode == 1 and "Remedy" in result.stdout
+    assert "collectives" not in result.stdout  # There is one device.
     assert result.stdout.endswith("checks passed.\nFailed: operator rms_norm\n")
 
 

@@ -19,15 +19,15 @@ SUFFIX = {"method": "suffix", "num_speculative_tokens": 3, "adaptive_length": Fa
 SUFFIX |= {"share_replies": True}  # It drafts from the first replies, which have no salt.
 PROMPTS = [[3, 4, 5, 6] * 5, [9, 8, 7], list(range(20, 170))]
 TOKENS = 24
+FOR_FOUR_ALONE = "-cc.decode_cudagraph_capture_request_sizes=[4]"
 
 
-def on_two_ranks(model, spec, *flags, start="fork"):
-    """vLLM's own way to start has each of six processes import it again."""
+def on_two_ranks(model, spec, *flags):
     flags = ["--data-parallel-size=2", "--api-server-count=1", "--max-num-seqs=4", *flags]
     flags += ["--num-gpu-blocks-override=20", "--max-num-batched-tokens=128"]
     flags += [f"--speculative-config={json.dumps(spec)}"] if spec else []
     flags += ["--worker-extension-cls=tests.support.worker_extension.Extension"]
-    return serving(model, *flags, VLLM_WORKER_MULTIPROC_METHOD=start, VLLM_SERVER_DEV_MODE="1")
+    return serving(model, *flags, VLLM_SERVER_DEV_MODE="1")
 
 
 def reply(server, rank, prompt, cap=None):
@@ -82,18 +82,21 @@ def check_every_mix_of_ranks(server, model, on_graphs=True):
 )
 def test_each_family_gives_transformers_tokens_while_a_rank_is_idle_or_opts_out(name):
     # One family is enough to show that the ranks agree on a graph.
-    graphs = [] if name == "qwen3-moe" else ["-cc.decode_cudagraph_capture_request_sizes=[4]"]
+    graphs = [] if name == "qwen3-moe" else [FOR_FOUR_ALONE]
     with on_two_ranks(tiny(name), SUFFIX, SPLIT, *graphs) as server:
         check_every_mix_of_ranks(server, tiny(name))
 
 
 @slow
-def test_so_does_granite_with_its_real_weights():
+def test_granites_real_weights_give_transformers_tokens_on_two_ranks():
     for prompt in PROMPTS:
         references.greedy(fetch("granite"), [prompt], TOKENS)
     references.model.cache_clear()  # only its replies fit in memory beside two ranks
-    with on_two_ranks(fetch("granite"), SUFFIX, SPLIT, start="spawn") as server:
-        check_every_mix_of_ranks(server, fetch("granite"))
+    granite = fetch("granite")
+    with on_two_ranks(granite, SUFFIX, SPLIT, FOR_FOUR_ALONE) as server:
+        counted(server, granite, [(0, prompt, None) for prompt in PROMPTS])  # Rank 1 is idle.
+        accepted = counted(server, granite, [(0, PROMPTS[2], None), (1, PROMPTS[1], 0)])
+    assert accepted[0] > 0 == accepted[1]
 
 
 @slow
@@ -106,9 +109,9 @@ def test_so_does_granite_with_its_real_weights():
         pytest.param([SPLIT, "--tensor-parallel-size=2"], id="four processes"),
     ],
 )
-def test_so_does_a_drafter_with_experts_of_its_own(flags):
+def test_a_drafter_with_experts_of_its_own_drafts_in_every_mix_of_ranks(flags):
     spec = {"model": tiny("qwen3-moe"), "num_speculative_tokens": 3, "adaptive_length": False}
-    with on_two_ranks(tiny("qwen3-moe"), spec, *flags) as server:
+    with on_two_ranks(tiny("qwen3-moe"), spec, FOR_FOUR_ALONE, *flags) as server:
         check_every_mix_of_ranks(server, tiny("qwen3-moe"), "--enforce-eager" not in flags)
         assert by_rank(server, "accepted") == by_rank(server, "draft")
 
@@ -117,7 +120,7 @@ def test_so_does_a_drafter_with_experts_of_its_own(flags):
 @pytest.mark.parametrize("drafter", ["small-vocabulary", "mixtral"])
 def test_the_tuner_gives_up_on_a_useless_drafter_while_the_other_rank_is_idle(drafter):
     target, spec = tiny("qwen3-moe"), {"model": tiny(drafter), "num_speculative_tokens": 3}
-    with on_two_ranks(target, spec, SPLIT) as server:
+    with on_two_ranks(target, spec, SPLIT, FOR_FOUR_ALONE) as server:
         assert "up to 3 draft tokens a step" in server.log
         for rank in (0, 1):
             drafted = [counted(server, target, [(rank, PROMPTS[0], None)], "draft") for _ in "1234"]

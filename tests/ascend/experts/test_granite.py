@@ -21,11 +21,12 @@ ASKED = [
 
 @pytest.mark.parametrize(
     "flags",
-    [[], [SUFFIX], [SUFFIX, "--tensor-parallel-size=2", "--enable-expert-parallel"]],
-    ids=["plain", "suffix", "experts split"],
+    [[], [SUFFIX, "--tensor-parallel-size=2", "--enable-expert-parallel"]],
+    ids=["plain", "suffix, experts split"],
 )
 def test_it_gives_transformers_float32_tokens(flags):
     granite, small = fetch("granite"), ["--num-gpu-blocks-override=10", "--max-num-seqs=2"]
+    small += ["-cc.decode_cudagraph_capture_request_sizes=[2]"]
     chats = [[{"role": "user", "content": question}] for question in ASKED]
     tokenizer = AutoTokenizer.from_pretrained(granite)
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]

@@ -137,10 +137,10 @@ def follows_the_target(body, *case):
 
 
 @pytest.mark.slow
-@every_mode
-@pytest.mark.parametrize("sampler", SAMPLERS)
-def test_the_ascend_kernel_follows_the_target(sampler, rule, full_drafts):
-    follows_the_target(BODIES["ascend"], rule, full_drafts, SAMPLERS[sampler])
+@pytest.mark.parametrize(("mode", "sampler"), list(zip(MODES, SAMPLERS, strict=True)))
+def test_the_ascend_kernel_follows_the_target(mode, sampler):
+    """Tries each rule and each sampler once. test_verify.py compares the bodies on their mixes."""
+    follows_the_target(BODIES["ascend"], *MODES[mode], SAMPLERS[sampler])
 
 
 @pytest.mark.slow
@@ -151,6 +151,5 @@ def test_an_ascend_kernel_with_wrong_draft_probabilities_fails_the_same_test(rul
 
 
 @pytest.mark.slow
-@every_mode
-def test_a_grossly_biased_ascend_kernel_fails_on_its_distribution_alone(rule, full_drafts):
-    assert p_value(biased(BODIES["ascend"], by=2.0), FEW_REPLIES, rule, full_drafts, {}) < 1e-6
+def test_a_grossly_biased_ascend_kernel_fails_on_its_distribution_alone():
+    assert p_value(biased(BODIES["ascend"], by=2.0), FEW_REPLIES, *MODES["ratio-full"], {}) < 1e-6

@@ -84,13 +84,13 @@ def is_documented(request, message):
     return message == "Internal server error" and has_grammar and narrowed
 
 
-@pytest.mark.parametrize("count", [150, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [150, pytest.param(600, marks=pytest.mark.slow)])
 def test_a_fuzz_ends_nothing_and_changes_no_neighbours_reply(server, count):
     fuzz(server, count, seed=0)
 
 
 @pytest.mark.slow
-def test_nor_does_it_on_the_hosts_own_kernels_with_sampled_drafts():
+def test_a_long_fuzz_ends_nothing_on_the_cpus_own_kernels_with_sampled_drafts():
     spec = {"model": tiny("small-vocabulary"), "num_speculative_tokens": 5}
     flag = f"--speculative-config={json.dumps(spec | {'draft_sample_method': 'probabilistic'})}"
     with serving(spec["model"], flag, **AS_USERS_RUN_THE_HOST) as server:

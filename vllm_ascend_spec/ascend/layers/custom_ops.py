@@ -16,6 +16,7 @@ from vllm_ascend_spec.ascend.ops.operators.add_rms_norm import add_rms_norm
 from vllm_ascend_spec.ascend.ops.operators.rms_norm import rms_norm
 from vllm_ascend_spec.ascend.ops.operators.rotary import rotary
 from vllm_ascend_spec.ascend.ops.operators.swiglu import swiglu
+from vllm_ascend_spec.ascend.quantization.schemes.base import MAY_BE_ABSENT
 
 # These differ only in the cos/sin table that they compute, so one forward method serves them all.
 _ROTARY_CLASSES = (
@@ -47,7 +48,7 @@ class _Norm(CustomOp):
         quant_config = get_current_vllm_config().quant_config
         if isinstance(quant_config, _MayHaveNormBiases) and quant_config.has_norm_biases:
             self.bias = nn.Parameter(self.weight.new_zeros(len(self.weight)), requires_grad=False)
-            set_weight_attrs(self.bias, {"weight_loader": self._load_bias, "may_be_absent": True})
+            set_weight_attrs(self.bias, {"weight_loader": self._load_bias, MAY_BE_ABSENT: True})
 
     def _load_bias(self, bias: Tensor, values: Tensor) -> None:
         bias.data.copy_(values)

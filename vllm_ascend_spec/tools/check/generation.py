@@ -74,6 +74,7 @@ def _generate(folder: str, spec: dict[str, Any], eager: bool, devices: int) -> O
         max_num_batched_tokens=512,
         num_gpu_blocks_override=16,
         disable_log_stats=False,
+        use_tqdm_on_load=False,
     )
     scheduler = llm.llm_engine.engine_core.engine_core.scheduler
     tunes = length_control(llm.llm_engine.vllm_config) is LengthControl.TUNED

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from vllm_ascend_spec.ascend.runtime.emulator.device import native
+
 ROOT = Path(__file__).parents[4]
 SANITIZE = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all -Werror"
 
@@ -19,6 +21,8 @@ def runtime(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "-DPORTABLE_LANES=16"], ids=["native", "avx512-shapes"])
 def test_the_operators_run_clean(tmp_path, flags):
+    if flags and "avx512" in native().instruction_sets():
+        pytest.skip("The native build has run AVX-512's shapes.")
     for folder in ("csrc", "tests", "tools", "vllm_ascend_spec"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("*.so"))
     for file in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
