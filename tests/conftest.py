@@ -79,6 +79,7 @@ def ask():
             options |= {"speculative_config": spec}
             return process.run(configure, model or smol("135M"), flags, env or {}, options)
 
+        ask()  # The first configuration sets logging up anew, and so prints nothing here.
         ask.run = process.run
         yield ask
 

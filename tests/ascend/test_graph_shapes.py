@@ -16,7 +16,7 @@ TARGET = "small-vocabulary"
 @pytest.fixture(scope="module")
 def engine():
     spec = tiny_heads.spec("eagle") | {"adaptive_length": True, "num_speculative_tokens": 2}
-    with Engine(tiny(TARGET), spec, max_num_seqs=3) as engine:
+    with Engine(tiny(TARGET), spec, max_num_seqs=3, whole_start=True) as engine:
         yield engine
 
 
@@ -27,12 +27,12 @@ def test_an_engine_captures_the_graphs_that_the_budget_counts(engine):
         return len(graphs.graphs) + len(later.graphs), graphs.shapes.count
 
     sizes, lengths, graphs_each = 3, 3, 5  # the target, its drafter and three ways to verify
-    later_passes, predictions = sizes, 3  # the latter for 1, 2 and 4 tiles
-    expected = 1 + sizes * lengths * graphs_each + later_passes + predictions
+    later_steps, predictions = sizes, 3  # the latter for 1, 2 and 4 tiles
+    expected = 1 + sizes * lengths * graphs_each + later_steps + predictions
     assert engine.run(captured_and_counted) == (expected, expected)
 
 
-def test_in_a_step_with_a_prefill_a_drafters_later_passes_are_graphs(engine):
+def test_in_a_step_with_a_prefill_a_drafters_later_draft_steps_are_graphs(engine):
     def graphs_in_the_first_step(llm):
         inside.dictate_steps(llm, [2])
         (counts := inside.runner(llm).step_counts).clear()
@@ -90,7 +90,7 @@ def test_a_schedule_of_many_lengths_stays_within_the_budget(engine, longest):
         assert shapes.fit(first, length).drafts == shapes.fit(last, length).drafts == length
 
 
-def test_so_does_any_list_of_sizes(engine):
+def test_any_list_of_sizes_stays_within_the_budget(engine):
     sizes = {"decode_cudagraph_capture_request_sizes": list(range(1, 257))}
     spec = tiny_heads.spec("eagle") | {"adaptive_length": True}
     shapes = engine.run(shapes_of, tiny(TARGET), spec, 256, compilation_config=sizes)

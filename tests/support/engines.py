@@ -17,12 +17,16 @@ DEFAULTS = {
     "disable_log_stats": False,
 }
 AS_USERS_RUN_THE_HOST = {"ASCEND_SPEC_REHEARSAL": "0"}
-# These are vLLM's own switches. Warm-up and graphs would take two thirds of a rehearsed start.
-_QUICK_START = {
-    "kernel_config": {"enable_jit_warmup": False},
-    "compilation_config": {"decode_cudagraph_capture_request_sizes": [1, 4, 16]},
-}
 NO_ESTIMATE_OF_GRAPHS = {"VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS": "0"}
+
+
+def _quick_start(max_num_seqs):
+    """Returns vLLM's own switches. Warm-up and graphs take two thirds of a rehearsed start."""
+    sizes = sorted({1, min(4, max_num_seqs), max_num_seqs})  # Every batch still has a graph.
+    return {
+        "kernel_config": {"enable_jit_warmup": False},
+        "compilation_config": {"decode_cudagraph_capture_request_sizes": sizes},
+    }
 
 
 def _start_llm(model, options, before_start, variables):
@@ -66,9 +70,10 @@ class Engine(EngineProcess):
         engines have it, and so it is worth a fork server: a choice of kernels, or `shared_env`.
         """
         variables = AS_USERS_RUN_THE_HOST if short_cuts else {}
-        if not short_cuts and not whole_start:
-            options, variables = _QUICK_START | options, NO_ESTIMATE_OF_GRAPHS
         options = DEFAULTS | {"speculative_config": spec} | options
+        if not short_cuts and not whole_start:
+            options = _quick_start(options["max_num_seqs"]) | options
+            variables = NO_ESTIMATE_OF_GRAPHS
         is_shared = not env or env == shared_env or env.keys() == {"ASCEND_SPEC_KERNELS"}
         start = forking.fork if is_shared else forking.spawn
         super().__init__(partial(start, **env or {}))

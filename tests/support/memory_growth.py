@@ -55,7 +55,8 @@ def measure():
         return sampling((neighbours, BIAS, 0), (1, BIAS, 60)) - sampling((neighbours + 1, BIAS, 0))
 
     return {
-        "requests on one prefix": [admitting(count) for count in (32, 320)],
+        # vLLM rounds its staging buffer up to a power of two, which 510 requests nearly fill.
+        "requests on one prefix": [admitting(count) for count in (51, 510)],
         "requests with bad words": [sampling((count, {}, 60)) for count in (256, 2560)],
         "requests with a penalty": [sampling((count, PENALTY, 0)) for count in (256, 2560)],
         "bad words of a request": [sampling((256, {}, words)) for words in (12, 120)],

@@ -126,6 +126,8 @@ class FusedSampler(Sampler):
         super().add_request(req_idx, sampling_params)
         bias, penalties, bad_words, *custom = self.logits_processors
         self.seeded.np[req_idx] = sampling_params.seed is not None
+        if self._num_dropped is not None:
+            self._num_dropped[req_idx].zero_()  # It holds the count of the slot's last request.
         self._uses_editor[req_idx] = (
             bias.use_logit_bias[req_idx],
             penalties.use_penalty[req_idx],

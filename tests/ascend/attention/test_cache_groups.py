@@ -94,7 +94,7 @@ def test_a_heads_own_window_frees_its_blocks(head):
     assert_right(tiny(target), run, PROMPTS, spec)
 
 
-def test_a_drafter_rests_under_a_target_with_a_window_and_catches_up():
+def test_a_drafter_skips_its_forward_pass_under_a_target_with_a_window_and_catches_up():
     spec = tiny_heads.spec("draft_model") | {"model": tiny("qwen3"), "adaptive_length": True}
     with Engine(tiny("mistral"), spec, enforce_eager=True, **OPTIONS) as engine:
         engine.run(inside.dictate_steps, [0] * 16 + [3])

@@ -50,7 +50,7 @@ def test_under_yarn_a_target_and_its_head_each_keep_their_own_base(ask, tmp_path
 
 
 @pytest.mark.slow
-def test_and_so_they_do_for_a_guest(tmp_path):
+def test_a_guests_target_and_head_each_keep_their_own_base(tmp_path):
     with guest(None, enforce_eager=True) as engine:
         assert_both_keep_their_base(engine, eagle3(tmp_path))
 

@@ -66,7 +66,7 @@ def test_a_weight_format_gives_the_tokens_of_fake_quantization(name):
 
 
 @pytest.mark.slow
-def test_without_its_projections_biases_a_smoothed_checkpoint_would_not(tmp_path):
+def test_without_its_projections_biases_a_smoothed_checkpoint_gives_other_tokens(tmp_path):
     biases = smoothings_biases()
     zeros = {name: 0 * each for name, each in biases.items() if name.endswith("_proj.bias")}
     source = published.in_format("ModelSlim W8A8_MIX, smoothed")

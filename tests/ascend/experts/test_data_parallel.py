@@ -147,7 +147,7 @@ def test_an_mtp_layer_gives_the_references_drafts_whichever_rank_sets_the_length
 
 
 @slow
-def test_plain_decoding():
+def test_plain_decoding_gives_transformers_tokens_on_two_ranks():
     with on_two_ranks(tiny("granitemoe"), None, SPLIT) as server:
         for ranks in ([0], [0, 1, 1]):
             requests = [(rank, prompt, None) for rank, prompt in zip(ranks, PROMPTS, strict=False)]

@@ -38,7 +38,7 @@ def test_ten_times_the_size_costs_no_more_than_its_work():
     print(found)
     for name, (usual, tenfold) in found.items():
         # More words add a little to a row, and more neighbours nothing to another's request.
-        assert 0 < tenfold <= usual * (11 if name.startswith("requests") else 1.1), name
+        assert 0 < tenfold <= usual * (10.1 if name.startswith("requests") else 1.1), name
 
 
 def take_one_request_at_a_time(llm):

@@ -80,7 +80,7 @@ def test_a_missing_operator_package_is_named():
         require_operator_package(torch.device("meta"))
 
 
-def test_the_trial_passes_a_right_kernel_and_fails_a_wrong_one(monkeypatch):
+def test_the_probe_passes_a_right_kernel_and_fails_a_wrong_one(monkeypatch):
     assert probe.triton_problem(CPU, torch.bfloat16) is None
     right = ascend_body.verify
     monkeypatch.setattr(

@@ -134,7 +134,7 @@ def test_the_longest_for_the_most_choices_is_tokenized_once_and_sent_packed(larg
 @pytest.mark.parametrize(
     ("prompts", "n"), [(MAX_PROMPTS, 1), pytest.param(1, MAX_N, marks=pytest.mark.slow)]
 )
-def test_so_is_a_shorter_one_for_as_many_choices_as_vllm_takes(large, prompts, n):
+def test_a_shorter_one_for_as_many_choices_as_vllm_takes_is_tokenized_once(large, prompts, n):
     text = " a" * (MAX_TOKENS_OVER_ALL_CHOICES // (prompts * n))
     answer, work = measured(large, *completions(prompts, n, text))
     assert answer.ok and len(answer.json()["choices"]) == prompts * n

@@ -28,7 +28,7 @@ def test_a_reply_of_one_repeated_token_gets_every_draft(method):
     assert run.tokens == [[3] * 17] and run.tokens_a_step == K + 1
 
 
-def test_on_the_host_a_short_match_gets_few_drafts():
+def test_on_the_cpu_a_short_match_gets_few_drafts():
     text = counting.reply(1, 20)
     with start("suffix", short_cuts=True) as engine:
         run = engine.generate([[*text, 0, *text[1:size]] for size in (2, 3, 5)], **GREEDY)

@@ -126,7 +126,7 @@ def test_a_guest_that_cannot_apply_salts_keeps_no_reply(options):
 
 
 @slow
-def test_unless_the_operator_says_that_all_users_trust_each_other():
+def test_such_a_guest_keeps_replies_if_the_operator_shares_them():
     with as_a_guest(SUFFIX | SHARED, env=UNKNOWN_WORKER) as engine:
         assert longest_chunk(engine, 5) == 1 < longest_chunk(engine, 5)
 

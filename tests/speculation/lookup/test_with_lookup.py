@@ -112,7 +112,7 @@ def test_a_steady_step_has_one_more_graph_and_no_wait(fixed):
 
 
 @pytest.mark.slow
-def test_while_lookup_serves_everyone_the_model_takes_no_pass(engine):
+def test_while_lookup_serves_everyone_the_draft_model_skips_its_forward_pass(engine):
     def passes_of_each_step(llm):
         runner, log = inside.runner(llm), []
 

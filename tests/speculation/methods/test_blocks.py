@@ -57,7 +57,7 @@ def test_drafts_are_the_references_under_chunked_prefill(served, budget):
     assert_references(served.spec, run)
 
 
-def test_and_after_a_prefix_hit(served):
+def test_drafts_are_the_references_after_a_prefix_hit(served):
     # Its block of masks ends in the next block of the cache, and is no part of the prefix.
     served.run(inside.forget_prefixes)
     served.generate([PROMPTS[0][:126]], max_tokens=1)
@@ -68,7 +68,7 @@ def test_and_after_a_prefix_hit(served):
     assert_references(served.spec, run, prompts)
 
 
-def test_and_after_preemption(served):
+def test_drafts_are_the_references_after_preemption(served):
     prompts = [PROMPTS[0][:112], PROMPTS[0][30:141]]
     run = served.run(inside.generate_in_few_blocks, 2, prompts, [GREEDY] * 2)
     assert run.counters["num_preemptions"] > 0
@@ -234,7 +234,7 @@ def test_a_rotated_target_gets_the_drafts_of_the_unrotated_one(layout):
 
 @slow
 @pytest.mark.parametrize(("method", "size"), [("dflash", 1), ("dspark", 2)])
-def test_on_two_ranks(method, size):
+def test_two_ranks_give_the_references_drafts(method, size):
     target, spec = tiny(blocks.TARGET), tiny_heads.spec(method)
     spec |= {"draft_tensor_parallel_size": size}
     run, drafts, collectives = on_two_ranks(target, spec, PROMPTS, **FEW_GRAPHS)

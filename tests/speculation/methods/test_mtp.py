@@ -85,7 +85,7 @@ def test_drafts_are_the_references_under_chunked_prefill(served, budget):
     assert run.accepted
 
 
-def test_and_after_a_prefix_hit(served):
+def test_drafts_are_the_references_after_a_prefix_hit(served):
     target, engine = served
     engine.generate(PROMPTS[:1], max_tokens=1)
     # A block's last entry holds the token after it, so the second of these must not hit.
@@ -95,7 +95,7 @@ def test_and_after_a_prefix_hit(served):
     assert_right(target, run, prompts)
 
 
-def test_and_after_preemption(served):
+def test_drafts_are_the_references_after_preemption(served):
     target, engine = served
     prompts = [PROMPTS[0][:118], PROMPTS[0][30:147]]
     run = engine.run(inside.generate_in_few_blocks, 2, prompts, [GREEDY] * 2)
@@ -170,7 +170,7 @@ def test_drafts_end_at_the_settings_context_and_the_reply_does_not():
     ("family", "size", "splits_experts"),
     [(MIMO, 1, False), (MIMO, 2, False), (GLM, 2, False), (GLM, 2, True)],
 )
-def test_on_two_ranks(family, size, splits_experts):
+def test_two_ranks_give_the_references_drafts(family, size, splits_experts):
     target, spec = mtp.TINY[family](), SPEC | {"draft_tensor_parallel_size": size}
     options = FEW_GRAPHS | {"enable_expert_parallel": splits_experts}
     run, drafts, collectives = on_two_ranks(target, spec, PROMPTS, **options)

@@ -105,7 +105,7 @@ def first_decode_step(llm, requests, sampling):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", methods.ALL)
-def test_so_is_a_step_with_tritons_kernels(name):
+def test_a_step_with_tritons_kernels_is_four_graphs_few_launches_and_no_wait(name):
     # Triton's interpreter would take ten minutes over a drafter's passes for 64 requests.
     most = 2 if Method(name).record.has_weights else 64
     options = {"compilation_config": {"decode_cudagraph_capture_request_sizes": [1, most]}}

@@ -115,4 +115,7 @@ def test_a_draft_outside_the_vocabulary_is_dropped_and_counted_with_no_wait(shor
     with Engine(tiny("small-vocabulary"), spec, **options) as engine:
         ((one, two), waits), counts = engine.run(inside.count_reports, work)
     assert one.tokens + two.tokens == [[5] * 13] * 3 and one.accepted == one.drafted == 8
-    assert 24 <= counts["dropped"] <= 36 and not counts["unusable"] and not any(waits)
+    # Each of three requests verifies in four steps, and drops two tokens in each. Asynchronous
+    # scheduling runs one more step before it learns that a request has ended.
+    assert counts["dropped"] == 3 * (4 if short_cuts else 5) * 2
+    assert not counts["unusable"] and not any(waits)

@@ -63,7 +63,7 @@ def test_a_variant_is_refused_by_name(head, layout, changes, words):
     assert_refused(head(layout, changes), words, "guest mode")
 
 
-def test_so_is_adaptive_verification(head):
+def test_adaptive_verification_is_refused(head):
     assert_refused(head(DSPARK, enable_adaptive_verification=True), "adaptive verif", "guest mode")
 
 
@@ -95,7 +95,7 @@ def test_no_weight_is_missing(head, layout, lost, words):
     assert_refused(head(layout, weights=lambda given: without(given, lost)), lost, words)
 
 
-def test_nor_left_over(head):
+def test_a_weight_that_would_be_left_over_is_refused(head):
     extra = {"selector.weight": torch.ones(4)}
     assert_refused(head(DFLASH, weights=lambda given: given | extra), "would read: selector.weight")
 

@@ -101,7 +101,7 @@ def test_no_weight_of_the_layer_is_missing_left_over_or_misshapen(ask, changed):
     assert_refused(ask(MTP, model=square), "[128, 128], where [128, 256]")
 
 
-def test_nor_is_one_of_a_layer_with_experts(ask, changed):
+def test_a_lost_weight_of_a_layer_with_experts_is_refused(ask, changed):
     assert ask(MTP, model=mtp.tiny_glm())[0] == ("mtp", 3)
     lacking = ("experts.11.up_proj.weight", "shared_experts.down_proj.weight", "gate.e_score")
     for lost in (f"model.layers.2.mlp.{name}" for name in lacking):

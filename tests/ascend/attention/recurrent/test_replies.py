@@ -65,7 +65,7 @@ def test_under_chunked_prefill_and_in_a_graph_that_pads_three_requests_to_four(s
     assert {requests for requests, _ in graphs} == {4}
 
 
-def test_after_preemption(served):
+def test_replies_and_drafts_survive_preemption(served):
     target, spec, engine = served
     prompts = [PROMPTS[0][:118], PROMPTS[0][30:147]]
     run = engine.run(inside.generate_in_few_blocks, 2, prompts, [GREEDY] * 2)
@@ -104,7 +104,7 @@ def test_any_sequence_of_lengths_up_to_the_largest(short_cuts):
     assert run.accepted_by_position[14] and run.accepted < run.drafted
 
 
-def test_on_the_host_16_bit_logprobs_do_not_depend_on_the_drafts():
+def test_on_the_cpu_16_bit_logprobs_do_not_depend_on_the_drafts():
     options = {"dtype": "bfloat16", "short_cuts": True, "max_num_seqs": 1}
     with Engine(tiny(DENSE), {"method": "mtp", "num_speculative_tokens": 5}, **options) as engine:
         runs = []
@@ -139,7 +139,7 @@ def test_acceptance_does_not_fall_over_a_thousand_tokens():
     ("family", "size", "splits_experts"),
     [(DENSE, 2, False), (DENSE, 1, False), (MOE, 2, True), (NEXT, 2, False)],
 )
-def test_on_two_ranks(family, size, splits_experts):
+def test_two_ranks_give_the_references_tokens_and_drafts(family, size, splits_experts):
     options = FEW_GRAPHS | {"enable_expert_parallel": splits_experts}
     spec = MTP | {"draft_tensor_parallel_size": size}
     run, drafts, _ = on_two_ranks(tiny(family), spec, PROMPTS[:2], **options)  # checks the tokens

@@ -16,7 +16,7 @@ RULES = {
 }
 
 
-def first_trial(operator, dtype=torch.bfloat16):
+def first_case(operator, dtype=torch.bfloat16):
     return next(iter(operator.sample_inputs.values()))(dtype)
 
 
@@ -28,14 +28,14 @@ def test_each_file_holds_the_operator_of_its_name_and_a_vendors_operator_has_con
 
 @pytest.mark.parametrize(("operator", "contract"), RULES.values(), ids=RULES)
 def test_breaking_a_contract_names_it_and_its_source(operator, contract):
-    operator.check(call := first_trial(operator))
+    operator.check(call := first_case(operator))
     with pytest.raises(ContractError) as refusal:
         operator.check(call | contract.broken_by(SimpleNamespace(**call)))
     assert contract.rule in str(refusal.value) and operator.page in str(refusal.value)
 
 
-def test_only_the_host_may_attend_in_float32():
-    attention.check(call := first_trial(attention, torch.float32))
+def test_only_the_cpu_may_attend_in_float32():
+    attention.check(call := first_case(attention, torch.float32))
     elsewhere = {name: call[name].to("meta") for name in ("query", "keys", "values")}
     with pytest.raises(ContractError, match="all float16"):
         attention.check(call | elsewhere)
@@ -44,7 +44,7 @@ def test_only_the_host_may_attend_in_float32():
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("cache", ["keys", "values"])
 @pytest.mark.parametrize(
-    ("trial", "place", "is_read"),
+    ("case", "place", "is_read"),
     [
         ("decode, head 64", -1, True),  # a rejected draft's, under the host's bound
         ("decode, head 64", 0, False),  # just past that bound
@@ -53,9 +53,9 @@ def test_only_the_host_may_attend_in_float32():
         ("prefill, head 128, window", -60, True),
     ],
 )
-def test_one_bad_value_under_a_hidden_key_is_refused(trial, place, is_read, cache, poison):
+def test_one_bad_value_under_a_hidden_key_is_refused(case, place, is_read, cache, poison):
     torch.manual_seed(0)
-    call = attention.sample_inputs[trial](torch.bfloat16)
+    call = attention.sample_inputs[case](torch.bfloat16)
     column, row = divmod(call["actual_seq_lengths_kv"][1] + place, 128)
     call[cache][call["block_table"][1, column], row, 5] = poison
     if not is_read:

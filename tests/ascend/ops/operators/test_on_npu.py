@@ -15,8 +15,8 @@ from vllm_ascend_spec.ascend.ops.operators.table import OPERATORS
 from vllm_ascend_spec.tools.check.operators import outcome, relative_error
 
 pytestmark = pytest.mark.skipif(bool(find_spec("torch_npu")), reason="`check` does this on an NPU")
-TRIALS = [
-    (name, trial) for name, each in OPERATORS.items() if each.page for trial in each.sample_inputs
+CASES = [
+    (name, case) for name, each in OPERATORS.items() if each.page for case in each.sample_inputs
 ]
 FOR_EXPERTS = {"npu_moe_gating_top_k", "npu_moe_init_routing_v2", "npu_grouped_matmul"}
 FOR_W8A8 = {"npu_dynamic_quant", "npu_quantize", "npu_quant_matmul"}
@@ -30,11 +30,11 @@ class VendorCalls(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize(("name", "trial"), TRIALS)
-def test_an_operator_calls_the_page_that_it_cites_and_gets_its_formulas_shapes(name, trial):
+@pytest.mark.parametrize(("name", "case"), CASES)
+def test_an_operator_calls_the_page_that_it_cites_and_gets_its_formulas_shapes(name, case):
     vendor_operators.define()
     operator = OPERATORS[name]
-    call = operator.sample_inputs[trial](torch.bfloat16)
+    call = operator.sample_inputs[case](torch.bfloat16)
     shapes_only = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), call)
     with VendorCalls() as calls:
         got = outcome(operator, operator.on_npu, shapes_only)
@@ -44,17 +44,17 @@ def test_an_operator_calls_the_page_that_it_cites_and_gets_its_formulas_shapes(n
 
 
 @pytest.mark.parametrize(
-    ("name", "trial"),
-    [each for each in TRIALS if OPERATORS[each[0]].page in vendor_operators.KERNELS],
+    ("name", "case"),
+    [each for each in CASES if OPERATORS[each[0]].page in vendor_operators.KERNELS],
 )
-def test_its_arguments_mean_its_formula_as_the_vendor_reads_them(name, trial, monkeypatch):
+def test_its_arguments_mean_its_formula_as_the_vendor_reads_them(name, case, monkeypatch):
     vendor_operators.define()
     torch.manual_seed(0)
     operator = OPERATORS[name]
     monkeypatch.setattr(operator, "body", operator.on_npu)
     monkeypatch.setattr(operator, "calls_torch_npu", True)
     assert (
-        relative_error(operator, operator.sample_inputs[trial](torch.bfloat16), torch.device("cpu"))
+        relative_error(operator, operator.sample_inputs[case](torch.bfloat16), torch.device("cpu"))
         < 0.02
     )
 
