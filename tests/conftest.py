@@ -3,6 +3,7 @@
 Without a GPU, this process interprets Triton kernels.
 """
 
+import gc
 import os
 from collections import defaultdict
 from contextlib import ExitStack
@@ -84,12 +85,12 @@ def ask():
         yield ask
 
 
-@pytest.fixture(scope="session", params=methods.ALL)
+@pytest.fixture(params=methods.ALL)
 def method(request):
     return request.param
 
 
-@pytest.fixture(scope="session", params=[False, True], ids=["cpu", "rehearsed"])
+@pytest.fixture(params=[False, True], ids=["cpu", "rehearsed"])
 def rehearsed(request):
     return request.param
 
@@ -122,10 +123,15 @@ def _place_test_on_smollm2(item):
     in_ci = item.get_closest_marker("in_ci_for")
     if is_rehearsed or method not in (in_ci.args if in_ci else methods.ON_SMOLLM2_IN_CI):
         item.add_marker(pytest.mark.slow)
-    if is_rehearsed:
-        return method == methods.REHEARSED_ON_SMOLLM2
+    in_this_mode = (
+        methods.REHEARSED_ON_SMOLLM2 if is_rehearsed else methods.NOT_REHEARSED_ON_SMOLLM2
+    )
     only = item.get_closest_marker("only_for")
-    return not only or method in only.args
+    return method in in_this_mode and (not only or method in only.args)
+
+
+# Each of these groups takes minutes. Started last, one would leave the other process idle.
+_LONGEST_GROUPS = ["test_install", "test_soak", "test_check", "test_sanitizers", "test_vllm_ascend"]
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -137,5 +143,10 @@ def pytest_collection_modifyitems(items):
             continue
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
-        groups[item.get_closest_marker("xdist_group").args].append(item)
-    items[:] = [item for group in groups.values() for item in group]
+        groups[item.get_closest_marker("xdist_group").args[0]].append(item)
+    order = sorted(groups, key=lambda name: (name not in _LONGEST_GROUPS, -len(groups[name])))
+    items[:] = [item for name in order for item in groups[name]]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each collection of garbage walks all of vLLM's modules.

@@ -17,7 +17,7 @@ from vllm_ascend_spec.ascend.sampler import SamplingMode
 pytestmark = pytest.mark.in_ci_for("eagle3")
 # Verification does not know which method drafted. These give it runs with missing tokens, runs that
 # are all accepted, and mixed ones. A test without this mark runs for every method.
-for_each_kind_of_draft = pytest.mark.only_for("suffix", "draft_model", "eagle3")
+for_each_kind_of_draft = pytest.mark.only_for("ngram", "draft_model", "eagle3")
 COUNTING = LOOP + "one two"  # LOOP ends in a space, after which this model switches to digits
 SCHEMA = {
     "type": "object",

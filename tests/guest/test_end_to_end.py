@@ -24,6 +24,7 @@ from tests.support.prompts import TINY_PROMPTS
 from tests.support.servers import BIN, serving
 from vllm_ascend_spec.proposers import NO_DRAFT, Proposer, register_proposer
 
+pytestmark = pytest.mark.xdist_group("guests")
 slow = pytest.mark.slow
 
 

@@ -86,6 +86,7 @@ def with_padded_vocabulary(source, name):
             weights[key] = _pad(weights[key], 0, size)
         write(folder, config | {"vocab_size": size}, weights)
         _copy_tokenizer(folder)
+        _cut_tokenizer(folder, config["vocab_size"])
 
     return cached_folder(f"padded-{name}", build)
 

@@ -11,9 +11,11 @@ ALL = [method.value for method in Method]
 # The others have cheaper tests of their own.
 IN_CI = [name for name in ALL if name not in ("mtp", *train_blocks.METHODS)]
 # Engines on SmolLM2 are expensive, so there one lookup, one draft model and one head stand for all.
-ON_SMOLLM2_IN_CI = ["suffix", "draft_model", "eagle3"]
-# Rehearsal triples the time of its 30 layers. Every method is rehearsed on the tiny models.
-REHEARSED_ON_SMOLLM2 = "eagle3"
+ON_SMOLLM2_IN_CI = ["ngram", "draft_model", "eagle3"]
+# Rehearsal triples the time of its 30 layers, so most methods are rehearsed only on the tiny models.
+REHEARSED_ON_SMOLLM2 = ["suffix", "eagle3"]
+# With the CPU's short cuts, suffix decoding drafts fewer tokens than its reference does.
+NOT_REHEARSED_ON_SMOLLM2 = [name for name in ALL if name != "suffix"]
 HEADS = [method.value for method in Method if method.record.heads]
 
 

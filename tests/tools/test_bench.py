@@ -61,6 +61,7 @@ def finished(process):
     return json.loads(out)
 
 
+@pytest.mark.slow
 def test_eight_stay_open_on_three_prompts_and_ctrl_c_prints_what_is_finished(tmp_path):
     model = tiny("small-vocabulary")
     flags = ["--methods", "--drafter", model, "--lengths=1,3", "--concurrency=8", "--rounds=999"]

@@ -22,7 +22,6 @@ from tests.support.published_engines import (
 )
 from tests.support.settings import assert_refused
 
-pytestmark = pytest.mark.xdist_group("test_settings")
 slow = pytest.mark.slow
 LAYOUTS = [*published.TARGETS, *published.FORMATS, *published.HEADS]
 Q = "model.layers.0.self_attn.q_proj"

@@ -8,7 +8,6 @@ from tests.support.prompts import TINY_PROMPTS
 from tests.support.published_engines import COUNT, FIXED, largest_error, reply
 from tests.support.settings import assert_refused
 
-pytestmark = pytest.mark.xdist_group("test_settings")
 YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32768}
 OLDER = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 32768}
 TARGETS_BASE, HEADS_BASE = 1e6, 1e4

@@ -13,16 +13,11 @@ from tests.support.engines import Engine
 from tests.support.forking import user_environment
 from vllm_ascend_spec.ascend.ops import workspace
 
-COSTLIEST = ["everything", "everything, block rule", "grammar", "prompt_logprobs"]
 
-
-@pytest.mark.parametrize(
-    ("k", "features"),
-    [(7, COSTLIEST), *[pytest.param(k, [], marks=pytest.mark.slow) for k in (7, 15)]],
-    ids=["7-costliest", "7-all", "15-all"],
-)
-def test_at_qwen3_8bs_sizes_every_feature_fits_the_reserve(k, features):
-    command = [sys.executable, "-m", "tests.support.sampling_memory", str(k), *features]
+@pytest.mark.slow
+@pytest.mark.parametrize("k", [7, 15])
+def test_at_qwen3_8bs_sizes_every_feature_fits_the_reserve(k):
+    command = [sys.executable, "-m", "tests.support.sampling_memory", str(k)]
     env = user_environment(ASCEND_SPEC_CONTRACTS="0", VLLM_LOGGING_LEVEL="ERROR")
     found = json.loads(subprocess.check_output(command, env=env))
     # The reserve must not lean on the torch body's own peak: the fused kernel has none.

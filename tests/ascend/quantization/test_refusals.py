@@ -15,7 +15,6 @@ from tests.support.settings import assert_refused
 from vllm_ascend_spec.ascend.quantization.formats.modelslim import SCHEMES
 from vllm_ascend_spec.ascend.quantization.schemes.w8a8.tensors import Int8Tensors
 
-pytestmark = pytest.mark.xdist_group("test_settings")
 Q = "model.layers.0.self_attn.q_proj"
 GUEST = "guest mode"
 GROUP = ("quantization_config", "config_groups", "dynamic")

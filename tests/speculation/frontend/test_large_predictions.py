@@ -69,7 +69,8 @@ def _server():
     command = [BIN / "vllm", "serve", tiny("small-vocabulary"), "--host=127.0.0.1"]
     command += [f"--port={port}", f"--speculative-config={json.dumps(spec)}", "--enforce-eager"]
     command += [f"--hf-overrides={json.dumps(context)}", f"--middleware={__name__}.counting_work"]
-    with running(command, port, PYTHONPATH=".", **AS_USERS_RUN_THE_HOST) as server:
+    command += ["--num-gpu-blocks-override=1000"]
+    with running(command, port, forked=True, **AS_USERS_RUN_THE_HOST) as server:
         yield server
 
 

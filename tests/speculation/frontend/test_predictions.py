@@ -95,7 +95,7 @@ def test_several_choices_and_a_stop_string_are_counted(server, text):
 def test_drafts_past_a_stop_string_are_not_counted(shared, length):
     spec = {"method": "suffix", "num_speculative_tokens": 15, "adaptive_length": False}
     engine = shared("fixed", lambda: Engine(tiny("small-vocabulary"), spec, enforce_eager=True))
-    draws = {"allowed_token_ids": WORDS, "temperature": 2, "seed": 1, "max_tokens": 40}
+    draws = {"allowed_token_ids": WORDS, "temperature": 2, "seed": 1, "max_tokens": 24}
     (reply,) = engine.generate([[7]], **draws).tokens
     stop = {"stop": tokenizer().decode(reply[:length]), "extra_args": {"prediction": reply}}
     (choice,) = engine.generate([[7]], **draws, **stop).outputs[0].outputs

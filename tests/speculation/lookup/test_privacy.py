@@ -11,6 +11,7 @@ from tests.support.guests import guest
 from tests.support.references import tokenizer
 from tests.support.settings import assert_refused
 
+pytestmark = pytest.mark.xdist_group("guests")  # They share a fork server.
 slow = pytest.mark.slow
 LENGTH, PASSES = 30, 2
 SUFFIX = {"method": "suffix", "num_speculative_tokens": 7}

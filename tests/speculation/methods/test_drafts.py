@@ -18,8 +18,16 @@ def own_history_only(engine):
     engine.run(inside.use_corpus, True)
 
 
+_reference_drafts = {}
+
+
 def reference_drafts(method, text, length):
-    return references.drafts(methods.spec(method), text, length, methods.target(method))
+    """Most are asked for twice: to compare them, and to count their acceptance."""
+    known = (method, *text[: length + K * (method == "draft_model")])  # That one reads ahead.
+    if known not in _reference_drafts:
+        spec, target = methods.spec(method), methods.target(method)
+        _reference_drafts[known] = references.drafts(spec, text, length, target)
+    return _reference_drafts[known]
 
 
 def assert_reference_drafts(method, run):

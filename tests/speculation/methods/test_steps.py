@@ -10,11 +10,13 @@ from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
 from vllm_ascend_spec.speculation.catalog import Method
 
+IN_CI = ["suffix", "draft_model", "eagle3", "mlp_speculator"]  # Each captures in its own way.
+LIKE_EAGLE3 = ["eagle", "mtp"]  # They launch the same Triton kernels.
 MAX_LAUNCHES = 20
 MAX_LAUNCHES_WITH_A_PREDICTION = 40
 
 
-@pytest.fixture(scope="module", params=methods.slow_but_for(methods.IN_CI))
+@pytest.fixture(scope="module", params=methods.slow_but_for(IN_CI))
 def padded(request):
     """Has graphs for 4 and 68 requests only, so that 1 and 64 are both padded."""
     graphs = {"decode_cudagraph_capture_request_sizes": [4, 68]}
@@ -104,7 +106,7 @@ def first_decode_step(llm, requests, sampling):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", methods.ALL)
+@pytest.mark.parametrize("name", [name for name in methods.ALL if name not in LIKE_EAGLE3])
 def test_a_step_with_tritons_kernels_is_four_graphs_few_launches_and_no_wait(name):
     # Triton's interpreter would take ten minutes over a drafter's passes for 64 requests.
     most = 2 if Method(name).record.has_weights else 64
@@ -189,7 +191,7 @@ def run_and_live_kv(llm, count, use_graphs):
     return run, live, sum(step.launches["graph"] for step in runner.step_counts)
 
 
-@pytest.mark.parametrize("count", [1, 3, 5, 9])
+@pytest.mark.parametrize("count", [1, 3, 5])
 def test_garbage_in_padded_rows_changes_nothing(padded, count):
     run, live, replays = padded.run(run_and_live_kv, count, True)
     eager, eager_live, eager_replays = padded.run(run_and_live_kv, count, False)

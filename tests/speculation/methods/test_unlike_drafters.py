@@ -79,9 +79,8 @@ def test_another_package_adds_the_method_in_the_docs(tmp_path):
 
         sys.path.append(str(tmp_path))
 
-    env = {"ASCEND_SPEC_REHEARSAL": "1"}  # a fresh interpreter, which has loaded no plugin yet
     spec = FIXED | {"method": "repeat"}
-    with Engine(tiny("llama"), spec, env=env, before_start=install) as engine:
+    with Engine(tiny("llama"), spec, before_start=install) as engine:
         run = engine.generate(["Hi"], logit_bias={5: 100}, max_tokens=13)
     assert run.tokens == [[5] * 13] and run.accepted == run.drafted == 9
 

@@ -7,7 +7,6 @@ from tests.support import blocks, checkpoints, tiny_heads
 from tests.support.checkpoints import tiny
 from tests.support.settings import assert_refused, without
 
-pytestmark = pytest.mark.xdist_group("test_settings")
 DFLASH, DSPARK = "z-lab dflash", "DeepSpec dspark"
 
 

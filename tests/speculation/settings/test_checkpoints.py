@@ -12,7 +12,6 @@ from tests.support.checkpoints import tiny
 from tests.support.counting import CONFIG, eagle, eagle3
 from tests.support.settings import assert_refused, without
 
-pytestmark = pytest.mark.xdist_group("test_settings")
 LAYERS = {"eagle_aux_hidden_state_layer_ids": [1, 3, 5]}
 TARGET = "small-vocabulary"
 

@@ -10,7 +10,6 @@ from tests.support.checkpoints import tiny
 from tests.support.settings import NGRAM, assert_refused
 from vllm_ascend_spec.speculation.settings import draft_vocabulary
 
-pytestmark = pytest.mark.xdist_group("test_settings")
 VERSION_1 = Path(__file__).with_name("draft_vocabulary_1.json")  # never to be edited
 TOKENS = [2, 28, 30, 198, 260, 282]
 

@@ -11,7 +11,6 @@ from tests.support import checkpoints, mtp
 from tests.support.checkpoints import tiny
 from tests.support.settings import DRAFTER, assert_refused
 
-pytestmark = pytest.mark.xdist_group("test_settings")
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
 LAYER = mtp.MIMO_PREFIX
 

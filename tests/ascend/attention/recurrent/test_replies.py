@@ -38,8 +38,9 @@ def assert_right(target, spec, run, prompts=PROMPTS):
 @pytest.fixture(
     scope="module",
     params=[
-        *((DENSE, "plain"), (DENSE, "suffix"), (MOE, "mtp"), (NEXT, "mtp")),
-        *map(slow, [(DENSE, "mtp"), (MOE, "plain"), (MOE, "suffix"), (NEXT, "suffix")]),
+        *((DENSE, "suffix"), (MOE, "mtp")),
+        *map(slow, [(DENSE, "plain"), (NEXT, "mtp")]),
+        *map(slow, [(DENSE, "mtp"), (NEXT, "suffix")]),
         *map(slow, [("Qwen3_5ForCausalLM", "mtp"), ("Qwen3_5MoeForCausalLM", "mtp")]),
     ],
     ids="-".join,

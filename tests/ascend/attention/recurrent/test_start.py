@@ -13,8 +13,6 @@ from tests.support.recurrent_engines import MTP, PROMPTS, PUBLISHED, bytes_held
 from tests.support.settings import assert_refused
 from vllm_ascend_spec.ascend.attention.recurrent.sizes import StateSizes
 
-pytestmark = pytest.mark.xdist_group("test_settings")
-
 
 def test_it_says_what_a_request_takes_and_how_many_fit(ask, tmp_path):
     model = recurrent.with_config(tiny(DENSE), tmp_path, **PUBLISHED)
