@@ -21,7 +21,7 @@ setup(
             extra_compile_args=[*FLAGS, "-fno-wrapv", *EXTRA_FLAGS],
             extra_link_args=["-fopenmp", *EXTRA_FLAGS],
             py_limited_api=True,
-            # Only the host device needs it. Whoever passes flags wants it, and its errors.
+            # Only the CPU back end needs it. Whoever passes flags wants it, and its errors.
             optional=not EXTRA_FLAGS,
         )
     ],

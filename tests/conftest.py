@@ -123,11 +123,9 @@ def _place_test_on_smollm2(item):
     in_ci = item.get_closest_marker("in_ci_for")
     if is_rehearsed or method not in (in_ci.args if in_ci else methods.ON_SMOLLM2_IN_CI):
         item.add_marker(pytest.mark.slow)
-    in_this_mode = (
-        methods.REHEARSED_ON_SMOLLM2 if is_rehearsed else methods.NOT_REHEARSED_ON_SMOLLM2
-    )
+    runs = methods.REHEARSED_ON_SMOLLM2 if is_rehearsed else methods.ON_SMOLLM2_WITH_SHORT_CUTS
     only = item.get_closest_marker("only_for")
-    return method in in_this_mode and (not only or method in only.args)
+    return method in runs and (not only or method in only.args)
 
 
 # Each of these groups takes minutes. Started last, one would leave the other process idle.

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import recurrent, references
 from tests.support.checkpoints import smol, tiny
-from tests.support.engines import AS_USERS_RUN_THE_HOST
+from tests.support.engines import WITHOUT_REHEARSAL
 from tests.support.forking import user_environment
 from tests.support.prompts import EIGHT
 from tests.support.servers import BIN, serving
@@ -82,7 +82,7 @@ def assert_serves_transformers_tokens(venv, spec):
     right = references.greedy(smol("360M"), prompts, 32)
     flag = f"--speculative-config={json.dumps(spec | {'num_speculative_tokens': 4})}"
     with serving(
-        smol("360M"), flag, program=venv / "bin/vllm", cwd=venv, **AS_USERS_RUN_THE_HOST
+        smol("360M"), flag, program=venv / "bin/vllm", cwd=venv, **WITHOUT_REHEARSAL
     ) as server:
         request = {"model": "m", "temperature": 0, "max_tokens": 32}
         extra = {"ignore_eos": True, "return_token_ids": True}
@@ -96,7 +96,7 @@ def assert_serves_transformers_tokens(venv, spec):
 def test_the_wheel_serves_and_runs_offline(tmp_path, wheel):
     beside_our_dependencies(venv := tmp_path / "venv", wheel)
     offline = [venv / "bin/python", "-c", OFFLINE, tiny("llama")]
-    subprocess.run(offline, check=True, cwd=tmp_path, env=user_environment(**AS_USERS_RUN_THE_HOST))
+    subprocess.run(offline, check=True, cwd=tmp_path, env=user_environment(**WITHOUT_REHEARSAL))
     assert_serves_transformers_tokens(venv, {"method": "suffix"})
 
 
@@ -107,7 +107,7 @@ def test_the_same_wheel_serves_and_passes_check_under_vllm_ascends_torch(tmp_pat
     assert_serves_transformers_tokens(venv, {"model": smol("135M")})
     check = [venv / "bin/vllm-ascend-spec", "check", "--json"]
     run = partial(subprocess.run, cwd=tmp_path, capture_output=True, text=True)
-    result = run(check, env=user_environment(**AS_USERS_RUN_THE_HOST))
+    result = run(check, env=user_environment(**WITHOUT_REHEARSAL))
     assert result.returncode == 0 and "RuntimeError" not in result.stderr, result.stdout
     checks = json.loads(result.stdout)["checks"]
     untried = {each["name"]: each["detail"] for each in checks if each["passed"] is None}

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.checkpoints import tiny
-from tests.support.engines import AS_USERS_RUN_THE_HOST
+from tests.support.engines import WITHOUT_REHEARSAL
 from tests.support.forking import user_environment
 from tests.support.servers import BIN, free_port, running
 
@@ -31,9 +31,7 @@ def test_the_test_command_is_the_one_that_ci_runs(tmp_path):
 
 def test_the_first_command_serves_and_the_others_see_it_speculate():
     port = free_port()
-    with running(
-        ["sh", "-c", SERVE], port, ROOT, PORT=str(port), **AS_USERS_RUN_THE_HOST
-    ) as server:
+    with running(["sh", "-c", SERVE], port, ROOT, PORT=str(port), **WITHOUT_REHEARSAL) as server:
         commands = [command.replace(":8000", f":{port}") for command in CLIENTS]
         reply, status = (
             subprocess.check_output(c, shell=True, cwd=ROOT, env=user_environment(), text=True)
@@ -52,7 +50,7 @@ def test_the_first_command_serves_and_the_others_see_it_speculate():
 def test_the_command_for_your_own_model():
     port = free_port()
     command = ["sh", "-c", f"{BIN}/{OWN_MODEL} --host 127.0.0.1 --port {port}"]
-    with running(command, port, MODEL=tiny("llama"), **AS_USERS_RUN_THE_HOST) as server:
+    with running(command, port, MODEL=tiny("llama"), **WITHOUT_REHEARSAL) as server:
         looping = {"prompt": "Hi", "max_tokens": 20, "logit_bias": {"5": 100}}
         server.client.completions.create(model=tiny("llama"), **looping)
         assert server.status()["speculating"]

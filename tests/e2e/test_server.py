@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import references
 from tests.support.checkpoints import smol
-from tests.support.engines import AS_USERS_RUN_THE_HOST
+from tests.support.engines import WITHOUT_REHEARSAL
 from tests.support.prompts import EIGHT
 from tests.support.servers import free_port, serving
 from vllm_ascend_spec.tools.main import main
@@ -20,7 +20,7 @@ QUESTION = [{"role": "user", "content": "What is a cat?"}]
 def server():
     blocks = "--num-gpu-blocks-override=20"
     with serving(
-        smol("360M"), blocks, OPTION_SPECULATIVE_DRAFT_MODEL=smol("135M"), **AS_USERS_RUN_THE_HOST
+        smol("360M"), blocks, OPTION_SPECULATIVE_DRAFT_MODEL=smol("135M"), **WITHOUT_REHEARSAL
     ) as server:
         yield server
 

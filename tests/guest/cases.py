@@ -90,7 +90,8 @@ TUNED = {
     "one request": case("dense", "eagle3", "eagle3", max_num_seqs=1),
     "a schedule": case("dense", "eagle3", "eagle3", SCHEDULE | {"num_speculative_tokens": 5}),
     "sizes in tokens": case(
-        *("experts", "mtp"),
+        "experts",
+        "mtp",
         compilation_config={
             "cudagraph_capture_sizes": [4, 16, 64],
             "cudagraph_mode": "FULL_DECODE_ONLY",
@@ -140,7 +141,8 @@ ASIDE = {
     ),
     "hidden states": (
         case(
-            *("dense", "extract_hidden_states"),
+            "dense",
+            "extract_hidden_states",
             spec={"num_speculative_tokens": 1, "draft_model_config": HIDDEN_STATES},
         ),
         "verifies no drafts",

@@ -37,9 +37,16 @@ def upstream(rows, sampling):
         cache = SimpleNamespace(values=sampling.draft_logits, row_mapping=None)
         return delivered(
             rejection_sampler_utils.rejection_sample(
-                *(logits, None if cache.values is None else cache, rows.inputs),
+                logits,
+                None if cache.values is None else cache,
+                rows.inputs,
                 torch.cat([rows.first_rows, rows.end_rows[-1:]]),
-                *(rows.positions, rows.slots, slots, steps.int(), *random, rows.width - 1),
+                rows.positions,
+                rows.slots,
+                slots,
+                steps.int(),
+                *random,
+                rows.width - 1,
                 use_block_verification=sampling.rule is Rule.BLOCK,
             )
         )

@@ -166,7 +166,12 @@ LAYOUTS = {
     "DeepSpec padded dspark": _DEEPSPEC | _MARKOV | {"vocab_size": _VOCAB + 64},
     "speculators dflash": as_speculators("dflash", _SLIDING, [0, 2], _MASK, 100, _DRAFTS),
     "speculators dspark": as_speculators(
-        *("dspark", _SLIDING, [1, 2], _MASK, 100, _DRAFTS),
+        "dspark",
+        _SLIDING,
+        [1, 2],
+        _MASK,
+        100,
+        _DRAFTS,
         **_MARKOV | {"sliding_window_non_causal": True},
     ),
 }

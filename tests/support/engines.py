@@ -16,7 +16,7 @@ DEFAULTS = {
     "num_gpu_blocks_override": 40,
     "disable_log_stats": False,
 }
-AS_USERS_RUN_THE_HOST = {"ASCEND_SPEC_REHEARSAL": "0"}
+WITHOUT_REHEARSAL = {"ASCEND_SPEC_REHEARSAL": "0"}
 NO_ESTIMATE_OF_GRAPHS = {"VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS": "0"}
 
 
@@ -69,7 +69,7 @@ class Engine(EngineProcess):
         `before_start` runs in the engine's process. `env` needs a fresh interpreter, unless many
         engines have it, and so it is worth a fork server: a choice of kernels, or `shared_env`.
         """
-        variables = AS_USERS_RUN_THE_HOST if short_cuts else {}
+        variables = WITHOUT_REHEARSAL if short_cuts else {}
         options = DEFAULTS | {"speculative_config": spec} | options
         if not short_cuts and not whole_start:
             options = _quick_start(options["max_num_seqs"]) | options

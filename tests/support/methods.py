@@ -12,10 +12,10 @@ ALL = [method.value for method in Method]
 IN_CI = [name for name in ALL if name not in ("mtp", *train_blocks.METHODS)]
 # Engines on SmolLM2 are expensive, so there one lookup, one draft model and one head stand for all.
 ON_SMOLLM2_IN_CI = ["ngram", "draft_model", "eagle3"]
-# Rehearsal triples the time of its 30 layers, so most methods are rehearsed only on the tiny models.
+# Rehearsing its 30 layers takes twice as long, so most methods are rehearsed only on tiny models.
 REHEARSED_ON_SMOLLM2 = ["suffix", "eagle3"]
 # With the CPU's short cuts, suffix decoding drafts fewer tokens than its reference does.
-NOT_REHEARSED_ON_SMOLLM2 = [name for name in ALL if name != "suffix"]
+ON_SMOLLM2_WITH_SHORT_CUTS = [name for name in ALL if name != "suffix"]
 HEADS = [method.value for method in Method if method.record.heads]
 
 

@@ -40,12 +40,20 @@ class Published(NamedTuple):
 
 PUBLISHED = {
     "MiMoForCausalLM": Published(
-        *(MIMO_PREFIX, "input_proj", "token_layernorm", "hidden_layernorm", "final_layernorm"),
+        MIMO_PREFIX,
+        "input_proj",
+        "token_layernorm",
+        "hidden_layernorm",
+        "final_layernorm",
         state_first=True,
         reads_normed_state=False,
     ),
     "Glm4MoeForCausalLM": Published(
-        *("model.layers.{}.", "eh_proj", "enorm", "hnorm", "shared_head.norm"),
+        "model.layers.{}.",
+        "eh_proj",
+        "enorm",
+        "hnorm",
+        "shared_head.norm",
         state_first=False,
         reads_normed_state=True,
     ),

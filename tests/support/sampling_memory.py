@@ -1,6 +1,6 @@
 """Peak memory of each sampling feature at Qwen3-8B's sizes, on meta tensors.
 
-`python -m tests.support.sampling_memory K [FEATURE ...]` prints bytes, the logits included.
+`python -m tests.support.sampling_memory K` prints bytes, the logits included.
 """
 
 import json
@@ -145,7 +145,7 @@ def prompt_logprobs_peak():
     return peak_of(lambda: compute(tokens, tokens, lambda rows: rows_of_logits(len(rows)), 20))
 
 
-def measure(k, names):
+def measure(k):
     type(current_platform).device_type = META.type  # where vLLM keeps its small tables
     table.register(choice.Kernels.TORCH)
     top_k_top_p.body = top_k_top_p.formula  # whose temporaries can be seen
@@ -156,9 +156,9 @@ def measure(k, names):
     return {
         "logits": rows_of_logits(REQUESTS * (k + 1)).nbytes,
         "reserved": peak_of(lambda: sampler.dummy_run(rows_of_logits(rows), None)),
-        "needed": {name: peaks[name]() for name in names or peaks},
+        "needed": {name: peak() for name, peak in peaks.items()},
     }
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(int(sys.argv[1]), sys.argv[2:]), indent=2))
+    print(json.dumps(measure(int(sys.argv[1])), indent=2))

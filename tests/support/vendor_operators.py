@@ -1,4 +1,4 @@
-"""Puts the host's kernels behind torch-npu's real schemas, so that each `on_npu` itself runs.
+"""Puts the CPU's kernels behind torch-npu's real schemas, so that each `on_npu` itself runs.
 
 Each kernel reads its arguments as the vendor's documents define them, defaults included. Every
 result must have the shape and type that the vendor's own shape function gives.
@@ -16,7 +16,7 @@ from vllm_ascend_spec.ascend.ops.operators.attention import BAND, NO_WINDOW, OWN
 from vllm_ascend_spec.ascend.ops.operators.table import OPERATORS
 from vllm_ascend_spec.ascend.runtime.emulator.device import native
 
-HOST = SimpleNamespace(**{name: operator.body for name, operator in OPERATORS.items()})
+ON_CPU = SimpleNamespace(**{name: operator.body for name, operator in OPERATORS.items()})
 calls = Counter()
 _WORKSPACE = 64
 _QINT8 = 12  # as the dispatcher passes torch.qint8
@@ -32,9 +32,16 @@ def npu_fused_infer_attention_score(query, key, value, **named):
         assert torch.equal(named["atten_mask"][:2, :2], torch.ones(2, 2).triu(1).bool())
     assert query.dim() == len(named["input_layout"])
     look_back = named.get("pre_tokens", NO_WINDOW) if mode == BAND else NO_WINDOW
-    output = HOST.attention(
-        *(query, key, value, named["block_table"], named["atten_mask"], mode, look_back),
-        *(named["actual_seq_lengths"], named.get("scale", 1.0)),
+    output = ON_CPU.attention(
+        query,
+        key,
+        value,
+        named["block_table"],
+        named["atten_mask"],
+        mode,
+        look_back,
+        named["actual_seq_lengths"],
+        named.get("scale", 1.0),
         actual_seq_lengths_kv=named["actual_seq_lengths_kv"],
     )
     return (output,)
@@ -49,30 +56,30 @@ def _attention_into(*tensors, workspace, out, **named):
 
 def npu_scatter_pa_kv_cache(*tensors, cache_mode="PA_NZ"):
     assert cache_mode == "Norm"
-    HOST.write_kv(*tensors)
+    ON_CPU.write_kv(*tensors)
 
 
 def npu_rms_norm(x, gamma, epsilon=1e-6):
-    return (HOST.rms_norm(x, gamma, epsilon),)
+    return (ON_CPU.rms_norm(x, gamma, epsilon),)
 
 
 def npu_add_rms_norm(x1, x2, gamma, epsilon=1e-6):
-    normed, total = HOST.add_rms_norm(x1, x2, gamma, epsilon)
+    normed, total = ON_CPU.add_rms_norm(x1, x2, gamma, epsilon)
     return normed, None, total
 
 
 def npu_mrope(*args, mrope_section=None, rotary_mode="half"):
     assert mrope_section == [0, 0, 0]
     # As op-plugin's RopeWithSinCosCacheKernelNpuOpApi.cpp spells them; its page is wrong.
-    return HOST.rotary(*args, {"half": False, "interleave": True}[rotary_mode])
+    return ON_CPU.rotary(*args, {"half": False, "interleave": True}[rotary_mode])
 
 
 def npu_swiglu(x):
-    return HOST.swiglu(x)
+    return ON_CPU.swiglu(x)
 
 
 def npu_top_k_top_p(logits, p, k):
-    return HOST.top_k_top_p(logits, p, k)
+    return ON_CPU.top_k_top_p(logits, p, k)
 
 
 def npu_moe_gating_top_k(x, k, *, bias=None, k_group=1, group_count=1, **modes):
@@ -80,12 +87,12 @@ def npu_moe_gating_top_k(x, k, *, bias=None, k_group=1, group_count=1, **modes):
     assert group_count == 1 or by_best_two == (bias is not None)
     sigmoid = modes.pop("norm_type", 0) == 1
     assert not modes
-    return HOST.choose_experts(x, bias, k, group_count, k_group, sigmoid)
+    return ON_CPU.choose_experts(x, bias, k, group_count, k_group, sigmoid)
 
 
 def npu_moe_init_routing_v2(x, expert_idx, *, expert_num, active_expert_range, **modes):
     assert modes == {"expert_tokens_num_flag": True}  # the rest: sums, and each choice's place
-    return HOST.sort_by_expert(x, expert_idx, expert_num, *active_expert_range)
+    return ON_CPU.sort_by_expert(x, expert_idx, expert_num, *active_expert_range)
 
 
 def npu_grouped_matmul(x, weight, *, group_list, **modes):
@@ -93,28 +100,28 @@ def npu_grouped_matmul(x, weight, *, group_list, **modes):
         return _grouped_int8_matmul(x, weight, group_list, **modes)
     assert modes == {"split_item": 2, "group_type": 0} and len(x) == len(weight) == 1
     packed = native().pack_experts(weight[0].mT.contiguous())
-    return [HOST.grouped_matmul(x[0], packed, group_list, weight[0].shape[2])]
+    return [ON_CPU.grouped_matmul(x[0], packed, group_list, weight[0].shape[2])]
 
 
 def _grouped_int8_matmul(x, weight, ends, scale, per_token_scale, bias=(None,), **modes):
     dtype = modes.pop("output_dtype", torch.int8)
     assert modes == {"split_item": 2, "group_type": 0} and len(x) == len(weight) == 1
     packed = native().pack_int8(weight[0].mT.contiguous())
-    return [HOST.quant_grouped_matmul(*x, packed, *scale, *per_token_scale, *bias, ends, dtype)]
+    return [ON_CPU.quant_grouped_matmul(*x, packed, *scale, *per_token_scale, *bias, ends, dtype)]
 
 
 def npu_dynamic_quant(x):
-    return HOST.dynamic_quant(x)
+    return ON_CPU.dynamic_quant(x)
 
 
 def npu_quantize(x, scales, zero_points, dtype, axis=1, div_mode=True):
     assert dtype == _QINT8 and axis > -2 and not div_mode  # any such axis is the last
-    return HOST.static_quant(x, scales, zero_points)
+    return ON_CPU.static_quant(x, scales, zero_points)
 
 
 def npu_quant_matmul(x1, x2, scale, *, pertoken_scale=None, bias=None, output_dtype=torch.int8):
     packed = native().pack_int8(x2.T.contiguous()[None])
-    return HOST.quant_matmul(x1, packed, scale, pertoken_scale, bias, output_dtype)
+    return ON_CPU.quant_matmul(x1, packed, scale, pertoken_scale, bias, output_dtype)
 
 
 KERNELS = {name: kernel for name, kernel in globals().items() if name.startswith("npu_")}

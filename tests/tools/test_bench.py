@@ -15,7 +15,7 @@ import pytest
 
 from tests.support import counting, references
 from tests.support.checkpoints import smol, tiny
-from tests.support.engines import AS_USERS_RUN_THE_HOST
+from tests.support.engines import WITHOUT_REHEARSAL
 from tests.support.forking import user_environment
 from tests.support.servers import BIN
 from vllm_ascend_spec.tools.bench import plot, report, turns
@@ -46,7 +46,7 @@ def bench(tmp_path, model, *flags, **variables):
     (tmp_path / "prompts.txt").write_text("One\r\nTwo\r\nThree\r\n", "utf-16")
     command = [BIN / "vllm-ascend-spec", "bench", model, "--prompts=prompts.txt", *SMALL, *flags]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    env = user_environment(**AS_USERS_RUN_THE_HOST | variables)
+    env = user_environment(**WITHOUT_REHEARSAL | variables)
     # Ctrl-C must work as in a terminal, though a background job inherits an ignored SIGINT.
     pipes |= {
         "start_new_session": True,
@@ -261,7 +261,7 @@ def test_a_records_own_fields_are_sent_and_the_others_are_named(tmp_path, monkey
     shutil.copytree(tiny("small-vocabulary"), model := tmp_path / "model")
     (model / "chat_template.jinja").write_text(TEMPLATE)
     (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, RECORDS)))
-    for name, value in AS_USERS_RUN_THE_HOST.items():
+    for name, value in WITHOUT_REHEARSAL.items():
         monkeypatch.setenv(name, value)
     said = []
     flags = [

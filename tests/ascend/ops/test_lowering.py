@@ -19,7 +19,9 @@ def lowered(what):
 @pytest.mark.parametrize(
     "what",
     [
-        *("verification", "lookups", "delta_rule"),
+        "verification",
+        "lookups",
+        "delta_rule",
         pytest.param("small_vocabularies", marks=pytest.mark.slow),
         pytest.param("bookkeeping", marks=pytest.mark.slow),
     ],

@@ -11,7 +11,7 @@ import pytest
 import requests
 
 from tests.support.checkpoints import tiny
-from tests.support.engines import AS_USERS_RUN_THE_HOST
+from tests.support.engines import WITHOUT_REHEARSAL
 from tests.support.servers import BIN, free_port, running
 from vllm_ascend_spec.speculation.frontend.predictions import MAX_TOKENS_OVER_ALL_CHOICES
 from vllm_ascend_spec.speculation.lookup.predicted_tokens import MAX_PREDICTED_TOKENS
@@ -70,7 +70,7 @@ def _server():
     command += [f"--port={port}", f"--speculative-config={json.dumps(spec)}", "--enforce-eager"]
     command += [f"--hf-overrides={json.dumps(context)}", f"--middleware={__name__}.counting_work"]
     command += ["--num-gpu-blocks-override=1000"]
-    with running(command, port, forked=True, **AS_USERS_RUN_THE_HOST) as server:
+    with running(command, port, forked=True, **WITHOUT_REHEARSAL) as server:
         yield server
 
 

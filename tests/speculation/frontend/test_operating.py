@@ -13,7 +13,7 @@ import pytest
 import requests
 
 from tests.support.checkpoints import tiny
-from tests.support.engines import AS_USERS_RUN_THE_HOST
+from tests.support.engines import WITHOUT_REHEARSAL
 from tests.support.forking import user_environment
 from tests.support.prompts import LOOPING
 from tests.support.servers import KEY, VLLM, free_port, serving
@@ -140,7 +140,7 @@ def test_a_reply_carries_its_own_figures(server):
 @pytest.mark.slow
 def test_sigterm_ends_an_open_stream_and_the_server_which_had_no_route_to_steer(capsys):
     spec = '--speculative-config={"method": "ngram", "num_speculative_tokens": 1}'
-    with serving(tiny("small-vocabulary"), spec, program=VLLM, **AS_USERS_RUN_THE_HOST) as server:
+    with serving(tiny("small-vocabulary"), spec, program=VLLM, **WITHOUT_REHEARSAL) as server:
         assert warnings(server.log) == []
         code, printed = status(server, capsys, "--ceiling=0")
         assert code == 2 and "ASCEND_SPEC_STEERING=1" in printed
@@ -160,7 +160,7 @@ def test_sigterm_ends_an_open_stream_and_the_server_which_had_no_route_to_steer(
 @pytest.mark.slow
 def test_a_server_whose_engine_dies_ends_with_a_failure():
     with serving(
-        tiny("small-vocabulary"), "--enforce-eager", program=VLLM, **AS_USERS_RUN_THE_HOST
+        tiny("small-vocabulary"), "--enforce-eager", program=VLLM, **WITHOUT_REHEARSAL
     ) as server:
         children = psutil.Process(server.process.pid).children()
         next(child for child in children if "EngineCore" in child.name()).kill()
@@ -195,7 +195,8 @@ KV_TRANSFER = '--kv-transfer-config={"kv_connector": "ExampleConnector", "kv_rol
         ),
         pytest.param(
             ["--spec-model=/no/such/folder", "--spec-tokens=2"],
-            *({}, ["finds no config"]),
+            {},
+            ["finds no config"],
             marks=pytest.mark.slow,
         ),
         pytest.param(

@@ -10,7 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.checkpoints import tiny
-from tests.support.engines import AS_USERS_RUN_THE_HOST, Engine
+from tests.support.engines import WITHOUT_REHEARSAL, Engine
 from tests.support.references import tokenizer
 from tests.support.servers import KEY, serving
 
@@ -31,7 +31,7 @@ def server(shared):
         "--async-scheduling"
     ]  # As on an NPU. These tests are of the front end, and need no more.
     return shared(
-        "predictions", lambda: serving(tiny("small-vocabulary"), *flags, **AS_USERS_RUN_THE_HOST)
+        "predictions", lambda: serving(tiny("small-vocabulary"), *flags, **WITHOUT_REHEARSAL)
     )
 
 

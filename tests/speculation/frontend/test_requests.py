@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import inside, references, tiny_heads
 from tests.support.checkpoints import tiny
-from tests.support.engines import AS_USERS_RUN_THE_HOST, Engine, EngineError
+from tests.support.engines import WITHOUT_REHEARSAL, Engine, EngineError
 from tests.support.forking import user_environment
 from tests.support.fuzz import Fuzzer
 from tests.support.servers import serving
@@ -93,7 +93,7 @@ def test_a_fuzz_ends_nothing_and_changes_no_neighbours_reply(server, count):
 def test_a_long_fuzz_ends_nothing_on_the_cpus_own_kernels_with_sampled_drafts():
     spec = {"model": tiny("small-vocabulary"), "num_speculative_tokens": 5}
     flag = f"--speculative-config={json.dumps(spec | {'draft_sample_method': 'probabilistic'})}"
-    with serving(spec["model"], flag, **AS_USERS_RUN_THE_HOST) as server:
+    with serving(spec["model"], flag, **WITHOUT_REHEARSAL) as server:
         fuzz(server, 2000, seed=1)
 
 
@@ -149,7 +149,7 @@ asyncio.run(main())
 """
     for script in (build, serve):
         command = [sys.executable, "-c", script, tiny("small-vocabulary"), tmp_path / "config"]
-        subprocess.run(command, env=user_environment(**AS_USERS_RUN_THE_HOST), check=True)
+        subprocess.run(command, env=user_environment(**WITHOUT_REHEARSAL), check=True)
 
 
 def test_a_prediction_that_no_front_end_of_ours_has_read_ends_no_engine():

@@ -8,7 +8,6 @@ from transformers.modeling_layers import MtpModel
 from tests.support import (
     checkpoints,
     inside,
-    methods,
     mtp,
     recurrent,
     references,
@@ -50,10 +49,9 @@ def test_the_reference_drafts_as_transformers_own_layer_does():
     assert found == wanted and len(set(wanted)) > 4
 
 
-@pytest.mark.slow
-def test_the_trained_layer_gives_1_3_tokens_a_step_on_new_prompts():
-    with Engine(methods.target("mtp"), methods.spec("mtp"), enforce_eager=True) as engine:
-        run = engine.generate(EIGHT[:6], max_tokens=48)
+@pytest.mark.parametrize("method", ["mtp"], indirect=True)
+def test_the_trained_layer_gives_1_3_tokens_a_step_on_new_prompts(engine):
+    run = engine.generate(EIGHT[:6], max_tokens=48)
     print(f"mtp: {run.tokens_a_step:.2f} tokens a step")
     assert run.tokens_a_step >= 1.3
 

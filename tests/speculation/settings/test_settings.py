@@ -95,6 +95,7 @@ def test_a_pipeline_that_would_hang_is_refused(ask):
         ({"num_speculative_tokens": 16}, "at most 15"),
         ({"num_speculative_tokens": "five"}, "whole number"),
         ({"num_speculative_tokens": None}, "needs num_speculative_tokens"),
+        ({"speculative_model": "a/drafter"}, "Did you mean 'model'"),
         ({"method": "egale"}, "Did you mean 'eagle'"),
         ({"method": "dfly"}, "does not carry the method 'dfly'"),
         ({"method": None}, "no method and no model"),

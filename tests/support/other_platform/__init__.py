@@ -1,6 +1,6 @@
 """Another package's platform plugin, so that guest mode can run whole without an accelerator.
 
-It borrows the host's operators. Like CUDA and vllm-ascend, it keeps vLLM's own speculators, graph
+It borrows our CPU's operators. Like CUDA and vllm-ascend, it keeps vLLM's own speculators, graph
 managers and rejection sampler, the last in Triton's interpreter.
 """
 

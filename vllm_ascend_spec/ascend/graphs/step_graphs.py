@@ -197,7 +197,7 @@ class StepGraphs(ModelCudaGraphManager):
         work = self._verify if key.stage is Stage.VERIFICATION else self._mix
         return lambda mode: work(key.shape, key.variant)
 
-    def _verify(self, shape: GraphShape, sampling_mode: Any) -> None:
+    def _verify(self, shape: GraphShape, sampling_mode: int) -> None:
         """Computes the logits, verifies the draft tokens, and updates the requests' state."""
         runner = self._runner
         batch = self.batch.padded(shape, self.shapes.widths[0])

@@ -31,6 +31,8 @@ _TYPES = {
 }
 _TYPES |= OUR_OPTIONS
 _KEYS_WITH_CHOICES = ("method", "rejection_sample_method", "draft_sample_method")
+# Guides still give these names for a key, and the nearest spelling would be a wrong hint.
+_RENAMED = {"speculative_model": "model", "draft_model": "model"}
 # Guides still give these keys of earlier vLLM releases. Each maps to why it is not needed.
 _RETIRED = {
     "disable_padded_drafter_batch": "drafting always pads, so that no step waits for the device",
@@ -123,7 +125,7 @@ def normalize(settings: Mapping[str, Any] | str, source: str) -> dict[str, Any]:
             logger.warning_once("%s does nothing here: %s.", key, _RETIRED[key])
             continue
         if key not in _TYPES:
-            (nearest,) = difflib.get_close_matches(key, _TYPES, n=1, cutoff=0)
+            nearest = _RENAMED.get(key) or difflib.get_close_matches(key, _TYPES, 1, cutoff=0)[0]
             raise ValueError(f"{source} has the unknown key {spelt!r}. Did you mean {nearest!r}?")
         if (value := _normalize_value(key, value)) is not None:
             pairs.append((key, value))

@@ -38,7 +38,8 @@ def assert_right(target, spec, run, prompts=PROMPTS):
 @pytest.fixture(
     scope="module",
     params=[
-        *((DENSE, "suffix"), (MOE, "mtp")),
+        (DENSE, "suffix"),
+        (MOE, "mtp"),
         *map(slow, [(DENSE, "plain"), (NEXT, "mtp")]),
         *map(slow, [(DENSE, "mtp"), (NEXT, "suffix")]),
         *map(slow, [("Qwen3_5ForCausalLM", "mtp"), ("Qwen3_5MoeForCausalLM", "mtp")]),
