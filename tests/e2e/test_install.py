@@ -63,15 +63,16 @@ def beside_our_dependencies(venv, requirement):
 
 
 def into_vllm_ascends_versions(venv, requirement):
-    def pip(*arguments):
-        return subprocess.check_output([venv / "bin/python", "-m", "pip", *arguments], text=True)
+    def pip(*arguments, **env):
+        command = [venv / "bin/python", "-m", "pip", *arguments]
+        return subprocess.check_output(command, env=os.environ | env, text=True)
 
-    install = partial(uv, "pip", "install", "--python", venv)
     uv("venv", "--seed", "--python", sys.executable, venv)
-    install("torch==2.13.0", *VLLM_BUILD_TOOLS)
+    uv("pip", "install", "--python", venv, "torch==2.13.0", *VLLM_BUILD_TOOLS)
     empty = {"VLLM_TARGET_DEVICE": "empty", "VLLM_VERSION_OVERRIDE": "0.35.0"}
     from_source = ("--no-build-isolation", "--no-binary", "vllm")
-    install(*from_source, "vllm==0.35.0", "transformers==5.19.0", "torch==2.13.0", **empty)
+    # uv would take the published requirements for those of this build, which names no torch.
+    pip("install", *from_source, "vllm==0.35.0", "transformers==5.19.0", "torch==2.13.0", **empty)
     before = set(pip("freeze", "--all").splitlines())
     pip("install", requirement)
     assert before < set(pip("freeze", "--all").splitlines())
