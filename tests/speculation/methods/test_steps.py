@@ -16,6 +16,11 @@ MAX_LAUNCHES = 20
 MAX_LAUNCHES_WITH_A_PREDICTION = 40
 
 
+def max_launches(method):
+    """The tiny block heads' KV blocks are wider than their target's, and so are zeroed apart."""
+    return MAX_LAUNCHES + 2 * (method in ("dflash", "dspark"))
+
+
 @pytest.fixture(scope="module", params=methods.slow_but_for(IN_CI))
 def padded(request):
     """Has graphs for 4 and 68 requests only, so that 1 and 64 are both padded."""
@@ -62,7 +67,7 @@ def test_a_steady_step_is_four_graphs_few_launches_and_no_wait(padded, requests,
     counts, calls = padded.run(counts_and_calls, requests, sampling, 20)
     assert not any(step.waits for step in counts)
     assert {step.launches["graph"] for step in counts} == {4}
-    assert max(step.launches.total() for step in counts) <= MAX_LAUNCHES
+    assert max(step.launches.total() for step in counts) <= max_launches(padded.method)
     assert calls and sum(step.updates for step in counts) <= calls * len(counts) / 10
 
 
@@ -119,7 +124,7 @@ def test_a_step_with_tritons_kernels_is_four_graphs_few_launches_and_no_wait(nam
             print(name, requests, sampling, [step.launches.total() for step in counts])
             assert not any(step.waits for step in counts)
             assert {step.launches["graph"] for step in counts} == {4}
-            assert max(step.launches.total() for step in counts) <= MAX_LAUNCHES
+            assert max(step.launches.total() for step in counts) <= max_launches(name)
 
 
 def test_requests_that_opt_out_or_are_capped_keep_the_batch_on_graphs(padded):
