@@ -202,7 +202,7 @@ def test_the_statistics_take_no_new_field_and_our_counts_leave_the_engine_all_th
 @reason_for("check_sampling_params")
 def test_vllm_lets_a_request_end_the_engine():
     with (
-        Engine(tiny("llama"), before_start=without("check_sampling_params")) as engine,
+        Engine(tiny("whole-vocabulary"), before_start=without("check_sampling_params")) as engine,
         pytest.raises(EngineError, match="Too many logit bias tokens"),
     ):
         engine.generate([[7]], logit_bias=dict.fromkeys(range(1025), 1))

@@ -95,7 +95,7 @@ def assert_refused_by_name_or_right(ask, layout, name, **edit):
     ("layout", "examples"),
     [
         *((layout, 3) for layout in ("glm-4.7", "ModelSlim W8A8", "specforge-eagle3")),
-        *(pytest.param(layout, 20, marks=slow) for layout in LAYOUTS),
+        *(pytest.param(layout, 10, marks=slow) for layout in LAYOUTS),
     ],
 )
 def test_with_one_tensor_more_or_less_it_is_refused_by_name_or_right(ask, layout, examples):

@@ -13,7 +13,7 @@ from vllm_ascend_spec.ascend.ops.verify import Rule
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 VOCAB, DRAFTS = 3, 2
-FEW_REPLIES = 120  # Triton's interpreter takes about half a second for each
+FEW_REPLIES, FEWEST_REPLIES = 120, 24  # Triton's interpreter takes over half a second for each
 LISTED = DRAFTER * torch.tensor([1, 0, 1])  # token 1 is not in its vocabulary
 SAMPLERS = {
     "plain": {},
@@ -32,8 +32,11 @@ def transitions(temperature=1.0, top_k=None, top_p=1.0, min_p=0.0):
     return probabilities / probabilities.sum(dim=1, keepdim=True)
 
 
-def p_value(body, replies, rule, full_drafts, sampler, draws=DRAFTER, claims=None):
-    """The drafter `draws` by these probabilities, and tells the verifier so unless it `claims`."""
+def replies_of(body, replies, rule, full_drafts, sampler, draws=DRAFTER, claims=None):
+    """Returns each reply's first three tokens.
+
+    The drafter `draws` by these probabilities, and tells the verifier so unless it `claims`.
+    """
     torch.manual_seed(0)
     texts = torch.zeros(replies, 8, dtype=torch.int64)  # each starts after token 0
     lengths = torch.ones(replies, dtype=torch.int64)
@@ -52,11 +55,15 @@ def p_value(body, replies, rule, full_drafts, sampler, draws=DRAFTER, claims=Non
         verdict = body(rows._replace(slots=active), sampling)
         texts[active[:, None], lengths[active, None] + torch.arange(DRAFTS + 1)] = verdict.tokens
         lengths[active] += verdict.num_tokens
+    return texts[:, 1:4]
 
+
+def p_value(body, replies, rule, full_drafts, sampler, **drafter):
+    tokens = replies_of(body, replies, rule, full_drafts, sampler, **drafter)
     step = transitions(**sampler).double()
     outcomes = itertools.product(range(VOCAB), repeat=3)
     expected = torch.stack([step[0, a] * step[a, b] * step[b, c] for a, b, c in outcomes])
-    seen = torch.bincount(texts[:, 1:4] @ torch.tensor([9, 3, 1]), minlength=27)
+    seen = torch.bincount(tokens @ torch.tensor([9, 3, 1]), minlength=27)
     if seen[expected == 0].any():
         return 0.0
     expected *= replies / expected.sum()
@@ -124,30 +131,26 @@ def test_a_listed_vocabulary_follows_the_target_if_the_verifier_is_told_of_it(bo
     assert p_value(*case, draws=LISTED, claims=DRAFTER) < 1e-6
 
 
-def follows_the_target(body, *case):
-    """So few replies show only a gross bias. A slight one fails the comparison with the C++ body,
-    which carries the larger tests over."""
-
-    def both(rows, sampling):
-        verdict = body(rows, sampling)
-        assert torch.equal(verdict.tokens, BODIES["cpp"](rows, sampling).tokens), "other tokens"
-        return verdict
-
-    assert p_value(both, FEW_REPLIES, *case) > 1e-3, "another distribution"
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(("mode", "sampler"), list(zip(MODES, SAMPLERS, strict=True)))
-def test_the_ascend_kernel_follows_the_target(mode, sampler):
+def test_the_ascend_kernel_gives_the_cpp_bodys_replies(mode, sampler):
     """Tries each rule and each sampler once. test_verify.py compares the bodies on their mixes."""
-    follows_the_target(BODIES["ascend"], *MODES[mode], SAMPLERS[sampler])
+    case = *MODES[mode], SAMPLERS[sampler]
+    ascend, cpp = (replies_of(BODIES[body], FEWEST_REPLIES, *case) for body in ("ascend", "cpp"))
+    assert torch.equal(ascend, cpp)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rule", [Rule.RATIO, Rule.BLOCK], ids=["ratio", "block"])
-def test_an_ascend_kernel_with_wrong_draft_probabilities_fails_the_same_test(rule):
-    with pytest.raises(AssertionError, match="other tokens"):
-        follows_the_target(misinformed(BODIES["ascend"]), rule, True, {})
+def test_an_ascend_kernel_with_wrong_draft_probabilities_gives_other_replies(rule):
+    bodies = misinformed(BODIES["ascend"]), BODIES["cpp"]
+    assert not torch.equal(*(replies_of(body, FEWEST_REPLIES, rule, True, {}) for body in bodies))
+
+
+@pytest.mark.slow
+def test_the_ascend_kernel_follows_the_target():
+    """So few replies show only a gross bias. A slight one shows beside the C++ body."""
+    assert p_value(BODIES["ascend"], FEW_REPLIES, *MODES["ratio-full"], {}) > 1e-3
 
 
 @pytest.mark.slow

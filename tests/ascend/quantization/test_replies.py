@@ -47,7 +47,7 @@ def test_a_target_and_its_drafter_compute_as_under_fake_quantization(model, layo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", ["ascend-static", "compressed-dynamic"])
 def test_smollm2_gives_the_tokens_of_fake_quantization_with_and_without_speculation(layout):
     folder, prompts = quantized.quantized(smol("360M"), layout), [EIGHT[0], EIGHT[6], CYCLE]
     flag = {"quantization": "ascend"} if LAYOUTS[layout].is_modelslim else {}

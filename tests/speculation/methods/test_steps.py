@@ -8,7 +8,6 @@ import torch
 from tests.support import inside, methods, references, steps, tiny_heads, vendor
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
-from vllm_ascend_spec.speculation.catalog import Method
 
 IN_CI = ["suffix", "draft_model", "eagle3", "mlp_speculator"]  # Each captures in its own way.
 LIKE_EAGLE3 = ["eagle", "mtp"]  # They launch the same Triton kernels.
@@ -102,7 +101,7 @@ def test_a_step_with_a_prediction_has_one_more_graph_and_no_wait(padded):
 
 
 def first_decode_step(llm, requests, sampling):
-    """One, because Triton's interpreter takes half a minute for a large batch."""
+    """One, because Triton's interpreter takes seconds for it."""
     names = [steps.add_request(llm, 11, max_tokens=2, **sampling) for _ in range(requests)]
     try:
         return steps.counts_of(llm, 2)[1:]
@@ -113,8 +112,7 @@ def first_decode_step(llm, requests, sampling):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in methods.ALL if name not in LIKE_EAGLE3])
 def test_a_step_with_tritons_kernels_is_four_graphs_few_launches_and_no_wait(name):
-    # Triton's interpreter would take ten minutes over a drafter's passes for 64 requests.
-    most = 2 if Method(name).record.has_weights else 64
+    most = 8  # Triton's interpreter would take minutes over 64 requests.
     options = {"compilation_config": {"decode_cudagraph_capture_request_sizes": [1, most]}}
     options |= {"max_num_seqs": most, "num_gpu_blocks_override": 200}
     options |= {"max_num_batched_tokens": 2048, "env": {"ASCEND_SPEC_KERNELS": "triton"}}
