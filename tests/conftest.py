@@ -129,7 +129,8 @@ def _place_test_on_smollm2(item):
 
 
 # Each of these groups takes minutes. Started last, one would leave the other process idle.
-_LONGEST_GROUPS = ["test_install", "test_soak", "test_check", "test_sanitizers", "test_vllm_ascend"]
+_LONGEST_GROUPS = ["test_install", "test_soak", "test_check", "test_sanitizers"]
+_LONGEST_GROUPS += ["large models", "test_vllm_ascend"]
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -59,6 +59,7 @@ def test_a_head_runs_whole_or_split_and_gives_the_references_drafts(name, size):
 
 
 @slow
+@pytest.mark.xdist_group("large models")
 def test_a_1_7b_target_is_split_and_its_135m_drafter_is_not():
     spec = methods.spec("draft_model", draft_tensor_parallel_size=1)
     run, _, collectives = on_two_ranks(smol("1.7B"), spec, EIGHT[:2], num_gpu_blocks_override=10)

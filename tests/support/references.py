@@ -38,6 +38,7 @@ def _remembered_greedy(folder, prompts, count):
 
     def write(to):
         Path(to, "replies.json").write_text(json.dumps(_greedy(folder, prompts, count)))
+        model.cache_clear()  # It may take gigabytes, which the next test's engines need.
 
     case = repr((folder, prompts, count, torch.__version__, transformers.__version__))
     name = f"replies-{hashlib.sha256(case.encode()).hexdigest()[:16]}"

@@ -88,10 +88,10 @@ def test_each_family_gives_transformers_tokens_while_a_rank_is_idle_or_opts_out(
 
 
 @slow
+@pytest.mark.xdist_group("large models")
 def test_granites_real_weights_give_transformers_tokens_on_two_ranks():
     for prompt in PROMPTS:
         references.greedy(fetch("granite"), [prompt], TOKENS)
-    references.model.cache_clear()  # only its replies fit in memory beside two ranks
     granite = fetch("granite")
     with on_two_ranks(granite, SUFFIX, SPLIT, FOR_FOUR_ALONE) as server:
         counted(server, granite, [(0, prompt, None) for prompt in PROMPTS])  # Rank 1 is idle.

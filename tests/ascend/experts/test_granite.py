@@ -9,7 +9,8 @@ from tests.support import references
 from tests.support.servers import serving
 from tools.fetch_models import fetch
 
-pytestmark = pytest.mark.slow
+# No two tests of this group would fit in memory at once.
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("large models")]
 SUFFIX = "--speculative-config=" + json.dumps(
     {"method": "suffix", "num_speculative_tokens": 7, "adaptive_length": False}
 )

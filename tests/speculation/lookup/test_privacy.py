@@ -79,8 +79,11 @@ def test_under_the_tuner_nothing_is_looked_up_but_within_a_salt(name):
     """The tuner's lengths follow the clock, so only the source of the drafts can be compared."""
     without_lookups = 1 + PASSES * (name == "with_lookup")
     with SET_UPS[name]({}) as engine:
-        assert max(longest_chunk(engine, 5, "a") for _ in range(8)) > without_lookups
+        longest_chunk(engine, 5, "a")
         assert max(longest_chunk(engine, 5) for _ in range(8)) <= without_lookups
+        # Left to itself, the tuner may rightly have given up by now.
+        engine.run(inside.dictate_steps, [7, 0, 7, 3])
+        assert longest_chunk(engine, 5) <= without_lookups < longest_chunk(engine, 5, "a")
 
 
 @pytest.mark.parametrize("name", ONE_IN_CI)

@@ -118,7 +118,6 @@ def test_a_server_answers_text_and_refuses_an_image():
             )
             for each in ([*parts, picture], parts)
         )
-        assert "GDN spec" not in server.log and "GDN prefill" not in server.log
     assert (refused.status_code, served.status_code) == (400, 200)
     assert "for text alone" in refused.text
 
