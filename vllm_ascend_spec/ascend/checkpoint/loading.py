@@ -7,8 +7,8 @@ from vllm.config import LoadConfig, ModelConfig, VllmConfig
 
 from vllm_ascend_spec import upstream
 from vllm_ascend_spec.ascend.checkpoint.accounting import Checkpoint
+from vllm_ascend_spec.ascend.layers import MAY_BE_ABSENT
 from vllm_ascend_spec.ascend.quantization.formats import modelslim
-from vllm_ascend_spec.ascend.quantization.schemes.base import MAY_BE_ABSENT
 from vllm_ascend_spec.speculation.catalog import METHODS, method_of
 from vllm_ascend_spec.speculation.checkpoint.files import Header, Weights
 

@@ -11,12 +11,12 @@ from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.utils import set_weight_attrs
 
+from vllm_ascend_spec.ascend.layers import MAY_BE_ABSENT
 from vllm_ascend_spec.ascend.layers.experts import Experts, ExpertsRunner
 from vllm_ascend_spec.ascend.ops.operators.add_rms_norm import add_rms_norm
 from vllm_ascend_spec.ascend.ops.operators.rms_norm import rms_norm
 from vllm_ascend_spec.ascend.ops.operators.rotary import rotary
 from vllm_ascend_spec.ascend.ops.operators.swiglu import swiglu
-from vllm_ascend_spec.ascend.quantization.schemes.base import MAY_BE_ABSENT
 
 # These differ only in the cos/sin table that they compute, so one forward method serves them all.
 _ROTARY_CLASSES = (

@@ -8,9 +8,6 @@ if TYPE_CHECKING:
     from vllm.model_executor.layers.fused_moe import FusedMoEConfig, FusedMoEMethodBase
     from vllm.model_executor.layers.linear import LinearMethodBase
 
-# A scheme sets this attribute on a parameter whose initial value is right if no file has it.
-MAY_BE_ABSENT = "may_be_absent"
-
 
 @dataclass(frozen=True)
 class QuantScheme(ABC):

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vllm_ascend_spec.ascend.layers import MAY_BE_ABSENT
 from vllm_ascend_spec.ascend.limits import MAX_INT8_COLUMNS
-from vllm_ascend_spec.ascend.quantization.schemes.base import MAY_BE_ABSENT, QuantScheme
+from vllm_ascend_spec.ascend.quantization.schemes.base import QuantScheme
 
 Loader = Callable[..., Any]
 # compressed-tensors' names -> ModelSlim's.
