@@ -72,8 +72,10 @@ def plain(shared):
 
 @pytest.fixture(scope="module")
 def ask():
-    """Resolves settings in another process, whose `run` is `ask.run`. It returns what was found, or
-    "refused", and what was printed."""
+    """Gives a function that calls `configure` in a child process, which loads no model.
+
+    `ask.run` calls any other function in that process.
+    """
     with EngineProcess(forking.fork) as process:
 
         def ask(spec=None, *flags, env=None, model=None, **options):
@@ -116,16 +118,16 @@ def cramped(shared, method, rehearsed):
     return shared("cramped", lambda: _on_smollm2(method, rehearsed, **options))
 
 
-def _place_test_on_smollm2(item):
+def _mark_and_select(item):
     """Marks a test that takes `engine` or `cramped`. Returns whether it is to run at all."""
     method, is_rehearsed = (item.callspec.params[name] for name in ("method", "rehearsed"))
     item.add_marker(pytest.mark.xdist_group(f"{method}-{'rehearsed' if is_rehearsed else 'cpu'}"))
     in_ci = item.get_closest_marker("in_ci_for")
     if is_rehearsed or method not in (in_ci.args if in_ci else methods.ON_SMOLLM2_IN_CI):
         item.add_marker(pytest.mark.slow)
-    runs = methods.REHEARSED_ON_SMOLLM2 if is_rehearsed else methods.ON_SMOLLM2_WITH_SHORT_CUTS
+    selected = methods.REHEARSED_ON_SMOLLM2 if is_rehearsed else methods.ON_SMOLLM2_WITH_SHORT_CUTS
     only = item.get_closest_marker("only_for")
-    return method in runs and (not only or method in only.args)
+    return method in selected and (not only or method in only.args)
 
 
 # Each of these groups takes minutes. Started last, one would leave the other process idle.
@@ -138,7 +140,7 @@ def pytest_collection_modifyitems(items):
     """Tests that share engines run in one process, one after the other."""
     groups = defaultdict(list)
     for item in items:
-        if "rehearsed" in item.fixturenames and not _place_test_on_smollm2(item):
+        if "rehearsed" in item.fixturenames and not _mark_and_select(item):
             continue
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import torch
 
-from tests.support import blocks, inside, methods, references, steps, tiny_heads
+from tests.support import blocks, inside, methods, references, tiny_heads
 from tests.support.methods import K
 
 
@@ -29,14 +29,6 @@ FEW_GRAPHS = {"compilation_config": {"decode_cudagraph_capture_request_sizes": [
 def assert_right(target, run, prompts=PROMPTS, spec=SPEC):
     assert run.tokens == references.greedy(target, prompts, 24)
     assert count_reference_drafts(spec, target, run) >= 4 * K * len(prompts)
-
-
-def counts_of_steady_steps(llm):
-    names = steps.begin(llm, 2, steps.GREEDY)
-    try:
-        return steps.counts_of(llm, 20)
-    finally:
-        steps.end(llm, names)
 
 
 def note_drafts(worker):

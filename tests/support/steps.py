@@ -46,6 +46,15 @@ def counts_of(llm, steps):
     return list(audited)
 
 
+def counts_of_steady_steps(llm, requests=2, steps=20):
+    """Returns the audit's counts for steps in which all of so many greedy requests decode."""
+    names = begin(llm, requests, GREEDY)
+    try:
+        return counts_of(llm, steps)
+    finally:
+        end(llm, names)
+
+
 @contextmanager
 def _tallied_steps(llm):
     runner, tally = inside.runner(llm), Counter()

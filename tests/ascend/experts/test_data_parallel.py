@@ -19,7 +19,7 @@ SUFFIX = {"method": "suffix", "num_speculative_tokens": 3, "adaptive_length": Fa
 SUFFIX |= {"share_replies": True}  # It drafts from the first replies, which have no salt.
 PROMPTS = [[3, 4, 5, 6] * 5, [9, 8, 7], list(range(20, 170))]
 TOKENS = 24
-FOR_FOUR_ALONE = "-cc.decode_cudagraph_capture_request_sizes=[4]"
+ONE_GRAPH_SIZE = "-cc.decode_cudagraph_capture_request_sizes=[4]"
 
 
 def on_two_ranks(model, spec, *flags):
@@ -82,7 +82,7 @@ def check_every_mix_of_ranks(server, model, on_graphs=True):
 )
 def test_each_family_gives_transformers_tokens_while_a_rank_is_idle_or_opts_out(name):
     # One family is enough to show that the ranks agree on a graph.
-    graphs = [] if name == "qwen3-moe" else [FOR_FOUR_ALONE]
+    graphs = [] if name == "qwen3-moe" else [ONE_GRAPH_SIZE]
     with on_two_ranks(tiny(name), SUFFIX, SPLIT, *graphs) as server:
         check_every_mix_of_ranks(server, tiny(name))
 
@@ -90,10 +90,10 @@ def test_each_family_gives_transformers_tokens_while_a_rank_is_idle_or_opts_out(
 @slow
 @pytest.mark.xdist_group("large models")
 def test_granites_real_weights_give_transformers_tokens_on_two_ranks():
-    for prompt in PROMPTS:
-        references.greedy(fetch("granite"), [prompt], TOKENS)
     granite = fetch("granite")
-    with on_two_ranks(granite, SUFFIX, SPLIT, FOR_FOUR_ALONE) as server:
+    for prompt in PROMPTS:  # The reference model would not fit in memory beside two ranks.
+        references.greedy(granite, [prompt], TOKENS)
+    with on_two_ranks(granite, SUFFIX, SPLIT, ONE_GRAPH_SIZE) as server:
         counted(server, granite, [(0, prompt, None) for prompt in PROMPTS])  # Rank 1 is idle.
         accepted = counted(server, granite, [(0, PROMPTS[2], None), (1, PROMPTS[1], 0)])
     assert accepted[0] > 0 == accepted[1]
@@ -111,7 +111,7 @@ def test_granites_real_weights_give_transformers_tokens_on_two_ranks():
 )
 def test_a_drafter_with_experts_of_its_own_drafts_in_every_mix_of_ranks(flags):
     spec = {"model": tiny("qwen3-moe"), "num_speculative_tokens": 3, "adaptive_length": False}
-    with on_two_ranks(tiny("qwen3-moe"), spec, FOR_FOUR_ALONE, *flags) as server:
+    with on_two_ranks(tiny("qwen3-moe"), spec, ONE_GRAPH_SIZE, *flags) as server:
         check_every_mix_of_ranks(server, tiny("qwen3-moe"), "--enforce-eager" not in flags)
         assert by_rank(server, "accepted") == by_rank(server, "draft")
 
@@ -120,7 +120,7 @@ def test_a_drafter_with_experts_of_its_own_drafts_in_every_mix_of_ranks(flags):
 @pytest.mark.parametrize("drafter", ["small-vocabulary", "mixtral"])
 def test_the_tuner_gives_up_on_a_useless_drafter_while_the_other_rank_is_idle(drafter):
     target, spec = tiny("qwen3-moe"), {"model": tiny(drafter), "num_speculative_tokens": 3}
-    with on_two_ranks(target, spec, SPLIT, FOR_FOUR_ALONE) as server:
+    with on_two_ranks(target, spec, SPLIT, ONE_GRAPH_SIZE) as server:
         assert "up to 3 draft tokens a step" in server.log
         for rank in (0, 1):
             drafted = [counted(server, target, [(rank, PROMPTS[0], None)], "draft") for _ in "1234"]

@@ -29,11 +29,7 @@ def test_weights_that_the_model_does_not_scale_to_a_sum_of_one(name):
 
 
 def steady_counts(llm, requests):
-    names = steps.begin(llm, requests, steps.GREEDY)
-    try:
-        counts = steps.counts_of(llm, 10)
-    finally:
-        steps.end(llm, names)
+    counts = steps.counts_of_steady_steps(llm, requests, steps=10)
     assert not any(step.waits for step in counts)
     return min((step.launches.total(), step.launches["graph"]) for step in counts)
 

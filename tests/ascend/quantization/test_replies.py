@@ -17,9 +17,7 @@ FIXED = {"num_speculative_tokens": 3, "adaptive_length": False}
 
 
 def steady_counts(llm):
-    names = steps.begin(llm, 2, steps.GREEDY)
-    counts = steps.counts_of(llm, 6)
-    steps.end(llm, names)
+    counts = steps.counts_of_steady_steps(llm, steps=6)
     return [(dict(each.waits), each.launches.total()) for each in counts]
 
 

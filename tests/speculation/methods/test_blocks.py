@@ -10,7 +10,6 @@ from tests.support.drafting import (
     PROMPTS,
     assert_right,
     count_reference_drafts,
-    counts_of_steady_steps,
     note_drafts,
     spec_of,
 )
@@ -18,6 +17,7 @@ from tests.support.engines import Engine
 from tests.support.guests import guest
 from tests.support.listed import assert_reference_drafts, listing
 from tests.support.methods import K
+from tests.support.steps import counts_of_steady_steps
 from tests.support.two_ranks import on_two_ranks
 
 slow = pytest.mark.slow

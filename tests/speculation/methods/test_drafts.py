@@ -22,8 +22,9 @@ _reference_drafts = {}
 
 
 def reference_drafts(method, text, length):
-    """Most are asked for twice: to compare them, and to count their acceptance."""
-    known = (method, *text[: length + K * (method == "draft_model")])  # That one reads ahead.
+    """Remembers each draft, as the tests need most twice: to compare, and to count acceptance."""
+    # The target is its own draft model, so that method's reference is the text's next K tokens.
+    known = (method, *text[: length + K * (method == "draft_model")])
     if known not in _reference_drafts:
         spec, target = methods.spec(method), methods.target(method)
         _reference_drafts[known] = references.drafts(spec, text, length, target)

@@ -19,13 +19,13 @@ from tests.support.drafting import (
     SPEC,
     assert_right,
     count_reference_drafts,
-    counts_of_steady_steps,
     note_drafts,
 )
 from tests.support.engines import Engine, EngineError
 from tests.support.methods import K
 from tests.support.prompts import EIGHT
 from tests.support.published_engines import register_a_streaming_loader
+from tests.support.steps import counts_of_steady_steps
 from tests.support.two_ranks import on_two_ranks
 from vllm_ascend_spec.speculation.methods.mtp.layers import MTP_LAYERS
 

@@ -101,7 +101,7 @@ def test_a_step_with_a_prediction_has_one_more_graph_and_no_wait(padded):
 
 
 def first_decode_step(llm, requests, sampling):
-    """One, because Triton's interpreter takes seconds for it."""
+    """Counts only one step, because Triton's interpreter takes seconds for each."""
     names = [steps.add_request(llm, 11, max_tokens=2, **sampling) for _ in range(requests)]
     try:
         return steps.counts_of(llm, 2)[1:]

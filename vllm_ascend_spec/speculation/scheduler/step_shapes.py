@@ -87,8 +87,11 @@ class EvenGraphShapes(StepShapes):
         capture_shapes: Callable[..., Shapes],
         stays_on_graphs: bool,
     ) -> None:
-        """`capture_shapes` is vLLM's `decode_cudagraph_capture_shapes`, or what replaces it. With
-        `stays_on_graphs`, the tuner keeps a batch even if there are any graphs."""
+        """`capture_shapes` is vLLM's `decode_cudagraph_capture_shapes`, or what replaces it.
+
+        With `stays_on_graphs`, the tuner gives all of a batch's requests one draft length, unless
+        the runner has no graphs at all.
+        """
         self._sizes = _sizes_with_graphs(config, capture_shapes)
         super().__init__(config, traits, keeps_even=stays_on_graphs and bool(self._sizes))
 

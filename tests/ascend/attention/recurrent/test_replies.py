@@ -15,11 +15,12 @@ from tests.support import (
     tiny_heads,
     vendor_operators,
 )
-from tests.support.drafting import FEW_GRAPHS, count_reference_drafts, counts_of_steady_steps
+from tests.support.drafting import FEW_GRAPHS, count_reference_drafts
 from tests.support.engines import Engine
 from tests.support.fake_quantization import assert_fake_quantized
 from tests.support.recurrent import DENSE, MOE, NEXT, tiny
 from tests.support.recurrent_engines import MTP, OPTIONS, PROMPTS, SPECS, memories, poison
+from tests.support.steps import counts_of_steady_steps
 from tests.support.two_ranks import on_two_ranks
 from vllm_ascend_spec.ascend.families import FAMILIES
 
