@@ -21,3 +21,10 @@ def request_cap(sampling_params: "SamplingParams | None") -> int | None:
             f"vllm_xargs.{REQUEST_CAP} is {value!r:.40}. Give a whole number: 0 turns speculation "
             "off for this request, and more caps its draft length."
         ) from None
+
+
+def is_seeded(sampling_params: "SamplingParams | None") -> bool:
+    """Tells whether a request samples with a seed. Under vLLM's rejection sampler, its tokens then
+    depend on its drafts."""
+    params = sampling_params
+    return params is not None and params.seed is not None and params.temperature > 0

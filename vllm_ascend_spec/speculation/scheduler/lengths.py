@@ -53,6 +53,16 @@ def batch_lengths(config: VllmConfig) -> list[int]:
     return sorted({*asked, *(draft_lengths(max(asked)) if changes_length(config) else ())})
 
 
+def longest_by_batch_size(config: VllmConfig, max_rows: int | None) -> list[int]:
+    """Returns the longest draft for a batch of 0 requests, of 1 and so on. One that exceeds the
+    method's k must keep the step within `max_rows`, if that is given."""
+    method_k, lengths = spec_config(config).method_k, batch_lengths(config)
+    return [
+        max(k for k in lengths if max_rows is None or k <= method_k or size * (k + 1) <= max_rows)
+        for size in range(config.scheduler_config.max_num_seqs + 1)
+    ]
+
+
 def query_lens_for_each_length(
     config: VllmConfig, widest: int, own: dict[int, int]
 ) -> dict[int, int]:
@@ -95,7 +105,7 @@ def coarser_capture_shapes(config: VllmConfig) -> Callable[..., Shapes]:
     add. Each graph costs start-up time, and on Ascend a stream."""
     ceilings = scheduled_ceilings(config)
     # vLLM's own lengths keep all their sizes. Each is given by its rows short of the widest.
-    own = {max(ceilings) - ceiling for ceiling in ceilings}
+    own = {max(ceilings) - min(ceiling, spec_config(config).method_k) for ceiling in ceilings}
 
     def shapes(sizes: Iterable[int], query_lens: Mapping[int, int], most_tokens: int) -> Shapes:
         largest = {}

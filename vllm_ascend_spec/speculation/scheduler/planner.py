@@ -26,9 +26,9 @@ from vllm_ascend_spec.speculation.protocol import (
     Source,
     StepPlan,
 )
-from vllm_ascend_spec.speculation.scheduler.cap import request_cap
+from vllm_ascend_spec.speculation.scheduler.cap import is_seeded, request_cap
 from vllm_ascend_spec.speculation.scheduler.drafter_cache import BlocksOf, DrafterCache
-from vllm_ascend_spec.speculation.scheduler.lengths import batch_lengths
+from vllm_ascend_spec.speculation.scheduler.lengths import batch_lengths, longest_by_batch_size
 from vllm_ascend_spec.speculation.scheduler.report import Reason, Report
 from vllm_ascend_spec.speculation.scheduler.stopwatch import Stopwatch
 from vllm_ascend_spec.speculation.tuner.acceptance import (
@@ -94,6 +94,7 @@ class Planner:
             self.report.time_step,
         )
         self.ceiling = self._max_k = ours.max_k  # An operator may lower the ceiling.
+        self.longest_by_batch_size = longest_by_batch_size(vllm_config, self._capabilities.max_rows)
         self.adaptive = self._learns = ours.length_control is LengthControl.TUNED
         self.is_uneven = False  # Whether the last plan gave some request less than the longest.
         self._applies_caps = ours.length_control is not LengthControl.COUNTED
@@ -115,7 +116,8 @@ class Planner:
     def plan(self, output: SchedulerOutput, known: Mapping[str, Request], now: float) -> StepPlan:
         """Chooses each scheduled request's next draft length, and puts the longest in `output`."""
         new = {data.req_id for data in output.scheduled_new_reqs}
-        ceilings = (output.num_spec_tokens_to_schedule, self.ceiling)
+        fitting = self.longest_by_batch_size[len(output.num_scheduled_tokens)]
+        ceilings = (min(output.num_spec_tokens_to_schedule, fitting), self.ceiling)
         limited = self._context_limit  # Under such a limit, a cap may change at every step.
         requests, plans, ends = [], [], []  # An end is the request's KV length after this step.
         decoding: dict[str, int | Reason] = {}
@@ -190,14 +192,12 @@ class Planner:
         """Works out the request's cap, and the reason to report if it gets no draft tokens."""
         if plan.params is not (params := request.sampling_params):
             plan.params, plan.own_cap = params, self._own_cap(request)
-            # Under vLLM's rejection sampler, a seed's tokens depend on the draft lengths.
-            seeded = params.seed is not None and params.temperature > 0
-            plan.pinned = seeded and not self._capabilities.has_our_kernels
+            plan.pinned = is_seeded(params) and not self._capabilities.has_our_kernels
             is_predicted = self._uses_predictions and len(prediction_of(params))
             plan.prediction = PooledAcceptance() if is_predicted else None
             looks_up = plan.prediction or self._looks_up
             plan.lookup = LookupAcceptance(bool(plan.prediction)) if looks_up else None
-        cap = min(ceilings)
+        cap = min(*ceilings, self._shapes.method_k) if plan.pinned else min(ceilings)
         reason = Reason.NOT_WORTHWHILE if self.ceiling else Reason.STEERED
         if self._context_limit and (room := self._context_limit - end) <= cap:
             cap = max(room, 0)
