@@ -26,8 +26,9 @@ from vllm_ascend_spec.speculation.backend import (
     LaterStepGraphs,
 )
 from vllm_ascend_spec.speculation.catalog import Method, Record, config_class_of
-from vllm_ascend_spec.speculation.config import spec_config
+from vllm_ascend_spec.speculation.config import reason_for_no_drafter, spec_config
 from vllm_ascend_spec.speculation.frontend import requests
+from vllm_ascend_spec.speculation.frontend.predictions import WHY_UNUSED
 from vllm_ascend_spec.speculation.scheduler import names
 from vllm_ascend_spec.speculation.settings import overrides
 from vllm_ascend_spec.speculation.tuner.steps import StepModel
@@ -95,9 +96,14 @@ class AscendBackend(Backend):
 
     def capabilities(self, config: VllmConfig) -> Capabilities:
         has_our_kernels = choice.verifies_with_ours()
+        no_lookup_reason = reason_for_no_drafter(config)
+        if not has_our_kernels:
+            no_lookup_reason = WHY_UNUSED["reference_kernels"]
         return Capabilities(
             no_predictions_reason=None if has_our_kernels else "reference_kernels",
             applies_salts=True,
+            no_lookup_reason=no_lookup_reason,
+            narrow_reason=no_lookup_reason,
             has_our_kernels=has_our_kernels,
             accepts_missing_tokens=True,
             pads_uneven_batches=True,

@@ -16,7 +16,7 @@ from vllm.config.compilation import decode_cudagraph_capture_shapes
 from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
 from vllm_ascend_spec import detection, upstream
-from vllm_ascend_spec.guest import hazards, settings
+from vllm_ascend_spec.guest import copies, hazards, settings
 from vllm_ascend_spec.logs import is_vllm_command, logger
 from vllm_ascend_spec.speculation.backend import Backend, Capabilities, CreateSpeculativeConfig
 from vllm_ascend_spec.speculation.catalog import GUEST_PREFIX, Method, Record, config_class_of
@@ -79,6 +79,8 @@ class GuestBackend(Backend):
 
     def finish_config(self, config: VllmConfig) -> None:
         """Extends the workers where that is safe, and logs what we have added."""
+        if spec_config(config).with_lookup:
+            copies.add_lookup(config)
         ours, parallel = spec_config(config), config.parallel_config
         if obstacle := hazards.reason_to_stand_aside(config):
             outcome = (
@@ -96,8 +98,13 @@ class GuestBackend(Backend):
         logger.info("vllm-ascend-spec: guest of %s; method %s; %s", platform, ours.method, outcome)
 
     def capabilities(self, config: VllmConfig) -> Capabilities:
+        narrow_reason = copies.reason_to_stay_narrow(config)
         return Capabilities(
-            no_predictions_reason="guest", applies_salts=hazards.has_known_worker(config)
+            no_predictions_reason=copies.obstacle(config),
+            applies_salts=hazards.has_known_worker(config),
+            no_lookup_reason=copies.reason_for_no_lookup(config),
+            narrow_reason=narrow_reason,
+            max_rows=None if narrow_reason else copies.max_rows(config),
         )
 
     def step_model(self, config: VllmConfig) -> StepModel:

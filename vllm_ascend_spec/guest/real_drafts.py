@@ -30,12 +30,15 @@ _COUNT_FOUND: dict[type, Callable[[Any, InputBatch], Tensor]] = {
 }
 
 
-def count_real_drafts(runner: "GPUModelRunner") -> None:
-    """Makes the runner count only real draft tokens, if its speculator uses filler."""
+def count_real_drafts(runner: "GPUModelRunner") -> Tensor | None:
+    """Makes the runner count only real draft tokens, if its speculator uses filler.
+
+    Returns the [slots] of those counts that each `propose` updates, or None if there is no filler.
+    """
     speculator = runner.speculator
     kind = next((kind for kind in _COUNT_FOUND if isinstance(speculator, kind)), None)
     if kind is None:
-        return
+        return None
     found = torch.zeros(runner.max_num_reqs, dtype=torch.int64, device=runner.device)  # [slots]
 
     def propose(
@@ -57,3 +60,4 @@ def count_real_drafts(runner: "GPUModelRunner") -> None:
 
     upstream.decorate(speculator, "propose", propose)
     upstream.decorate(runner, "_get_num_drafted_and_verified", count)
+    return found

@@ -1,6 +1,7 @@
 """Resolves a guest's speculative settings. We refuse nothing that the platform would serve."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, get_args
 
 from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig
@@ -9,7 +10,14 @@ from vllm.config.speculative import SpeculativeMethod
 from vllm_ascend_spec import detection
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.backend import CreateSpeculativeConfig, Settings
-from vllm_ascend_spec.speculation.catalog import DRAFTER_OPTIONS, GUEST_PREFIX, Method, record_of
+from vllm_ascend_spec.speculation.catalog import (
+    DRAFT_VOCABULARY,
+    GUEST_PREFIX,
+    WITH_LOOKUP,
+    Method,
+    record_of,
+)
+from vllm_ascend_spec.speculation.config import SpecConfig
 from vllm_ascend_spec.speculation.methods.eagle.config import resolve_aux_layer_ids
 from vllm_ascend_spec.speculation.settings import checks, drafters, sources
 
@@ -40,18 +48,19 @@ def create_speculative_config(
         return config
     if settings is None:
         return None
-    for key in DRAFTER_OPTIONS:
-        if settings.get(key):
-            raise ValueError(
-                f"{key} needs vllm-ascend-spec's own device, and here it is a guest. Remove the "
-                "setting, or see docs/install.md."
-            )
+    if settings.get(DRAFT_VOCABULARY):
+        raise ValueError(
+            f"{DRAFT_VOCABULARY} needs vllm-ascend-spec's own device, and here it is a guest. "
+            "Remove the setting, or see docs/install.md."
+        )
     if "model" in settings:
         _complete_from_checkpoint(settings, target)
     config = _create(settings, create, target, parallel)
     if config.method == Method.EAGLE3:
         depth = target.get_total_num_hidden_layers()
         resolve_aux_layer_ids(config.draft_model_config.hf_config, depth)
+    ours = SpecConfig.from_vllm(config)
+    replace(ours, with_lookup=bool(settings.get(WITH_LOOKUP))).store_in(config)
     return config
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from vllm_ascend_spec import upstream
+from vllm_ascend_spec.guest import copies
 from vllm_ascend_spec.speculation.config import changes_length, spec_config
 from vllm_ascend_spec.speculation.protocol import StepPlan
 from vllm_ascend_spec.speculation.scheduler.lengths import coarser_capture_shapes
@@ -33,6 +34,7 @@ class GuestExtension:
         from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
         from vllm.v1.worker.gpu.spec_decode.suffix.speculator import SuffixSpeculator
 
+        from vllm_ascend_spec.guest.mixer import GuestMixer
         from vllm_ascend_spec.guest.real_drafts import count_real_drafts
         from vllm_ascend_spec.speculation.lookup.salts import SaltedHistory
         from vllm_ascend_spec.speculation.proposer import Proposer
@@ -48,7 +50,13 @@ class GuestExtension:
             for name in ("add_request", "on_requests_finished", "propose"):
                 upstream.decorate(speculator, name, getattr(salted, name))
             upstream.decorate(runner, "add_requests", partial(_pass_salts_on, salted))
-        count_real_drafts(runner)
+        num_found = count_real_drafts(runner)
+        # Only a pipeline's last stage has a speculator.
+        if speculator is not None and not copies.obstacle(self.vllm_config):
+            ours = spec_config(self.vllm_config)
+            if ours.max_k > ours.method_k:
+                upstream.limit_draft_steps(speculator, ours.method_k)
+            self.draft_mixer = GuestMixer(runner, num_found)
 
         if theirs := _users_extension(self.vllm_config):
             upstream.add_worker_extension(type(self), theirs)

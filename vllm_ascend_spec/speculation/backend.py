@@ -28,9 +28,17 @@ class Capabilities:
     """What a back end can do under one configuration."""
 
     # Why predicted outputs are not used, as a label of our metrics. It is None if they are.
-    no_predictions_reason: Literal["guest", "reference_kernels"] | None
+    no_predictions_reason: (
+        Literal["guest", "lossy_verification", "watermark", "reference_kernels"] | None
+    )
     # Our code runs in the worker, where it can keep the replies of different salts apart.
     applies_salts: bool
+    # Why `with_lookup` would be refused. It is None if that could be set, whether or not it is.
+    no_lookup_reason: str | None = None
+    # Why `with_lookup` would not raise the ceiling above the drafter's k, or None if it would.
+    narrow_reason: str | None = None
+    # A step's drafts may exceed the drafter's k only while it has at most so many rows in all.
+    max_rows: int | None = None
     # Our kernels verify and look up. Under vLLM's rejection sampler, a seeded reply depends on the
     # draft lengths, and vLLM's lookup kernels are compiled anew for each size of search.
     has_our_kernels: bool = False

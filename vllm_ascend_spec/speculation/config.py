@@ -90,3 +90,13 @@ def drafter_context_limit(vllm_config: VllmConfig) -> int | None:
     """Returns the longest request that gets draft tokens, if that is under the server's limit."""
     speculator = vllm_config.speculative_config.speculator_config
     return speculator.context_limit if isinstance(speculator, HasContextLimit) else None
+
+
+def reason_for_no_drafter(vllm_config: VllmConfig) -> str | None:
+    """Returns why there is no drafter that a lookup could go beside, or None if there is one."""
+    spec = vllm_config.speculative_config
+    if spec is None:
+        return "speculation is off"
+    if spec.draft_model_config is spec.target_model_config:
+        return f"the method {method_of(spec)!r} has no drafter to put a lookup beside"
+    return None

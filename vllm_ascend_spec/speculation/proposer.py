@@ -77,8 +77,9 @@ class Proposer(BaseSpeculator):
             self.num_dropped = torch.zeros(
                 req_states.max_num_reqs, dtype=torch.int64, device=device
             )
-        # [requests]: the number of real draft tokens, where the runner cannot take NO_DRAFT and
-        # is given token 0 as filler instead.
+        # A runner that cannot take NO_DRAFT is given token 0 as filler instead.
+        self.fills_missing_tokens = not self.capabilities.accepts_missing_tokens
+        # [requests]: the number of real draft tokens beside such filler.
         self.num_found: Tensor | None = None
 
     def begin_step(self, plan: StepPlan) -> None:
@@ -133,7 +134,7 @@ class Proposer(BaseSpeculator):
             usable = leading_count((drafts >= 0) & (drafts < self.req_states.vocab_size))
             self.num_dropped.index_copy_(0, step.input_batch.idx_mapping.long(), offered - usable)
             drafts = drafts.where(count_to(shape[1], drafts) < usable[:, None], NO_DRAFT)
-        if not self.capabilities.accepts_missing_tokens:
+        if self.fills_missing_tokens:
             self.num_found = (drafts != NO_DRAFT).sum(dim=1)
             drafts.clamp_(min=0)
         return drafts

@@ -15,6 +15,11 @@ from vllm_ascend_spec.upstream.config import (
     wrap_decode_query_lens,
     wrap_engine_args,
 )
+from vllm_ascend_spec.upstream.drafting import (
+    limit_draft_steps,
+    reporting_suffix_matches,
+    scanning_only,
+)
 from vllm_ascend_spec.upstream.kernels import (
     allow_lookup_speculators_without_triton,
     around_interpreted_launches,

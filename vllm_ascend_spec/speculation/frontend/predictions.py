@@ -19,9 +19,10 @@ from vllm_ascend_spec.speculation.lookup.predicted_tokens import (
     pack_prediction,
 )
 from vllm_ascend_spec.speculation.scheduler import request_counts
-from vllm_ascend_spec.speculation.scheduler.cap import request_cap
+from vllm_ascend_spec.speculation.scheduler.cap import is_seeded, request_cap
 
 if TYPE_CHECKING:
+    from vllm.sampling_params import SamplingParams
     from vllm.tokenizers import TokenizerLike
     from vllm.v1.engine.input_processor import InputProcessor
     from vllm.v1.metrics.stats import RequestSpecDecodeMetrics
@@ -34,8 +35,11 @@ _MAX_CHARACTERS_PER_TOKEN = 32
 _USUAL_BYTES_PER_TOKEN = 8
 _CHARACTERS_PER_PIECE = 2**14
 # The keys are labels of the `unused_predictions` metric.
-_WHY_UNUSED = {
-    "guest": "another platform has the device, and vllm-ascend-spec is its guest",
+WHY_UNUSED = {
+    "guest": "vllm-ascend-spec cannot extend this engine's worker or its scheduler",
+    "lossy_verification": "verification is lossy, so copied draft tokens would change the reply",
+    "watermark": "copied draft tokens would carry no watermark",
+    "seeded": "its request samples with a seed, whose tokens here depend on the draft tokens",
     "speculation_off": "speculation is off. Any --speculative-config turns it on",
     "reference_kernels": "ASCEND_SPEC_KERNELS is 'reference'",
     "opted_out": "its request has num_speculative_tokens 0",
@@ -111,15 +115,25 @@ def _check(given: Any, processor: "InputProcessor", choices: int) -> _Checked:
 
 
 def _note_unused(config: VllmConfig, why: str) -> None:
-    logger.warning_once("A request's prediction is not used: %s.", _WHY_UNUSED[why])
+    logger.warning_once("A request's prediction is not used: %s.", WHY_UNUSED[why])
     count_unused_prediction(config, why)
 
 
 def _why_none_is_used(config: VllmConfig) -> str | None:
-    """Returns why this server uses no predictions, as a key of `_WHY_UNUSED`, or else None."""
+    """Returns why this server uses no predictions, as a key of `WHY_UNUSED`, or else None."""
     reason = current_backend().capabilities(config).no_predictions_reason
-    # Turning speculation on would not help a guest, so that reason comes first.
+    # Turning speculation on would not help on an unknown worker, so that reason comes first.
     return "speculation_off" if config.speculative_config is None and reason != "guest" else reason
+
+
+def _why_not_this_one(
+    config: VllmConfig, params: "SamplingParams", checked: _Checked
+) -> str | None:
+    if request_cap(params) == 0:
+        return "opted_out"
+    if is_seeded(params) and not current_backend().capabilities(config).has_our_kernels:
+        return "seeded"
+    return None if checked.length else "empty"
 
 
 def _admit(processor: "InputProcessor", params: Any) -> None:
@@ -133,8 +147,7 @@ def _admit(processor: "InputProcessor", params: Any) -> None:
     if why := _why_none_is_used(config):  # The key stays, as it may be meant for another plugin.
         return _note_unused(config, why)
     checked = given if isinstance(given, _Checked) else _check(given, processor, params.n)
-    why = "opted_out" if request_cap(params) == 0 else None if checked.length else "empty"
-    if why:
+    if why := _why_not_this_one(config, params, checked):
         _note_unused(config, why)
     params.extra_args = params.extra_args | {PREDICTION: None if why else checked.packed}
 

@@ -104,12 +104,16 @@ class DraftMixer:
             step = Step(*args, **kwargs)
             return self._mixed_tokens(step, self._method_tokens(original, step))
 
+    def _draft_steps(self, step: Step) -> int:
+        """Returns how many of the step's draft tokens the method is to make itself."""
+        k = min(step.num_speculative_tokens, self._config.method_k)
+        if self._plan.draft_steps is None or step.dummy_run:
+            return k
+        return min(k, self._plan.draft_steps)
+
     def _method_tokens(self, propose: Callable[..., Tensor], step: Step) -> Tensor:
         """Returns [requests, max_k] of the method's own draft tokens."""
-        k = min(step.num_speculative_tokens, self._config.method_k)
-        if self._plan.draft_steps is not None and not step.dummy_run:
-            k = min(k, self._plan.draft_steps)
-        tokens = propose(**vars(replace(step, num_speculative_tokens=k)))
+        tokens = propose(**vars(replace(step, num_speculative_tokens=self._draft_steps(step))))
         if missing := self._config.max_k - tokens.shape[1]:
             tokens = torch.cat([tokens, tokens.new_full((len(tokens), missing), NO_DRAFT)], dim=1)
         return tokens
@@ -136,7 +140,7 @@ class DraftMixer:
     def mix(self, step: Step, method_tokens: Tensor, sources: Sequence[DraftSource]) -> Tensor:
         """Reads only the device's state, so that a graph can hold it."""
         slots = step.input_batch.idx_mapping.long()
-        (tokens, match), label = _best_candidates(step, sources)
+        (tokens, match), label = self._best_candidates(step, sources)
         num_own = leading_count(method_tokens >= 0)[:, None]
         agrees = (leading_count(method_tokens == tokens)[:, None] >= num_own) & (num_own > 0)
         if self._drawn_at_random:  # A choice that has seen the draw would bias verification.
@@ -152,18 +156,21 @@ class DraftMixer:
         put_where(self.origins, slots, origins[:, 0], step.num_sampled > 0)
         return tokens.where(is_used, method_tokens)
 
+    def _best_candidates(
+        self, step: Step, sources: Sequence[DraftSource]
+    ) -> tuple[Candidates, Tensor]:
+        """Returns each request's best tokens, and [requests, 1] of their `Source`.
 
-def _best_candidates(step: Step, sources: Sequence[DraftSource]) -> tuple[Candidates, Tensor]:
-    """Returns each request's best tokens, and [requests, 1] of their `Source`.
-
-    An earlier source wins if it has tokens, unless its match is weak and a later one is confident.
-    """
-    *earlier, last = sources
-    best = last.candidates(step)
-    label = best.match.new_full(best.match.shape, int(last.label))
-    for source in reversed(earlier):
-        tokens, match = source.candidates(step)
-        wins = (tokens[:, :1] >= 0) & ((match >= CONFIDENT_MATCH) | (best.match < CONFIDENT_MATCH))
-        best = Candidates(tokens.where(wins, best.tokens), match.where(wins, best.match))
-        label = label.where(~wins, int(source.label))
-    return best, label
+        An earlier source with tokens wins, unless its match is weak and a later one is confident.
+        """
+        *earlier, last = sources
+        best = last.candidates(step)
+        label = best.match.new_full(best.match.shape, int(last.label))
+        for source in reversed(earlier):
+            tokens, match = source.candidates(step)
+            wins = (tokens[:, :1] >= 0) & (
+                (match >= CONFIDENT_MATCH) | (best.match < CONFIDENT_MATCH)
+            )
+            best = Candidates(tokens.where(wins, best.tokens), match.where(wins, best.match))
+            label = label.where(~wins, int(source.label))
+        return best, label

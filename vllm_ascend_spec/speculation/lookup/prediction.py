@@ -94,7 +94,8 @@ class PredictionSource(DraftSource):
         slots = req_states.max_num_reqs
         device = req_states.device
         self._tiles_per_slot = max_prediction_tiles(req_states.max_model_len)
-        shape = (slots * self._tiles_per_slot, _OVERLAP + PREDICTION_TILE)
+        self.max_tiles = slots * self._tiles_per_slot
+        shape = (self.max_tiles, _OVERLAP + PREDICTION_TILE)
         # The predictions, with one tile in each row.
         self._tokens = torch.zeros(shape, dtype=torch.int32, device=device)
         # The four columns are the anchor's place in the prediction, its place in the request's

@@ -53,6 +53,12 @@ class LookupProposer(CapturedProposer):
         """Returns [requests, 1] of whether the `found` tokens end the request's own history."""
         return found > 0
 
+    def blocks_in_use(self, batch: InputBatch) -> int:
+        """Returns how many blocks the longest history may fill. During a capture, the bound is the
+        graph's KV length."""
+        longest = int(batch.seq_lens_cpu_upper_bound.max()) + 1
+        return min(self._all_blocks, cdiv(longest, self.block_l))
+
     def dummy_run(self, step: Step) -> None:
         self.n_blocks = self._all_blocks
         # vLLM's dummy run launches no kernel, so this is a real run in which nothing was sampled.
@@ -62,9 +68,8 @@ class LookupProposer(CapturedProposer):
     def generate_token_ids(self, step: Step) -> Tensor:
         if step.num_speculative_tokens == 0 and self._narrows_search:
             return self.no_drafts(step)
-        if self._narrows_search:  # During a capture, the bound is the graph's KV length.
-            longest = int(step.input_batch.seq_lens_cpu_upper_bound.max()) + 1
-            self.n_blocks = min(self._all_blocks, cdiv(longest, self.block_l))
+        if self._narrows_search:
+            self.n_blocks = self.blocks_in_use(step.input_batch)
         drafts = self.upstream_propose(step)
         found = self.count_found(step.input_batch).long()[:, None]
         places = count_to(drafts.shape[1], drafts)

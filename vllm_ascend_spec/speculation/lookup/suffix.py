@@ -1,7 +1,7 @@
 """Suffix decoding, which continues the longest match in a request's history or in past replies."""
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 
 import torch
@@ -21,6 +21,8 @@ from vllm_ascend_spec.speculation.lookup.source import Candidates, DraftSource
 from vllm_ascend_spec.speculation.proposer import NO_DRAFT, Step
 from vllm_ascend_spec.speculation.protocol import Source, StepPlan
 from vllm_ascend_spec.speculation.tensors import count_to
+
+_MATCH_BUCKETS = 9  # vLLM has so many for a request's own history, and again for the corpus.
 
 
 def hedged(drafts: Tensor, match: Tensor) -> Tensor:
@@ -77,8 +79,11 @@ class SuffixProposer(LookupProposer, SuffixSpeculator):
         return self.num_valid[: batch.num_reqs]
 
     def match_sizes(self, batch: InputBatch) -> Tensor:
-        """Returns [requests] of match lengths, after drafting. Only our own kernels store them."""
-        return self.last_bucket[: batch.num_reqs]
+        """Returns [requests] of match lengths, after drafting. vLLM's kernels store them only
+        when asked to, and then as buckets that are exact up to a confident match."""
+        if self.capabilities.has_our_kernels:
+            return self.last_bucket[: batch.num_reqs]
+        return self.last_bucket[batch.idx_mapping].long() % _MATCH_BUCKETS + 1
 
     def reaches_the_end(self, batch: InputBatch, found: Tensor) -> Tensor:
         own_match = best_matches(self, batch)[:, None]
@@ -93,6 +98,7 @@ class SuffixSource(DraftSource):
 
     def __init__(self, vllm_config: VllmConfig, req_states: RequestState) -> None:
         self.proposer = SuffixProposer(vllm_config, req_states.device, req_states)
+        self.proposer.fills_missing_tokens = False
 
     def begin_step(self, plan: StepPlan) -> None:
         self.proposer.begin_step(plan)
@@ -112,6 +118,12 @@ class SuffixSource(DraftSource):
 
     def candidates(self, step: Step) -> Candidates:
         proposer = self.proposer
-        marked = proposer.draft_eagerly(replace(step, num_speculative_tokens=proposer.max_k))
+        with ExitStack() as stack:
+            if not proposer.capabilities.has_our_kernels:
+                batch = step.input_batch
+                blocks = proposer.blocks_in_use(batch)
+                stack.enter_context(upstream.reporting_suffix_matches(proposer))
+                stack.enter_context(upstream.scanning_only(proposer, batch.num_reqs, blocks))
+            marked = proposer.draft_eagerly(replace(step, num_speculative_tokens=proposer.max_k))
         tokens = proposer.salted.marks.unmark_drafts(marked)
         return Candidates(tokens, proposer.match_sizes(step.input_batch)[:, None].long())

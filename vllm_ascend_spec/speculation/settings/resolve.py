@@ -78,10 +78,10 @@ def _create_engine_config(args: "EngineArgs", original: Callable[[], VllmConfig]
         return original()
 
     config = current_backend().create_engine_config(create)
-    install_front_end(config, serves=isinstance(args, AsyncEngineArgs))
     if config.speculative_config is not None:
         with without_traceback():
             _complete_spec_config(config, args.speculative_config)
+    install_front_end(config, serves=isinstance(args, AsyncEngineArgs))
     return config
 
 

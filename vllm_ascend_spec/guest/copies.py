@@ -1,0 +1,127 @@
+"""Decides from the configuration whether a guest can copy draft tokens, and how many.
+
+Copies come from a request's prediction, or from a lookup beside the drafter.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Literal
+
+from vllm.config import VllmConfig
+from vllm.config.compilation import decode_cudagraph_capture_max_tokens
+from vllm.transformers_utils.deepseek_v4_utils import get_compress_ratios
+from vllm.v1.worker.gpu.spec_decode.eagle.config import (
+    Eagle3SpeculatorConfig,
+    EagleSpeculatorConfig,
+)
+from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
+
+from vllm_ascend_spec.guest import hazards
+from vllm_ascend_spec.speculation.catalog import LOSSLESS_RULES, WITH_LOOKUP
+from vllm_ascend_spec.speculation.config import LengthControl, reason_for_no_drafter, spec_config
+from vllm_ascend_spec.speculation.frontend.predictions import WHY_UNUSED
+
+Obstacle = Literal["guest", "lossy_verification", "watermark"]  # These are keys of WHY_UNUSED.
+
+_MAX_ROWS_PER_REQUEST = 16  # vllm-ascend's attention back ends take no more in a decode step.
+# These heads draft token by token with one module, so they can stop before a step's width.
+_SHORT_HEADS = (EagleSpeculatorConfig, Eagle3SpeculatorConfig, MTPSpeculatorConfig)
+
+
+def obstacle(config: VllmConfig) -> Obstacle | None:
+    """Returns why no draft token may be copied, or None if any may."""
+    spec = config.speculative_config
+    if not hazards.has_known_worker(config):
+        return "guest"
+    if spec is None:
+        return None
+    if spec_config(config).length_control is None:  # Only our scheduler can read their counts.
+        return "guest"
+    options = config.additional_config if isinstance(config.additional_config, dict) else {}
+    sampler_options = options.get("rejection_sampler_config") or {}
+    is_lossless = spec.rejection_sample_method in LOSSLESS_RULES
+    if not is_lossless or sampler_options.get("enable_entropy_verify"):
+        return "lossy_verification"
+    return "watermark" if config.watermark_config is not None else None
+
+
+def reason_for_no_lookup(config: VllmConfig) -> str | None:
+    why = obstacle(config)
+    return WHY_UNUSED[why] if why else reason_for_no_drafter(config)
+
+
+def max_rows(config: VllmConfig) -> int:
+    """Returns the most rows that the platform has planned for a decode step, at the drafter's k.
+
+    A longer draft uses only rows that a small batch leaves over. So the platform's buffers, and the
+    capacity of its experts' dispatch, stay as they are.
+    """
+    scheduler, compilation = config.scheduler_config, config.compilation_config
+    rows = scheduler.max_num_seqs * (spec_config(config).method_k + 1)
+    if compilation.cudagraph_mode.has_full_cudagraphs():
+        rows = min(rows, decode_cudagraph_capture_max_tokens(compilation))
+    # vLLM needs a step's token budget to exceed a request's lookahead.
+    return min(rows, scheduler.max_num_batched_tokens - 1)
+
+
+def _max_k(config: VllmConfig) -> int:
+    return min(max_rows(config), _MAX_ROWS_PER_REQUEST) - 1
+
+
+# A reason why no copy may be longer than the drafter's k -> a test of whether it holds.
+_REASONS_TO_STAY_NARROW: Mapping[str, Callable[[VllmConfig], object]] = {
+    "the length is not tuned, so every step would verify the longest draft": lambda c: (
+        spec_config(c).length_control is not LengthControl.TUNED
+    ),
+    "only EAGLE, EAGLE-3 and an MTP head of one module can draft less than a step's width": (
+        lambda c: (
+            type(c.speculative_config.speculator_config) not in _SHORT_HEADS
+            or c.speculative_config.num_mtp_modules() > 1
+        )
+    ),
+    "num_speculative_tokens_per_batch_size sets the lengths": lambda c: (
+        c.speculative_config.num_speculative_tokens_per_batch_size
+    ),
+    "the model keeps a recurrent state for each row of the longest draft": lambda c: (
+        c.model_config.is_hybrid or c.model_config.is_attention_free
+    ),
+    "the model's compressed attention sizes its state by the longest draft": lambda c: (
+        get_compress_ratios(c.model_config.hf_text_config)
+    ),
+    "a KV connector lays out its transfers by the longest draft": lambda c: c.kv_transfer_config,
+    "a data-parallel rank cannot know whether the others' batches have rows to spare": lambda c: (
+        c.parallel_config.data_parallel_size > 1 and c.model_config.is_moe
+    ),
+    "the platform's steps have no rows to spare: raise --max-num-seqs or the graph sizes": (
+        lambda c: _max_k(c) <= spec_config(c).method_k
+    ),
+}
+
+
+def reason_to_stay_narrow(config: VllmConfig) -> str | None:
+    """Returns why a lookup would draft no more than the drafter does, or None if it may."""
+    return reason_for_no_lookup(config) or next(
+        (reason for reason, holds in _REASONS_TO_STAY_NARROW.items() if holds(config)), None
+    )
+
+
+def add_lookup(config: VllmConfig) -> None:
+    """Refuses `with_lookup` if it cannot be had. Otherwise raises the ceiling, where that is safe.
+
+    The platform has already sized its graphs for the drafter's k, and keeps them.
+    """
+    if reason := reason_for_no_lookup(config):
+        raise ValueError(
+            f"{WITH_LOOKUP} cannot be used here, because {reason}. Remove the setting."
+        )
+    if reason_to_stay_narrow(config):
+        return
+    spec, compilation = config.speculative_config, config.compilation_config
+    ours = replace(spec_config(config), max_k=_max_k(config))
+    ours.store_in(spec)
+    spec.num_speculative_tokens = ours.max_k
+    # From a ceiling of 2, vLLM expects the sizes of the later draft steps' graphs in this list.
+    if later_steps := config.get_draft_decode_cudagraph_request_sizes():
+        most = decode_cudagraph_capture_max_tokens(compilation)
+        sizes = {*compilation.cudagraph_capture_sizes, *(min(size, most) for size in later_steps)}
+        compilation.cudagraph_capture_sizes = sorted(sizes)
