@@ -58,6 +58,7 @@ class Engine(EngineProcess):
         *,
         env=None,
         shared_env=None,
+        late_env=None,
         before_start=None,
         short_cuts=False,
         whole_start=False,
@@ -68,6 +69,7 @@ class Engine(EngineProcess):
 
         `before_start` runs in the engine's process. `env` needs a fresh interpreter, unless many
         engines have it, and so it is worth a fork server: a choice of kernels, or `shared_env`.
+        `late_env` is for variables that nothing reads while vLLM is imported.
         """
         variables = WITHOUT_REHEARSAL if short_cuts else {}
         options = DEFAULTS | {"speculative_config": spec} | options
@@ -79,7 +81,7 @@ class Engine(EngineProcess):
         super().__init__(partial(start, **env or {}))
         try:
             with _with_traceback():
-                self.hold(_start_llm, model, options, before_start, variables)
+                self.hold(_start_llm, model, options, before_start, variables | (late_env or {}))
         except BaseException:
             self.close()
             raise

@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 from vllm_ascend_spec.speculation.catalog import Method
 
+PRELOAD = "FORK_SERVER_PRELOAD"  # a variable that names a module to import in place of these
 _PRELOADED = [
     "vllm.entrypoints.llm",
     "vllm.entrypoints.common.cli_args",
@@ -40,7 +41,7 @@ def user_environment(**extra):
 def _fork_server(**variables):
     """One for each set of variables, since some act while vLLM is imported."""
     server = ForkServer()
-    server.set_forkserver_preload(_PRELOADED)
+    server.set_forkserver_preload([variables[PRELOAD]] if PRELOAD in variables else _PRELOADED)
     with patch.dict(os.environ, user_environment(**variables), clear=True):
         server.ensure_running()
     return server
@@ -66,14 +67,20 @@ def _run_forked(function, args, has_no_accelerator):
     function(*args)
 
 
+def _with_path(variables):
+    """A child of multiprocessing takes its parent's path, whatever PYTHONPATH says."""
+    folders = variables["PYTHONPATH"].split(os.pathsep) if "PYTHONPATH" in variables else []
+    return patch.object(sys, "path", folders + sys.path)
+
+
 def fork(function, *args, **variables):
     """Returns the started process. Its parent has imported vLLM under these variables."""
     context = multiprocessing.get_context("forkserver")
-    has_no_accelerator = "TRITON_INTERPRET" in os.environ  # See conftest.py.
+    has_no_accelerator = "TRITON_INTERPRET" in {*os.environ, *variables}  # See conftest.py.
     process = context.Process(target=_run_forked, args=(function, args, has_no_accelerator))
     # multiprocessing has room for only one fork server.
     connect = _fork_server(**variables).connect_to_new_process
-    with patch("multiprocessing.forkserver.connect_to_new_process", connect):
+    with patch("multiprocessing.forkserver.connect_to_new_process", connect), _with_path(variables):
         process.start()
     return process
 
@@ -81,6 +88,6 @@ def fork(function, *args, **variables):
 def spawn(function, *args, **variables):
     """Returns the started process, which is a fresh interpreter."""
     process = multiprocessing.get_context("spawn").Process(target=function, args=args)
-    with patch.dict(os.environ, user_environment(**variables), clear=True):
+    with patch.dict(os.environ, user_environment(**variables), clear=True), _with_path(variables):
         process.start()
     return process
