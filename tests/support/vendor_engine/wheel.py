@@ -66,6 +66,12 @@ REWRITES = [
         "vllm_ascend/attention/gdn.py",
     ),
     Rewrite(
+        "It also stays float32 in the prefill of latent attention, whose operators take one type.",
+        r"need_dtype_convert = original_dtype != torch.bfloat16",
+        "need_dtype_convert = original_dtype not in (torch.bfloat16, torch.float32)",
+        "vllm_ascend/attention/mla_v1.py",
+    ),
+    Rewrite(
         "Each worker would leave a log in the user's home.",
         r"_file_logging_configured = False",
         "_file_logging_configured = True",
