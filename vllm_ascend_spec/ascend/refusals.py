@@ -23,7 +23,7 @@ from vllm_ascend_spec.ascend.quantization import FORMATS
 from vllm_ascend_spec.logs import is_vllm_command
 from vllm_ascend_spec.speculation.catalog import HEADS
 from vllm_ascend_spec.speculation.methods.mtp.layers import MTP_DRAFTERS
-from vllm_ascend_spec.speculation.settings.refusal import Refusal, problems_in, raise_first
+from vllm_ascend_spec.speculation.settings.refusal import Refusal, collect, problems_in, raise_first
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -180,22 +180,27 @@ def has_draft_weights(config: "VllmConfig") -> bool:
 
 def check(config: "VllmConfig") -> None:
     """Raises one error that names every problem, since each attempt to start takes a while."""
-    found = list(problems(config))
-    # The advice on guest mode is given once, at the end.
-    suggests_guest = any(GUEST_MODE in problem for problem in found)
-    lines = [problem.replace(f" {GUEST_MODE}", "") for problem in found]
+    if collect(problems(config, per_model=None)):
+        return
+    lines, advice = without_advice(list(problems(config, per_model=1)))
     if lines:
-        raise ValueError("\n".join(lines + [GUEST_MODE] * suggests_guest))
+        raise ValueError("\n".join(lines + advice))
 
 
-def problems(config: "VllmConfig") -> Iterator[str]:
-    """Yields the first problem of each model, and every problem of the settings."""
+def without_advice(found: list[str]) -> tuple[list[str], list[str]]:
+    """Takes the advice on guest mode out of the problems, so that it can be given once."""
+    advice = [GUEST_MODE] if any(GUEST_MODE in problem for problem in found) else []
+    return [problem.replace(f" {GUEST_MODE}", "") for problem in found], advice
+
+
+def problems(config: "VllmConfig", per_model: int | None) -> Iterator[str]:
+    """Yields the first `per_model` problems of each model, and every problem of the settings."""
     yield from problems_in(config, [_DRAFTER_WITH_EXPERTS])
     target = config.model_config
-    yield from islice(model_problems(target, is_drafter=target.runner_type == "draft"), 1)
+    yield from islice(model_problems(target, is_drafter=target.runner_type == "draft"), per_model)
     if has_draft_weights(config):
         drafter = config.speculative_config.draft_model_config
-        yield from islice(model_problems(drafter, is_drafter=True), 1)
+        yield from islice(model_problems(drafter, is_drafter=True), per_model)
     yield from problems_in(config, _SETTING_REFUSALS)
 
 
