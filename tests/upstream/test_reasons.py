@@ -445,5 +445,17 @@ def test_of_the_unquantized_methods_only_that_of_experts_can_be_registered():
     assert [issubclass(each, CustomOp | PluggableLayer) for each in methods] == [True, False, False]
 
 
+@reason_for("away_from_the_job")
+def test_resolving_a_configuration_asks_this_machine_about_the_job():
+    from vllm import EngineArgs
+    from vllm.config import ParallelConfig
+    from vllm.model_executor.models.registry import _LazyRegisteredModel
+
+    parallel = inspect.getsource(ParallelConfig.__post_init__)
+    assert all(ask in parallel for ask in ("get_open_ports_list(", "device_count()", '["RANK"]'))
+    assert "get_ip()" in inspect.getsource(inspect.unwrap(EngineArgs.create_engine_config))
+    assert "_run_in_subprocess(" in inspect.getsource(_LazyRegisteredModel)
+
+
 def test_every_reach_has_its_test():
     assert {name for name, _ in inspect.getmembers(upstream, callable)} == TESTED

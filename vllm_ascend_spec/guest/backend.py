@@ -77,6 +77,9 @@ class GuestBackend(Backend):
     def reason_to_fix_length(self, config: VllmConfig) -> str | None:
         return hazards.reason_to_fix_length(config)
 
+    def reason_to_stand_aside(self, config: VllmConfig) -> str | None:
+        return hazards.reason_to_stand_aside(config)
+
     def finish_config(self, config: VllmConfig) -> None:
         """Extends the workers where that is safe, and logs what we have added."""
         if spec_config(config).with_lookup:

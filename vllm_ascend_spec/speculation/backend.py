@@ -110,6 +110,15 @@ class Backend(ABC):
     def reason_to_fix_length(self, config: VllmConfig) -> str | None:
         """Returns why the draft length must not change, or None if it may."""
 
+    def reason_to_stand_aside(self, config: VllmConfig) -> str | None:
+        """Returns why `scheduler_class` does without our scheduler, or None if it does not."""
+        return None
+
+    def pending_probe(self, config: VllmConfig) -> str | None:
+        """Returns what a worker has yet to show before the draft length may change, as a clause
+        that can follow "if". Returns None if the configuration alone decides."""
+        return None
+
     @abstractmethod
     def finish_config(self, config: VllmConfig) -> None:
         """Runs once the `SpecConfig` is complete."""

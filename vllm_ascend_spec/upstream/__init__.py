@@ -20,6 +20,7 @@ from vllm_ascend_spec.upstream.drafting import (
     reporting_suffix_matches,
     scanning_only,
 )
+from vllm_ascend_spec.upstream.dry_run import away_from_the_job
 from vllm_ascend_spec.upstream.kernels import (
     allow_lookup_speculators_without_triton,
     around_interpreted_launches,

@@ -26,10 +26,15 @@ from vllm_ascend_spec.speculation.methods.eagle.config import (
     resolve_aux_layer_ids,
 )
 from vllm_ascend_spec.speculation.scheduler.names import is_foreign_scheduler
-from vllm_ascend_spec.speculation.settings import draft_vocabulary, drafters, sources
+from vllm_ascend_spec.speculation.settings import draft_vocabulary, drafters, refusal, sources
 
 if TYPE_CHECKING:
     from vllm.engine.arg_utils import EngineArgs
+
+_ANOTHER_SCHEDULER = (
+    "--scheduler-cls cannot be combined with speculation, which needs its own scheduler for the "
+    "draft length and the metrics. Drop one of the two."
+)
 
 
 def create_speculative_config(
@@ -49,7 +54,8 @@ def create_speculative_config(
     spec = _resolve_speculation(args, create, target, parallel)
     if spec is not None and spec.method == Method.MTP:
         attention.adapt_model_config(spec.draft_model_config)
-    attention.resolve_args(args, target, parallel, spec)
+    with refusal.independent_check():
+        attention.resolve_args(args, target, parallel, spec)
     return spec
 
 
@@ -81,20 +87,24 @@ def _resolve_speculation(
     checks.check_method(method)
     weights = None
     if method in METHODS and METHODS[method].record.has_weights:
-        weights = _find_weights(settings, args, target, parallel)
+        try:
+            weights = _find_weights(settings, args, target, parallel)
+        except ValueError:
+            refusal.collect(checks.problems(settings))
+            raise
     checks.check_settings(settings)
     if is_foreign_scheduler(args.scheduler_cls):
-        raise ValueError(
-            "--scheduler-cls cannot be combined with speculation, which needs its own scheduler "
-            "for the draft length and the metrics. Drop one of the two."
-        )
+        refusal.raise_first([_ANOTHER_SCHEDULER])
 
     spec: SpeculativeConfig = create(settings)
     checks.check_length(spec.num_speculative_tokens)  # vLLM may have given it a default.
-    drafters.check_fit(spec)
-    formats.resolve_drafter(spec, target_format, weights)
-    _check_weights(spec, weights)
-    _store_our_options(spec, settings)
+    with refusal.independent_check():
+        drafters.check_fit(spec)
+    with refusal.independent_check():
+        formats.resolve_drafter(spec, target_format, weights)
+        _check_weights(spec, weights)
+    with refusal.independent_check():
+        _store_our_options(spec, settings)
     return spec
 
 

@@ -1,6 +1,8 @@
 """Reads the names, shapes and types of a checkpoint's tensors from its files' headers."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 
 Shape = tuple[int, ...]
 _WEIGHT_FILE_SUFFIXES = (".safetensors", ".bin", ".pt")
+_reads_only_local = ContextVar("reads_only_local", default=False)
 _SAFETENSORS_TYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -105,6 +108,16 @@ def is_local(model: str) -> bool:
     )
 
 
+@contextmanager
+def only_local_weights() -> Iterator[None]:
+    """Has `read` return None, and download nothing, unless a model's folder holds its weights."""
+    token = _reads_only_local.set(True)
+    try:
+        yield
+    finally:
+        _reads_only_local.reset(token)
+
+
 def read(
     model: str, revision: str | None, load_config: "LoadConfig", mtp_prefix: str | None = None
 ) -> Weights | None:
@@ -115,6 +128,8 @@ def read(
     """
     from vllm.model_executor.model_loader import DefaultModelLoader, get_model_loader
 
+    if _reads_only_local.get() and not is_local(model):
+        return None
     if not isinstance(loader := get_model_loader(load_config), DefaultModelLoader):
         return None
     try:
