@@ -7,10 +7,11 @@ from importlib.metadata import version
 
 from vllm_ascend_spec.tools.bench import command as bench
 from vllm_ascend_spec.tools.check import command as check
+from vllm_ascend_spec.tools.explain import command as explain
 from vllm_ascend_spec.tools.status import command as status
 
 # Each module has `add_arguments` and `run`, and its docstring is the command's help.
-_COMMANDS = {"check": check, "bench": bench, "status": status}
+_COMMANDS = {"check": check, "explain": explain, "bench": bench, "status": status}
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -26,7 +27,7 @@ def main(arguments: list[str] | None = None) -> int:
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
     options, engine_flags = parser.parse_known_args(arguments)
-    if engine_flags and options.run is not bench.run:
+    if engine_flags and options.run not in (bench.run, explain.run):
         parser.error(f"unrecognized arguments: {' '.join(engine_flags)}")
     options.engine_flags = engine_flags
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")

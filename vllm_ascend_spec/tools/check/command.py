@@ -14,6 +14,7 @@ from rich.table import Table
 
 from vllm_ascend_spec import detection, environment
 from vllm_ascend_spec.ascend import runtime
+from vllm_ascend_spec.tools import mode
 from vllm_ascend_spec.tools.check import Finding, attempt, versions
 
 _COLOURS = {True: "green", False: "red", None: "yellow"}
@@ -26,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _mode() -> str | None:
     """Returns "alone" on our own device, "guest" on another platform, or None after an error."""
     with suppress(Exception):  # the finding named "platform" says what is wrong
-        return "alone" if runtime.is_active() else "guest"
+        return mode.name()
     return None
 
 

@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 
 from vllm_ascend_spec import detection, environment
-from vllm_ascend_spec.ascend import runtime
+from vllm_ascend_spec.tools import mode
 from vllm_ascend_spec.tools.check import Finding, attempt, require, stacks
 from vllm_ascend_spec.upstream import VLLM_VERSION, vllm_version_problem
 
 TORCH_RELEASES = ("2.13", "2.14")
 OLDEST_CANN = (9, 1)
-_PLUGIN = "ascend_spec"
 
 
 def _check_torch_release(found: str | None) -> str:
@@ -30,18 +29,6 @@ def _check_torch_build() -> str:
 
     require(torch.version.cuda is None, f"built for CUDA {torch.version.cuda}")
     return "built for the CPU"
-
-
-def _check_platform() -> str:
-    from vllm import envs
-
-    environment.check()
-    allowed = envs.VLLM_PLUGINS
-    require(allowed is None or _PLUGIN in allowed, f"VLLM_PLUGINS leaves out {_PLUGIN}")
-    if runtime.is_active():
-        return f"alone, on our own device: {runtime.current().description()}"
-    require(detection.rival_platforms(), "ASCEND_SPEC_DEVICE is off, and no other platform is here")
-    return f"guest of {detection.platform_name()}, which keeps the device and its speculators"
 
 
 def _check_cann() -> str:
@@ -66,10 +53,10 @@ def findings() -> Iterator[Finding]:
         remedy = "torch-npu refuses a CUDA build of torch: see docs/install.md."
         yield attempt("torch build", remedy, _check_torch_build)
     remedy = (
-        f"Source CANN's set_env.sh. If you set VLLM_PLUGINS, list {_PLUGIN} in it; to choose a "
-        "device, set ASCEND_SPEC_DEVICE."
+        f"Source CANN's set_env.sh. If you set VLLM_PLUGINS, list {mode.PLUGIN} in it; to choose "
+        "a device, set ASCEND_SPEC_DEVICE."
     )
-    platform = attempt("platform", remedy, _check_platform)
+    platform = attempt("platform", remedy, mode.describe)
     yield platform
     if on_ascend and platform.passed:
         oldest = ".".join(map(str, OLDEST_CANN))

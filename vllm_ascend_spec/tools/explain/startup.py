@@ -1,0 +1,135 @@
+"""Runs start-up's own code as far as the resolved configuration, and finds all that it refuses."""
+
+import os
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import suppress
+from copy import copy, deepcopy
+from typing import Any
+
+from pydantic import ValidationError
+from vllm import AsyncEngineArgs
+from vllm.config import VllmConfig
+from vllm.entrypoints.common.cli_args import (
+    init_parser_plugin,
+    validate_api_server_args,
+    validate_parsed_serve_args,
+)
+from vllm.usage.usage_lib import UsageContext
+
+from vllm_ascend_spec import upstream
+from vllm_ascend_spec.logs import reason
+from vllm_ascend_spec.speculation.backend import Settings
+from vllm_ascend_spec.speculation.checkpoint import files
+from vllm_ascend_spec.speculation.settings import refusal, sources
+from vllm_ascend_spec.tools.explain.installation import cannot_import
+
+_UNKNOWN_KEY = ("unexpected_keyword_argument", "extra_forbidden")  # pydantic's types of error
+
+
+class Refused(Exception):
+    """Start-up would end with `error`."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+    def __str__(self) -> str:
+        words = reason(self.error).strip()
+        is_a_message = isinstance(self.error, ValueError) and words
+        return words if is_a_message else f"{type(self.error).__name__}: {words}"
+
+
+def resolve(flags: Namespace) -> VllmConfig:
+    """Returns the configuration that the engine would run on, or raises `Refused`."""
+    with upstream.away_from_the_job(), files.only_local_weights():
+        try:
+            args = AsyncEngineArgs.from_cli_args(deepcopy(flags))
+            config = args.create_engine_config(UsageContext.OPENAI_API_SERVER, flags.headless)
+            config.__post_init__()  # The engine's process does this again.
+        except ImportError as error:  # It may be only this machine that lacks the package.
+            raise ValueError(cannot_import(error)) from None
+        except OSError:  # It may be only this machine that lacks the file, or reaches no Hub.
+            raise
+        except Exception as error:  # Platforms also refuse with assertions and other errors.
+            raise Refused(error) from error
+    return config
+
+
+def resolve_with(flags: Namespace, settings: Settings | None) -> VllmConfig:
+    """Resolves the flags with these speculative settings, whichever the user has given."""
+    flags = copy(flags)
+    flags.speculative_config = settings
+    flags.spec_method = flags.spec_model = flags.spec_tokens = None
+    with upstream.away_from_the_job():  # It restores the variables.
+        for name in sources.VARIABLES:
+            os.environ.pop(name, None)
+        return resolve(flags)
+
+
+def server_refusals(flags: Namespace) -> Iterator[str]:
+    """Yields what the HTTP server refuses before it resolves the engine's flags."""
+    checks = [validate_parsed_serve_args, init_parser_plugin]
+    lacks_a_parser = flags.enable_auto_tool_choice and not flags.tool_call_parser
+    if not flags.headless and not lacks_a_parser:  # The first check has said so, and better.
+        checks.append(validate_api_server_args)
+    for check in checks:
+        try:
+            check(flags)
+        except (ValueError, TypeError, KeyError) as error:
+            yield str(error.args[0] if isinstance(error, KeyError) else error)
+
+
+def every_refusal(flags: Namespace, first: Refused) -> tuple[list[str], bool]:
+    """Returns the refusals of flags that start-up ended with `first`, and whether that is all.
+
+    Start-up can go on past a row of our tables and past an unknown key of --additional-config.
+    Anything else ends it, and then the rest of the flags are tried without speculation.
+    """
+    flags = deepcopy(flags)
+    with refusal.collecting() as found:
+        ended = _go_on(flags, found, speculates=True)
+        # After one refusal, a crash is most likely its consequence, and says nothing new.
+        if ended and (isinstance(ended.error, ValueError | AssertionError) or not found):
+            found.append(str(ended))
+        if ended and (also := _go_on(flags, found, speculates=False)):
+            found.append(str(also))
+    return list(dict.fromkeys(found)) or [str(first)], ended is None
+
+
+def _go_on(flags: Namespace, found: list[str], speculates: bool) -> Refused | None:
+    """Resolves the flags, less each unknown key in turn. Returns what ended that, if anything."""
+    while True:
+        try:
+            resolve(flags) if speculates else resolve_with(flags, None)
+        except Refused as refused:
+            if not (unknown := _remove_unknown_keys(flags.additional_config, refused.error)):
+                return refused
+            found += (
+                f"The platform does not know {key} in --additional-config. Remove it."
+                for key in unknown
+            )
+        else:
+            return None
+
+
+def _remove_unknown_keys(options: dict[str, Any], error: Exception) -> list[str]:
+    """Removes the options that `error` calls unknown, and returns their dotted names."""
+    removed = []
+    for each in error.errors() if isinstance(error, ValidationError) else ():
+        if each["type"] in _UNKNOWN_KEY:
+            removed += _remove(options, [str(part) for part in each["loc"]])
+    return removed
+
+
+def _remove(options: dict[str, Any], path: list[str]) -> list[str]:
+    """Removes a nested key. A platform may check a group alone, so `path` can start within one."""
+    with suppress(KeyError, TypeError):
+        group = options
+        for name in path[:-1]:
+            group = group[name]
+        del group[path[-1]]
+        return [".".join(path)]
+    for name, group in options.items():
+        if isinstance(group, dict) and (inner := _remove(group, path)):
+            return [f"{name}.{inner[0]}"]
+    return []
