@@ -64,7 +64,7 @@ def test_the_plugins_and_the_command_load_by_their_names():
     }
 
 
-@pytest.mark.parametrize("command", ["check", "bench", "status"])
+@pytest.mark.parametrize("command", ["check", "explain", "bench", "status"])
 def test_each_command_answers_to_its_name(command, capsys):
     with pytest.raises(SystemExit) as ended:
         main([command, "--help"])
