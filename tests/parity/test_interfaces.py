@@ -1,14 +1,15 @@
 """Fails when vLLM launches a kernel that we have not replaced, changes what we subclass, or renames
 state that we read or write.
 
-Once the code is adapted, `python -m tests.parity.test_interfaces` rewrites the two text files.
+The two text files describe the oldest release of vLLM that we support. For a later one, a `.diff`
+file beside each lists the lines that differ. Once the code is adapted,
+`python -m tests.parity.test_interfaces` rewrites the files of the installed release.
 """
 
 import ast
 import inspect
 import pkgutil
 import re
-import textwrap
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -23,6 +24,7 @@ import vllm_ascend_spec
 from vllm_ascend_spec.ascend.ops.fallbacks.table import FALLBACKS
 from vllm_ascend_spec.proposers import Step
 from vllm_ascend_spec.speculation.catalog import Method, config_class_of
+from vllm_ascend_spec.upstream.version import VLLM_VERSIONS, vllm_version
 
 pytestmark = pytest.mark.parity
 SIGNATURES = Path(__file__).with_name("signatures.txt")
@@ -97,11 +99,35 @@ def signatures():
     # A new hook may make a reach in upstream/ needless.
     hooks = [name for name in vars(Platform) if not name.startswith("_")]
     lines = [f"{name}({', '.join(parameters)})" for name, parameters in found.items()]
-    return [*sorted(lines), *textwrap.wrap(f"Platform: {' '.join(sorted(hooks))}", 100)]
+    return sorted([*lines, *(f"Platform: {name}" for name in hooks)])
+
+
+def differences(oldest, found):
+    """The lines of the file `oldest` that `found` has lost, and then those that it has gained."""
+    known = oldest.read_text().splitlines()
+    lost = [f"-{line}" for line in known if line not in found]
+    return lost + [f"+{line}" for line in found if line not in known]
+
+
+def differences_file(oldest):
+    """None under the oldest release itself."""
+    is_oldest = vllm_version() == VLLM_VERSIONS[0]
+    return None if is_oldest else oldest.with_suffix(f".{vllm_version()}.diff")
+
+
+def assert_pinned(oldest, found):
+    file = differences_file(oldest)
+    assert differences(oldest, found) == (file.read_text().splitlines() if file else [])
+
+
+def pin(oldest, found):
+    file = differences_file(oldest)
+    lines = differences(oldest, found) if file else found
+    (file or oldest).write_text("".join(f"{line}\n" for line in lines))
 
 
 def test_what_we_override_or_replace_has_the_signature_that_we_know():
-    assert signatures() == SIGNATURES.read_text().splitlines()
+    assert_pinned(SIGNATURES, signatures())
 
 
 @cache
@@ -136,10 +162,7 @@ def inherited_state():
         for base in (base for base in cls.__mro__ if base.__module__.startswith("vllm.")):
             by_base.setdefault(base.__name__, set()).update(used & attributes_of_self(base, True))
     by_base["private, on other objects"] = private_names_used() & private_names_defined_by_vllm()
-    lines = [
-        f"{base}: {' '.join(sorted(names))}" for base, names in sorted(by_base.items()) if names
-    ]
-    return [part for line in lines for part in textwrap.wrap(line, 100, subsequent_indent="    ")]
+    return sorted(f"{base}: {name}" for base, names in by_base.items() for name in names)
 
 
 def private_names_used():
@@ -159,7 +182,7 @@ def private_names_defined_by_vllm():
 
 def test_vllm_still_has_the_state_that_we_read_or_write():
     """An assignment to a field that vLLM has renamed would succeed, and do nothing."""
-    assert inherited_state() == INHERITED_STATE.read_text().splitlines()
+    assert_pinned(INHERITED_STATE, inherited_state())
 
 
 def test_a_step_holds_the_arguments_of_propose_in_order():
@@ -169,5 +192,5 @@ def test_a_step_holds_the_arguments_of_propose_in_order():
 
 
 if __name__ == "__main__":
-    SIGNATURES.write_text("\n".join(signatures()) + "\n")
-    INHERITED_STATE.write_text("\n".join(inherited_state()) + "\n")
+    pin(SIGNATURES, signatures())
+    pin(INHERITED_STATE, inherited_state())

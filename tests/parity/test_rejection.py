@@ -1,5 +1,6 @@
 """Every body of verification gives the tokens of vLLM's own kernels, draw for draw."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ from vllm.v1.worker.gpu.sample.gumbel import apply_temperature, gumbel_sample
 from vllm.v1.worker.gpu.sample.min_p import apply_min_p
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
 
+from tests.support.releases import HAS_DRAFT_SCALE
 from tests.support.verification import BODIES, DEVICE, delivered, moved, random_batch
 from vllm_ascend_spec.ascend.ops.verify import Rule
 
@@ -35,6 +37,7 @@ def upstream(rows, sampling):
     random = (sampling.temperature, sampling.seeds)
     if sampling.rule is not Rule.MATCH:
         cache = SimpleNamespace(values=sampling.draft_logits, row_mapping=None)
+        scaled = {"draft_temperature": sampling.draft_temperature} if HAS_DRAFT_SCALE else {}
         return delivered(
             rejection_sampler_utils.rejection_sample(
                 logits,
@@ -48,6 +51,7 @@ def upstream(rows, sampling):
                 *random,
                 rows.width - 1,
                 use_block_verification=sampling.rule is Rule.BLOCK,
+                **scaled,
             )
         )
     # Matching promises plain decoding's draws, for as long as the drafts equal them.
@@ -65,6 +69,8 @@ def upstream(rows, sampling):
 def test_every_body_gives_upstreams_tokens(rule, full_drafts, seed):
     rows, sampling = random_batch(seed, rule, full_drafts)
     sampling.seeded.zero_()
+    if not HAS_DRAFT_SCALE:
+        sampling = replace(sampling, draft_temperature=None)
     wanted = upstream(*moved(DEVICE, rows, sampling))
     for name, body in BODIES.items():
         assert delivered(body(rows, sampling)) == wanted, name

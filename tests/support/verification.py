@@ -107,6 +107,9 @@ def random_batch(
         draft_logits = torch.zeros(requests + 2, width, vocab)
         draft_logits[slots.repeat_interleave(sizes), steps] = guesses
         sampling = replace(sampling, draft_logits=draft_logits[:, :-1].contiguous().to(dtype))
+        if seed % 3 == 0:  # a pattern of its own, which leaves the random draws as they are
+            scales = torch.tensor([0.3, 2.0]).repeat(requests + 1)[: requests + 2]
+            sampling = replace(sampling, draft_temperature=scales * sampling.temperature)
     positions = torch.randint(2000, (requests,)).repeat_interleave(sizes) + steps
     on_host = sizes.numpy() if seed % 2 else None
     return Rows(logits, inputs, positions, first, ends, slots, width, on_host), sampling

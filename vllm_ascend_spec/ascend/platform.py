@@ -8,6 +8,7 @@ from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_ascend_spec import environment, upstream
 from vllm_ascend_spec.ascend import runtime
+from vllm_ascend_spec.upstream import releases
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -54,7 +55,7 @@ class AscendPlatform(Platform):
 
         compilation = vllm_config.compilation_config
         parallel = vllm_config.parallel_config
-        if compilation.mode not in (None, CompilationMode.NONE):
+        if not releases.is_unset(compilation.mode) and compilation.mode != CompilationMode.NONE:
             raise ValueError(
                 "vllm-ascend-spec cannot use torch.compile. Drop the compilation mode."
             )

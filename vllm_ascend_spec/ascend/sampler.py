@@ -29,7 +29,7 @@ from vllm_ascend_spec.ascend.ops import workspace
 from vllm_ascend_spec.ascend.ops.verify import Rows, Rule, Sampling, VerifyOutput, verify
 from vllm_ascend_spec.ascend.sub_batch import SubBatch
 from vllm_ascend_spec.speculation.tensors import take
-from vllm_ascend_spec.upstream import carriers
+from vllm_ascend_spec.upstream import carriers, releases
 
 # vLLM's list of logits processors starts with logit bias, penalties and bad words.
 _BUILT_IN_PROCESSORS = 3
@@ -90,6 +90,7 @@ class FusedSampler(Sampler):
         upstream.upload_to_one_buffer(
             self.seeded,
             settings.temperature,
+            releases.draft_temperature(settings),
             settings.top_k,
             settings.top_p,
             settings.min_p,
@@ -241,6 +242,7 @@ class FusedSampler(Sampler):
         # The tokens of a lookup or a prediction were not drawn from the drafter's logits.
         if draft_logits and self._origins is not None:
             must_match = must_match | (self._origins > 0)
+        of_drafts = releases.draft_temperature(states)
         return Sampling(
             temperature=states.temperature.gpu,
             top_k=states.top_k.gpu,
@@ -250,6 +252,7 @@ class FusedSampler(Sampler):
             seeded=must_match,
             rule=self._rule,
             draft_logits=draft_logits and draft_logits.values,
+            draft_temperature=None if of_drafts is states.temperature else of_drafts.gpu,
             any_sampled=mode >= SamplingMode.SAMPLED,
             any_filtered=mode >= SamplingMode.FILTERED,
         )

@@ -50,7 +50,7 @@ from vllm_ascend_spec.upstream.serving import (
     exit_with_the_engine,
 )
 from vllm_ascend_spec.upstream.stats import attach_report, detach_report
-from vllm_ascend_spec.upstream.version import VLLM_VERSION, vllm_version_problem
+from vllm_ascend_spec.upstream.version import VLLM_VERSIONS, vllm_version_problem
 from vllm_ascend_spec.upstream.worker import (
     add_worker_extension,
     around_weight_loading,

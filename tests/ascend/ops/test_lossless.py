@@ -32,16 +32,19 @@ def transitions(temperature=1.0, top_k=None, top_p=1.0, min_p=0.0):
     return probabilities / probabilities.sum(dim=1, keepdim=True)
 
 
-def replies_of(body, replies, rule, full_drafts, sampler, draws=DRAFTER, claims=None):
+def replies_of(body, replies, rule, full_drafts, sampler, draws=DRAFTER, claims=None, scale=None):
     """Returns each reply's first three tokens.
 
     The drafter `draws` by these probabilities, and tells the verifier so unless it `claims`.
+    Its temperature is the request's, times `scale`.
     """
     torch.manual_seed(0)
     texts = torch.zeros(replies, 8, dtype=torch.int64)  # each starts after token 0
     lengths = torch.ones(replies, dtype=torch.int64)
     sampling = settings(replies, VOCAB, rule=rule, any_filtered=bool(sampler), **sampler)
-    drafter = draws.log() / sampler.get("temperature", 1)
+    drafter = draws.log() / (sampler.get("temperature", 1) * (scale or 1))
+    if scale:
+        sampling = replace(sampling, draft_temperature=scale * sampling.temperature)
     while len(active := (lengths < 4).nonzero()[:, 0]):
         chain = [texts[active, lengths[active] - 1]]
         for _ in range(DRAFTS):
@@ -129,6 +132,17 @@ def test_a_listed_vocabulary_follows_the_target_if_the_verifier_is_told_of_it(bo
     case = (BODIES[body], 40_000, rule, True, {})
     assert p_value(*case, draws=LISTED) > 1e-3
     assert p_value(*case, draws=LISTED, claims=DRAFTER) < 1e-6
+
+
+@pytest.mark.parametrize("rule", [Rule.RATIO, Rule.BLOCK], ids=["ratio", "block"])
+@every_fast_body
+def test_a_colder_drafter_leaves_the_distribution_if_the_verifier_is_told_of_it(body, rule):
+    def untold(rows, sampling):
+        return BODIES[body](rows, replace(sampling, draft_temperature=None))
+
+    case = (40_000, rule, True, SAMPLERS["temperature"])
+    assert p_value(BODIES[body], *case, scale=0.4) > 1e-3
+    assert p_value(untold, *case, scale=0.4) < 1e-6
 
 
 @pytest.mark.slow

@@ -39,6 +39,7 @@ from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.captured import CapturedProposer
 from vllm_ascend_spec.speculation.proposer import NO_DRAFT, Step
 from vllm_ascend_spec.speculation.protocol import Agreement
+from vllm_ascend_spec.upstream import releases
 
 
 class Stage(Enum):
@@ -247,7 +248,7 @@ class StepGraphs(ModelCudaGraphManager):
                 num_rejected=rejected,
                 last_sampled=states.last_sampled_tokens,
                 next_prefill_tokens=states.next_prefill_tokens,
-                temperature=sampling.temperature.gpu,
+                temperature=releases.draft_temperature(sampling).gpu,
                 seeds=sampling.seeds.gpu,
                 num_speculative_tokens=wanted,
             )

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from vllm_ascend_spec import detection, environment
 from vllm_ascend_spec.tools import mode
 from vllm_ascend_spec.tools.check import Finding, attempt, require, stacks
-from vllm_ascend_spec.upstream import VLLM_VERSION, vllm_version_problem
+from vllm_ascend_spec.upstream import VLLM_VERSIONS, vllm_version_problem
 
 TORCH_RELEASES = ("2.13", "2.14")
 OLDEST_CANN = (9, 1)
+_VLLM_RELEASES = " or ".join(VLLM_VERSIONS)
 
 
 def _check_torch_release(found: str | None) -> str:
@@ -20,7 +21,7 @@ def _check_torch_release(found: str | None) -> str:
 
 
 def _check_vllm(found: str | None) -> str:
-    require(not vllm_version_problem(), f"found {found}, need {VLLM_VERSION}")
+    require(not vllm_version_problem(), f"found {found}, need {_VLLM_RELEASES}")
     return str(found)
 
 
@@ -43,7 +44,7 @@ def findings() -> Iterator[Finding]:
     """Yields the checks that must pass before any other can be tried."""
     found = stacks.installed()
     yield Finding("stack", True, stacks.describe(found))
-    yield attempt("vLLM", f"Install vllm=={VLLM_VERSION}.", lambda: _check_vllm(found.get("vllm")))
+    yield attempt("vLLM", f"Install vLLM {_VLLM_RELEASES}.", lambda: _check_vllm(found.get("vllm")))
     remedy = f"Install torch {' or '.join(TORCH_RELEASES)}."
     yield attempt("torch", remedy, lambda: _check_torch_release(found.get("torch")))
     on_ascend = detection.npu_is_present() and environment.read("ASCEND_SPEC_DEVICE") != "host"

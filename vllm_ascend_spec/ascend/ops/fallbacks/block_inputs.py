@@ -20,6 +20,7 @@ from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import (
 )
 from vllm_ascend_spec.ascend.ops.operators.attention import NULL_BLOCK
 from vllm_ascend_spec.speculation.tensors import count_to, read, spread
+from vllm_ascend_spec.upstream import releases
 
 
 def _fill(buffer: Tensor, values: Tensor, padding: int) -> None:
@@ -67,8 +68,8 @@ def prepare_block_inputs(
 
     This differs from vLLM's kernel in three ways. It marks the rows past the last request as
     padding, because a graph runs them. It copies the sampling settings of every slot. And a row
-    past `max_model_len` writes no KV, where vLLM gives it a place in the request's last KV block,
-    over an entry that is still read.
+    past `max_model_len` writes no KV, where vLLM 0.35 gives it a place in the request's last KV
+    block, over an entry that is still read.
     """
     assert cp_size == 1, "context parallelism is refused"
     requests = num_reqs_override or input_batch.num_reqs
@@ -151,10 +152,10 @@ def _(state: SampleState, function: Any) -> Any:
         max_model_len=max_model_len,
         sample_from_anchor=from_anchor,
     )
-    # vLLM's rows past max_model_len write KV and ours do not, so the comparison leaves them out.
-    last_rows = batch.query_start_loc[1 : batch.num_reqs + 1] - 1 - state.num_rejected
-    positions = batch.positions[last_rows][:, None] + 1 + count_to(block_rows, last_rows)
-    is_past = (positions >= max_model_len).flatten()
-    query_slot_mapping = token_outputs[0]
-    query_slot_mapping[: len(is_past)].masked_fill_(is_past, PAD_SLOT_ID)
+    if releases.dflash_writes_past_the_context():  # Ours does not, so those rows are left out.
+        last_rows = batch.query_start_loc[1 : batch.num_reqs + 1] - 1 - state.num_rejected
+        positions = batch.positions[last_rows][:, None] + 1 + count_to(block_rows, last_rows)
+        is_past = (positions >= max_model_len).flatten()
+        query_slot_mapping = token_outputs[0]
+        query_slot_mapping[: len(is_past)].masked_fill_(is_past, PAD_SLOT_ID)
     return buffers, token_outputs, sample_outputs, [temperature[state.slots], seeds[state.slots]]

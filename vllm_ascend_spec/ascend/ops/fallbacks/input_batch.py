@@ -16,6 +16,7 @@ from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import (
     ints,
 )
 from vllm_ascend_spec.speculation.tensors import add_where, count_to, put_where, read, spread
+from vllm_ascend_spec.upstream import releases
 
 
 @fallback_for("input_batch.prepare_prefill_inputs", fused_on_ascend=True)
@@ -143,9 +144,13 @@ def get_num_sampled_and_rejected(
     cu_num_logits: Tensor,
     idx_mapping: Tensor,
     prefill_len: Tensor,
+    single_token: bool = False,  # If so, `num_sampled` arrives uninitialized.
 ) -> tuple[Tensor, Tensor]:
     past_prefill = seq_lens[: len(idx_mapping)] >= prefill_len[idx_mapping]
-    num_sampled *= past_prefill
+    if single_token:
+        num_sampled.copy_(past_prefill)
+    else:
+        num_sampled *= past_prefill
     return num_sampled, (cu_num_logits.diff() - num_sampled) * past_prefill
 
 
@@ -157,6 +162,7 @@ def _(state: SampleState) -> tuple[Any, ...]:
         state.cu_logits,
         state.slots,
         state.prefill_len,
+        *([bool(ints(2))] if releases.passes_single_token() else []),
     )
 
 

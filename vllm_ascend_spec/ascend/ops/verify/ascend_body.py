@@ -56,6 +56,7 @@ def verify(rows: Rows, sampling: Sampling, cores: int | None = None) -> VerifyOu
             min_ps=sampling.min_p,
             TILE=TILE,
         )
+    draft_temperature = sampling.draft_temperature
     arguments |= {
         "inputs": rows.inputs,
         "positions": rows.positions,
@@ -63,6 +64,9 @@ def verify(rows: Rows, sampling: Sampling, cores: int | None = None) -> VerifyOu
         "seeded": sampling.seeded.view(torch.int8),
         "draft_logits": rows.logits if draft_logits is None else draft_logits,
         "draft_steps": 0 if draft_logits is None else draft_logits.shape[1],
+        "draft_temperatures": sampling.temperature
+        if draft_temperature is None
+        else draft_temperature,
         "RULE": int(rule),
         "ONE_HOT": draft_logits is None,
     }

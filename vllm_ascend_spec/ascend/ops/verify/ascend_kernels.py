@@ -12,7 +12,7 @@ The kernels pass partial results on in `notes`, [requests * width, FIELDS, MAX_P
 2^24.
 
 Throughout, `scale` is the temperature, a *peak* is a largest logit, and a *mass* is a sum of
-exp((logit - peak) / scale).
+exp((logit - peak) / scale). The drafter's logits have a temperature of their own, `draft_scale`.
 """
 
 from typing import TypeAlias
@@ -123,7 +123,9 @@ def _draft_of(inputs: T, row: T, end_row: T) -> T:
 
 
 @triton.jit
-def _log_ratio(note: T, row: T, draft_row: T, draft: T, scale: T, ONE_HOT: tl.constexpr) -> T:
+def _log_ratio(
+    note: T, row: T, draft_row: T, draft: T, scale: T, draft_scale: T, ONE_HOT: tl.constexpr
+) -> T:
     """Returns log(p / q) of a draft token, with -inf in place of NaN."""
     token, parts = tl.maximum(draft, 0), _count_parts(note)
     peak, log_total = _normalizer(note + PEAK, note + MASS, parts, scale)
@@ -132,8 +134,8 @@ def _log_ratio(note: T, row: T, draft_row: T, draft: T, scale: T, ONE_HOT: tl.co
         logit >= tl.load(note + CUTOFF), (logit - peak) / scale - log_total, float("-inf")
     )
     if not ONE_HOT:
-        peak, log_total = _normalizer(note + DRAFT_PEAK, note + DRAFT_MASS, parts, scale)
-        ratio -= (tl.load(draft_row + token).to(tl.float32) - peak) / scale - log_total
+        peak, log_total = _normalizer(note + DRAFT_PEAK, note + DRAFT_MASS, parts, draft_scale)
+        ratio -= (tl.load(draft_row + token).to(tl.float32) - peak) / draft_scale - log_total
     return tl.where(ratio > float("-inf"), ratio, float("-inf"))
 
 
@@ -190,7 +192,7 @@ def find_cutoffs(
 def scan_rows(
     logits: T, row_stride: T, first_rows: T, end_rows: T, slots: T, temperatures: T, notes: T,
     requests: T, width: T, vocab: T, inputs: T, positions: T, seeds: T, seeded: T, draft_logits: T,
-    draft_steps: T, filtered: T,
+    draft_steps: T, draft_temperatures: T, filtered: T,
     RULE: tl.constexpr, ONE_HOT: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Notes each part's peak, its Gumbel-max draw and, if the rule needs them, its masses."""
@@ -233,12 +235,15 @@ def scan_rows(
                 draft_peak, draft_mass = float("-inf"), 0.0
                 if (scale > 0.0) & (index + 1 < end_row):
                     draft_row = draft_logits + (slot * draft_steps + step) * vocab
+                    draft_scale = tl.load(draft_temperatures + slot)
                     for first in range(begin, end, TILE):
                         draft_values = load_tile(
                             draft_row, first + tl.arange(0, TILE), end, float("-inf")
                         )
                         new_peak = tl.maximum(draft_peak, tl.max(draft_values, axis=0))
-                        draft_mass = add_mass(draft_values, draft_peak, new_peak, draft_mass, scale)
+                        draft_mass = add_mass(
+                            draft_values, draft_peak, new_peak, draft_mass, draft_scale
+                        )
                         draft_peak = new_peak
                 tl.store(note + DRAFT_PEAK + part, draft_peak)
                 tl.store(note + DRAFT_MASS + part, draft_mass)
@@ -249,7 +254,8 @@ def scan_rows(
 def scan_residuals(
     logits: T, row_stride: T, first_rows: T, end_rows: T, slots: T, temperatures: T, notes: T,
     requests: T, width: T, vocab: T, inputs: T, positions: T, seeds: T, seeded: T, draft_logits: T,
-    draft_steps: T, RULE: tl.constexpr, ONE_HOT: tl.constexpr, TILE: tl.constexpr,
+    draft_steps: T, draft_temperatures: T,
+    RULE: tl.constexpr, ONE_HOT: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Notes each part's sum of the residual, and a draw from it for use after a rejection."""
     tiles, rows_before = tl.cdiv(vocab, TILE), 0
@@ -258,7 +264,7 @@ def scan_residuals(
         first_row, end_row = tl.load(first_rows + request), tl.load(end_rows + request)
         first_step, end_step = _own_steps(rows_before, end_row - first_row, run, tiles)
         slot = tl.load(slots + request)
-        scale = tl.load(temperatures + slot)
+        scale, draft_scale = tl.load(temperatures + slot), tl.load(draft_temperatures + slot)
         uses_rule = (scale > 0.0) & (tl.load(seeded + slot) == 0)
         num_draft_tokens = tl.where(uses_rule, end_row - first_row - 1, 0)
         for step in range(first_step, tl.minimum(end_step, num_draft_tokens)):
@@ -273,13 +279,13 @@ def scan_residuals(
                         notes + (request * width + earlier) * FIELDS * MAX_PARTS,
                         logits + (first_row + earlier).to(tl.int64) * row_stride,
                         draft_logits + (slot * draft_steps + earlier) * vocab,
-                        tl.load(inputs + first_row + earlier + 1), scale, ONE_HOT,
+                        tl.load(inputs + first_row + earlier + 1), scale, draft_scale, ONE_HOT,
                     )  # fmt: skip
                     log_weight = tl.minimum(log_weight + ratio, 0.0)
             peak, log_total = _normalizer(note + PEAK, note + MASS, parts, scale)
             if not ONE_HOT:
                 draft_peak, draft_total = _normalizer(
-                    note + DRAFT_PEAK, note + DRAFT_MASS, parts, scale
+                    note + DRAFT_PEAK, note + DRAFT_MASS, parts, draft_scale
                 )
             draft, cutoff = tl.load(inputs + index + 1), tl.load(note + CUTOFF)
             state = noise_state(tl.load(seeds + slot), tl.load(positions + index))
@@ -293,7 +299,8 @@ def scan_residuals(
                     share = tl.where(tokens == draft, 0.0, 1.0)
                 else:
                     draft_values = load_tile(draft_row, tokens, end, float("-inf"))
-                    share = 1.0 - tl.exp((draft_values - draft_peak) / scale - draft_total - log_p)
+                    log_q = (draft_values - draft_peak) / draft_scale - draft_total
+                    share = 1.0 - tl.exp(log_q - log_p)
                     share = tl.where(share > 0.0, share, 0.0)
                 excess += tl.sum(share * tl.exp(log_p), axis=0)
                 noisy = values / scale + tl.log(share) + gumbel_noise(state, tokens)
@@ -308,7 +315,7 @@ def scan_residuals(
 def decide(
     logits: T, row_stride: T, first_rows: T, end_rows: T, slots: T, temperatures: T, notes: T,
     requests: T, width: T, vocab: T, inputs: T, positions: T, seeds: T, seeded: T, draft_logits: T,
-    draft_steps: T, tokens: T, num_tokens: T, unusable: T,
+    draft_steps: T, draft_temperatures: T, tokens: T, num_tokens: T, unusable: T,
     RULE: tl.constexpr, ONE_HOT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Reads each request's notes, and writes its accepted draft tokens and its last token."""
@@ -339,7 +346,7 @@ def decide(
                             ratio = _log_ratio(
                                 note, logits + index.to(tl.int64) * row_stride,
                                 draft_logits + (slot * draft_steps + step) * vocab,
-                                draft, scale, ONE_HOT,
+                                draft, scale, tl.load(draft_temperatures + slot), ONE_HOT,
                             )  # fmt: skip
                             score, redraw = _best_of(note + RESIDUAL_SCORE, parts)
                             token = tl.where(score > float("-inf"), redraw, argmax)

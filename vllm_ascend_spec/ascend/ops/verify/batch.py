@@ -65,6 +65,8 @@ class Sampling:
     rule: Rule = Rule.MATCH
     # [slots, k, vocab], before temperature. None means that q is one-hot on each draft token.
     draft_logits: Tensor | None = None
+    # [slots], float32; q's temperature, if it differs from p's. It is 0 only where p's is.
+    draft_temperature: Tensor | None = None
     # The host clears these when it knows that no request samples, or that none uses top-k, top-p or
     # min-p. An implementation may then skip that work.
     any_sampled: bool = True

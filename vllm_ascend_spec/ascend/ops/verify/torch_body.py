@@ -68,7 +68,11 @@ def _verify(rows: Rows, sampling: Sampling) -> VerifyOutput:
             log_q = torch.where(tokens == index, 0.0, -torch.inf)
         else:
             step = grid.held(steps.clamp(max=sampling.draft_logits.shape[1] - 1))
-            log_q = _without_nan(sampling.draft_logits[slots, step]).float().div_(scale)
+            draft_scale = scale
+            if sampling.draft_temperature is not None:
+                draft_scale = sampling.draft_temperature[slots, None]
+                draft_scale = torch.where(draft_scale > 0, draft_scale, 1.0)
+            log_q = _without_nan(sampling.draft_logits[slots, step]).float().div_(draft_scale)
             log_q = log_q.log_softmax(dim=-1)
         index = index.clamp(min=0)
         log_ratios = grid.spread(

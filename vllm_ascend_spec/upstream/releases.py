@@ -1,0 +1,49 @@
+"""What differs between the releases of vLLM that version.py lists.
+
+No other module asks which release is installed. Where only one release passes a parameter, our
+override or torch fallback takes it as an optional one.
+"""
+
+from typing import TYPE_CHECKING
+
+from vllm_ascend_spec.upstream.version import vllm_version
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
+    from vllm.v1.worker.gpu.sample.states import SamplingStates
+
+# A key of --speculative-config that an older release lacks -> the release that added it.
+NEWER_SETTINGS = {"draft_temperature_scale": "0.36.0", "prefill_skip_draft_verification": "0.36.0"}
+# With these methods of 0.36 the target drafts for itself, in rows that its speculator adds.
+SELF_DRAFTING_METHODS = ("single_forward", "double_forward")
+
+
+def is_unset(value: object) -> bool:
+    """Tells whether a field of vLLM's config still waits for its default.
+
+    0.35 leaves None in such a field, and 0.36 a placeholder.
+    """
+    from vllm.config import utils
+
+    return getattr(utils, "is_runtime_default", lambda value: value is None)(value)
+
+
+def draft_temperature(states: "SamplingStates") -> "UvaBackedTensor":
+    """Returns [slots]: the temperature at which each request's draft tokens are drawn.
+
+    That is the request's own, and the same object, unless 0.36's `draft_temperature_scale` is set.
+    """
+    return getattr(states, "draft_temperature", states.temperature)
+
+
+def passes_single_token() -> bool:
+    """Tells whether vLLM's `get_num_sampled_and_rejected` has the parameter `single_token`."""
+    return vllm_version() != "0.35.0"
+
+
+def dflash_writes_past_the_context() -> bool:
+    """Tells whether vLLM's kernel gives a DFlash row past `max_model_len` a place in the KV cache.
+
+    That place belongs to an earlier token, whose entry is still read.
+    """
+    return vllm_version() == "0.35.0"
