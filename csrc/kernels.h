@@ -47,7 +47,7 @@ struct Verification {
   const int64_t* positions;              // [rows]
   const int32_t *first_rows, *end_rows;  // [requests]
   const int64_t* slots;                  // [requests]; index the per-slot settings below
-  const float *temperature, *top_p, *min_p;
+  const float *temperature, *draft_temperature, *top_p, *min_p;
   const int32_t* top_k;
   const int64_t* seeds;
   const bool* seeded;

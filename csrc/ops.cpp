@@ -174,7 +174,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> verify(
     const Tensor& logits, const OptionalTensor& draft_logits, const Tensor& inputs,
     const Tensor& positions, const Tensor& first_rows, const Tensor& end_rows, const Tensor& slots,
     const Tensor& temperature, const Tensor& top_k, const Tensor& top_p, const Tensor& min_p,
-    const Tensor& seeds, const Tensor& seeded, int64_t rule, int64_t width) {
+    const Tensor& seeds, const Tensor& seeded, int64_t rule, int64_t width,
+    const OptionalTensor& draft_temperature) {
   Verification v{};
   v.logits = matrix(logits, "logits");
   const int64_t rows = v.logits.rows, vocab = v.logits.columns, num_slots = temperature.numel();
@@ -190,6 +191,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> verify(
   v.end_rows = values<int32_t>(end_rows, v.requests, "end_rows");
   v.slots = values<int64_t>(slots, v.requests, "slots");
   v.temperature = values<float>(temperature, num_slots, "temperature");
+  v.draft_temperature = draft_temperature
+                            ? values<float>(*draft_temperature, num_slots, "draft_temperature")
+                            : v.temperature;
   v.top_k = values<int32_t>(top_k, num_slots, "top_k");
   v.top_p = values<float>(top_p, num_slots, "top_p");
   v.min_p = values<float>(min_p, num_slots, "min_p");
@@ -211,6 +215,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> verify(
     REQUIRE(
         v.temperature[slot] == 0 || (v.temperature[slot] > 0 && std::isnormal(v.temperature[slot])),
         "temperature must be finite and not negative");
+    REQUIRE(!draft_logits || v.temperature[slot] == 0 ||
+                (v.draft_temperature[slot] > 0 && std::isnormal(v.draft_temperature[slot])),
+            "draft_temperature must be finite and positive where temperature is");
     REQUIRE(v.top_p[slot] >= 0 && v.top_p[slot] <= 1, "top_p must be in [0, 1]");
     REQUIRE(v.min_p[slot] >= 0 && v.min_p[slot] <= 1, "min_p must be in [0, 1]");
   }
@@ -266,8 +273,8 @@ void define_operators() {
   library.define_recordable<verify>(
       "verify(Tensor logits, Tensor? draft_logits, Tensor inputs, Tensor positions, "
       "Tensor first_rows, Tensor end_rows, Tensor slots, Tensor temperature, Tensor top_k, "
-      "Tensor top_p, Tensor min_p, Tensor seeds, Tensor seeded, int rule, int width) "
-      "-> (Tensor, Tensor, Tensor, Tensor)");
+      "Tensor top_p, Tensor min_p, Tensor seeds, Tensor seeded, int rule, int width, "
+      "Tensor? draft_temperature=None) -> (Tensor, Tensor, Tensor, Tensor)");
   library.define_recordable<copy_rows>("copy_rows(Tensor x) -> Tensor");
   library.define<read_rows>("read_rows(Tensor x, Tensor rows) -> int");
   define_delta_rule_operators(library);

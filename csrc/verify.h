@@ -55,7 +55,8 @@ class RequestVerifier {
   float log_ratio(int64_t step) {
     target_.normalize();
     if (one_hot()) return target_.log_probability(draft_at(step));
-    draft_.open(batch_.draft_logits, slot_ * batch_.draft_steps + step, temperature_, threaded_);
+    draft_.open(batch_.draft_logits, slot_ * batch_.draft_steps + step,
+                batch_.draft_temperature[slot_], threaded_);
     draft_.normalize();
     const float ratio =
         target_.log_probability(draft_at(step)) - draft_.log_probability(draft_at(step));

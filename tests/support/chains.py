@@ -2,6 +2,22 @@
 
 import torch
 
+from tests.support import checkpoints, counting, mtp
+
 # The next token's probabilities after each token. The drafter prefers what the target avoids.
 TARGET = torch.tensor([[0.5, 0.3, 0.2], [0.25, 0.2, 0.55], [0.31, 0.49, 0.2]])
 DRAFTER = (1 / TARGET) / (1 / TARGET).sum(dim=1, keepdim=True)
+THREE, START = torch.tensor([40, 70, 100]), 7
+
+
+def model(folder, transitions):
+    """A model whose next token depends on the last alone. After START comes the first of THREE."""
+    scores = torch.full((counting.SIZE, counting.SIZE), -40.0)
+    scores[THREE[:, None], THREE], scores[START, THREE[0]] = transitions.log(), 0
+    config, weights = checkpoints.read(counting.target())
+    weights = {n: w for n, w in weights.items() if "layers" not in n or "layers.0." in n}
+    weights["model.layers.0.mlp.down_proj.weight"].zero_()
+    folder.mkdir()
+    weights["lm_head.weight"] = scores.T
+    mtp.save(folder, config | {"num_hidden_layers": 1}, weights, counting.target())
+    return str(folder)

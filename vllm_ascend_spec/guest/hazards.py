@@ -16,6 +16,7 @@ from vllm_ascend_spec.speculation.scheduler.names import (
     has_several_schedulers,
     is_foreign_scheduler,
 )
+from vllm_ascend_spec.upstream import releases
 
 # The model runner of each of these workers is vLLM's own, or a subclass of it.
 KNOWN_WORKERS = {"vllm.v1.worker.gpu_worker.Worker", "vllm_ascend.worker.worker.NPUWorker"}
@@ -59,6 +60,9 @@ _HAZARDS_ON_ANY_PLATFORM: Mapping[str, Callable[[VllmConfig], object]] = {
     ),
     "adaptive verification chooses the length": lambda c: (
         c.speculative_config.enable_adaptive_verification
+    ),
+    "the target drafts for itself, in rows that are laid out for one length": lambda c: (
+        c.speculative_config.method in releases.SELF_DRAFTING_METHODS
     ),
     "under this rejection_sample_method, replies depend on the length": lambda c: (
         c.speculative_config.rejection_sample_method not in LOSSLESS_RULES
@@ -114,6 +118,6 @@ def reason_to_stand_aside(config: VllmConfig) -> str | None:
     speculator = config.speculative_config.speculator_config
     if is_foreign_scheduler(scheduler):
         return f"the scheduler is {getattr(scheduler, '__name__', scheduler)}"
-    if not speculator.proposes_draft_tokens or not speculator.num_scheduled_spec_tokens:
+    if not speculator.proposes_draft_tokens or not config.num_scheduled_spec_tokens:
         return "this engine verifies no drafts"
     return None

@@ -29,6 +29,7 @@ DRAFTER_KEYS = (
     "code_revision",
     "draft_load_config",
     "draft_sample_method",
+    "draft_temperature_scale",
     "draft_tensor_parallel_size",
     "enforce_eager",
     "max_model_len",

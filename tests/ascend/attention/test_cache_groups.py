@@ -6,12 +6,12 @@ from itertools import combinations
 
 import pytest
 import torch
-from vllm.v1.core.kv_cache_planning import get_kv_cache_configs
 
 from tests.support import inside, references, tiny_heads
 from tests.support.checkpoints import tiny
 from tests.support.drafting import assert_right, generate_among_nans, spec_of
 from tests.support.engines import Engine, EngineError
+from tests.support.releases import plan_workers_caches
 from vllm_ascend_spec.ascend.attention.paged.cache_groups import CacheBuilder
 from vllm_ascend_spec.ascend.limits import MAX_CACHE_ELEMENTS
 
@@ -124,7 +124,7 @@ def blocks_given(llm, gibibytes, context):
     spec = replace(spec, state_content_bytes=64 * 128 * 2)
     layers = {name: replace(layer, spec=spec)}
     groups = CacheBuilder().get_kv_cache_groups(config, layers)
-    (cache,) = get_kv_cache_configs(config, [layers], [gibibytes * 2**30], groups)
+    (cache,) = plan_workers_caches(config, [layers], [gibibytes * 2**30], groups)
     assert spec.page_size_bytes == 4 * 2**20 == cache.kv_cache_tensors[0].size / cache.num_blocks
     return cache.num_blocks
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from tests.support import checkpoints, counting, inside, mtp, references, steps, tiny_heads
-from tests.support.chains import DRAFTER, TARGET
+from tests.support import chains, checkpoints, inside, mtp, references, steps, tiny_heads
+from tests.support.chains import DRAFTER, START, TARGET, THREE
 from tests.support.checkpoints import tiny, with_padded_vocabulary
 from tests.support.engines import Engine, EngineError
 from tests.support.listed import LISTED, assert_reference_drafts, listing
@@ -121,22 +121,6 @@ def test_a_list_with_none_of_a_heads_tokens_is_refused(tmp_path):
         Engine(tiny("small-vocabulary"), spec)
 
 
-THREE, START = torch.tensor([40, 70, 100]), 7
-
-
-def chain(folder, transitions):
-    """A model whose next token depends on the last alone. After START comes the first of THREE."""
-    scores = torch.full((counting.SIZE, counting.SIZE), -40.0)
-    scores[THREE[:, None], THREE], scores[START, THREE[0]] = transitions.log(), 0
-    config, weights = checkpoints.read(counting.target())
-    weights = {n: w for n, w in weights.items() if "layers" not in n or "layers.0." in n}
-    weights["model.layers.0.mlp.down_proj.weight"].zero_()
-    folder.mkdir()
-    weights["lm_head.weight"] = scores.T
-    mtp.save(folder, config | {"num_hidden_layers": 1}, weights, counting.target())
-    return str(folder)
-
-
 @pytest.mark.parametrize(
     "own",
     [
@@ -149,11 +133,11 @@ def chain(folder, transitions):
     ids=["ratio", "match", "block"],
 )
 def test_three_sampled_tokens_follow_the_target_though_one_is_not_listed(own, tmp_path):
-    spec = {"model": chain(tmp_path / "drafter", DRAFTER), "num_speculative_tokens": 2}
+    spec = {"model": chains.model(tmp_path / "drafter", DRAFTER), "num_speculative_tokens": 2}
     spec = listing(spec | own | {"adaptive_length": False}, tmp_path, [40, 100])
     options = {"max_num_seqs": 128, "num_gpu_blocks_override": 300, "max_model_len": 128}
     options["compilation_config"] = {"decode_cudagraph_capture_request_sizes": [128]}
-    with Engine(chain(tmp_path / "target", TARGET), spec, **options) as engine:
+    with Engine(chains.model(tmp_path / "target", TARGET), spec, **options) as engine:
         run = engine.generate([[START]] * 1500, temperature=1, max_tokens=4)
     drafted = {token for drafts in run.drafts for row in drafts.values() for token in row}
     assert drafted == {40, 100} and 0.05 < run.accepted / run.drafted < 0.6

@@ -16,6 +16,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import registered_speculat
 from vllm_ascend_spec.environment import tidy
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.catalog import OUR_OPTIONS
+from vllm_ascend_spec.upstream import releases
 
 EXAMPLE = '{"method": "ngram", "num_speculative_tokens": 4}'
 _FILLED_IN_BY_VLLM = {
@@ -124,6 +125,8 @@ def normalize(settings: Mapping[str, Any] | str, source: str) -> dict[str, Any]:
         if key in _RETIRED:
             logger.warning_once("%s does nothing here: %s.", key, _RETIRED[key])
             continue
+        if key not in _TYPES and (release := releases.NEWER_SETTINGS.get(key)):
+            raise ValueError(f"{key} needs vLLM {release}. Install that, or remove the setting.")
         if key not in _TYPES:
             nearest = _RENAMED.get(key) or difflib.get_close_matches(key, _TYPES, 1, cutoff=0)[0]
             raise ValueError(f"{source} has the unknown key {spelt!r}. Did you mean {nearest!r}?")

@@ -27,6 +27,7 @@ from vllm.v1.kv_cache_interface import (
 
 from vllm_ascend_spec.ascend.limits import MAX_CACHE_ELEMENTS
 from vllm_ascend_spec.logs import logger
+from vllm_ascend_spec.upstream.kv_cache import ZeroedKVCacheConfig
 
 _MAX_GROUPS = 8  # each group adds a block table and a mask to every step
 _MIN_SAVING = 0.1  # the share of a request's memory that another grouping must save to be chosen
@@ -134,9 +135,9 @@ class CacheBuilder(DefaultKVCacheConfigBuilder):
         self, vllm_config: VllmConfig, kv_cache_groups: list[KVCacheGroup], num_blocks: int
     ) -> KVCacheConfig:
         num_blocks = _addressable_blocks(vllm_config, kv_cache_groups, num_blocks)
-        config = super().get_kv_cache_config_from_groups(vllm_config, [], num_blocks)
+        empty = super().get_kv_cache_config_from_groups(vllm_config, [], num_blocks)
+        config = ZeroedKVCacheConfig.like(empty)  # zeroing.py says why
         config.num_blocks, config.kv_cache_groups = num_blocks, kv_cache_groups
-        config.needs_kv_cache_zeroing = True  # see zeroing.py
         layout = vllm_config.cache_config.get_resolved_kv_cache_layout()
 
         # One allocation holds a region for each page size, with all the lanes of that size.
