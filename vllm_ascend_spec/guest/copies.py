@@ -60,8 +60,7 @@ def max_rows(config: VllmConfig) -> int:
     rows = scheduler.max_num_seqs * (spec_config(config).method_k + 1)
     if compilation.cudagraph_mode.has_full_cudagraphs():
         rows = min(rows, decode_cudagraph_capture_max_tokens(compilation))
-    # vLLM needs a step's token budget to exceed a request's lookahead.
-    return min(rows, scheduler.max_num_batched_tokens - 1)
+    return min(rows, scheduler.max_num_batched_tokens)
 
 
 def _max_k(config: VllmConfig) -> int:
@@ -116,12 +115,14 @@ def add_lookup(config: VllmConfig) -> None:
         )
     if reason_to_stay_narrow(config):
         return
-    spec, compilation = config.speculative_config, config.compilation_config
+    spec = config.speculative_config
     ours = replace(spec_config(config), max_k=_max_k(config))
     ours.store_in(spec)
     spec.num_speculative_tokens = ours.max_k
+    compilation = config.compilation_config
+    if not compilation.cudagraph_mode.has_full_cudagraphs():
+        return
+    most = compilation.max_decode_cudagraph_capture_tokens = max_rows(config)
     # From a ceiling of 2, vLLM expects the sizes of the later draft steps' graphs in this list.
-    if later_steps := config.get_draft_decode_cudagraph_request_sizes():
-        most = decode_cudagraph_capture_max_tokens(compilation)
-        sizes = {*compilation.cudagraph_capture_sizes, *(min(size, most) for size in later_steps)}
-        compilation.cudagraph_capture_sizes = sorted(sizes)
+    later_steps = {min(size, most) for size in config.get_draft_decode_cudagraph_request_sizes()}
+    compilation.cudagraph_capture_sizes = sorted({*compilation.cudagraph_capture_sizes, *later_steps})
