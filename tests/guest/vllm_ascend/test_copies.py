@@ -2,15 +2,14 @@
 
 import json
 from dataclasses import dataclass
-from difflib import SequenceMatcher
 
 import pytest
 import torch
 
-from tests.support import copies, inside, vendor_engine
+from tests.support import copies, inside, references, vendor_engine
 from tests.support.checkpoints import smol
 from tests.support.copies import edited, replies
-from tests.support.engines import Engine, EngineError
+from tests.support.engines import Engine, Run
 from tests.support.servers import serving
 from tests.support.vendor_engine import checkpoints, on_vllm_ascend
 from vllm_ascend_spec.speculation.protocol import Source
@@ -30,7 +29,7 @@ IN_CI = ("deepseek", "qwen3.5")
 class Family:
     name: str
     engine: Engine
-    alone: copies.Run  # what vllm-ascend answers without us
+    alone: Run  # what vllm-ascend answers without us
 
 
 @pytest.fixture(
@@ -57,7 +56,8 @@ def test_right_edited_and_wrong_predictions_under_lengths_that_rise_and_fall(fam
     counts = [output.outputs[0].spec_decode_metrics for output in outcome.run.outputs]
     accepted = [each.accepted_prediction_tokens for each in counts]
     rejected = [each.rejected_prediction_tokens for each in counts]
-    assert min(accepted[:2]) > COUNT // 3 > accepted[2] and rejected[0] == 0 < min(rejected[1:])
+    assert accepted[0] > accepted[1] > accepted[0] / 2 > accepted[2]
+    assert rejected[0] == 0 < min(rejected[1:])
     assert sum(accepted) == outcome.accepted(Source.PREDICTION)
     assert outcome.accepted(Source.METHOD) > 0  # The head drafts where a prediction is lost.
 
@@ -110,3 +110,86 @@ def test_a_prediction_drafts_after_a_prefix_hit(family):
     assert outcome.tokens == family.alone.tokens[2:]
     assert outcome.run.outputs[0].num_cached_tokens == 128
     assert outcome.accepted(Source.PREDICTION) == outcome.drafted(Source.PREDICTION) > COUNT // 2
+
+
+@slow
+def test_a_lookup_is_longer_than_the_head_only_in_the_rows_that_a_batch_leaves(family):
+    """Four requests fill the largest of vllm-ascend's graphs, with 16 rows."""
+    family.engine.run(inside.dictate_steps, [15])
+    params = {"temperature": 0, "max_tokens": 9, "ignore_eos": True}
+    widths = []
+    for count in (1, 2, 4):
+        run, graphs = family.engine.run(inside.generate_noting_graphs, PROMPTS[:1] * count, params)
+        assert run.tokens == [family.alone.tokens[0][:9]] * count
+        widths.append(min(rows for _, rows in graphs))
+    assert widths == ([4, 4, 4] if family.name == "qwen3.5" else [16, 8, 4])
+
+
+@slow
+@pytest.mark.parametrize("method", ["dflash", "ngram", "suffix", "draft_model"])
+def test_a_prediction_drafts_under_the_other_methods_at_a_fixed_length(method):
+    model = checkpoints.target("qwen3")
+    spec = checkpoints.spec("qwen3", method) | {"adaptive_length": False}
+    spec |= {"model": model} if method == "draft_model" else {}
+    spec |= {"suffix_decoding_corpus_tokens": 1024} if method in ("ngram", "suffix") else LOOKUP
+    with on_vllm_ascend(model, spec) as engine:
+        unpredicted = replies(engine, PROMPTS[:2], COUNT)
+        # The second request has none, and keeps the method's drafts.
+        outcome = replies(engine, PROMPTS[:2], COUNT, [unpredicted.tokens[0], None])
+    assert outcome.tokens == unpredicted.tokens == references.greedy(model, PROMPTS[:2], COUNT)
+    assert outcome.accepted(Source.PREDICTION) == outcome.drafted(Source.PREDICTION) == 24
+    assert outcome.run.drafts[1] == unpredicted.run.drafts[1]
+
+
+@slow
+@pytest.mark.parametrize("rule", ["standard", "block"])
+def test_its_sampler_is_unbiased_beside_drawn_drafts_but_only_with_one_hot_logits(rule):
+    spec = copies.chain_spec(rejection_sample_method=rule)
+    with on_vllm_ascend(copies.chain_target(), spec, max_num_seqs=16) as engine:
+        assert copies.p_value_with_copied_and_drawn_drafts(engine, 320) > 1e-3
+        engine.run(copies.keep_the_drafters_logits)
+        assert copies.p_value_with_copied_and_drawn_drafts(engine, 320) < 1e-3
+
+
+@slow
+def test_a_seeded_reply_is_the_one_that_it_gives_alone_whatever_is_predicted_or_looked_up():
+    model, spec = checkpoints.target("qwen3"), checkpoints.spec("qwen3")
+    seeded = {"temperature": 1, "seed": 5}
+    with on_vllm_ascend(model, spec, alone=True) as engine:
+        alone = engine.generate(PROMPTS[:1], max_tokens=COUNT, ignore_eos=True, **seeded)
+    with on_vllm_ascend(model, spec | LOOKUP) as engine:
+        for _ in range(2):  # The second time, a lookup would find the whole reply.
+            outcome = replies(engine, PROMPTS[:1], COUNT, alone.tokens, salt="a", **seeded)
+            assert outcome.tokens == alone.tokens
+            assert outcome.accepted(Source.METHOD) == alone.accepted > 0
+
+
+TEXT = (
+    "The harbour office opens at seven on weekdays. Skippers must report their arrival within an "
+    "hour, and pay the berth fee before they leave. Fuel is sold at the north pier until dusk."
+)
+
+
+@slow
+@pytest.mark.xdist_group("large models")
+def test_a_real_model_edits_a_text_with_a_prediction_through_openais_client():
+    # An n-gram of 60 tokens is never found, so every accepted token is the prediction's.
+    spec = {"method": "ngram", "num_speculative_tokens": 7, "adaptive_length": False}
+    spec |= {"prompt_lookup_min": 60, "prompt_lookup_max": 60}
+    flags = ["--speculative-config", json.dumps(spec), "--max-num-seqs=1"]
+    flags += ["--max-num-batched-tokens=128", "--kv-cache-memory-bytes=134217728"]
+    flags += ["-cc.cudagraph_mode=FULL_DECODE_ONLY"]
+    question = f"Repeat this text, but replace 'north' with 'south':\n\n{TEXT}"
+    request = {"model": "m", "messages": [{"role": "user", "content": question}]}
+    request |= {"temperature": 0, "max_tokens": 60}
+    with serving(smol("360M"), *flags, **vendor_engine.environment()) as server:
+        create = server.client.chat.completions.create
+        predicted = create(**request, prediction={"type": "content", "content": TEXT})
+        plain = create(**request, extra_body={"vllm_xargs": {"num_speculative_tokens": 0}})
+        assert "guest of vllm-ascend" in server.log
+    reply, details = predicted.choices[0].message.content, predicted.usage.completion_tokens_details
+    print("##", repr(reply), predicted.usage)
+    assert reply == plain.choices[0].message.content
+    assert TEXT.replace("north", "south") in reply
+    assert details.accepted_prediction_tokens > 0.7 * predicted.usage.completion_tokens
+    assert details.rejected_prediction_tokens > 0

@@ -1,0 +1,188 @@
+"""Predicted outputs and `with_lookup` around vLLM's own speculators and sampler, as on CUDA."""
+
+import pytest
+import torch
+from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
+
+from tests.support import checkpoints, copies, counting, inside, references, tiny_heads
+from tests.support.checkpoints import tiny
+from tests.support.copies import edited, replies
+from tests.support.engines import EngineError
+from tests.support.guests import TARGET, guest
+from tests.support.prompts import TINY_PROMPTS
+from vllm_ascend_spec.ascend.runtime.emulator import audit, plain_operators
+from vllm_ascend_spec.guest.one_hot import one_hot_draft_logits
+from vllm_ascend_spec.speculation.protocol import Source
+
+pytestmark = pytest.mark.xdist_group("guests")
+slow = pytest.mark.slow
+COUNT = 26
+LOOKUP = {"with_lookup": True, "suffix_decoding_corpus_tokens": 1024}
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_only_a_fixed_tokens_logits_are_one_hot_and_only_for_a_while(dtype, sharded):
+    cache = DraftLogitsCache(3, 2, 5, dtype=dtype, fill=0.0, device=torch.device("cpu"))
+    drawn = cache.values.copy_(torch.randn(3, 2, 5)).clone()
+    tokens = torch.tensor([[1, 2], [3, 4], [0, -1]])
+    is_fixed = torch.tensor([[True, True], [False, True], [False, False]])
+    fixed = {(0, 0): 1, (0, 1): 2, (1, 1): 4}  # (row, step) -> token
+    if sharded:  # This rank holds slot 1 in its first row, and slot 2 in its last.
+        cache.row_mapping = torch.tensor([-1, 0, 2])
+        cache.inverse_row_mapping = torch.tensor([1, -1, 2])
+        fixed = {(0, 1): 4}
+    with audit.observe(counts := audit.StepCounts()), one_hot_draft_logits(cache, tokens, is_fixed):
+        during = cache.values.clone()
+    assert not counts.waits and not plain_operators.unlisted
+    for place in ((row, step) for row in range(3) for step in range(2)):
+        if place not in fixed:
+            assert torch.equal(during[place], drawn[place])
+            assert torch.equal(cache.values[place], drawn[place])
+            continue
+        for temperature in (0.01, 2):  # vLLM's lowest and highest
+            probabilities = (during[place].float() / temperature).softmax(dim=0)
+            assert torch.equal(probabilities, torch.eye(5)[fixed[place]])
+        assert not cache.values[place].float().exp().any()
+
+
+@slow
+@pytest.mark.parametrize("name", ["ngram", "suffix", "eagle", "eagle3", "mlp_speculator"])
+@pytest.mark.parametrize("asynchronous", [True, False])
+def test_a_prediction_drafts_under_every_method(name, asynchronous):
+    right = references.greedy(tiny(TARGET), TINY_PROMPTS, COUNT)
+    spec = tiny_heads.spec(name) | (
+        {"suffix_decoding_corpus_tokens": 64} if name == "suffix" else {}
+    )
+    with guest(spec, async_scheduling=asynchronous) as engine:
+        outcome = replies(engine, TINY_PROMPTS, COUNT, [right[0], edited(right[1], 400)])
+    assert outcome.tokens == right
+    whole, changed = (output.outputs[0].spec_decode_metrics for output in outcome.run.outputs)
+    assert (whole.accepted_prediction_tokens, whole.rejected_prediction_tokens) == (20, 0)
+    assert 20 > changed.accepted_prediction_tokens > 5
+
+
+def passes_of_the_head(llm, work):
+    """Returns how often the head's graphs, or its eager code, have sampled a draft token."""
+    speculator, steps = inside.runner(llm).speculator, []
+    propose = speculator.propose
+
+    def noting(*args, **kwargs):
+        speculator.draft_tokens.fill_(-1)
+        drafts = propose(*args, **kwargs)
+        steps.append(int((speculator.draft_tokens[0] >= 0).sum()))
+        return drafts
+
+    speculator.propose = noting
+    try:
+        work(llm)
+    finally:
+        speculator.propose = propose
+    return set(steps)
+
+
+def counting_head(folder, **own):
+    checkpoints.write(folder, counting.CONFIG, counting.eagle())
+    return {"method": "eagle", "model": str(folder), "num_speculative_tokens": 2} | LOOKUP | own
+
+
+@slow
+@pytest.mark.parametrize("draws", ["greedy", "probabilistic"])
+def test_a_wide_lookup_leaves_the_head_its_own_passes_and_its_drafts(tmp_path, draws):
+    spec = counting_head(tmp_path, draft_sample_method=draws)
+    graphs = {"decode_cudagraph_capture_request_sizes": [1, 4]}
+    with guest(spec, counting.target(), max_num_seqs=4, compilation_config=graphs) as engine:
+        engine.run(inside.dictate_steps, [11])
+        first, again = (replies(engine, [[5]], 25, salt="a") for _ in range(2))
+        params = [{"temperature": 0, "max_tokens": 9}]
+        passes = engine.run(passes_of_the_head, lambda llm: inside.generate(llm, [[5]], params))
+    assert first.tokens == again.tokens == [counting.reply(5, 25)]
+    # Each step has 11 rows for drafts, but the filler after the head's two is not counted.
+    assert first.accepted(Source.METHOD) == first.run.drafted == 16 and passes == {2}
+    assert again.accepted(Source.LOOKUP) > 11 and again.report["steps"] < 5
+
+
+@slow
+def test_vllms_sampler_is_unbiased_beside_drawn_drafts_but_only_with_one_hot_logits():
+    with guest(copies.chain_spec(), copies.chain_target(), enforce_eager=True) as engine:
+        assert copies.p_value_with_copied_and_drawn_drafts(engine, 320) > 1e-3
+        engine.run(copies.keep_the_drafters_logits)
+        assert copies.p_value_with_copied_and_drawn_drafts(engine, 320) < 1e-3
+
+
+def launches_of_the_mixer(llm, prediction):
+    """Returns the most launches of ours around the speculator in one step, and all the waits."""
+    runner, steps = inside.runner(llm), []
+    mixed = runner.speculator.propose
+    mix, (own,) = mixed.func, mixed.args
+
+    def unobserved(*args, **kwargs):
+        with audit.unobserved():
+            return own(*args, **kwargs)
+
+    def observed(*args, **kwargs):
+        steps.append(audit.StepCounts())
+        with audit.observe(steps[-1]):
+            return mix(unobserved, *args, **kwargs)
+
+    runner.speculator.propose = observed
+    try:
+        params = {"temperature": 0, "max_tokens": 9, "extra_args": {"prediction": prediction}}
+        inside.generate(llm, [[5]], [params])
+    finally:
+        runner.speculator.propose = mixed
+    return [step.launches.total() for step in steps], sum(step.waits.total() for step in steps)
+
+
+@slow
+def test_only_a_batch_with_a_prediction_pays_for_the_mixer_and_none_waits(tmp_path):
+    spec = counting_head(tmp_path, with_lookup=False, adaptive_length=False)
+    with guest(spec, counting.target(), enforce_eager=True) as engine:
+        before, predicted, after = (
+            engine.run(launches_of_the_mixer, prediction)
+            for prediction in (None, counting.reply(5, 9), None)
+        )
+    print("##", before, predicted, after)
+    assert not any(before[0]) and not any(after[0][1:]) and before[1] == predicted[1] == 0
+    assert 0 < max(predicted[0]) <= 300
+
+
+@slow
+@pytest.mark.parametrize(
+    ("spec", "options", "words"),
+    [
+        ({"method": "ngram"}, {}, "no drafter to put a lookup beside"),
+        ({"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 2}, {}, "lossy"),
+        ({}, {"scheduler_cls": "vllm.v1.core.sched.async_scheduler.AsyncScheduler"}, "scheduler"),
+    ],
+)
+def test_a_lookup_that_cannot_be_had_is_refused_with_its_cause(spec, options, words):
+    spec = tiny_heads.spec(spec.get("method", "eagle")) | spec | LOOKUP
+    with pytest.raises(EngineError, match=f"with_lookup cannot be used here, because .*{words}"):
+        guest(spec, **options)
+
+
+@slow
+def test_under_lossy_verification_a_prediction_cannot_steer_the_reply():
+    lossy = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 5}
+    with guest(tiny_heads.spec("eagle") | lossy, enforce_eager=True) as engine:
+        plain = replies(engine, [[9, 8, 7]], 9)
+        predicted = replies(engine, [[9, 8, 7]], 9, [[plain.tokens[0][0], *[400] * 9]])
+    assert predicted.tokens == plain.tokens and plain.run.accepted > 0
+
+
+def break_an_operator():
+    from vllm_ascend_spec.speculation.lookup import prediction
+
+    def missing(*args):
+        raise RuntimeError("no such operator")
+
+    prediction.match_sizes = missing
+
+
+@slow
+def test_a_device_that_cannot_follow_a_prediction_still_serves():
+    with guest(tiny_heads.spec("eagle"), before_start=break_an_operator) as engine:
+        right = references.greedy(tiny(TARGET), TINY_PROMPTS, 9)
+        outcome = replies(engine, TINY_PROMPTS, 9, right)
+    assert outcome.tokens == right and outcome.drafted(Source.PREDICTION) == 0
