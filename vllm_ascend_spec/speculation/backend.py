@@ -46,6 +46,9 @@ class Capabilities:
     accepts_missing_tokens: bool = False
     # The runner pads a batch to a graph itself, so requests may differ in their draft lengths.
     pads_uneven_batches: bool = False
+    # The workers set the draft length, together with those of other data-parallel ranks. So the
+    # scheduler makes room for the ceiling in every step, and the workers cut what was not drafted.
+    workers_set_length: bool = False
     # The runner captures the proposer in its own graphs, so the proposer needs none of vLLM's.
     captures_drafting: bool = False
     # Each verified row adds to a step's time, as on a CPU, so a weak match should draft little.
@@ -104,7 +107,8 @@ class Backend(ABC):
 
     @abstractmethod
     def scheduler_class(self, config: VllmConfig) -> str | None:
-        """Returns the name of our scheduler, or None to leave the platform's in place."""
+        """Returns the name of our scheduler, or of the platform's if ours is stacked on it.
+        Returns None to do without ours."""
 
     @abstractmethod
     def reason_to_fix_length(self, config: VllmConfig) -> str | None:

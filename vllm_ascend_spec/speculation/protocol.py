@@ -13,6 +13,21 @@ if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
 
 
+class LengthVote(NamedTuple):
+    """One data-parallel rank's step, as its host knows it. The defaults are an idle rank's."""
+
+    requests: int = 0
+    verified: int = 0  # The longest draft that this step verifies.
+    prefilled: int = 0  # Prompt tokens.
+    k: int = 0  # The draft length that its tuner wants for the next step.
+    request_max_k: int = 0  # The longest draft that any of its requests would take.
+    # The rest bind the leader. They are for ranks that must all verify the same length.
+    min_k: int = 0  # A seeded request needs this length.
+    max_k: int = 2**31 - 1  # An operator has steered the ceiling to this.
+    # A request is not in this step, and will come back with the draft that it has.
+    sits_out: bool = False
+
+
 @dataclass(frozen=True)
 class StepPlan:
     """What vLLM's `SchedulerOutput` has no field for. The draft length itself is in its
@@ -23,6 +38,8 @@ class StepPlan:
 
     # The longest draft that any request of the batch would take. Data-parallel ranks vote by it.
     request_max_k: int | None = None
+    # The rank's vote, where the workers cut each step's drafts to the length that was agreed.
+    vote: LengthVote | None = None
     # The most tokens that the method drafts itself, where a lookup or a prediction may draft more.
     draft_steps: int | None = None
     # A draft model skips its forward pass while no request wants its tokens.
