@@ -7,8 +7,10 @@ so those are slow tests.
 import dataclasses
 import inspect
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -455,6 +457,22 @@ def test_resolving_a_configuration_asks_this_machine_about_the_job():
     assert all(ask in parallel for ask in ("get_open_ports_list(", "device_count()", '["RANK"]'))
     assert "get_ip()" in inspect.getsource(inspect.unwrap(EngineArgs.create_engine_config))
     assert "_run_in_subprocess(" in inspect.getsource(_LazyRegisteredModel)
+
+
+@reason_for("choose_scheduler_late")
+def test_vllm_ascend_overwrites_the_schedulers_name_and_reads_it_back():
+    package = Path(vendor.vllm_ascend_folder(), "vllm_ascend")
+    assert ".scheduler_cls = _get_recompute_scheduler_cls(" in (package / "platform.py").read_text()
+    assert 'getattr(scheduler_config, "scheduler_cls"' in (package / "utils.py").read_text()
+
+
+@reason_for("added_to_dp_exchange")
+def test_vllms_exchange_between_ranks_has_no_room_for_a_plugins_values():
+    from vllm.v1.worker.gpu.dp_utils import sync_cudagraph_and_dp_padding as exchange
+
+    source = inspect.getsource(exchange)
+    assert re.search(r"tensor = torch.zeros\(\d+, dp_size, dtype=torch.int32", source)
+    assert source.count("get_dp_group().cpu_all_reduce_(tensor)") == 1
 
 
 def test_every_reach_has_its_test():

@@ -20,11 +20,9 @@ from vllm_ascend_spec.ascend.graphs.step_graphs import StepGraphs
 from vllm_ascend_spec.ascend.runner import AscendRunner
 from vllm_ascend_spec.ascend.runtime.emulator.audit import MarkHostTensors
 from vllm_ascend_spec.speculation.methods.drafter import Drafter
-from vllm_ascend_spec.speculation.protocol import Agreement, StepPlan
-from vllm_ascend_spec.speculation.scheduler.agreement import (
-    LengthVote,
-    agree,
-)
+from vllm_ascend_spec.speculation.protocol import Agreement, LengthVote, StepPlan
+from vllm_ascend_spec.speculation.scheduler.agreement import agree
+from vllm_ascend_spec.speculation.scheduler.cuts import without_drafts_past
 from vllm_ascend_spec.upstream import carriers
 
 
@@ -73,8 +71,14 @@ class LockstepRunner(AscendRunner):
             self._graphs = graphs.target and graphs
 
     def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
-        trimmed = _without_drafts_past(self.agreement.k, scheduler_output)
-        return super().execute_model(trimmed, *args, **kwargs)
+        # A follower's scheduler hears late that the length has shrunk. If the rank ran rows for
+        # draft tokens that were never made, the leader would not see the time that this saves.
+        if scheduler_output.has_structured_output_requests:
+            # A grammar's bitmask has a row for each scheduled draft token, so the step stays whole.
+            output = copy(scheduler_output)
+        else:
+            output = without_drafts_past(self.agreement.k, scheduler_output)
+        return super().execute_model(output, *args, **kwargs)
 
     def gather_batch_req_state(
         self, output: SchedulerOutput, dummy_run: bool
@@ -117,22 +121,3 @@ class LockstepRunner(AscendRunner):
         speculator = self.speculator if self._drafts_in_lockstep else None
         with upstream.temporarily(self, speculator=speculator):
             return super()._dummy_run(*args, **kwargs)
-
-
-def _without_drafts_past(length: int, output: SchedulerOutput) -> SchedulerOutput:
-    """Returns a copy of `output` in which no request has more than `length` draft tokens.
-
-    A follower's scheduler hears late that the length has shrunk. If the rank ran rows for draft
-    tokens that were never made, the leader would not see the time that the shorter length saves.
-    The removed tokens count as rejected.
-    """
-    output = copy(output)
-    drafts = output.scheduled_spec_decode_tokens
-    spare = {name: len(each) - length for name, each in drafts.items() if len(each) > length}
-    # A grammar's bitmask has a row for each scheduled draft token, so such a step stays whole.
-    if spare and not output.has_structured_output_requests:
-        rows = output.num_scheduled_tokens
-        output.num_scheduled_tokens = {name: rows[name] - spare.get(name, 0) for name in rows}
-        output.total_num_scheduled_tokens -= sum(spare.values())
-        output.scheduled_spec_decode_tokens = {n: d[:length] for n, d in drafts.items() if length}
-    return output

@@ -35,11 +35,13 @@ from vllm_ascend_spec.upstream.predictions import (
     with_prediction_counts,
 )
 from vllm_ascend_spec.upstream.process import report_uncaught_errors, watch_logged_failures
+from vllm_ascend_spec.upstream.ranks import added_to_dp_exchange
 from vllm_ascend_spec.upstream.routes import (
     accept_predictions,
     read_predictions,
     report_predictions,
 )
+from vllm_ascend_spec.upstream.scheduler import choose_scheduler_late
 from vllm_ascend_spec.upstream.serving import (
     add_engine_method,
     check_media,

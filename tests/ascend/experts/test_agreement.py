@@ -3,7 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_ascend_spec.speculation.scheduler.agreement import LengthVote, agree
+from vllm_ascend_spec.speculation.protocol import LengthVote
+from vllm_ascend_spec.speculation.scheduler.agreement import agree
 
 IDLE = LengthVote()
 
@@ -36,3 +37,20 @@ def test_the_leader_stays_among_equals_so_its_tuner_can_shorten_every_ranks_draf
 def test_a_rank_that_is_idle_or_has_opted_out_gives_up_the_lead():
     for leader in (IDLE, LengthVote(8, k=0, request_max_k=0)):
         assert agree([leader, LengthVote(1, k=3, request_max_k=3)], 0)[:2] == (1, 3)
+
+
+def test_a_seed_raises_the_leaders_length_and_any_ranks_steered_ceiling_lowers_it():
+    leader, other = LengthVote(1, 2, k=1, request_max_k=3), LengthVote(1, 2, request_max_k=2)
+    assert agree([leader, other._replace(min_k=2)], 0).k == 2
+    assert agree([leader, other._replace(max_k=0)], 0).k == 0
+    assert agree([leader._replace(min_k=3), other._replace(max_k=2)], 0).k == 2
+
+
+def test_the_length_falls_but_does_not_rise_while_a_request_sits_out():
+    waiting = LengthVote(verified=2, sits_out=True)
+    lengths = [agree([LengthVote(1, 2, k=k, request_max_k=3), waiting], 0).k for k in range(4)]
+    assert lengths == [0, 1, 2, 2]
+
+
+def test_the_length_stays_while_every_rank_is_idle():
+    assert agree([LengthVote(verified=2)] * 2, 0).k == 2

@@ -22,6 +22,7 @@ from vllm_ascend_spec.speculation.lookup.predicted_tokens import prediction_of
 from vllm_ascend_spec.speculation.protocol import (
     FROM_THE_METHOD,
     Agreement,
+    LengthVote,
     Origin,
     Source,
     StepPlan,
@@ -53,6 +54,7 @@ class RequestPlan(Candidate):
     params: SamplingParams | None = None  # Each turn of a streamed input brings its own.
     own_cap: int | None = None  # The cap that the request itself has set.
     ceilings: tuple[int, int] | None = None  # vLLM's and ours, when `cap` was worked out.
+    unsteered_cap: int = 0  # Its cap, had no operator lowered the ceiling.
     length: int = 0  # The draft length of its next step.
     reason: Reason = Reason.NOT_WORTHWHILE  # The reason to report if that length is 0.
 
@@ -66,6 +68,8 @@ class _Step:
     sizes: tuple[int, int, int, int]  # The first arguments of `StepModel.shape`.
     is_tuned: bool  # It was not planned by following another rank's tuner.
     draft_steps: int  # The method drafted at most so many of the tokens that it verifies.
+    # Where the workers set the length: what this step was expected to verify, and then to draft.
+    expected: tuple[int, int]
     # `observe` fills in the rest: the requests that decoded, their tokens, and their reasons.
     requests: int = 0
     tokens: int = 0
@@ -96,7 +100,9 @@ class Planner:
         self.ceiling = self._max_k = ours.max_k  # An operator may lower the ceiling.
         self.longest_by_batch_size = longest_by_batch_size(vllm_config, self._capabilities.max_rows)
         self.adaptive = self._learns = ours.length_control is LengthControl.TUNED
-        self.is_uneven = False  # Whether the last plan gave some request less than the longest.
+        self.last_k = ours.method_k  # The longest draft of the last plan.
+        self.is_uneven = False  # Whether the last plan gave some request less room than the step.
+        self._workers_set_length = self._capabilities.workers_set_length
         self._applies_caps = ours.length_control is not LengthControl.COUNTED
         self._context_limit = drafter_context_limit(vllm_config) if self._applies_caps else None
         self._drafter_cache = (
@@ -114,7 +120,8 @@ class Planner:
         self.ceiling = self._max_k if k is None else k
 
     def plan(self, output: SchedulerOutput, known: Mapping[str, Request], now: float) -> StepPlan:
-        """Chooses each scheduled request's next draft length, and puts the longest in `output`."""
+        """Chooses each scheduled request's next draft length, and puts the longest in `output`,
+        or in a vote where the workers set the length."""
         new = {data.req_id for data in output.scheduled_new_reqs}
         fitting = self.longest_by_batch_size[len(output.num_scheduled_tokens)]
         ceilings = (min(output.num_spec_tokens_to_schedule, fitting), self.ceiling)
@@ -126,7 +133,9 @@ class Planner:
             request = known[req_id]
             plan = self.plans.get(req_id) or self.plans.setdefault(req_id, RequestPlan())
             end = request.num_computed_tokens + count
-            if request.is_prefill_chunk or req_id in new:
+            if req_id in new:
+                prefilled += 0 if self._joins_as_a_decode(request) else count
+            elif request.is_prefill_chunk:
                 prefilled += count
             else:
                 decoding[req_id] = plan.length or plan.reason
@@ -151,9 +160,18 @@ class Planner:
             draft_steps = self.tuner.draft_steps
         for plan, length in zip(plans, lengths, strict=True):
             plan.length = length
-        next_k = output.num_spec_tokens_to_schedule = max(lengths)
+        next_k = max(lengths)
+        last_k, self.last_k = self.last_k, next_k
         self.report.draft_length = mean = sum(lengths) / len(lengths)
-        self.is_uneven = mean < next_k
+        verified = list(map(len, output.scheduled_spec_decode_tokens.values()))
+        vote = None
+        if self._workers_set_length:
+            vote = self._vote(plans, prefilled)
+            verified = [min(length, last_k) for length in verified]
+            self.is_uneven = min(plan.unsteered_cap for plan in plans) < ceilings[0]
+        else:
+            output.num_spec_tokens_to_schedule = next_k
+            self.is_uneven = mean < next_k
         last_draft_steps, self._last_draft_steps = self._last_draft_steps, draft_steps
 
         skips_drafter = False
@@ -167,24 +185,45 @@ class Planner:
                 caught_up += known[req_id].num_computed_tokens - start
                 self.plans[req_id].missed_tokens = 0
 
-        drafts = output.scheduled_spec_decode_tokens.values()
-        longest = max(map(len, drafts), default=0)
-        total = sum(map(len, drafts))
+        longest, total = max(verified, default=0), sum(verified)
         # Where vLLM skips drafting, a drafter still reads the step's tokens in one pass.
         next_k = min(next_k, 1) if output.skip_drafts else next_k
         sizes = len(plans), longest, total, min(next_k, draft_steps)
         shape = self._shapes.shape(*sizes, prefilled > 0)
         work = Work(shape, context, len(plans), prefilled, caught_up, longest if decoding else None)
         is_tuned = self._leader_k is None
-        self._in_flight.append(_Step(work, decoding, sizes, is_tuned, last_draft_steps))
+        expected = (last_k, self.last_k)
+        self._in_flight.append(_Step(work, decoding, sizes, is_tuned, last_draft_steps, expected))
         self.stopwatch.start(work, now, bool(decoding))
         return StepPlan(
             request_max_k=max(caps),
+            vote=vote,
             draft_steps=draft_steps,
             skips_drafter=skips_drafter,
             catch_up_from=catch_up_from,
             cache_salts={req_id: known[req_id].cache_salt for req_id in new},
         )
+
+    def room_for(self, plan: RequestPlan) -> int:
+        """Returns for how many of a request's draft tokens the next step is to have rows."""
+        return plan.unsteered_cap if self._workers_set_length else plan.length
+
+    def _vote(self, plans: list[RequestPlan], prefilled: int) -> LengthVote:
+        # Steering reaches the ranks in different steps, so it too must go through their vote.
+        return LengthVote(
+            requests=len(plans),
+            prefilled=prefilled,
+            k=self.last_k,
+            request_max_k=max(plan.cap for plan in plans),
+            min_k=max((plan.cap for plan in plans if plan.pinned), default=0),
+            max_k=self.ceiling,
+        )
+
+    def _joins_as_a_decode(self, request: Request) -> bool:
+        """Tells whether a new request runs in a decode graph, as on a decode node. On vLLM's graphs
+        it does if only its last token is left to compute."""
+        is_last = 0 < request.num_computed_tokens == request.num_tokens - 1
+        return is_last and not self._capabilities.pads_uneven_batches
 
     def _update_cap(
         self, plan: RequestPlan, request: Request, ceilings: tuple[int, int], end: int
@@ -197,7 +236,7 @@ class Planner:
             plan.prediction = PooledAcceptance() if is_predicted else None
             looks_up = plan.prediction or self._looks_up
             plan.lookup = LookupAcceptance(bool(plan.prediction)) if looks_up else None
-        cap = min(*ceilings, self._shapes.method_k) if plan.pinned else min(ceilings)
+        cap = min(ceilings[0], self._shapes.method_k) if plan.pinned else ceilings[0]
         reason = Reason.NOT_WORTHWHILE if self.ceiling else Reason.STEERED
         if self._context_limit and (room := self._context_limit - end) <= cap:
             cap = max(room, 0)
@@ -205,6 +244,8 @@ class Planner:
         if plan.own_cap is not None:
             cap = min(cap, plan.own_cap)
             reason = reason if plan.own_cap else Reason.OPTED_OUT
+        plan.unsteered_cap = cap
+        cap = min(cap, self.ceiling)
         # A lower cap applies at once, but a higher one is used only after a decision.
         self.tuner.changes += plan.ceilings is not None and cap > plan.cap
         plan.ceilings = ceilings
@@ -232,6 +273,22 @@ class Planner:
                     cache.admit(request)
                 start = request.num_computed_tokens
                 plan.missed_tokens = start - cache.first_missing.get(request.request_id, start)
+
+    def hear(self, agreed: Agreement | None) -> int | None:
+        """Takes in what the ranks agreed for the oldest step, before its output is observed.
+
+        Returns the length to which the workers cut that step's drafts, or None if they cut none.
+        """
+        if agreed is None or not self._workers_set_length:
+            return None
+        step, verified = self._in_flight[0], agreed.max_verified
+        # The time of a step with another shape than the planned one would mislead the tuner.
+        step.is_tuned &= step.expected == (verified, agreed.k)
+        if verified != step.expected[0]:
+            for req_id in step.decoding.keys() & self.plans.keys():
+                plan = self.plans[req_id]
+                step.decoding[req_id] = min(verified, plan.unsteered_cap) or plan.reason
+        return verified
 
     def observe(
         self,

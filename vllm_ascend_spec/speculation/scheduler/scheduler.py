@@ -5,7 +5,7 @@ The counts leave out padding, and tokens past the end of a reply.
 
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from vllm.config import VllmConfig
@@ -20,6 +20,7 @@ from vllm_ascend_spec.speculation.backend import current_backend
 from vllm_ascend_spec.speculation.config import changes_length
 from vllm_ascend_spec.speculation.lookup.predicted_tokens import prediction_of
 from vllm_ascend_spec.speculation.protocol import FROM_THE_METHOD, Source, StepReport
+from vllm_ascend_spec.speculation.scheduler.joiners import Joiners
 from vllm_ascend_spec.speculation.scheduler.planner import Planner
 from vllm_ascend_spec.speculation.scheduler.request_counts import (
     PredictionCounts,
@@ -34,6 +35,10 @@ if TYPE_CHECKING:
     from vllm.v1.metrics.stats import SchedulerStats
     from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
     from vllm.v1.request import Request
+
+    _SchedulerBase = Scheduler
+else:
+    _SchedulerBase = object
 
 
 def steer_speculation(engine: "EngineCore", ceiling: int | None) -> tuple[int, int]:
@@ -54,27 +59,9 @@ class _Prediction:
     counts: PredictionCounts = field(default_factory=PredictionCounts)
 
 
-def _pad_newcomers_like_the_batch(output: "SchedulerOutput") -> None:
-    """Cuts vLLM's padding of new requests to the draft length of the rest of the batch.
+class SpeculationMixin(_SchedulerBase):
+    """What we add to any subclass of vLLM's `Scheduler`."""
 
-    A platform's graphs take only batches in which all requests have as many rows. So vLLM pads a
-    request that arrives with one token left, as each does on a decode node. But it pads to the
-    ceiling, and the batch may be drafting fewer.
-    """
-    drafts = output.scheduled_spec_decode_tokens
-    if not (padded := {data.req_id for data in output.scheduled_new_reqs} & drafts.keys()):
-        return
-    length = max((len(draft) for name, draft in drafts.items() if name not in padded), default=0)
-    for name in padded:
-        surplus = max(len(drafts[name]) - length, 0)
-        output.num_scheduled_tokens[name] -= surplus
-        output.total_num_scheduled_tokens -= surplus
-        drafts[name] = drafts[name][:length]
-        if not length:
-            del drafts[name]
-
-
-class SpeculationScheduler(Scheduler):
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         super().__init__(vllm_config, *args, **kwargs)
         backend = current_backend()
@@ -87,7 +74,9 @@ class SpeculationScheduler(Scheduler):
             self.dynamic_sd_lookup: list[int] | None = self.dynamic_sd_lookup or (
                 [self.num_spec_tokens] * (self.scheduler_config.max_num_seqs + 1)
             )
-        self._cuts_padding = self.dynamic_sd_lookup is None and changes_length(vllm_config)
+        evens_out = self.dynamic_sd_lookup is None and changes_length(vllm_config)
+        evens_out &= not capabilities.workers_set_length
+        self._joiners = Joiners(self.planner, self.requests) if evens_out else None
         self._predicts = capabilities.no_predictions_reason is None
         self._predicted: dict[str, _Prediction] = {}
         # The rest describe the output that `update_from_output` is reading.
@@ -96,6 +85,7 @@ class SpeculationScheduler(Scheduler):
         # The step's statistics, and the verified draft tokens of the request that is being read.
         self._verified: tuple[SpecDecodingStats | None, int] | None = None
         self._scheduled_drafts: dict[str, list[int]] = {}
+        self._cut_to: int | None = None  # The workers verified no more than so many of those.
 
     def _blocks_of(self, request_id: str) -> list[Sequence["KVCacheBlock"]]:
         """Returns the request's KV blocks in each full-attention group."""
@@ -104,8 +94,8 @@ class SpeculationScheduler(Scheduler):
         return [blocks for group, blocks in both if not group.sliding_window_reach]
 
     def _update_after_schedule(self, scheduler_output: "SchedulerOutput") -> None:
-        if self._cuts_padding:
-            _pad_newcomers_like_the_batch(scheduler_output)
+        if self._joiners:
+            self._joiners.even_out(scheduler_output)
         for data in scheduler_output.scheduled_new_reqs:
             request = self.requests[data.req_id]
             if self._predicts and len(prediction_of(request.sampling_params)):
@@ -114,10 +104,21 @@ class SpeculationScheduler(Scheduler):
                 self._predicted.setdefault(data.req_id, _Prediction(request))
         if scheduler_output.num_scheduled_tokens:
             plan = self.planner.plan(scheduler_output, self.requests, time.perf_counter())
+            if plan.vote and self._leaves_a_draft_out(scheduler_output):
+                plan = replace(plan, vote=plan.vote._replace(sits_out=True))
             plan.send_with(scheduler_output)
         super()._update_after_schedule(scheduler_output)
         if self.planner.is_uneven:
             self._cut_drafts(scheduler_output.num_scheduled_tokens)
+
+    def _leaves_a_draft_out(self, output: "SchedulerOutput") -> bool:
+        """Tells whether a request that is not in this step has a draft for a later one."""
+        batch = output.num_scheduled_tokens
+        return len(self.running) > len(batch) and any(
+            not (request.is_prefill_chunk or self._needs_no_more_steps(request))
+            for request in self.running
+            if request.request_id not in batch
+        )
 
     def update_draft_token_ids(self, draft_token_ids: "DraftTokenIds") -> None:
         super().update_draft_token_ids(draft_token_ids)
@@ -128,7 +129,7 @@ class SpeculationScheduler(Scheduler):
         for request_id in request_ids:
             if plan := self.planner.plans.get(request_id):
                 request = self.requests[request_id]
-                request.spec_token_ids = request.spec_token_ids[: plan.length]
+                request.spec_token_ids = request.spec_token_ids[: self.planner.room_for(plan)]
 
     def update_from_output(
         self, scheduler_output: "SchedulerOutput", model_runner_output: "ModelRunnerOutput"
@@ -138,6 +139,7 @@ class SpeculationScheduler(Scheduler):
         self._arrived = time.perf_counter()
         self._report = StepReport.take_from(model_runner_output)
         self._scheduled_drafts = scheduler_output.scheduled_spec_decode_tokens
+        self._cut_to = self.planner.hear(self._report.agreement)
         self.planner.report.count_faults(self._report)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         self._record_step()
@@ -188,9 +190,10 @@ class SpeculationScheduler(Scheduler):
         self._verified = None
         offered = len(self._scheduled_drafts.get(request_id, ()))
         origin = self._report.origins.get(request_id, FROM_THE_METHOD)
-        verified = self.planner.observe(
-            request_id, offered, reported, sampled, len(delivered), origin
-        )
+        rows, found = offered, reported
+        if self._cut_to is not None:
+            rows, found = min(offered, self._cut_to), min(reported, self._cut_to)
+        verified = self.planner.observe(request_id, rows, found, sampled, len(delivered), origin)
         accepted = len(delivered) - 1
         # Draft tokens past the end of a reply were neither accepted nor rejected.
         judged = accepted if len(delivered) < sampled else verified
@@ -215,6 +218,10 @@ class SpeculationScheduler(Scheduler):
         if stats is not None:
             upstream.attach_report(stats, self.planner.report.drain())
         return stats
+
+
+class SpeculationScheduler(SpeculationMixin, Scheduler):
+    pass
 
 
 class AsyncSpeculationScheduler(SpeculationScheduler, AsyncScheduler):

@@ -22,6 +22,7 @@ class RunnerTraits:
     can_skip_forward: bool = False
     rows_are_expensive: bool = False
     trims_missing_rows: bool = False
+    workers_set_length: bool = False  # `Capabilities` explains this.
 
 
 class StepShapes(ABC):
@@ -32,12 +33,15 @@ class StepShapes(ABC):
         looks_up = ours.record is not None and not ours.record.has_weights
         self.method_k = ours.method_k
         self.can_skip_forward = traits.can_skip_forward
-        self.keeps_even = keeps_even
+        self.keeps_even = keeps_even or traits.workers_set_length
         self.rows_are_expensive = traits.rows_are_expensive
         self.trims_missing_rows = traits.trims_missing_rows
         # Data-parallel ranks that share the drafter's experts must all take the same draft steps.
+        # A platform may split other parts of a drafter between them too, such as its output layer.
         self.saves_draft_steps = bool(
-            ours.record and ours.record.has_weights and not drafter_shares_experts(config)
+            ours.record
+            and ours.record.has_weights
+            and not (traits.workers_set_length or drafter_shares_experts(config))
         )
         self._drafts_eagerly = bool(config.speculative_config.enforce_eager) and not looks_up
         self._drafts_in_one_pass = looks_up or bool(ours.record and ours.record.one_pass)
