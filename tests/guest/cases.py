@@ -5,6 +5,8 @@ from typing import get_args
 
 from vllm.config.speculative import MTPModelTypes
 
+from tests.support import file_connector
+
 SIZES = {
     "vocab_size": 512,
     "hidden_size": 256,
@@ -126,17 +128,28 @@ FIXED = {
         "enable_static_kernel",
     ),
 }
+ON = {"enabled": True}
+DECODE_NODE = {"kv_transfer_config": file_connector.node("kv_consumer", ".")}
+RECOMPUTE = {"recompute_scheduler_enable": True}
+
+
+def with_scheduler(options, **engine):
+    options = {"additional_config": {"scheduler_config": options}}
+    return case("dense", "suffix", depth="steps", **options, **engine)
+
+
+# vllm-ascend names a scheduler of its own for these.
+STACKED = {
+    "short requests first": with_scheduler({"short_request_first_config": ON}),
+    "batch jobs": with_scheduler({"batch_job_sched_config": ON}),
+    "recompute": with_scheduler(RECOMPUTE, **DECODE_NODE),
+    "recompute, synchronous": with_scheduler(RECOMPUTE, async_scheduling=False, **DECODE_NODE),
+    "append-prefill": with_scheduler({"decoder_append_prefill_enable": True}, **DECODE_NODE),
+    "DyntraLB": with_scheduler({"dyntra_lb_config": ON}, data_parallel_size=2, **DECODE_NODE),
+}
 ASIDE = {
-    "short requests first": (
-        with_options(scheduler_config={"short_request_first_config": {"enabled": True}}),
-        "ShortRequestFirst",
-    ),
-    "batch jobs": (
-        with_options(scheduler_config={"batch_job_sched_config": {"enabled": True}}),
-        "BatchJobAware",
-    ),
     "the user's scheduler": (
-        case("dense", "ngram", scheduler_cls="vllm.v1.core.sched.async_scheduler.AsyncScheduler"),
+        case("dense", "suffix", scheduler_cls="vllm.v1.core.sched.async_scheduler.AsyncScheduler"),
         "AsyncScheduler",
     ),
     "hidden states": (
@@ -156,7 +169,7 @@ OURS = {
     "a stray variable": by_variables(LENGHT="1"),
     "a length alone": by_variables(LENGTH="4"),
 }
-ALL = TUNED | {name: each for name, (each, _) in (FIXED | ASIDE).items()} | OURS
+ALL = TUNED | STACKED | {name: each for name, (each, _) in (FIXED | ASIDE).items()} | OURS
 
 
 def write_checkpoints(folder):

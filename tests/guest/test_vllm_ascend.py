@@ -85,13 +85,24 @@ def test_our_scheduler_is_in_place_or_one_line_says_why_not(alone, with_us):
     later = {name: lines for name in THEIRS if (lines := with_us[name]["log"].splitlines()[1:])}
     (line,) = later.pop("latent attention")
     assert "cap on drafts is ignored" in line
-    assert later.keys() == {"short requests first", "batch jobs"}  # which stand aside with `suffix`
+    assert later.keys() == {"the user's scheduler"}  # which stands aside with `suffix`
     assert all("keeps no earlier replies" in line for (line,) in later.values())
 
 
 def test_its_suffix_decoding_keeps_no_reply_where_salts_cannot_hold(alone, with_us):
-    assert with_us["suffix"]["keeps_replies"] and alone["batch jobs"]["keeps_replies"]
-    assert not with_us["batch jobs"]["keeps_replies"]
+    assert with_us["suffix"]["keeps_replies"] and alone["the user's scheduler"]["keeps_replies"]
+    assert not with_us["the user's scheduler"]["keeps_replies"]
+
+
+@pytest.mark.parametrize("name", cases.STACKED)
+def test_our_scheduler_stacks_on_each_of_its_own(alone, with_us, name):
+    theirs, ours = alone[name], with_us[name]
+    assert ours["scheduler"] == theirs["scheduler"] == theirs["scheduler_bases"][0]
+    assert ours["scheduler_bases"][2:] == theirs["scheduler_bases"]
+    assert ours["length_control"] == "TUNED" and ours["keeps_replies"]
+    assert theirs["steps"] == [[3, 3]] * 39 and len({tuple(step) for step in ours["steps"]}) > 1
+    assert all(len(set(step)) == 1 for step in ours["steps"] + ours["joined_steps"])
+    assert all(sorted(step)[:2] in ([0, 0], [0, 1]) for step in ours["capped_steps"])
 
 
 def most_requests(shapes, rows):

@@ -16,12 +16,18 @@ from vllm.config.compilation import decode_cudagraph_capture_shapes
 from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
 from vllm_ascend_spec import detection, upstream
-from vllm_ascend_spec.guest import copies, hazards, settings
+from vllm_ascend_spec.guest import copies, hazards, schedulers, settings
 from vllm_ascend_spec.logs import is_vllm_command, logger
 from vllm_ascend_spec.speculation.backend import Backend, Capabilities, CreateSpeculativeConfig
 from vllm_ascend_spec.speculation.catalog import GUEST_PREFIX, Method, Record, config_class_of
-from vllm_ascend_spec.speculation.config import changes_length, spec_config
+from vllm_ascend_spec.speculation.config import (
+    LengthControl,
+    changes_length,
+    length_control,
+    spec_config,
+)
 from vllm_ascend_spec.speculation.frontend import requests
+from vllm_ascend_spec.speculation.scheduler.agreement import ranks_share_experts
 from vllm_ascend_spec.speculation.scheduler.lengths import coarser_capture_shapes
 from vllm_ascend_spec.speculation.scheduler.names import scheduler_name
 from vllm_ascend_spec.speculation.scheduler.step_shapes import EvenGraphShapes, RunnerTraits
@@ -35,12 +41,19 @@ if TYPE_CHECKING:
 _WORKER_EXTENSION = "vllm_ascend_spec.guest.worker.GuestExtension"
 
 
+def _workers_set_length(config: VllmConfig) -> bool:
+    """Under `LengthControl.FIXED` too, where they keep it at the ceiling with no vote."""
+    has_a_say = length_control(config) not in (None, LengthControl.COUNTED)
+    return has_a_say and ranks_share_experts(config)
+
+
 class GuestBackend(Backend):
     max_draft_tokens = sys.maxsize  # The platform applies its own limit.
     runs_block_heads = False
 
     def install(self) -> None:
         overrides.install(refuses_dropped_keys=False)
+        schedulers.install()
 
     def register_method(self, name: str, method: Method) -> None:
         if method.record.drafts_for_a_guest:
@@ -72,7 +85,10 @@ class GuestBackend(Backend):
             )
 
     def scheduler_class(self, config: VllmConfig) -> str | None:
-        return None if hazards.reason_to_stand_aside(config) else scheduler_name(config)
+        if hazards.reason_to_stand_aside(config):
+            return None
+        theirs = config.scheduler_config.scheduler_cls
+        return theirs if schedulers.can_stack_on(theirs) else scheduler_name(config)
 
     def reason_to_fix_length(self, config: VllmConfig) -> str | None:
         return hazards.reason_to_fix_length(config)
@@ -108,6 +124,7 @@ class GuestBackend(Backend):
             no_lookup_reason=copies.reason_for_no_lookup(config),
             narrow_reason=narrow_reason,
             max_rows=None if narrow_reason else copies.max_rows(config),
+            workers_set_length=_workers_set_length(config),
         )
 
     def step_model(self, config: VllmConfig) -> StepModel:
@@ -115,7 +132,10 @@ class GuestBackend(Backend):
         return EvenGraphShapes(
             config,
             # A method of the platform that we do not know most likely has a KV cache.
-            RunnerTraits(keeps_kv_cache=record is None or record.needs_forward_for_kv_cache),
+            RunnerTraits(
+                keeps_kv_cache=record is None or record.needs_forward_for_kv_cache,
+                workers_set_length=_workers_set_length(config),
+            ),
             coarser_capture_shapes(config)
             if changes_length(config)
             else decode_cudagraph_capture_shapes,

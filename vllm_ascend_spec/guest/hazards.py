@@ -10,6 +10,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from vllm_ascend_spec import detection
+from vllm_ascend_spec.guest.schedulers import can_stack_on
 from vllm_ascend_spec.speculation.catalog import LOSSLESS_RULES
 from vllm_ascend_spec.speculation.scheduler.names import (
     SEVERAL_SCHEDULERS,
@@ -32,7 +33,13 @@ _HARMLESS_OPTIONS = (
     "enable_cpu_binding",
     "multistream_overlap_shared_expert",
     "npu_op_timeout_seconds",
+    "recompute_scheduler_enable",
     "refresh",
+    "scheduler_config.batch_job_sched_config.",
+    "scheduler_config.decoder_append_prefill_enable",
+    "scheduler_config.dyntra_lb_config.",
+    "scheduler_config.recompute_scheduler_enable",
+    "scheduler_config.short_request_first_config.",
     "weight_nz_mode",
 )
 # This option is not harmless, although the rest of its group is.
@@ -116,7 +123,7 @@ def reason_to_stand_aside(config: VllmConfig) -> str | None:
     """Returns why our scheduler must not replace the one that is configured, or None if it may."""
     scheduler = config.scheduler_config.scheduler_cls
     speculator = config.speculative_config.speculator_config
-    if is_foreign_scheduler(scheduler):
+    if is_foreign_scheduler(scheduler) and not can_stack_on(scheduler):
         return f"the scheduler is {getattr(scheduler, '__name__', scheduler)}"
     if not speculator.proposes_draft_tokens or not config.num_scheduled_spec_tokens:
         return "this engine verifies no drafts"
