@@ -15,7 +15,7 @@ from pathlib import Path
 import openai
 import requests
 
-from tests.support import forking
+from tests.support import forking, vendor_engine
 from tests.support.engines import NO_ESTIMATE_OF_GRAPHS
 from tests.support.forking import user_environment
 from vllm_ascend_spec.tools.engine_process import end_process_tree
@@ -30,6 +30,8 @@ _READ_LATE = {
     "ASCEND_SPEC_CONTRACTS",
     "ASCEND_SPEC_REHEARSAL",
     "ASCEND_SPEC_STEERING",
+    vendor_engine.PATIENCE,
+    vendor_engine.SHORT_CUTS,
     "VLLM_SERVER_DEV_MODE",
     "VLLM_WORKER_MULTIPROC_METHOD",
 }
@@ -96,7 +98,10 @@ class _ForkedProcess:
     """Has what `running` uses of a `subprocess.Popen`."""
 
     def __init__(self, arguments, log_file, env):
-        self._process = forking.fork(_run_vllm, arguments, log_file, env)
+        # A fork server with imports of its own loads no plugin, so its children may choose them.
+        early = env.keys() - _READ_LATE - {"VLLM_PLUGINS"} if forking.PRELOAD in env else ()
+        shared = {name: env[name] for name in sorted(early) if name not in NO_ESTIMATE_OF_GRAPHS}
+        self._process = forking.fork(_run_vllm, arguments, log_file, env, **shared)
         self.pid, self.wait = self._process.pid, self._process.join
 
     def poll(self):
@@ -131,10 +136,12 @@ def serving(model, *flags, program=None, cwd=None, **env):
     `program`, and then all of the server's processes start as a user's do."""
     port = free_port()
     arguments = ["serve", model, "--host=127.0.0.1", f"--port={port}", *SMALL, *flags]
-    forked = program is None and cwd is None and env.keys() <= _READ_LATE
+    forked = (
+        program is None and cwd is None and (env.keys() <= _READ_LATE or forking.PRELOAD in env)
+    )
     if forked:
         arguments.append('--kernel-config={"enable_jit_warmup": false}')
         env |= NO_ESTIMATE_OF_GRAPHS
-        if not any("num-gpu-blocks" in flag for flag in flags):
+        if not any("num-gpu-blocks" in flag or "kv-cache-memory" in flag for flag in flags):
             arguments.append("--num-gpu-blocks-override=160")  # Clearing the default takes seconds.
     return running([program or VLLM, *arguments], port, cwd, forked, **env)

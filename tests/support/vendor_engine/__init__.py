@@ -6,16 +6,19 @@ what lies beneath them is replaced, which we call the seam:
 - wheel.py makes a copy of the wheel that names the CPU as its device, and installs the seam.
 - seam.py stands for torch_npu and Huawei's other packages, and runtime.py for `torch.npu`.
 - graphs.py records and replays launches, on the emulator of our own back end.
+- collectives.py puts gloo in the place of HCCL.
 - operators/ has a formula for each of the vendor's operators.
 - triton_dialect.py has Triton's interpreter run the kernels that are written for Triton-Ascend.
 
 The copy imports this package while vLLM is still choosing its platform, so imports here are late.
 """
 
+import json
 import os
 from pathlib import Path
 
 SHORT_CUTS = "VENDOR_ENGINE_SHORT_CUTS"
+PATIENCE = "VENDOR_ENGINE_PATIENCE"  # the seconds that a rank waits for another; by default 60
 DEFAULTS = {
     "max_model_len": 512,
     "max_num_seqs": 4,
@@ -24,6 +27,7 @@ DEFAULTS = {
     "kv_cache_memory_bytes": 64 << 20,
     "async_scheduling": True,
 }
+_SIZES = ("max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes")
 GRAPHS = {"cudagraph_mode": "FULL_DECODE_ONLY"}
 
 
@@ -37,15 +41,12 @@ def _late_variables(alone, short_cuts):
     return variables
 
 
-def environment(alone=False, short_cuts=True):
-    """Returns the variables under which vLLM, in any process, finds vllm-ascend and the seam.
-
-    `alone` leaves our plugin out. For `short_cuts`, see short_cuts.py.
-    """
+def _early_variables():
+    """Returns the others, by sorted names. They are those of the one fork server."""
     from tests.support import forking
     from tests.support.vendor_engine import wheel
 
-    return _late_variables(alone, short_cuts) | {
+    variables = {
         "PYTHONPATH": os.pathsep.join([wheel.prepared(), str(Path(__file__).parents[3])]),
         "TRITON_INTERPRET": "1",
         "CUDA_VISIBLE_DEVICES": "",  # Otherwise vLLM turns Triton off when it finds no driver.
@@ -55,6 +56,15 @@ def environment(alone=False, short_cuts=True):
         "GLOO_SOCKET_IFNAME": "lo",
         forking.PRELOAD: "tests.support.vendor_engine.preload",
     }
+    return dict(sorted(variables.items()))
+
+
+def environment(alone=False, short_cuts=True):
+    """Returns the variables under which vLLM, in any process, finds vllm-ascend and the seam.
+
+    `alone` leaves our plugin out. For `short_cuts`, see short_cuts.py.
+    """
+    return _early_variables() | _late_variables(alone, short_cuts)
 
 
 def on_vllm_ascend(model, spec=None, alone=False, *, short_cuts=True, env=None, **options):
@@ -75,7 +85,23 @@ def on_vllm_ascend(model, spec=None, alone=False, *, short_cuts=True, env=None, 
         graphs = GRAPHS | graphs
     options["compilation_config"] = graphs
     late = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"} | _late_variables(alone, short_cuts)
-    shared = environment()
+    shared = _early_variables()
     return Engine(
         model, spec, env=shared, shared_env=shared, late_env=late | (env or {}), **options
     )
+
+
+def serving_on_vllm_ascend(model, spec=None, *flags, alone=False, program=None, **env):
+    """Returns a context with `vllm serve` on vllm-ascend, of the sizes that `on_vllm_ascend` has.
+
+    It is the front end for data parallelism. `flags` override the defaults. The server is forked,
+    unless a `program` is named.
+    """
+    from tests.support.servers import serving
+
+    own = [f"--{name.replace('_', '-')}={DEFAULTS[name]}" for name in _SIZES]
+    if not any(flag.startswith(("-cc", "--compilation-config", "--enforce-e")) for flag in flags):
+        own += ["-cc.cudagraph_mode=FULL_DECODE_ONLY"]
+        own += ["-cc.decode_cudagraph_capture_request_sizes=[1,4]"]
+    own += [f"--speculative-config={json.dumps(spec)}"] if spec else []
+    return serving(model, *own, *flags, program=program, **environment(alone) | env)

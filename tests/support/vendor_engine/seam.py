@@ -9,7 +9,7 @@ from types import ModuleType, SimpleNamespace
 
 import torch
 
-from tests.support.vendor_engine import graphs, runtime, triton_dialect
+from tests.support.vendor_engine import collectives, graphs, runtime, triton_dialect
 from vllm_ascend_spec import upstream
 from vllm_ascend_spec.ascend.runtime.emulator import audit, memory
 from vllm_ascend_spec.ascend.runtime.emulator.streams import nothing
@@ -138,7 +138,4 @@ def install():
     _stand_for_other_packages()
     _see_through_python_operators()
     triton_dialect.install()
-    new_group = torch.distributed.new_group
-    torch.distributed.new_group = lambda *args, pg_options=None, **kwargs: new_group(
-        *args, **kwargs
-    )
+    collectives.install()

@@ -11,8 +11,12 @@ from tests.support.vendor_engine import SHORT_CUTS
 _FORMULAS = {}
 
 
+def are_taken():
+    return os.environ.get(SHORT_CUTS) == "1"
+
+
 def stand_in_for(kernel):
-    return _FORMULAS.get(kernel.__name__) if os.environ.get(SHORT_CUTS) == "1" else None
+    return _FORMULAS.get(kernel.__name__) if are_taken() else None
 
 
 def _stands_in_for(name):

@@ -5,6 +5,7 @@ from functools import cache, partial
 from types import SimpleNamespace
 
 import numpy as np
+import torch
 import triton
 import triton._utils
 import triton.language as tl
@@ -12,7 +13,7 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
-from tests.support.vendor_engine import graphs, runtime, short_cuts
+from tests.support.vendor_engine import graphs, quick_arithmetic, runtime, short_cuts
 
 _COMPARISONS = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal}
 
@@ -69,6 +70,33 @@ def _give_comparisons_their_type():
     InterpreterBuilder.binary_op = typed
 
 
+def _compute_in_bfloat16():
+    """The interpreter keeps bfloat16 as integers. It adds those, and rounds towards zero."""
+    binary_op, cast = InterpreterBuilder.binary_op, InterpreterBuilder.cast_impl
+
+    def widened(handle):
+        if not handle.dtype.scalar.is_bf16():
+            return handle
+        return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def narrowed(data):
+        rounded = torch.from_numpy(np.array(data, np.float32)).bfloat16()
+        return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def operate(builder, left, right, operation):
+        if not left.dtype.scalar.is_bf16():
+            return binary_op(builder, left, right, operation)
+        result = binary_op(builder, widened(left), widened(right), operation)
+        return result if operation in _COMPARISONS else narrowed(result.data)
+
+    def convert(builder, source, kind):
+        source = widened(source)
+        return narrowed(source.data) if kind.scalar.is_bf16() else cast(builder, source, kind)
+
+    InterpreterBuilder.binary_op, InterpreterBuilder.cast_impl = operate, convert
+    InterpreterBuilder.get_bf16 = lambda builder, value: narrowed([value])
+
+
 def _patch_the_language_once():
     """The interpreter patches it anew for each call, in case other kernels are compiled."""
     patch = interpreter._patch_lang
@@ -76,6 +104,8 @@ def _patch_the_language_once():
     @cache
     def once():
         patch(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+        if short_cuts.are_taken():
+            quick_arithmetic.install()
         return SimpleNamespace(restore=lambda: None)
 
     interpreter._patch_lang = lambda kernel: once()
@@ -112,6 +142,7 @@ def _defaults(kernel):
 def install():
     _allow_blocks_of_any_size()
     _give_comparisons_their_type()
+    _compute_in_bfloat16()
     _patch_the_language_once()
     _launch_as_operators()
     # Its checks for overflow take most of the time, and only a build for debugging reads them.
