@@ -87,6 +87,14 @@ def _stand_for_torch_npu():
     upstream.redirect_torch(runtime.TORCH)
 
 
+@cache  # which keeps the library, and so its operators, alive
+def _multiply_into_a_wider_type():
+    """torch has `mm(..., out_dtype=)` only for accelerators."""
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("mm.dtype", lambda a, b, dtype: a.to(dtype) @ b.to(dtype), "CPU")
+    return library
+
+
 def _stand_for_its_extension():
     sys.modules["vllm_ascend.vllm_ascend_C"] = ModuleType("vllm_ascend.vllm_ascend_C")
     # vllm-ascend asks which operators its build has, so an unknown one must be an AttributeError.
@@ -134,6 +142,7 @@ def _see_through_python_operators():
 def install():
     builtins.__NPU__ = audit.Place.DEVICE
     _stand_for_torch_npu()
+    _multiply_into_a_wider_type()
     _stand_for_its_extension()
     _stand_for_other_packages()
     _see_through_python_operators()

@@ -118,7 +118,7 @@ def _launch_as_operators():
         kernel = executor.fn
         body = partial(interpret, executor)
         if stand_in := short_cuts.stand_in_for(kernel):
-            body = partial(_run_stand_in, stand_in, executor)
+            body = partial(_run_stand_in, stand_in, body, executor)
         graphs.launch(f"triton::{kernel.__name__}", body, args, kwargs)
 
     GridExecutor.__call__ = launch
@@ -127,10 +127,11 @@ def _launch_as_operators():
     GridExecutor._restore_args_dev = lambda *args: None
 
 
-def _run_stand_in(stand_in, executor, /, *args, **kwargs):
+def _run_stand_in(stand_in, interpret, executor, /, *args, **kwargs):
     named = _defaults(executor.fn) | dict(zip(executor.arg_names, args, strict=False)) | kwargs
     grid = executor.grid(named) if callable(executor.grid) else executor.grid
-    stand_in(grid, SimpleNamespace(**named))
+    if stand_in(grid, SimpleNamespace(**named)) is NotImplemented:
+        interpret(*args, **kwargs)
 
 
 @cache

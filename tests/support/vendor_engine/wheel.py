@@ -44,6 +44,12 @@ REWRITES = [
         r"""(?<![\w"'])(?<!\(torch, )(["'])npu\1""",
         "__NPU__",
     ),
+    Rewrite(
+        "A capture reads host tensors that were made just before it, such as the ranks' sizes.",
+        r"with torch_cuda_wrapper\(\), communicator_switch\(\)",
+        r'\g<0>, __import__("vllm_ascend")._seam.audit.MarkHostTensors()',
+        "vllm_ascend/worker/v2/model_runner.py",
+    ),
     Rewrite("A numbered device is the CPU too.", r'f"npu:', 'f"cpu:'),
     Rewrite("Its operators are dispatched for the CPU.", r'"PrivateUse1"', '"CPU"'),
     Rewrite("Collectives go over gloo.", r'"hccl"', '"gloo"'),
