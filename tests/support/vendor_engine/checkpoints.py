@@ -13,10 +13,11 @@ the weights are set by hand, and every family computes this:
   only one expert knows its successors.
 
 So a wrong length, block, state or route changes tokens, while the best logit leads by about 3. At
-temperature 1 its token is drawn about 2 times in 3. The remaining heads and neurons add a little
+temperature 1 its token is drawn about 3 times in 5. The remaining heads and neurons add a little
 to the logits, so that these depend on every key.
 """
 
+import re
 from functools import partial
 from typing import NamedTuple
 
@@ -422,6 +423,20 @@ def _write_target(family, folder):
     mtp.save(folder, _CONFIGS[family], weights, beside=checkpoints.tiny("small-vocabulary"))
 
 
+def _write_beside_vision(folder):
+    config, weights = checkpoints.read(text_only := target("qwen3.5"))
+    del config["architectures"], config["rotary_dim"]
+    whole = {
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "model_type": "qwen3_5",
+        "tie_word_embeddings": False,
+        "text_config": config,
+        "vision_config": {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": HIDDEN},
+    }
+    weights = {re.sub(r"^model\.", "model.language_model.", n): w for n, w in weights.items()}
+    mtp.save(folder, whole, weights, beside=text_only)
+
+
 def _write_eagle3(folder):
     """It drafts tokens 20 to 119."""
     _, head = _vocabulary()
@@ -491,6 +506,14 @@ def _cached(name, write):
 def target(family):
     """Returns the folder of a checkpoint. All but Qwen3's have an MTP layer."""
     return _cached(family, partial(_write_target, family))
+
+
+def qwen3_5_beside_vision():
+    """Returns Qwen3.5 inside a model for images, as its authors publish it.
+
+    It has no weights for images, so an engine needs `language_model_only`.
+    """
+    return _cached("qwen3.5-beside-vision", _write_beside_vision)
 
 
 def spec(family, method=None):

@@ -1,5 +1,6 @@
 """Fused attention, over packed or paged keys, and the operators that fill and read its cache."""
 
+import inspect
 from functools import wraps
 
 import torch
@@ -9,7 +10,6 @@ from tests.support.vendor_engine.operators.rules import (
     TORCH_NPU,
     implemented,
     operator,
-    poison,
     require,
     require_halves,
     spans,
@@ -42,8 +42,9 @@ def _check_heads(query, key, value, ropes, heads, kv_heads):
     require(alike, "keys have the query's head size, and as many values")
     if not ropes:
         # The page lists only 128 and 192, but the kernel takes up to 256, as Qwen3.5 needs.
-        sizes_fit = size <= 256 and size % 16 == 0 and value.shape[-1] <= size
-        require(sizes_fit, "without a rotary part, the head size is a multiple of 16 up to 256")
+        sizes_fit = size == value.shape[-1] and size in range(16, 257, 16)
+        sizes_fit |= (size, value.shape[-1]) == (192, 128)
+        require(sizes_fit, "plain heads are a multiple of 16 up to 256, or 192 with values of 128")
         return
     shapes = [(*each.shape[:-1], ROPE_SIZE) for each in (query, key)]
     require([rope.shape for rope in ropes] == shapes, "rotary parts are 64 wide, one for each head")
@@ -94,7 +95,11 @@ def _fused_attention(
     mode,
     with_lse,
 ):
-    """The rules are those of the two pages: the general, TND, MLA and PageAttention ones."""
+    """The rules are those of the two pages, and of the checks that CANN makes on an A2.
+
+    The latter are in ops-transformer, attention/fused_infer_attention_score/op_host/arch22. Neither
+    has the limit of 16 rows a request that vllm-ascend asserts for itself.
+    """
     implemented(layout in ("TND", "TND_NTD", "BNSD_NBSD"), "packed rows, or one for each sequence")
     require((ropes[0] is None) == (ropes[1] is None), "both rotary parts are given, or neither")
     ropes, kv_heads = [rope for rope in ropes if rope is not None], kv_heads or heads
@@ -119,6 +124,8 @@ def _fused_attention(
         require(block_size in range(16, 1025, 16), "the block size is a multiple of 16 up to 1,024")
         stored = [_by_token(cache, kv_heads, block_size) for cache in stored]
         pages.require_table(table, kv_lens, block_size)
+        if ropes and layout != "BNSD_NBSD":
+            require(len(table) == len(kv_lens), "packed latents have no spare row in the table")
         keys_of = [
             [pages.read(cache, blocks, length * (rows.stop > rows.start)) for cache in stored]
             for blocks, length, rows in zip(table, kv_lens, sequences, strict=False)
@@ -155,7 +162,7 @@ def _with_forms_for_graphs(formula):
 
     @wraps(formula, updated=())
     def get_max_workspace(*args, **kwargs):
-        formula(*args, **kwargs)  # The query makes the same checks.
+        inspect.signature(formula).bind(*args, **kwargs)
         return torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8)
 
     formula.out = out
@@ -188,6 +195,7 @@ def npu_fused_infer_attention_score(
     antiquant_mode=0,
     softmax_lse_flag=False,
 ):
+    """For grouped heads, and for the prefill of latent attention."""
     implemented(antiquant_scale is None and antiquant_mode == 0, "keys that are not quantized")
     return _fused_attention(
         query,
@@ -232,6 +240,7 @@ def npu_fused_infer_attention_score_v2(
     block_size=0,
     return_softmax_lse=False,
 ):
+    """The same operator under other names, with which latent attention decodes."""
     return _fused_attention(
         query,
         key,
@@ -269,15 +278,18 @@ def npu_scatter_pa_kv_cache(
 def npu_gather_pa_kv_cache(
     key_cache, value_cache, block_tables, seq_lens, key, value, *, seq_offset=None
 ):
-    """Packs each sequence's tokens from its offset on. The rules follow from its schema."""
+    """Packs each sequence's tokens from its offset on.
+
+    It has no page, so the rules are those of attention/gather_pa_kv_cache in ops-transformer.
+    """
     lengths = seq_lens.tolist()
     starts = [0] * len(lengths) if seq_offset is None else seq_offset.tolist()
+    implemented(not any(n % key_cache.shape[1] for n in starts), "offsets of whole blocks")
     ends = [start + length for start, length in zip(starts, lengths, strict=True)]
     pages.require_table(block_tables, ends, key_cache.shape[1])
     for cache, packed in ((key_cache, key), (value_cache, value)):
-        fits = packed.dtype == cache.dtype and packed.shape[1:] == cache.shape[2:]
-        require(fits and len(packed) >= sum(lengths), "the outputs can hold the cache's tokens")
+        fits = packed.dtype == cache.dtype and packed.shape == (sum(lengths), *cache.shape[2:])
+        require(fits, "an output has the cache's type, and a row for each token")
         rows = zip(block_tables, starts, ends, strict=False)
         found = [pages.read(cache, blocks, end)[start:] for blocks, start, end in rows]
-        spare = poison(packed[sum(lengths) :].shape, packed.dtype)
-        packed.copy_(torch.cat([*found, spare]))
+        packed.copy_(torch.cat(found))

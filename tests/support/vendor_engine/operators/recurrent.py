@@ -40,6 +40,7 @@ def _convolved_sequences(x, weight, bias, states, starts, slots, skipped):
     require_halves(x, weight, states, *([] if bias is None else [bias]))
     taps, width = weight.shape
     require(2 <= taps <= 4 and width == x.shape[1], "the weight is [2 to 4 taps, a row's width]")
+    require(width % 16 == 0, "a row's width is a multiple of 16")
     shaped = states.dim() == 3 and states.shape[1] >= taps - 1 and states.shape[2] == width
     require(shaped, "the states are [slots, at least the taps less one, a row's width]")
     listed = starts.dtype in INDICES and slots.dtype in INDICES and starts[0] == 0
@@ -105,7 +106,8 @@ def causal_conv1d_update(
     for index, rows, state in _convolved_sequences(
         x, weight, bias, conv_state, query_start_loc, conv_state_indices, (-1, null_block_id)
     ):
-        require(rows.stop - rows.start <= max_query_len, "no sequence exceeds `max_query_len`")
+        is_short = max_query_len < 0 or rows.stop - rows.start <= max_query_len
+        require(is_short, "no sequence exceeds `max_query_len`")
         # The kernel clamps this offset, and keeps only the last rows if the state is too short.
         skip = int(num_accepted_tokens[index]) - 1 if speculates else 0
         skip = min(max(skip, 0), len(state) - kept)
@@ -155,6 +157,8 @@ def recurrent_gated_delta_rule(
     The rules are those of its docs/api.md and its kernel, which itself checks no slot.
     """
     _check_rows(query, key, value, g, beta, state)
+    has_terms = [term is not None and term.dtype == torch.float32 for term in (A_log, dt_bias)]
+    require(all(has_terms) or not use_gate_in_kernel, "a raw decay comes with its float32 terms")
     require(use_gate_in_kernel or g.dtype == torch.float32, "a finished decay is float32")
     counts = [] if num_accepted_tokens is None else [num_accepted_tokens]
     typed = same_dtype(actual_seq_lengths, ssm_state_indices, *counts, among=(torch.int32,))
