@@ -36,6 +36,11 @@ def refuse_if_paused(what):
         raise ContractError(f"{what} follows a replay that was never updated. An NPU would hang.")
 
 
+def _refuse_if_freed(recorded):
+    if recorded._freed:
+        raise ContractError("A replay would use freed memory. Keep a graph's inputs in place.")
+
+
 class ExternalEvent:
     """Lets a graph wait for another stream. Its `wait` and `reset` are tasks of the graph."""
 
@@ -75,8 +80,7 @@ class NPUGraph:
 
     def replay(self):
         refuse_if_paused("A replay")
-        if self._recorded._freed:
-            raise ContractError("A replay would use freed memory. Keep a graph's inputs in place.")
+        _refuse_if_freed(self._recorded)
         launches["replay"] += 1
         self._work = streams.MAIN_STREAM.add_work()
         self._next_task = 0
@@ -118,19 +122,25 @@ def graph_task_update_end(stream):
         raise ContractError("An update must issue all of its group's operators.")
 
 
-def _as_a_task_holds(recorded, arguments):
-    """A launch copies what is on the host, and keeps only the address of what is on the device."""
-    return tree_map_only(torch.Tensor, recorded.address_of, arguments)
+def _as_a_task_holds(args, kwargs):
+    """A launch copies what is on the host, and keeps only the address of what is on the device.
+
+    Each task watches its own memory, since an update may replace an argument that has been freed.
+    """
+    memory = emulated.NPUGraph()
+    args, kwargs = tree_map_only(torch.Tensor, memory.address_of, (args, kwargs))
+    return (memory, *args), kwargs
 
 
 def _update(formula, args, kwargs):
-    recorded, task = _updating[0], _updating.pop(1) if _updating[1:] else None
+    task = _updating.pop(1) if _updating[1:] else None
     if task is None or task.run.args[0] is not formula:
         raise ContractError("An update must issue its group's operators, in their order.")
-    task.args, task.kwargs = _as_a_task_holds(recorded, (args, kwargs))
+    task.args, task.kwargs = _as_a_task_holds(args, kwargs)
 
 
-def _new_results(formula, places, /, *args, **kwargs):
+def _new_results(formula, places, memory, /, *args, **kwargs):
+    _refuse_if_freed(memory)
     results = audit.tensors_in(formula(*args, **kwargs))
     return [results[place] for place in places]
 
@@ -147,7 +157,7 @@ def _record(recorder, formula, args, kwargs):
 
     result = audit.map_tensors(into_pool, formula(*args, **kwargs))
     places = [i for i, t in enumerate(audit.tensors_in(result)) if any(t is p for p in pooled)]
-    held = _as_a_task_holds(recorder.graph, (args, kwargs, pooled))
+    held = *_as_a_task_holds(args, kwargs), [recorder.graph.address_of(t) for t in pooled]
     recorder.graph.tasks.append(emulated.Task(partial(_new_results, formula, places), *held))
     return result
 
