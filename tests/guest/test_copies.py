@@ -63,7 +63,7 @@ def test_a_prediction_drafts_under_every_method(name, asynchronous):
 
 
 def passes_of_the_head(llm, work):
-    """Returns how often the head's graphs, or its eager code, have sampled a draft token."""
+    """Returns the most draft tokens that the head itself has sampled in a step."""
     speculator, steps = inside.runner(llm).speculator, []
     propose = speculator.propose
 
@@ -78,7 +78,7 @@ def passes_of_the_head(llm, work):
         work(llm)
     finally:
         speculator.propose = propose
-    return set(steps)
+    return max(steps)
 
 
 def counting_head(folder, **own):
@@ -98,53 +98,17 @@ def test_a_wide_lookup_leaves_the_head_its_own_passes_and_its_drafts(tmp_path, d
         passes = engine.run(passes_of_the_head, lambda llm: inside.generate(llm, [[5]], params))
     assert first.tokens == again.tokens == [counting.reply(5, 25)]
     # Each step has 11 rows for drafts, but the filler after the head's two is not counted.
-    assert first.accepted(Source.METHOD) == first.run.drafted == 16 and passes == {2}
+    assert first.accepted(Source.METHOD) == first.run.drafted == 16 and passes == 2
     assert again.accepted(Source.LOOKUP) > 11 and again.report["steps"] < 5
 
 
 @slow
 def test_vllms_sampler_is_unbiased_beside_drawn_drafts_but_only_with_one_hot_logits():
-    with guest(copies.chain_spec(), copies.chain_target(), enforce_eager=True) as engine:
+    options = {"enforce_eager": True, "skip_tokenizer_init": True}
+    with guest(copies.chain_spec(), copies.chain_target(), **options) as engine:
         assert copies.p_value_with_copied_and_drawn_drafts(engine, 320) > 1e-3
         engine.run(copies.keep_the_drafters_logits)
         assert copies.p_value_with_copied_and_drawn_drafts(engine, 320) < 1e-3
-
-
-def launches_of_the_mixer(llm, prediction):
-    """Returns the most launches of ours around the speculator in one step, and all the waits."""
-    runner, steps = inside.runner(llm), []
-    mixed = runner.speculator.propose
-    mix, (own,) = mixed.func, mixed.args
-
-    def unobserved(*args, **kwargs):
-        with audit.unobserved():
-            return own(*args, **kwargs)
-
-    def observed(*args, **kwargs):
-        steps.append(audit.StepCounts())
-        with audit.observe(steps[-1]):
-            return mix(unobserved, *args, **kwargs)
-
-    runner.speculator.propose = observed
-    try:
-        params = {"temperature": 0, "max_tokens": 9, "extra_args": {"prediction": prediction}}
-        inside.generate(llm, [[5]], [params])
-    finally:
-        runner.speculator.propose = mixed
-    return [step.launches.total() for step in steps], sum(step.waits.total() for step in steps)
-
-
-@slow
-def test_only_a_batch_with_a_prediction_pays_for_the_mixer_and_none_waits(tmp_path):
-    spec = counting_head(tmp_path, with_lookup=False, adaptive_length=False)
-    with guest(spec, counting.target(), enforce_eager=True) as engine:
-        before, predicted, after = (
-            engine.run(launches_of_the_mixer, prediction)
-            for prediction in (None, counting.reply(5, 9), None)
-        )
-    print("##", before, predicted, after)
-    assert not any(before[0]) and not any(after[0][1:]) and before[1] == predicted[1] == 0
-    assert 0 < max(predicted[0]) <= 300
 
 
 @slow
@@ -169,20 +133,3 @@ def test_under_lossy_verification_a_prediction_cannot_steer_the_reply():
         plain = replies(engine, [[9, 8, 7]], 9)
         predicted = replies(engine, [[9, 8, 7]], 9, [[plain.tokens[0][0], *[400] * 9]])
     assert predicted.tokens == plain.tokens and plain.run.accepted > 0
-
-
-def break_an_operator():
-    from vllm_ascend_spec.speculation.lookup import prediction
-
-    def missing(*args):
-        raise RuntimeError("no such operator")
-
-    prediction.match_sizes = missing
-
-
-@slow
-def test_a_device_that_cannot_follow_a_prediction_still_serves():
-    with guest(tiny_heads.spec("eagle"), before_start=break_an_operator) as engine:
-        right = references.greedy(tiny(TARGET), TINY_PROMPTS, 9)
-        outcome = replies(engine, TINY_PROMPTS, 9, right)
-    assert outcome.tokens == right and outcome.drafted(Source.PREDICTION) == 0

@@ -1,6 +1,7 @@
 """Predicted outputs and `with_lookup` on vllm-ascend's own runner, in graphs and asynchronously."""
 
 import json
+from copy import copy
 from dataclasses import dataclass
 
 import pytest
@@ -12,6 +13,7 @@ from tests.support.copies import edited, replies
 from tests.support.engines import Engine, Run
 from tests.support.servers import serving
 from tests.support.vendor_engine import checkpoints, on_vllm_ascend
+from vllm_ascend_spec.ascend.runtime.emulator import audit
 from vllm_ascend_spec.speculation.protocol import Source
 
 slow = pytest.mark.slow
@@ -162,6 +164,65 @@ def test_a_seeded_reply_is_the_one_that_it_gives_alone_whatever_is_predicted_or_
             outcome = replies(engine, PROMPTS[:1], COUNT, alone.tokens, salt="a", **seeded)
             assert outcome.tokens == alone.tokens
             assert outcome.accepted(Source.METHOD) == alone.accepted > 0
+
+
+def cost_of_the_mixer(llm, prediction):
+    """Returns our launches around the speculator in each step, and the host's waits among them."""
+    speculator, steps = inside.runner(llm).speculator, []
+    mixed = speculator.propose
+    mix, (own,) = mixed.func, mixed.args
+
+    def unobserved(*args, **kwargs):
+        with audit.unobserved():
+            return own(*args, **kwargs)
+
+    def observed(batch, *args, **kwargs):
+        batch = copy(batch)
+        batch.idx_mapping = batch.idx_mapping.clone()  # The audit has not seen its upload.
+        steps.append(audit.StepCounts())
+        with audit.observe(steps[-1]):
+            return mix(unobserved, batch, *args, **kwargs)
+
+    speculator.propose = observed
+    try:
+        params = {"temperature": 0, "max_tokens": 9, "extra_args": {"prediction": prediction}}
+        inside.generate(llm, PROMPTS[:1], [params])
+    finally:
+        speculator.propose = mixed
+    return [step.launches.total() for step in steps], sum(step.waits.total() for step in steps)
+
+
+@slow
+@pytest.mark.parametrize("lookup", [{}, LOOKUP], ids=["prediction", "lookup"])
+def test_only_a_batch_with_copies_pays_for_the_mixer_and_none_waits(lookup):
+    spec = checkpoints.spec("qwen3") | {"adaptive_length": False} | lookup
+    with on_vllm_ascend(checkpoints.target("qwen3"), spec) as engine:
+        (before, waits), (predicted, more_waits), (after, _) = (
+            engine.run(cost_of_the_mixer, prediction) for prediction in (None, [50] * 9, None)
+        )
+    print("##", before, predicted, after)
+    assert waits == more_waits == 0 and max(before) < max(predicted) <= 400
+    assert max(before) == max(after[1:]) <= (100 if lookup else 0)
+
+
+def break_an_operator():
+    from vllm_ascend_spec.speculation.lookup import prediction
+
+    def missing(*args):
+        raise RuntimeError("no such operator")
+
+    prediction.match_sizes = missing
+
+
+@slow
+def test_a_device_that_cannot_follow_a_prediction_still_serves():
+    model, spec = checkpoints.target("qwen3"), checkpoints.spec("qwen3")
+    right = references.greedy(model, PROMPTS[:1], COUNT)
+    with on_vllm_ascend(model, spec, before_start=break_an_operator) as engine:
+        engine.run(inside.dictate_steps, [K])
+        outcome = replies(engine, PROMPTS[:1], COUNT, right)
+    assert outcome.tokens == right
+    assert outcome.drafted(Source.PREDICTION) == 0 < outcome.accepted(Source.METHOD)
 
 
 TEXT = (
