@@ -57,36 +57,48 @@ def edited(reply, stranger):
     return [*reply[:a], stranger, *reply[a + 1 : b], *reply[b + 3 : c], *[stranger] * 2, *reply[c:]]
 
 
-def _write_chain(transitions, folder):
-    """A Llama whose layer adds nothing, so that its logits depend on the last token alone."""
-    size, states = 128, len(transitions)
-    logits = torch.full((size, size), -30.0)  # [last token, next token]
-    logits[:, :states] = transitions.log()[torch.arange(size) % states]
-    projections = [f"self_attn.{name}_proj" for name in "qkvo"]
-    projections += [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
-    layer = {name: torch.zeros(size, size) for name in projections}
-    layer |= {f"{name}_layernorm": torch.ones(size) for name in ("input", "post_attention")}
-    weights = {f"model.layers.0.{name}.weight": weight for name, weight in layer.items()} | {
-        "model.embed_tokens.weight": torch.eye(size),
-        "model.norm.weight": torch.ones(size) / size**0.5,
-        "lm_head.weight": logits.T.contiguous(),
+_SIZE, _STATES = 128, len(chains.TARGET)
+_CHAIN = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "rms_norm_eps": 1e-9}
+_CHAIN |= dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size"), _SIZE)
+_CHAIN |= dict.fromkeys(("num_hidden_layers", "num_attention_heads", "num_key_value_heads"), 1)
+_CHAIN |= {"max_position_embeddings": 1024}
+
+
+def _idle_layer(prefix, norms):
+    names = [f"self_attn.{name}_proj" for name in "qkvo"]
+    names += [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
+    layer = {name: torch.zeros(_SIZE, _SIZE) for name in names}
+    layer |= {f"{name}_layernorm": torch.ones(_SIZE) for name in norms}
+    return {f"{prefix}layers.0.{name}.weight": weight for name, weight in layer.items()}
+
+
+def _write_chain(folder):
+    """A Llama whose state is its last token, one-hot. Its output layer has the target's logits for
+    the first three states, and the drafter's for the next three."""
+    logits = torch.full((_SIZE, _SIZE), -30.0)  # [next token, state]
+    logits[:_STATES, : 2 * _STATES] = torch.cat([chains.TARGET, chains.DRAFTER]).log().T
+    weights = _idle_layer("model.", ("input", "post_attention")) | {
+        "model.embed_tokens.weight": torch.eye(_SIZE),
+        "model.norm.weight": torch.ones(_SIZE) / _SIZE**0.5,
+        "lm_head.weight": logits,
     }
-    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "rms_norm_eps": 1e-9}
-    config |= dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size"), size)
-    config |= dict.fromkeys(("num_hidden_layers", "num_attention_heads", "num_key_value_heads"), 1)
-    checkpoints.write(folder, config | {"max_position_embeddings": 1024}, weights)
+    checkpoints.write(folder, _CHAIN, weights)
+
+
+def _write_chain_head(folder):
+    from_the_token = torch.eye(_SIZE).roll(_STATES, dims=0)
+    fc = torch.cat([from_the_token, torch.zeros(_SIZE, _SIZE)], dim=1)
+    checkpoints.write(folder, _CHAIN, _idle_layer("", ("post_attention",)) | {"fc.weight": fc})
 
 
 def chain_target():
-    return checkpoints.cached_folder("chain", lambda f: _write_chain(chains.TARGET, f), __file__)
+    return checkpoints.cached_folder("chain", _write_chain, __file__)
 
 
 def chain_spec(**own):
-    """A drafter that draws its tokens, and prefers what the target avoids."""
-    drafter = checkpoints.cached_folder(
-        "chain-drafter", lambda folder: _write_chain(chains.DRAFTER, folder), __file__
-    )
-    spec = {"method": "draft_model", "model": drafter, "draft_sample_method": "probabilistic"}
+    """An EAGLE head that draws its tokens, and prefers what the target avoids."""
+    head = checkpoints.cached_folder("chain-head", _write_chain_head, __file__)
+    spec = {"method": "eagle", "model": head, "draft_sample_method": "probabilistic"}
     return spec | {"num_speculative_tokens": 2, "adaptive_length": False} | own
 
 

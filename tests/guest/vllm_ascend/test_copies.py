@@ -134,7 +134,8 @@ def test_a_prediction_drafts_under_the_other_methods_at_a_fixed_length(method):
     spec = checkpoints.spec("qwen3", method) | {"adaptive_length": False}
     spec |= {"model": model} if method == "draft_model" else {}
     spec |= {"suffix_decoding_corpus_tokens": 1024} if method in ("ngram", "suffix") else LOOKUP
-    with on_vllm_ascend(model, spec) as engine:
+    # vllm-ascend cannot capture a draft model's graphs.
+    with on_vllm_ascend(model, spec, enforce_eager=method == "draft_model") as engine:
         unpredicted = replies(engine, PROMPTS[:2], COUNT)
         # The second request has none, and keeps the method's drafts.
         outcome = replies(engine, PROMPTS[:2], COUNT, [unpredicted.tokens[0], None])
@@ -200,9 +201,8 @@ def test_only_a_batch_with_copies_pays_for_the_mixer_and_none_waits(lookup):
         (before, waits), (predicted, more_waits), (after, _) = (
             engine.run(cost_of_the_mixer, prediction) for prediction in (None, [50] * 9, None)
         )
-    print("##", before, predicted, after)
-    assert waits == more_waits == 0 and max(before) < max(predicted) <= 400
-    assert max(before) == max(after[1:]) <= (100 if lookup else 0)
+    assert waits == more_waits == 0 and max(before) < max(predicted) <= (261 if lookup else 225)
+    assert max(before) == max(after[1:]) <= (82 if lookup else 0)
 
 
 def break_an_operator():
