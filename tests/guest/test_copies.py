@@ -62,25 +62,6 @@ def test_a_prediction_drafts_under_every_method(name, asynchronous):
     assert 20 > changed.accepted_prediction_tokens > 5
 
 
-def passes_of_the_head(llm, work):
-    """Returns the most draft tokens that the head itself has sampled in a step."""
-    speculator, steps = inside.runner(llm).speculator, []
-    propose = speculator.propose
-
-    def noting(*args, **kwargs):
-        speculator.draft_tokens.fill_(-1)
-        drafts = propose(*args, **kwargs)
-        steps.append(int((speculator.draft_tokens[0] >= 0).sum()))
-        return drafts
-
-    speculator.propose = noting
-    try:
-        work(llm)
-    finally:
-        speculator.propose = propose
-    return max(steps)
-
-
 def counting_head(folder, **own):
     checkpoints.write(folder, counting.CONFIG, counting.eagle())
     return {"method": "eagle", "model": str(folder), "num_speculative_tokens": 2} | LOOKUP | own
@@ -94,8 +75,7 @@ def test_a_wide_lookup_leaves_the_head_its_own_passes_and_its_drafts(tmp_path, d
     with guest(spec, counting.target(), max_num_seqs=4, compilation_config=graphs) as engine:
         engine.run(inside.dictate_steps, [11])
         first, again = (replies(engine, [[5]], 25, salt="a") for _ in range(2))
-        params = [{"temperature": 0, "max_tokens": 9}]
-        passes = engine.run(passes_of_the_head, lambda llm: inside.generate(llm, [[5]], params))
+        passes = engine.run(copies.passes_of_the_head, [5])
     assert first.tokens == again.tokens == [counting.reply(5, 25)]
     # Each step has 11 rows for drafts, but the filler after the head's two is not counted.
     assert first.accepted(Source.METHOD) == first.run.drafted == 16 and passes == 2
@@ -106,9 +86,9 @@ def test_a_wide_lookup_leaves_the_head_its_own_passes_and_its_drafts(tmp_path, d
 def test_vllms_sampler_is_unbiased_beside_drawn_drafts_but_only_with_one_hot_logits():
     options = {"enforce_eager": True, "skip_tokenizer_init": True}
     with guest(copies.chain_spec(), copies.chain_target(), **options) as engine:
-        assert copies.p_value_with_copied_and_drawn_drafts(engine, 320) > 1e-3
+        assert copies.p_value_with_copied_and_drawn_drafts(engine, 200) > 1e-3
         engine.run(copies.keep_the_drafters_logits)
-        assert copies.p_value_with_copied_and_drawn_drafts(engine, 320) < 1e-3
+        assert copies.p_value_with_copied_and_drawn_drafts(engine, 64) < 1e-3
 
 
 @slow

@@ -128,3 +128,22 @@ def p_value_with_copied_and_drawn_drafts(engine, count):
     cells = torch.arange(1, 28) * (expected >= 5)
     seen, expected = (torch.bincount(cells, counts.double()) for counts in (seen, expected))
     return chisquare(seen[expected > 0], expected[expected > 0]).pvalue
+
+
+def passes_of_the_head(llm, prompt):
+    """Returns the most draft tokens that the head itself has sampled in a step."""
+    speculator, steps = inside.runner(llm).speculator, []
+    propose = speculator.propose
+
+    def noting(*args, **kwargs):
+        speculator.draft_tokens.fill_(-1)
+        drafts = propose(*args, **kwargs)
+        steps.append(int((speculator.draft_tokens[0] >= 0).sum()))
+        return drafts
+
+    speculator.propose = noting
+    try:
+        inside.generate(llm, [prompt], [{"temperature": 0, "max_tokens": 9, "ignore_eos": True}])
+    finally:
+        speculator.propose = propose
+    return max(steps)

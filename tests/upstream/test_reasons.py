@@ -10,6 +10,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,12 +19,14 @@ import pytest
 import torch
 from vllm.config import CacheConfig, VllmConfig
 
-from tests.support import ablation, inside, published, tiny_heads, vendor
+from tests.support import ablation, copies, inside, published, tiny_heads, vendor
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine, EngineError
 from tests.support.forking import user_environment
 from tests.support.guests import guest
 from tests.support.servers import SMALL, free_port, serving
+from tests.support.vendor_engine import checkpoints as vendor_checkpoints
+from tests.support.vendor_engine import on_vllm_ascend
 from vllm_ascend_spec import upstream
 
 TARGET, NGRAM = "small-vocabulary", tiny_heads.spec("ngram")
@@ -227,6 +230,8 @@ def test_vllm_leaves_a_request_waiting_at_shutdown():
     script = """
 import asyncio, sys, vllm
 from vllm.v1.engine.async_llm import AsyncLLM
+from tests.support.vendor_engine import checkpoints as vendor_checkpoints
+from tests.support.vendor_engine import on_vllm_ascend
 from vllm_ascend_spec import upstream
 upstream.end_open_requests_at_shutdown = lambda: None
 
@@ -473,6 +478,44 @@ def test_vllms_exchange_between_ranks_has_no_room_for_a_plugins_values():
     source = inspect.getsource(exchange)
     assert re.search(r"tensor = torch.zeros\(\d+, dp_size, dtype=torch.int32", source)
     assert source.count("get_dp_group().cpu_all_reduce_(tensor)") == 1
+
+
+def with_a_lookup_on_vllm_ascend(left_out):
+    def leave_out():
+        setattr(upstream, left_out, lambda *args: nullcontext())
+
+    spec = vendor_checkpoints.spec("qwen3") | {"with_lookup": True}
+    spec |= {"suffix_decoding_corpus_tokens": 64}
+    return on_vllm_ascend(vendor_checkpoints.target("qwen3"), spec, before_start=leave_out)
+
+
+@slow
+@reason_for("limit_draft_steps")
+def test_vllm_ascends_head_makes_a_pass_for_each_row_of_the_widest_step():
+    with with_a_lookup_on_vllm_ascend("limit_draft_steps") as engine:
+        engine.run(inside.dictate_steps, [3])
+        assert engine.run(copies.passes_of_the_head, [50, 51]) == 15
+
+
+@slow
+@reason_for("reporting_suffix_matches")
+def test_the_suffix_kernels_keep_their_match_to_themselves():
+    def what_they_left(llm):
+        worker = llm.llm_engine.engine_core.engine_core.model_executor.driver_worker
+        lookup = worker.draft_mixer.lookup.proposer
+        return int(lookup.scratch.max()), int(lookup.last_bucket.max())
+
+    with with_a_lookup_on_vllm_ascend("reporting_suffix_matches") as engine:
+        engine.run(inside.dictate_steps, [3])
+        engine.generate([list(vendor_checkpoints.ALPHABET)], max_tokens=6)
+        best_match, bucket = engine.run(what_they_left)
+    assert best_match > 0 > bucket
+
+
+@reason_for("scanning_only")
+def test_vllm_ascend_launches_a_program_for_each_column_of_the_suffix_kernels_scratch():
+    kernels = vendor.vllm_ascend_folder() / "vllm_ascend/ops/triton/spec_decode"
+    assert "[(num_reqs, scratch_ptr.shape[1])]" in (kernels / "suffix_local_scan.py").read_text()
 
 
 def test_every_reach_has_its_test():

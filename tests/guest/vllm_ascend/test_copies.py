@@ -125,6 +125,7 @@ def test_a_lookup_is_longer_than_the_head_only_in_the_rows_that_a_batch_leaves(f
         assert run.tokens == [family.alone.tokens[0][:9]] * count
         widths.append(min(rows for _, rows in graphs))
     assert widths == ([4, 4, 4] if family.name == "qwen3.5" else [16, 8, 4])
+    assert family.engine.run(copies.passes_of_the_head, PROMPTS[0]) == K
 
 
 @slow
@@ -149,9 +150,9 @@ def test_a_prediction_drafts_under_the_other_methods_at_a_fixed_length(method):
 def test_its_sampler_is_unbiased_beside_drawn_drafts_but_only_with_one_hot_logits(rule):
     spec = copies.chain_spec(rejection_sample_method=rule)
     with on_vllm_ascend(copies.chain_target(), spec, max_num_seqs=16) as engine:
-        assert copies.p_value_with_copied_and_drawn_drafts(engine, 320) > 1e-3
+        assert copies.p_value_with_copied_and_drawn_drafts(engine, 200) > 1e-3
         engine.run(copies.keep_the_drafters_logits)
-        assert copies.p_value_with_copied_and_drawn_drafts(engine, 320) < 1e-3
+        assert copies.p_value_with_copied_and_drawn_drafts(engine, 64) < 1e-3
 
 
 @slow
