@@ -1,6 +1,6 @@
 """Compares a checkpoint's tensors with those that its model reads, and refuses any mismatch."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from vllm.config import LoadConfig, ModelConfig, SpeculativeConfig, VllmConfig
@@ -18,6 +18,7 @@ from vllm_ascend_spec.speculation.catalog import Method, method_of
 from vllm_ascend_spec.speculation.checkpoint import files
 from vllm_ascend_spec.speculation.checkpoint.expected import Expected
 from vllm_ascend_spec.speculation.checkpoint.files import Weights
+from vllm_ascend_spec.speculation.checkpoint.names import NEVER_NEEDED, some_of
 from vllm_ascend_spec.speculation.methods.block.tensors import dflash_tensors, dspark_tensors
 from vllm_ascend_spec.speculation.methods.eagle.tensors import eagle3_tensors, eagle_tensors
 from vllm_ascend_spec.speculation.methods.mlp.tensors import mlp_tensors
@@ -30,25 +31,8 @@ _HEAD_TENSORS: dict[str, Callable[[ModelConfig, Weights], Expected]] = {
     Method.DFLASH: dflash_tensors,
     Method.DSPARK: dspark_tensors,
 }
-# The suffixes of tensors that any checkpoint may have and no model needs.
-_NEVER_READ = (
-    "rotary_emb.inv_freq",
-    "rotary_emb.cos_cached",
-    "rotary_emb.sin_cached",
-    # These are calibrated for a quantized KV cache, which we do not serve.
-    "self_attn.q_scale",
-    "self_attn.k_scale",
-    "self_attn.v_scale",
-)
 _FLOATS = ("BF16", "F16", "F32", "F64")
-_NAMES_SHOWN = 4
 _REMEDY = "Its config.json and its weights must be of one model. Download them again."
-
-
-def _listed(names: Iterable[str]) -> str:
-    names = sorted(names)
-    rest = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 @dataclass
@@ -77,7 +61,7 @@ class Checkpoint:
 
     def name_to_load(self, name: str) -> str | None:
         """Returns the model's name for a tensor, or None if its name shows that it is spare."""
-        if name.endswith(_NEVER_READ):
+        if name.endswith(NEVER_NEEDED):
             return None
         return self.quant_format.name_to_load(name) if self.quant_format else name
 
@@ -103,13 +87,13 @@ class Checkpoint:
         self._check_shapes(own, found, expected)
         if missing := expected.required.keys() - found.keys():
             names = map(self.quant_format.saved_as, missing) if self.quant_format else missing
-            raise ValueError(f"{self._title} lacks the weights {_listed(names)}. {_REMEDY}")
+            raise ValueError(f"{self._title} lacks the weights {some_of(names)}. {_REMEDY}")
         known = expected.required | expected.optional
         unread = {name for new_name, name in found.items() if new_name not in known}
         # Quantizers give a bias to layers that need none. An all-zero bias is safe to drop.
         if lost := {name for name in unread if not name.endswith(".bias") or own.value(name).any()}:
             raise ValueError(
-                f"{self._title} has weights that nothing would read: {_listed(lost)}. Use a "
+                f"{self._title} has weights that nothing would read: {some_of(lost)}. Use a "
                 "checkpoint in a layout that docs/checkpoints.md lists, with its own config.json."
             )
         return spare | unread

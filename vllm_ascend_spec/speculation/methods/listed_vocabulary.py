@@ -1,6 +1,6 @@
 """Restricts a drafter's LM heads to the tokens that `draft_vocabulary` lists."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -29,10 +29,17 @@ def _with_rows(head: ParallelLMHead, rows: Tensor) -> nn.Module:
 class ListedVocabulary:
     """Replaces a drafter's LM heads in place, and maps their columns back to token ids.
 
-    The model's logits then have one column for each listed token that it can draft.
+    The model's logits then have one column for each listed token that it can draft. `with_rows`
+    returns a new head that has only the given rows of an old one.
     """
 
-    def __init__(self, model: Any, listed: Sequence[int], vocab_size: int) -> None:
+    def __init__(
+        self,
+        model: Any,
+        listed: Sequence[int],
+        vocab_size: int,
+        with_rows: Callable[[ParallelLMHead, Tensor], nn.Module] = _with_rows,
+    ) -> None:
         (processor,) = (each for each in model.modules() if isinstance(each, LogitsProcessor))
         device = next(model.parameters()).device
         known = torch.arange(processor.org_vocab_size, device="cpu")  # the token of each row
@@ -44,7 +51,7 @@ class ListedVocabulary:
                 f"The drafter can draft {len(known):,} tokens, and draft_vocabulary lists none "
                 "of them. List more, or remove the setting."
             )
-        cut = cache(lambda head: _with_rows(head, rows))  # Stages may share one head.
+        cut = cache(lambda head: with_rows(head, rows))  # Stages may share one head.
         for name, layer in list(model.named_modules(remove_duplicate=False)):
             if isinstance(layer, ParallelLMHead):
                 model.set_submodule(name, cut(layer))

@@ -1,0 +1,104 @@
+"""Sees which of a checkpoint's tensors a model's loader reads, and which parameters it writes.
+
+Each of a platform's loaders renames, fuses and shards tensors in its own way, and most drafters do
+not report what they have loaded. So this predicts nothing from names. It looks at the torch calls
+that the loader makes, and changes none of them.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+from weakref import ref
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+Stream = Iterable[tuple[str, Tensor]]
+# These calls tell a tensor's shape or type, and read none of its values.
+_INSPECTIONS = {"__get__", "__len__", "dim", "numel", "size", "element_size", "is_floating_point"}
+
+
+def _address(tensor: Tensor) -> int:
+    """Returns what a tensor has in common with its views, or 0 if it has no memory of its own."""
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:  # It is a subclass that wraps other tensors, as torchao's are.
+        return 0
+
+
+def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors_in(value)
+
+
+class LoadWatch(TorchFunctionMode):
+    """Watches the calls of this thread while it is entered.
+
+    It keeps no module and no tensor alive, since a drafter gives some up for the target's.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.read: set[str] = set()  # the names of the tensors that the loader has used
+        self.unread: set[str] = set()  # those of the others, except for biases that are all zero
+        self._names = WeakIdKeyDictionary()  # a tensor that has not been read -> its name
+        self._bytes_written: Counter[int] = Counter()  # by address
+        self._owners = {name: ref(module) for name, module in model.named_modules()}
+        self._addresses = {name: _address(each) for name, each in model.named_parameters()}
+        # A parameter's name -> the share of it that was written. One is left out if the loader
+        # gave it other memory, since then nothing can be said about it.
+        self.shares: dict[str, float] = {}
+
+    def passing(self, stream: Stream) -> Iterator[tuple[str, Tensor]]:
+        """Yields the checkpoint's tensors, and notes each."""
+        for name, tensor in stream:
+            # Quantizers give an all-zero bias to layers that need none.
+            if not (name.endswith(".bias") and tensor.element_size() > 1 and not tensor.any()):
+                self.unread.add(name)
+                self._names[tensor] = name
+            yield name, tensor
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        call = getattr(func, "__name__", "")
+        result = func(*args, **kwargs)
+        if call in _INSPECTIONS and not isinstance(result, Tensor):
+            return result
+        tensors = list(_tensors_in((*args, *kwargs.values())))
+        for tensor in tensors:
+            if (name := self._names.pop(tensor, None)) is not None:
+                self.unread.discard(name)
+                self.read.add(name)
+        is_in_place = call == "__setitem__" or (call.endswith("_") and not call.endswith("__"))
+        for written in tensors[:1] if is_in_place else _tensors_in([kwargs.get("out")]):
+            self._bytes_written[_address(written)] += written.numel() * written.element_size()
+        return result
+
+    def measure(self, model: nn.Module) -> None:
+        """Fills `shares`. It must run before post-processing replaces the parameters."""
+        self.shares = {
+            name: self._bytes_written[address] / (parameter.numel() * parameter.element_size())
+            for name, parameter in model.named_parameters()
+            if (address := _address(parameter))
+            and address == self._addresses.get(name)
+            and parameter.numel()
+        }
+
+    def is_still_in(self, model: nn.Module, name: str) -> bool:
+        """Tells whether the model still has this parameter, and in the module that was watched."""
+        path, _, leaf = name.rpartition(".")
+        try:
+            owner = model.get_submodule(path)
+        except AttributeError:
+            return False
+        return owner is self._owners[path]() and getattr(owner, leaf, None) is not None
