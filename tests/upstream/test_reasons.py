@@ -441,6 +441,16 @@ def test_vllms_minimax_builds_its_own_attention():
         assert engine.run(attention_module).startswith("vllm.")
 
 
+@slow
+@reason_for("around_drafter_loading")
+def test_vllm_starts_a_head_that_lacks_a_matrix(tmp_path):
+    head = published.edited(tiny_heads.head("eagle3"), tmp_path, remove=["fc.weight"])
+    spec = tiny_heads.spec("eagle3") | {"model": head}
+    guest(spec, enforce_eager=True, before_start=without("around_drafter_loading")).close()
+    with pytest.raises(EngineError, match=r"no weights for model\.fc\.weight"):
+        guest(spec, enforce_eager=True)
+
+
 @reason_for("replace_unquantized_methods")
 def test_of_the_unquantized_methods_only_that_of_experts_can_be_registered():
     from vllm.model_executor.custom_op import CustomOp, PluggableLayer

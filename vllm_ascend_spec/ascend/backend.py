@@ -79,7 +79,8 @@ class AscendBackend(Backend):
             config.architectures = [next(of_that_family, record.heads[0])]
 
     def install_front_end(self, config: VllmConfig) -> None:
-        upstream.check_sampling_params(requests.check_limits_and_cap)
+        upstream.check_sampling_params(requests.check_limits)
+        upstream.check_sampling_params(requests.check_cap)
         upstream.check_streamed_input(attention.check_streamed_input)
         upstream.check_media(attention.check_media)
         upstream.check_sleep(_refuse_sleep)

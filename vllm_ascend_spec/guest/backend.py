@@ -17,6 +17,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculativ
 
 from vllm_ascend_spec import detection, upstream
 from vllm_ascend_spec.guest import copies, hazards, schedulers, settings
+from vllm_ascend_spec.guest.drafters.refusals import vocabulary_problems
 from vllm_ascend_spec.logs import is_vllm_command, logger
 from vllm_ascend_spec.speculation.backend import Backend, Capabilities, CreateSpeculativeConfig
 from vllm_ascend_spec.speculation.catalog import GUEST_PREFIX, Method, Record, config_class_of
@@ -32,6 +33,7 @@ from vllm_ascend_spec.speculation.scheduler.lengths import coarser_capture_shape
 from vllm_ascend_spec.speculation.scheduler.names import scheduler_name
 from vllm_ascend_spec.speculation.scheduler.step_shapes import EvenGraphShapes, RunnerTraits
 from vllm_ascend_spec.speculation.settings import overrides
+from vllm_ascend_spec.speculation.settings.refusal import raise_first
 from vllm_ascend_spec.speculation.tuner.steps import StepModel
 
 if TYPE_CHECKING:
@@ -77,6 +79,8 @@ class GuestBackend(Backend):
     def install_front_end(self, config: VllmConfig) -> None:
         if hazards.has_known_worker(config):
             upstream.check_sampling_params(requests.check_limits)
+        if config.speculative_config is not None:  # Otherwise the key means nothing here.
+            upstream.check_sampling_params(requests.check_cap)
         if envs.VLLM_USE_RUST_FRONTEND and is_vllm_command():
             logger.warning_once(
                 "vLLM's Rust front end runs no plugin, so requests are not held to the limits of "
@@ -100,6 +104,7 @@ class GuestBackend(Backend):
         """Extends the workers where that is safe, and logs what we have added."""
         if spec_config(config).with_lookup:
             copies.add_lookup(config)
+        raise_first(vocabulary_problems(config))
         ours, parallel = spec_config(config), config.parallel_config
         if obstacle := hazards.reason_to_stand_aside(config):
             outcome = (

@@ -19,7 +19,7 @@ from vllm_ascend_spec.speculation.catalog import (
 )
 from vllm_ascend_spec.speculation.config import SpecConfig
 from vllm_ascend_spec.speculation.methods.eagle.config import resolve_aux_layer_ids
-from vllm_ascend_spec.speculation.settings import checks, drafters, sources
+from vllm_ascend_spec.speculation.settings import checks, draft_vocabulary, drafters, sources
 
 if TYPE_CHECKING:
     from vllm.engine.arg_utils import EngineArgs
@@ -48,11 +48,6 @@ def create_speculative_config(
         return config
     if settings is None:
         return None
-    if settings.get(DRAFT_VOCABULARY):
-        raise ValueError(
-            f"{DRAFT_VOCABULARY} needs vllm-ascend-spec's own device, and here it is a guest. "
-            "Remove the setting, or see docs/install.md."
-        )
     if "model" in settings:
         _complete_from_checkpoint(settings, target)
     config = _create(settings, create, target, parallel)
@@ -60,6 +55,8 @@ def create_speculative_config(
         depth = target.get_total_num_hidden_layers()
         resolve_aux_layer_ids(config.draft_model_config.hf_config, depth)
     ours = SpecConfig.from_vllm(config)
+    if path := settings.get(DRAFT_VOCABULARY):  # It is read here, so that no worker needs the file.
+        ours = replace(ours, draft_vocabulary=draft_vocabulary.load(path, target))
     replace(ours, with_lookup=bool(settings.get(WITH_LOOKUP))).store_in(config)
     return config
 

@@ -34,6 +34,7 @@ class GuestExtension:
         from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
         from vllm.v1.worker.gpu.spec_decode.suffix.speculator import SuffixSpeculator
 
+        from vllm_ascend_spec.guest.drafters.install import wrap_drafter_loading
         from vllm_ascend_spec.guest.mixer import GuestMixer
         from vllm_ascend_spec.guest.real_drafts import count_real_drafts
         from vllm_ascend_spec.speculation.lookup.salts import SaltedHistory
@@ -41,6 +42,7 @@ class GuestExtension:
 
         runner = self.model_runner
         speculator = runner.speculator
+        wrap_drafter_loading(self.vllm_config, speculator)
         if changes_length(self.vllm_config):
             upstream.choose_graph_shapes(runner, coarser_capture_shapes(self.vllm_config))
         if isinstance(speculator, Proposer) and not isinstance(speculator, DraftModelSpeculator):

@@ -15,6 +15,7 @@ from vllm_ascend_spec.upstream.config import (
     wrap_decode_query_lens,
     wrap_engine_args,
 )
+from vllm_ascend_spec.upstream.drafter_loading import around_drafter_loading
 from vllm_ascend_spec.upstream.drafting import (
     limit_draft_steps,
     reporting_suffix_matches,

@@ -47,12 +47,11 @@ def check_limits(params: SamplingParams) -> None:
             )
 
 
-def check_limits_and_cap(params: SamplingParams) -> None:
-    """Runs `check_limits`, and also refuses an invalid cap on the draft length.
+def check_cap(params: SamplingParams) -> None:
+    """Refuses an invalid cap on the draft length.
 
     Without this check, the scheduler logs such a cap and serves the request.
     """
-    check_limits(params)
     try:
         request_cap(params)
     except ValueError as error:
