@@ -1,12 +1,14 @@
 """Loads many drafters in one guest's engine, each as the start of an engine would."""
 
+import json
 import logging
 import re
 import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from tests.support import checkpoints, inside, published
+from tests.support import inside, published
 from tests.support.engines import DEFAULTS
 
 # vLLM has no MLP speculator, and cannot build the other two from the keys that their configs have.
@@ -115,9 +117,11 @@ def load(llm, target, spec, edits=(), **options):
 
 def own_tensors(target, spec):
     """Returns the names of the drafter's tensors, which for MTP are among the target's."""
-    config, weights = checkpoints.read(spec.get("model", target))
+    folder = spec.get("model", target)
+    weights = [name for tensors in published.read_all(folder).values() for name in tensors]
     if "model" in spec:
         return sorted(weights)
+    config = json.loads(Path(folder, "config.json").read_text())
     depth = config.get("text_config", config)["num_hidden_layers"]
     prefixes = ("mtp.", "model.mtp_layers.", f"model.layers.{depth}.")
     return sorted(name for name in weights if name.startswith(prefixes))

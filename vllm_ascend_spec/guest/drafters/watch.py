@@ -5,7 +5,7 @@ not report what they have loaded. So this predicts nothing from names. It looks 
 that the loader makes, and changes none of them.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from weakref import ref
@@ -27,6 +27,12 @@ def _address(tensor: Tensor) -> int:
         return 0
 
 
+def _start_and_size(tensor: Tensor) -> tuple[int, int]:
+    """Returns a tensor's offset in its memory and its size, both in bytes."""
+    width = tensor.element_size()
+    return int(tensor.storage_offset()) * width, tensor.numel() * width
+
+
 def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
@@ -46,7 +52,8 @@ class LoadWatch(TorchFunctionMode):
         self.read: set[str] = set()  # the names of the tensors that the loader has used
         self.unread: set[str] = set()  # those of the others, except for biases that are all zero
         self._names = WeakIdKeyDictionary()  # a tensor that has not been read -> its name
-        self._bytes_written: Counter[int] = Counter()  # by address
+        # An address -> where each write to that memory starts, and how long it is, in bytes.
+        self._writes: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
         self._owners = {name: ref(module) for name, module in model.named_modules()}
         self._addresses = {name: _address(each) for name, each in model.named_parameters()}
         # A parameter's name -> the share of it that was written. One is left out if the loader
@@ -81,18 +88,30 @@ class LoadWatch(TorchFunctionMode):
                 self.read.add(name)
         is_in_place = call == "__setitem__" or (call.endswith("_") and not call.endswith("__"))
         for written in tensors[:1] if is_in_place else _tensors_in([kwargs.get("out")]):
-            self._bytes_written[_address(written)] += written.numel() * written.element_size()
+            if address := _address(written):
+                self._writes[address].append(_start_and_size(written))
         return result
 
     def measure(self, model: nn.Module) -> None:
         """Fills `shares`. It must run before post-processing replaces the parameters."""
         self.shares = {
-            name: self._bytes_written[address] / (parameter.numel() * parameter.element_size())
+            name: self._share_written(parameter)
             for name, parameter in model.named_parameters()
             if (address := _address(parameter))
             and address == self._addresses.get(name)
             and parameter.numel()
         }
+
+    def _share_written(self, parameter: Tensor) -> float:
+        """Several parameters may be views of one buffer, as those of a sparse indexer are."""
+        first, size = _start_and_size(parameter)
+        strides = zip(parameter.shape, parameter.stride(), strict=True)
+        end = first + (1 + sum((n - 1) * stride for n, stride in strides)) * parameter.element_size()
+        overlaps = (
+            min(start + length, end) - max(start, first)
+            for start, length in self._writes[_address(parameter)]
+        )
+        return sum(overlap for overlap in overlaps if overlap > 0) / size
 
     def is_still_in(self, model: nn.Module, name: str) -> bool:
         """Tells whether the model still has this parameter, and in the module that was watched."""
