@@ -18,6 +18,7 @@ HEADS_THAT_VLLM_LOADS = sorted(published.HEADS.keys() - _NOT_FOR_VLLM)
 # layers, the first stands for all.
 _NOT_MISSED = re.compile(
     r"embed_tokens\.|lm_head\.|shared_head\.head\.|^fc\.bias|t2d|confidence_head\."
+    r"|weight_offset$"
     r"|\bexperts\.[1-9]|^layers\.[1-9]"
 )
 
@@ -69,7 +70,7 @@ def observed():
         logger.setLevel(level)
 
 
-def _new_runner(llm, target, spec, options):
+def new_runner(llm, target, spec, **options):
     """Returns another runner of the engine's platform, which has loaded nothing yet."""
     from vllm import EngineArgs
     from vllm.config import set_current_vllm_config
@@ -95,7 +96,7 @@ def load(llm, target, spec, edits=(), **options):
     from vllm.config import set_current_vllm_config
     from vllm.utils.torch_utils import set_default_torch_dtype
 
-    runner = _new_runner(llm, target, spec, options)
+    runner = new_runner(llm, target, spec, **options)
     config, outcomes = runner.vllm_config, []
     drafter, layers = config.speculative_config.draft_model_config, config.compilation_config
     source = drafter.model

@@ -125,4 +125,6 @@ def add_lookup(config: VllmConfig) -> None:
     most = compilation.max_decode_cudagraph_capture_tokens = max_rows(config)
     # From a ceiling of 2, vLLM expects the sizes of the later draft steps' graphs in this list.
     later_steps = {min(size, most) for size in config.get_draft_decode_cudagraph_request_sizes()}
-    compilation.cudagraph_capture_sizes = sorted({*compilation.cudagraph_capture_sizes, *later_steps})
+    compilation.cudagraph_capture_sizes = sorted(
+        {*compilation.cudagraph_capture_sizes, *later_steps}
+    )

@@ -15,7 +15,7 @@ from tests.support.vendor_engine import checkpoints, on_vllm_ascend
 pytestmark = pytest.mark.xdist_group("vllm-ascend's drafters")
 slow = pytest.mark.slow
 MTP = FIXED | {"method": "mtp"}
-BFLOAT16 = {"dtype": "bfloat16"}  # ModelSlim's formats take no float32.
+MODELSLIM = {"quantization": "ascend", "dtype": "bfloat16"}  # as its tutorials start it
 DRAWN = {"draft_sample_method": "probabilistic"}
 # These 66 tokens take 128 rows. A third of the tokens that the models write are not among them.
 LISTED = [token for token in range(1, 100) if token % 3]
@@ -42,7 +42,7 @@ def test_a_quantized_checkpoint_that_lacks_its_mtp_layer_is_refused(host, family
     """vLLM checks no weight of a quantized model, even of one whose layers are all in floats."""
     target = as_modelslim(tmp_path, checkpoints.target(family), floats=".")
     layer = drafter_loading.own_tensors(target, MTP)
-    whole, lacking = host.run(drafter_loading.load, target, MTP, [{"remove": layer}], **BFLOAT16)
+    whole, lacking = host.run(drafter_loading.load, target, MTP, [{"remove": layer}], **MODELSLIM)
     assert whole.is_clean, whole
     assert lacking.is_refused_by_us and "often drop the MTP layer" in lacking.error
 
@@ -51,9 +51,10 @@ def test_a_quantized_checkpoint_that_lacks_its_mtp_layer_is_refused(host, family
 @pytest.mark.parametrize("form", ["floats", "ModelSlim"])
 @pytest.mark.parametrize("family", ["deepseek", "glm5", "qwen3.5"])
 def test_no_tensor_of_an_mtp_layer_is_lost_unnoticed(host, family, form, tmp_path):
-    target = checkpoints.target(family)
-    target = as_modelslim(tmp_path, target, floats=".") if form == "ModelSlim" else target
-    assert host.run(drafter_loading.unnoticed_losses, target, MTP, **BFLOAT16) == []
+    target, options = checkpoints.target(family), {}
+    if form == "ModelSlim":
+        target, options = as_modelslim(tmp_path, target, floats="."), MODELSLIM
+    assert host.run(drafter_loading.unnoticed_losses, target, MTP, **options) == []
 
 
 @slow
@@ -65,7 +66,7 @@ def test_no_tensor_of_a_published_mtp_layer_is_lost_unnoticed(host, name):
 @slow
 def test_no_tensor_of_an_mtp_layer_in_int8_is_lost_unnoticed(host, tmp_path):
     target = as_modelslim(tmp_path, published.target("glm-4.7"))
-    assert host.run(drafter_loading.unnoticed_losses, target, MTP, **BFLOAT16) == []
+    assert host.run(drafter_loading.unnoticed_losses, target, MTP, **MODELSLIM) == []
 
 
 @slow
@@ -91,14 +92,30 @@ def test_a_head_drafts_with_the_bias_of_its_fc(tmp_path):
     spec = FIXED | {"method": "eagle", "model": published.head("authors-eagle")}
     with on_vllm_ascend(target, spec) as engine:
         run = engine.generate(TINY_PROMPTS, **GREEDY)
-    # On this platform, a head's later passes also see the keys of rejected rows, and the reference's
-    # do not. So only each draft's first token is compared.
+    # Here a head's later passes also see the keys of rejected rows, and the reference's do not.
+    # So only each draft's first token is compared.
     for drafts in run.drafts:
         drafts |= {length: tokens[:1] for length, tokens in drafts.items()}
     assert count_reference_drafts(spec, target, run) >= 4 * K
     without = published.edited(spec["model"], tmp_path, remove=["fc.bias"])
     with pytest.raises(AssertionError):
         count_reference_drafts(spec | {"model": without}, target, run)
+
+
+def combined_zeros(llm, target, spec):
+    from vllm.config import set_current_vllm_config
+
+    runner = drafter_loading.new_runner(llm, target, spec)
+    with set_current_vllm_config(runner.vllm_config):
+        runner.load_model()
+        return runner.speculator.model.combine_hidden_states(torch.zeros(1, 3 * 128)).tolist()
+
+
+@slow
+def test_an_eagle3_head_adds_its_bias_to_the_targets_states(host, tmp_path):
+    bias, spec = torch.arange(128.0), checkpoints.spec("qwen3")
+    spec["model"] = published.edited(spec["model"], tmp_path, add={"fc.bias": bias})
+    assert host.run(combined_zeros, checkpoints.target("qwen3"), spec) == [bias.tolist()]
 
 
 class MasksUnlisted:

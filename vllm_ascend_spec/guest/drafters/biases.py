@@ -39,6 +39,8 @@ def loading_fc_bias(model: Any, config: Any, stream: Stream) -> Iterator[tuple[s
             yield name, tensor
             continue
         fc.bias = nn.Parameter(tensor.to(fc.weight, copy=True), requires_grad=False)
+        if (operation := getattr(fc, "custom_op", None)) is not None:
+            operation.update_attrs()  # vllm-ascend's layers compute through this, which kept None.
         # The config is a key of torch.compile's cache, which may hold this head without its bias.
         config.fc_bias = True
         logger.info("The drafter's %s is loaded, which vLLM alone would drop.", _NAME)

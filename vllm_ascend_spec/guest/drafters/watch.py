@@ -106,7 +106,9 @@ class LoadWatch(TorchFunctionMode):
         """Several parameters may be views of one buffer, as those of a sparse indexer are."""
         first, size = _start_and_size(parameter)
         strides = zip(parameter.shape, parameter.stride(), strict=True)
-        end = first + (1 + sum((n - 1) * stride for n, stride in strides)) * parameter.element_size()
+        end = (
+            first + (1 + sum((n - 1) * stride for n, stride in strides)) * parameter.element_size()
+        )
         overlaps = (
             min(start + length, end) - max(start, first)
             for start, length in self._writes[_address(parameter)]

@@ -30,10 +30,11 @@ _ESSENTIAL = re.compile(
 _OPTIONAL = re.compile(
     r"\b([qkv]|prob)_(cache_)?(scale|offset|zero_point)$"  # A quantized KV cache has defaults.
     r"|weight_offset$|\binput_scale_ub$"  # These are symmetric schemes' offsets, and a constant.
-    r"|norm\w*\.bias$"  # vllm-ascend gives every norm a zero bias if one norm needs a bias.
     r"|\bmask_embedding$|\bconfidence_head\."  # Only some block heads have these.
     r"|\blayers\.[1-9]\d*\.hidden_norm\."  # Only EAGLE-3's first layer uses this norm.
 )
+# vllm-ascend gives each RMS norm a zero bias if any norm has a bias. An indexer's is a layer norm.
+_ADDED_BIAS = re.compile(r"(?<!indexer\.k_)norm\w*\.bias$")
 _TOKEN_MAP = "draft_id_to_target_id"
 _LM_HEAD = "lm_head.weight"
 # An MTP layer's copies of the embedding and the LM head, for which a loader may use the target's.
@@ -96,7 +97,7 @@ def _unloaded_parameters(loading: Loading, model: nn.Module, target: nn.Module) 
     borrowed = {id(parameter) for parameter in target.parameters()}
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for name, share in watch.shares.items():
-        if share >= 1 or _OPTIONAL.search(name):
+        if share >= 1 or _OPTIONAL.search(name) or _ADDED_BIAS.search(name):
             continue
         if not watch.is_still_in(model, name) or id(parameters.get(name)) in borrowed:
             continue
