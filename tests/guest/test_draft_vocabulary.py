@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import drafter_loading, published, references, tiny_heads
 from tests.support.drafting import note_drafts
+from tests.support.engines import EngineError
 from tests.support.guests import guest
 from tests.support.listed import LISTED, assert_reference_drafts, listing
 from tests.support.prompts import TINY_PROMPTS
@@ -61,13 +62,17 @@ def test_under_tensor_parallelism_the_listed_rows_are_shared_out_evenly(name, ow
 
 
 @pytest.fixture
-def ask_guest(shared):
+def idle(shared):
+    return shared("idle guest", lambda: guest(None, enforce_eager=True))
+
+
+@pytest.fixture
+def ask_guest(idle):
     """Gives a function that resolves a guest's settings, in the process of an idle engine."""
-    engine = shared("idle guest", lambda: guest(None, enforce_eager=True))
     target = tiny_heads.target("eagle")
 
     def ask(spec, **options):
-        return engine.run(configure, target, (), {}, options | {"speculative_config": spec})
+        return idle.run(configure, target, (), {}, options | {"speculative_config": spec})
 
     return ask
 
@@ -101,3 +106,37 @@ def test_a_stored_list_of_version_1_opens(ask_guest):
     stored = Path(__file__).parents[1] / "speculation/settings/draft_vocabulary_1.json"
     spec = tiny_heads.spec("eagle") | {"draft_vocabulary": str(stored)}
     assert ask_guest(spec)[0] == ("eagle", 4)
+
+
+def cut_of_a_quantized_head(llm, input_scale):
+    """Returns the largest error in the rows that are cut from a head in transposed int8.
+
+    With an `input_scale`, the whole head also rounds its input, as a static scheme does.
+    """
+    import torch
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.layers.logits_processor import LogitsProcessor
+    from vllm.model_executor.layers.vocab_parallel_embedding import (
+        ParallelLMHead,
+        UnquantizedEmbeddingMethod,
+    )
+
+    from vllm_ascend_spec.guest.drafters import vocabulary
+
+    class Int8(UnquantizedEmbeddingMethod):
+        def apply(self, layer, x, bias=None):
+            x = (x / input_scale).round() * input_scale if input_scale else x
+            return x @ layer.weight.float() / 64
+
+    rows, steps = torch.tensor(LISTED), torch.randint(-127, 128, (512, 128), dtype=torch.int8)
+    with set_current_vllm_config(llm.llm_engine.vllm_config):
+        head = ParallelLMHead(512, 128, quant_method=Int8())
+        head.weight.data = steps.T.contiguous()
+        cut = vocabulary._with_rows(LogitsProcessor(512), torch.float32, "cpu", head, rows)
+    return float((cut.weight[: len(rows)] - steps[rows] / 64).abs().max())
+
+
+def test_a_quantized_head_is_cut_unless_its_rows_cannot_be_read(idle):
+    assert idle.run(cut_of_a_quantized_head, None) == 0
+    with pytest.raises(EngineError, match="gives other logits than the head does"):
+        idle.run(cut_of_a_quantized_head, 3)

@@ -1,5 +1,7 @@
 """On vllm-ascend's own engine, a guest checks a drafter's weights and takes `draft_vocabulary`."""
 
+import json
+
 import pytest
 import torch
 
@@ -10,7 +12,8 @@ from tests.support.listed import assert_reference_drafts, listing
 from tests.support.methods import K
 from tests.support.prompts import TINY_PROMPTS
 from tests.support.published_engines import FIXED, GREEDY
-from tests.support.vendor_engine import checkpoints, on_vllm_ascend
+from tests.support.settings import assert_refused, configure
+from tests.support.vendor_engine import checkpoints, on_vllm_ascend, serving_on_vllm_ascend
 
 pytestmark = pytest.mark.xdist_group("vllm-ascend's drafters")
 slow = pytest.mark.slow
@@ -118,6 +121,29 @@ def test_an_eagle3_head_adds_its_bias_to_the_targets_states(host, tmp_path):
     assert host.run(combined_zeros, checkpoints.target("qwen3"), spec) == [bias.tolist()]
 
 
+def as_a_guest(engine, target, spec, **options):
+    return engine.run(configure, target, (), {}, options | {"speculative_config": spec})
+
+
+@slow
+def test_a_list_is_refused_from_the_config_if_the_heads_input_has_a_fixed_scale(host, tmp_path):
+    target = as_modelslim(tmp_path, checkpoints.target("deepseek"), floats=".")
+    quantized.copy_tokenizer(checkpoints.target("deepseek"), target)
+    spec = listing(MTP, tmp_path, LISTED)
+    assert as_a_guest(host, target, spec, **MODELSLIM)[0] == ("mtp", K)
+    published.describe(target, {"lm_head.weight": "W8A8", "lm_head.input_scale": "W8A8"})
+    assert_refused(as_a_guest(host, target, spec, **MODELSLIM), "has a fixed scale")
+
+
+@slow
+def test_a_list_is_refused_from_the_config_for_a_dspark_with_code_of_its_own(host, tmp_path):
+    config, weights = files.read(published.head("deepspec-dspark"))
+    files.write(tmp_path, config | {"architectures": ["Glm5DSparkForCausalLM"]}, weights)
+    spec = listing(FIXED | {"method": "dspark", "model": str(tmp_path)}, tmp_path)
+    outcome = as_a_guest(host, published.target(published.HEADS_TARGET), spec)
+    assert_refused(outcome, "Glm5DSparkForCausalLM has sampling code of its own")
+
+
 class MasksUnlisted:
     """A worker extension that gives the drafter's whole head's logits for listed tokens only."""
 
@@ -192,3 +218,23 @@ def test_dspark_drafts_the_best_listed_tokens(name, own, tmp_path):
         run = engine.generate(TINY_PROMPTS, max_tokens=16, ignore_eos=True)
         assert on_each_rank(engine, drafter_loading.head_rows) == [([512], [192, 192])]
     assert_reference_drafts(spec, target, TINY_PROMPTS[0] + run.tokens[0], run.drafts[0])
+
+
+@slow
+def test_a_head_that_data_parallel_ranks_share_is_cut_too_and_others_experts_are_not_missed(
+    tmp_path,
+):
+    target = checkpoints.target("deepseek")
+    spec = listing(checkpoints.spec("deepseek") | {"adaptive_length": False}, tmp_path, LISTED)
+    with on_vllm_ascend(target, spec, enforce_eager=True) as engine:
+        on_one_rank = engine.generate(PROMPTS[:1], max_tokens=20, ignore_eos=True)
+    head_tp = {"finegrained_tp_config": {"lmhead_tensor_parallel_size": 2}}
+    flags = ["--data-parallel-size=2", "--enable-expert-parallel", "--api-server-count=1"]
+    flags += [f"--additional-config={json.dumps(head_tp)}", "--distributed-executor-backend=uni"]
+    request = {"prompt": PROMPTS[0], "max_tokens": 20, "temperature": 0, "ignore_eos": True}
+    with serving_on_vllm_ascend(target, spec, *flags) as server:
+        answer = server.post("/v1/completions", request | {"return_token_ids": True}).json()
+        accepted, log = server.status()["accepted_tokens"], server.log
+    assert [answer["choices"][0]["token_ids"]] == on_one_rank.tokens
+    assert accepted == on_one_rank.accepted > 0
+    assert log.count("weights are complete") == log.count("scores 66 listed tokens") == 2
