@@ -22,6 +22,7 @@ from vllm_ascend_spec.upstream.drafting import (
     scanning_only,
 )
 from vllm_ascend_spec.upstream.dry_run import away_from_the_job
+from vllm_ascend_spec.upstream.executor import before_the_scheduler_is_built
 from vllm_ascend_spec.upstream.kernels import (
     allow_lookup_speculators_without_triton,
     around_interpreted_launches,
@@ -29,6 +30,7 @@ from vllm_ascend_spec.upstream.kernels import (
     replace_block_tables,
     uncompile_embedding_mask,
 )
+from vllm_ascend_spec.upstream.latent_attention import give_mla_graphs_their_own_rows
 from vllm_ascend_spec.upstream.layers import replace_unquantized_methods
 from vllm_ascend_spec.upstream.predictions import (
     after_processing_inputs,
