@@ -101,11 +101,23 @@ TUNED = {
     ),
     "a key with no effect": case("dense", "ngram", spec={"enforce_eager": True}),
     "harmless options": case("dense", "ngram", additional_config={"weight_nz_mode": 2}),
+    "latent attention": case("latent", "deepseek_mtp"),
+    "balance": case(
+        "dense",
+        "eagle",
+        "eagle",
+        additional_config={"scheduler_config": {"enable_balance_scheduling": True}},
+        depth="steps",
+    ),
 }
+ENTROPY = {"rejection_sampler_config": {"enable_entropy_verify": True}}
 # Name -> the case, and words of the reason.
 FIXED = {
-    "latent attention": (case("latent", "deepseek_mtp", depth="steps"), "MLA"),
-    "recurrent": (case("recurrent", "qwen3_next_mtp"), "recurrent state"),
+    "lossy": (case("latent", "deepseek_mtp", additional_config=ENTROPY, depth="steps"), "lossy"),
+    "replayed states": (
+        case("recurrent", "qwen3_next_mtp", use_replayssm=True, depth="settings"),
+        "replayssm",
+    ),
     "shared experts": (
         case("experts", "mtp", data_parallel_size=2, depth="settings"),
         "share the model's experts",
@@ -122,7 +134,6 @@ FIXED = {
     ),
     "pipeline": (case("dense", "ngram", pipeline_parallel_size=2, depth="settings"), "pipeline"),
     "dfly": (case("hunyuan", "dfly"), "code of its own"),
-    "balance": (with_options(scheduler_config={"enable_balance_scheduling": True}), "balance"),
     "static kernels": (
         with_options(ascend_compilation_config={"enable_static_kernel": True}),
         "enable_static_kernel",

@@ -83,7 +83,7 @@ def test_our_scheduler_is_in_place_or_one_line_says_why_not(alone, with_us):
         assert with_us[name] | {"log": "", "keeps_replies": True} == alone[name]
         assert "standing aside" in with_us[name]["log"] and reason in with_us[name]["log"]
     later = {name: lines for name in THEIRS if (lines := with_us[name]["log"].splitlines()[1:])}
-    (line,) = later.pop("latent attention")
+    (line,) = later.pop("lossy")
     assert "cap on drafts is ignored" in line
     assert later.keys() == {"the user's scheduler"}  # which stands aside with `suffix`
     assert all("keeps no earlier replies" in line for (line,) in later.values())
@@ -142,10 +142,10 @@ def test_a_fixed_length_changes_no_graph_and_no_step(alone, with_us):
     for name in cases.FIXED:
         for fact in ("graphs", "token_counts", "steps", "capped_steps"):
             assert with_us[name].get(fact) == alone[name].get(fact), name
-    assert with_us["latent attention"]["capped_steps"] == [[3, 3, 3]] * 39
+    assert with_us["lossy"]["capped_steps"] == [[3, 3, 3]] * 39
 
 
-@pytest.mark.parametrize("name", ["ngram", "eagle", "mtp, eager drafter"])
+@pytest.mark.parametrize("name", ["ngram", "eagle", "mtp, eager drafter", "balance"])
 def test_on_its_scheduler_the_length_changes_evenly_and_caps_hold(alone, with_us, name):
     assert any("BalanceScheduler" in base for base in with_us[name]["scheduler_bases"])
     assert alone[name]["steps"] == [[3, 3]] * 39

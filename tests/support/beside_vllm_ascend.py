@@ -59,6 +59,7 @@ def graph_tables(config, speculator):
     speculator.attn_groups = [[SimpleNamespace(backend=AscendAttentionBackend)]]
     speculator.attn_cg_support = SimpleNamespace(min_cg_support=AttentionCGSupport.ALWAYS)
     runner._get_num_drafted_and_verified = runner.load_model = runner.add_requests = print
+    runner.capture_model = print
     mode, managers = config.compilation_config.cudagraph_mode, {}
 
     def initialize_kv_cache():
@@ -184,6 +185,7 @@ def main(cases, outcomes):
     from vllm.model_executor.models import registry
     from vllm.plugins import load_general_plugins
 
+    import_module("vllm.v1.worker.worker_base")  # which loads the plugins in a worker
     load_general_plugins()
     if "VLLM_PLUGINS" not in os.environ:
         import_module("vllm_ascend_spec.guest.worker")  # as vLLM does before it makes a worker

@@ -528,5 +528,22 @@ def test_vllm_ascend_launches_a_program_for_each_column_of_the_suffix_kernels_sc
     assert "[(num_reqs, scratch_ptr.shape[1])]" in (kernels / "suffix_local_scan.py").read_text()
 
 
+@reason_for("before_the_scheduler_is_built")
+def test_a_scheduler_is_given_nothing_that_leads_to_the_workers():
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine.core import EngineCore
+
+    assert "executor" not in str(inspect.signature(Scheduler)).lower()
+    start = inspect.getsource(inspect.unwrap(EngineCore.__init__))
+    assert start.index("self._initialize_kv_caches(") < start.index("get_scheduler_cls(")
+
+
+@reason_for("give_mla_graphs_their_own_rows")
+def test_vllm_ascends_mla_gives_every_graph_the_ceilings_rows():
+    """tests/guest/vllm_ascend/test_lengths.py leaves the patch out, and watches it go wrong."""
+    source = (vendor.vllm_ascend_folder() / "vllm_ascend/attention/mla_v1.py").read_text()
+    assert "eagle_spec_multiple = self.speculative_config.num_speculative_tokens + 1" in source
+
+
 def test_every_reach_has_its_test():
     assert {name for name, _ in inspect.getmembers(upstream, callable)} == TESTED

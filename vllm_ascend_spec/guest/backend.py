@@ -16,7 +16,7 @@ from vllm.config.compilation import decode_cudagraph_capture_shapes
 from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
 from vllm_ascend_spec import detection, upstream
-from vllm_ascend_spec.guest import copies, hazards, schedulers, settings
+from vllm_ascend_spec.guest import copies, hazards, recurrent_probe, schedulers, settings
 from vllm_ascend_spec.guest.drafters.refusals import vocabulary_problems
 from vllm_ascend_spec.logs import is_vllm_command, logger
 from vllm_ascend_spec.speculation.backend import Backend, Capabilities, CreateSpeculativeConfig
@@ -56,6 +56,7 @@ class GuestBackend(Backend):
     def install(self) -> None:
         overrides.install(refuses_dropped_keys=False)
         schedulers.install()
+        upstream.before_the_scheduler_is_built(recurrent_probe.follow_the_workers)
 
     def register_method(self, name: str, method: Method) -> None:
         if method.record.drafts_for_a_guest:

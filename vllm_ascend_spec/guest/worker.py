@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from vllm_ascend_spec import upstream
-from vllm_ascend_spec.guest import copies
+from vllm_ascend_spec import detection, upstream
+from vllm_ascend_spec.guest import copies, recurrent_probe
 from vllm_ascend_spec.speculation.config import changes_length, spec_config
 from vllm_ascend_spec.speculation.protocol import StepPlan
 from vllm_ascend_spec.speculation.scheduler.lengths import coarser_capture_shapes
@@ -42,9 +42,12 @@ class GuestExtension:
 
         runner = self.model_runner
         speculator = runner.speculator
+        recurrent_probe.probe(self.vllm_config, runner.device)  # It may fix the length.
         wrap_drafter_loading(self.vllm_config, speculator)
         if changes_length(self.vllm_config):
             upstream.choose_graph_shapes(runner, coarser_capture_shapes(self.vllm_config))
+            if detection.platform_name() == detection.VLLM_ASCEND:
+                upstream.give_mla_graphs_their_own_rows(runner)
         if isinstance(speculator, Proposer) and not isinstance(speculator, DraftModelSpeculator):
             upstream.decorate(runner, "load_model", partial(_load_proposer_too, runner))
         if isinstance(speculator, SuffixSpeculator):

@@ -32,6 +32,8 @@ class SpecConfig:
     draft_vocabulary: tuple[int, ...] | None = field(default=None, repr=False)
     length_control: LengthControl | None = None  # It is None where the scheduler is not ours.
     fixed_length_reason: str | None = None  # It says why the control is COUNTED.
+    # vLLM's `cudagraph_capture_sizes`, before we added those of other lengths.
+    platform_capture_sizes: tuple[int, ...] = field(default=(), repr=False)
     users_worker_extension: str = (
         ""  # The `--worker-extension-cls` whose place a guest's has taken.
     )

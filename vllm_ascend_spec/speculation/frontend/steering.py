@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from starlette.datastructures import State
     from vllm.engine.protocol import EngineClient
 
+_CANNOT_CHANGE = "This server's draft length cannot change. Its start-up says why."
+
 
 class Ceiling(BaseModel):
     model_config = ConfigDict(extra="forbid")
@@ -30,7 +32,7 @@ async def _steer(request: Request, wanted: Ceiling | None) -> dict[str, Any]:
     if config.speculative_config is None:
         raise HTTPException(409, "Speculation is off. Start the server with --speculative-config.")
     if length_control(config) in (None, LengthControl.COUNTED):
-        raise HTTPException(409, "This server's draft length cannot change. Its start-up says why.")
+        raise HTTPException(409, _CANNOT_CHANGE)
     max_k = config.num_speculative_tokens
     ceiling = None  # With None, the engines only report theirs.
     if wanted is not None:
@@ -42,6 +44,8 @@ async def _steer(request: Request, wanted: Ceiling | None) -> dict[str, Any]:
     engines = await client.engine_core.call_utility_all_async("steer_speculation", ceiling)
     for index, engine_ceiling in engines:
         publish_ceiling(config, index, engine_ceiling)
+    if any(ceiling not in (None, engine_ceiling) for _, engine_ceiling in engines):
+        raise HTTPException(409, _CANNOT_CHANGE)
     return {
         "method": method_of(config.speculative_config),
         "ceiling": max(engine_ceiling for _, engine_ceiling in engines),

@@ -17,7 +17,7 @@ from vllm.v1.spec_decode.metrics import SpecDecodingStats
 from vllm_ascend_spec import upstream
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.backend import current_backend
-from vllm_ascend_spec.speculation.config import changes_length
+from vllm_ascend_spec.speculation.config import LengthControl, changes_length, length_control
 from vllm_ascend_spec.speculation.lookup.predicted_tokens import prediction_of
 from vllm_ascend_spec.speculation.protocol import FROM_THE_METHOD, Source, StepReport
 from vllm_ascend_spec.speculation.scheduler.joiners import Joiners
@@ -47,7 +47,9 @@ def steer_speculation(engine: "EngineCore", ceiling: int | None) -> tuple[int, i
     This becomes a method of `EngineCore`, which the steering route calls by name.
     """
     planner = engine.scheduler.planner
-    if ceiling not in (None, planner.ceiling):
+    # A probe at start-up may have fixed the length, which the front end does not know.
+    is_fixed = length_control(engine.vllm_config) is LengthControl.COUNTED
+    if ceiling not in (None, planner.ceiling) and not is_fixed:
         logger.info("The ceiling on drafts goes from %d to %d.", planner.ceiling, ceiling)
         planner.ceiling = ceiling
     return engine.vllm_config.parallel_config.data_parallel_index, planner.ceiling

@@ -88,7 +88,11 @@ def _create_engine_config(args: "EngineArgs", original: Callable[[], VllmConfig]
 def _complete_spec_config(config: VllmConfig, settings: Settings) -> None:
     """Puts our scheduler in place, and decides what needs the whole resolved configuration."""
     backend = current_backend()
-    ours = replace(spec_config(config), share_replies=bool(settings.get(SHARE_REPLIES)))
+    ours = replace(
+        spec_config(config),
+        share_replies=bool(settings.get(SHARE_REPLIES)),
+        platform_capture_sizes=tuple(config.compilation_config.cudagraph_capture_sizes or ()),
+    )
     scheduler = backend.scheduler_class(config)
     if scheduler is not None:
         reason = backend.reason_to_fix_length(config)
