@@ -1,15 +1,16 @@
 """The configurations in which a guest cannot show that a changing draft length is safe.
 
-docs/guest.md has the sources.
+Everything here follows from the configuration alone. models.py and options.py hold the tables for
+architectures and for `--additional-config`, and docs/guest.md has the sources.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
-from vllm.config import ModelConfig, VllmConfig
+from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
 from vllm_ascend_spec import detection
+from vllm_ascend_spec.guest import models, options
 from vllm_ascend_spec.guest.schedulers import can_stack_on
 from vllm_ascend_spec.speculation.catalog import LOSSLESS_RULES
 from vllm_ascend_spec.speculation.scheduler.names import (
@@ -21,50 +22,20 @@ from vllm_ascend_spec.upstream import releases
 
 # The model runner of each of these workers is vLLM's own, or a subclass of it.
 KNOWN_WORKERS = {"vllm.v1.worker.gpu_worker.Worker", "vllm_ascend.worker.worker.NPUWorker"}
-# These modules hold a platform's code for particular models, which often assumes that every
-# request has the largest number of draft tokens.
-_SPECIALISED_MODELS = ("vllm.models.", "vllm_ascend.")
-# Options of vllm-ascend that do not bear on a step's shape. A dotted name is a nested one.
-_HARMLESS_OPTIONS = (
-    "ascend_compilation_config.",
-    "ascend_fusion_config.",
-    "ascend_log_path",
-    "ascend_warmup_config.",
-    "enable_cpu_binding",
-    "multistream_overlap_shared_expert",
-    "npu_op_timeout_seconds",
-    "recompute_scheduler_enable",
-    "refresh",
-    "scheduler_config.batch_job_sched_config.",
-    "scheduler_config.decoder_append_prefill_enable",
-    "scheduler_config.dyntra_lb_config.",
-    "scheduler_config.recompute_scheduler_enable",
-    "scheduler_config.short_request_first_config.",
-    "weight_nz_mode",
-)
-# This option is not harmless, although the rest of its group is.
-_STATIC_KERNELS = "ascend_compilation_config.enable_static_kernel"
+
+# A reason why the draft length must not change -> a test of whether it holds for a configuration.
+_Hazards = Mapping[str, Callable[[VllmConfig], object]]
 
 
 def has_known_worker(config: VllmConfig) -> bool:
     return config.parallel_config.worker_cls in KNOWN_WORKERS
 
 
-def _has_specialised_code(model: ModelConfig) -> bool:
-    entry = model.registry.models.get(model.architecture)
-    module = getattr(entry, "module_name", None) or getattr(entry, "model_cls", type).__module__
-    return module.startswith(_SPECIALISED_MODELS)
-
-
-# A reason why the draft length must not change -> a test of whether it holds for a configuration.
-_HAZARDS_ON_ANY_PLATFORM: Mapping[str, Callable[[VllmConfig], object]] = {
+_HAZARDS_ON_ANY_PLATFORM: _Hazards = {
     "data-parallel ranks share the model's experts, and must make the same passes": lambda c: (
         c.parallel_config.data_parallel_size > 1 and c.model_config.is_moe
     ),
     SEVERAL_SCHEDULERS: has_several_schedulers,
-    "the model keeps a recurrent state, which a shorter draft can corrupt": lambda c: (
-        c.model_config.is_hybrid or c.model_config.is_attention_free
-    ),
     "adaptive verification chooses the length": lambda c: (
         c.speculative_config.enable_adaptive_verification
     ),
@@ -74,49 +45,61 @@ _HAZARDS_ON_ANY_PLATFORM: Mapping[str, Callable[[VllmConfig], object]] = {
     "under this rejection_sample_method, replies depend on the length": lambda c: (
         c.speculative_config.rejection_sample_method not in LOSSLESS_RULES
     ),
-    "a changing length is untried under pipeline, context or sequence parallelism": lambda c: (
+    "a changing length is untried under pipeline or context parallelism": lambda c: (
         c.parallel_config.pipeline_parallel_size > 1
         or c.parallel_config.decode_context_parallel_size > 1
         or c.parallel_config.prefill_context_parallel_size > 1
-        or c.parallel_config.use_sequence_parallel_moe
     ),
     "a changing length is untried on this platform's worker": lambda c: (
         not has_known_worker(c) or current_platform.is_rocm()
     ),
-    "the platform has code of its own for this model, which may assume one length": lambda c: (
-        _has_specialised_code(c.model_config)
+}
+
+_HAZARDS_ON_VLLM_ASCEND: _Hazards = {
+    "a changing length is untried with --use-replayssm, which has kernels of its own": lambda c: (
+        c.cache_config.use_replayssm
+    ),
+    "ranks that join later cannot take part in the probe of the recurrent kernels": lambda c: (
+        c.parallel_config.enable_elastic_ep and models.is_recurrent(c.model_config)
+    ),
+    "a changing length is untried with HiSparse, which keeps the KV cache on the host": lambda c: (
+        c.attention_config.hisparse_config is not None
+    ),
+    "under sequence parallelism, this model misreads a step of one token": lambda c: (
+        c.parallel_config.use_sequence_parallel_moe
+        and c.model_config.architecture in models.MISREAD_A_LONE_TOKEN
     ),
 }
 
+_HAZARDS_ELSEWHERE: _Hazards = {
+    "the model keeps a recurrent state, whose kernels we probe only on vllm-ascend": lambda c: (
+        models.is_recurrent(c.model_config)
+    ),
+    "a changing length is untried under this platform's sequence parallelism": lambda c: (
+        c.parallel_config.use_sequence_parallel_moe
+    ),
+    models.UNREAD_CODE: lambda c: models.has_own_code(c.model_config),
+}
 
-def _options_in_use(options: Mapping[str, Any], prefix: str = "") -> list[str]:
-    """Returns the dotted names of the options that are set to a true value."""
-    names = []
-    for key, value in options.items():
-        if isinstance(value, Mapping):
-            names += _options_in_use(value, f"{prefix}{key}.")
-        elif value:
-            names.append(prefix + key)
-    return names
 
-
-def _hazard_on_vllm_ascend(config: VllmConfig) -> str | None:
-    if config.model_config.use_mla:
-        return "its graphs for latent attention (MLA) assume one length"
-    for name in _options_in_use(config.additional_config):
-        if name == _STATIC_KERNELS or not name.startswith(_HARMLESS_OPTIONS):
-            return f"a changing length is untried with {name} in --additional-config"
-    return None
+def _first_that_holds(hazards: _Hazards, config: VllmConfig) -> str | None:
+    return next((reason for reason, holds in hazards.items() if holds(config)), None)
 
 
 def reason_to_fix_length(config: VllmConfig) -> str | None:
-    """Returns why the draft length must not change, or None if it may."""
-    reason = next(
-        (reason for reason, holds in _HAZARDS_ON_ANY_PLATFORM.items() if holds(config)), None
+    """Returns why the draft length must not change, or None if it may.
+
+    For a model with a recurrent state, the probe at start-up may yet find a reason.
+    """
+    if reason := _first_that_holds(_HAZARDS_ON_ANY_PLATFORM, config):
+        return reason
+    if detection.platform_name() != detection.VLLM_ASCEND:
+        return _first_that_holds(_HAZARDS_ELSEWHERE, config)
+    return (
+        models.hazard_on_vllm_ascend(config.model_config)
+        or _first_that_holds(_HAZARDS_ON_VLLM_ASCEND, config)
+        or options.hazard(config.additional_config)
     )
-    if reason is None and detection.platform_name() == detection.VLLM_ASCEND:
-        return _hazard_on_vllm_ascend(config)
-    return reason
 
 
 def reason_to_stand_aside(config: VllmConfig) -> str | None:
