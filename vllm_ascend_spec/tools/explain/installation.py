@@ -1,5 +1,6 @@
 """Loads vLLM and its platform as a server would, or says what this machine lacks for that."""
 
+import logging
 import os
 from importlib import import_module
 from importlib.metadata import entry_points
@@ -25,6 +26,7 @@ def load() -> None:
         os.environ |= {"ASCEND_SPEC_DEVICE": "host", "ASCEND_SPEC_REHEARSAL": "1"}
     try:
         _import_platform()
+        _keep_vllm_ascend_at_our_log_level()
     except ValueError:  # A refusal of one of our variables has its own remedy.
         raise
     except Exception as error:  # torch wraps a vendor's ImportError in a RuntimeError.
@@ -45,6 +47,17 @@ def _import_platform() -> None:
         if envs.VLLM_PLUGINS is None or plugin.name in envs.VLLM_PLUGINS:
             plugin.load()
     load_general_plugins()
+
+
+def _keep_vllm_ascend_at_our_log_level() -> None:
+    """vllm-ascend resets the level of its logger and handlers to INFO, but it leaves a filter."""
+    from vllm import envs
+
+    level = logging.getLevelNamesMapping()[envs.VLLM_LOGGING_LEVEL]
+    handler = logging.StreamHandler()
+    handler.addFilter(lambda record: record.levelno >= level)
+    theirs = logging.getLogger("vllm_ascend")
+    theirs.handlers, theirs.propagate = [handler], False
 
 
 def cannot_import(error: BaseException) -> str:
