@@ -33,7 +33,7 @@ from vllm_ascend_spec.speculation.scheduler.lengths import coarser_capture_shape
 from vllm_ascend_spec.speculation.scheduler.names import scheduler_name
 from vllm_ascend_spec.speculation.scheduler.step_shapes import EvenGraphShapes, RunnerTraits
 from vllm_ascend_spec.speculation.settings import overrides
-from vllm_ascend_spec.speculation.settings.refusal import raise_first
+from vllm_ascend_spec.speculation.settings.refusal import independent_check, raise_first
 from vllm_ascend_spec.speculation.tuner.steps import StepModel
 
 if TYPE_CHECKING:
@@ -101,10 +101,18 @@ class GuestBackend(Backend):
     def reason_to_stand_aside(self, config: VllmConfig) -> str | None:
         return hazards.reason_to_stand_aside(config)
 
+    def pending_probe(self, config: VllmConfig) -> str | None:
+        is_needed = recurrent_probe.is_needed(config)
+        return "the recurrent kernels pass a probe at start-up" if is_needed else None
+
+    def vocabulary_problems(self, config: VllmConfig) -> list[str]:
+        return list(vocabulary_problems(config))
+
     def finish_config(self, config: VllmConfig) -> None:
         """Extends the workers where that is safe, and logs what we have added."""
         if spec_config(config).with_lookup:
-            copies.add_lookup(config)
+            with independent_check():
+                copies.add_lookup(config)
         raise_first(vocabulary_problems(config))
         ours, parallel = spec_config(config), config.parallel_config
         if obstacle := hazards.reason_to_stand_aside(config):

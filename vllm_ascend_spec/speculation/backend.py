@@ -123,6 +123,10 @@ class Backend(ABC):
         that can follow "if". Returns None if the configuration alone decides."""
         return None
 
+    def vocabulary_problems(self, config: VllmConfig) -> list[str]:
+        """Returns each refusal of the configured `draft_vocabulary` that needs the whole config."""
+        return []
+
     @abstractmethod
     def finish_config(self, config: VllmConfig) -> None:
         """Runs once the `SpecConfig` is complete."""
