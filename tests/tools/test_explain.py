@@ -73,6 +73,13 @@ def test_a_refusal_that_ends_start_up_hides_none_of_the_other_flags(explain, mod
 
 
 @slow
+def test_a_missing_template_and_a_wrong_type_in_the_config_are_both_refusals(explain, tmp_path):
+    folder = config_only(tiny("small-vocabulary"), tmp_path / "model", vocab_size="512")
+    template, config = explain(folder, chat_template=f"{tmp_path}/missing.jinja").json["refusals"]
+    assert "missing.jinja" in template and "config.json" in config and "vocab_size" in config
+
+
+@slow
 def test_weights_that_are_here_are_checked_as_at_start_up(explain, model, tmp_path):
     assert f"The weights of {model}" in explain(model).json["not_checked"][0]
     (tmp_path / "model/model.safetensors").write_bytes(b"cut")

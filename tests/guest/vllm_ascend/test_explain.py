@@ -1,10 +1,13 @@
 """`explain` as a guest of the real vllm-ascend, against its engines and on jobs of many cards."""
 
+import json
+
 import pytest
 
 from tests.support import vendor_engine
 from tests.support.explaining import assert_describes, captured_graphs, config_only, explainer
 from tests.support.vendor_engine import checkpoints, on_vllm_ascend
+from vllm_ascend_spec.speculation.settings.draft_vocabulary import FORMAT
 
 pytestmark = pytest.mark.slow
 
@@ -134,3 +137,23 @@ def test_with_speculation_off_the_checkpoints_mtp_layer_is_offered(explain, bare
     answer = explain(bare("glm5")[0], as_json=False)
     assert answer.status == 3 and """--speculative-config '{"method": "mtp",""" in answer.out
     assert explain(bare("qwen3")[0]).json["suggested_config"] == {"method": "suffix"}
+
+
+def test_mtp_on_a_checkpoint_without_the_layer_gets_a_warning(explain, bare):
+    for family, is_warned in (("qwen3", True), ("deepseek", False), ("qwen3.5", False)):
+        model, spec = bare(family, "mtp")
+        warnings = explain(model, speculative_config=spec).json["warnings"]
+        assert ("no MTP layer" in str(warnings)) == is_warned
+
+
+def test_a_draft_vocabulary_is_available_only_where_it_would_be_accepted(explain, bare, tmp_path):
+    model, spec = bare("qwen3")
+    (file := tmp_path / "list.json").write_text(
+        json.dumps({"format": FORMAT, "version": 1, "tokens": {"48": "@", "49": "A"}})
+    )
+    for options, is_accepted in (({}, True), ({"enable_sleep_mode": True}, False)):
+        unset = explain(model, speculative_config=spec, **options).json
+        assert unset["features"]["draft_vocabulary"]["available"] == is_accepted
+        listed = spec | {"draft_vocabulary": str(file)}
+        answer = explain(model, speculative_config=listed, **options)
+        assert answer.is_on("draft_vocabulary") if is_accepted else answer.status == 1

@@ -89,6 +89,10 @@ def _describe_speculation(found: Explanation, flags: Namespace, config: VllmConf
     found.method = ours.method
     if drafter is not None and drafter.model != config.model_config.model:
         found.drafter = drafter.model
+    elif ours.method == Method.MTP and not _lists_an_mtp_layer(config.model_config):
+        found.warnings.append(
+            "The checkpoint's config lists no MTP layer, so loading one may fail."
+        )
     found.method_draft_length, found.max_draft_length = ours.method_k, ours.max_k
     found.features = features.of(config)
     platforms = graphs.platform_batch_sizes(flags, config) if found.mode == "guest" else {}

@@ -18,6 +18,7 @@ from vllm_ascend_spec.speculation.config import LengthControl, spec_config
 from vllm_ascend_spec.speculation.frontend import predictions
 from vllm_ascend_spec.speculation.scheduler.lengths import batch_lengths
 from vllm_ascend_spec.tools.explain import Feature
+from vllm_ascend_spec.tools.explain.startup import supposing
 
 
 def _on(reason: str) -> Feature:
@@ -79,7 +80,7 @@ class _Features:
         if self.ours.with_lookup:
             return _on("a confident match in earlier text replaces the drafter's tokens")
         if self.can.no_lookup_reason:
-            return _cannot(self.can.no_lookup_reason)
+            return _cannot(self.aside or self.can.no_lookup_reason)
         return _not_asked(f'add "{WITH_LOOKUP}": true to have it')
 
     def longer_lookup(self) -> Feature:
@@ -99,6 +100,12 @@ class _Features:
             return _on(f"the drafter chooses among {len(tokens):,} tokens")
         if self.ours.record and not self.ours.record.has_weights:
             return _cannot(f"method {self.ours.method} has no output layer")
+        # The back end is asked about a list of every token, which no other setting can outgrow.
+        every_token = tuple(range(self.config.model_config.get_vocab_size()))
+        with supposing(self.config, draft_vocabulary=every_token):
+            problems = current_backend().vocabulary_problems(self.config)
+        if problems:
+            return _cannot(f"it would be refused: {problems[0]}")
         return _not_asked(f'name a file in "{DRAFT_VOCABULARY}" to have it')
 
     def separation_by_salt(self) -> Feature:

@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 from collections import defaultdict
-from dataclasses import replace
 
 from vllm import AsyncEngineArgs
 from vllm.config import VllmConfig
@@ -39,14 +38,10 @@ def platform_batch_sizes(flags: Namespace, config: VllmConfig) -> Sizes:
         settings = sources.gather(AsyncEngineArgs.from_cli_args(flags), lambda _: None) or {}
         theirs = {key: value for key, value in settings.items() if key not in OUR_OPTIONS}
         config = startup.resolve_with(flags, theirs | {ADAPTIVE_LENGTH: False})
-        ours = spec_config(config)
     if not changes_length(config):
         return batch_sizes(config)
-    replace(ours, length_control=LengthControl.FIXED).store_in(config.speculative_config)
-    try:
+    with startup.supposing(config, length_control=LengthControl.FIXED):
         return batch_sizes(config)
-    finally:
-        ours.store_in(config.speculative_config)
 
 
 def side_by_side(ours: Sizes, platforms: Sizes) -> list[Graphs]:

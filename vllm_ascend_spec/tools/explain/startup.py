@@ -3,10 +3,12 @@
 import os
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from copy import copy, deepcopy
+from dataclasses import replace
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
 from pydantic import ValidationError
 from vllm import AsyncEngineArgs
 from vllm.config import VllmConfig
@@ -21,6 +23,7 @@ from vllm_ascend_spec import upstream
 from vllm_ascend_spec.logs import reason
 from vllm_ascend_spec.speculation.backend import Settings
 from vllm_ascend_spec.speculation.checkpoint import files
+from vllm_ascend_spec.speculation.config import spec_config
 from vllm_ascend_spec.speculation.settings import refusal, sources
 from vllm_ascend_spec.tools.explain.installation import cannot_import
 
@@ -35,6 +38,8 @@ class Refused(Exception):
 
     def __str__(self) -> str:
         words = reason(self.error).strip()
+        if isinstance(self.error, StrictDataclassError):
+            return f"A config.json has a value that transformers refuses. {' '.join(words.split())}"
         is_a_message = isinstance(self.error, ValueError) and words
         return words if is_a_message else f"{type(self.error).__name__}: {words}"
 
@@ -66,6 +71,17 @@ def resolve_with(flags: Namespace, settings: Settings | None) -> VllmConfig:
         return resolve(flags)
 
 
+@contextmanager
+def supposing(config: VllmConfig, **changes: Any) -> Iterator[None]:
+    """Changes fields of a resolved configuration's `SpecConfig` until the block ends."""
+    ours = spec_config(config)
+    replace(ours, **changes).store_in(config.speculative_config)
+    try:
+        yield
+    finally:
+        ours.store_in(config.speculative_config)
+
+
 def server_refusals(flags: Namespace) -> Iterator[str]:
     """Yields what the HTTP server refuses before it resolves the engine's flags."""
     checks = [validate_parsed_serve_args, init_parser_plugin]
@@ -75,7 +91,7 @@ def server_refusals(flags: Namespace) -> Iterator[str]:
     for check in checks:
         try:
             check(flags)
-        except (ValueError, TypeError, KeyError) as error:
+        except Exception as error:  # Each check raises its own kind.
             yield str(error.args[0] if isinstance(error, KeyError) else error)
 
 
