@@ -9,14 +9,13 @@ from typing import Literal
 
 from vllm.config import VllmConfig
 from vllm.config.compilation import decode_cudagraph_capture_max_tokens
-from vllm.transformers_utils.deepseek_v4_utils import get_compress_ratios
 from vllm.v1.worker.gpu.spec_decode.eagle.config import (
     Eagle3SpeculatorConfig,
     EagleSpeculatorConfig,
 )
 from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
 
-from vllm_ascend_spec.guest import hazards
+from vllm_ascend_spec.guest import hazards, models
 from vllm_ascend_spec.speculation.catalog import LOSSLESS_RULES, WITH_LOOKUP
 from vllm_ascend_spec.speculation.config import LengthControl, reason_for_no_drafter, spec_config
 from vllm_ascend_spec.speculation.frontend.predictions import WHY_UNUSED
@@ -26,6 +25,8 @@ Obstacle = Literal["guest", "lossy_verification", "watermark"]  # These are keys
 _MAX_ROWS_PER_REQUEST = 16  # vllm-ascend's attention back ends take no more in a decode step.
 # These heads draft token by token with one module, so they can stop before a step's width.
 _SHORT_HEADS = (EagleSpeculatorConfig, Eagle3SpeculatorConfig, MTPSpeculatorConfig)
+# These have code of their own on vllm-ascend, which keeps nothing for a draft but its KV cache.
+_SPARSE_MODELS = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
 
 
 def obstacle(config: VllmConfig) -> Obstacle | None:
@@ -82,10 +83,10 @@ _REASONS_TO_STAY_NARROW: Mapping[str, Callable[[VllmConfig], object]] = {
         c.speculative_config.num_speculative_tokens_per_batch_size
     ),
     "the model keeps a recurrent state for each row of the longest draft": lambda c: (
-        c.model_config.is_hybrid or c.model_config.is_attention_free
+        models.is_recurrent(c.model_config)
     ),
-    "the model's compressed attention sizes its state by the longest draft": lambda c: (
-        get_compress_ratios(c.model_config.hf_text_config)
+    "the platform's code for this model may size its state by the longest draft": lambda c: (
+        models.has_own_code(c.model_config) and c.model_config.architecture not in _SPARSE_MODELS
     ),
     "a KV connector lays out its transfers by the longest draft": lambda c: c.kv_transfer_config,
     "a data-parallel rank cannot know whether the others' batches have rows to spare": lambda c: (

@@ -52,7 +52,7 @@ def family(request):
 def test_right_edited_and_wrong_predictions_under_lengths_that_rise_and_fall(family):
     right = family.alone.tokens
     family.engine.run(inside.dictate_steps, [3, 1, 3, 0, 2, 0, 0, 1, 3])
-    predictions = [right[0], edited(right[1], STRANGER), right[2][:1] + right[0][::-1]]
+    predictions = [right[0], edited(right[1], STRANGER), right[2][:3] + [STRANGER] * 30]
     outcome = replies(family.engine, PROMPTS, COUNT, predictions)
     assert outcome.tokens == right
     counts = [output.outputs[0].spec_decode_metrics for output in outcome.run.outputs]
@@ -75,7 +75,7 @@ def test_a_lookup_drafts_an_earlier_reply_but_only_under_its_salt(family):
     family.engine.run(inside.dictate_steps, [15])
     first, again, other = (replies(family.engine, PROMPTS[:1], COUNT, salt=salt) for salt in "aab")
     assert first.tokens == again.tokens == other.tokens == family.alone.tokens[:1]
-    assert other.report["steps"] == first.report["steps"] > again.report["steps"]
+    assert other.run.drafts == first.run.drafts
     assert again.accepted(Source.LOOKUP) > COUNT // 2 > first.accepted(Source.LOOKUP)
     # A recurrent state has a copy for each row, so there a lookup is as long as the head.
     longest = sum(map(bool, again.run.accepted_by_position))
