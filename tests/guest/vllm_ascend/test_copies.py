@@ -1,18 +1,16 @@
 """Predicted outputs and `with_lookup` on vllm-ascend's own runner, in graphs and asynchronously."""
 
-import json
 from copy import copy
 from dataclasses import dataclass
 
 import pytest
 import torch
 
-from tests.support import copies, inside, references, vendor_engine
+from tests.support import copies, inside, references
 from tests.support.checkpoints import smol
 from tests.support.copies import edited, replies
 from tests.support.engines import Engine, Run
-from tests.support.servers import serving
-from tests.support.vendor_engine import checkpoints, on_vllm_ascend
+from tests.support.vendor_engine import checkpoints, on_vllm_ascend, serving_on_vllm_ascend
 from vllm_ascend_spec.ascend.runtime.emulator import audit
 from vllm_ascend_spec.speculation.protocol import Source
 
@@ -238,20 +236,19 @@ def test_a_real_model_edits_a_text_with_a_prediction_through_openais_client():
     # An n-gram of 60 tokens is never found, so every accepted token is the prediction's.
     spec = {"method": "ngram", "num_speculative_tokens": 7, "adaptive_length": False}
     spec |= {"prompt_lookup_min": 60, "prompt_lookup_max": 60}
-    flags = ["--speculative-config", json.dumps(spec), "--max-num-seqs=1"]
-    flags += ["--max-num-batched-tokens=128", "--kv-cache-memory-bytes=134217728"]
-    flags += ["-cc.cudagraph_mode=FULL_DECODE_ONLY"]
-    question = f"Repeat this text, but replace 'north' with 'south':\n\n{TEXT}"
-    request = {"model": "m", "messages": [{"role": "user", "content": question}]}
-    request |= {"temperature": 0, "max_tokens": 60}
-    with serving(smol("360M"), *flags, **vendor_engine.environment()) as server:
-        create = server.client.chat.completions.create
-        predicted = create(**request, prediction={"type": "content", "content": TEXT})
-        plain = create(**request, extra_body={"vllm_xargs": {"num_speculative_tokens": 0}})
+    misspelt = TEXT.replace("arrival", "arival").replace("until", "untill")
+    question = f"Fix the spelling. Reply with the whole corrected text.\n\n{misspelt}"
+    with serving_on_vllm_ascend(smol("360M"), spec) as server:
+        answer = server.client.chat.completions.create(
+            model="m",
+            messages=[{"role": "user", "content": question}],
+            prediction={"type": "content", "content": misspelt},
+            temperature=0,
+            max_tokens=60,
+        )
         assert "guest of vllm-ascend" in server.log
-    reply, details = predicted.choices[0].message.content, predicted.usage.completion_tokens_details
-    print("##", repr(reply), predicted.usage)
-    assert reply == plain.choices[0].message.content
-    assert TEXT.replace("north", "south") in reply
-    assert details.accepted_prediction_tokens > 0.7 * predicted.usage.completion_tokens
+    details = answer.usage.completion_tokens_details
+    assert answer.choices[0].message.content == TEXT  # as transformers answers
+    assert details.accepted_prediction_tokens > answer.usage.completion_tokens / 2
     assert details.rejected_prediction_tokens > 0
+    print("##", answer.usage.completion_tokens, details)
