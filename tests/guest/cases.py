@@ -66,6 +66,7 @@ def by_variables(**variables):
 
 
 SCHEDULE = {"num_speculative_tokens_per_batch_size": [[1, 8, 5], [9, 48, 2]]}
+MAY_FAIL = {"data_parallel_size": 2, "data_parallel_rank": 0, "enable_fault_tolerance": True}
 TUNED = {
     "ngram": case("dense", "ngram", depth="steps"),
     "ngram_gpu": case("dense", "ngram_gpu"),
@@ -118,9 +119,9 @@ FIXED = {
         case("recurrent", "qwen3_next_mtp", use_replayssm=True, depth="settings"),
         "replayssm",
     ),
-    "shared experts": (
-        case("experts", "mtp", data_parallel_size=2, depth="settings"),
-        "share the model's experts",
+    "ranks that may fail": (
+        case("experts", "mtp", depth="settings", enable_expert_parallel=True, **MAY_FAIL),
+        "join or fail",
     ),
     "context parallelism": (
         case(

@@ -13,6 +13,7 @@ from vllm_ascend_spec import detection
 from vllm_ascend_spec.guest import models, options
 from vllm_ascend_spec.guest.schedulers import can_stack_on
 from vllm_ascend_spec.speculation.catalog import LOSSLESS_RULES
+from vllm_ascend_spec.speculation.scheduler.agreement import ranks_share_experts
 from vllm_ascend_spec.speculation.scheduler.names import (
     SEVERAL_SCHEDULERS,
     has_several_schedulers,
@@ -32,8 +33,9 @@ def has_known_worker(config: VllmConfig) -> bool:
 
 
 _HAZARDS_ON_ANY_PLATFORM: _Hazards = {
-    "data-parallel ranks share the model's experts, and must make the same passes": lambda c: (
-        c.parallel_config.data_parallel_size > 1 and c.model_config.is_moe
+    "ranks that join or fail would miss the vote on the length": lambda c: (
+        c.parallel_config.enable_elastic_ep
+        or (c.parallel_config.enable_fault_tolerance and ranks_share_experts(c))
     ),
     SEVERAL_SCHEDULERS: has_several_schedulers,
     "adaptive verification chooses the length": lambda c: (
@@ -59,9 +61,6 @@ _HAZARDS_ON_VLLM_ASCEND: _Hazards = {
     "a changing length is untried with --use-replayssm, which has kernels of its own": lambda c: (
         c.cache_config.use_replayssm
     ),
-    "ranks that join later cannot take part in the probe of the recurrent kernels": lambda c: (
-        c.parallel_config.enable_elastic_ep and models.is_recurrent(c.model_config)
-    ),
     "a changing length is untried with HiSparse, which keeps the KV cache on the host": lambda c: (
         c.attention_config.hisparse_config is not None
     ),
@@ -72,6 +71,9 @@ _HAZARDS_ON_VLLM_ASCEND: _Hazards = {
 }
 
 _HAZARDS_ELSEWHERE: _Hazards = {
+    "data-parallel ranks share the model's experts, which is tried only on vllm-ascend": (
+        ranks_share_experts
+    ),
     "the model keeps a recurrent state, whose kernels we probe only on vllm-ascend": lambda c: (
         models.is_recurrent(c.model_config)
     ),

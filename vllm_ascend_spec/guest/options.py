@@ -22,7 +22,6 @@ REASONS = {
     "expert_offload_config.enabled": "sizes and fills its pool of experts by the ceiling",
     "finegrained_tp_config.embedding_tensor_parallel_size": _SHARED_VOCABULARY,
     "finegrained_tp_config.gproj_tensor_parallel_size": _GRAPHS_ONLY,
-    "finegrained_tp_config.lmhead_tensor_parallel_size": _SHARED_VOCABULARY,
     "finegrained_tp_config.mlp_tensor_parallel_size": _GRAPHS_ONLY,
     "finegrained_tp_config.oproj_tensor_parallel_size": _GRAPHS_ONLY,
     "finegrained_tp_config.qkv_iproj_tensor_parallel_size": (
@@ -84,6 +83,8 @@ HARMLESS = (
     # Sequence parallelism. The layers pad a step of any size themselves.
     "enable_flashcomm1",
     "enable_shared_expert_dp",
+    # Ranks that split the output layer agree on their rows and draft steps, as for their experts.
+    "finegrained_tp_config.lmhead_tensor_parallel_size",
     # Prefill and the admission of requests.
     "*enable_balance_scheduling",
     "gdn_internal_prefill_checkpoints",

@@ -14,6 +14,7 @@ from vllm_ascend_spec import detection, upstream
 from vllm_ascend_spec.guest import copies, recurrent_probe
 from vllm_ascend_spec.speculation.config import changes_length, spec_config
 from vllm_ascend_spec.speculation.protocol import StepPlan
+from vllm_ascend_spec.speculation.scheduler.agreement import ranks_share_experts
 from vllm_ascend_spec.speculation.scheduler.lengths import coarser_capture_shapes
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class GuestExtension:
 
         from vllm_ascend_spec.guest.drafters.install import wrap_drafter_loading
         from vllm_ascend_spec.guest.mixer import GuestMixer
+        from vllm_ascend_spec.guest.ranks import RankAgreement
         from vllm_ascend_spec.guest.real_drafts import count_real_drafts
         from vllm_ascend_spec.speculation.lookup.salts import SaltedHistory
         from vllm_ascend_spec.speculation.proposer import Proposer
@@ -62,6 +64,8 @@ class GuestExtension:
             if ours.max_k > ours.method_k:
                 upstream.limit_draft_steps(speculator, ours.method_k)
             self.draft_mixer = GuestMixer(runner, num_found)
+        if changes_length(self.vllm_config) and ranks_share_experts(self.vllm_config):
+            RankAgreement(runner)  # It comes last, so that every other wrapper sees the cut step.
 
         if theirs := _users_extension(self.vllm_config):
             upstream.add_worker_extension(type(self), theirs)
