@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.guest import cases
-from tests.support import vendor
+from tests.support import releases, vendor
 from tests.support.forking import user_environment
 from vllm_ascend_spec.speculation.scheduler.lengths import draft_lengths
 
@@ -21,6 +21,7 @@ THEIRS = [name for name in cases.ALL if name not in cases.OURS]
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
+    releases.skip_unless_vllm_ascend_runs()
     folder, wheel = tmp_path_factory.mktemp("beside"), vendor.vllm_ascend_folder()
     cases.write_checkpoints(folder)
     (folder / "cases.json").write_text(json.dumps(cases.ALL))

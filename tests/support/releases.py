@@ -10,6 +10,12 @@ before_0_36 = pytest.mark.skipif(not IS_0_35, reason="holds only under vLLM 0.35
 since_0_36 = pytest.mark.skipif(IS_0_35, reason="needs vLLM 0.36: make test VLLM=0.36.0")
 
 
+def skip_unless_vllm_ascend_runs():
+    if not IS_0_35:
+        reason = "vllm-ascend 0.35.0rc1 imports under vLLM 0.36, but fails in its first dummy step"
+        pytest.skip(reason, allow_module_level=True)
+
+
 def plan_workers_caches(*arguments):
     from vllm.v1.core import kv_cache_planning as planning
 

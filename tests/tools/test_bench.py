@@ -243,6 +243,7 @@ def test_noise_is_seldom_taken_for_a_lists_gain():
 TOOL = {"name": "lookup", "parameters": {"type": "object", "properties": {}}}
 TOOL["parameters"] |= {"additionalProperties": False}
 TEMPLATE = "{{ tools[0].function.name if tools }} {{ messages[0].content }}"
+TEMPLATE += "{{ '!' if enable_thinking }}"
 YES = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": "yes"}}}
 RECORDS = [
     {"prompt": "a", "max_tokens": "3", "category": "chat", "n": 4},
@@ -253,7 +254,7 @@ RECORDS = [
         "tools": [{"type": "function", "function": TOOL}],
         "tool_choice": {"type": "function", "function": {"name": "lookup"}},
     },
-    {"prompt": "a"},
+    {"prompt": "a", "reasoning_effort": "high"},
 ]
 
 
@@ -286,5 +287,5 @@ def test_a_records_own_fields_are_sent_and_the_others_are_named(tmp_path, monkey
     decode = partial(references.tokenizer().decode, skip_special_tokens=True)
     assert [len(timing.replies[index]) for index in (0, 1, 4)] == [3, 5, 12]
     assert [decode(reply) for reply in timing.replies[2:4]] == ['"yes"', "{}"]
-    assert [decode(prompt) for prompt in comparison._load.prompts[3:]] == ["lookup a", " a"]
+    assert [decode(prompt) for prompt in comparison._load.prompts[3:]] == ["lookup a", " a!"]
     assert "These keys of the records are not sent: 'category', 'n'" in said

@@ -19,8 +19,10 @@ from vllm_ascend_spec.guest import hazards, models
 from vllm_ascend_spec.speculation.catalog import LOSSLESS_RULES, WITH_LOOKUP
 from vllm_ascend_spec.speculation.config import LengthControl, reason_for_no_drafter, spec_config
 from vllm_ascend_spec.speculation.frontend.predictions import WHY_UNUSED
+from vllm_ascend_spec.upstream import releases
 
-Obstacle = Literal["guest", "lossy_verification", "watermark"]  # These are keys of WHY_UNUSED.
+# These are keys of WHY_UNUSED.
+Obstacle = Literal["guest", "lossy_verification", "self_drafting", "watermark"]
 
 _MAX_ROWS_PER_REQUEST = 16  # vllm-ascend's attention back ends take no more in a decode step.
 # These heads draft token by token with one module, so they can stop before a step's width.
@@ -38,6 +40,8 @@ def obstacle(config: VllmConfig) -> Obstacle | None:
         return None
     if spec_config(config).length_control is None:  # Only our scheduler can read their counts.
         return "guest"
+    if spec.method in releases.SELF_DRAFTING_METHODS:
+        return "self_drafting"
     options = config.additional_config if isinstance(config.additional_config, dict) else {}
     sampler_options = options.get("rejection_sampler_config") or {}
     is_lossless = spec.rejection_sample_method in LOSSLESS_RULES

@@ -29,7 +29,8 @@ class Capabilities:
 
     # Why predicted outputs are not used, as a label of our metrics. It is None if they are.
     no_predictions_reason: (
-        Literal["guest", "lossy_verification", "watermark", "reference_kernels"] | None
+        Literal["guest", "lossy_verification", "self_drafting", "watermark", "reference_kernels"]
+        | None
     )
     # Our code runs in the worker, where it can keep the replies of different salts apart.
     applies_salts: bool

@@ -33,8 +33,10 @@ GRAPHS = {"cudagraph_mode": "FULL_DECODE_ONLY"}
 
 def _late_variables(alone, short_cuts):
     """Returns the variables that nothing reads while vLLM and vllm-ascend are imported."""
+    from tests.support import releases
     from tests.support.vendor_engine import wheel
 
+    releases.skip_unless_vllm_ascend_runs()
     variables = {SHORT_CUTS: str(int(short_cuts))}
     if alone:
         variables["VLLM_PLUGINS"] = ",".join(wheel.plugins())

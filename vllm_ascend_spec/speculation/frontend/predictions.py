@@ -38,6 +38,7 @@ _CHARACTERS_PER_PIECE = 2**14
 WHY_UNUSED = {
     "guest": "vllm-ascend-spec cannot extend this engine's worker or its scheduler",
     "lossy_verification": "verification is lossy, so copied draft tokens would change the reply",
+    "self_drafting": "the target drafts for itself, which is untried with copied draft tokens",
     "watermark": "copied draft tokens would carry no watermark",
     "seeded": "its request samples with a seed, whose tokens here depend on the draft tokens",
     "speculation_off": "speculation is off. Any --speculative-config turns it on",

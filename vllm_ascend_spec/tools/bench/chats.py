@@ -11,6 +11,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from vllm.tool_parsers.utils import get_json_schema_from_tools
 
 from vllm_ascend_spec.logs import reason
+from vllm_ascend_spec.upstream import releases
 
 # `bench` sets these itself: it times one streamed reply of one model, with its own cache salts.
 _NOT_SENT = {"model", "stream", "stream_options", "n", "use_beam_search", "cache_salt"}
@@ -48,7 +49,7 @@ def encode(llm: LLM, messages: list[Any], fields: dict[str, Any]) -> list[int]:
         add_generation_prompt=request.add_generation_prompt,
         continue_final_message=request.continue_final_message,
         tools=request.tools and [tool.model_dump() for tool in request.tools],
-        chat_template_kwargs=request.build_chat_params(None, "auto").chat_template_kwargs,
+        chat_template_kwargs=releases.chat_template_kwargs(llm, request),
     )
     return output.prompt_token_ids
 
