@@ -1,7 +1,5 @@
-"""Guest mode on vLLM's own speculators and rejection sampler, under another package's platform."""
+"""Guest mode on vLLM's own worker, speculators and rejection sampler, as on CUDA."""
 
-import json
-import subprocess
 from copy import copy
 from enum import StrEnum
 
@@ -10,18 +8,19 @@ import pytest
 from tests.support import (
     checkpoints,
     counting,
+    cuda_stand_in,
     inside,
-    other_platform,
     planned,
     references,
     tiny_heads,
 )
 from tests.support.checkpoints import tiny
+from tests.support.drafting import count_reference_drafts
 from tests.support.engines import EngineError
-from tests.support.forking import user_environment
 from tests.support.guests import TARGET, guest
+from tests.support.methods import ALL, K
 from tests.support.prompts import TINY_PROMPTS
-from tests.support.servers import BIN, serving
+from tests.support.vendor_engine import checkpoints as predictable
 from vllm_ascend_spec.proposers import NO_DRAFT, Proposer, register_proposer
 
 pytestmark = pytest.mark.xdist_group("guests")
@@ -39,23 +38,38 @@ def registered_quantizations(llm):
 
 
 def whose(llm):
-    runner = inside.runner(llm)
-    parts = runner.speculator, runner.rejection_sampler, inside.scheduler(llm).planner
-    return [type(part).__module__.partition(".")[0] for part in parts]
+    """The packages of the speculator, the rest of the engine, and the planner."""
+    worker = llm.llm_engine.engine_core.engine_core.model_executor.driver_worker.worker
+    runner = worker.model_runner
+    rest = worker, runner, runner.model, runner.cudagraph_manager, runner.rejection_sampler
+    groups = [runner.speculator], [*rest, runner.sampler], [inside.scheduler(llm).planner]
+    return ["+".join({type(part).__module__.partition(".")[0] for part in g}) for g in groups]
+
+
+# No draft token of these methods' tiny heads is ever right, so a reference checks them instead.
+UNTRAINED = ("eagle", "mlp_speculator", "mtp", "dspark")
+
+
+def target_and_spec(name):
+    if name not in ("ngram", "suffix", "eagle3", "dflash"):
+        return tiny_heads.target(name), tuned(name)
+    spec = predictable.spec("qwen3", name) | {"num_speculative_tokens": K}
+    if name == "suffix":  # The corpus would keep the first reply, and draft all of the second.
+        spec |= {"suffix_decoding_max_cached_requests": 0}
+    return predictable.target("qwen3"), spec
 
 
 @pytest.mark.parametrize(
     ("name", "asynchronous"),
     [
-        ("draft_model", True),
-        *[pytest.param(name, True, marks=slow) for name in ("ngram", "suffix", "eagle", "eagle3")],
-        *[pytest.param(name, False, marks=slow) for name in ("ngram", "eagle")],
-        pytest.param("mlp_speculator", True, marks=slow),
+        *[pytest.param(name, True, marks=[slow] * (name != "draft_model")) for name in ALL],
+        *[pytest.param(name, False, marks=slow) for name in ("ngram", "eagle3")],
     ],
 )
 def test_replies_are_plain_decodings_while_the_length_changes(name, asynchronous):
     greedy = {"temperature": 0, "max_tokens": 24, "ignore_eos": True}
-    with guest(tuned(name), async_scheduling=asynchronous) as engine:
+    target, spec = target_and_spec(name)
+    with guest(spec, target, async_scheduling=asynchronous) as engine:
         speculator = "vllm_ascend_spec" if name == "mlp_speculator" else "vllm"
         assert engine.run(whose) == [speculator, "vllm", "vllm_ascend_spec"]
         assert engine.run(registered_quantizations) == []
@@ -67,20 +81,41 @@ def test_replies_are_plain_decodings_while_the_length_changes(name, asynchronous
         engine.run(inside.dictate_requests, [2] * 7 + [0, 4])
         foreseen, replayed = engine.run(planned.foreseen_and_replayed, TINY_PROMPTS, greedy)
         assert foreseen == replayed and replayed.count(None) > 1 and any(replayed)
-    assert by_tuner.tokens == dictated.tokens == references.greedy(tiny(TARGET), TINY_PROMPTS, 24)
+        if name in UNTRAINED:
+            engine.run(inside.dictate_steps, [K])
+            whole = engine.generate(TINY_PROMPTS[:1], max_tokens=10, ignore_eos=True)
+            assert count_reference_drafts(spec, target, whole) >= 4 * K
+    assert by_tuner.tokens == dictated.tokens == references.greedy(target, TINY_PROMPTS, 24)
+    assert dictated.accepted or name in UNTRAINED
     if name == "draft_model":  # it drafts for itself
         assert dictated.accepted == dictated.drafted > 20
 
 
+def draft_no_token(llm):
+    speculator = inside.runner(llm).speculator
+    propose = speculator.propose
+    speculator.propose = lambda *args, **kwargs: propose(*args, **kwargs) * 0 + NO_DRAFT
+
+
+@slow
+@pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
+def test_the_stand_in_refuses_to_embed_a_missing_draft_token_as_cuda_would(eager):
+    with guest(tiny_heads.spec("ngram"), enforce_eager=eager) as engine:
+        engine.run(draft_no_token)
+        with pytest.raises(EngineError, match="index out of range"):
+            engine.generate([[5, 6]], max_tokens=4, ignore_eos=True)
+
+
 @slow
 def test_a_seeded_reply_is_the_one_that_the_platforms_own_schedule_gives():
-    def replies(**env):
-        with guest(tuned("eagle"), env=other_platform.ENVIRONMENT | env) as engine:
+    def replies(**options):
+        with guest(tuned("eagle"), **options) as engine:
             params = [{"temperature": 1, "seed": 3}, {}]
             run = engine.generate(TINY_PROMPTS, params, max_tokens=16, ignore_eos=True)
             return run.tokens, engine.run(lambda llm: inside.scheduler(llm).planner.adaptive)
 
-    (steered, tunes), (fixed, still_tunes) = replies(), replies(OTHER_PLATFORM_IS_UNKNOWN="1")
+    steered, tunes = replies()
+    fixed, still_tunes = replies(worker_cls=cuda_stand_in.UNKNOWN_WORKER)
     assert steered == fixed and tunes and not still_tunes
 
 
@@ -194,50 +229,6 @@ def test_a_drafter_that_vllm_would_refuse_is_served_by_our_proposer():
         run = engine.generate(TINY_PROMPTS[:1], max_tokens=20, ignore_eos=True)
     assert run.tokens == references.greedy(tiny(TARGET), TINY_PROMPTS[:1], 20)
     assert 5 < run.accepted <= 10  # drafts end at the drafter's context, and the reply does not
-
-
-@slow
-def test_sagemakers_variable_starts_a_guest_that_status_sees():
-    spec = json.dumps({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1})
-    env = other_platform.ENVIRONMENT | {"OPTION_SPECULATIVE_CONFIG": spec}
-    with serving(tiny(TARGET), "--enforce-eager", **env) as server:
-        request = {"prompt": [7], "max_tokens": 16, "logit_bias": {"5": 100}}
-        server.client.completions.create(model="m", **request)
-        status = server.status()
-        assert "guest of OtherPlatform; method ngram; up to 3 draft tokens a step" in server.log
-    assert status["speculating"] and status["method"] == "ngram"
-    assert status["accepted_tokens"] == status["drafted_tokens"] and status["tokens_a_step"] > 1
-
-
-def command(*arguments, **env):
-    env = user_environment(**other_platform.ENVIRONMENT, **env)
-    result = subprocess.run(
-        [BIN / "vllm-ascend-spec", *arguments, "--json"], env=env, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return json.loads(result.stdout)
-
-
-@slow
-def test_check_knows_that_it_is_a_guest():
-    report = command("check")
-    found = {check["name"]: check["detail"] for check in report["checks"]}
-    assert report["mode"] == "guest" and "guest of OtherPlatform" in found["platform"]
-    assert "graph against eager" in found and not any(n.startswith("operator") for n in found)
-
-
-@slow
-@pytest.mark.parametrize(
-    ("env", "lengths"),
-    [({}, [1, 3, None]), ({"OTHER_PLATFORM_IS_UNKNOWN": "1"}, [1, 3])],
-    ids=["tuned", "fixed"],
-)
-def test_bench_measures_a_guests_lengths(tmp_path, env, lengths):
-    flags = ["--methods", "--drafter", tiny("llama"), "--lengths=1,3", "--max-tokens=9"]
-    flags += ["--limit=1", "--plot", tmp_path / "a.png"]
-    results = command("bench", tiny("llama"), *flags, **env)["results"]
-    assert [(r["length"], r["outputs_matched"]) for r in results] == [(n, 1) for n in lengths]
-    assert [r["tokens_a_step"] for r in results[:2]] == [2, 4]
 
 
 @slow

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support import other_platform, tiny_heads
+from tests.support import cuda_stand_in, tiny_heads
 from tests.support.checkpoints import tiny
 from tests.support.engines import EngineError
 from tests.support.guests import TARGET, guest
@@ -22,8 +22,8 @@ ROUTES = {
 
 def test_an_invalid_cap_gets_a_400_on_every_route_even_on_a_worker_that_we_do_not_know():
     flags = ["--enforce-eager", "--speculative-config", json.dumps(tiny_heads.spec("ngram"))]
-    env = other_platform.ENVIRONMENT | {"OTHER_PLATFORM_IS_UNKNOWN": "1"}
-    with serving(tiny(TARGET), *flags, **env) as server:
+    flags.append(f"--worker-cls={cuda_stand_in.UNKNOWN_WORKER}")
+    with serving(tiny(TARGET), *flags, **cuda_stand_in.ENVIRONMENT) as server:
 
         def ask(route, cap, **fields):
             xargs = {"vllm_xargs": {"num_speculative_tokens": cap}}

@@ -1,8 +1,6 @@
-"""Engines under another package's platform."""
+"""Engines on vLLM's own worker, under the platform that stands for CUDA."""
 
-import pytest
-
-from tests.support import other_platform
+from tests.support import cuda_stand_in
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
 
@@ -11,10 +9,7 @@ GRAPHS = {"decode_cudagraph_capture_request_sizes": [1, 2]}
 
 
 def guest(spec, target=None, **options):
-    options = {"env": other_platform.ENVIRONMENT, "compilation_config": GRAPHS} | options
+    options = {"env": cuda_stand_in.ENVIRONMENT, "compilation_config": GRAPHS} | options
     options.setdefault("async_scheduling", True)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(other_platform.FOLDER)  # a spawned process takes its parent's path
-        return Engine(
-            target or tiny(TARGET), spec, shared_env=other_platform.ENVIRONMENT, **options
-        )
+    options.setdefault("block_size", 128)  # as on our own device, for the tests that both share
+    return Engine(target or tiny(TARGET), spec, shared_env=cuda_stand_in.ENVIRONMENT, **options)

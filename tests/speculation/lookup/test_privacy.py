@@ -4,7 +4,7 @@ import pytest
 from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
-from tests.support import counting, inside, other_platform
+from tests.support import counting, cuda_stand_in, inside
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
 from tests.support.guests import guest
@@ -17,7 +17,7 @@ LENGTH, PASSES = 30, 2
 SUFFIX = {"method": "suffix", "num_speculative_tokens": 7}
 FIXED, SHARED = {"adaptive_length": False}, {"share_replies": True}
 SMALL = {"max_num_seqs": 2, "enable_prefix_caching": False}
-UNKNOWN_WORKER = other_platform.ENVIRONMENT | {"OTHER_PLATFORM_IS_UNKNOWN": "1"}
+UNKNOWN_WORKER = {"worker_cls": cuda_stand_in.UNKNOWN_WORKER}
 OWN_SCHEDULER = "vllm.v1.core.sched.async_scheduler.AsyncScheduler"
 
 
@@ -121,7 +121,7 @@ def test_a_code_in_one_users_reply_cannot_be_probed_digit_by_digit():
 @slow
 @pytest.mark.parametrize(
     "options",
-    [{"env": UNKNOWN_WORKER}, {"scheduler_cls": OWN_SCHEDULER}],
+    [UNKNOWN_WORKER, {"scheduler_cls": OWN_SCHEDULER}],
     ids=["another worker", "another scheduler"],
 )
 def test_a_guest_that_cannot_apply_salts_keeps_no_reply(options):
@@ -131,7 +131,7 @@ def test_a_guest_that_cannot_apply_salts_keeps_no_reply(options):
 
 @slow
 def test_such_a_guest_keeps_replies_if_the_operator_shares_them():
-    with as_a_guest(SUFFIX | SHARED, env=UNKNOWN_WORKER) as engine:
+    with as_a_guest(SUFFIX | SHARED, **UNKNOWN_WORKER) as engine:
         assert longest_chunk(engine, 5) == 1 < longest_chunk(engine, 5)
 
 

@@ -2,7 +2,7 @@
 
 import os
 
-from tests.support import inside, other_platform, tiny_heads
+from tests.support import cuda_stand_in, inside, tiny_heads
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
 from vllm_ascend_spec import environment
@@ -25,10 +25,10 @@ def test_a_fixed_length_that_is_steered_stays_in_graphs():
 
 
 def test_turning_steering_on_turns_no_other_plugin_off_or_on(monkeypatch):
-    monkeypatch.syspath_prepend(other_platform.FOLDER)
+    monkeypatch.syspath_prepend(cuda_stand_in.FOLDER)
     monkeypatch.setattr(os, "environ", {"ASCEND_SPEC_STEERING": "1"})
     environment.allow_steering_if_asked()
-    assert {"other", "ascend_spec", "ascend_spec_steering"} <= {
+    assert {"cuda_stand_in", "ascend_spec", "ascend_spec_steering"} <= {
         *os.environ["VLLM_PLUGINS"].split(",")
     }
     os.environ["VLLM_PLUGINS"] = "ascend_spec"
