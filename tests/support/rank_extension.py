@@ -38,11 +38,14 @@ class Extension:
         _scheduler().planner.tuner.dictate(json.loads(lengths_by_rank)[self.model_runner.dp_rank])
 
     def hold_back(self, rank, steps):
-        """Has that rank's running requests sit out so many of its scheduler's steps."""
+        """Has that rank's oldest request sit out so many of its scheduler's steps."""
         if self.model_runner.dp_rank == int(rank):
             scheduler = _scheduler()
-            for request in scheduler.running:
-                request.next_decode_eligible_step = scheduler.current_step + 1 + int(steps)
+            scheduler.running[0].next_decode_eligible_step = scheduler.current_step + 1 + int(steps)
+
+    def tuner_decisions(self):
+        tuner = _scheduler().planner.tuner
+        return {"decisions": tuner.decisions, "knows_costs": bool(tuner.costs.fits)}
 
     def ignore_other_ranks(self):
         """From now on, each rank takes its own vote for everyone's."""

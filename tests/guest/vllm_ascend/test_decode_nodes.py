@@ -80,8 +80,9 @@ class Split:
         self.prefill_node = self._start("kv_producer", enforce_eager=True)
         self.prefill(*PROMPTS)
 
-    def _start(self, role, **options):
-        model, spec = checkpoints.target(self.family), checkpoints.spec(self.family)
+    def _start(self, role, k=3, **options):
+        model = checkpoints.target(self.family)
+        spec = checkpoints.spec(self.family) | {"num_speculative_tokens": k}
         connector = file_connector.node(role, self.folder)
         return on_vllm_ascend(model, spec, kv_transfer_config=connector, **options)
 
@@ -96,9 +97,9 @@ class Split:
         return self._start("kv_consumer", **options)
 
 
-@pytest.fixture(scope="module", params=["qwen3"])
-def split(request, tmp_path_factory):
-    split = Split(request.param, tmp_path_factory.mktemp("kv"))
+@pytest.fixture(scope="module")
+def split(tmp_path_factory):
+    split = Split("qwen3", tmp_path_factory.mktemp("kv"))
     with split.prefill_node:
         yield split
 
@@ -148,7 +149,7 @@ def test_vllms_own_padding_would_take_arrivals_off_the_graphs(decode_node, alone
 
 
 def hold_back_a_request(llm, step):
-    """Request 1 sits out two steps, as it would if its blocks had to wait for a transfer."""
+    """The last request sits out two steps, as it would if its blocks had to wait for a transfer."""
     if step in (7, 11):
         scheduler = inside.scheduler(llm)
         scheduler.running[-1].next_decode_eligible_step = scheduler.current_step + 3
@@ -244,13 +245,18 @@ def start_and_preempt(llm):
 
 
 @slow
-def test_the_synchronous_scheduler_pads_arrivals_and_resumed_requests_too(split, alone):
-    with split.decode_node(async_scheduling=False) as engine:
+def test_a_synchronous_node_stays_in_graphs_when_steered_and_when_a_request_resumes(split, alone):
+    with split.decode_node(async_scheduling=False, k=7) as engine:
         assert {"SpeculationMixin", "RecomputeScheduler"} <= {*engine.run(scheduler_bases)}
         engine.run(inside.dictate_steps, LENGTHS)
         served = engine.run(serve, coming_and_going())
         assert served.replies == alone.replies and served.accepted > 0
-        assert served.lengths == {0, 1, 2, 3} and all(s.is_all_in_graphs for s in served.steps)
+        assert served.lengths >= {0, 1, 2, 3} and all(s.is_all_in_graphs for s in served.steps)
+
+        engine.run(inside.dictate_steps, [7])
+        assert engine.run(steer, 6) == (0, 6)  # That length has no graphs.
+        served = engine.run(serve, {0: coming_and_going()[0]})
+        assert max(served.lengths) == 5 and all(step.is_all_in_graphs for step in served.steps)
 
         engine.run(inside.dictate_steps, [1])
         split.prefill(engine.run(start_and_preempt))  # This stands for an offload to the host.

@@ -42,6 +42,7 @@ class Ask:
     prompt: list
     options: dict = None
     cap: int = None
+    prediction: list = None
 
     @property
     def key(self):
@@ -75,14 +76,17 @@ class Ranks:
 
     def call(self, method, *args):
         args = [arg if isinstance(arg, str) else json.dumps(arg) for arg in args]
-        self.server.post("/collective_rpc", {"method": method, "args": args}).raise_for_status()
+        answer = self.server.post("/collective_rpc", {"method": method, "args": args})
+        answer.raise_for_status()
+        return answer.json()["results"][0]
 
     def steer(self, ceiling):
         self.server.ask("PUT", "/v1/speculation", {"ceiling": ceiling}).raise_for_status()
 
     def _reply(self, ask, on_first_token=None):
         body = {"temperature": 0, "return_token_ids": True} | self._extra | (ask.options or {})
-        body |= {} if ask.cap is None else {"vllm_xargs": {"num_speculative_tokens": ask.cap}}
+        ours = {"num_speculative_tokens": ask.cap, "prediction": ask.prediction}
+        body["vllm_xargs"] = {key: value for key, value in ours.items() if value is not None}
         request = {"model": "m", "prompt": ask.prompt, "max_tokens": TOKENS, "stream": True}
         request |= {"extra_headers": {"X-data-parallel-rank": str(ask.rank)}, "timeout": 300}
         tokens = []
@@ -227,18 +231,31 @@ class TestAHeadWithExperts:
         assert served.lengths(1) == {3} and min(served.lengths(0)) < 3
         assert served.stays_in_graphs and all(served.counts["accepted"])
 
-    def test_the_length_waits_to_rise_for_a_request_that_sits_out(self, ranks, check):
-        ranks.call("dictate", [[1, 1, 1, 1, 1, 3, 3, 3, 3, 3], [1]])
-        served = check(
-            ranks, Ask(0, SHORT), Ask(1, OTHER), meanwhile=lambda: ranks.call("hold_back", 0, 8)
-        )
-        is_dummy = "".join(str(int(zero.is_dummy)) for zero, _ in served.steps)
-        assert "1111" in is_dummy.strip("1") and served.stays_in_graphs
+    @pytest.mark.parametrize("other_rank", [0, 1])
+    def test_the_length_waits_to_rise_for_a_request_that_sits_out(self, ranks, check, other_rank):
+        def hold_back_and_raise_the_length():
+            ranks.call("hold_back", 0, 12)
+            ranks.call("dictate", [[3], [3]])
 
-    def test_the_tuner_chooses_the_length_for_both(self, ranks, check):
+        ranks.call("dictate", [[1], [1]])
+        asks = Ask(0, SHORT), Ask(other_rank, OTHER)
+        served = check(ranks, *asks, meanwhile=hold_back_and_raise_the_length)
+        rows = [step.rows[0] for pair in served.decodes for step in pair if not step.is_dummy]
+        assert rows.index(4) > 10 and served.stays_in_graphs
+
+    def test_a_prediction_is_followed_beside_a_rank_that_has_none(self, ranks, check):
+        (reply,) = check(ranks, Ask(1, OTHER)).replies
+        served = check(ranks, Ask(0, SHORT), Ask(1, OTHER, prediction=reply))
+        accepted, drafted = served.counts["accepted"], served.counts["draft"]
+        assert accepted[1] == drafted[1] > 0 and 0 < accepted[0] < drafted[0]
+        assert served.stays_in_graphs
+
+    def test_the_leaders_tuner_learns_and_chooses_the_length_for_both(self, ranks, check):
         ranks.call("dictate", [None, None])
-        served = check(ranks, Ask(0, SHORT), Ask(1, OTHER))
-        assert served.stays_in_graphs and served.lengths(0)
+        before = ranks.call("tuner_decisions")["decisions"]
+        assert check(ranks, Ask(0, SHORT), Ask(1, OTHER)).stays_in_graphs
+        after = ranks.call("tuner_decisions")
+        assert after["decisions"] > before and after["knows_costs"]
 
     def test_without_the_agreement_the_ranks_hang(self, ranks):
         """This ends the server, so it comes last."""

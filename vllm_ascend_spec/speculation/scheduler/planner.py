@@ -98,6 +98,8 @@ class Planner:
             self.report.time_step,
         )
         self.ceiling = self._max_k = ours.max_k  # An operator may lower the ceiling.
+        self._lengths = batch_lengths(vllm_config)
+        self._longest_allowed = ours.max_k  # The ceiling, or the next length that has graphs.
         self.longest_by_batch_size = longest_by_batch_size(vllm_config, self._capabilities.max_rows)
         self.adaptive = self._learns = ours.length_control is LengthControl.TUNED
         self.last_k = ours.method_k  # The longest draft of the last plan.
@@ -117,14 +119,20 @@ class Planner:
     def fix_length(self, k: int | None) -> None:
         """Sets the tuner aside and drafts k tokens a step, or with None goes back to tuning."""
         self.adaptive = self._learns and k is None
-        self.ceiling = self._max_k if k is None else k
+        self.ceiling = self._longest_allowed = self._max_k if k is None else k
+
+    def steer(self, ceiling: int) -> None:
+        """Sets the ceiling. Where only some lengths have graphs, drafts keep to those."""
+        self.ceiling = self._longest_allowed = ceiling
+        if self._shapes.keeps_even:
+            self._longest_allowed = max((k for k in self._lengths if k <= ceiling), default=ceiling)
 
     def plan(self, output: SchedulerOutput, known: Mapping[str, Request], now: float) -> StepPlan:
         """Chooses each scheduled request's next draft length, and puts the longest in `output`,
         or in a vote where the workers set the length."""
         new = {data.req_id for data in output.scheduled_new_reqs}
         fitting = self.longest_by_batch_size[len(output.num_scheduled_tokens)]
-        ceilings = (min(output.num_spec_tokens_to_schedule, fitting), self.ceiling)
+        ceilings = (min(output.num_spec_tokens_to_schedule, fitting), self._longest_allowed)
         limited = self._context_limit  # Under such a limit, a cap may change at every step.
         requests, plans, ends = [], [], []  # An end is the request's KV length after this step.
         decoding: dict[str, int | Reason] = {}
@@ -216,7 +224,7 @@ class Planner:
             k=self.last_k,
             request_max_k=max(plan.cap for plan in plans),
             min_k=max((plan.cap for plan in plans if plan.pinned), default=0),
-            max_k=self.ceiling,
+            max_k=self._longest_allowed,
         )
 
     def _joins_as_a_decode(self, request: Request) -> bool:
@@ -245,7 +253,7 @@ class Planner:
             cap = min(cap, plan.own_cap)
             reason = reason if plan.own_cap else Reason.OPTED_OUT
         plan.unsteered_cap = cap
-        cap = min(cap, self.ceiling)
+        cap = min(cap, ceilings[1])
         # A lower cap applies at once, but a higher one is used only after a decision.
         self.tuner.changes += plan.ceilings is not None and cap > plan.cap
         plan.ceilings = ceilings

@@ -51,7 +51,7 @@ def steer_speculation(engine: "EngineCore", ceiling: int | None) -> tuple[int, i
     is_fixed = length_control(engine.vllm_config) is LengthControl.COUNTED
     if ceiling not in (None, planner.ceiling) and not is_fixed:
         logger.info("The ceiling on drafts goes from %d to %d.", planner.ceiling, ceiling)
-        planner.ceiling = ceiling
+        planner.steer(ceiling)
     return engine.vllm_config.parallel_config.data_parallel_index, planner.ceiling
 
 
