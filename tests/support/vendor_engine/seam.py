@@ -75,6 +75,7 @@ def _stand_for_torch_npu():
         float8_e8m0fnu=293,
         float4_e2m1fn_x2=296,
     )
+    torch.ops.npu._npu_format_cast = torch_npu.npu_format_cast
     _serve_operators(torch_npu, "TORCH_NPU", ("npu_", "_npu_"))
     torch.npu = sys.modules["torch.npu"] = _module("torch_npu.npu", **runtime.NPU)
     _module("torch_npu.npu.memory", NPUPluggableAllocator=_missing("NPUPluggableAllocator"))

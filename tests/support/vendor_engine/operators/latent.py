@@ -58,8 +58,19 @@ def npu_kv_rmsnorm_rope_cache(
 
 
 @operator(TORCH_NPU)
-def npu_transpose_batchmatmul(input, weight, *, perm_x1=None, perm_x2=None, perm_y=None):
+def npu_transpose_batchmatmul(
+    input,
+    weight,
+    *,
+    bias=None,
+    scale=None,
+    perm_x1=None,
+    perm_x2=None,
+    perm_y=None,
+    batch_split_factor=1,
+):
     """Returns [rows, batch, outputs]. The rules are those of its page."""
+    implemented(bias is None and scale is None and batch_split_factor == 1, "the plain product")
     first, second = (tuple(order or (0, 1, 2)) for order in (perm_x1, perm_x2))
     orders = first in ((0, 1, 2), (1, 0, 2)) and second == (0, 1, 2)
     require(orders and tuple(perm_y or (1, 0, 2)) == (1, 0, 2), "only rows and batch change places")
