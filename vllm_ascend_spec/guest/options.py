@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 _STATIC_KERNELS = "compiles kernels only for steps of the ceiling's length"
 _SHARED_VOCABULARY = "has data-parallel ranks exchange rows in each draft step"
+_LOSSY = "is lossy, so replies depend on the length"
 _GRAPHS_ONLY = "stops the engine at a step without a graph, such as one with a per-request cap"
 
 # A key -> why it fixes the length, in words that follow its name.
@@ -19,7 +20,7 @@ REASONS = {
     "ascend_compilation_config.enable_super_kernel": _STATIC_KERNELS,
     "enable_force_eplb": "routes a token by its row in the step, so replies depend on the length",
     "enable_kvpp": "fetches each layer's KV cache from another rank, which is untried",
-    "expert_offload_config.enabled": "sizes and fills its pool of experts by the ceiling",
+    "expert_offload_config.enabled": "recognizes a step of verification by the ceiling's rows",
     "finegrained_tp_config.embedding_tensor_parallel_size": _SHARED_VOCABULARY,
     "finegrained_tp_config.gproj_tensor_parallel_size": _GRAPHS_ONLY,
     "finegrained_tp_config.mlp_tensor_parallel_size": _GRAPHS_ONLY,
@@ -31,8 +32,9 @@ REASONS = {
     "quantized_all_reduce_config.enable": (
         "quantizes a step by its size, so replies depend on the length"
     ),
-    "rejection_sampler_config.enable_entropy_verify": "is lossy, so replies depend on the length",
-    "sparse_kv_offload_config.enabled": "plans its transfers by the ceiling's rows",
+    "rejection_sampler_config.enable_block_verify": _LOSSY,
+    "rejection_sampler_config.enable_entropy_verify": _LOSSY,
+    "sparse_kv_offload_config.enabled": "fetches the KV cache from the host, which is untried",
     "xlite_graph_config.enabled": "runs the model in a runtime of its own",
 }
 
