@@ -1,7 +1,7 @@
 """The configurations in which a guest cannot show that a changing draft length is safe.
 
 Everything here follows from the configuration alone. models.py and options.py hold the tables for
-architectures and for `--additional-config`, and docs/guest.md has the sources.
+architectures and for `--additional-config`, and docs/guest-length.md has the sources.
 """
 
 from collections.abc import Callable, Mapping

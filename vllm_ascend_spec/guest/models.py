@@ -1,6 +1,6 @@
 """What is known of a changing draft length in each model, by architecture.
 
-docs/guest.md says which of these were run, and which were only read.
+docs/guest-length.md says which of these were run, and which were only read.
 """
 
 from vllm.config import ModelConfig
