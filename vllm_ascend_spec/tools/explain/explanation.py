@@ -14,6 +14,7 @@ from vllm.logger import configure_logging_from_args
 
 from vllm_ascend_spec import detection, environment, upstream
 from vllm_ascend_spec.logs import logger
+from vllm_ascend_spec.speculation.backend import Settings
 from vllm_ascend_spec.speculation.catalog import Method
 from vllm_ascend_spec.speculation.config import spec_config
 from vllm_ascend_spec.speculation.methods.mtp.layers import mtp_layer_of
@@ -21,8 +22,8 @@ from vllm_ascend_spec.tools import mode
 from vllm_ascend_spec.tools.explain import Explanation, features, graphs, missing_files, startup
 from vllm_ascend_spec.tools.explain.flags import parse
 
-_MTP = {"method": Method.MTP.value, "num_speculative_tokens": 3}
-_LOOKUP = {"method": Method.SUFFIX.value}
+_MTP: Settings = {"method": Method.MTP.value, "num_speculative_tokens": 3}
+_LOOKUP: Settings = {"method": Method.SUFFIX.value}
 
 
 def explain(arguments: list[str]) -> Explanation:
@@ -89,6 +90,7 @@ def _describe_speculation(found: Explanation, flags: Namespace, config: VllmConf
     found.method = ours.method
     if drafter is not None and drafter.model != config.model_config.model:
         found.drafter = drafter.model
+        found.not_checked += missing_files.unread_weights(drafter.model)
     elif ours.method == Method.MTP and not _lists_an_mtp_layer(config.model_config):
         found.warnings.append(
             "The checkpoint's config lists no MTP layer, so loading one may fail."

@@ -10,16 +10,19 @@ _TOKENIZER_FILES = ("*token*", "*.model", "vocab*", "tekken*")
 _MODELSLIM, _MODELSLIM_DESCRIPTION = "ascend", "quant_model_description.json"
 
 
+def unread_weights(model: str) -> Iterator[str]:
+    if not files.is_local(model):
+        yield f"The weights of {model}, since they are not in a folder here."
+
+
 def make_do(flags: Namespace) -> Iterator[str]:
     """Unsets the flags that need a file that the model's folder lacks. Yields what is left out.
 
     A folder with weights is taken for the job's own, so a file that it lacks is a refusal.
     """
-    if files.is_local(flags.model):
-        return
-    yield f"The weights of {flags.model}, since they are not in a folder here."
+    yield from unread_weights(flags.model)
     folder = Path(flags.model)
-    if not folder.is_dir():
+    if not folder.is_dir() or files.is_local(flags.model):
         return
     if not flags.tokenizer and not any(any(folder.glob(each)) for each in _TOKENIZER_FILES):
         flags.skip_tokenizer_init = True

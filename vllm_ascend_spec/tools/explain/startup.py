@@ -2,10 +2,11 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy, deepcopy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
@@ -28,6 +29,7 @@ from vllm_ascend_spec.speculation.settings import refusal, sources
 from vllm_ascend_spec.tools.explain.installation import cannot_import
 
 _UNKNOWN_KEY = ("unexpected_keyword_argument", "extra_forbidden")  # pydantic's types of error
+_DELIBERATE = (ValueError, AssertionError, NotImplementedError)
 
 
 class Refused(Exception):
@@ -103,29 +105,28 @@ def every_refusal(flags: Namespace, first: Refused) -> tuple[list[str], bool]:
     """
     flags = deepcopy(flags)
     with refusal.collecting() as found:
-        ended = _go_on(flags, found, speculates=True)
-        # After one refusal, a crash is most likely its consequence, and says nothing new.
-        if ended and (isinstance(ended.error, ValueError | AssertionError) or not found):
-            found.append(str(ended))
-        if ended and (also := _go_on(flags, found, speculates=False)):
-            found.append(str(also))
-    return list(dict.fromkeys(found)) or [str(first)], ended is None
+        is_complete = _go_on(flags, found, resolve)
+        if not is_complete:
+            _go_on(flags, found, partial(resolve_with, settings=None))
+    return list(dict.fromkeys(found)) or [str(first)], is_complete
 
 
-def _go_on(flags: Namespace, found: list[str], speculates: bool) -> Refused | None:
-    """Resolves the flags, less each unknown key in turn. Returns what ended that, if anything."""
+def _go_on(flags: Namespace, found: list[str], attempt: Callable[[Namespace], object]) -> bool:
+    """Tries the flags, less each unknown key in turn, and tells whether they resolved."""
     while True:
         try:
-            resolve(flags) if speculates else resolve_with(flags, None)
+            attempt(flags)
         except Refused as refused:
-            if not (unknown := _remove_unknown_keys(flags.additional_config, refused.error)):
-                return refused
-            found += (
-                f"The platform does not know {key} in --additional-config. Remove it."
-                for key in unknown
-            )
-        else:
-            return None
+            unknown = _remove_unknown_keys(flags.additional_config, refused.error)
+            for key in unknown:
+                found.append(f"The platform does not know {key} in --additional-config. Remove it.")
+            if unknown:
+                continue
+            # After one refusal, a crash is most likely its consequence, and says nothing new.
+            if isinstance(refused.error, _DELIBERATE) or not found:
+                found.append(str(refused))
+            return False
+        return True
 
 
 def _remove_unknown_keys(options: dict[str, Any], error: Exception) -> list[str]:
