@@ -109,13 +109,13 @@ TYPICAL = {
 
 
 @pytest.mark.parametrize("name", TYPICAL)
-def test_a_typical_job_gets_predictions_and_a_lookup(explain, bare, name):
+def test_a_typical_job_gets_predictions_a_lookup_and_a_tuned_length(explain, bare, name):
     family, method, flags, options = TYPICAL[name]
     model, spec = bare(family, method, with_lookup=True)
     answer = explain(model, *flags.split(), speculative_config=spec, **JOB, **options)
     assert answer.status == 0, answer
     features = answer.json["features"]
-    for feature in ("predicted_outputs", "lookup", "separation_by_salt"):
+    for feature in ("predicted_outputs", "lookup", "tuned_length", "separation_by_salt"):
         assert answer.is_on(feature), features[feature]
     assert features["tuned_length"]["awaits_probe"] == (family == "qwen3.5")
     assert answer.graphs("platform_batch_sizes") <= answer.graphs()
