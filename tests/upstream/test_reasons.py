@@ -24,6 +24,7 @@ from tests.support.checkpoints import tiny
 from tests.support.engines import Engine, EngineError
 from tests.support.forking import user_environment
 from tests.support.guests import guest
+from tests.support.releases import before_0_36
 from tests.support.servers import SMALL, free_port, serving
 from tests.support.vendor_engine import checkpoints as vendor_checkpoints
 from tests.support.vendor_engine import on_vllm_ascend
@@ -225,6 +226,7 @@ def test_no_method_of_the_engine_takes_a_call_to_its_scheduler():
 
 
 @slow
+@before_0_36  # which ends them itself
 @reason_for("end_open_requests_at_shutdown")
 def test_vllm_leaves_a_request_waiting_at_shutdown():
     script = """

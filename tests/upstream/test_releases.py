@@ -12,7 +12,7 @@ from vllm.config import SpeculativeConfig
 from tests.support import blocks, chains, checkpoints, inside, references, tiny_heads
 from tests.support.checkpoints import tiny
 from tests.support.drafting import FEW_GRAPHS, GREEDY, PROMPTS
-from tests.support.engines import Engine
+from tests.support.engines import Engine, EngineError
 from tests.support.listed import listing
 from tests.support.releases import before_0_36, since_0_36
 from tests.support.settings import assert_refused
@@ -102,6 +102,24 @@ def test_vllm_overwrites_a_builders_wish_for_zeroed_blocks():
     for before_start in (None, wish_by_the_field):
         with Engine(tiny(blocks.TARGET), enforce_eager=True, before_start=before_start) as engine:
             assert engine.run(zeroes_new_blocks) == (before_start is None)
+
+
+@slow
+@since_0_36
+def test_vllm_ranks_a_prompts_tokens_on_ascends_aicpu():
+    def leave_out():
+        releases.keep_prompt_ranks_in_int32 = lambda: None
+
+    target, asked = tiny(blocks.TARGET), {"max_tokens": 1, "prompt_logprobs": 1}
+    with (
+        Engine(target, enforce_eager=True, before_start=leave_out) as engine,
+        pytest.raises(EngineError, match=r"masked_fill_: on torch\.int64"),
+    ):
+        engine.generate([[9, 8, 7]], **asked)
+    with Engine(target, enforce_eager=True) as engine:
+        (output,) = engine.generate([[9, 8, 7]], **asked).outputs
+    scores = references.log_probabilities(target, [9, 8, 7])[1]
+    assert output.prompt_logprobs[2][7].rank == (scores >= scores[7]).sum()
 
 
 def dtypes(llm):

@@ -32,6 +32,7 @@ from vllm_ascend_spec.ascend.ops.verify import probe
 from vllm_ascend_spec.ascend.runner import AscendRunner
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.config import drafter_context_limit, spec_config
+from vllm_ascend_spec.upstream import releases
 
 
 @cache
@@ -63,6 +64,7 @@ class AscendWorker(Worker):
         upstream.copy_instead_of_mapping_host_memory()
         upstream.replace_graph_capture(_on_capture_stream)
         upstream.uncompile_embedding_mask()
+        releases.keep_prompt_ranks_in_int32()
         register_custom_ops()
         super().__init__(*args, **kwargs)
         if runtime.is_active():

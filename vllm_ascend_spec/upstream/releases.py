@@ -4,6 +4,7 @@ No other module asks which release is installed. Where only one release passes a
 override or torch fallback takes it as an optional one.
 """
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 from vllm_ascend_spec.upstream.version import vllm_version
@@ -46,6 +47,25 @@ def chat_template_kwargs(llm: "LLM", request: "ChatCompletionRequest") -> dict[s
     if vllm_version() == "0.35.0":
         return request.build_chat_params(None, "auto").chat_template_kwargs
     return llm.renderer.resolve_chat_params(request.build_chat_params()).chat_template_kwargs
+
+
+@functools.cache
+def keep_prompt_ranks_in_int32() -> None:
+    """Narrows the ranks of a prompt's logprobs, which 0.36 passes to `masked_fill_`.
+
+    vLLM computes them as int64, for which Ascend runs that operator on its slow AICPU.
+    """
+    if vllm_version() == "0.35.0":
+        return
+    from vllm.v1.worker.gpu.sample import prompt_logprob
+
+    compute = prompt_logprob.compute_topk_scores
+
+    def compute_topk_scores(*args: Any, **kwargs: Any) -> Any:
+        scores = compute(*args, **kwargs)
+        return scores._replace(selected_token_ranks=scores.selected_token_ranks.int())
+
+    prompt_logprob.compute_topk_scores = compute_topk_scores
 
 
 def passes_single_token() -> bool:
