@@ -1,4 +1,4 @@
-"""Beside the real vllm-ascend wheel, with only the vendor's runtime stubbed.
+"""What the real vllm-ascend wheel makes of many settings, with us and without us.
 
 Its platform, patches, speculators, graph managers and scheduler run. No forward pass does.
 """
@@ -6,13 +6,11 @@ Its platform, patches, speculators, graph managers and scheduler run. No forward
 import json
 import subprocess
 import sys
-from importlib.metadata import distributions
-from pathlib import Path
 
 import pytest
 
 from tests.guest import cases
-from tests.support import releases, vendor
+from tests.support import releases, vendor_engine
 from tests.support.forking import user_environment
 from vllm_ascend_spec.speculation.scheduler.lengths import draft_lengths
 
@@ -22,18 +20,18 @@ THEIRS = [name for name in cases.ALL if name not in cases.OURS]
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     releases.skip_unless_vllm_ascend_runs()
-    folder, wheel = tmp_path_factory.mktemp("beside"), vendor.vllm_ascend_folder()
+    folder = tmp_path_factory.mktemp("beside")
     cases.write_checkpoints(folder)
     (folder / "cases.json").write_text(json.dumps(cases.ALL))
-    (package,) = distributions(name="vllm-ascend", path=[str(wheel)])
-    env = {"PYTHONPATH": f"{Path(__file__).parents[2]}:{wheel}", "HOME": str(folder)}
 
-    def run(**plugins):
+    def run(alone):
+        env = user_environment(**vendor_engine.environment(alone), HOME=str(folder))
+        del env["TORCH_COMPILE_DISABLE"]  # which would change the graphs that a config asks for
         command = [sys.executable, "-m", "tests.support.beside_vllm_ascend", "cases.json", "out"]
-        subprocess.run(command, cwd=folder, env=user_environment(**env, **plugins), check=True)
+        subprocess.run(command, cwd=folder, env=env, check=True)
         return json.loads((folder / "out").read_text())
 
-    return run(VLLM_PLUGINS=",".join(package.entry_points.names)), run()
+    return run(alone=True), run(alone=False)
 
 
 @pytest.fixture

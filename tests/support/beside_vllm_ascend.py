@@ -1,6 +1,6 @@
 """What vllm-ascend makes of each case, with us or without us. It runs no forward pass.
 
-`python -m tests.support.beside_vllm_ascend CASES OUTCOMES`, with its wheel on the path.
+`python -m tests.support.beside_vllm_ascend CASES OUTCOMES`, under `vendor_engine.environment()`.
 """
 
 import io
@@ -17,8 +17,7 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.support import vendor_runtime
-from vllm_ascend_spec import environment
+from tests.support.vendor_engine import seam
 
 CPU = torch.device("cpu")
 
@@ -179,9 +178,17 @@ def join_a_world_of_one():
     parallel_state._PP = parallel_state._TP = alone
 
 
+def install_the_seam():
+    """It is built on our own back end. That is then forgotten, so the product's import shows."""
+    seam.install()
+    seam._formulas = lambda table: {}  # Nothing computes here.
+    for name in [name for name in sys.modules if name.startswith("vllm_ascend_spec.ascend")]:
+        del sys.modules[name]
+    del sys.modules["vllm_ascend_spec"].ascend
+
+
 def main(cases, outcomes):
-    vendor_runtime.stub()
-    environment.ask_for_triton_interpreter()  # vLLM's lookups demand some Triton
+    install_the_seam()
     from vllm.model_executor.models import registry
     from vllm.plugins import load_general_plugins
 
@@ -190,7 +197,7 @@ def main(cases, outcomes):
     if "VLLM_PLUGINS" not in os.environ:
         import_module("vllm_ascend_spec.guest.worker")  # as vLLM does before it makes a worker
     unpatched = [name for name in sys.modules if name.startswith("vllm.v1.worker.")]
-    registry._run_in_subprocess = lambda inspect: inspect()  # a new process would lack the stubs
+    registry._run_in_subprocess = lambda inspect: inspect()  # much quicker than a new process
     join_a_world_of_one()
     from vllm_ascend.worker.v2.spec_decode import _UPSTREAM_TO_ASCEND_SPECULATOR
 

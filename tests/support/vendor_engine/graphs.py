@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from vllm_ascend_spec.ascend.runtime.emulator import audit, streams
 from vllm_ascend_spec.ascend.runtime.emulator import graph as emulated
@@ -128,8 +127,9 @@ def _as_a_task_holds(args, kwargs):
     Each task watches its own memory, since an update may replace an argument that has been freed.
     """
     memory = emulated.NPUGraph()
-    args, kwargs = tree_map_only(torch.Tensor, memory.address_of, (args, kwargs))
-    return (memory, *args), kwargs
+    # torch's pytree would keep the tensors alive in a cycle, and so hide that they were freed.
+    hold = partial(audit.map_tensors, memory.address_of)
+    return (memory, *hold(args)), {name: hold(value) for name, value in kwargs.items()}
 
 
 def _update(formula, args, kwargs):
