@@ -9,11 +9,6 @@ from typing import Literal
 
 from vllm.config import VllmConfig
 from vllm.config.compilation import decode_cudagraph_capture_max_tokens
-from vllm.v1.worker.gpu.spec_decode.eagle.config import (
-    Eagle3SpeculatorConfig,
-    EagleSpeculatorConfig,
-)
-from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
 
 from vllm_ascend_spec.guest import hazards, models
 from vllm_ascend_spec.speculation.catalog import LOSSLESS_RULES, WITH_LOOKUP
@@ -25,8 +20,6 @@ from vllm_ascend_spec.upstream import releases
 Obstacle = Literal["guest", "lossy_verification", "self_drafting", "watermark"]
 
 _MAX_ROWS_PER_REQUEST = 16  # vllm-ascend's attention back ends take no more in a decode step.
-# These heads draft token by token with one module, so they can stop before a step's width.
-_SHORT_HEADS = (EagleSpeculatorConfig, Eagle3SpeculatorConfig, MTPSpeculatorConfig)
 # These have code of their own on vllm-ascend, which keeps nothing for a draft but its KV cache.
 _SPARSE_MODELS = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
 
@@ -72,6 +65,15 @@ def _max_k(config: VllmConfig) -> int:
     return min(max_rows(config), _MAX_ROWS_PER_REQUEST) - 1
 
 
+def _short_heads() -> tuple[type, ...]:
+    """Returns the heads that draft token by token, and so can stop before a step's width."""
+    # Nothing of the runner may be imported before a platform's worker has patched it.
+    from vllm.v1.worker.gpu.spec_decode.eagle import config as eagle
+    from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
+
+    return eagle.EagleSpeculatorConfig, eagle.Eagle3SpeculatorConfig, MTPSpeculatorConfig
+
+
 # A reason why no copy may be longer than the drafter's k -> a test of whether it holds.
 _REASONS_TO_STAY_NARROW: Mapping[str, Callable[[VllmConfig], object]] = {
     "the length is not tuned, so every step would verify the longest draft": lambda c: (
@@ -79,7 +81,7 @@ _REASONS_TO_STAY_NARROW: Mapping[str, Callable[[VllmConfig], object]] = {
     ),
     "only EAGLE, EAGLE-3 and an MTP head of one module can draft less than a step's width": (
         lambda c: (
-            type(c.speculative_config.speculator_config) not in _SHORT_HEADS
+            type(c.speculative_config.speculator_config) not in _short_heads()
             or c.speculative_config.num_mtp_modules() > 1
         )
     ),
