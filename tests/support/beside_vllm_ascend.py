@@ -38,6 +38,19 @@ def resolve(case):
             del os.environ[name]
 
 
+def build_request_states(config):
+    from vllm.v1.worker.gpu.states import RequestState
+
+    return RequestState(
+        max_num_reqs=config.scheduler_config.max_num_seqs,
+        max_model_len=config.model_config.max_model_len,
+        max_num_batched_tokens=config.scheduler_config.max_num_batched_tokens,
+        num_speculative_steps=config.speculative_config.num_speculative_tokens,
+        vocab_size=config.model_config.get_vocab_size(),
+        device=CPU,
+    )
+
+
 def build_speculator(config):
     from vllm.v1.worker.gpu.states import RequestState
     from vllm_ascend.worker.v2.spec_decode import init_speculator
@@ -58,7 +71,9 @@ def graph_tables(config, speculator):
     speculator.attn_groups = [[SimpleNamespace(backend=AscendAttentionBackend)]]
     speculator.attn_cg_support = SimpleNamespace(min_cg_support=AttentionCGSupport.ALWAYS)
     runner._get_num_drafted_and_verified = runner.load_model = runner.add_requests = print
-    runner.capture_model = print
+    runner.capture_model = runner.execute_model = runner.sample = print
+    runner.vllm_config, runner.speculative_config = config, config.speculative_config
+    runner.req_states = build_request_states(config)
     mode, managers = config.compilation_config.cudagraph_mode, {}
 
     def initialize_kv_cache():

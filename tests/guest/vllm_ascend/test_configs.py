@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.guest import cases
+from tests.guest.vllm_ascend import cases
 from tests.support import releases, vendor_engine
 from tests.support.forking import user_environment
 from vllm_ascend_spec.speculation.scheduler.lengths import draft_lengths
