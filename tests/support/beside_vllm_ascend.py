@@ -101,6 +101,8 @@ def build_scheduler(config):
     from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
     from vllm.v1.structured_output import StructuredOutputManager
 
+    from vllm_ascend_spec.speculation.config import LengthControl, length_control
+
     size = config.cache_config.block_size
     spec = kv.AttentionSpec(block_size=size, num_kv_heads=1, head_size=64, dtype=torch.float16)
     group = kv.KVCacheGroup(
@@ -108,7 +110,7 @@ def build_scheduler(config):
     )
     cache = kv.KVCacheConfig(64, [], [group], hash_block_size=size, cache_hit_alignment_tokens=size)
     config.cache_config.num_gpu_blocks = cache.num_blocks
-    return config.scheduler_config.get_scheduler_cls()(
+    scheduler = config.scheduler_config.get_scheduler_cls()(
         vllm_config=config,
         kv_cache_config=cache,
         structured_output_manager=StructuredOutputManager(config),
@@ -116,6 +118,9 @@ def build_scheduler(config):
         hash_block_size=size,
         collect_stats=True,
     )
+    if length_control(config) is LengthControl.TUNED:  # Left alone, the tuner follows the clock.
+        scheduler.planner.tuner.dictate([3, 1, 2, 0])
+    return scheduler
 
 
 def drafts_scheduled(scheduler, caps, arrivals=()):

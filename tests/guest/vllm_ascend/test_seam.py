@@ -312,8 +312,9 @@ def test_an_update_that_would_race_the_last_replay_is_refused(updatable):
 
 def test_a_replay_on_freed_memory_is_refused(updatable):
     del updatable.given
+    updatable.graph.replay()  # It waits, since an update might still replace that argument.
     with pytest.raises(ContractError, match="freed memory"):
-        updatable.graph.replay()
+        updatable.event.record()
 
 
 @pytest.mark.parametrize(
