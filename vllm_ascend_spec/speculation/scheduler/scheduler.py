@@ -30,13 +30,12 @@ from vllm_ascend_spec.speculation.scheduler.request_counts import (
 if TYPE_CHECKING:
     from vllm.v1.core.kv_cache_utils import KVCacheBlock
     from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.core.sched.scheduler import Scheduler as _SchedulerBase
     from vllm.v1.engine import EngineCoreOutputs
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.metrics.stats import SchedulerStats
     from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
     from vllm.v1.request import Request
-
-    _SchedulerBase = Scheduler
 else:
     _SchedulerBase = object
 
