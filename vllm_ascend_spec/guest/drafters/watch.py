@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from weakref import ref
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
@@ -77,8 +78,10 @@ class LoadWatch(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        call = getattr(func, "__name__", "")
         result = func(*args, **kwargs)
+        if torch.compiler.is_compiling():  # A loader may quantize with a compiled function.
+            return result
+        call = getattr(func, "__name__", "")
         if call in _INSPECTIONS and not isinstance(result, Tensor):
             return result
         tensors = list(_tensors_in((*args, *kwargs.values())))
@@ -86,8 +89,13 @@ class LoadWatch(TorchFunctionMode):
             if (name := self._names.pop(tensor, None)) is not None:
                 self.unread.discard(name)
                 self.read.add(name)
-        is_in_place = call == "__setitem__" or (call.endswith("_") and not call.endswith("__"))
-        for written in tensors[:1] if is_in_place else _tensors_in([kwargs.get("out")]):
+        if result is None:  # An assignment, or an operator that may write to any of its arguments.
+            changed = tensors
+        elif call.endswith("_") and not call.endswith("__"):
+            changed = tensors[:1]
+        else:
+            changed = list(_tensors_in([kwargs.get("out")]))
+        for written in changed:
             if address := _address(written):
                 self._writes[address].append(_start_and_size(written))
         return result

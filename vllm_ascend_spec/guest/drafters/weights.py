@@ -9,6 +9,7 @@ Start-up is refused only where the drafter is certainly useless. Anything else g
 
 import re
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 from vllm.config import LoadConfig, VllmConfig
@@ -21,11 +22,24 @@ from vllm_ascend_spec.speculation.checkpoint.heads import TRAINING_ONLY
 from vllm_ascend_spec.speculation.checkpoint.names import NEVER_NEEDED, some_of
 
 # Every draft token passes through these matrices, in each family that has them. Experts are not
-# among them, because a platform may keep those on another rank or on the host.
+# among them, because a platform may keep those on another rank or on the host. Nor are a draft
+# model's encoders, which text does not need.
 _ESSENTIAL = re.compile(
-    r"(?!.*expert).*\b(fc|eh_proj|e_proj|h_proj|input_proj|markov_w[12]|gate_up_proj|down_proj"
+    r"(?!.*(expert|visual|vision|audio))"
+    r".*\b(fc|eh_proj|e_proj|h_proj|input_proj|markov_w[12]|gate_up_proj|down_proj"
     r"|qkv_proj|fused_qkv_a_proj|q_b_proj|kv_b_proj|o_proj)\.weight"
 )
+# The drafters of these modules do not report what they load, but copy each tensor as it comes.
+_PLAIN_LOADERS = {
+    "vllm.model_executor.models.deepseek_eagle3",
+    "vllm.model_executor.models.hy_v3_mtp",
+    "vllm.model_executor.models.llama_eagle",
+    "vllm.model_executor.models.llama_eagle3",
+    "vllm.model_executor.models.qwen3_dflash",
+    "vllm.model_executor.models.qwen3_dspark",
+    "vllm.model_executor.models.qwen3_eagle3",
+    "vllm_ascend.models.llama_eagle3",
+}
 # A model builds these parameters whether or not its checkpoint has a use for them.
 _OPTIONAL = re.compile(
     r"\b([qkv]|prob)_(cache_)?(scale|offset|zero_point)$"  # A quantized KV cache has defaults.
@@ -73,7 +87,7 @@ def check(config: VllmConfig, loading: Loading | None, model: nn.Module, target:
         return
     found = _unloaded_parameters(loading, model, target)
     found.dropped = _dropped_tensors(config, loading.watch)
-    if lacking := _certainly_lacking(config, loading, found):
+    if lacking := _certainly_lacking(config, loading, model, found):
         raise ValueError(_refusal(config, lacking))
     problems = {
         "nothing was loaded into": found.unloaded,
@@ -114,8 +128,8 @@ def _unloaded_parameters(loading: Loading, model: nn.Module, target: nn.Module) 
 
 def _has_smaller_vocabulary(model: nn.Module) -> bool:
     config = getattr(model, "config", None)
-    size = getattr(config, "draft_vocab_size", None)
-    return bool(size) and size < getattr(config, "vocab_size", 0)
+    size = getattr(config, "draft_vocab_size", None) or 0
+    return 0 < size < getattr(config, "vocab_size", 0)
 
 
 def _dropped_tensors(config: VllmConfig, watch: LoadWatch) -> set[str]:
@@ -143,7 +157,9 @@ def _layer_of(tensor: str) -> str | None:
     return layer[0] if layer else None
 
 
-def _certainly_lacking(config: VllmConfig, loading: Loading, found: Findings) -> set[str]:
+def _certainly_lacking(
+    config: VllmConfig, loading: Loading, model: Any, found: Findings
+) -> set[str]:
     """Returns the unloaded parameters without which the drafter cannot work."""
     spec, load_config = config.speculative_config, loading.load_config
     if (
@@ -154,9 +170,8 @@ def _certainly_lacking(config: VllmConfig, loading: Loading, found: Findings) ->
         or load_config.model_loader_extra_config.get(_TRACKING) is False
     ):
         return set()
-    # A model may keep a tensor to load it later, or in another thread. So either the model must
-    # confirm what it has not loaded, or no matrix may be left over.
-    if loading.reported is None and any(name.endswith(".weight") for name in found.dropped):
+    # A model may keep a tensor, and load it later. So it must confirm what it has not loaded.
+    if loading.reported is None and type(model).load_weights.__module__ not in _PLAIN_LOADERS:
         return set()
     lacking = {name for name in found.unloaded if _ESSENTIAL.fullmatch(name)}
     if method_of(spec) == Method.MTP:  # Of several MTP layers, the later ones may never run.
