@@ -140,7 +140,9 @@ def test_a_prediction_drafts_under_the_other_methods_at_a_fixed_length(method):
         outcome = replies(engine, PROMPTS[:2], COUNT, [unpredicted.tokens[0], None])
     assert outcome.tokens == unpredicted.tokens == references.greedy(model, PROMPTS[:2], COUNT)
     assert outcome.accepted(Source.PREDICTION) == outcome.drafted(Source.PREDICTION) == 24
-    assert outcome.run.drafts[1] == unpredicted.run.drafts[1]
+    drafts, before = (each.run.drafts[1] for each in (outcome, unpredicted))
+    in_its_prefill = {len(PROMPTS[1]): None}  # Those drafts are never verified.
+    assert drafts | in_its_prefill == before | in_its_prefill
 
 
 @slow
