@@ -44,7 +44,7 @@ def test_check_knows_that_it_is_a_guest():
     assert "graph against eager" in found and not any(n.startswith("operator") for n in found)
     # The wheel's compiled operators need an older torch than the tests have, and check says so.
     failed = {c["name"]: c["detail"] for c in report["checks"] if c["passed"] is False}
-    assert all("built for torch 2.13" in detail for detail in failed.values()), failed
+    assert all("built for torch 2.13" in detail for detail in failed.values()), json.dumps(failed)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """What vllm-ascend calls of `torch.npu` and `torch.accelerator`, as an Atlas A2 would answer."""
 
+import itertools
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -13,6 +14,8 @@ from vllm_ascend_spec.ascend.runtime.emulator.streams import MAIN_STREAM, nothin
 NAME, SOC_VERSION, DEVICES = "Ascend910B3", 223, 16
 CORES = 1  # Kernels size their grids by it, and the interpreter runs one program at a time.
 FREE_BYTES, TOTAL_BYTES = 62 << 30, 64 << 30
+# vllm-ascend's profile fails unless free memory has fallen, so each reading finds a little less.
+_free_bytes = itertools.count(FREE_BYTES, -1024)
 
 
 def synchronize(device=None):
@@ -45,7 +48,7 @@ _STREAMS = {
 NPU = {
     **_MEMORY,
     **_STREAMS,
-    "mem_get_info": _constant((FREE_BYTES, TOTAL_BYTES)),
+    "mem_get_info": lambda device=None: (next(_free_bytes), TOTAL_BYTES),
     "Event": Event,
     "Stream": streams.Stream,
     "stream": nullcontext,

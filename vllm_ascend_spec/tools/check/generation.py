@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import transformers
 
+from vllm_ascend_spec import detection
 from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.ascend.families import FAMILIES
 from vllm_ascend_spec.speculation.catalog import Method
@@ -189,16 +190,20 @@ def findings(environment: Mapping[str, str], on_two_devices: bool) -> Iterator[F
     transformers.logging.disable_progress_bar()
     first = next(iter(FAMILIES))
     itself = Method.DRAFT_MODEL  # The target is its own draft model.
+    # vllm-ascend fails to capture a draft model's graphs, with or without us.
+    in_graphs = Method.NGRAM if detection.platform_name() == detection.VLLM_ASCEND else itself
     modules = ["vllm.entrypoints.llm", *(_OUR_ENGINE if runtime.is_active() else ()), __name__]
     with tempfile.TemporaryDirectory() as folder:
         checks = _GenerationChecks(Path(folder), launcher(environment, preload=modules))
-        lossless = partial(checks.lossless, first, itself)
-        yield attempt("lossless generation", _REMEDY, partial(lossless, eager=True))
+        lossless = partial(checks.lossless, first)
+        yield attempt("lossless generation", _REMEDY, partial(lossless, itself, eager=True))
         remedy = "Serve with --enforce-eager."
-        yield attempt("graph against eager", remedy, partial(checks.graphs_match, first, itself))
+        yield attempt("graph against eager", remedy, partial(checks.graphs_match, first, in_graphs))
         if on_two_devices:
             remedy = "Serve on one device, or try --enforce-eager."
-            yield attempt("generation on two devices", remedy, partial(lossless, False, devices=2))
+            yield attempt(
+                "generation on two devices", remedy, partial(lossless, in_graphs, False, devices=2)
+            )
         if not runtime.is_active():  # For a guest, the models and the methods are the platform's.
             return
         cases = {
