@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ReduceOp
+from vllm.distributed import get_tp_group
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -185,3 +187,7 @@ class GuestMixer(DraftMixer):
             # Nobody has asked for predicted outputs yet, so the server must start without them.
             self._works = False
             logger.warning("Predicted outputs are off, as the device failed on them: %s", error)
+        # Tensor-parallel ranks must verify the same drafts, and only one may have run out of memory.
+        works = torch.tensor(int(self._works), device="cpu")
+        torch.distributed.all_reduce(works, ReduceOp.MIN, group=get_tp_group().cpu_group)
+        self._works = bool(works)

@@ -207,23 +207,40 @@ def test_only_a_batch_with_copies_pays_for_the_mixer_and_none_waits(lookup):
 
 
 def break_an_operator():
+    """Has it fail on the last rank alone."""
+    from vllm.distributed import get_tp_group
+
     from vllm_ascend_spec.speculation.lookup import prediction
 
-    def missing(*args):
-        raise RuntimeError("no such operator")
+    def match_sizes(*args, original=prediction.match_sizes):
+        if get_tp_group().is_last_rank:
+            raise RuntimeError("out of memory")
+        return original(*args)
 
-    prediction.match_sizes = missing
+    prediction.match_sizes = match_sizes
 
 
 @slow
-def test_a_device_that_cannot_follow_a_prediction_still_serves():
+def test_a_server_with_a_rank_that_cannot_follow_a_prediction_does_without():
     model, spec = checkpoints.target("qwen3"), checkpoints.spec("qwen3")
     right = references.greedy(model, PROMPTS[:1], COUNT)
-    with on_vllm_ascend(model, spec, before_start=break_an_operator) as engine:
+    options = {"before_start": break_an_operator, "tensor_parallel_size": 2}
+    with on_vllm_ascend(model, spec, **options) as engine:
         engine.run(inside.dictate_steps, [K])
         outcome = replies(engine, PROMPTS[:1], COUNT, right)
     assert outcome.tokens == right
     assert outcome.drafted(Source.PREDICTION) == 0 < outcome.accepted(Source.METHOD)
+
+
+@slow
+def test_a_long_copy_on_two_ranks_that_split_the_experts_in_bfloat16():
+    model, spec = checkpoints.target("deepseek"), checkpoints.spec("deepseek") | LOOKUP
+    right = references.greedy(model, PROMPTS[:1], COUNT)
+    options = {"tensor_parallel_size": 2, "enable_expert_parallel": True, "dtype": "bfloat16"}
+    with on_vllm_ascend(model, spec, **options) as engine:
+        engine.run(inside.dictate_steps, [15])
+        outcome = replies(engine, PROMPTS[:1], COUNT, right)
+    assert outcome.tokens == right and outcome.tokens_a_step == 16
 
 
 TEXT = (

@@ -64,3 +64,15 @@ def test_bench_measures_a_guests_lengths(tmp_path, hazard, lengths):
     results = report["results"]
     assert [(r["length"], r["outputs_matched"]) for r in results] == [(n, 1) for n in lengths]
     assert status == 0 and 1 < results[0]["tokens_a_step"] <= results[1]["tokens_a_step"]
+
+
+def test_bench_tries_a_lookup_and_a_list_beside_a_guests_drafter(tmp_path):
+    flags = ["--methods=mtp", "--lengths=3", "--max-tokens=12", "--ignore-eos", "--limit=1"]
+    flags += ["--rounds=1", "--plot", tmp_path / "a.png", "--enforce-eager", *SMALL]
+    (prompts := tmp_path / "prompts.txt").write_text("ABC\nDEF\nGHI\n")
+    status, report = command("bench", checkpoints.target("deepseek"), "--prompts", prompts, *flags)
+    results = report["results"]
+    print("##", results)
+    assert status == 0 and all(each["outputs_matched"] == 1 for each in results)
+    for key in ("with_lookup", "draft_vocabulary"):
+        assert sum(key in each["config"] for each in results) == 1

@@ -12,7 +12,6 @@ import torch
 from vllm import LLM, EngineArgs, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 
-from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.speculation.catalog import DRAFT_VOCABULARY, WITH_LOOKUP, method_of, record_of
 from vllm_ascend_spec.speculation.config import LengthControl, length_control, spec_config
 from vllm_ascend_spec.speculation.scheduler.lengths import batch_lengths
@@ -84,6 +83,7 @@ class Bench:
         If it gives no draft length, it gets `longest`, or the checkpoint's limit if that is lower.
         """
         from vllm_ascend_spec.speculation.settings import drafters, parsing
+        from vllm_ascend_spec.tools.explain.features import vocabulary_problem
 
         args = _engine_args(model, flags, concurrency)
         spec = parsing.normalize(spec, "A set-up")
@@ -94,9 +94,11 @@ class Bench:
         config = args.create_engine_config()
         method = method_of(config.speculative_config)
         tunes = length_control(config) is LengthControl.TUNED
-        record = record_of(method) if runtime.is_active() else None
+        record = record_of(method)
         extras = {WITH_LOOKUP, DRAFT_VOCABULARY}.intersection(record.keys if record else ())
         extras.difference_update(spec)
+        if DRAFT_VOCABULARY in extras and vocabulary_problem(config):
+            extras.remove(DRAFT_VOCABULARY)
         # Beside a lookup, a fixed length is the drafter's alone, which `begin` cannot set.
         shared = [] if spec.get(WITH_LOOKUP) else batch_lengths(config)
         return Plan(method, spec | {"method": method}, tunes, shared, extras)

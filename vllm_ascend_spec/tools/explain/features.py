@@ -21,6 +21,14 @@ from vllm_ascend_spec.tools.explain import Feature
 from vllm_ascend_spec.tools.explain.startup import supposing
 
 
+def vocabulary_problem(config: VllmConfig) -> str | None:
+    """Returns why the back end would refuse any `draft_vocabulary`, or None."""
+    # It is asked about a list of every token, which no other setting can outgrow.
+    every_token = tuple(range(config.model_config.get_vocab_size()))
+    with supposing(config, draft_vocabulary=every_token):
+        return next(iter(current_backend().vocabulary_problems(config)), None)
+
+
 def _on(reason: str) -> Feature:
     return Feature(on=True, available=True, reason=reason)
 
@@ -100,12 +108,8 @@ class _Features:
             return _on(f"the drafter chooses among {len(tokens):,} tokens")
         if self.ours.record and not self.ours.record.has_weights:
             return _cannot(f"method {self.ours.method} has no output layer")
-        # The back end is asked about a list of every token, which no other setting can outgrow.
-        every_token = tuple(range(self.config.model_config.get_vocab_size()))
-        with supposing(self.config, draft_vocabulary=every_token):
-            problems = current_backend().vocabulary_problems(self.config)
-        if problems:
-            return _cannot(f"it would be refused: {problems[0]}")
+        if problem := vocabulary_problem(self.config):
+            return _cannot(f"it would be refused: {problem}")
         return _not_asked(f'name a file in "{DRAFT_VOCABULARY}" to have it')
 
     def separation_by_salt(self) -> Feature:
