@@ -187,7 +187,7 @@ class GuestMixer(DraftMixer):
             # Nobody has asked for predicted outputs yet, so the server must start without them.
             self._works = False
             logger.warning("Predicted outputs are off, as the device failed on them: %s", error)
-        # Tensor-parallel ranks must verify the same drafts, and only one may have run out of memory.
+        # Tensor-parallel ranks must verify the same drafts, even if only one ran out of memory.
         works = torch.tensor(int(self._works), device="cpu")
         torch.distributed.all_reduce(works, ReduceOp.MIN, group=get_tp_group().cpu_group)
         self._works = bool(works)

@@ -72,7 +72,5 @@ def test_bench_tries_a_lookup_and_a_list_beside_a_guests_drafter(tmp_path):
     (prompts := tmp_path / "prompts.txt").write_text("ABC\nDEF\nGHI\n")
     status, report = command("bench", checkpoints.target("deepseek"), "--prompts", prompts, *flags)
     results = report["results"]
-    print("##", results)
     assert status == 0 and all(each["outputs_matched"] == 1 for each in results)
-    for key in ("with_lookup", "draft_vocabulary"):
-        assert sum(key in each["config"] for each in results) == 1
+    assert {each["method"] for each in results} == {"mtp", "mtp + lookup", "mtp + list"}
