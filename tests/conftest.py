@@ -132,7 +132,7 @@ def _mark_and_select(item):
 
 # Each of these groups takes minutes. Started last, one would leave the other process idle.
 _LONGEST_GROUPS = ["test_install", "test_soak", "test_check", "test_sanitizers"]
-_LONGEST_GROUPS += ["large models", "test_configs"]
+_LONGEST_GROUPS += ["large models", "test_configs", "vllm-ascend's ranks", "test_lengths"]
 
 
 @pytest.hookimpl(tryfirst=True)

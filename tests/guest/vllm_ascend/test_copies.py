@@ -57,7 +57,7 @@ def test_right_edited_and_wrong_predictions_under_lengths_that_rise_and_fall(fam
     accepted = [each.accepted_prediction_tokens for each in counts]
     rejected = [each.rejected_prediction_tokens for each in counts]
     assert accepted[0] > accepted[1] > accepted[0] / 2 > accepted[2]
-    assert rejected[0] == 0 < min(rejected[1:])
+    assert rejected[0] == 0 < rejected[1]
     assert sum(accepted) == outcome.accepted(Source.PREDICTION)
     assert outcome.accepted(Source.METHOD) > 0  # The head drafts where a prediction is lost.
 

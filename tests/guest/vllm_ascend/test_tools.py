@@ -73,4 +73,4 @@ def test_bench_tries_a_lookup_and_a_list_beside_a_guests_drafter(tmp_path):
     status, report = command("bench", checkpoints.target("deepseek"), "--prompts", prompts, *flags)
     results = report["results"]
     assert status == 0 and all(each["outputs_matched"] == 1 for each in results)
-    assert {each["method"] for each in results} == {"mtp", "mtp + lookup", "mtp + list"}
+    assert {each["name"] for each in results} == {"mtp", "mtp + lookup", "mtp + list"}
