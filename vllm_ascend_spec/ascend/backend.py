@@ -104,7 +104,7 @@ class AscendBackend(Backend):
             no_predictions_reason=None if has_our_kernels else "reference_kernels",
             applies_salts=True,
             no_lookup_reason=no_lookup_reason,
-            narrow_reason=no_lookup_reason,
+            no_longer_lookup_reason=no_lookup_reason,
             has_our_kernels=has_our_kernels,
             accepts_missing_tokens=True,
             pads_uneven_batches=True,

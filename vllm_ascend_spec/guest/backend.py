@@ -131,13 +131,13 @@ class GuestBackend(Backend):
         logger.info("vllm-ascend-spec: guest of %s; method %s; %s", platform, ours.method, outcome)
 
     def capabilities(self, config: VllmConfig) -> Capabilities:
-        narrow_reason = copies.reason_to_stay_narrow(config)
+        no_longer_lookup_reason = copies.reason_for_no_longer_lookup(config)
         return Capabilities(
             no_predictions_reason=copies.obstacle(config),
             applies_salts=hazards.has_known_worker(config),
             no_lookup_reason=copies.reason_for_no_lookup(config),
-            narrow_reason=narrow_reason,
-            max_rows=None if narrow_reason else copies.max_rows(config),
+            no_longer_lookup_reason=no_longer_lookup_reason,
+            max_rows=None if no_longer_lookup_reason else copies.max_rows(config),
             workers_set_length=_workers_set_length(config),
         )
 

@@ -3,7 +3,6 @@
 Copies come from a request's prediction, or from a lookup beside the drafter.
 """
 
-from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Literal
 
@@ -14,6 +13,7 @@ from vllm_ascend_spec.guest import hazards, models
 from vllm_ascend_spec.speculation.catalog import LOSSLESS_RULES, WITH_LOOKUP
 from vllm_ascend_spec.speculation.config import LengthControl, reason_for_no_drafter, spec_config
 from vllm_ascend_spec.speculation.frontend.predictions import WHY_UNUSED
+from vllm_ascend_spec.speculation.scheduler.agreement import ranks_share_experts
 from vllm_ascend_spec.upstream import releases
 
 # These are keys of WHY_UNUSED.
@@ -65,7 +65,7 @@ def _max_k(config: VllmConfig) -> int:
     return min(max_rows(config), _MAX_ROWS_PER_REQUEST) - 1
 
 
-def _short_heads() -> tuple[type, ...]:
+def _autoregressive_heads() -> tuple[type, ...]:
     """Returns the heads that draft token by token, and so can stop before a step's width."""
     # Nothing of the runner may be imported before a platform's worker has patched it.
     from vllm.v1.worker.gpu.spec_decode.eagle import config as eagle
@@ -74,14 +74,14 @@ def _short_heads() -> tuple[type, ...]:
     return eagle.EagleSpeculatorConfig, eagle.Eagle3SpeculatorConfig, MTPSpeculatorConfig
 
 
-# A reason why no copy may be longer than the drafter's k -> a test of whether it holds.
-_REASONS_TO_STAY_NARROW: Mapping[str, Callable[[VllmConfig], object]] = {
+# Each of these keeps a copy from being longer than the drafter's k.
+_REASONS_FOR_NO_LONGER_LOOKUP: hazards.Reasons = {
     "the length is not tuned, so every step would verify the longest draft": lambda c: (
         spec_config(c).length_control is not LengthControl.TUNED
     ),
     "only EAGLE, EAGLE-3 and an MTP head of one module can draft less than a step's width": (
         lambda c: (
-            type(c.speculative_config.speculator_config) not in _short_heads()
+            type(c.speculative_config.speculator_config) not in _autoregressive_heads()
             or c.speculative_config.num_mtp_modules() > 1
         )
     ),
@@ -95,8 +95,8 @@ _REASONS_TO_STAY_NARROW: Mapping[str, Callable[[VllmConfig], object]] = {
         models.has_own_code(c.model_config) and c.model_config.architecture not in _SPARSE_MODELS
     ),
     "a KV connector lays out its transfers by the longest draft": lambda c: c.kv_transfer_config,
-    "a data-parallel rank cannot know whether the others' batches have rows to spare": lambda c: (
-        c.parallel_config.data_parallel_size > 1 and c.model_config.is_moe
+    "a data-parallel rank cannot know whether the others' batches have rows to spare": (
+        ranks_share_experts
     ),
     "the platform's steps have no rows to spare: raise --max-num-seqs or the graph sizes": (
         lambda c: _max_k(c) <= spec_config(c).method_k
@@ -104,10 +104,10 @@ _REASONS_TO_STAY_NARROW: Mapping[str, Callable[[VllmConfig], object]] = {
 }
 
 
-def reason_to_stay_narrow(config: VllmConfig) -> str | None:
+def reason_for_no_longer_lookup(config: VllmConfig) -> str | None:
     """Returns why a lookup would draft no more than the drafter does, or None if it may."""
-    return reason_for_no_lookup(config) or next(
-        (reason for reason, holds in _REASONS_TO_STAY_NARROW.items() if holds(config)), None
+    return reason_for_no_lookup(config) or hazards.first_that_holds(
+        _REASONS_FOR_NO_LONGER_LOOKUP, config
     )
 
 
@@ -120,7 +120,7 @@ def add_lookup(config: VllmConfig) -> None:
         raise ValueError(
             f"{WITH_LOOKUP} cannot be used here, because {reason}. Remove the setting."
         )
-    if reason_to_stay_narrow(config):
+    if reason_for_no_longer_lookup(config):
         return
     spec = config.speculative_config
     ours = replace(spec_config(config), max_k=_max_k(config))
@@ -130,7 +130,8 @@ def add_lookup(config: VllmConfig) -> None:
     if not compilation.cudagraph_mode.has_full_cudagraphs():
         return
     most = compilation.max_decode_cudagraph_capture_tokens = max_rows(config)
-    # From a ceiling of 2, vLLM expects the sizes of the later draft steps' graphs in this list.
+    # With 2 or more draft tokens, vLLM expects this list to have the sizes of the graphs for the
+    # drafter's later passes. A drafter of one token had none.
     later_steps = {min(size, most) for size in config.get_draft_decode_cudagraph_request_sizes()}
     compilation.cudagraph_capture_sizes = sorted(
         {*compilation.cudagraph_capture_sizes, *later_steps}

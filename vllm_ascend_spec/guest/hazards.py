@@ -24,15 +24,15 @@ from vllm_ascend_spec.upstream import releases
 # The model runner of each of these workers is vLLM's own, or a subclass of it.
 KNOWN_WORKERS = {"vllm.v1.worker.gpu_worker.Worker", "vllm_ascend.worker.worker.NPUWorker"}
 
-# A reason why the draft length must not change -> a test of whether it holds for a configuration.
-_Hazards = Mapping[str, Callable[[VllmConfig], object]]
+# A reason, in words -> a test of whether it holds for a configuration.
+Reasons = Mapping[str, Callable[[VllmConfig], object]]
 
 
 def has_known_worker(config: VllmConfig) -> bool:
     return config.parallel_config.worker_cls in KNOWN_WORKERS
 
 
-_HAZARDS_ON_ANY_PLATFORM: _Hazards = {
+_HAZARDS_ON_ANY_PLATFORM: Reasons = {
     "ranks that join or fail would miss the vote on the length": lambda c: (
         c.parallel_config.enable_elastic_ep
         or (c.parallel_config.enable_fault_tolerance and ranks_share_experts(c))
@@ -57,7 +57,7 @@ _HAZARDS_ON_ANY_PLATFORM: _Hazards = {
     ),
 }
 
-_HAZARDS_ON_VLLM_ASCEND: _Hazards = {
+_HAZARDS_ON_VLLM_ASCEND: Reasons = {
     "a changing length is untried with --use-replayssm, which has kernels of its own": lambda c: (
         c.cache_config.use_replayssm
     ),
@@ -70,7 +70,7 @@ _HAZARDS_ON_VLLM_ASCEND: _Hazards = {
     ),
 }
 
-_HAZARDS_ELSEWHERE: _Hazards = {
+_HAZARDS_ELSEWHERE: Reasons = {
     "data-parallel ranks share the model's experts, which is tried only on vllm-ascend": (
         ranks_share_experts
     ),
@@ -84,8 +84,8 @@ _HAZARDS_ELSEWHERE: _Hazards = {
 }
 
 
-def _first_that_holds(hazards: _Hazards, config: VllmConfig) -> str | None:
-    return next((reason for reason, holds in hazards.items() if holds(config)), None)
+def first_that_holds(reasons: Reasons, config: VllmConfig) -> str | None:
+    return next((reason for reason, holds in reasons.items() if holds(config)), None)
 
 
 def reason_to_fix_length(config: VllmConfig) -> str | None:
@@ -93,13 +93,13 @@ def reason_to_fix_length(config: VllmConfig) -> str | None:
 
     For a model with a recurrent state, the probe at start-up may yet find a reason.
     """
-    if reason := _first_that_holds(_HAZARDS_ON_ANY_PLATFORM, config):
+    if reason := first_that_holds(_HAZARDS_ON_ANY_PLATFORM, config):
         return reason
     if detection.platform_name() != detection.VLLM_ASCEND:
-        return _first_that_holds(_HAZARDS_ELSEWHERE, config)
+        return first_that_holds(_HAZARDS_ELSEWHERE, config)
     return (
         models.hazard_on_vllm_ascend(config.model_config)
-        or _first_that_holds(_HAZARDS_ON_VLLM_ASCEND, config)
+        or first_that_holds(_HAZARDS_ON_VLLM_ASCEND, config)
         or options.hazard(config.additional_config)
     )
 

@@ -55,13 +55,14 @@ class GuestMixer(DraftMixer):
         if num_found is None:
             num_found = torch.full_like(self.origins, self._config.max_k, dtype=torch.int64)
         self._num_found = num_found
-        # [slots, max_k]: the draft tokens that the speculator has not drawn.
-        self._is_fixed = torch.zeros_like(states.draft_tokens, dtype=torch.bool)
+        # [slots, max_k]: the draft tokens that were copied or are filler, and so were not sampled.
+        self._is_deterministic = torch.zeros_like(states.draft_tokens, dtype=torch.bool)
         self._is_seeded = torch.zeros_like(self.origins, dtype=torch.bool)  # [slots]
         self._seeded_slots: set[int] = set()
-        # Only for these slots may `origins`, `_num_found` and `_is_fixed` say anything new.
+        # The slots whose latest drafts went through the mixer. For any other slot, the tensors
+        # above and `origins` describe the speculator's own drafts, so a step can leave them out.
         self._mixed_slots: set[int] = set()
-        self._works = True
+        self._can_mix = True  # It is cleared if the mixer fails in the memory profile.
 
         upstream.decorate(runner, "execute_model", self._execute_model)
         upstream.decorate(runner, "_get_num_drafted_and_verified", self._count_drafts)
@@ -108,7 +109,7 @@ class GuestMixer(DraftMixer):
             return tokens
         slots = set(input_batch.idx_mapping_np.tolist())
         has_source = self.lookup or not slots.isdisjoint(self.predictions.tile_counts)
-        if not (has_source and self._works and slots and kwargs["num_speculative_tokens"]):
+        if not (has_source and self._can_mix and slots and kwargs["num_speculative_tokens"]):
             self._forget_copies(input_batch, slots)
             return original(input_batch, *args, **kwargs)
         self._mixed_slots |= slots
@@ -126,7 +127,7 @@ class GuestMixer(DraftMixer):
         self._num_found.index_copy_(0, slots, leading_count(is_real))
         vocab_size = self._runner.vocab_size
         if (draft_logits := self._runner.speculator.draft_logits) is not None:
-            self._is_fixed[slots] = ~is_real | (self.origins[slots, None] != 0)
+            self._is_deterministic[slots] = ~is_real | (self.origins[slots, None] != 0)
             vocab_size = min(vocab_size, draft_logits.values.shape[-1])
         # The runner embeds every draft token, so whatever the speculator left there is the filler.
         return mixed.where(is_real, own).clamp_(0, vocab_size - 1)
@@ -140,7 +141,7 @@ class GuestMixer(DraftMixer):
             is_other = torch.ones_like(self._is_seeded)
             is_other[batch.idx_mapping] = torch.zeros_like(batch.idx_mapping, dtype=torch.bool)
             self.origins.mul_(is_other)
-            self._is_fixed &= is_other[:, None]
+            self._is_deterministic &= is_other[:, None]
             self._num_found.copy_(self._num_found.where(is_other, self._config.max_k))
 
     def _has_copies(self, batch: InputBatch) -> bool:
@@ -157,7 +158,7 @@ class GuestMixer(DraftMixer):
         if draft_logits is None or not self._has_copies(input_batch):
             return original(hidden_states, input_batch, *args)
         tokens = self._runner.req_states.draft_tokens
-        with one_hot_draft_logits(draft_logits, tokens, self._is_fixed):
+        with one_hot_draft_logits(draft_logits, tokens, self._is_deterministic):
             return original(hidden_states, input_batch, *args)
 
     def _count_drafts(
@@ -185,9 +186,9 @@ class GuestMixer(DraftMixer):
                 error.add_note("Remove with_lookup from the speculative settings to do without it.")
                 raise
             # Nobody has asked for predicted outputs yet, so the server must start without them.
-            self._works = False
+            self._can_mix = False
             logger.warning("Predicted outputs are off, as the device failed on them: %s", error)
         # Tensor-parallel ranks must verify the same drafts, even if only one ran out of memory.
-        works = torch.tensor(int(self._works), device="cpu")
-        torch.distributed.all_reduce(works, ReduceOp.MIN, group=get_tp_group().cpu_group)
-        self._works = bool(works)
+        can_mix = torch.tensor(int(self._can_mix), device="cpu")
+        torch.distributed.all_reduce(can_mix, ReduceOp.MIN, group=get_tp_group().cpu_group)
+        self._can_mix = bool(can_mix)

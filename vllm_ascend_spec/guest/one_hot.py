@@ -21,21 +21,21 @@ _NEVER = -30_000.0
 
 @contextmanager
 def one_hot_draft_logits(
-    cache: DraftLogitsCache, tokens: Tensor, is_fixed: Tensor
+    cache: DraftLogitsCache, tokens: Tensor, is_deterministic: Tensor
 ) -> Iterator[None]:
-    """Makes the logits one-hot for those of the draft `tokens` where `is_fixed` holds.
+    """Makes the logits one-hot for the draft `tokens` where `is_deterministic` holds.
 
     Both are [slots, max_k]. The ones are taken out again when the block ends, because some block
     heads rewrite only their own candidates' logits.
     """
     if cache.row_mapping is not None:  # This rank holds only the requests that it verifies.
         slots = cache.inverse_row_mapping
-        tokens, is_fixed = tokens[slots], is_fixed[slots] & (slots >= 0)[:, None]
+        tokens, is_deterministic = tokens[slots], is_deterministic[slots] & (slots >= 0)[:, None]
     logits = cache.values  # [rows, max_k, vocabulary]
     rows, steps = count_to(len(logits), tokens)[:, None], count_to(logits.shape[1], tokens)
     places = torch.broadcast_tensors(rows, steps, tokens.clamp(0, logits.shape[2] - 1))
-    logits.masked_fill_(is_fixed[..., None], _NEVER)
+    logits.masked_fill_(is_deterministic[..., None], _NEVER)
     before = logits[places]
-    logits[places] = before.where(~is_fixed, 0.0)
+    logits[places] = before.where(~is_deterministic, 0.0)
     yield
     logits[places] = before

@@ -1,7 +1,6 @@
 """Resolves a guest's speculative settings. We refuse nothing that the platform would serve."""
 
 from contextlib import suppress
-from dataclasses import replace
 from typing import TYPE_CHECKING, get_args
 
 from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig
@@ -11,15 +10,12 @@ from vllm_ascend_spec import detection
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.backend import CreateSpeculativeConfig, Settings
 from vllm_ascend_spec.speculation.catalog import (
-    DRAFT_VOCABULARY,
     GUEST_PREFIX,
-    WITH_LOOKUP,
     Method,
     record_of,
 )
-from vllm_ascend_spec.speculation.config import SpecConfig
 from vllm_ascend_spec.speculation.methods.eagle.config import resolve_aux_layer_ids
-from vllm_ascend_spec.speculation.settings import checks, draft_vocabulary, drafters, sources
+from vllm_ascend_spec.speculation.settings import checks, drafters, our_options, sources
 
 if TYPE_CHECKING:
     from vllm.engine.arg_utils import EngineArgs
@@ -54,10 +50,7 @@ def create_speculative_config(
     if config.method == Method.EAGLE3:
         depth = target.get_total_num_hidden_layers()
         resolve_aux_layer_ids(config.draft_model_config.hf_config, depth)
-    ours = SpecConfig.from_vllm(config)
-    if path := settings.get(DRAFT_VOCABULARY):  # It is read here, so that no worker needs the file.
-        ours = replace(ours, draft_vocabulary=draft_vocabulary.load(path, target))
-    replace(ours, with_lookup=bool(settings.get(WITH_LOOKUP))).store_in(config)
+    our_options.read(config, settings).store_in(config)
     return config
 
 

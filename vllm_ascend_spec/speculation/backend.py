@@ -37,7 +37,7 @@ class Capabilities:
     # Why `with_lookup` would be refused. It is None if that could be set, whether or not it is.
     no_lookup_reason: str | None = None
     # Why `with_lookup` would not raise the ceiling above the drafter's k, or None if it would.
-    narrow_reason: str | None = None
+    no_longer_lookup_reason: str | None = None
     # A step's drafts may exceed the drafter's k only while it has at most so many rows in all.
     max_rows: int | None = None
     # Our kernels verify and look up. Under vLLM's rejection sampler, a seeded reply depends on the

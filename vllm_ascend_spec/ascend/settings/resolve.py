@@ -1,5 +1,6 @@
 """Resolves the speculative settings for our own device, and refuses what it could not serve."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig
@@ -12,21 +13,17 @@ from vllm_ascend_spec.ascend.settings import block_heads, checks, formats, mtp
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.backend import CreateSpeculativeConfig, Settings
 from vllm_ascend_spec.speculation.catalog import (
-    DRAFT_VOCABULARY,
     METHODS,
-    WITH_LOOKUP,
     Method,
-    method_of,
 )
 from vllm_ascend_spec.speculation.checkpoint import files
-from vllm_ascend_spec.speculation.config import SpecConfig
 from vllm_ascend_spec.speculation.methods.eagle.config import (
     check_aux_layer_ids,
     note_optional_weights,
     resolve_aux_layer_ids,
 )
 from vllm_ascend_spec.speculation.scheduler.names import is_foreign_scheduler
-from vllm_ascend_spec.speculation.settings import draft_vocabulary, drafters, refusal, sources
+from vllm_ascend_spec.speculation.settings import drafters, our_options, refusal, sources
 
 if TYPE_CHECKING:
     from vllm.engine.arg_utils import EngineArgs
@@ -146,19 +143,8 @@ def _check_weights(spec: SpeculativeConfig, weights: files.Weights | None) -> No
 
 def _store_our_options(spec: SpeculativeConfig, settings: Settings) -> None:
     """Stores the `SpecConfig` in vLLM's speculative config."""
-    method_k = spec.num_speculative_tokens
-    with_lookup = bool(settings.get(WITH_LOOKUP))
-    if with_lookup:
+    ours = our_options.read(spec, settings)
+    if ours.with_lookup:
         # vLLM sizes its buffers by this, and a lookup drafts as many tokens as can be verified.
         spec.num_speculative_tokens = MAX_DRAFT_TOKENS
-    vocabulary = None
-    if path := settings.get(DRAFT_VOCABULARY):  # It is read here, so that no worker needs the file.
-        vocabulary = draft_vocabulary.load(path, spec.target_model_config)
-    ours = SpecConfig(
-        method=method_of(spec),
-        method_k=method_k,
-        max_k=spec.num_speculative_tokens,
-        with_lookup=with_lookup,
-        draft_vocabulary=vocabulary,
-    )
-    ours.store_in(spec)
+    replace(ours, max_k=spec.num_speculative_tokens).store_in(spec)

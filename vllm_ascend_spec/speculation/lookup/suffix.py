@@ -22,7 +22,9 @@ from vllm_ascend_spec.speculation.proposer import NO_DRAFT, Step
 from vllm_ascend_spec.speculation.protocol import Source, StepPlan
 from vllm_ascend_spec.speculation.tensors import count_to
 
-_MATCH_BUCKETS = 9  # vLLM has so many for a request's own history, and again for the corpus.
+# vLLM sorts match lengths into 9 buckets, of which the first 6 hold the lengths 1 to 6. A match in
+# the corpus of earlier replies has 9 added to its bucket.
+_MATCH_BUCKETS = 9
 
 
 def hedged(drafts: Tensor, match: Tensor) -> Tensor:

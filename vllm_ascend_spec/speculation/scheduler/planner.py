@@ -282,7 +282,7 @@ class Planner:
                 start = request.num_computed_tokens
                 plan.missed_tokens = start - cache.first_missing.get(request.request_id, start)
 
-    def hear(self, agreed: Agreement | None) -> int | None:
+    def observe_agreement(self, agreed: Agreement | None) -> int | None:
         """Takes in what the ranks agreed for the oldest step, before its output is observed.
 
         Returns the length to which the workers cut that step's drafts, or None if they cut none.

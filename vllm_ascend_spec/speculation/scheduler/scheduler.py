@@ -86,7 +86,8 @@ class SpeculationMixin(_SchedulerBase):
         # The step's statistics, and the verified draft tokens of the request that is being read.
         self._verified: tuple[SpecDecodingStats | None, int] | None = None
         self._scheduled_drafts: dict[str, list[int]] = {}
-        self._cut_to: int | None = None  # The workers verified no more than so many of those.
+        # The length to which the workers cut those drafts, where data-parallel ranks agree on one.
+        self._cut_to: int | None = None
 
     def _blocks_of(self, request_id: str) -> list[Sequence["KVCacheBlock"]]:
         """Returns the request's KV blocks in each full-attention group."""
@@ -140,7 +141,7 @@ class SpeculationMixin(_SchedulerBase):
         self._arrived = time.perf_counter()
         self._report = StepReport.take_from(model_runner_output)
         self._scheduled_drafts = scheduler_output.scheduled_spec_decode_tokens
-        self._cut_to = self.planner.hear(self._report.agreement)
+        self._cut_to = self.planner.observe_agreement(self._report.agreement)
         self.planner.report.count_faults(self._report)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         self._record_step()

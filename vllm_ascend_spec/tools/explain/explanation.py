@@ -37,7 +37,7 @@ def explain(arguments: list[str]) -> Explanation:
         if flags.config:
             found.warnings.append(f"vLLM ignores --config={flags.config}. Write it with a space.")
         found.refusals += startup.server_refusals(flags)
-        found.not_checked += missing_files.make_do(flags)
+        found.not_checked += missing_files.unset_dependent_flags(flags)
         try:
             with _noting_warnings(found.warnings):
                 config = startup.resolve(flags)

@@ -46,11 +46,11 @@ class _Features:
         backend = current_backend()
         self.config = config
         self.ours = spec_config(config)
-        self.can = backend.capabilities(config)
-        self.aside = None
+        self.capabilities = backend.capabilities(config)
+        self.why_aside = None
         if self.ours.length_control is None:
-            self.aside = f"this package stands aside: {backend.reason_to_stand_aside(config)}"
-        self.fixed = self.aside or self.ours.fixed_length_reason
+            self.why_aside = f"this package stands aside: {backend.reason_to_stand_aside(config)}"
+        self.why_fixed = self.why_aside or self.ours.fixed_length_reason
         self.probe = backend.pending_probe(config)
 
     def _after_probe(self, feature: Feature) -> Feature:
@@ -60,35 +60,35 @@ class _Features:
         return replace(feature, reason=f"{feature.reason}, if {self.probe}", awaits_probe=True)
 
     def tuned_length(self) -> Feature:
-        if self.fixed:
-            return _cannot(self.fixed)
+        if self.why_fixed:
+            return _cannot(self.why_fixed)
         if self.ours.length_control is not LengthControl.TUNED:
             return self._after_probe(_not_asked(f'remove "{ADAPTIVE_LENGTH}": false to have it'))
         lengths = ", ".join(map(str, batch_lengths(self.config)))
         return self._after_probe(_on(f"the tuner chooses among {lengths}"))
 
     def per_request_cap(self) -> Feature:
-        if self.fixed:
-            return _cannot(self.fixed)
+        if self.why_fixed:
+            return _cannot(self.why_fixed)
         return self._after_probe(_on("a request may set num_speculative_tokens in vllm_xargs"))
 
     def steering(self) -> Feature:
-        if self.fixed:
-            return _cannot(self.fixed)
+        if self.why_fixed:
+            return _cannot(self.why_fixed)
         if not environment.steering():
             return self._after_probe(_not_asked("set ASCEND_SPEC_STEERING=1 to have it"))
         return self._after_probe(_on(f"PUT {environment.STEERING_ROUTE} changes the ceiling"))
 
     def predicted_outputs(self) -> Feature:
-        if label := self.can.no_predictions_reason:
-            return _cannot(self.aside or predictions.WHY_UNUSED[label])
+        if label := self.capabilities.no_predictions_reason:
+            return _cannot(self.why_aside or predictions.WHY_UNUSED[label])
         return _on("a request's prediction supplies draft tokens")
 
     def lookup(self) -> Feature:
         if self.ours.with_lookup:
             return _on("a confident match in earlier text replaces the drafter's tokens")
-        if self.can.no_lookup_reason:
-            return _cannot(self.aside or self.can.no_lookup_reason)
+        if self.capabilities.no_lookup_reason:
+            return _cannot(self.why_aside or self.capabilities.no_lookup_reason)
         return _not_asked(f'add "{WITH_LOOKUP}": true to have it')
 
     def longer_lookup(self) -> Feature:
@@ -97,8 +97,8 @@ class _Features:
             return _on(f"up to {ours.max_k} tokens, where the drafter makes {ours.method_k}")
         if not lookup.available:
             return lookup
-        if self.can.narrow_reason:
-            return _cannot(self.can.narrow_reason)
+        if self.capabilities.no_longer_lookup_reason:
+            return _cannot(self.capabilities.no_longer_lookup_reason)
         if ours.with_lookup:
             return _cannot(f"the drafter's {ours.method_k} tokens are all that a step can verify")
         return lookup
@@ -116,7 +116,7 @@ class _Features:
         spec = self.config.speculative_config
         if self.ours.method != Method.SUFFIX and not self.ours.with_lookup:
             return _cannot("not needed, since no reply drafts for another request")
-        salts_hold = not self.aside and self.can.applies_salts
+        salts_hold = not self.why_aside and self.capabilities.applies_salts
         if self.ours.share_replies:
             whose = "that have no cache_salt" if salts_hold else "whatever their cache_salt"
             reason = f"{SHARE_REPLIES} is on, so requests draft from each other's replies, {whose}"
@@ -126,7 +126,11 @@ class _Features:
         return _on("an earlier reply drafts only for requests with its cache_salt")
 
     def metrics(self) -> Feature:
-        return _cannot(self.aside) if self.aside else _on("/metrics has the ascend_spec series")
+        return (
+            _cannot(self.why_aside)
+            if self.why_aside
+            else _on("/metrics has the ascend_spec series")
+        )
 
 
 def of(config: VllmConfig) -> dict[str, Feature]:

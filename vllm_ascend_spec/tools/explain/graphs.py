@@ -34,7 +34,7 @@ def batch_sizes(config: VllmConfig) -> Sizes:
 def platform_batch_sizes(flags: Namespace, config: VllmConfig) -> Sizes:
     """Returns the graphs that the platform captures for the same flags without our settings."""
     ours = spec_config(config)
-    if ours.max_k != ours.method_k:  # The platform has sized its graphs by the longer draft.
+    if ours.max_k != ours.method_k:  # A lookup has changed this config's ceiling and graph sizes.
         settings = sources.gather(AsyncEngineArgs.from_cli_args(flags), lambda _: None) or {}
         theirs = {key: value for key, value in settings.items() if key not in OUR_OPTIONS}
         config = startup.resolve_with(flags, theirs | {ADAPTIVE_LENGTH: False})

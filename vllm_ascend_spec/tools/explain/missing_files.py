@@ -1,4 +1,4 @@
-"""Makes do without the files that only a server needs, and says what then goes unchecked."""
+"""Lets `explain` run without the files that only a server needs, and says what goes unchecked."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ def unread_weights(model: str) -> Iterator[str]:
         yield f"The weights of {model}, since they are not in a folder here."
 
 
-def make_do(flags: Namespace) -> Iterator[str]:
+def unset_dependent_flags(flags: Namespace) -> Iterator[str]:
     """Unsets the flags that need a file that the model's folder lacks. Yields what is left out.
 
     A folder with weights is taken for the job's own, so a file that it lacks is a refusal.

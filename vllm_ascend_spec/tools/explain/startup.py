@@ -105,13 +105,15 @@ def every_refusal(flags: Namespace, first: Refused) -> tuple[list[str], bool]:
     """
     flags = deepcopy(flags)
     with refusal.collecting() as found:
-        is_complete = _go_on(flags, found, resolve)
+        is_complete = _collect_refusals(flags, found, resolve)
         if not is_complete:
-            _go_on(flags, found, partial(resolve_with, settings=None))
+            _collect_refusals(flags, found, partial(resolve_with, settings=None))
     return list(dict.fromkeys(found)) or [str(first)], is_complete
 
 
-def _go_on(flags: Namespace, found: list[str], attempt: Callable[[Namespace], object]) -> bool:
+def _collect_refusals(
+    flags: Namespace, found: list[str], attempt: Callable[[Namespace], object]
+) -> bool:
     """Tries the flags, less each unknown key in turn, and tells whether they resolved."""
     while True:
         try:

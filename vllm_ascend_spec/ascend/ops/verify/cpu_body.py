@@ -5,7 +5,6 @@ from vllm_ascend_spec.ascend.runtime.emulator.device import native
 
 
 def verify(rows: Rows, sampling: Sampling) -> VerifyOutput:
-    optional = () if sampling.draft_temperature is None else (sampling.draft_temperature,)
     return VerifyOutput._make(
         native().verify.default(
             rows.logits,
@@ -23,6 +22,6 @@ def verify(rows: Rows, sampling: Sampling) -> VerifyOutput:
             sampling.seeded,
             int(sampling.rule),  # torch converts an enum more slowly than an int
             rows.width,
-            *optional,
+            sampling.draft_temperature,
         )
     )
