@@ -1,6 +1,9 @@
 """A target and a drafter of three tokens, whose joint distributions can be written out."""
 
+import itertools
+
 import torch
+from scipy.stats import chisquare
 
 from tests.support import checkpoints, counting, mtp
 
@@ -21,3 +24,18 @@ def model(folder, transitions):
     weights["lm_head.weight"] = scores.T
     mtp.save(folder, config | {"num_hidden_layers": 1}, weights, counting.target())
     return str(folder)
+
+
+def p_value(tokens, transitions=TARGET):
+    """Tests [replies, 3] of the tokens after token 0 against the chain's joint distribution."""
+    step = transitions.double()
+    outcomes = itertools.product(range(3), repeat=3)
+    expected = torch.stack([step[0, a] * step[a, b] * step[b, c] for a, b, c in outcomes])
+    seen = torch.bincount(tokens @ torch.tensor([9, 3, 1]), minlength=27)
+    if seen[expected == 0].any():
+        return 0.0
+    expected *= len(tokens) / expected.sum()
+    # The statistic needs about five replies in a cell, so the rarer outcomes share one.
+    cells = torch.arange(1, 28) * (expected >= 5)
+    seen, expected = (torch.bincount(cells, counts.double()) for counts in (seen, expected))
+    return chisquare(seen[expected > 0], expected[expected > 0]).pvalue

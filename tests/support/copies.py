@@ -2,10 +2,8 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import product
 
 import torch
-from scipy.stats import chisquare
 
 from tests.support import chains, checkpoints, inside
 from tests.support.engines import Run
@@ -118,16 +116,7 @@ def p_value_with_copied_and_drawn_drafts(engine, count):
     outcome = replies(engine, [[0]] * count, 3, [[0, 0, 0, 0]] * count, temperature=1)
     for source in (Source.METHOD, Source.PREDICTION):
         assert outcome.drafted(source) > count // 4 and outcome.accepted(source) > count // 10
-    step = chains.TARGET.double()
-    expected = torch.stack(
-        [step[0, a] * step[a, b] * step[b, c] for a, b, c in product(range(3), repeat=3)]
-    )
-    expected *= count / expected.sum()
-    seen = torch.bincount(torch.tensor(outcome.tokens) @ torch.tensor([9, 3, 1]), minlength=27)
-    # The statistic needs about five replies in a cell, so the rarer outcomes share one.
-    cells = torch.arange(1, 28) * (expected >= 5)
-    seen, expected = (torch.bincount(cells, counts.double()) for counts in (seen, expected))
-    return chisquare(seen[expected > 0], expected[expected > 0]).pvalue
+    return chains.p_value(torch.tensor(outcome.tokens))
 
 
 def passes_of_the_head(llm, prompt):

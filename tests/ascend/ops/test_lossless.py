@@ -1,12 +1,11 @@
 """The joint distribution of a reply's first three tokens is the target's, whatever is drafted."""
 
-import itertools
 from dataclasses import replace
 
 import pytest
 import torch
-from scipy.stats import chisquare
 
+from tests.support import chains
 from tests.support.chains import DRAFTER, TARGET
 from tests.support.verification import BODIES, DEVICE, even_rows, settings
 from vllm_ascend_spec.ascend.ops.verify import Rule
@@ -63,17 +62,7 @@ def replies_of(body, replies, rule, full_drafts, sampler, draws=DRAFTER, claims=
 
 def p_value(body, replies, rule, full_drafts, sampler, **drafter):
     tokens = replies_of(body, replies, rule, full_drafts, sampler, **drafter)
-    step = transitions(**sampler).double()
-    outcomes = itertools.product(range(VOCAB), repeat=3)
-    expected = torch.stack([step[0, a] * step[a, b] * step[b, c] for a, b, c in outcomes])
-    seen = torch.bincount(tokens @ torch.tensor([9, 3, 1]), minlength=27)
-    if seen[expected == 0].any():
-        return 0.0
-    expected *= replies / expected.sum()
-    # The statistic needs about five replies in a cell, so the rarer outcomes share one.
-    cells = torch.arange(1, 28) * (expected >= 5)
-    seen, expected = (torch.bincount(cells, counts.double()) for counts in (seen, expected))
-    return chisquare(seen[expected > 0], expected[expected > 0]).pvalue
+    return chains.p_value(tokens, transitions(**sampler))
 
 
 def biased(body, by=0.4):

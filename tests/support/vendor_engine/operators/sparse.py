@@ -39,6 +39,16 @@ def _sequences(query, cache, query_ends, kv_lens, table, layouts, mode):
             yield rows, blocks, length, length - later_rows * (mode == CAUSAL)
 
 
+def choose_keys(chosen, query, keys, weights, seen):
+    """Fills `chosen` with each row's best among the first `seen` keys, and then with -1."""
+    by_head = (query.float() @ keys.float().T).relu()
+    scores = (weights[..., None].float() * by_head).sum(dim=1)
+    scores.masked_fill_(torch.arange(len(keys)) >= seen, -torch.inf)
+    best = scores.argsort(dim=1, descending=True, stable=True)[:, : chosen.shape[-1]]
+    chosen.fill_(-1)
+    chosen[:, 0, : best.shape[1]] = best.where(best < seen, -1).int()
+
+
 @operator(TORCH_NPU)
 def npu_lightning_indexer(
     query,
@@ -65,12 +75,8 @@ def npu_lightning_indexer(
     for rows, blocks, length, seen in _sequences(
         query, key, *lengths, block_table, (layout_query, layout_key), sparse_mode
     ):
-        by_head = (query[rows].float() @ pages.read(key, blocks, length)[:, 0].float().T).relu()
-        scores = (weights[rows, :, None].float() * by_head).sum(dim=1)
-        scores.masked_fill_(torch.arange(length) >= seen, -torch.inf)
-        best = scores.argsort(dim=1, descending=True, stable=True)[:, :sparse_count]
-        chosen[rows] = -1
-        chosen[rows, 0, : best.shape[1]] = best.where(best < seen, -1).int()
+        keys = pages.read(key, blocks, length)[:, 0]
+        choose_keys(chosen[rows], query[rows], keys, weights[rows], seen)
     return chosen, query.new_empty(0)
 
 
