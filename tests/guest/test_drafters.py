@@ -65,9 +65,10 @@ def test_a_head_that_lacks_a_matrix_is_refused_and_one_that_may_be_impaired_is_n
     "options",
     [
         {"model_loader_extra_config": {"enable_weights_track": False}},
+        {"model_loader_extra_config": {"enable_weights_track": 0}},
         {"weight_transfer_config": {"backend": "nccl"}},
     ],
-    ids=["asked", "trained"],
+    ids=["asked", "asked with 0", "trained"],
 )
 def test_a_missing_matrix_is_only_named_if_the_operator_asks_or_weights_come_later(engine, options):
     _, no_fc = load(engine, "authors-eagle3", {"remove": ["fc.weight"]}, **options)

@@ -9,7 +9,7 @@ from typing import Literal
 from vllm.config import VllmConfig
 from vllm.config.compilation import decode_cudagraph_capture_max_tokens
 
-from vllm_ascend_spec.guest import hazards, models
+from vllm_ascend_spec.guest import hazards, models, options
 from vllm_ascend_spec.speculation.catalog import LOSSLESS_RULES, WITH_LOOKUP
 from vllm_ascend_spec.speculation.config import LengthControl, reason_for_no_drafter, spec_config
 from vllm_ascend_spec.speculation.frontend.predictions import WHY_UNUSED
@@ -35,10 +35,8 @@ def obstacle(config: VllmConfig) -> Obstacle | None:
         return "guest"
     if spec.method in releases.SELF_DRAFTING_METHODS:
         return "self_drafting"
-    options = config.additional_config if isinstance(config.additional_config, dict) else {}
-    sampler_options = options.get("rejection_sampler_config") or {}
     is_lossless = spec.rejection_sample_method in LOSSLESS_RULES
-    if not is_lossless or sampler_options.get("enable_entropy_verify"):
+    if not is_lossless or options.verifies_lossily(config.additional_config):
         return "lossy_verification"
     return "watermark" if config.watermark_config is not None else None
 

@@ -117,14 +117,14 @@ HARMLESS = (
     "pd_tp_ratio",
 )
 
-_SWITCH = TypeAdapter(bool)
+_SWITCH, _SIZE = TypeAdapter(bool), TypeAdapter(int)
 
 
 def _is_on(name: str, value: Any) -> bool:
     """Reads a value as vllm-ascend does, which takes "false" for false and "1" for 1."""
-    if name.endswith("_parallel_size"):
-        return str(value) not in ("0", "1")
     try:
+        if name.endswith("_parallel_size"):
+            return _SIZE.validate_python(value) > 1
         return _SWITCH.validate_python(value)
     except ValidationError:
         return bool(value)
@@ -136,6 +136,13 @@ def _in_use(options: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
             yield from _in_use(value, f"{prefix}{key}.")
         elif _is_on(key, value):
             yield prefix + key
+
+
+def verifies_lossily(options: object) -> bool:
+    """Tells whether this `--additional-config` has the rejection sampler accept wrong tokens."""
+    return isinstance(options, Mapping) and any(
+        REASONS.get(name) == _LOSSY for name in _in_use(options)
+    )
 
 
 def hazard(options: Mapping[str, Any]) -> str | None:

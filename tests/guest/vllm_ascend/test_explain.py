@@ -71,6 +71,19 @@ def test_an_engine_has_the_graphs_and_features_that_were_explained(
         )
 
 
+@pytest.mark.parametrize(
+    ("value", "is_lossy"), [("false", False), ("0", False), ("true", True), (True, True)]
+)
+def test_a_switch_that_is_given_as_text_is_read_as_vllm_ascend_reads_it(
+    explain, bare, value, is_lossy
+):
+    model, spec = bare("qwen3")
+    options = {"rejection_sampler_config": {"enable_entropy_verify": value}}
+    answer = explain(model, speculative_config=spec, additional_config=options, **SMALL)
+    assert answer.is_on("predicted_outputs") == answer.is_on("tuned_length") == (not is_lossy)
+    assert answer.json["features"]["lookup"]["available"] == (not is_lossy)
+
+
 def mooncake(role):
     sizes = {"prefill": {"dp_size": 4, "tp_size": 4}, "decode": {"dp_size": 16, "tp_size": 1}}
     connector = {"kv_connector": "MooncakeConnectorV1", "kv_connector_extra_config": sizes}

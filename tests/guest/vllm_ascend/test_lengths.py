@@ -391,6 +391,7 @@ def test_every_key_of_additional_config_is_harmless_or_has_its_reason(beside_the
         ({"ascend_compilation_config": {"enable_static_kernel": "false"}}, None),
         ({"ascend_compilation_config": {"enable_static_kernel": "true"}}, "ceiling's length"),
         ({"finegrained_tp_config": {"oproj_tensor_parallel_size": 1}}, None),
+        ({"finegrained_tp_config": {"oproj_tensor_parallel_size": 1.0}}, None),
         ({"finegrained_tp_config": {"oproj_tensor_parallel_size": "2"}}, "without a graph"),
         ({"sparse_kv_offload_config": {"enabled": False, "store_port_base": 9000}}, None),
         ({"a_later_releases_key": [1]}, "untried with a_later_releases_key"),

@@ -167,7 +167,7 @@ def _certainly_lacking(
         get_model_loader_cls(load_config) is not DefaultModelLoader
         or config.weight_transfer_config is not None
         or spec.prefill_context_kv_only  # Such a drafter never runs its layers.
-        or load_config.model_loader_extra_config.get(_TRACKING) is False
+        or load_config.model_loader_extra_config.get(_TRACKING) == 0  # vLLM takes false or 0.
     ):
         return set()
     # A model may keep a tensor, and load it later. So it must confirm what it has not loaded.
