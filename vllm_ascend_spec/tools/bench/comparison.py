@@ -151,10 +151,12 @@ class Comparison:
                 with self._started(group, shares_device=True) as engine:
                     for round_index in range(self.rounds):
                         lengths = group.lengths(round_index)
-                        own, (baseline,) = self._run_round(
-                            group, round_index, [(engine, lengths), (plain, [None])]
+                        # Each length has a plain run of its own. A single one, spread over the
+                        # round, would not see the drift that each length's run sees.
+                        own, baselines = self._run_round(
+                            group, round_index, [(engine, lengths), (plain, [None] * len(lengths))]
                         )
-                        self._record_round(group, round_index, own, baseline)
+                        self._record_round(group, round_index, own, baselines)
 
     def _run_one_at_a_time(self) -> None:
         """Runs the remaining rounds, starting the two engines of each one after the other."""
@@ -169,7 +171,7 @@ class Comparison:
                     )
                 with self._started(_plain_group(), shares_device=False) as plain:
                     ((baseline,),) = self._run_round(group, round_index, [(plain, [None])])
-                self._record_round(group, round_index, own, baseline)
+                self._record_round(group, round_index, own, [baseline] * len(own))
 
     def _add_vocabulary(self, group: _EngineGroup, plain: BenchEngine) -> None:
         """Fills in a placeholder group: its best candidate, with a draft vocabulary added.
@@ -245,11 +247,12 @@ class Comparison:
         )
 
     def _record_round(
-        self, group: _EngineGroup, round_index: int, own: list[Timing], baseline: Timing
+        self, group: _EngineGroup, round_index: int, own: list[Timing], baselines: list[Timing]
     ) -> None:
-        by_length = dict(zip(group.lengths(round_index), own, strict=True))
+        pairs = zip(own, baselines, strict=True)
+        by_length = dict(zip(group.lengths(round_index), pairs, strict=True))
         for set_up in group.set_ups:
-            set_up.rounds.append((by_length[set_up.length], baseline))
+            set_up.rounds.append(by_length[set_up.length])
 
     def _share_done(self) -> float:
         return sum(len(set_up.rounds) for set_up in self.set_ups) / len(self.set_ups) / self.rounds

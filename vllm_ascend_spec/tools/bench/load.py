@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     from vllm.v1.worker.gpu_worker import Worker
 
 _TURN_SECONDS = 0.1
-# A turn's end empties the pipeline of asynchronous steps, so a turn has at least this many.
+# Where the device works while the host schedules, a turn's end empties that pipeline. So a turn
+# has at least this many steps there.
 _STEPS_IN_A_PIPELINED_TURN = 16
 _SHARE_OF_MEMORY = 0.9  # Two engines on one device take half of this each, by default.
 
@@ -122,7 +123,14 @@ class Bench:
         self._llm = LLM.from_engine_args(args)
         self._engine = self._llm.llm_engine
         self._core = self._engine.engine_core.engine_core
-        count = self._engine.vllm_config.parallel_config.world_size
+        config = self._engine.vllm_config
+        # An executor in this process runs a CPU step to its end as soon as it is scheduled.
+        inline = (
+            config.device_config.device_type == "cpu"
+            and config.parallel_config.distributed_executor_backend == "uni"
+        )
+        self._pipelined = self._core.batch_queue is not None and not inline
+        count = config.parallel_config.world_size
         return f"{count} x " * (count > 1) + current_platform.get_device_name()
 
     def encode(self, messages: list[Any], fields: dict[str, Any]) -> list[int]:
@@ -176,11 +184,10 @@ class Bench:
     def turn(self) -> float:
         """Runs the engine for one turn, and returns the share of the load that is done."""
         load, timing = self._load, self._timing
-        pipelined = self._core.batch_queue is not None
-        if pipelined and length_control(self._engine.vllm_config) is not None:
+        if length_control(self._engine.vllm_config) is not None:
             self._core.scheduler.forget_step_times()
         end = timing.seconds + _TURN_SECONDS
-        steps = _STEPS_IN_A_PIPELINED_TURN * pipelined
+        steps = _STEPS_IN_A_PIPELINED_TURN * self._pipelined
         while timing.seconds < end or steps > 0:
             while len(self._open) < load.concurrency and self._admitted < load.requests:
                 timing.replies.append(self._admit(self._admitted).reply)
@@ -189,7 +196,7 @@ class Bench:
                 return 1.0
             self._step()
             steps -= 1
-        if pipelined:  # Otherwise the device would go on working in another engine's turn.
+        if self._pipelined:  # Otherwise the device would go on working in another engine's turn.
             self._timed(lambda: self._llm.collective_rpc(_wait_for_device))
         unwritten = sum(1 - len(each.reply) / each.max_tokens for each in self._open.values())
         return min(max(self._admitted - unwritten, 0) / load.requests, 0.999)
@@ -224,10 +231,13 @@ class Bench:
         }
         defaults = self._engine.model_config.get_diff_sampling_param()
         sampling = self._load.sampling
+        own = self._load.own_sampling.get(prompt_index, {})
         if fields := self._load.fields.get(prompt_index):
             params = chats.sampling_params(sampling | fields, defaults)
+            for name, value in own.items():
+                setattr(params, name, value)
         else:
-            params = SamplingParams(**defaults | sampling)
+            params = SamplingParams(**defaults | sampling | own)
         params.output_kind = RequestOutputKind.DELTA
         if share:
             params.max_tokens = int(params.max_tokens * share) + 1

@@ -1,6 +1,7 @@
 """Confidence intervals that tell a difference in speed from noise."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -27,15 +28,20 @@ class Speedup(NamedTuple):
 PLAIN = Speedup(1, 1, 1)
 
 
-def speedup(rounds: Sequence[tuple[Timing, Timing]], comparisons: int = 1) -> Speedup:
+def speedup(
+    rounds: Sequence[tuple[Timing, Timing]],
+    comparisons: int = 1,
+    speed: Callable[[Timing], float] = attrgetter("speed"),
+) -> Speedup:
     """Returns the speed-up, from each round's timings of a set-up and of plain decoding.
 
     The interval is Student's, on the logarithms of the ratios, with a Bonferroni correction for the
-    number of `comparisons`. With only one round it is unbounded.
+    number of `comparisons`. With only one round it is unbounded. Student's factor falls from 4.3
+    with three rounds to 2.4 with eight, so many short rounds tell more than a few long ones.
     """
     from scipy.stats import t
 
-    logs = np.log([own.speed / plain.speed for own, plain in rounds])
+    logs = np.log([speed(own) / speed(plain) for own, plain in rounds])
     margin = np.inf
     if len(logs) > 1:
         critical_value = t.isf(_FALSE_ALARM_RATE / 2 / comparisons, len(logs) - 1)

@@ -17,6 +17,9 @@ class Load:
     predictions: dict[int, str] = field(default_factory=dict)  # by the index of the prompt
     # Fields of a chat request, by the index of the prompt. They override `sampling`.
     fields: dict[int, dict[str, Any]] = field(default_factory=dict)
+    # Arguments of SamplingParams, by the index of the prompt, such as `structured_outputs` or
+    # `max_tokens`. They override both `sampling` and `fields`.
+    own_sampling: dict[int, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def requests(self) -> int:
@@ -57,3 +60,8 @@ class Timing:
     def speed(self) -> float:
         """Tokens a second."""
         return self.tokens / self.seconds
+
+    @property
+    def decode_speed(self) -> float:
+        """One request's tokens a second, leaving out its prefill and its first token."""
+        return self.decode_tokens / self.decode_seconds

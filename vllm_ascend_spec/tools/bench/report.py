@@ -158,7 +158,7 @@ def build_report(
                 spec = set_up.spec | {DRAFT_VOCABULARY: kept}
             set_up = replace(set_up, spec=spec)
         results.append(_result(name, set_up, prompts, speedup))
-    # Set-ups that shared an engine share each round's baseline, which must count only once.
+    # Where engines ran one at a time, set-ups share a baseline, which must count only once.
     baselines = {id(plain): (plain, plain) for each in timed for _, plain in each.rounds}
     plain = _result(PLAIN, SetUp(PLAIN, 0, None, list(baselines.values())), prompts, noise.PLAIN)
     temperature = comparison.sampling["temperature"]

@@ -39,7 +39,8 @@ def one_round(
 ) -> list[list[Timing]]:
     """Runs the load on each engine, once at each of its lengths, and returns the timings.
 
-    The engine that is furthest behind takes the next turn.
+    The engine that is furthest behind takes the next turn. So engines with as many lengths as each
+    other are at the same place in the same run at all times, and their timings can be paired.
     """
     runners = [_Runner(engine, lengths) for engine, lengths in engines]
     done = dict.fromkeys((runner.turns(load) for runner in runners), 0.0)
@@ -53,7 +54,7 @@ def one_round(
 
 def warm_up(engine: BenchEngine, load: Load, lengths: Lengths) -> None:
     """Runs the load's first prompt, with a short reply, at each of the draft lengths."""
-    short = load.sampling | {"max_tokens": min(load.sampling["max_tokens"], 16)}
-    fields = {0: load.fields[0] | {"max_completion_tokens": 16}} if load.fields.get(0) else {}
-    first = replace(load, prompts=load.prompts[:1], sampling=short, fields=fields)
+    short = {"max_tokens": min(load.sampling["max_tokens"], 16), "min_tokens": 0}
+    own_sampling = {0: load.own_sampling.get(0, {}) | short}
+    first = replace(load, prompts=load.prompts[:1], own_sampling=own_sampling)
     one_round([(engine, lengths)], first)
