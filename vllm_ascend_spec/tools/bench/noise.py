@@ -11,7 +11,7 @@ from vllm_ascend_spec.tools.bench.records import Timing
 _FALSE_ALARM_RATE = 0.05  # the significance level, for all the comparisons of a run together
 # Two processes with the same set-up can differ by this share in every round. The variance between
 # rounds does not show that, so it is added to the interval.
-_PROCESS_BIAS = 0.03
+PROCESS_BIAS = 0.03
 
 
 class Speedup(NamedTuple):
@@ -45,5 +45,5 @@ def speedup(
     margin = np.inf
     if len(logs) > 1:
         critical_value = t.isf(_FALSE_ALARM_RATE / 2 / comparisons, len(logs) - 1)
-        margin = np.hypot(critical_value * logs.std(ddof=1) / np.sqrt(len(logs)), _PROCESS_BIAS)
+        margin = np.hypot(critical_value * logs.std(ddof=1) / np.sqrt(len(logs)), PROCESS_BIAS)
     return Speedup(*np.exp(logs.mean() + np.array([0, -margin, margin])).tolist())
