@@ -12,7 +12,7 @@ from tests.support.guests import TARGET, guest
 from tests.support.prompts import TINY_PROMPTS
 from vllm_ascend_spec.ascend.runtime.emulator import audit, plain_operators
 from vllm_ascend_spec.guest.one_hot import one_hot_draft_logits
-from vllm_ascend_spec.speculation.protocol import Source
+from vllm_ascend_spec.speculation.tuner.sources import Source
 
 pytestmark = pytest.mark.xdist_group("guests")
 slow = pytest.mark.slow

@@ -7,8 +7,8 @@ import torch
 
 from tests.support import chains, checkpoints, inside
 from tests.support.engines import Run
-from vllm_ascend_spec.speculation.protocol import Source
 from vllm_ascend_spec.speculation.scheduler.report import BY_SOURCE
+from vllm_ascend_spec.speculation.tuner.sources import Source
 
 
 @dataclass

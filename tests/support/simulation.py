@@ -24,9 +24,10 @@ from tests.support.simulated_devices import DRAFTERS, NPU, Device, Drafter
 from vllm_ascend_spec.ascend.graphs.shapes import GraphShapes
 from vllm_ascend_spec.ascend.limits import MAX_DRAFT_TOKENS
 from vllm_ascend_spec.speculation.backend import current_backend
-from vllm_ascend_spec.speculation.protocol import Origin, Source, StepPlan
+from vllm_ascend_spec.speculation.protocol import StepPlan
 from vllm_ascend_spec.speculation.scheduler.lengths import draft_lengths
 from vllm_ascend_spec.speculation.scheduler.planner import Planner
+from vllm_ascend_spec.speculation.tuner.sources import Origin, Source
 
 CEILING, BLOCK, CHUNK = 7, 128, 2048
 _NOISE = 0.05  # Each launch's time varies by so much.

@@ -10,14 +10,8 @@ import torch
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
-from vllm_ascend_spec.speculation.protocol import (
-    UNPLANNED,
-    Agreement,
-    Origin,
-    Source,
-    StepPlan,
-    StepReport,
-)
+from vllm_ascend_spec.speculation.protocol import UNPLANNED, Agreement, StepPlan, StepReport
+from vllm_ascend_spec.speculation.tuner.sources import MATCHES, Origin, Source
 from vllm_ascend_spec.upstream import carriers
 
 
@@ -34,13 +28,13 @@ def test_a_plan_reaches_a_worker_in_another_process():
 
 
 def test_every_origin_arrives_beside_every_count_of_draft_tokens():
-    cases = list(product([Source.LOOKUP, Source.PREDICTION], [False, True], range(16), range(16)))
+    cases = list(product(list(Source)[1:], [False, True], range(16), range(MATCHES), (0, 1, 15)))
     *origins, drafted = torch.tensor(cases).T
     carried = carriers.add_origins(drafted, carriers.pack_origins(*origins)).int()
     names = [*map(str, range(len(cases))), "from the method"]
     output = ModelRunnerOutput(req_ids=names, num_drafted_tokens_per_req=[*carried.tolist(), 15])
     report = StepReport.take_from(output)
-    assert report.origins == {str(index): Origin(*case[:3]) for index, case in enumerate(cases)}
+    assert report.origins == {str(index): Origin(*case[:4]) for index, case in enumerate(cases)}
     assert output.num_drafted_tokens_per_req == [*drafted.tolist(), 15]
 
 

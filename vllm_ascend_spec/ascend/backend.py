@@ -109,7 +109,6 @@ class AscendBackend(Backend):
             accepts_missing_tokens=True,
             pads_uneven_batches=True,
             captures_drafting=captures_whole_steps(config),
-            hedges_weak_matches=choice.current() is choice.Kernels.CPP,
         )
 
     def step_model(self, config: VllmConfig) -> StepModel:

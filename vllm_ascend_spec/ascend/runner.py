@@ -155,7 +155,7 @@ class AscendRunner(GPUModelRunner):
     def _get_num_drafted_and_verified(
         self, input_batch: InputBatch
     ) -> tuple[Tensor | None, Tensor | None]:
-        with_origins = self.mixer is not None and not self.mixer.is_idle
+        with_origins = self.mixer is not None and self.mixer.tells_origins
         return self._drafted_and_verified or self.count_drafts(input_batch, with_origins)
 
     def count_drafts(
@@ -168,7 +168,7 @@ class AscendRunner(GPUModelRunner):
         """
         made, verified = super()._get_num_drafted_and_verified(batch)
         if with_origins and self.mixer is not None and made is not None:
-            made = carriers.add_origins(made, self.mixer.origins[batch.idx_mapping])
+            made = carriers.add_origins(made, self.mixer.origins_of(batch.idx_mapping))
         return made, verified
 
     def postprocess_sampled(self, *args: Any, **kwargs: Any) -> None:

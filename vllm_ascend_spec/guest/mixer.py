@@ -20,8 +20,8 @@ from vllm_ascend_spec import upstream
 from vllm_ascend_spec.guest.one_hot import one_hot_draft_logits
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.config import spec_config
-from vllm_ascend_spec.speculation.lookup.mixer import DraftMixer
-from vllm_ascend_spec.speculation.lookup.source import Candidates, DraftSource
+from vllm_ascend_spec.speculation.lookup.mixer import DraftMixer, Offer
+from vllm_ascend_spec.speculation.lookup.source import DraftSource
 from vllm_ascend_spec.speculation.proposer import NO_DRAFT, Step
 from vllm_ascend_spec.speculation.protocol import StepPlan
 from vllm_ascend_spec.speculation.scheduler.cap import is_seeded
@@ -89,15 +89,14 @@ class GuestMixer(DraftMixer):
             self._seeded_slots ^= {slot}
             self._is_seeded[slot : slot + 1].fill_(seeded)
 
-    def _best_candidates(
-        self, step: Step, sources: Sequence[DraftSource]
-    ) -> tuple[Candidates, Tensor]:
+    def _best_offer(self, step: Step, sources: Sequence[DraftSource]) -> Offer:
         """Under the platform's sampler a seed's tokens depend on the drafts, and a lookup's drafts
         depend on earlier traffic. So a seeded request keeps the speculator's."""
-        (tokens, match), label = super()._best_candidates(step, sources)
-        if self._seeded_slots:
-            tokens = tokens.where(~self._is_seeded[step.input_batch.idx_mapping, None], NO_DRAFT)
-        return Candidates(tokens, match), label
+        offer = super()._best_offer(step, sources)
+        if not self._seeded_slots:
+            return offer
+        may_copy = ~self._is_seeded[step.input_batch.idx_mapping, None]
+        return offer._replace(tokens=offer.tokens.where(may_copy, NO_DRAFT))
 
     def _propose(
         self, original: Callable[..., Tensor], input_batch: InputBatch, *args: Any, **kwargs: Any
@@ -108,7 +107,7 @@ class GuestMixer(DraftMixer):
                 self._profile(Step(input_batch, *args, **kwargs))
             return tokens
         slots = set(input_batch.idx_mapping_np.tolist())
-        has_source = self.lookup or not slots.isdisjoint(self.predictions.tile_counts)
+        has_source = any(source.serves(input_batch) for source in self.sources)
         if not (has_source and self._can_mix and slots and kwargs["num_speculative_tokens"]):
             self._forget_copies(input_batch, slots)
             return original(input_batch, *args, **kwargs)

@@ -52,8 +52,6 @@ class Capabilities:
     workers_set_length: bool = False
     # The runner captures the proposer in its own graphs, so the proposer needs none of vLLM's.
     captures_drafting: bool = False
-    # Each verified row adds to a step's time, as on a CPU, so a weak match should draft little.
-    hedges_weak_matches: bool = False
 
 
 class CreateSpeculativeConfig(Protocol):

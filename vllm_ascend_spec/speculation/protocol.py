@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple
 
 from vllm.v1.outputs import ModelRunnerOutput
 
+from vllm_ascend_spec.speculation.tuner.sources import Chances, Origin, Source
 from vllm_ascend_spec.upstream import carriers
 
 if TYPE_CHECKING:
@@ -42,6 +42,14 @@ class StepPlan:
     vote: LengthVote | None = None
     # The most tokens that the method drafts itself, where a lookup or a prediction may draft more.
     draft_steps: int | None = None
+    # A drafter keeps a token only while the chance that it and all before it are accepted is at
+    # least this. It is 0 wherever a missing token's row costs as much as a real one's.
+    min_chance: float = 0.0
+    # Where reading the device is free, a drafter makes a further draft step only if the chances
+    # that it expects of that step's tokens add up to this.
+    min_chance_to_draft: float = 0.0
+    # The record by which the draft mixer ranks its sources. None stands for the first guesses.
+    chances: Chances | None = None
     # A draft model skips its forward pass while no request wants its tokens.
     skips_drafter: bool = False
     # Request -> the first token that the draft model has missed and must now read. The order
@@ -63,25 +71,6 @@ class StepPlan:
 
 
 UNPLANNED = StepPlan()
-
-
-class Source(IntEnum):
-    """Where a request's draft tokens came from. The names are labels of our metrics."""
-
-    METHOD = 0
-    LOOKUP = 1
-    PREDICTION = 2
-
-
-class Origin(NamedTuple):
-    """How one request's draft tokens were made."""
-
-    source: Source = Source.METHOD
-    is_confident: bool = False  # The match would have replaced any tokens of the method.
-    method_tokens: int = 0  # So many of the first are the method's, which a lookup continued.
-
-
-FROM_THE_METHOD = Origin()
 
 
 class Agreement(NamedTuple):
@@ -107,10 +96,8 @@ class StepReport:
     def take_from(cls, output: ModelRunnerOutput) -> "StepReport":
         """Leaves `output` as vLLM expects it, so this must run before vLLM reads it."""
         origins = {
-            request: Origin(Source(source), is_confident, method_tokens)
-            for request, (source, is_confident, method_tokens) in carriers.take_origins(
-                output
-            ).items()
+            request: Origin(Source(parts[0]), *parts[1:])
+            for request, parts in carriers.take_origins(output).items()
         }
         dropped_tokens = carriers.take_dropped_tokens(output)
         unusable_rows = sum(map(bool, (output.num_nans_in_logits or {}).values()))

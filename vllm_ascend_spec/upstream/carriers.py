@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _ATTRIBUTE = "_ascend_spec"
 # A worker learns some values only on the device. They ride in the high bits of two counts that
 # vLLM copies back anyway, so that they cost no launch and no wait. These are their lowest bits.
-_SOURCE, _CONFIDENT, _METHOD_TOKENS = 2**8, 2**10, 2**11  # in the count of draft tokens
+_SOURCE, _CONFIDENT, _MATCH, _METHOD_TOKENS = 2**8, 2**11, 2**12, 2**16  # in the count of drafts
 _DROPPED = 2**24  # in the count of NaNs
 
 
@@ -40,23 +40,37 @@ def attached(carrier: "SpeculativeConfig | SchedulerOutput") -> Any:
     return vars(carrier).get(_ATTRIBUTE)
 
 
-def pack_origins(source: "Tensor", is_confident: "Tensor", method_tokens: "Tensor") -> "Tensor":
-    """Returns what `add_origins` takes. It is 0 where all three arguments are."""
-    return source * _SOURCE + is_confident * _CONFIDENT + method_tokens * _METHOD_TOKENS
+def pack_origins(
+    source: "Tensor", is_confident: "Tensor", method_tokens: "Tensor", match: "Tensor"
+) -> "Tensor":
+    """Returns what `add_origins` takes. It is 0 where all the arguments are."""
+    packed = source * _SOURCE + is_confident * _CONFIDENT + method_tokens * _METHOD_TOKENS
+    return packed + pack_match(match)
+
+
+def pack_match(match: "Tensor") -> "Tensor":
+    """Returns the origins of a lookup method's own draft tokens. `match` must be below 16."""
+    return match * _MATCH
+
+
+def unpack_origin(packed: int) -> tuple[int, bool, int, int]:
+    """Returns what `pack_origins` was given."""
+    source, match = packed % _CONFIDENT // _SOURCE, packed % _METHOD_TOKENS // _MATCH
+    return source, bool(packed & _CONFIDENT), packed // _METHOD_TOKENS, match
 
 
 def add_origins(num_drafted: "Tensor", origins: "Tensor") -> "Tensor":
     return num_drafted + origins
 
 
-def take_origins(output: ModelRunnerOutput) -> dict[str, tuple[int, bool, int]]:
+def take_origins(output: ModelRunnerOutput) -> dict[str, tuple[int, bool, int, int]]:
     """Restores vLLM's counts of draft tokens. Returns what `pack_origins` was given, by request."""
     counts = output.num_drafted_tokens_per_req
     if not counts or max(counts) < _SOURCE:
         return {}
     output.num_drafted_tokens_per_req = [count % _SOURCE for count in counts]
     return {
-        request: (count % _CONFIDENT // _SOURCE, bool(count & _CONFIDENT), count // _METHOD_TOKENS)
+        request: unpack_origin(count)
         for request, count in zip(output.req_ids, counts, strict=True)
         if count >= _SOURCE
     }

@@ -12,7 +12,7 @@ from tests.support.copies import edited, replies
 from tests.support.engines import Engine, Run
 from tests.support.vendor_engine import checkpoints, on_vllm_ascend, serving_on_vllm_ascend
 from vllm_ascend_spec.ascend.runtime.emulator import audit
-from vllm_ascend_spec.speculation.protocol import Source
+from vllm_ascend_spec.speculation.tuner.sources import Source
 
 slow = pytest.mark.slow
 K, COUNT, STRANGER = 3, 33, 400

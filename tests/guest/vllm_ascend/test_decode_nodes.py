@@ -13,8 +13,8 @@ from tests.support import file_connector, inside
 from tests.support.step_log import log_steps
 from tests.support.vendor_engine import checkpoints, on_vllm_ascend
 from vllm_ascend_spec import upstream
-from vllm_ascend_spec.speculation.protocol import Source
 from vllm_ascend_spec.speculation.scheduler.report import BY_SOURCE
+from vllm_ascend_spec.speculation.tuner.sources import Source
 
 slow = pytest.mark.slow
 pytestmark = pytest.mark.xdist_group("decode nodes")

@@ -24,7 +24,7 @@ def worker(slots=2, length=LENGTH):
     states = SimpleNamespace(max_num_reqs=slots, max_model_len=length, device=tokens.device)
     states.vocab_size = 2**15
     vars(states).update({name: SimpleNamespace(gpu=values) for name, values in history.items()})
-    return PredictionSource(states, K, beside_a_drafter=False), tokens, total
+    return PredictionSource(states, K), tokens, total
 
 
 def decode(prediction, reply, prompt=PROMPT):

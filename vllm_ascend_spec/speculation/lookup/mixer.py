@@ -1,36 +1,55 @@
 """Mixes draft tokens from other sources with the method's own, request by request.
 
-The sources are the request's predicted output and a suffix lookup. A confident match replaces the
-method's tokens. A weaker one becomes confident if the method's tokens agree with it, and any match
-fills in where the method has drafted nothing.
+Each request takes the tokens of the source with the best record at the length of its match, and the
+method counts as one of them. A weaker source may still continue the method's tokens if they agree
+with it, and any source fills in where the method has drafted nothing.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
+from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.core.sched.output import NewRequestData
-from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator, DraftModelSpeculator
+from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 from vllm.v1.worker.gpu.states import RequestState
 
 from vllm_ascend_spec import upstream
-from vllm_ascend_spec.speculation.config import spec_config
+from vllm_ascend_spec.speculation.config import reason_for_no_drafter, spec_config
 from vllm_ascend_spec.speculation.lookup.prediction import PredictionSource
-from vllm_ascend_spec.speculation.lookup.source import CONFIDENT_MATCH, Candidates, DraftSource
-from vllm_ascend_spec.speculation.lookup.suffix import SuffixSource, hedged
+from vllm_ascend_spec.speculation.lookup.proposer import LookupProposer
+from vllm_ascend_spec.speculation.lookup.source import DraftSource
+from vllm_ascend_spec.speculation.lookup.suffix import SuffixSource
 from vllm_ascend_spec.speculation.proposer import NO_DRAFT, Step
-from vllm_ascend_spec.speculation.protocol import UNPLANNED, Source, StepPlan
+from vllm_ascend_spec.speculation.protocol import UNPLANNED, StepPlan
 from vllm_ascend_spec.speculation.tensors import leading_count, put_where
+from vllm_ascend_spec.speculation.tuner.sources import (
+    CONFIDENT_MATCH,
+    LONGEST_MATCH,
+    MATCHES,
+    Source,
+    first_chances,
+)
 from vllm_ascend_spec.upstream import carriers
 
 
 class MixerGraphs(Protocol):
     def replay_mixer(self, method_tokens: Tensor, prediction_tiles: int) -> Tensor | None:
         """Returns the mixed tokens, or None if this step has no graphs for them."""
+
+
+class Offer(NamedTuple):
+    """Each request's tokens from some source. All fields but the first are [requests, 1]."""
+
+    tokens: Tensor  # [requests, max_k]
+    match: Tensor
+    label: Tensor  # The `Source`.
+    chance: Tensor  # By that source's record. It is negative where there are no tokens.
 
 
 class DraftMixer:
@@ -51,13 +70,18 @@ class DraftMixer:
         self._graphs: MixerGraphs | None = None
         # [slots]: how each request's draft tokens were made. It is 0 for the method's own.
         self.origins = torch.zeros_like(req_states.total_len.gpu, dtype=torch.int32)
+        self._slots_with_origins: set[int] = set()  # In any other slot, `origins` is 0.
+        # [slots]: the matches of a method that is a lookup, if it tells them.
+        self._own_matches = speculator.matches if isinstance(speculator, LookupProposer) else None
+        self._first_chances = first_chances(reason_for_no_drafter(vllm_config) is None)
+        self._uploaded_chances = self._first_chances
+        self._chances = req_states.total_len.gpu.new_tensor(list(self._first_chances)).float()
 
-        beside_a_drafter = isinstance(speculator, DraftModelSpeculator)
-        self.predictions = PredictionSource(req_states, self._config.max_k, beside_a_drafter)
+        self.predictions = PredictionSource(req_states, self._config.max_k)
         self.lookup: SuffixSource | None = None
         if self._config.with_lookup:
             self.lookup = SuffixSource(vllm_config, req_states)
-        # In order of precedence.
+        # Of sources with equal records, the earlier one wins.
         self.sources: list[DraftSource] = [self.predictions, *filter(None, [self.lookup])]
 
         upstream.decorate(speculator, "propose", self._propose)
@@ -67,7 +91,18 @@ class DraftMixer:
 
     @property
     def is_idle(self) -> bool:
-        return self.lookup is None and not self.predictions.tile_counts
+        return all(source.is_idle for source in self.sources)
+
+    @property
+    def tells_origins(self) -> bool:
+        return self._own_matches is not None or not self.is_idle
+
+    def origins_of(self, slots: Tensor) -> Tensor:
+        """Returns [requests] of what `carriers.add_origins` takes."""
+        origins = self.origins[slots]
+        if self._own_matches is None:
+            return origins
+        return origins.where(origins > 0, carriers.pack_match(self._own_matches[slots]))
 
     def use_graphs(self, graphs: MixerGraphs) -> None:
         self._graphs = graphs
@@ -79,10 +114,10 @@ class DraftMixer:
 
     def _add_request(self, original: Callable[..., None], slot: int, data: NewRequestData) -> None:
         original(slot, data)
-        had_a_prediction = slot in self.predictions.tile_counts
         for source in self.sources:
             source.add_request(slot, data)
-        if had_a_prediction or slot in self.predictions.tile_counts:
+        if slot in self._slots_with_origins:
+            self._slots_with_origins.remove(slot)
             self.origins[slot : slot + 1].zero_()
 
     def _on_requests_finished(self, original: Callable[..., None], finished: Iterable[str]) -> None:
@@ -125,10 +160,10 @@ class DraftMixer:
         if step.dummy_run or not (step.num_speculative_tokens and batch.num_reqs):
             return method_tokens
         tiles = self.predictions.select(batch.idx_mapping_np.tolist())
-        # A batch in which no request has a prediction leaves that source out.
-        sources = [source for source in self.sources if tiles or source is not self.predictions]
-        if not sources:
+        if not (sources := [source for source in self.sources if source.serves(batch)]):
             return method_tokens
+        self._slots_with_origins.update(batch.idx_mapping_np.tolist())
+        self._upload_chances()
         with self.lookup.salting(batch) if self.lookup else nullcontext():
             replayed = self._graphs.replay_mixer(method_tokens, tiles) if self._graphs else None
             if replayed is not None:
@@ -137,40 +172,42 @@ class DraftMixer:
                 self.predictions.follow(tiles)
             return self.mix(step, method_tokens, sources)
 
+    def _upload_chances(self) -> None:
+        if (chances := self._plan.chances or self._first_chances) != self._uploaded_chances:
+            self._uploaded_chances = chances
+            async_tensor_h2d(np.array(list(chances), dtype=np.float32), out=self._chances)
+
     def mix(self, step: Step, method_tokens: Tensor, sources: Sequence[DraftSource]) -> Tensor:
         """Reads only the device's state, so that a graph can hold it."""
         slots = step.input_batch.idx_mapping.long()
-        (tokens, match), label = self._best_candidates(step, sources)
+        tokens, match, label, chance = self._best_offer(step, sources)
         num_own = leading_count(method_tokens >= 0)[:, None]
         agrees = (leading_count(method_tokens == tokens)[:, None] >= num_own) & (num_own > 0)
         if self._drawn_at_random:  # A choice that has seen the draw would bias verification.
             agrees &= ~self._drawn_at_random()[slots, None]
-        has_tokens = tokens[:, :1] >= 0
-        is_confident = has_tokens & (match + num_own * agrees >= CONFIDENT_MATCH)
-        is_used = is_confident | (has_tokens & (num_own == 0))
-        tokens = tokens.where(is_confident, hedged(tokens, match))
+        is_confident = match + num_own * agrees >= CONFIDENT_MATCH
+        own_chance = self._chances[:1]
+        if self._own_matches is not None:
+            own_chance = self._chances[self._own_matches[slots, None]]
+        is_better = (chance >= own_chance) | (agrees & is_confident) | (num_own == 0)
+        is_used = is_better & (tokens[:, :1] >= 0)
 
-        # The metrics credit the method with its tokens where a weak lookup only continues them.
+        # The method is credited with its tokens where a weak lookup only continues them.
         continued = num_own * (agrees & (label == int(Source.LOOKUP)) & (match < CONFIDENT_MATCH))
-        origins = carriers.pack_origins(label, is_confident, continued) * is_used
+        origins = carriers.pack_origins(label, is_confident, continued, match) * is_used
         put_where(self.origins, slots, origins[:, 0], step.num_sampled > 0)
         return tokens.where(is_used, method_tokens)
 
-    def _best_candidates(
-        self, step: Step, sources: Sequence[DraftSource]
-    ) -> tuple[Candidates, Tensor]:
-        """Returns each request's best tokens, and [requests, 1] of their `Source`.
+    def _best_offer(self, step: Step, sources: Sequence[DraftSource]) -> Offer:
+        """Returns each request's tokens from the source whose first is likeliest to be right."""
+        best, *others = (self._offer(step, source) for source in sources)
+        for other in others:
+            wins = other.chance > best.chance
+            best = Offer._make(new.where(wins, old) for new, old in zip(other, best, strict=True))
+        return best
 
-        An earlier source with tokens wins, unless its match is weak and a later one is confident.
-        """
-        *earlier, last = sources
-        best = last.candidates(step)
-        label = best.match.new_full(best.match.shape, int(last.label))
-        for source in reversed(earlier):
-            tokens, match = source.candidates(step)
-            wins = (tokens[:, :1] >= 0) & (
-                (match >= CONFIDENT_MATCH) | (best.match < CONFIDENT_MATCH)
-            )
-            best = Candidates(tokens.where(wins, best.tokens), match.where(wins, best.match))
-            label = label.where(~wins, int(source.label))
-        return best, label
+    def _offer(self, step: Step, source: DraftSource) -> Offer:
+        tokens, match = source.candidates(step)
+        match = match.clamp(1, LONGEST_MATCH)
+        chance = self._chances[source.label * MATCHES :][match].where(tokens[:, :1] >= 0, -1)
+        return Offer(tokens, match, match.new_full(match.shape, int(source.label)), chance)

@@ -15,3 +15,6 @@ class NgramProposer(LookupProposer, NgramGPUSpeculator):
     def count_found(self, batch: InputBatch) -> Tensor:
         starts = ngram_match(best_matches(self, batch), self.max_model_len)
         return (self.req_states.total_len.gpu[batch.idx_mapping] - starts) * (starts > 0)
+
+    def match_sizes(self, batch: InputBatch) -> Tensor:
+        return (best_matches(self, batch) - 1).clamp(min=0) // (self.max_model_len + 1)

@@ -19,6 +19,7 @@ from torch import Tensor
 from vllm.utils.math_utils import cdiv
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.states import RequestState
 
 from vllm_ascend_spec.speculation.lookup.matching import match_sizes
@@ -27,10 +28,10 @@ from vllm_ascend_spec.speculation.lookup.predicted_tokens import (
     max_prediction_tiles,
     prediction_of,
 )
-from vllm_ascend_spec.speculation.lookup.source import CONFIDENT_MATCH, Candidates, DraftSource
+from vllm_ascend_spec.speculation.lookup.source import Candidates, DraftSource
 from vllm_ascend_spec.speculation.proposer import NO_DRAFT, Step
-from vllm_ascend_spec.speculation.protocol import Source
 from vllm_ascend_spec.speculation.tensors import count_to, read, spread
+from vllm_ascend_spec.speculation.tuner.sources import CONFIDENT_MATCH, Source
 from vllm_ascend_spec.upstream.carriers import SaltMarks
 
 _DEPTH = 6  # A match compares so many tokens before the reply's newest.
@@ -84,13 +85,10 @@ class PredictionSource(DraftSource):
 
     label = Source.PREDICTION
 
-    def __init__(self, req_states: RequestState, max_k: int, beside_a_drafter: bool) -> None:
+    def __init__(self, req_states: RequestState, max_k: int) -> None:
         self._states = req_states
         # Beside a lookup, `follow` runs while the histories are marked with their salts.
         self._marks = SaltMarks(req_states.vocab_size)
-        # Beside a drafter, a weak match is worth one token less than a confident match, so that one
-        # draft token that agrees confirms it. Another lookup's short match must not outrank it.
-        self._weak_match_discount = int(beside_a_drafter)
         slots = req_states.max_num_reqs
         device = req_states.device
         self._tiles_per_slot = max_prediction_tiles(req_states.max_model_len)
@@ -110,17 +108,24 @@ class PredictionSource(DraftSource):
         self.drafts = torch.full((slots, max_k), NO_DRAFT, dtype=torch.int64, device=device)
         self.is_confident = torch.zeros(slots, 1, dtype=torch.bool, device=device)
 
+    @property
+    def is_idle(self) -> bool:
+        return not self.tile_counts
+
     def add_request(self, slot: int, data: NewRequestData) -> None:
         tokens = prediction_of(data.sampling_params)
         if len(tokens) or slot in self.tile_counts:
             self.put(slot, tokens, data.prompt_len)
 
+    def serves(self, batch: InputBatch) -> bool:
+        return not self.tile_counts.keys().isdisjoint(batch.idx_mapping_np.tolist())
+
     def candidates(self, step: Step) -> Candidates:
         """Returns what the last `follow` has left."""
         slots = step.input_batch.idx_mapping.long()
         tokens = self.drafts[slots].where(step.num_sampled[:, None] > 0, NO_DRAFT)
-        is_weak = ~self.is_confident[slots]
-        return Candidates(tokens, CONFIDENT_MATCH - is_weak.long() * self._weak_match_discount)
+        # A weak match lacks one token, so that one of the method's that agrees confirms it.
+        return Candidates(tokens, CONFIDENT_MATCH - 1 + self.is_confident[slots].long())
 
     def put(self, slot: int, tokens: np.ndarray, prompt_len: int) -> None:
         """Uploads a slot's prediction, and resets its anchor. Empty `tokens` clear the slot."""

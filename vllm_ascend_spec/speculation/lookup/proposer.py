@@ -14,7 +14,8 @@ from vllm.v1.worker.gpu.states import RequestState
 from vllm_ascend_spec.speculation.captured import CapturedProposer
 from vllm_ascend_spec.speculation.lookup.matching import best_scores
 from vllm_ascend_spec.speculation.proposer import NO_DRAFT, Step
-from vllm_ascend_spec.speculation.tensors import count_to
+from vllm_ascend_spec.speculation.tensors import count_to, put_where
+from vllm_ascend_spec.speculation.tuner.sources import LONGEST_MATCH
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
@@ -44,10 +45,18 @@ class LookupProposer(CapturedProposer):
         # Our kernels search only the blocks of the history that the batch has filled. vLLM's would
         # be compiled anew for each number of blocks.
         self._narrows_search = self.capabilities.has_our_kernels
+        # [slots]: the match behind each request's draft tokens, for the tuner and the draft mixer.
+        self.matches: Tensor | None = None
+        if self.capabilities.has_our_kernels:
+            self.matches = torch.zeros(req_states.max_num_reqs, dtype=torch.int32, device=device)
 
     @abstractmethod
     def count_found(self, batch: InputBatch) -> Tensor:
         """Returns [requests] of how many of vLLM's draft tokens are from a match, not filler."""
+
+    @abstractmethod
+    def match_sizes(self, batch: InputBatch) -> Tensor:
+        """Returns [requests] of how many tokens matched, after drafting."""
 
     def reaches_the_end(self, batch: InputBatch, found: Tensor) -> Tensor:
         """Returns [requests, 1] of whether the `found` tokens end the request's own history."""
@@ -72,6 +81,9 @@ class LookupProposer(CapturedProposer):
             self.n_blocks = self.blocks_in_use(step.input_batch)
         drafts = self.upstream_propose(step)
         found = self.count_found(step.input_batch).long()[:, None]
+        if self.matches is not None:
+            sizes = self.match_sizes(step.input_batch).clamp(max=LONGEST_MATCH)
+            put_where(self.matches, step.input_batch.idx_mapping, sizes, step.num_sampled > 0)
         places = count_to(drafts.shape[1], drafts)
         # vLLM's draft tokens stop at the end of the history. A match that runs up to there is text
         # that repeats, so its tokens are cycled to fill the draft.

@@ -5,22 +5,29 @@ from typing import NamedTuple
 
 from torch import Tensor
 from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from vllm_ascend_spec.speculation.proposer import Step
-from vllm_ascend_spec.speculation.protocol import Source, StepPlan
-
-CONFIDENT_MATCH = 6  # A match of so many tokens replaces whatever the method has drafted.
+from vllm_ascend_spec.speculation.protocol import StepPlan
+from vllm_ascend_spec.speculation.tuner.sources import Source
 
 
 class Candidates(NamedTuple):
     tokens: Tensor  # [requests, max_k], with NO_DRAFT from where a request has no more
-    match: Tensor  # [requests, 1]: the tokens that matched before them, or what the match is worth
+    # [requests, 1]: the tokens that matched before them. A source that does not match text gives
+    # CONFIDENT_MATCH where it is sure, and from 1 up to that where it is not.
+    match: Tensor
 
 
 class DraftSource:
     """Drafts beside the method. The hooks for requests are those of vLLM's speculators."""
 
     label: Source
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no slot has anything from this source, so that the mixer can stand aside."""
+        return False
 
     def begin_step(self, plan: StepPlan) -> None:
         """Runs before the step's requests are added or finished."""
@@ -33,6 +40,10 @@ class DraftSource:
 
     def reset_state(self) -> None:
         """Forgets what it has learnt from earlier requests."""
+
+    def serves(self, batch: InputBatch) -> bool:
+        """Tells from the host's state whether any of these requests may get tokens from it."""
+        return True
 
     def candidates(self, step: Step) -> Candidates:
         """Reads only the device's state, so that a graph can hold it."""

@@ -18,22 +18,13 @@ from vllm_ascend_spec.speculation.lookup.matching import longest_reply
 from vllm_ascend_spec.speculation.lookup.proposer import LookupProposer, best_matches
 from vllm_ascend_spec.speculation.lookup.salts import SaltedHistory
 from vllm_ascend_spec.speculation.lookup.source import Candidates, DraftSource
-from vllm_ascend_spec.speculation.proposer import NO_DRAFT, Step
-from vllm_ascend_spec.speculation.protocol import Source, StepPlan
-from vllm_ascend_spec.speculation.tensors import count_to
+from vllm_ascend_spec.speculation.proposer import Step
+from vllm_ascend_spec.speculation.protocol import StepPlan
+from vllm_ascend_spec.speculation.tuner.sources import Source
 
 # vLLM sorts match lengths into 9 buckets, of which the first 6 hold the lengths 1 to 6. A match in
 # the corpus of earlier replies has 9 added to its bucket.
 _MATCH_BUCKETS = 9
-
-
-def hedged(drafts: Tensor, match: Tensor) -> Tensor:
-    """Keeps only the first `2 * match - 1` draft tokens, because a short match seldom goes on.
-
-    This pays where each verified row adds to a step's time. `drafts` is [requests, n], and `match`
-    is [requests, 1].
-    """
-    return drafts.where(count_to(drafts.shape[1], drafts) < 2 * match - 1, NO_DRAFT)
 
 
 class SuffixProposer(LookupProposer, SuffixSpeculator):
@@ -45,8 +36,6 @@ class SuffixProposer(LookupProposer, SuffixSpeculator):
     ) -> None:
         super().__init__(vllm_config, device, req_states)
         self.salted = SaltedHistory(self)
-        # Beside a drafter, the draft mixer does the hedging.
-        self._hedges = self.capabilities.hedges_weak_matches and not self.spec_config.with_lookup
 
     def begin_step(self, plan: StepPlan) -> None:
         self.salted.begin_step(plan)
@@ -70,12 +59,6 @@ class SuffixProposer(LookupProposer, SuffixSpeculator):
         with self.salted.marking(step.input_batch):
             drafts = super()._padded_drafts(step)
         return self.salted.marks.unmark_drafts(drafts)
-
-    def generate_token_ids(self, step: Step) -> Tensor:
-        drafts = super().generate_token_ids(step)
-        if not (self._hedges and drafts.shape[1]):
-            return drafts
-        return hedged(drafts, self.match_sizes(step.input_batch)[:, None])
 
     def count_found(self, batch: InputBatch) -> Tensor:
         return self.num_valid[: batch.num_reqs]
@@ -101,6 +84,7 @@ class SuffixSource(DraftSource):
     def __init__(self, vllm_config: VllmConfig, req_states: RequestState) -> None:
         self.proposer = SuffixProposer(vllm_config, req_states.device, req_states)
         self.proposer.fills_missing_tokens = False
+        self.proposer.matches = None  # The mixer keeps those that it uses.
 
     def begin_step(self, plan: StepPlan) -> None:
         self.proposer.begin_step(plan)

@@ -20,11 +20,8 @@ from vllm_ascend_spec.speculation.backend import Backend
 from vllm_ascend_spec.speculation.config import LengthControl, drafter_context_limit, spec_config
 from vllm_ascend_spec.speculation.lookup.predicted_tokens import prediction_of
 from vllm_ascend_spec.speculation.protocol import (
-    FROM_THE_METHOD,
     Agreement,
     LengthVote,
-    Origin,
-    Source,
     StepPlan,
 )
 from vllm_ascend_spec.speculation.scheduler.cap import is_seeded, request_cap
@@ -38,6 +35,7 @@ from vllm_ascend_spec.speculation.tuner.acceptance import (
     PooledAcceptance,
 )
 from vllm_ascend_spec.speculation.tuner.forecast import Candidate
+from vllm_ascend_spec.speculation.tuner.sources import FROM_THE_METHOD, Origin, Source
 from vllm_ascend_spec.speculation.tuner.steps import Work
 from vllm_ascend_spec.speculation.tuner.tuner import LengthTuner, Outcome
 
@@ -240,10 +238,11 @@ class Planner:
         if plan.params is not (params := request.sampling_params):
             plan.params, plan.own_cap = params, self._own_cap(request)
             plan.pinned = is_seeded(params) and not self._capabilities.has_our_kernels
-            is_predicted = self._uses_predictions and len(prediction_of(params))
-            plan.prediction = PooledAcceptance() if is_predicted else None
-            looks_up = plan.prediction or self._looks_up
-            plan.lookup = LookupAcceptance(bool(plan.prediction)) if looks_up else None
+            sources = self._sources_of(request)
+            # These two come with the request, so other requests' matches say nothing of theirs.
+            brings_its_own = not sources.isdisjoint((Source.PREDICTION, Source.GRAMMAR))
+            plan.prediction = PooledAcceptance() if brings_its_own else None
+            plan.lookup = LookupAcceptance(brings_its_own) if sources else None
         cap = min(ceilings[0], self._shapes.method_k) if plan.pinned else ceilings[0]
         reason = Reason.NOT_WORTHWHILE if self.ceiling else Reason.STEERED
         if self._context_limit and (room := self._context_limit - end) <= cap:
@@ -259,6 +258,12 @@ class Planner:
         plan.ceilings = ceilings
         plan.cap = cap
         plan.reason = reason
+
+    def _sources_of(self, request: Request) -> set[Source]:
+        """Returns the sources that may draft for a request beside the method."""
+        is_predicted = self._uses_predictions and len(prediction_of(request.sampling_params))
+        serves = {Source.LOOKUP: self._looks_up, Source.PREDICTION: is_predicted}
+        return {source for source, does in serves.items() if does}
 
     def _own_cap(self, request: Request) -> int | None:
         try:

@@ -4,7 +4,8 @@ from collections import defaultdict
 from enum import StrEnum
 
 from vllm_ascend_spec.logs import logger
-from vllm_ascend_spec.speculation.protocol import Origin, Source, StepReport
+from vllm_ascend_spec.speculation.protocol import StepReport
+from vllm_ascend_spec.speculation.tuner.sources import Origin, Source
 
 # A report holds only integers, so gauges and seconds are multiplied by these.
 SCALE = 1000
@@ -60,7 +61,7 @@ class Report:
     def count_drafts(self, origin: Origin, judged: int, accepted: int) -> None:
         """Counts one request's draft tokens of one step, by their source."""
         counts = self._counts
-        source, _, method_tokens = origin
+        source, _, method_tokens, _ = origin
         if method_tokens:  # A lookup continued these, so only the rest are its tokens.
             self.count_drafts(Origin(), min(judged, method_tokens), min(accepted, method_tokens))
             judged, accepted = max(judged - method_tokens, 0), max(accepted - method_tokens, 0)

@@ -19,13 +19,14 @@ from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.backend import current_backend
 from vllm_ascend_spec.speculation.config import LengthControl, changes_length, length_control
 from vllm_ascend_spec.speculation.lookup.predicted_tokens import prediction_of
-from vllm_ascend_spec.speculation.protocol import FROM_THE_METHOD, Source, StepReport
+from vllm_ascend_spec.speculation.protocol import StepReport
 from vllm_ascend_spec.speculation.scheduler.joiners import Joiners
 from vllm_ascend_spec.speculation.scheduler.planner import Planner
 from vllm_ascend_spec.speculation.scheduler.request_counts import (
     PredictionCounts,
     recount_last_step,
 )
+from vllm_ascend_spec.speculation.tuner.sources import FROM_THE_METHOD, Source
 
 if TYPE_CHECKING:
     from vllm.v1.core.kv_cache_utils import KVCacheBlock
