@@ -17,12 +17,14 @@ from vllm_ascend_spec.ascend.graphs.step_model import step_model
 from vllm_ascend_spec.ascend.limits import MAX_DRAFT_TOKENS
 from vllm_ascend_spec.ascend.ops import choice
 from vllm_ascend_spec.ascend.quantization import rotation
+from vllm_ascend_spec.ascend.runtime.emulator.early_exit import CpuEarlyExit
 from vllm_ascend_spec.ascend.settings import resolve
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.backend import (
     Backend,
     Capabilities,
     CreateSpeculativeConfig,
+    EarlyExit,
     LaterStepGraphs,
 )
 from vllm_ascend_spec.speculation.catalog import Method, Record, config_class_of
@@ -128,6 +130,9 @@ class AscendBackend(Backend):
         from vllm_ascend_spec.ascend.graphs.later_draft_steps import LaterDraftSteps
 
         return LaterDraftSteps(config, device) if captures_whole_steps(config) else None
+
+    def early_exit(self) -> EarlyExit | None:
+        return CpuEarlyExit() if runtime.current().optimizes_for_cpu else None
 
 
 def _refuse_sleep() -> None:

@@ -5,6 +5,7 @@ The layer never asks which back end it has, only what that can do.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -64,6 +65,16 @@ class LaterStepGraphs(Protocol):
 
     def prepare(self, batch: "InputBatch | None") -> None:
         """Runs before each drafting, with the batch, or with None if no graph may be used."""
+
+
+class EarlyExit(Protocol):
+    """Leaves a stretch of work on a flag in device memory, eagerly and in a graph alike."""
+
+    def scope(self) -> AbstractContextManager[None]:
+        """Encloses the work that may be left. Scopes do not nest."""
+
+    def leave_unless(self, flag: "torch.Tensor") -> None:
+        """Skips the rest of the scope if the scalar `flag` is false."""
 
 
 class Backend(ABC):
@@ -148,6 +159,10 @@ class Backend(ABC):
         self, config: VllmConfig, device: "torch.device"
     ) -> LaterStepGraphs | None:
         """Returns None to leave a drafter with vLLM's graph manager."""
+
+    def early_exit(self) -> EarlyExit | None:
+        """Returns None where the host would have to wait for the flag."""
+        return None
 
 
 _backend: Backend | None = None

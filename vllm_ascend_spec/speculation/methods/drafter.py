@@ -1,5 +1,7 @@
 """The base of the methods with weights."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -11,9 +13,10 @@ from vllm.v1.worker.gpu.states import RequestState
 
 from vllm_ascend_spec import upstream
 from vllm_ascend_spec.logs import logger
-from vllm_ascend_spec.speculation.backend import LaterStepGraphs, current_backend
+from vllm_ascend_spec.speculation.backend import EarlyExit, LaterStepGraphs, current_backend
 from vllm_ascend_spec.speculation.captured import CapturedBatch, CapturedProposer
 from vllm_ascend_spec.speculation.config import drafter_context_limit
+from vllm_ascend_spec.speculation.methods.confidence import Confidence
 from vllm_ascend_spec.speculation.methods.listed_vocabulary import ListedVocabulary
 from vllm_ascend_spec.speculation.methods.parallel import DraftParallelism
 from vllm_ascend_spec.speculation.proposer import NO_DRAFT, Step
@@ -24,8 +27,8 @@ from vllm_ascend_spec.speculation.scheduler.step_shapes import drafter_shares_ex
 class Drafter(CapturedProposer):
     """Extends one of vLLM's `DraftModelSpeculator` classes, which a subclass lists after this.
 
-    It adds our graphs, and lets the drafter differ from its target in tensor-parallel size,
-    vocabulary size and context length.
+    It adds our graphs and the cut by confidence, and lets the drafter differ from its target in
+    tensor-parallel size, vocabulary size and context length.
     """
 
     def __init__(
@@ -42,6 +45,26 @@ class Drafter(CapturedProposer):
         self._seeded: UvaBackedTensor | None = None  # [slots] of bool
         self._graph_slots: Tensor | None = None  # [requests]: `CapturedBatch.slots` in a capture
         self._later_step_graphs: LaterStepGraphs | None = None
+        # The draft steps of the last real step. An early exit makes fewer than were wanted.
+        self.draft_steps_made = 0
+        self.confidence: Confidence | None = None
+        self._early_exit: EarlyExit | None = None
+        self._may_exit = False  # The draft steps are in the early exit's scope.
+        self._is_dummy_run = False
+        can_cut = self.capabilities.accepts_missing_tokens and self.capabilities.has_our_kernels
+        if can_cut and not self.spec_config.record.one_pass:
+            self.confidence = Confidence(req_states, self.max_k, device)
+            self._early_exit = current_backend().early_exit()
+
+    @property
+    def chances(self) -> Tensor | None:
+        """[max_num_reqs, k] in the batch's order: for each of this step's draft tokens, the chance
+        that it and all before it are accepted. It is None for a drafter that is never cut.
+
+        If the tokens are drawn at random, the later columns depend on the draws. Whatever chooses
+        between whole drafts may then read only the first column, or it would bias verification.
+        """
+        return self.confidence.chances if self.confidence else None
 
     def load_model(self, target_model: nn.Module) -> None:
         with self.parallelism.scope():
@@ -62,6 +85,12 @@ class Drafter(CapturedProposer):
 
     def begin_step(self, plan: StepPlan) -> None:
         self.plan = plan
+        self.draft_steps_made = 0
+
+    def reset_state(self) -> None:
+        super().reset_state()
+        if self.confidence:
+            self.confidence.reset()
 
     @property
     def meets_other_ranks(self) -> bool:
@@ -71,6 +100,36 @@ class Drafter(CapturedProposer):
         """Stops vLLM from synchronising data-parallel ranks in each draft step. It does so even
         for a dense drafter, which needs nothing from the other ranks."""
         upstream.make_speculator_a_lone_rank(self)
+
+    @contextmanager
+    def draft_steps_may_end(self, is_dummy: bool) -> Iterator[None]:
+        """Encloses the draft steps that `end_if_unlikely` can skip."""
+        # Data-parallel ranks that meet in each draft step must all make the same number.
+        if self._early_exit is None or is_dummy or self.dp_size > 1:
+            yield
+            return
+        with upstream.temporarily(self, _may_exit=True), self._early_exit.scope():
+            yield
+
+    def end_if_unlikely(self, draft_steps: int) -> None:
+        """Ends the drafting after so many draft steps, if the batch can expect too little from the
+        next. Tensor-parallel ranks have the same logits, so they all end together."""
+        if self._may_exit and self._early_exit and self.confidence:
+            self._early_exit.leave_unless(self.confidence.is_worth_another_step(draft_steps))
+
+    def _multi_step_decode(self, *args: Any) -> None:
+        with self.draft_steps_may_end(self._is_dummy_run):
+            super()._multi_step_decode(*args)
+
+    def _build_uniform_attn_metadata(self, *args: Any, step: int, **kwargs: Any) -> Any:
+        # vLLM calls this before each later draft step, whether that replays a graph or not.
+        self.end_if_unlikely(step)
+        return super()._build_uniform_attn_metadata(*args, step=step, **kwargs)
+
+    def _maybe_predict_acceptance(self, logits: Tensor, slots: Tensor, draft_step: Tensor) -> None:
+        super()._maybe_predict_acceptance(logits, slots, draft_step)
+        if self.confidence:
+            self.confidence.note(logits, draft_step)
 
     def _keep_inputs_in_range(
         self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -124,8 +183,21 @@ class Drafter(CapturedProposer):
         # drafter's KV cache, even if no draft token is wanted.
         return self.plan.skips_drafter
 
+    def _padded_drafts(self, step: Step) -> Tensor:
+        if step.dummy_run or not step.input_batch.num_reqs or self.skips(step):
+            return super()._padded_drafts(step)
+        if self.confidence:
+            self.confidence.follow(self.plan)
+        drafts = super()._padded_drafts(step)
+        made = self.max_k
+        if self._early_exit and self.confidence:
+            made = self.confidence.read_draft_steps()
+        self.draft_steps_made = min(made, step.num_speculative_tokens)
+        return drafts
+
     def draft_eagerly(self, step: Step) -> Tensor:
         batch = step.input_batch
+        self._is_dummy_run = step.dummy_run
         self._graph_slots = batch.slots if isinstance(batch, CapturedBatch) else None
         if self._later_step_graphs is not None:
             is_eager_step = self._graph_slots is None and not step.dummy_run
@@ -140,11 +212,18 @@ class Drafter(CapturedProposer):
     def generate_token_ids(self, step: Step) -> Tensor:
         if self.skips(step):
             return self.no_drafts(step)
-        if self.draft_logits is not None and self._seeded is not None:
+        temperature = step.temperature
+        may_draw = self.draft_logits is not None
+        if may_draw and self._seeded is not None:
             # Where a draft token must equal the target's draw, the likeliest one is the best guess.
-            step = replace(step, temperature=step.temperature.masked_fill(self._seeded.gpu, 0))
+            temperature = temperature.masked_fill(self._seeded.gpu, 0)
+        confidence = self.confidence if step.num_speculative_tokens else None
+        if confidence:
+            confidence.begin(step, is_drawn=temperature > 0 if may_draw else None)
         with self.parallelism.scope():
-            drafts = self.draft(step)
+            drafts = self.draft(replace(step, temperature=temperature))
+        if confidence:
+            drafts = confidence.cut(drafts)
         if self.context_limit is None:
             return drafts
         lengths = self.req_states.total_len.gpu[step.input_batch.idx_mapping, None]

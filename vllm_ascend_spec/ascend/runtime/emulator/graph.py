@@ -46,6 +46,15 @@ class Task:
                 output.copy_(value)
 
 
+class _Gate(Task):
+    """A task that no NPU has. If its flag is false, a replay skips to the next gate with none."""
+
+    recorded = None
+
+    def is_open(self, was_open: bool) -> bool:
+        return was_open and self.run(*self.args) if self.args else True
+
+
 class NPUGraph:
     """Emulates `torch_npu.npu.NPUGraph`.
 
@@ -79,8 +88,12 @@ class NPUGraph:
             raise ContractError("A replay would race an update. Make its stream wait first.")
         self.last_work = MAIN_STREAM.add_work()
         with audit.one_launch("graph"):
+            is_open = True
             for step in self.steps:
-                step()
+                if isinstance(step, _Gate):
+                    is_open = step.is_open(is_open)
+                elif is_open:
+                    step()
 
     @cached_property
     def steps(self) -> list[Callable[[], None]]:
@@ -158,6 +171,17 @@ def graph(npu_graph: NPUGraph, pool: Pool | None = None, stream: Any = None) -> 
             yield
     finally:
         _capturing.pop()
+
+
+def is_capturing() -> bool:
+    return bool(_capturing)
+
+
+def add_gate(flag: Tensor | None) -> None:
+    """Has a replay skip the next tasks unless `flag` is true. None ends what may be skipped."""
+    captured = _capturing[-1].graph
+    with audit.unobserved():
+        captured.tasks.append(_Gate(bool, () if flag is None else (captured.address_of(flag),)))
 
 
 def launch_interpreted(name: str, launch: Callable[[], None]) -> None:

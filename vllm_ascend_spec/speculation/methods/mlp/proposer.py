@@ -55,8 +55,11 @@ class MlpProposer(Drafter, DraftModelSpeculator):
         self._states[0][:requests] = step.last_hidden_states[rows]
         self.input_buffers.input_ids[:requests] = step.last_sampled[batch.idx_mapping, 0]
         self.input_buffers.positions[:requests] = batch.positions[rows]
-        for stage in range(step.num_speculative_tokens):
-            self._run_stage(stage, requests)
+        with self.draft_steps_may_end(step.dummy_run):
+            for stage in range(step.num_speculative_tokens):
+                if stage:
+                    self.end_if_unlikely(stage)
+                self._run_stage(stage, requests)
         return self.draft_tokens[:requests]
 
     def _run_stage(self, stage: int, requests: int) -> None:
