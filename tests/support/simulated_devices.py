@@ -1,11 +1,14 @@
-"""What a step takes, in milliseconds, on devices that are made up. Nothing here was measured.
+"""What a step takes, in milliseconds, on devices that are made up or fitted to published figures.
+Nothing here was measured.
 
 No formula has the form that the tuner fits: rows come in tiles, memory's limit goes smoothly over
 into arithmetic's, and launches overlap the device's work.
 """
 
 import math
+import random
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 
@@ -35,14 +38,31 @@ class Device:
     graph_launch: float
     executor: str = "uni"
     asynchronous: bool = True
+    exchange: float = 0.0  # The time to send one row between devices, which nothing overlaps.
+    experts: float = 0.0  # The time to read all routed experts. A row takes one in 32 at random.
 
     def forward(self, rows, kv_len):
         arithmetic = self.row * self.tile * math.ceil(rows / self.tile)
         small_rows = 1 + 0.015 * math.log2(rows)
-        return (self.read**3 + arithmetic**3) ** (1 / 3) * small_rows + self.kv_token * kv_len
+        dense = (self.read**3 + arithmetic**3) ** (1 / 3) * small_rows
+        experts = self.experts * (1 - (31 / 32) ** rows)
+        return dense + experts + self.exchange * rows + self.kv_token * kv_len
 
     def draft_step(self, drafter, rows, kv_len):
         return drafter.weights * self.forward(rows, 0) + drafter.kv_cache * self.kv_token * kv_len
+
+
+@cache
+def busy_spell(seed, place):
+    """Returns the logarithm of a busy machine's slowness at a place in its work, such as a token.
+
+    Every 50 places it may become 30% slower or recover. A tenth of those spells begin with a stall,
+    in which 15 places take two to six times as long.
+    """
+    spell, since = divmod(place, 50)
+    rng = random.Random(f"{seed} {spell}")
+    slow, stalls, stall = rng.random() < 0.5, rng.random() < 0.1, rng.uniform(2, 6)
+    return math.log(1.3) * slow + math.log(stall) * (stalls and since < 15)
 
 
 # Qwen3-8B on a 910B3: 16 GB of weights, 16 GFLOP a row, 144 KB of KV cache a token, 600 launches.

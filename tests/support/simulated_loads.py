@@ -60,3 +60,18 @@ ON_A_CPU = {
     for device in (CPU, SYNCHRONOUS_CPU)
     for requests in (1, 8)
 }
+BUSY = {
+    f"busy, {name}": replace(load, busy=True)
+    for name, load in (ON_AN_NPU | ON_A_CPU).items()
+    if name
+    in (
+        "draft model, good",
+        "draft model, useless",
+        "head, in a worker process",
+        "lookup, edits",
+        "cpu, good, 1",
+        "cpu, useless, 1",
+        "cpu, edits, 1",
+        "cpu, no repeats, 8",
+    )
+}

@@ -20,14 +20,15 @@ from vllm.v1.core.sched.output import SchedulerOutput
 
 from tests.support import tiny_heads
 from tests.support.checkpoints import tiny
-from tests.support.simulated_devices import DRAFTERS, NPU, Device, Drafter
+from tests.support.simulated_devices import DRAFTERS, NPU, Device, Drafter, busy_spell
 from vllm_ascend_spec.ascend.graphs.shapes import GraphShapes
 from vllm_ascend_spec.ascend.limits import MAX_DRAFT_TOKENS
 from vllm_ascend_spec.speculation.backend import current_backend
 from vllm_ascend_spec.speculation.protocol import StepPlan
-from vllm_ascend_spec.speculation.scheduler.lengths import draft_lengths
+from vllm_ascend_spec.speculation.scheduler.lengths import batch_lengths, draft_lengths
 from vllm_ascend_spec.speculation.scheduler.planner import Planner
 from vllm_ascend_spec.speculation.tuner.sources import Origin, Source
+from vllm_ascend_spec.speculation.tuner.trials import time_trials, wanted_trials
 
 CEILING, BLOCK, CHUNK = 7, 128, 2048
 _NOISE = 0.05  # Each launch's time varies by so much.
@@ -61,6 +62,8 @@ class Load:
     drafter: Drafter | None = None  # None is the method's usual one.
     seed: int = 0
     with_lookup: bool = False
+    busy: bool = False  # The machine has slow spells and stalls, at start-up too.
+    timing_budget: float = 3.0  # The seconds for timing steps at start-up.
 
 
 class _Request:
@@ -155,6 +158,31 @@ class Simulation:
         self._rng, self._drift, self._numbers = random.Random(load.seed), 0.0, count()
         self.now = self._host = self._device = 0.0  # The first is the scheduler's clock.
         self._queue, self._prefix_cached, self._prefix_missed = deque(), False, False
+        if length is None and load.timing_budget:
+            self._start_up(batch_lengths(config))
+
+    def _start_up(self, lengths):
+        """Times steps with no context to speak of, and without the host's launches of graphs."""
+        load, device, planner = self.load, self.load.device, self.planner
+        rng, places = random.Random(f"{load.seed} start-up"), count(step=3)
+        trials = wanted_trials(planner.tuner.shapes, lengths, planner.longest_by_batch_size)
+
+        def run(trial):
+            forward, drafting = trials[trial].shape
+            work = device.forward(forward.rows + trial.prefills, 0)
+            if drafting.draft_steps:
+                first_rows = 1 if load.method == "ngram" else forward.rows
+                later = device.draft_step(self._drafter, drafting.requests, 0)
+                work += device.draft_step(self._drafter, first_rows, 0)
+                work += (drafting.draft_steps - 1) * later
+            eager = forward.eager + drafting.eager_steps * self._drafter.launches
+            host = eager * device.eager_launches
+            work = host + work if device.kind == "cpu" else max(host, work)
+            slowness = load.busy * busy_spell(f"{load.seed} start-up", next(places))
+            stall = 100 * (rng.random() < _STALLS)
+            return (work * math.exp(slowness + rng.gauss(0, _NOISE)) + stall) / 1e3
+
+        planner.tuner.start_from(time_trials(run, trials, load.timing_budget))
 
     def run(self, to_beat=0.0, **changes):
         """Returns tokens a millisecond, or 0 as soon as that cannot reach `to_beat`.
@@ -175,6 +203,7 @@ class Simulation:
                 request.drafter_missed = bool(cached) and self._prefix_missed
                 self.requests[request.request_id] = request
             self._drift = _DRIFT * math.sin(math.tau * tokens / load.requests / 600)
+            self._drift += load.busy and busy_spell(load.seed, tokens // load.requests)
             self._queue.append(self._execute(self._schedule()))
             if len(self._queue) > load.device.asynchronous:
                 tokens += self._deliver(self._queue.popleft())

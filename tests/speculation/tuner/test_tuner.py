@@ -11,6 +11,7 @@ import pytest
 from tests.support import forking
 from tests.support.simulated_devices import CPU, NPU
 from tests.support.simulated_loads import (
+    BUSY,
     EDITS,
     FAIR,
     GOOD,
@@ -25,7 +26,7 @@ from tests.support.simulation import BLOCK, CHUNK, Load, Simulation, Text, compa
 from vllm_ascend_spec.speculation.scheduler.report import Reason, Report
 from vllm_ascend_spec.speculation.tuner.acceptance import LookupAcceptance, PooledAcceptance
 
-LOADS = ON_AN_NPU | ON_A_CPU
+LOADS = ON_AN_NPU | ON_A_CPU | BUSY
 
 
 def answer_calls(pipe):
@@ -64,7 +65,7 @@ def over_plain(simulation, **changes):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.slow] * (load.requests > 16))
+        pytest.param(name, marks=[pytest.mark.slow] * (load.requests > 16 or load.busy))
         for name, load in LOADS.items()
     ],
 )
@@ -98,6 +99,7 @@ def test_no_match_is_not_taken_for_a_rejection(apart, device):
 def test_the_chunks_of_a_prefill_leave_the_ramp_alone(apart, requests):
     def lengths_beside_and_after_the_prefills():
         load = Load("eagle3", requests, GOOD, prompt=30 * CHUNK, reply=200, tokens=45)
+        load = replace(load, timing_budget=0)
         (simulation := Simulation(load)).run()
         return simulation.lengths[-simulation.counts["decodes alone"] :], simulation.counts
 
@@ -200,7 +202,7 @@ def test_without_graphs_draft_tokens_go_to_the_requests_that_accept_them(apart):
         return [simulation.drafts[name] for name in "012"]
 
     good, *useless = apart(drafts)
-    # The ratio is 4.7. The others' draft tokens are from the ramp and from explorations.
+    # The ratio is 4.7. The others' draft tokens are from explorations.
     assert good > 4 * max(useless)
 
 

@@ -3,9 +3,12 @@
 steps.py        describes a step by the graphs that it runs.
 sources.py      keeps the record of each source of draft tokens, by the length of its match.
 acceptance.py   estimates how many draft tokens each request will accept.
-costs.py        fits a model of a step's time to the measured steps.
-forecast.py     combines the two into tokens per second at any draft lengths.
-ramp.py         limits the length until shorter ones have been timed.
+trials.py       chooses the steps to time at start-up.
+windows.py      keeps the times of real steps.
+regression.py   fits both on a machine whose speed drifts.
+costs.py        predicts a step's time from that fit.
+forecast.py     combines acceptance and costs into tokens per second at any draft lengths.
+ramp.py         limits the length at batch sizes that start-up has not timed.
 exploration.py  now and then tries lengths that do not look best.
 tuner.py        makes the decisions.
 """

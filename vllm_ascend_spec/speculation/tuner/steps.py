@@ -33,6 +33,13 @@ class Work(NamedTuple):
     longest: int | None = None  # The longest draft that it verifies. None if no request decodes.
 
 
+class Timing(NamedTuple):
+    """A step that was timed at start-up."""
+
+    work: Work
+    seconds: float
+
+
 class StepModel(Protocol):
     """A back end's account of how it runs steps."""
 

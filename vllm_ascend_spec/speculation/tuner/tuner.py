@@ -17,7 +17,7 @@ from vllm_ascend_spec.speculation.tuner.costs import StepCosts
 from vllm_ascend_spec.speculation.tuner.exploration import Exploration, Explorer
 from vllm_ascend_spec.speculation.tuner.forecast import Candidate, Forecast, Traffic
 from vllm_ascend_spec.speculation.tuner.ramp import Ramp
-from vllm_ascend_spec.speculation.tuner.steps import StepModel, Work
+from vllm_ascend_spec.speculation.tuner.steps import StepModel, Timing, Work
 
 # The interval doubles in a large batch, and again while the same length keeps winning.
 _STEPS_PER_DECISION = 8
@@ -76,6 +76,12 @@ class LengthTuner:
         self.decisions = 0
         self._steps = self._decided_at = self._decision_due = 0
         self._batch_size = 0
+
+    def start_from(self, timings: Sequence[Timing]) -> None:
+        """Takes in the steps that were timed at start-up, if any were."""
+        if timings:
+            self.costs.start_from(timings)
+            self._ramp.timed_rows = max(work.shape[0].rows for work, _ in timings)
 
     def note(self, outcome: Outcome) -> None:
         """Takes in a step's outcome. Most of the learning waits for the next decision."""
