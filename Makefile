@@ -48,5 +48,4 @@ lint: setup
 	$(VENV)/bin/clang-format --dry-run --Werror csrc/*
 
 bench: setup
-	for name in step tuner verification decoding drafters copies experts quantization recurrent kept_states overhead scaling false_winners; do \
-		$(VENV)/bin/python -m benchmarks.$$name || exit 1; done
+	$(VENV)/bin/python -m benchmarks $(ARGS)

@@ -23,7 +23,7 @@ while True:
 
 
 def one_run() -> Report:
-    prompts = [Prompt([{"role": "user", "content": work.question_of(work.EDIT[0])}])]
+    prompts = [Prompt([{"role": "user", "content": work.EDITS[0]}])]
     sampling = {"temperature": 0, "max_tokens": 48}
     comparison = Comparison(
         model=smol("135M"),

@@ -3,10 +3,14 @@
 import random
 import tempfile
 import time
-from statistics import median
+from collections.abc import Iterator
+from statistics import mean
 from typing import TYPE_CHECKING, Any
 
+from benchmarks.page import Row
+from benchmarks.ratios import Sample, ratio
 from benchmarks.recurrent import SIZES, SPEC
+from benchmarks.run import Run
 from tests.support import inside, recurrent
 from tests.support.engines import Engine
 
@@ -29,10 +33,10 @@ def first_token_times(llm: "LLM", seed: int) -> list[float]:
     return seconds
 
 
-if __name__ == "__main__":
-    print("| Prompt | Tokens | Without, ms | With, ms | Speed-up |\n" + "|---" * 5 + "|")
+def prefix_caching(run: Run) -> Iterator[Row]:
     options: dict[str, Any] = {"dtype": "bfloat16", "load_format": "dummy", "short_cuts": True}
     options |= {"max_model_len": 4096, "max_num_batched_tokens": 1024, "max_num_seqs": 4}
+    options["async_scheduling"] = True
     with tempfile.TemporaryDirectory() as folder:
         sizes = SIZES | {"max_position_embeddings": options["max_model_len"]}
         model = recurrent.with_config(recurrent.tiny(recurrent.DENSE), folder, **sizes)
@@ -42,10 +46,14 @@ if __name__ == "__main__":
         ):
             _, *rounds = (  # the first round is a warm-up
                 [engine.run(first_token_times, seed) for engine in (without, caching)]
-                for seed in range(ROUNDS + 1)
+                for seed in range(1 + (2 if run.quick else ROUNDS))
             )
     for case, (name, tokens) in enumerate(CASES.items()):
-        off, on = ([1e3 * both[side][case] for both in rounds] for side in (0, 1))
-        ratios = [a / b for a, b in zip(off, on, strict=True)]
-        gain = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"| {name} | {tokens:,} | {median(off):,.0f} | {median(on):,.0f} | {gain} |")
+        off, on = ([Sample(1, both[side][case]) for both in rounds] for side in (0, 1))
+        yield {
+            "Prompt": name,
+            "Tokens": f"{tokens:,}",
+            "Without caching, ms": f"{1e3 * mean(each.seconds for each in off):,.0f}",
+            "With caching, ms": f"{1e3 * mean(each.seconds for each in on):,.0f}",
+            "Speed-up": ratio(on, off),
+        }

@@ -1,61 +1,42 @@
-"""Measures what speculation costs when it cannot help, with the same scheduling throughout."""
+"""Measures what speculation costs when it has nothing to gain."""
 
-import argparse
-from pathlib import Path
+from collections.abc import Iterator
+from itertools import chain, islice
 
-from benchmarks import engines, work
-from tests.support import checkpoints
-from tests.support.checkpoints import smol
-from tests.support.references import tokenizer
+from benchmarks import work
+from benchmarks.page import Row
+from benchmarks.run import Effort, Run, encode, load_of, over_first
 
-REPLIES = {"max_tokens": 32, "ignore_eos": True}
-REQUESTS = [1, 8, 32]
-ROUNDS = {"1.7B": {1: 8, 8: 9, 32: 3}, "360M": {1: 24, 8: 6, 32: 9}}  # by the number of requests
-SCHEDULING = {"asynchronous": "--async-scheduling", "synchronous": "--no-async-scheduling"}
-
-
-def useless_drafter() -> str:
-    """Returns a model that costs as much as SmolLM2-135M, but drafts the least likely token."""
-
-    def build(folder: Path) -> None:
-        config, weights = checkpoints.read(smol("135M"))
-        weights["model.norm.weight"] *= -1
-        checkpoints.write(folder, config, weights)
-
-    return checkpoints.cached_folder("useless", build)
+_METHODS = {"suffix": "`suffix`", "ngram": "`ngram`", "useless drafter": "Useless drafter"}
+_MARGIN = 0.05  # A loss here would be of a few percent, which a wider interval could not show.
+_SHORT = {"max_tokens": 16}
+_LONG = {"max_tokens": 128, "ignore_eos": True}
 
 
-def _print_rows(model: str, scheduling: str, counts: list[int]) -> None:
-    specs = {
-        "plain": None,
-        "useless drafter": {"model": useless_drafter(), "num_speculative_tokens": 5},
-        "n-gram, no repeats": {"method": "ngram", "num_speculative_tokens": 5},
-    }
-    prompts = [tokenizer().encode(prompt) for prompt in work.FRESH]
-    with engines.start(smol(model), specs, SCHEDULING[scheduling]) as started:
-        engines.run(started, prompts[-1:], **REPLIES)  # warm-up
-        for count in counts:
-            rounds = ROUNDS[model][count]
-            batches = [(prompts * rounds)[i * count : (i + 1) * count] for i in range(rounds)]
-            runs = [engines.run(started, batch, count, **REPLIES) for batch in batches]
-            plain, *others = ([run[name] for run in runs] for name in started)
-            cells = [model, scheduling, count, rounds, f"{engines.speed(plain):.1f}"]
-            cells += [engines.ratio(other, plain) for other in others]
-            print(f"| {' | '.join(map(str, cells))} |", flush=True)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=ROUNDS, default=list(ROUNDS))
-    parser.add_argument("--scheduling", choices=SCHEDULING, default="asynchronous")
-    parser.add_argument("--requests", nargs="+", type=int, choices=REQUESTS, default=REQUESTS)
-    arguments = parser.parse_args()
-    headings = ["SmolLM2", "Scheduling", "Requests", "Rounds", "Plain, tokens/s"]
-    headings += ["Useless drafter", "N-gram, no repeats"]
-    print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
-    for model in arguments.models:
-        _print_rows(model, arguments.scheduling, arguments.requests)
-
-
-if __name__ == "__main__":
-    main()
+def nothing_to_gain(run: Run) -> Iterator[Row]:
+    translations, answers, stories = map(iter, (work.TRANSLATIONS, work.ANSWERS, work.STORIES))
+    both = chain.from_iterable(zip(translations, answers, strict=False))
+    cases = [  # the work, its prompts, its sampling, the requests, the most rounds, the effort
+        ("Translations", translations, _SHORT, 1, 12, Effort(70, 5, _MARGIN)),
+        ("Answers", answers, _SHORT, 1, 12, Effort(70, 5, _MARGIN)),
+        ("Stories", stories, _LONG, 1, 6, Effort(170, 2, _MARGIN, sliced=True)),
+        ("Translations and answers", both, _SHORT, 8, 6, Effort(130, 3, _MARGIN, sliced=True)),
+        ("Stories", stories, _LONG, 8, 3, Effort(170, 1, _MARGIN, sliced=True)),
+        ("Translations and answers", both, _SHORT, 32, 3, Effort(250, 2, _MARGIN, sliced=True)),
+        ("Stories", stories, _LONG, 32, 2, Effort(520, 1, _MARGIN, sliced=True)),
+    ]
+    for kind, questions, sampling, requests, most_rounds, effort in cases:
+        batches = [list(map(encode, islice(questions, requests))) for _ in range(most_rounds)]
+        if not run.wants(row := f"{kind}, {requests}x{sampling['max_tokens']}"):
+            continue
+        loads = [load_of(batch, requests, **sampling) for batch in batches]
+        rounds = run.compare(row, run.pool.get("plain", *_METHODS), loads, effort, over_first)
+        yield {
+            "Work": kind,
+            "Requests": requests,
+            "Reply, tokens": sampling["max_tokens"],
+            "Rounds": len(rounds),
+            "Plain, tokens/s": f"{rounds.speed('plain'):.1f}",
+            **{heading: rounds.ratio(name, "plain") for name, heading in _METHODS.items()},
+            **run.same_replies(row, *map(rounds.replies, rounds.timings)),
+        }

@@ -1,10 +1,13 @@
 """Measures memory and step time at two batch sizes: Qwen3.5-27B's recurrent heads, MTP, k = 3."""
 
 import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 from vllm import LLM
 
+from benchmarks.page import Row
+from benchmarks.run import Run
 from benchmarks.scaling import measure, resident_megabytes
 from tests.support import recurrent
 from tests.support.engines import Engine
@@ -15,22 +18,26 @@ SIZES = PUBLISHED | {"num_hidden_layers": 4, "layer_types": PUBLISHED["layer_typ
 SPEC = {"method": "mtp", "num_speculative_tokens": 3, "adaptive_length": False}
 
 
-def row(llm: LLM, requests: int) -> str:
+def row(llm: LLM, requests: int) -> Row:
     before = resident_megabytes("RssAnon")
     seconds, extra = measure(llm, [9, 8, 7], requests)
     grown = (resident_megabytes("RssAnon") - before) / requests
     held = bytes_held(llm) / (requests + 1) / 2**20
-    return f"| {requests} | {held:.1f} | {grown:.1f} | {extra:.0f} | {1e3 * seconds:.0f} |"
+    return {
+        "Requests": requests,
+        "State, MiB per request": f"{held:.1f}",
+        "Growth, MiB per request": f"{grown:.1f}",
+        "Extra memory, MiB": f"{extra:.0f}",
+        "Step, ms": f"{1e3 * seconds:,.0f}",
+    }
 
 
-if __name__ == "__main__":
-    columns = "Requests | States, MiB a request | Growth, MiB a request | Extra, MiB | Step, ms"
-    print(f"| {columns} |\n" + "|---" * 5 + "|")
+def memory(run: Run) -> Iterator[Row]:
     options: dict[str, Any] = {"dtype": "bfloat16", "load_format": "dummy", "short_cuts": True}
     with tempfile.TemporaryDirectory() as folder:
         model = recurrent.with_config(recurrent.tiny(recurrent.DENSE), folder, **SIZES)
         for count in BATCHES:
             options |= {"max_num_seqs": count, "num_gpu_blocks_override": count + 16}
-            options["enable_prefix_caching"] = False
+            options |= {"enable_prefix_caching": False, "async_scheduling": True}
             with Engine(model, SPEC, max_num_batched_tokens=1024, **options) as engine:
-                print(engine.run(row, count), flush=True)
+                yield engine.run(row, count)

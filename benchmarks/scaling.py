@@ -2,11 +2,14 @@
 
 import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
 from vllm import LLM, SamplingParams
 
+from benchmarks.page import Row
+from benchmarks.run import Run
 from tests.support import inside, methods
 from tests.support.checkpoints import smol
 from tests.support.engines import Engine
@@ -46,13 +49,17 @@ def measure(llm: LLM, prompt: list[int], requests: int) -> tuple[float, float]:
     return median(seconds), peak
 
 
-if __name__ == "__main__":
+def ten_times(run: Run) -> Iterator[Row]:
     options = {"max_model_len": 4096, "max_num_seqs": 40, "num_gpu_blocks_override": 160}
     options["max_num_batched_tokens"] = 2048
     options["async_scheduling"] = True  # so that every step verifies k draft tokens
     text = tokenizer().encode(CYCLE + " blue yellow" + " red green blue yellow" * 800)
-    print("| Requests | Context | Step, ms | Extra memory, MiB |\n" + "|---" * 4 + "|")
     with Engine(smol("135M"), methods.spec("ngram"), dtype="bfloat16", **options) as engine:
         for count, context in SHAPES:
             step, memory = engine.run(measure, text[:context], count)
-            print(f"| {count} | {context} | {1e3 * step:.0f} | {memory:.0f} |", flush=True)
+            yield {
+                "Requests": count,
+                "Context": f"{context:,}",
+                "Step, ms": f"{1e3 * step:,.0f}",
+                "Extra memory, MiB": f"{memory:.0f}",
+            }

@@ -1,14 +1,17 @@
 """Times the fused verification kernel against torch operators, and against reading its input."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 import torch
 
+from benchmarks.page import Row
+from benchmarks.ratios import Sample, ratio
+from benchmarks.run import Run
 from tests.support.verification import even_rows, settings
 from vllm_ascend_spec.ascend.ops.verify import Rows, Rule, Sampling, cpu_body, torch_body
 from vllm_ascend_spec.ascend.runtime.emulator.device import native
@@ -17,10 +20,11 @@ VOCAB = 151_936
 K = 4  # the draft length
 CHANCE_OF_GOOD_TOKEN = 0.87  # for each draft token, so that about 70% of all are accepted
 POOL = 384  # requests, or 580 MB of logits, so that no call finds its rows in a CPU cache
+ROUNDS = 20
 MODES: dict[str, dict[str, Any]] = {
-    "greedy": {"temperature": 0, "any_sampled": False, "any_filtered": False},
-    "temperature 1": {"any_filtered": False},
-    "top-k 50, top-p 0.9": {"top_k": 50, "top_p": 0.9},
+    "Greedy": {"temperature": 0, "any_sampled": False, "any_filtered": False},
+    "Temperature 1": {"any_filtered": False},
+    "Top-k 50, top-p 0.9": {"top_k": 50, "top_p": 0.9},
 }
 
 
@@ -54,7 +58,7 @@ def seconds_a_call(calls: list[Callable[[], Any]]) -> float:
     return (time.perf_counter() - start) / len(calls)
 
 
-def compare(logits: torch.Tensor, requests: int, mode: str) -> str:
+def compare(logits: torch.Tensor, requests: int, mode: str) -> Row:
     sampling = replace(settings(requests, VOCAB, **MODES[mode]), rule=Rule.MATCH)
     pool = batches(logits, requests, sampling)
     outputs = [cpu_body.verify(rows, sampling) for rows in pool]
@@ -65,24 +69,26 @@ def compare(logits: torch.Tensor, requests: int, mode: str) -> str:
         for output in outputs
     ]
     calls: list[list[Callable[[], Any]]] = [
-        [partial(torch_body.verify, rows, sampling) for rows in pool[: 16 // requests + 1]],
+        [partial(torch_body.verify, rows, sampling) for rows in pool[: 4 // requests + 1]],
         [partial(cpu_body.verify, rows, sampling) for rows in pool],
         [partial(native().read_rows, r.logits, n) for r, n in zip(pool, rows_read, strict=True)],
     ]
-    rounds = [[seconds_a_call(each) for each in calls] for _ in range(5)]
-    plain, fused, read = map(median, zip(*rounds, strict=True))
-    return (
-        f"| {mode} | {requests} | {accepted:.0%} | {1e3 * fused:.3f} | {1e3 * plain:.1f} "
-        f"| {plain / fused:.0f} | {read / fused:.0%} |"
-    )
+    plain = median(seconds_a_call(calls[0]) for _ in range(3))
+    rounds = [[Sample(1, seconds_a_call(each)) for each in calls[1:]] for _ in range(ROUNDS)]
+    fused, read = zip(*rounds, strict=True)
+    return {
+        "Mode": mode,
+        "Requests": requests,
+        "Accepted": f"{accepted:.0%}",
+        "Fused, ms": f"{1e3 * mean(each.seconds for each in fused):.3f}",
+        "Torch, ms": f"{1e3 * plain:.1f}",
+        "Fused, times read speed": ratio(fused, read),
+    }
 
 
-if __name__ == "__main__":
+def kernel(run: Run) -> Iterator[Row]:
     torch.manual_seed(0)
-    print(f"{native().instruction_sets()[0]}, {torch.get_num_threads()} threads\n")
-    print("| Mode | Requests | Accepted | Fused, ms | Torch, ms | Times faster | Of read speed |")
-    print("|---" * 7 + "|")
-    shared = model_like_logits()
-    for name in MODES:
-        for count in (1, 64):
-            print(compare(shared, count, name), flush=True)
+    logits = model_like_logits()
+    for mode in filter(run.wants, MODES):
+        for requests in (1, 16):
+            yield compare(logits, requests, mode)
