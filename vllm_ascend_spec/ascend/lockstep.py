@@ -6,7 +6,6 @@ only what the schedulers planned, so it never waits for a device.
 """
 
 from collections.abc import Callable
-from copy import copy
 from typing import Any
 
 import torch
@@ -73,11 +72,8 @@ class LockstepRunner(AscendRunner):
     def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
         # A follower's scheduler hears late that the length has shrunk. If the rank ran rows for
         # draft tokens that were never made, the leader would not see the time that this saves.
-        if scheduler_output.has_structured_output_requests:
-            # A grammar's bitmask has a row for each scheduled draft token, so the step stays whole.
-            output = copy(scheduler_output)
-        else:
-            output = without_drafts_past(self.agreement.k, scheduler_output)
+        # A grammar's masks are keyed by request and position, and those with no row are skipped.
+        output = without_drafts_past(self.agreement.k, scheduler_output)
         return super().execute_model(output, *args, **kwargs)
 
     def gather_batch_req_state(

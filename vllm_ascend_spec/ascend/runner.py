@@ -30,7 +30,7 @@ from vllm_ascend_spec.ascend.graphs.step_graphs import StepGraphs
 from vllm_ascend_spec.ascend.layers.linear import install_linear_methods
 from vllm_ascend_spec.ascend.ops import choice
 from vllm_ascend_spec.ascend.runtime.emulator import audit
-from vllm_ascend_spec.ascend.sampler import FusedSampler, SamplingMode
+from vllm_ascend_spec.ascend.sampler import FusedSampler
 from vllm_ascend_spec.speculation.lookup.mixer import DraftMixer
 from vllm_ascend_spec.speculation.methods.drafter import Drafter
 from vllm_ascend_spec.speculation.proposer import Proposer
@@ -141,15 +141,14 @@ class AscendRunner(GPUModelRunner):
     def sample(
         self, hidden_states: Tensor, input_batch: InputBatch, grammar_output: GrammarOutput | None
     ) -> tuple[SamplerOutput, Tensor, Tensor]:
-        """Verifies on a graph, unless a request's settings or a grammar need eager code."""
+        """Verifies on a graph, unless a request's settings need eager code."""
         if not self._graphs:
             return super().sample(hidden_states, input_batch, grammar_output)
-        mode = self.sampler.mode_of(input_batch.idx_mapping_np)
-        if mode is SamplingMode.EAGER or grammar_output is not None:
+        if replayed := self._graphs.verify(input_batch, grammar_output):
+            output, self._drafted_and_verified = replayed
+        else:
             output, *outcome = super().sample(hidden_states, input_batch, grammar_output)
             self._graphs.store_eager_counts(*outcome)
-        else:
-            output, self._drafted_and_verified = self._graphs.verify(input_batch.num_reqs, mode)
         return output, output.num_sampled, output.num_rejected
 
     def _get_num_drafted_and_verified(

@@ -25,14 +25,17 @@ from vllm.v1.worker.gpu.sample.thinking_budget import ThinkingBudgetState
 from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 
 from vllm_ascend_spec import upstream
+from vllm_ascend_spec.ascend.graphs.grammar_masks import GrammarMasks
 from vllm_ascend_spec.ascend.ops import workspace
 from vllm_ascend_spec.ascend.ops.verify import Rows, Rule, Sampling, VerifyOutput, verify
 from vllm_ascend_spec.ascend.sub_batch import SubBatch
-from vllm_ascend_spec.speculation.tensors import take
+from vllm_ascend_spec.speculation.tensors import count_to, take
 from vllm_ascend_spec.upstream import carriers, releases
 
 # vLLM's list of logits processors starts with logit bias, penalties and bad words.
 _BUILT_IN_PROCESSORS = 3
+# A graph can hold the first two. The work for bad words depends on their number in the batch.
+_EDITORS_IN_GRAPHS = 2
 # A logprob is a token id and a value, and is copied several times on its way to the host.
 _BYTES_PER_LOGPROB = 48
 
@@ -43,7 +46,15 @@ class SamplingMode(IntEnum):
     GREEDY = 0
     SAMPLED = 1
     FILTERED = 2  # The request uses top-k, top-p or min-p.
-    EAGER = 3  # The request edits logits or asks for logprobs, which no graph can do.
+    EAGER = 3  # The request asks for logprobs, or uses an editor that no graph holds.
+
+
+class Edits(IntEnum):
+    """What a graph does to the logits first. Each kind can also serve those before it."""
+
+    NONE = 0
+    GRAMMAR = 1  # It applies the grammars' masks, in the logits' own dtype.
+    ALL = 2  # It then applies logit bias, allowed tokens, `min_tokens` and penalties, in float32.
 
 
 def _apply_editor(
@@ -57,7 +68,8 @@ class FusedSampler(Sampler):
     """Serves as both vLLM's sampler and its rejection sampler.
 
     An *editor* is anything that changes logits before sampling: a logits processor, or the thinking
-    budget. Editors and logprobs run only on the rows of the requests that use them.
+    budget. Eager code runs editors and logprobs only on the rows of the requests that use them. A
+    graph runs its editors on every row, and they leave the other requests' logits as they are.
     """
 
     enable_adaptive_verification = False  # vLLM's warm-up reads this from its rejection sampler.
@@ -87,6 +99,7 @@ class FusedSampler(Sampler):
         )
         self.seeded = UvaBackedTensor(states.max_num_reqs, dtype=torch.bool)
         settings = self.sampling_states
+        bias, penalties = self.logits_processors[:_EDITORS_IN_GRAPHS]
         upstream.upload_to_one_buffer(
             self.seeded,
             settings.temperature,
@@ -95,6 +108,18 @@ class FusedSampler(Sampler):
             settings.top_p,
             settings.min_p,
             settings.seeds,
+            bias.num_allowed_token_ids,
+            bias.num_logit_bias,
+            bias.min_lens,
+            bias.num_stop_token_ids,
+            bias.restore_when_all_masked,
+            penalties.repetition_penalty,
+            penalties.frequency_penalty,
+            penalties.presence_penalty,
+        )
+        # It is made here, long before the graphs, so that the memory profile counts it.
+        self.grammar_masks = GrammarMasks(
+            states.max_num_reqs * self.num_speculative_tokens, states.vocab_size, states.device
         )
         # [slots]; each request's SamplingMode, leaving aside whether it must run eagerly.
         self._draw_modes = np.zeros(states.max_num_reqs, dtype=int)
@@ -117,11 +142,11 @@ class FusedSampler(Sampler):
         )
         # MATCH accepts a one-hot draft token as often as any rule does, and it draws the same token
         # as plain decoding.
-        self._rule = Rule.MATCH
+        self.rule = Rule.MATCH
         if spec is not None and spec.rejection_sample_method == "block":
-            self._rule = Rule.BLOCK
+            self.rule = Rule.BLOCK
         elif spec is not None and spec.draft_sample_method == "probabilistic":
-            self._rule = Rule.RATIO
+            self.rule = Rule.RATIO
 
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> None:
         super().add_request(req_idx, sampling_params)
@@ -146,7 +171,9 @@ class FusedSampler(Sampler):
         self._draw_modes[slot] = bool(settings.temperature.np[slot]) * (
             SamplingMode.FILTERED if filters else SamplingMode.SAMPLED
         )
-        is_eager = self._uses_editor[slot].any() or self.get_logprobs_dims(slot)
+        is_eager = self._uses_editor[slot, _EDITORS_IN_GRAPHS:].any() or self.get_logprobs_dims(
+            slot
+        )
         self._modes[slot] = SamplingMode.EAGER if is_eager else self._draw_modes[slot]
 
     def apply_staged_writes(self) -> None:
@@ -160,6 +187,12 @@ class FusedSampler(Sampler):
     def mode_of(self, slots: np.ndarray) -> SamplingMode:
         """Returns the cheapest mode that serves all of these requests."""
         return SamplingMode(self._modes[slots].max())
+
+    def edits_of(self, slots: np.ndarray, has_grammar: bool) -> Edits:
+        """Returns the cheapest edits with which a graph serves all of these requests."""
+        if self._uses_editor[slots].any():
+            return Edits.ALL
+        return Edits.GRAMMAR if has_grammar else Edits.NONE
 
     def __call__(
         self, logits: Tensor, input_batch: InputBatch, draft_logits: DraftLogitsCache | None = None
@@ -177,12 +210,58 @@ class FusedSampler(Sampler):
         logits: Tensor,
         batch: InputBatch,
         draft_logits: DraftLogitsCache | None,
+        edits: Edits,
         mode: SamplingMode,
     ) -> SamplerOutput:
-        """Samples and verifies with no editors or logprobs, so that a graph can capture it."""
+        """Samples and verifies from the device's state alone, so that a graph can capture it."""
         rows = self._rows(logits, batch)._replace(sizes=None)  # The sizes differ in each replay.
-        verified = verify(rows, self._sampling(mode, draft_logits))
-        return self._output(logits, batch, verified, None)
+        sampling = self._sampling(mode, draft_logits)
+        if edits >= Edits.GRAMMAR:
+            self.grammar_masks.apply(logits)
+        if edits < Edits.ALL:
+            return self._output(logits, batch, verify(rows, sampling), None)
+        outputs = [
+            verify(self._edit_in_graph(rows.of_requests(part), batch), sampling)
+            for part in workspace.parts(batch.num_reqs, rows.width * logits.shape[1])
+        ]
+        return self._output(logits, batch, VerifyOutput.joined(outputs), None)
+
+    def _edit_in_graph(self, rows: Rows, batch: InputBatch) -> Rows:
+        """Returns these requests' rows in float32, after logit bias and penalties.
+
+        Only the device knows how many rows a request has. So each gets `width` of them here, and
+        those past its end repeat its last.
+        """
+        steps = count_to(rows.width, rows.slots)
+        index = torch.minimum(rows.first_rows[:, None] + steps, rows.end_rows[:, None] - 1).view(-1)
+        logits = take(rows.logits, index).float()
+        first_slot = np.zeros(1, dtype=np.intp)
+        context = LogitsContext(
+            expanded_idx_mapping=batch.expanded_idx_mapping[index],
+            idx_mapping=rows.slots,
+            idx_mapping_np=first_slot,
+            expanded_local_pos=batch.expanded_local_pos[index],
+            input_ids=rows.inputs[index],
+            pos=rows.positions[index],
+            seq_lens_upper_bound_np=first_slot,
+        )
+        # vLLM skips what no request uses by the host's flags, and a graph must serve any request.
+        bias, penalties = self.logits_processors[:_EDITORS_IN_GRAPHS]
+        is_used = np.ones(1, dtype=bool)
+        with (
+            upstream.temporarily(bias, use_logit_bias=is_used),
+            upstream.temporarily(bias.restore_when_all_masked, np=is_used),
+            upstream.temporarily(penalties, use_penalty=is_used),
+        ):
+            logits = penalties.apply(bias.apply(logits, context), context)
+        first = (count_to(len(rows.slots), rows.slots) * rows.width).int()
+        return rows._replace(
+            logits=logits,
+            inputs=context.input_ids,
+            positions=context.pos,
+            first_rows=first,
+            end_rows=first + rows.end_rows - rows.first_rows,
+        )
 
     def _rows(self, logits: Tensor, batch: InputBatch) -> Rows:
         if self._masked is not None:
@@ -250,7 +329,7 @@ class FusedSampler(Sampler):
             min_p=states.min_p.gpu,
             seeds=states.seeds.gpu,
             seeded=must_match,
-            rule=self._rule,
+            rule=self.rule,
             draft_logits=draft_logits and draft_logits.values,
             draft_temperature=None if of_drafts is states.temperature else of_drafts.gpu,
             any_sampled=mode >= SamplingMode.SAMPLED,
@@ -368,7 +447,7 @@ class FusedSampler(Sampler):
         for dtype in (logits.dtype, torch.float32):  # Edited rows are float32.
             typed_logits = logits[: len(zeros)].to(dtype)
             rows = Rows(typed_logits, zeros.int(), zeros, first, first + width, slots, width)
-            for rule in {Rule.MATCH, self._rule}:
+            for rule in {Rule.MATCH, self.rule}:
                 verify(rows, replace(sampling, rule=rule))
         del typed_logits, rows
         reserve = workspace.BYTES + len(logits) * self._max_logprobs * _BYTES_PER_LOGPROB

@@ -26,7 +26,7 @@ from vllm_ascend_spec.speculation.scheduler.lengths import (
     scheduled_ceilings,
 )
 
-_VERIFICATION_MODES = 3  # greedy, sampled, and sampled with a filter
+_VERIFICATIONS = 3  # The graphs of each shape that verification.py can count on.
 _MIN_WIDTH = 2048  # tokens of KV length
 # In a step with more rows, a draft length below the ceiling is not worth its graphs.
 _MAX_ROWS_TO_TUNE = 1024
@@ -145,13 +145,13 @@ class GraphShapes:
 
     @property
     def count(self) -> int:
-        """An upper bound on the number of graphs."""
+        """An upper bound on the graphs that the budget must hold. Optional ones get the rest."""
         drafting = sum(len(self.draft_steps_at(shape)) for shape in self.all) * self.has_draft_steps
         # Each batch size has a graph for a lookup method or for a drafter's later draft steps, and
         # one more for a lookup beside a drafter.
         by_requests = (self._speculates + self._with_lookup) * len(self.sizes[0])
         by_width = len(self.all) + drafting + by_requests
-        verifying = len(self.all) * _VERIFICATION_MODES
+        verifying = len(self.all) * _VERIFICATIONS
         return 1 + verifying + by_width * len(self.widths) + len(self.prediction_tiles)
 
     def draft_steps_at(self, shape: GraphShape) -> list[int]:

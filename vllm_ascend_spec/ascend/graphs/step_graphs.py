@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode
+from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
 from vllm.v1.worker.gpu.cudagraph_utils import (
     BatchExecutionDescriptor,
@@ -33,8 +34,8 @@ from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
 from vllm_ascend_spec.ascend.attention.paged.metadata import metadata_for_graph
 from vllm_ascend_spec.ascend.graphs.padded_batch import PaddedBatch
 from vllm_ascend_spec.ascend.graphs.shapes import GraphShape, GraphShapes
+from vllm_ascend_spec.ascend.graphs.verification import Verification, VerificationGraphs
 from vllm_ascend_spec.ascend.limits import MAX_GRAPHS
-from vllm_ascend_spec.ascend.sampler import SamplingMode
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.captured import CapturedProposer
 from vllm_ascend_spec.speculation.proposer import NO_DRAFT, Step
@@ -57,12 +58,12 @@ class Key(BatchExecutionDescriptor):
 
     stage: Stage
     shape: GraphShape
-    variant: int  # By stage: the width, the SamplingMode, or the number of prediction tiles.
+    variant: Any  # By stage: the width, the Verification, or the number of prediction tiles.
     draft_steps: int  # The number of draft tokens that a drafting graph makes.
 
 
 @cache
-def _key(stage: Stage, shape: GraphShape, variant: int, draft_steps: int = 0) -> Key:
+def _key(stage: Stage, shape: GraphShape, variant: Any, draft_steps: int = 0) -> Key:
     sizes = shape.tokens, shape.requests, shape.drafts + 1
     return Key(
         CUDAGraphMode.FULL,
@@ -96,6 +97,9 @@ class StepGraphs(ModelCudaGraphManager):
         self._proposer = runner.speculator
         if not isinstance(self._proposer, CapturedProposer) or not self._proposer.takes_graphs:
             self._proposer = None
+        if runner.sampler is not None:  # Only the last pipeline stage has one.
+            spare = MAX_GRAPHS - self.shapes.count
+            self._verifications = VerificationGraphs(self.shapes.all, runner.sampler.rule, spare)
         super().__init__(config, runner.device, CUDAGraphMode.FULL_DECODE_ONLY, {1: 1})
         self.batch = PaddedBatch(runner, self.shapes.all)
         self.target: Key | None = None  # The target's graph in this step, or None to run eagerly.
@@ -130,10 +134,8 @@ class StepGraphs(ModelCudaGraphManager):
         groups = [[_key(Stage.TARGET, shape, width) for shape in shapes] for width in widths]
         groups.append([_INPUTS])
         if self._runner.sampler is not None:
-            modes = (SamplingMode.FILTERED, SamplingMode.SAMPLED, SamplingMode.GREEDY)
-            groups += [
-                [_key(Stage.VERIFICATION, shape, mode) for shape in shapes] for mode in modes
-            ]
+            for kind, of_kind in self._verifications.shapes_by_kind().items():
+                groups.append([_key(Stage.VERIFICATION, shape, kind) for shape in of_kind])
         by_requests = [shape for shape in shapes if not shape.drafts]
         if self._proposer is not None:
             kinds = [(shape, self._ceiling) for shape in by_requests]
@@ -198,13 +200,13 @@ class StepGraphs(ModelCudaGraphManager):
         work = self._verify if key.stage is Stage.VERIFICATION else self._mix
         return lambda mode: work(key.shape, key.variant)
 
-    def _verify(self, shape: GraphShape, sampling_mode: int) -> None:
+    def _verify(self, shape: GraphShape, kind: Verification) -> None:
         """Computes the logits, verifies the draft tokens, and updates the requests' state."""
         runner = self._runner
         batch = self.batch.padded(shape, self.shapes.widths[0])
         logits = runner.model_state.compute_sample_logits(self.hidden_states[: shape.tokens])
         draft_logits = runner.speculator.draft_logits if shape.drafts else None
-        output = runner.sampler.sample_in_graph(logits, batch, draft_logits, sampling_mode)
+        output = runner.sampler.sample_in_graph(logits, batch, draft_logits, kind.edits, kind.mode)
         tokens = output.sampled_token_ids
         outcome = (output.num_sampled, output.num_rejected)
         drafted = runner.count_drafts(batch, with_origins=True)
@@ -326,15 +328,22 @@ class StepGraphs(ModelCudaGraphManager):
         return output[rows]
 
     def verify(
-        self, requests: int, sampling_mode: SamplingMode
-    ) -> tuple[SamplerOutput, tuple[Tensor | None, Tensor | None]]:
+        self, batch: InputBatch, grammar: GrammarOutput | None
+    ) -> tuple[SamplerOutput, tuple[Tensor | None, Tensor | None]] | None:
         """Replays verification, which also updates the requests' state.
 
         Returns the sampler's output, and each request's counts of draft tokens made and verified.
+        Returns None if no graph serves the batch.
         """
         assert self.target is not None
         shape = self.shapes.fit(*self._own_shape) or self.target.shape
-        self.graphs[_key(Stage.VERIFICATION, shape, sampling_mode)].replay()
+        sampler, slots, requests = self._runner.sampler, batch.idx_mapping_np, batch.num_reqs
+        needed = Verification(sampler.edits_of(slots, grammar is not None), sampler.mode_of(slots))
+        if (kind := self._verifications.fit(shape, needed)) is None:
+            return None
+        if kind.edits:
+            sampler.grammar_masks.upload(batch, grammar)
+        self.graphs[_key(Stage.VERIFICATION, shape, kind)].replay()
         # The results are cloned, because the host may still be reading them during the next step.
         width = self._ceiling + 1 if self._own_shape.drafts else 1
         tokens = self._tokens[: requests * width].clone().view(requests, width)

@@ -18,13 +18,8 @@ from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import (
     per_slot,
 )
 from vllm_ascend_spec.ascend.ops.operators.top_k_top_p import keep_top_
-from vllm_ascend_spec.speculation.tensors import (
-    bit_masks,
-    count_to,
-    read,
-    unpack_bits,
-    with_padding,
-)
+from vllm_ascend_spec.ascend.ops.token_masks import NO_MASK, mask_rows_
+from vllm_ascend_spec.speculation.tensors import bit_masks, count_to, put_where, read, unpack_bits
 
 
 def _tally(token_ids: Tensor, amounts: Tensor, vocab: int) -> Tensor:
@@ -36,6 +31,12 @@ def _tally(token_ids: Tensor, amounts: Tensor, vocab: int) -> Tensor:
 def _listed(token_ids: Tensor, counts: Tensor, vocab: int) -> Tensor:
     """Returns [rows, vocab]: whether each token is among the first `counts` ids of its row."""
     return _tally(token_ids, (count_to(token_ids.shape[1], counts) < counts).int(), vocab) > 0
+
+
+def _columns(token_ids: Tensor, counts: Tensor, vocab: int) -> Tensor:
+    """Returns each row's first `counts` ids as indices, and its first id in place of the rest."""
+    is_listed = count_to(token_ids.shape[1], counts) < counts
+    return token_ids.where(is_listed, token_ids[:, :1]).long().clamp(0, vocab - 1)
 
 
 def _history_at(
@@ -149,12 +150,14 @@ def apply_penalties(
     back = count_to(MAX_DRAFT_TOKENS, slots)
     drafts = token_ids[(count_to(rows, slots)[:, None] - back).clamp(min=0)]
     earlier = (back < expanded_local_pos[:, None]) & (drafts >= 0)
-    counts = output_bin_counts[slots] + _tally(drafts, earlier.int(), vocab)
-    seen = (counts > 0) | unpack_bits(prompt_bin_mask[slots], vocab)
-    scale = torch.where(seen, repetition_penalty[slots, None], 1.0)
-    logits *= torch.where(logits > 0, 1 / scale, scale)
+    counts = output_bin_counts[slots]
+    counts.scatter_add_(1, drafts.long().clamp(0, vocab - 1), earlier.int())
+    in_output = counts > 0
+    seen = in_output | unpack_bits(prompt_bin_mask[slots], vocab)
+    scale = repetition_penalty[slots, None]
+    logits *= torch.where(logits > 0, 1 / scale, scale).where(seen, 1.0)
     logits -= frequency_penalty[slots, None] * counts
-    logits -= presence_penalty[slots, None] * (counts > 0)
+    logits -= presence_penalty[slots, None] * in_output
 
 
 @apply_penalties.sample_inputs
@@ -188,23 +191,31 @@ def apply_logit_bias(
     stop_token_ids: Tensor,
     check_all_masked_rows: bool = False,
 ) -> None:
-    """Applies `allowed_token_ids`, `logit_bias` and `min_tokens`, in that order."""
+    """Applies `allowed_token_ids`, `logit_bias` and `min_tokens`, in that order.
+
+    It reads and writes the listed tokens' logits, and makes no temporary as wide as the vocabulary.
+    """
     slots = expanded_idx_mapping
     vocab = logits.shape[1]
     num_allowed = num_allowed_token_ids[slots, None]
-    allowed = _listed(allowed_token_ids[slots], num_allowed, vocab) | (num_allowed == 0)
-    logits.masked_fill_(~allowed, -torch.inf)
+    allowed = _columns(allowed_token_ids[slots], num_allowed, vocab)
+    kept = logits.gather(1, allowed)
+    logits.masked_fill_(num_allowed > 0, -torch.inf).scatter_(1, allowed, kept)
 
-    biased = count_to(logit_bias.shape[1], slots) < num_logit_bias[slots, None]
-    logits += _tally(logit_bias_token_ids[slots], logit_bias[slots].where(biased, 0), vocab)
+    is_biased = count_to(logit_bias.shape[1], slots) < num_logit_bias[slots, None]
+    biased = logit_bias_token_ids[slots].long().clamp(0, vocab - 1)
+    logits.scatter_add_(1, biased, logit_bias[slots].where(is_biased, 0))
 
-    too_short = (pos + 1 < min_lens[slots])[:, None]
-    stops = _listed(stop_token_ids[slots], num_stop_token_ids[slots, None] * too_short, vocab)
+    num_stops = num_stop_token_ids[slots, None] * (pos + 1 < min_lens[slots])[:, None]
+    stops = _columns(stop_token_ids[slots], num_stops, vocab)
+    before = logits.gather(1, stops)
+    after = before.masked_fill(num_stops > 0, -torch.inf)
+    logits.scatter_(1, stops, after)
     if check_all_masked_rows:
         # A grammar may allow nothing but a stop token, which must then stay available.
-        dead_end = logits.masked_fill(stops, -torch.inf).amax(dim=-1, keepdim=True) == -torch.inf
-        stops &= ~(dead_end & (restore_when_all_masked[slots, None] != 0))
-    logits.masked_fill_(stops, -torch.inf)
+        dead_end = logits.amax(dim=-1, keepdim=True) == -torch.inf
+        restores = dead_end & (restore_when_all_masked[slots, None] != 0)
+        logits.scatter_(1, stops, before.where(restores, after))
 
 
 @apply_logit_bias.sample_inputs
@@ -364,16 +375,11 @@ def apply_grammar_bitmask(
 ) -> None:
     request = mask_places.long() // MASK_STRIDE
     step = mask_places.long() % MASK_STRIDE
-    # A mask past its request's last row is replaced by that row's mask, so that duplicate indices
-    # write the same values.
-    excess = (step + 1 - cu_num_logits.diff()[request]).clamp(min=0)
-    rows = (cu_num_logits[request] + step - excess).long()
-    masks = count_to(len(rows), rows) - excess
-    for part in workspace.parts(len(rows), vocab_size):
-        allowed = unpack_bits(bitmask[masks[part]], vocab_size)
-        masked = with_padding(logits)[rows[part]]
-        masked[:, :vocab_size].masked_fill_(~allowed, -torch.inf)
-        with_padding(logits).index_copy_(0, rows[part], masked)
+    # Each request has masks for the longest draft, and most steps have rows for only a few.
+    has_row = step < cu_num_logits.diff()[request]
+    mask_of_row = mask_places.new_full((len(logits),), NO_MASK)
+    put_where(mask_of_row, cu_num_logits[request] + step, count_to(len(step), step), has_row)
+    mask_rows_(logits, bitmask, mask_of_row)
 
 
 @apply_grammar_bitmask.sample_run
