@@ -1,14 +1,24 @@
 """Which batches have graphs, within the budget."""
 
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tests.support import inside, tiny_heads
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
+from vllm_ascend_spec import upstream
 from vllm_ascend_spec.ascend.graphs.shapes import GraphShapes
+from vllm_ascend_spec.ascend.graphs.source_graphs import SourceGraphs
+from vllm_ascend_spec.ascend.graphs.verification import Verification, VerificationGraphs
 from vllm_ascend_spec.ascend.limits import MAX_GRAPHS
+from vllm_ascend_spec.ascend.ops import choice
+from vllm_ascend_spec.ascend.ops.choice import Kernels
+from vllm_ascend_spec.ascend.ops.verify import Rule
+from vllm_ascend_spec.ascend.sampler import Edits, SamplingMode
+from vllm_ascend_spec.speculation.lookup.source import DraftSource
 
 TARGET = "small-vocabulary"
 
@@ -24,12 +34,16 @@ def test_an_engine_captures_the_graphs_that_the_budget_counts(engine):
     def captured_and_counted(llm):
         runner = inside.runner(llm)
         graphs, later = runner.cudagraph_manager, runner.speculator.decode_cudagraph_manager
-        return len(graphs.graphs) + len(later.graphs), graphs.shapes.count
+        # Editing logits, and sources other than predictions, take only what the budget can spare.
+        edits = [key for key in graphs.graphs if getattr(key.variant, "edits", None)]
+        sources = [key.variant.source for key in graphs.graphs if key.stage.name == "SOURCES"]
+        optional = len(edits) + len(sources) - sources.count(runner.mixer.predictions)
+        return len(graphs.graphs) + len(later.graphs) - optional, graphs.shapes.count, len(edits)
 
     sizes, lengths, graphs_each = 3, 3, 5  # the target, its drafter and three ways to verify
     later_steps, predictions = sizes, 3  # the latter for 1, 2 and 4 tiles
     expected = 1 + sizes * lengths * graphs_each + later_steps + predictions
-    assert engine.run(captured_and_counted) == (expected, expected)
+    assert engine.run(captured_and_counted) == (expected, expected, 2 * sizes * lengths)
 
 
 def test_in_a_step_with_a_prefill_a_drafters_later_draft_steps_are_graphs(engine):
@@ -68,6 +82,43 @@ def test_every_decode_batch_fits_a_graph_within_the_budget(engine, name, ceiling
         padded = shapes.fit_proposer(most, verified, wanted)
         assert padded.drafts >= verified and wanted <= shapes.draft_steps(padded, wanted) <= ceiling
         assert wanted != 1 or shapes.draft_steps(padded, wanted) == 1
+
+
+def verifications(llm, shapes, kernels, spare):
+    """Returns the number of graphs, and the shapes that have one for a greedy, penalized batch."""
+    with upstream.temporarily(choice, current=lambda: kernels):
+        graphs = VerificationGraphs(shapes.all, Rule.MATCH, spare)
+    for shape, mode in product(shapes.all, list(SamplingMode)[: SamplingMode.EAGER]):
+        assert graphs.fit(shape, Verification(Edits.NONE, mode)).edits is Edits.NONE
+    penalized = Verification(Edits.ALL, SamplingMode.GREEDY)
+    served = [shape for shape in sorted(shapes.all) if graphs.fit(shape, penalized)]
+    return sum(map(len, graphs.shapes_by_kind().values())), served
+
+
+@pytest.mark.parametrize("kernels", [Kernels.TRITON, Kernels.CPP, Kernels.TORCH])
+@pytest.mark.parametrize("spare", [0, 7])
+def test_graphs_that_edit_logits_take_none_from_plain_requests(engine, kernels, spare):
+    spec = tiny_heads.spec("suffix") | {"adaptive_length": True}
+    shapes = engine.run(shapes_of, tiny(TARGET), spec, 256)
+    count, served = engine.run(verifications, shapes, kernels, spare)
+    assert count <= 3 * len(shapes.all) + spare
+    assert served == sorted(shapes.all)[: spare // 2 if kernels is Kernels.TORCH else None]
+
+
+def source_graphs(llm, shapes, more_sources):
+    """Returns the sources' graphs, when the budget has none to spare for them."""
+    predictions = DraftSource()
+    predictions.max_work = 256 * 40
+    mixer = SimpleNamespace(sources=[predictions, *(DraftSource() for _ in range(more_sources))])
+    graphs = SourceGraphs(mixer, shapes, torch.zeros(256, 4), shapes.mixing_count)
+    return len(graphs.all), len(graphs.fit(dict.fromkeys(mixer.sources, 256), shapes.widths[0]))
+
+
+@pytest.mark.parametrize("more_sources", [0, 2])
+def test_more_sources_of_drafts_take_no_graph_from_plain_requests(engine, more_sources):
+    shapes = engine.run(shapes_of, tiny(TARGET), tiny_heads.spec("eagle"), 256)
+    count, for_a_full_batch = engine.run(source_graphs, shapes, more_sources)
+    assert count <= shapes.mixing_count == 11 and for_a_full_batch == 1 + more_sources
 
 
 @pytest.mark.parametrize("length", [4, 6])

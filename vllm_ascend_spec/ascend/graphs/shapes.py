@@ -32,8 +32,8 @@ _MIN_WIDTH = 2048  # tokens of KV length
 _MAX_ROWS_TO_TUNE = 1024
 # When there are too many graphs, these draft lengths lose theirs, in this order.
 _LENGTHS_TO_DROP = (11, 4, 5, 2, 7, 3, 1)
-# A step with more tiles than this follows its predictions eagerly.
-_MAX_PREDICTION_TILES = 1024
+# A step with more of a source's work than this, such as tiles of predictions, mixes eagerly.
+_MAX_WORK = 1024
 # After a long lookup draft, these numbers of draft steps have graphs, as does the drafter's k.
 _DRAFT_STEPS_AFTER_LOOKUP = (1, 2, 4)
 
@@ -63,6 +63,11 @@ def _widths(longest: int, block: int) -> list[int]:
     count = sum(longest >= ratio * _MIN_WIDTH for ratio in (2, 16))
     narrower = (_MIN_WIDTH * (longest / _MIN_WIDTH) ** (place / count) for place in range(count))
     return [round_up(math.ceil(kv_len), block) for kv_len in (*narrower, longest)]
+
+
+def work_sizes(most: int) -> list[int]:
+    """Returns the sizes of graph for a source of draft tokens that has up to `most` work."""
+    return [2**power for power in range((min(most, _MAX_WORK) - 1).bit_length() + 1)]
 
 
 def _doubling(sizes: list[int]) -> list[int]:
@@ -109,8 +114,7 @@ class GraphShapes:
                 sizes = {min(size, tokens // (drafts + 1)) for size in sizes}
             self.sizes[drafts] = sorted(n for n in sizes if 0 < n * (drafts + 1) <= tokens)
         tiles = max_requests * max_prediction_tiles(config.model_config.max_model_len)
-        doublings = (min(tiles, _MAX_PREDICTION_TILES) - 1).bit_length()
-        self.prediction_tiles = [2**power for power in range(doublings + 1) if spec]
+        self._prediction_graphs = len(work_sizes(tiles)) if spec else 0
         self.is_thinned = self.count > MAX_GRAPHS
         reductions = self._reductions(needed)
         while self.count > MAX_GRAPHS:
@@ -147,12 +151,16 @@ class GraphShapes:
     def count(self) -> int:
         """An upper bound on the graphs that the budget must hold. Optional ones get the rest."""
         drafting = sum(len(self.draft_steps_at(shape)) for shape in self.all) * self.has_draft_steps
-        # Each batch size has a graph for a lookup method or for a drafter's later draft steps, and
-        # one more for a lookup beside a drafter.
-        by_requests = (self._speculates + self._with_lookup) * len(self.sizes[0])
+        # Each batch size has a graph for a lookup method or for a drafter's later draft steps.
+        by_requests = self._speculates * len(self.sizes[0])
         by_width = len(self.all) + drafting + by_requests
         verifying = len(self.all) * _VERIFICATIONS
-        return 1 + verifying + by_width * len(self.widths) + len(self.prediction_tiles)
+        return 1 + verifying + by_width * len(self.widths) + self.mixing_count
+
+    @property
+    def mixing_count(self) -> int:
+        """The part of `count` for the draft mixer. Its other sources share the predictions'."""
+        return self._prediction_graphs + self._with_lookup * len(self.sizes[0]) * len(self.widths)
 
     def draft_steps_at(self, shape: GraphShape) -> list[int]:
         """Returns the number of draft steps in each of the drafter's graphs of this shape.

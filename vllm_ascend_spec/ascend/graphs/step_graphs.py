@@ -1,8 +1,7 @@
 """Captures and replays a decode step as a sequence of graphs.
 
-Four graphs prepare the inputs, run the target, verify, and make the next draft tokens. A fifth
-follows the requests' predictions, if any request has one, and a sixth runs a lookup beside a
-drafter. Whichever of those two runs last also mixes their draft tokens with the method's.
+Four graphs prepare the inputs, run the target, verify, and make the next draft tokens. One more
+follows for each of the draft mixer's sources that serves the step (source_graphs.py).
 
 Each graph is a capture of the code that an eager step runs, so any one of them can be replaced by
 that code in a given step.
@@ -34,10 +33,12 @@ from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
 from vllm_ascend_spec.ascend.attention.paged.metadata import metadata_for_graph
 from vllm_ascend_spec.ascend.graphs.padded_batch import PaddedBatch
 from vllm_ascend_spec.ascend.graphs.shapes import GraphShape, GraphShapes
+from vllm_ascend_spec.ascend.graphs.source_graphs import SourceGraph, SourceGraphs
 from vllm_ascend_spec.ascend.graphs.verification import Verification, VerificationGraphs
 from vllm_ascend_spec.ascend.limits import MAX_GRAPHS
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.captured import CapturedProposer
+from vllm_ascend_spec.speculation.lookup.source import DraftSource
 from vllm_ascend_spec.speculation.proposer import NO_DRAFT, Step
 from vllm_ascend_spec.speculation.protocol import Agreement
 from vllm_ascend_spec.upstream import releases
@@ -48,8 +49,7 @@ class Stage(Enum):
     INPUTS = auto()
     VERIFICATION = auto()
     DRAFTS = auto()
-    PREDICTIONS = auto()
-    LOOKUP = auto()
+    SOURCES = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +58,7 @@ class Key(BatchExecutionDescriptor):
 
     stage: Stage
     shape: GraphShape
-    variant: Any  # By stage: the width, the Verification, or the number of prediction tiles.
+    variant: Any  # By stage: the width, the Verification, or the SourceGraph.
     draft_steps: int  # The number of draft tokens that a drafting graph makes.
 
 
@@ -73,6 +73,10 @@ def _key(stage: Stage, shape: GraphShape, variant: Any, draft_steps: int = 0) ->
         variant=variant,
         draft_steps=draft_steps,
     )
+
+
+def _source_key(graph: SourceGraph) -> Key:
+    return _key(Stage.SOURCES, GraphShape(graph.requests, 0), graph)
 
 
 _INPUTS = _key(Stage.INPUTS, GraphShape(1, 0), 0)
@@ -97,8 +101,18 @@ class StepGraphs(ModelCudaGraphManager):
         self._proposer = runner.speculator
         if not isinstance(self._proposer, CapturedProposer) or not self._proposer.takes_graphs:
             self._proposer = None
-        if runner.sampler is not None:  # Only the last pipeline stage has one.
-            spare = MAX_GRAPHS - self.shapes.count
+        # [requests, ceiling]; the method's draft tokens
+        self._drafts = torch.full(
+            (runner.max_num_reqs, self._ceiling), NO_DRAFT, dtype=torch.int64, device=runner.device
+        )
+        # Only the last pipeline stage has a mixer and a sampler.
+        spare = MAX_GRAPHS - self.shapes.count
+        self._sources: SourceGraphs | None = None
+        if runner.mixer is not None:
+            spare += self.shapes.mixing_count
+            self._sources = SourceGraphs(runner.mixer, self.shapes, self._drafts, spare)
+            spare -= len(self._sources.all)
+        if runner.sampler is not None:
             self._verifications = VerificationGraphs(self.shapes.all, runner.sampler.rule, spare)
         super().__init__(config, runner.device, CUDAGraphMode.FULL_DECODE_ONLY, {1: 1})
         self.batch = PaddedBatch(runner, self.shapes.all)
@@ -116,8 +130,6 @@ class StepGraphs(ModelCudaGraphManager):
         # [5, requests]; the counts of sampled tokens, rejected tokens, NaNs, and draft tokens made
         # and verified
         self._counts = torch.zeros(5, requests, dtype=torch.int32, device=self.device)
-        self._drafts = self._tokens.new_full((requests, self._ceiling), NO_DRAFT)  # the method's
-        self._mixed_drafts = self._drafts.clone()  # [requests, ceiling]; the draft mixer's
 
     def _init_candidates(self) -> None:
         self._capture_descs = {
@@ -144,17 +156,9 @@ class StepGraphs(ModelCudaGraphManager):
                     (shape, n) for shape in shapes for n in self.shapes.draft_steps_at(shape)[::-1]
                 ]
             groups += [[_key(Stage.DRAFTS, s, width, n) for s, n in kinds] for width in widths]
-        if (mixer := self._runner.mixer) is not None:
-            groups.append(
-                [self._predictions_key(tiles) for tiles in self.shapes.prediction_tiles[::-1]]
-            )
-            if mixer.lookup:
-                groups += [[_key(Stage.LOOKUP, s, width) for s in by_requests] for width in widths]
+        if self._sources is not None:
+            groups += [list(map(_source_key, group)) for group in self._sources.groups]
         return groups
-
-    def _predictions_key(self, tiles: int) -> Key:
-        """Returns a key of the largest batch size. Mixing is so cheap that it serves all sizes."""
-        return _key(Stage.PREDICTIONS, GraphShape(self.shapes.sizes[0][-1], 0), tiles)
 
     def capture(self, *args: Any, **kwargs: Any) -> None:
         every_key = self._capture_descs
@@ -195,10 +199,9 @@ class StepGraphs(ModelCudaGraphManager):
             return lambda mode: self.batch.fill()
         if key.stage is Stage.DRAFTS:
             return lambda mode: self._draft(key.shape, key.variant, key.draft_steps)
-        if key.stage is Stage.PREDICTIONS:
-            return lambda mode: self._follow_predictions(key.shape, key.variant)
-        work = self._verify if key.stage is Stage.VERIFICATION else self._mix
-        return lambda mode: work(key.shape, key.variant)
+        if key.stage is Stage.SOURCES:
+            return lambda mode: self._mix(key.shape, key.variant)
+        return lambda mode: self._verify(key.shape, key.variant)
 
     def _verify(self, shape: GraphShape, kind: Verification) -> None:
         """Computes the logits, verifies the draft tokens, and updates the requests' state."""
@@ -260,16 +263,10 @@ class StepGraphs(ModelCudaGraphManager):
             drafts = self._proposer.draft_eagerly(step)
             self._drafts[: shape.requests, : drafts.shape[1]] = drafts
 
-    def _follow_predictions(self, shape: GraphShape, tiles: int) -> None:
-        self._runner.mixer.predictions.follow(tiles)
-        if not self._runner.mixer.lookup:
-            self._mix(shape, self.shapes.widths[0])
-
-    def _mix(self, shape: GraphShape, width: int) -> None:
-        with self._step(shape, width, self._ceiling, attends=False) as step:
-            drafts = self._mixed_drafts[: shape.requests]
-            mixer = self._runner.mixer
-            drafts.copy_(mixer.mix(step, drafts, mixer.sources))
+    def _mix(self, shape: GraphShape, graph: SourceGraph) -> None:
+        assert self._sources is not None
+        with self._step(shape, graph.width, self._ceiling, attends=False) as step:
+            self._sources.run(graph, step)
 
     def choose(self, state: BatchReqState | None) -> None:
         """Sets `target` to the graph for a step's requests, if they all decode and one fits."""
@@ -365,27 +362,16 @@ class StepGraphs(ModelCudaGraphManager):
         draft_steps = self.shapes.draft_steps(shape, wanted) if in_draft_steps else self._ceiling
         return _key(Stage.DRAFTS, shape, self._width, draft_steps)
 
-    def _mixer_graphs(self, tiles: int) -> list[Key] | None:
-        """Returns the draft mixer's graphs in order of replay, or None if it must run eagerly.
-
-        `tiles` is the number of tiles in the batch's predictions.
-        """
-        shape = self.target and self.shapes.fit(self._own_shape.requests, 0)
-        padded = next((size for size in self.shapes.prediction_tiles if size >= tiles), None)
-        if not (shape and padded):
-            return None
-        keys = [self._predictions_key(padded)] if tiles else []
-        if self._runner.mixer.lookup:
-            keys.append(_key(Stage.LOOKUP, shape, self._width))
-        return keys
-
-    def replay_mixer(self, method_tokens: Tensor, prediction_tiles: int) -> Tensor | None:
+    def replay_mixer(self, method_tokens: Tensor, works: dict[DraftSource, int]) -> Tensor | None:
         """Returns [requests, ceiling]: the mixed draft tokens, or None if no graph fits."""
-        if not (keys := self._mixer_graphs(prediction_tiles)):
+        assert self._sources is not None
+        if not (self.target and self.shapes.fit(self._own_shape.requests, 0)):
             return None
-        drafts = self._mixed_drafts[: len(method_tokens)].copy_(method_tokens)
-        for key in keys:
-            self.graphs[key].replay()
+        if not (graphs := self._sources.fit(works, self._width)):
+            return None
+        drafts = self._sources.load(method_tokens, set(works))
+        for graph in graphs:
+            self.graphs[_source_key(graph)].replay()
         return drafts
 
     def replay_drafting(self, step: Step) -> Tensor | None:

@@ -23,7 +23,7 @@ from vllm_ascend_spec import upstream
 from vllm_ascend_spec.speculation.config import reason_for_no_drafter, spec_config
 from vllm_ascend_spec.speculation.lookup.prediction import PredictionSource
 from vllm_ascend_spec.speculation.lookup.proposer import LookupProposer
-from vllm_ascend_spec.speculation.lookup.source import DraftSource
+from vllm_ascend_spec.speculation.lookup.source import Candidates, DraftSource
 from vllm_ascend_spec.speculation.lookup.suffix import SuffixSource
 from vllm_ascend_spec.speculation.proposer import NO_DRAFT, Step
 from vllm_ascend_spec.speculation.protocol import UNPLANNED, StepPlan
@@ -39,8 +39,8 @@ from vllm_ascend_spec.upstream import carriers
 
 
 class MixerGraphs(Protocol):
-    def replay_mixer(self, method_tokens: Tensor, prediction_tiles: int) -> Tensor | None:
-        """Returns the mixed tokens, or None if this step has no graphs for them."""
+    def replay_mixer(self, method_tokens: Tensor, works: dict[DraftSource, int]) -> Tensor | None:
+        """Returns the mixed tokens, or None if this step has no graphs for its sources' work."""
 
 
 class Offer(NamedTuple):
@@ -68,6 +68,7 @@ class DraftMixer:
         self._drawn_at_random = drawn_at_random
         self._plan = UNPLANNED
         self._graphs: MixerGraphs | None = None
+        self._kept: dict[DraftSource, Candidates] = {}  # It is set during `mix_kept`.
         # [slots]: how each request's draft tokens were made. It is 0 for the method's own.
         self.origins = torch.zeros_like(req_states.total_len.gpu, dtype=torch.int32)
         self._slots_with_origins: set[int] = set()  # In any other slot, `origins` is 0.
@@ -159,23 +160,30 @@ class DraftMixer:
             self.lookup.proposer.dummy_run(step)
         if step.dummy_run or not (step.num_speculative_tokens and batch.num_reqs):
             return method_tokens
-        tiles = self.predictions.select(batch.idx_mapping_np.tolist())
         if not (sources := [source for source in self.sources if source.serves(batch)]):
             return method_tokens
         self._slots_with_origins.update(batch.idx_mapping_np.tolist())
         self._upload_chances()
+        works = {source: source.select_work(batch) for source in sources}
         with self.lookup.salting(batch) if self.lookup else nullcontext():
-            replayed = self._graphs.replay_mixer(method_tokens, tiles) if self._graphs else None
+            replayed = self._graphs.replay_mixer(method_tokens, works) if self._graphs else None
             if replayed is not None:
                 return replayed
-            if tiles:
-                self.predictions.follow(tiles)
+            for source, work in works.items():
+                source.prepare(work)
             return self.mix(step, method_tokens, sources)
 
     def _upload_chances(self) -> None:
         if (chances := self._plan.chances or self._first_chances) != self._uploaded_chances:
             self._uploaded_chances = chances
             async_tensor_h2d(np.array(list(chances), dtype=np.float32), out=self._chances)
+
+    def mix_kept(
+        self, step: Step, method_tokens: Tensor, kept: dict[DraftSource, Candidates]
+    ) -> Tensor:
+        """Mixes candidates that these sources have found already, each in a graph of its own."""
+        with upstream.temporarily(self, _kept=kept):
+            return self.mix(step, method_tokens, list(kept))
 
     def mix(self, step: Step, method_tokens: Tensor, sources: Sequence[DraftSource]) -> Tensor:
         """Reads only the device's state, so that a graph can hold it."""
@@ -207,7 +215,7 @@ class DraftMixer:
         return best
 
     def _offer(self, step: Step, source: DraftSource) -> Offer:
-        tokens, match = source.candidates(step)
+        tokens, match = self._kept.get(source) or source.candidates(step)
         match = match.clamp(1, LONGEST_MATCH)
         chance = self._chances[source.label * MATCHES :][match].where(tokens[:, :1] >= 0, -1)
         return Offer(tokens, match, match.new_full(match.shape, int(source.label)), chance)

@@ -92,7 +92,7 @@ class PredictionSource(DraftSource):
         slots = req_states.max_num_reqs
         device = req_states.device
         self._tiles_per_slot = max_prediction_tiles(req_states.max_model_len)
-        self.max_tiles = slots * self._tiles_per_slot
+        self.max_work = self.max_tiles = slots * self._tiles_per_slot
         shape = (self.max_tiles, _OVERLAP + PREDICTION_TILE)
         # The predictions, with one tile in each row.
         self._tokens = torch.zeros(shape, dtype=torch.int32, device=device)
@@ -119,6 +119,12 @@ class PredictionSource(DraftSource):
 
     def serves(self, batch: InputBatch) -> bool:
         return not self.tile_counts.keys().isdisjoint(batch.idx_mapping_np.tolist())
+
+    def select_work(self, batch: InputBatch) -> int:
+        return self.select(batch.idx_mapping_np.tolist())
+
+    def prepare(self, work: int) -> None:
+        self.follow(work)
 
     def candidates(self, step: Step) -> Candidates:
         """Returns what the last `follow` has left."""
@@ -147,9 +153,6 @@ class PredictionSource(DraftSource):
             counts = np.zeros(len(self._first_tiles), dtype=np.int64)
             counts[[slot + 1 for slot in selected]] = list(selected.values())
             async_tensor_h2d(counts.cumsum(), out=self._first_tiles)
-            if not selected:  # `follow` will not run, but a graph still reads its results.
-                self.drafts.fill_(NO_DRAFT)
-                self.is_confident.fill_(False)
         return sum(selected.values())
 
     def follow(self, tile_count: int) -> None:

@@ -20,9 +20,16 @@ class Candidates(NamedTuple):
 
 
 class DraftSource:
-    """Drafts beside the method. The hooks for requests are those of vLLM's speculators."""
+    """Drafts beside the method. The hooks for requests are those of vLLM's speculators.
+
+    A step that it `serves` calls `select_work` on the host, and then `prepare` and `candidates`. On
+    our own device those two are a graph of the source's own, which other steps do not replay.
+    """
 
     label: Source
+    # The most that `select_work` returns, if that is not the number of requests.
+    max_work: int | None = None
+    scans_histories = False  # If so, it gets a graph for each batch size and each width.
 
     @property
     def is_idle(self) -> bool:
@@ -44,6 +51,13 @@ class DraftSource:
     def serves(self, batch: InputBatch) -> bool:
         """Tells from the host's state whether any of these requests may get tokens from it."""
         return True
+
+    def select_work(self, batch: InputBatch) -> int:
+        """Uploads what the step needs, and returns the amount of work, which picks the graph."""
+        return batch.num_reqs
+
+    def prepare(self, work: int) -> None:
+        """Does at least so much work for `candidates`. It too reads only the device's state."""
 
     def candidates(self, step: Step) -> Candidates:
         """Reads only the device's state, so that a graph can hold it."""

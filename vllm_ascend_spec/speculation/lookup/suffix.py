@@ -80,6 +80,7 @@ class SuffixSource(DraftSource):
     """Makes lookup drafts by suffix decoding beside a drafter, for the setting `with_lookup`."""
 
     label = Source.LOOKUP
+    scans_histories = True
 
     def __init__(self, vllm_config: VllmConfig, req_states: RequestState) -> None:
         self.proposer = SuffixProposer(vllm_config, req_states.device, req_states)
