@@ -45,4 +45,4 @@ def _forbid_by_table_(logits: Tensor, words: Tensor) -> None:
 def _addends(dtype: torch.dtype, where: torch.device) -> Tensor:
     """Returns [256, 8]: what each value of a mask's byte adds to the logits of its tokens."""
     bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
-    return async_tensor_h2d(np.where(bits, 0, -np.inf).astype(np.float32), where, dtype)
+    return async_tensor_h2d(np.where(bits, 0, -np.inf).tolist(), where, dtype)
