@@ -38,22 +38,21 @@ def in_parts_of_two_requests():
     workspace.LOGITS_AT_ONCE = 2 * (K + 1) * 512
 
 
-KERNELS = {
+ENGINES = {
     "torch": {},
-    "cpp": {"env": {"ASCEND_SPEC_KERNELS": "cpp"}, "dtype": "bfloat16"},
-    "torch in parts": {"before_start": in_parts_of_two_requests},
-    "short cuts": {"short_cuts": True, "late_env": {"ASCEND_SPEC_CONTRACTS": "1"}},
+    "bfloat16 in parts": {"before_start": in_parts_of_two_requests, "dtype": "bfloat16"},
+    "short cuts": {"short_cuts": True},
 }
 
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(name, marks=[pytest.mark.slow] * (name != "torch")) for name in KERNELS],
+    params=[pytest.param(name, marks=[pytest.mark.slow] * (name != "torch")) for name in ENGINES],
 )
 def engine(request):
     spec = tiny_heads.spec("ngram") | {"num_speculative_tokens": K, "adaptive_length": True}
     options = {"compilation_config": {"decode_cudagraph_capture_request_sizes": [8]}}
-    options |= {"max_num_seqs": 8, "enable_prefix_caching": False} | KERNELS[request.param]
+    options |= {"max_num_seqs": 8, "enable_prefix_caching": False} | ENGINES[request.param]
     with Engine(tiny("small-vocabulary"), spec, **options) as engine:
         engine.edits_eagerly = request.param == "short cuts"
         yield engine

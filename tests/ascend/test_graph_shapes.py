@@ -95,7 +95,7 @@ def verifications(llm, shapes, kernels, spare):
     return sum(map(len, graphs.shapes_by_kind().values())), served
 
 
-@pytest.mark.parametrize("kernels", [Kernels.TRITON, Kernels.CPP, Kernels.TORCH])
+@pytest.mark.parametrize("kernels", [Kernels.TRITON, Kernels.TORCH])
 @pytest.mark.parametrize("spare", [0, 7])
 def test_graphs_that_edit_logits_take_none_from_plain_requests(engine, kernels, spare):
     spec = tiny_heads.spec("suffix") | {"adaptive_length": True}

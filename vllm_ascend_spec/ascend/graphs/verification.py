@@ -7,7 +7,6 @@ the graphs that the budget has to spare, so they never take a size from plain re
 
 from typing import NamedTuple
 
-from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.ascend.graphs.shapes import GraphShape
 from vllm_ascend_spec.ascend.ops import choice
 from vllm_ascend_spec.ascend.ops.choice import Kernels
@@ -35,8 +34,10 @@ _EDITED_GREEDY = Verification(Edits.ALL, SamplingMode.GREEDY)
 
 def _kinds(rule: Rule) -> tuple[list[Verification], list[Verification]]:
     """Returns the kinds that every shape has, and those that it has if the budget allows."""
-    if choice.current() is Kernels.CPP:  # It reads each request's mode for itself.
-        return [_FILTERED, _MASKED, _EDITED], []
+    if choice.current() is Kernels.CPP:
+        # The kernel reads each request's mode for itself. A CPU has no launches to save, so it
+        # leaves penalties and bias to eager code, which edits only the rows that need it.
+        return [_FILTERED, _MASKED], []
     if choice.current() is Kernels.TRITON:
         # Under Rule.MATCH, greedy and sampled batches launch the same kernels.
         return [_SAMPLED, _FILTERED, _EDITED], [_MASKED, *[_GREEDY] * (rule is not Rule.MATCH)]
@@ -48,14 +49,12 @@ class VerificationGraphs:
 
     def __init__(self, shapes: list[GraphShape], rule: Rule, spare_graphs: int) -> None:
         always, optional = _kinds(rule)
-        # Eager code edits only the rows that need it, and a CPU has no launches to save.
-        most = Edits.GRAMMAR if runtime.current().optimizes_for_cpu else Edits.ALL
         self._kinds: dict[GraphShape, list[Verification]] = {}
         # The smallest batches come first, because launches are the largest share of their steps.
         for shape in sorted(shapes):
             extra = optional if len(optional) <= spare_graphs else []
             spare_graphs -= len(extra)
-            self._kinds[shape] = sorted(kind for kind in always + extra if kind.edits <= most)
+            self._kinds[shape] = sorted(always + extra)
 
     def shapes_by_kind(self) -> dict[Verification, list[GraphShape]]:
         """The kinds and the shapes that take the most memory come first."""
