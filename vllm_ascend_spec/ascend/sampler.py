@@ -25,7 +25,7 @@ from vllm.v1.worker.gpu.sample.thinking_budget import ThinkingBudgetState
 from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 
 from vllm_ascend_spec import upstream
-from vllm_ascend_spec.ascend.graphs.grammar_masks import GrammarMasks
+from vllm_ascend_spec.ascend.grammar_masks import GrammarMasks
 from vllm_ascend_spec.ascend.ops import workspace
 from vllm_ascend_spec.ascend.ops.verify import Rows, Rule, Sampling, VerifyOutput, verify
 from vllm_ascend_spec.ascend.sub_batch import SubBatch
