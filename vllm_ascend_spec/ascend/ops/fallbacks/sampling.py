@@ -17,7 +17,7 @@ from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import (
 from vllm_ascend_spec.ascend.ops.verify import Rows, Sampling, verify
 from vllm_ascend_spec.speculation.tensors import count_to, take
 
-_DRAFT_STREAM = 1 << 30  # vLLM keeps a drafter's noise apart from the target's by this offset
+DRAFT_STREAM = 1 << 30  # vLLM keeps a drafter's noise apart from the target's by this offset
 
 
 def _draw(
@@ -85,7 +85,7 @@ def gumbel_sample(
         )
     if not apply_temperature:
         scale = (scale != 0).float()
-    return _draw(logits, scale, seeds, pos + _DRAFT_STREAM * is_drafting, any_sampled=True)
+    return _draw(logits, scale, seeds, pos + DRAFT_STREAM * is_drafting, any_sampled=True)
 
 
 @gumbel_sample.sample_run

@@ -36,11 +36,16 @@ def _absorb(state: Tensor, word: Tensor) -> Tensor:
 
 def gumbel_noise(seeds: Tensor, positions: Tensor, vocab: int) -> Tensor:
     """Returns Gumbel noise, [..., vocab], from the MurmurHash3 of seed, position and token id."""
+    return gumbel_noise_at(seeds, positions, torch.arange(vocab, device=seeds.device))
+
+
+def gumbel_noise_at(seeds: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:
+    """Returns that noise for the given [..., n] token ids alone."""
     state = torch.zeros_like(seeds, dtype=torch.int32)
     for word in (seeds, shift_right(seeds, 32), positions):
         state = _absorb(state, word)
     # The rest works in place, since each new tensor would be as large as the logits.
-    bits = _absorb(state[..., None], torch.arange(vocab, device=seeds.device)).bitwise_xor_(16)
+    bits = _absorb(state[..., None], tokens).bitwise_xor_(16)
     bits.bitwise_xor_(_high_bits(bits, 16)).mul_(_signed(0x85EBCA6B))
     bits.bitwise_xor_(_high_bits(bits, 13)).mul_(_signed(0xC2B2AE35))
     high = _high_bits(bits, 16)

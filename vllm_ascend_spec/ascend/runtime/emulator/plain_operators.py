@@ -46,7 +46,7 @@ _SUPPORT_TABLE = {
     "arange": Support("math/range", "il"),
     "argmax": Support("math/arg_max_v2", "fh"),
     "bitwise_not": Support("math/invert", "b", "il"),
-    "bmm matmul": Support("nn:matmul/batch_mat_mul_v3", "fh"),
+    "bmm matmul einsum": Support("nn:matmul/batch_mat_mul_v3", "fh"),  # torch lowers einsum to bmm
     "cat": Support("conversion/concat_d", "bilfh"),
     "clamp clamp_min clamp_max": Support("conversion/clip_by_value_v2", "ilf"),
     "clone contiguous flatten reshape": Support("conversion/contiguous", "builfh"),
@@ -99,6 +99,7 @@ _SUPPORT_TABLE = {
     "stack": Support("conversion/pack", "bilfh"),
     "sub rsub diff": Support("math/sub", "ilfh"),
     "sum": Support("math/reduce_sum", "bilf"),
+    "tanh": Support("math/tanh", "f"),
     "topk": Support("math/topk", "fh", "uil"),
     "triu": Support("conversion/triu", "b"),
     "where": Support("math/select", "bilfh"),
