@@ -46,7 +46,6 @@ UNREACHED = {
     "spec_decode.acceptance_estimator.": "enable_adaptive_verification is refused",
     "spec_decode.adaptive_verification.": "enable_adaptive_verification is refused",
     "spec_decode.suffix.speculator._suffix_observe": "enable_adaptive_verification is refused",
-    "spec_decode.dflash2.": "the method is refused",
     "spec_decode.multi_module_mtp.": "a checkpoint with several MTP layers is refused",
     "spec_decode.xpress.": "the method is refused",
 }

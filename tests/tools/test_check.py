@@ -41,7 +41,7 @@ def test_check_passes_on_two_devices_and_shows_no_secret():
     names = {each["name"] for each in report["checks"]}
     assert {"vLLM", "kernel verify (block)", "graph against eager"} <= names
     assert {name.split()[1] for name in names if name.startswith("operator")} == set(OPERATORS)
-    assert {f"method {method}" for method in Method} <= names
+    assert {f"method {method}" for method in Method} | {"method dflash (DFlash2)"} <= names
     assert {f"family {family.name}" for family in FAMILIES.values()} <= names
     assert all(f"{name}: ok" in result.stderr for name in names)  # its progress
     assert all(each["passed"] for each in report["checks"])

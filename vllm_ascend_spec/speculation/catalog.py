@@ -19,6 +19,7 @@ OUR_OPTIONS: dict[str, type] = {ADAPTIVE_LENGTH: bool, SHARE_REPLIES: bool, **DR
 # speculation/methods/block/config.py adds this key to the config of a DFlash or DSpark head.
 # It holds the number of draft tokens in one block.
 DRAFT_TOKENS_PER_BLOCK = "drafts_a_block"
+DFLASH2 = "DFlash2DraftModel"  # The architecture of DFlash2's heads, whose method is `dflash`.
 # The values of `rejection_sample_method` that preserve the target's distribution.
 LOSSLESS_RULES = ("standard", "block")
 # The keys of --speculative-config that a method with weights reads.
@@ -38,6 +39,15 @@ DRAFTER_KEYS = (
 
 
 @dataclass(frozen=True)
+class Variant:
+    """A kind of head that goes by its method's name, but drafts in another way."""
+
+    title: str
+    proposer: str  # as in `Record`
+    tiny_head_config: Mapping[str, Any]  # the keys that it adds to the method's
+
+
+@dataclass(frozen=True)
 class Record:
     """What the settings, the scheduler and the tools need to know about one method."""
 
@@ -53,6 +63,8 @@ class Record:
     needs_length: bool = True
     # The architectures of its heads, which are checkpoints that read the target's hidden states.
     heads: tuple[str, ...] = ()
+    # Those of `heads` that have a proposer of their own.
+    variants: Mapping[str, Variant] = field(default_factory=dict)
     # A key of config.json that only its heads have.
     head_mark: str | None = None
     # The end of a weight's name that identifies its heads. The last method that fits wins.
@@ -102,6 +114,17 @@ _TINY_BLOCK_HEAD = {
     "mask_token_id": 1,
     "target_layer_ids": [0, 1],
 }
+_DFLASH2 = Variant(
+    "DFlash2",
+    "methods.block.proposer.DFlash2Proposer",
+    tiny_head_config={
+        "architectures": [DFLASH2],
+        "conv_kernel_size": 2,
+        "conv_group_size": 16,
+        "selector_rank": 32,
+        "selector_top_k": 16,
+    },
+)
 
 
 class Method(StrEnum):
@@ -174,7 +197,8 @@ class Method(StrEnum):
         "methods.block.proposer.DFlashProposer",
         "dflash.config.DFlashSpeculatorConfig",
         needs_length=False,
-        heads=("DFlashDraftModel",),
+        heads=("DFlashDraftModel", DFLASH2),
+        variants={DFLASH2: _DFLASH2},
         stages=DRAFT_TOKENS_PER_BLOCK,
         one_pass=True,
         tiny_head_config=_TINY_BLOCK_HEAD | {"architectures": ["DFlashDraftModel"]},

@@ -48,7 +48,7 @@ def test_either_name_serves_either_head_and_no_other(head, ask):
 @pytest.mark.parametrize(
     ("layout", "changes", "words"),
     [
-        (DFLASH, {"architectures": ["DFlash2DraftModel"]}, "serve DFlash2"),
+        (DFLASH, {"architectures": ["DFlash2BeamDraftModel"]}, "DFlash2, DFlash2Beam"),
         ("speculators dflash", {"speculators_model_type": "dspine"}, "serve DSpine"),
         (DFLASH, {"architectures": ["Qwen3XPressModel"]}, "serve XPress"),
         (DFLASH, {"architectures": ["LiLiCorrDraftModel"]}, "serve LiLiCorr"),

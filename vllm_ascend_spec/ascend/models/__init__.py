@@ -11,6 +11,7 @@ _HEADS = {
     "LlamaForCausalLMEagle3": "eagle:Eagle3",
     "Eagle3Qwen3ForCausalLM": "eagle:Eagle3Qwen3",
     "DFlashDraftModel": "blocks:DFlash",
+    "DFlash2DraftModel": "blocks:DFlash2",
     "Qwen3DSparkModel": "blocks:DSpark",
 }
 

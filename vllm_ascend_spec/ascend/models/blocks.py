@@ -1,4 +1,4 @@
-"""vLLM's DFlash and DSpark heads, with the context's keys and values computed by our operators.
+"""vLLM's block heads, with the context's keys and values computed by our operators.
 
 vLLM calls CUDA operators directly for those.
 """
@@ -10,6 +10,12 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.models.qwen3_dflash import DFlashQwen3ForCausalLM, DFlashQwen3Model
+from vllm.model_executor.models.qwen3_dflash2 import (
+    DFlash2Qwen3DecoderLayer,
+    DFlash2Qwen3ForCausalLM,
+    DFlash2Qwen3Model,
+    DFlashGroupedConv,
+)
 from vllm.model_executor.models.qwen3_dspark import Qwen3DSparkForCausalLM, Qwen3DSparkModel
 
 from vllm_ascend_spec.ascend.quantization import rotation
@@ -63,8 +69,37 @@ class _MarkovBackbone(_Backbone, Qwen3DSparkModel):
     pass
 
 
+class _Convolution(DFlashGroupedConv):
+    def _convolve(self, hidden_states: Tensor, delta: Tensor, side: int) -> Tensor:
+        """Mixes each of [rows, hidden] with the rows before it in its own block.
+
+        vLLM's torch form shifts the whole batch and multiplies by a mask. That takes twice the
+        launches, and passes a NaN from one request's block to the next request's.
+        """
+        groups = (self.num_groups, self.group_size)
+        blocks = hidden_states.view(-1, self.block_size, *groups)
+        delta = delta.unflatten(0, blocks.shape[:2])[..., None]
+        # [requests, block, taps, groups, group size]
+        weights = self.base_kernel[side].view(self.taps, *groups) + delta
+        mixed = weights[:, :, 0] * blocks
+        for tap in range(1, min(self.taps, self.block_size)):
+            mixed[:, tap:].add_(weights[:, tap:, tap] * blocks[:, :-tap])
+        return mixed.view_as(hidden_states)
+
+
+class _ConvolvedLayer(DFlash2Qwen3DecoderLayer):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # vLLM has no hook for the convolutions' class, and ours adds no state.
+        self.attention_conv.__class__ = self.mlp_conv.__class__ = _Convolution
+
+
+class _SelectorBackbone(_Backbone, DFlash2Qwen3Model):
+    decoder_layer_cls = _ConvolvedLayer
+
+
 class _Head:
-    """A mixin for both heads that skips spare weights and undoes a target's rotation."""
+    """A mixin for every block head that skips spare weights and undoes a target's rotation."""
 
     model: Any
 
@@ -84,6 +119,15 @@ class _Head:
 
 class DFlash(_Head, DFlashQwen3ForCausalLM):
     model_cls = _Backbone
+
+
+class DFlash2(_Head, DFlash2Qwen3ForCausalLM):
+    model_cls = _SelectorBackbone
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        super().load_weights(
+            (name.replace("_codebook.weight", "_codebook"), each) for name, each in weights
+        )
 
 
 class DSpark(_Head, Qwen3DSparkForCausalLM):

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_ascend_spec.ascend.quantization import rotation
 from vllm_ascend_spec.ascend.refusals import GUEST_MODE
-from vllm_ascend_spec.speculation.catalog import HEADS
+from vllm_ascend_spec.speculation.catalog import DFLASH2, HEADS
 from vllm_ascend_spec.speculation.checkpoint.files import Weights
 from vllm_ascend_spec.speculation.methods.block.config import setting
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 # This maps a word in an architecture's name to the variant that it marks. The first match wins.
 _VARIANTS = {
-    "DFlash2": "DFlash2",
+    "DFlash2": "this family's DFlash2",
     "DSpine": "DSpine",
     "XPress": "XPress",
     "LiLiCorr": "LiLiCorr",
@@ -44,14 +44,15 @@ def refuse_variants(settings: dict[str, Any], config: "PretrainedConfig") -> Non
     if variant:
         raise ValueError(
             f"vllm-ascend-spec cannot serve {variant} ({settings['model']}). It serves plain "
-            f"DFlash and DSpark, with Qwen3's layers (docs/methods.md). {GUEST_MODE}"
+            f"DFlash, DFlash2 and DSpark, with Qwen3's layers (docs/methods.md). {GUEST_MODE}"
         )
 
 
 def _unsupported_feature(settings: dict[str, Any], config: "PretrainedConfig") -> str | None:
     """Names a feature of the head or of the settings that we have not implemented, if any."""
     # SpecForge labels each of its exports as DFlash, and tells them apart by these keys.
-    if (projector := setting(config, "projector_type")) not in (None, "dflash", "dspark"):
+    projector = setting(config, "projector_type")
+    if projector not in (None, "dflash", "dflash2", "dspark"):
         return f"{str(projector).capitalize()}, a head with projector_type {projector!r}"
     if (mode := setting(config, "attention_mode")) not in (None, "gqa", "mha"):
         return f"a head with attention_mode {mode!r}"
@@ -62,9 +63,22 @@ def _unsupported_feature(settings: dict[str, Any], config: "PretrainedConfig") -
         return "a head with attention sinks"
     if not setting(config, "use_aux_hidden_state", True):
         return "a head with use_aux_hidden_state false"
+    if config.architectures == [DFLASH2] and (feature := _unsupported_in_dflash2(config)):
+        return f"DFlash2 with {feature}"
     return next(
         (f"{name}, {key}" for key, name in _UNSUPPORTED_OPTIONS.items() if settings.get(key)), None
     )
+
+
+def _unsupported_in_dflash2(config: "PretrainedConfig") -> str | None:
+    if getattr(config, "no_rope_layers", None):
+        return "no_rope_layers"
+    if (kind := setting(config, "draft_ffn_type")) not in (None, "dense"):
+        return f"draft_ffn_type {kind!r}"
+    # Its candidates are columns of the LM head, and nothing maps them by `d2t`.
+    if getattr(config, "draft_vocab_size", None) not in (None, config.vocab_size):
+        return "a draft_vocab_size other than its vocab_size"
+    return None
 
 
 def check_borrowing(

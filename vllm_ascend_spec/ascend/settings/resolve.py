@@ -17,6 +17,7 @@ from vllm_ascend_spec.speculation.catalog import (
     Method,
 )
 from vllm_ascend_spec.speculation.checkpoint import files
+from vllm_ascend_spec.speculation.methods.block import candidates
 from vllm_ascend_spec.speculation.methods.eagle.config import (
     check_aux_layer_ids,
     note_optional_weights,
@@ -144,6 +145,8 @@ def _check_weights(spec: SpeculativeConfig, weights: files.Weights | None) -> No
 def _store_our_options(spec: SpeculativeConfig, settings: Settings) -> None:
     """Stores the `SpecConfig` in vLLM's speculative config."""
     ours = our_options.read(spec, settings)
+    if problem := candidates.list_problem(spec, ours.draft_vocabulary):
+        raise ValueError(f"{problem} List more tokens.")
     if ours.with_lookup:
         # vLLM sizes its buffers by this, and a lookup drafts as many tokens as can be verified.
         spec.num_speculative_tokens = MAX_DRAFT_TOKENS

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from vllm.config import SpeculativeConfig, VllmConfig
 
 from vllm_ascend_spec.guest import hazards
-from vllm_ascend_spec.speculation.catalog import DRAFT_VOCABULARY, Method, method_of
+from vllm_ascend_spec.speculation.catalog import DFLASH2, DRAFT_VOCABULARY, Method, method_of
 from vllm_ascend_spec.speculation.config import spec_config
+from vllm_ascend_spec.speculation.methods.block.candidates import list_problem
 from vllm_ascend_spec.speculation.settings.refusal import Refusal, problems_in
 
 # These speculators choose each draft token from the logits of an LM head, and nothing else.
@@ -26,6 +27,8 @@ _REMOVE = f"Remove {DRAFT_VOCABULARY}."
 
 
 def _samples_from_a_head(spec: SpeculativeConfig) -> bool:
+    if spec.draft_model_config and spec.draft_model_config.architecture == DFLASH2:
+        return True  # Its selector chooses among the best tokens of its LM head.
     return (spec.speculator_config.speculator_class or "").startswith(_SPECULATORS)
 
 
@@ -40,6 +43,10 @@ def _keeps_more_candidates_than_listed(config: VllmConfig) -> bool:
     drafter = config.speculative_config.draft_model_config
     candidates = getattr(drafter and drafter.hf_config, "dspark_draft_topk", None) or 0
     return candidates > len(spec_config(config).draft_vocabulary or ())
+
+
+def _too_few_for_dflash2(config: VllmConfig) -> str | None:
+    return list_problem(config.speculative_config, spec_config(config).draft_vocabulary)
 
 
 def _has_statically_quantized_head(config: VllmConfig) -> bool:
@@ -78,6 +85,7 @@ _REFUSALS: list[Refusal[VllmConfig]] = [
         f"dspark_draft_topk is larger than the number of tokens in {DRAFT_VOCABULARY}.",
         "Lower it, or list more tokens.",
     ),
+    Refusal(_too_few_for_dflash2, lambda c: str(_too_few_for_dflash2(c)), "List more tokens."),
     Refusal(
         lambda c: c.speculative_config.draft_lm_head_quantization,
         f"{DRAFT_VOCABULARY} would replace the head of draft_lm_head_quantization with floats.",

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.v1.worker.gpu.spec_decode.dflash2.speculator import DFlash2Speculator
 from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
 from vllm_ascend_spec import upstream
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.catalog import DRAFT_VOCABULARY
+from vllm_ascend_spec.speculation.methods.block.candidates import map_candidates
 from vllm_ascend_spec.speculation.methods.listed_vocabulary import ListedVocabulary
 
 _FEATURES_AT_ONCE = 128  # The logits of so many rows take under 100 MB.
@@ -39,6 +41,8 @@ def restrict(speculator: DraftModelSpeculator, tokens: Sequence[int]) -> None:
         model.compute_logits = partial(processor, model.lm_head)
     if isinstance(speculator, DSparkSpeculator):
         _map_markov_steps(speculator, listed)
+    elif isinstance(speculator, DFlash2Speculator):
+        map_candidates(model, listed.tokens)
     elif speculator.draft_logits is None:
         upstream.decorate(speculator, "sample_draft", partial(_as_tokens, listed))
     else:
@@ -73,7 +77,9 @@ def _map_markov_steps(speculator: DSparkSpeculator, listed: ListedVocabulary) ->
 
 
 def _logits_processor(model: nn.Module) -> LogitsProcessor:
-    processors = [each for each in model.modules() if isinstance(each, LogitsProcessor)]
+    of_candidates = getattr(model, "candidate_logits_processor", None)  # DFlash2's second one
+    others = (each for each in model.modules() if each is not of_candidates)
+    processors = [each for each in others if isinstance(each, LogitsProcessor)]
     if len(processors) != 1 or not any(isinstance(m, ParallelLMHead) for m in model.modules()):
         raise _refusal(f"{type(model).__name__} does not compute its logits with an LM head alone")
     return processors[0]

@@ -28,6 +28,8 @@ _ESSENTIAL = re.compile(
     r"(?!.*(expert|visual|vision|audio))"
     r".*\b(fc|eh_proj|e_proj|h_proj|input_proj|markov_w[12]|gate_up_proj|down_proj"
     r"|qkv_proj|fused_qkv_a_proj|q_b_proj|kv_b_proj|o_proj)\.weight"
+    r"|.*\b(attention|mlp)_conv\.(base_kernel|kernel_projection\.weight)"  # These are DFlash2's.
+    r"|.*\bcandidate_selector\.(\w+_codebook|hidden_projection\.weight)"
 )
 # The drafters of these modules do not report what they load, but copy each tensor as it comes.
 _PLAIN_LOADERS = {

@@ -16,6 +16,7 @@ from vllm_ascend_spec.speculation.methods.mtp.layers import mtp_layer_of
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
 
+_PACKAGE = "vllm_ascend_spec.speculation."
 # vLLM applies such a function to a drafter's config.json. It must be picklable.
 _HfOverride = Callable[["PretrainedConfig"], "PretrainedConfig"]
 
@@ -116,6 +117,11 @@ class InTargetConfig(DrafterConfig):
 class BlockConfig(DrafterConfig):
     """The config of a DFlash or DSpark head."""
 
+    @property
+    def speculator_class(self) -> str:
+        variant = self.record.variants.get(self.spec_config.draft_model_config.architecture)
+        return _PACKAGE + (variant or self.record).proposer
+
     @classmethod
     def draft_hf_overrides(cls, spec: SpeculativeConfig) -> _HfOverride:
         return partial(
@@ -130,10 +136,9 @@ def __getattr__(name: str) -> type:
         raise AttributeError(name)
     record = Method[name].record
     theirs = resolve_obj_by_qualname(f"vllm.v1.worker.gpu.spec_decode.{record.config}")
-    members = {
-        "speculator_class": f"vllm_ascend_spec.speculation.{record.proposer}",
-        "record": record,
-    }
+    members: dict[str, object] = {"record": record}
+    if not record.variants:  # Otherwise the checkpoint decides.
+        members["speculator_class"] = _PACKAGE + record.proposer
     ours = InTargetConfig if record.in_target else BlockConfig if record.one_pass else DrafterConfig
     bases = (ours, theirs) if record.has_weights else (theirs,)
     return type(name, bases, members | {"__module__": __name__})

@@ -40,7 +40,8 @@ class ListedVocabulary:
         vocab_size: int,
         with_rows: Callable[[ParallelLMHead, Tensor], nn.Module] = _with_rows,
     ) -> None:
-        (processor,) = (each for each in model.modules() if isinstance(each, LogitsProcessor))
+        # DFlash2 has a second one for its candidates, which follows the size of the head.
+        processor = next(each for each in model.modules() if isinstance(each, LogitsProcessor))
         device = next(model.parameters()).device
         known = torch.arange(processor.org_vocab_size, device="cpu")  # the token of each row
         if (offsets := getattr(model, "draft_id_to_target_id", None)) is not None:

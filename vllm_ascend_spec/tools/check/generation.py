@@ -135,14 +135,18 @@ class _GenerationChecks:
             model.config.save_pretrained(folder)
         return model_class.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
 
-    def _outcome(self, architecture: str, method: Method, eager: bool, devices: int) -> Outcome:
+    def _outcome(
+        self, architecture: str, method: Method, eager: bool, devices: int, variant: str | None
+    ) -> Outcome:
         target = self._target(architecture)
         record = method.record
         spec = {"method": method.value, **record.suggested}
         if record.tiny_head_config:
-            head = self._folder / method
+            head = self._folder / (variant or method)
             head.mkdir()
             config = target.config.to_diff_dict() | dict(record.tiny_head_config)
+            if variant:
+                config |= record.variants[variant].tiny_head_config
             (head / "config.json").write_text(json.dumps(config))
             spec |= {"model": str(head), **_RANDOM_WEIGHTS}
         elif record.in_target:
@@ -152,11 +156,18 @@ class _GenerationChecks:
         arguments = (target.name_or_path, spec, eager, devices)
         return run_isolated(self._launch, _DEADLINE_SECONDS, _generate, *arguments)
 
-    def lossless(self, architecture: str, method: Method, eager: bool, devices: int = 1) -> str:
+    def lossless(
+        self,
+        architecture: str,
+        method: Method,
+        eager: bool,
+        devices: int = 1,
+        variant: str | None = None,
+    ) -> str:
         """Checks that each greedy token is the one that transformers chooses, within rounding."""
         if need := FAMILIES[architecture].unmet_need:
             raise NotTried(need)
-        outcome = self.outcome(architecture, method, eager, devices)
+        outcome = self.outcome(architecture, method, eager, devices, variant)
         model = self._target(architecture)
         for prompt, reply in zip(_PROMPTS, outcome.replies, strict=True):
             tokens = torch.tensor([prompt + [token for token, _ in reply]])
@@ -176,7 +187,7 @@ class _GenerationChecks:
         """Checks that graphs and eager execution give the same logprobs, within rounding."""
         self.lossless(architecture, method, eager=False)
         gaps = []
-        both = (self.outcome(architecture, method, eager, 1).replies for eager in (False, True))
+        both = (self.outcome(architecture, method, each, 1, None).replies for each in (False, True))
         for graph, eager in zip(*both, strict=True):
             for (token, logprob), (other, other_logprob) in zip(graph, eager, strict=True):
                 gaps.append(abs(logprob - other_logprob))
@@ -207,12 +218,17 @@ def findings(environment: Mapping[str, str], on_two_devices: bool) -> Iterator[F
         if not runtime.is_active():  # For a guest, the models and the methods are the platform's.
             return
         cases = {
-            f"family {each.name}": (name, Method.MTP if name in MTP_LAYERS else itself)
+            f"family {each.name}": partial(
+                checks.lossless, name, Method.MTP if name in MTP_LAYERS else itself
+            )
             for name, each in FAMILIES.items()
         }
         for method in Method:
             target = next(iter(MTP_LAYERS)) if method.record.in_target else first
-            cases[f"method {method}"] = (target, method)
+            cases[f"method {method}"] = partial(checks.lossless, target, method)
+            for head, variant in method.record.variants.items():
+                case = partial(checks.lossless, target, method, variant=head)
+                cases[f"method {method} ({variant.title})"] = case
         for name, case in cases.items():
             remedy = f"Do not serve with the {name}. Report this with `check --json`."
-            yield attempt(name, remedy, partial(checks.lossless, *case, eager=False))
+            yield attempt(name, remedy, partial(case, eager=False))

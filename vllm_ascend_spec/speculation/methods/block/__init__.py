@@ -1,1 +1,1 @@
-"""DFlash and DSpark: one forward pass drafts a whole block of tokens."""
+"""DFlash, DFlash2 and DSpark: one forward pass drafts a whole block of tokens."""

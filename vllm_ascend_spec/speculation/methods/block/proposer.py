@@ -1,4 +1,4 @@
-"""DFlash and DSpark, which make all their draft tokens in one forward pass over a block.
+"""DFlash, DFlash2 and DSpark, which make all their draft tokens in one forward pass over a block.
 
 The block is made of mask tokens, which attend to each other. The head's KV cache is a projection of
 the target's hidden states, so it is kept up to date without a forward pass.
@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
+from vllm.v1.worker.gpu.spec_decode.dflash2.speculator import CandidateSampler, DFlash2Speculator
 from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
 from vllm.v1.worker.gpu.states import RequestState
 
 from vllm_ascend_spec.speculation.catalog import Method
+from vllm_ascend_spec.speculation.methods.block.candidates import map_candidates
 from vllm_ascend_spec.speculation.methods.head import Head
 from vllm_ascend_spec.speculation.proposer import Step
 
@@ -70,6 +72,25 @@ class BlockHead(Head):
 
 class DFlashProposer(BlockHead, DFlashSpeculator):
     name = Method.DFLASH
+
+
+class DFlash2Proposer(BlockHead, DFlash2Speculator):
+    """Keeps a few candidates for each position, and has a selector choose a path through them."""
+
+    name = Method.DFLASH
+
+    def load_model(self, target_model: nn.Module) -> None:
+        super().load_model(target_model)
+        if self.listed:
+            map_candidates(self.model, self.listed.tokens)
+
+    def _narrow_block(self) -> None:
+        super()._narrow_block()
+        self.candidate_sampler = CandidateSampler(
+            self.max_num_reqs, self.max_k, self.top_k, self.device
+        )
+        for layer in self.model.model.layers:
+            layer.attention_conv.block_size = layer.mlp_conv.block_size = self.num_query_per_req
 
 
 class DSparkProposer(BlockHead, DSparkSpeculator):
