@@ -110,9 +110,8 @@ class GuestBackend(Backend):
 
     def finish_config(self, config: VllmConfig) -> None:
         """Extends the workers where that is safe, and logs what we have added."""
-        if spec_config(config).with_lookup:
-            with independent_check():
-                copies.add_lookup(config)
+        with independent_check():
+            copies.add_sources(config)
         raise_first(vocabulary_problems(config))
         ours, parallel = spec_config(config), config.parallel_config
         if obstacle := hazards.reason_to_stand_aside(config):

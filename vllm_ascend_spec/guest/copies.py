@@ -1,16 +1,16 @@
 """Decides from the configuration whether a guest can copy draft tokens, and how many.
 
-Copies come from a request's prediction, or from a lookup beside the drafter.
+Copies come from a request's prediction, a lookup beside the drafter, or the operator's corpus.
 """
 
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, NoReturn
 
 from vllm.config import VllmConfig
 from vllm.config.compilation import decode_cudagraph_capture_max_tokens
 
 from vllm_ascend_spec.guest import hazards, models, options
-from vllm_ascend_spec.speculation.catalog import LOSSLESS_RULES, WITH_LOOKUP
+from vllm_ascend_spec.speculation.catalog import CORPUS, LOSSLESS_RULES, WITH_LOOKUP
 from vllm_ascend_spec.speculation.config import LengthControl, reason_for_no_drafter, spec_config
 from vllm_ascend_spec.speculation.frontend.predictions import WHY_UNUSED
 from vllm_ascend_spec.speculation.scheduler.agreement import ranks_share_experts
@@ -109,19 +109,24 @@ def reason_for_no_longer_lookup(config: VllmConfig) -> str | None:
     )
 
 
-def add_lookup(config: VllmConfig) -> None:
-    """Refuses `with_lookup` if it cannot be had. Otherwise raises the ceiling, where that is safe.
+def _refuse(setting: str, reason: str) -> NoReturn:
+    raise ValueError(f"{setting} cannot be used here, because {reason}. Remove the setting.")
+
+
+def add_sources(config: VllmConfig) -> None:
+    """Refuses a lookup or a corpus that cannot be had. Raises the ceiling for one, if that is safe.
 
     The platform has already sized its graphs for the drafter's k, and keeps them.
     """
-    if reason := reason_for_no_lookup(config):
-        raise ValueError(
-            f"{WITH_LOOKUP} cannot be used here, because {reason}. Remove the setting."
-        )
-    if reason_for_no_longer_lookup(config):
+    ours = spec_config(config)
+    if ours.with_lookup and (reason := reason_for_no_lookup(config)):
+        _refuse(WITH_LOOKUP, reason)
+    if ours.corpus and (why := obstacle(config)):
+        _refuse(CORPUS, WHY_UNUSED[why])
+    if not ours.outdrafts_the_drafter or reason_for_no_longer_lookup(config):
         return
     spec = config.speculative_config
-    ours = replace(spec_config(config), max_k=_max_k(config))
+    ours = replace(ours, max_k=_max_k(config))
     ours.store_in(spec)
     spec.num_speculative_tokens = ours.max_k
     compilation = config.compilation_config

@@ -1,11 +1,12 @@
 """The draft mixer around a platform's own speculator.
 
-A *copy* is a draft from a prediction or a lookup. It takes the place of the speculator's tokens, so
-a step's shape stays as the platform has planned it.
+A *copy* is a draft from a prediction, a lookup or a corpus. It takes the place of the speculator's
+tokens, so a step's shape stays as the platform has planned it.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -68,6 +69,14 @@ class GuestMixer(DraftMixer):
         upstream.decorate(runner, "_get_num_drafted_and_verified", self._count_drafts)
         if draws:
             upstream.decorate(runner, "sample", self._verify)
+        if corpus := self._config.corpus:
+            upstream.decorate(runner, "load_model", partial(self._load, corpus.device_bytes))
+
+    def _load(self, size: int, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Counts the corpus as weights. Of what stays allocated, vllm-ascend's memory profile sees
+        only those."""
+        original(*args, **kwargs)
+        self._runner.model_memory_usage += size
 
     def _is_sampled(self) -> Tensor:
         return self._runner.sampler.sampling_states.temperature.gpu > 0
@@ -85,7 +94,7 @@ class GuestMixer(DraftMixer):
     def _add_request(self, original: Callable[..., None], slot: int, data: NewRequestData) -> None:
         super()._add_request(original, slot, data)
         seeded = is_seeded(data.sampling_params)
-        if self.lookup and seeded != (slot in self._seeded_slots):
+        if self._config.searches_text and seeded != (slot in self._seeded_slots):
             self._seeded_slots ^= {slot}
             self._is_seeded[slot : slot + 1].fill_(seeded)
 
@@ -181,8 +190,8 @@ class GuestMixer(DraftMixer):
             self.predictions.follow(self.predictions.max_tiles)
             self.mix(step, step.last_sampled.new_full(shape, NO_DRAFT), self.sources)
         except RuntimeError as error:
-            if self.lookup:
-                error.add_note("Remove with_lookup from the speculative settings to do without it.")
+            if self._config.searches_text:
+                error.add_note("Remove with_lookup and corpus from the speculative settings.")
                 raise
             # Nobody has asked for predicted outputs yet, so the server must start without them.
             self._can_mix = False

@@ -12,9 +12,11 @@ ADAPTIVE_LENGTH = "adaptive_length"
 SHARE_REPLIES = "share_replies"
 WITH_LOOKUP = "with_lookup"
 DRAFT_VOCABULARY = "draft_vocabulary"
+CORPUS = "corpus"
 # The keys that we add to --speculative-config, with their types. vLLM is not shown them.
 DRAFTER_OPTIONS: dict[str, type] = {WITH_LOOKUP: bool, DRAFT_VOCABULARY: str}
 OUR_OPTIONS: dict[str, type] = {ADAPTIVE_LENGTH: bool, SHARE_REPLIES: bool, **DRAFTER_OPTIONS}
+OUR_OPTIONS[CORPUS] = list  # of paths, or one path
 
 # speculation/methods/block/config.py adds this key to the config of a DFlash or DSpark head.
 # It holds the number of draft tokens in one block.

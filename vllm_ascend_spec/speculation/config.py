@@ -7,6 +7,7 @@ from typing import Protocol, runtime_checkable
 from vllm.config import SpeculativeConfig, VllmConfig
 
 from vllm_ascend_spec.speculation.catalog import Record, method_of, record_of
+from vllm_ascend_spec.speculation.corpus.index import Corpus
 from vllm_ascend_spec.upstream import carriers
 
 
@@ -25,11 +26,12 @@ class SpecConfig:
     # The most tokens that the method itself drafts in a step: the user's `num_speculative_tokens`.
     method_k: int
     # The most draft tokens that a step verifies: vLLM's `num_speculative_tokens`. It exceeds
-    # `method_k` only beside a lookup.
+    # `method_k` only if `outdrafts_the_drafter`.
     max_k: int
     with_lookup: bool = False
     share_replies: bool = False  # Requests with no `cache_salt` draft from each other's replies.
     draft_vocabulary: tuple[int, ...] | None = field(default=None, repr=False)
+    corpus: Corpus | None = None
     length_control: LengthControl | None = None  # It is None where the scheduler is not ours.
     fixed_length_reason: str | None = None  # It says why the control is COUNTED.
     # vLLM's `cudagraph_capture_sizes`, before we added those of other lengths.
@@ -49,14 +51,27 @@ class SpecConfig:
         """The method's record, or None for a method of another package."""
         return record_of(self.method)
 
+    @property
+    def searches_text(self) -> bool:
+        """Whether a lookup or a corpus offers draft tokens to every request, beside the method."""
+        return self.with_lookup or self.corpus is not None
+
+    @property
+    def outdrafts_the_drafter(self) -> bool:
+        """Whether such a search goes beside a drafter, and so may raise the ceiling."""
+        has_drafter = self.record is not None and self.record.has_weights
+        return self.with_lookup or (self.corpus is not None and has_drafter)
+
     def store_in(self, spec: SpeculativeConfig) -> None:
         carriers.attach(spec, self)
 
     def describe_length(self) -> str:
         bound = "up to" if self.length_control is LengthControl.TUNED else "exactly"
         length = f"{bound} {self.max_k} draft tokens a step"
-        if self.with_lookup:
+        if self.outdrafts_the_drafter:
             length += f" by lookup, or {self.method_k} by the drafter"
+        if self.corpus:
+            length += f", with a corpus ({self.corpus.describe()})"
         if self.fixed_length_reason:
             length += f", with no tuning and no per-request cap: {self.fixed_length_reason}"
         return length

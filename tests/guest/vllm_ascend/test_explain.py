@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.support import vendor_engine
+from tests.guest.vllm_ascend import cases
+from tests.support import corpora, vendor_engine
 from tests.support.explaining import assert_describes, captured_graphs, config_only, explainer
 from tests.support.vendor_engine import checkpoints, on_vllm_ascend
 from vllm_ascend_spec.speculation.settings.draft_vocabulary import FORMAT
@@ -82,6 +83,19 @@ def test_a_switch_that_is_given_as_text_is_read_as_vllm_ascend_reads_it(
     answer = explain(model, speculative_config=spec, additional_config=options, **SMALL)
     assert answer.is_on("predicted_outputs") == answer.is_on("tuned_length") == (not is_lossy)
     assert answer.json["features"]["lookup"]["available"] == (not is_lossy)
+
+
+def test_a_corpus_is_explained_with_its_size_or_with_what_rules_it_out(explain, bare, tmp_path):
+    corpus = corpora.write(tmp_path / "a.jsonl", [[1, 2, 3], [4]])
+    model, spec = bare("deepseek")
+    answer = explain(model, speculative_config=spec | corpus, **SMALL)
+    assert answer.is_on("corpus") and answer.is_on("longer_lookup") and not answer.is_on("lookup")
+    assert "4 tokens in 2 documents" in answer.json["features"]["corpus"]["reason"]
+    lossy = SMALL | {"additional_config": cases.ENTROPY}
+    feature = explain(model, speculative_config=spec, **lossy).json["features"]["corpus"]
+    assert not feature["available"] and "lossy" in feature["reason"]
+    (refusal,) = explain(model, speculative_config=spec | corpus, **lossy).json["refusals"]
+    assert "corpus cannot be used here" in refusal
 
 
 def mooncake(role):

@@ -95,6 +95,7 @@ class GraphShapes:
         self._speculates = bool(spec)
         self._ceiling = max(scheduled_ceilings(config))
         self._with_lookup = bool(ours and ours.with_lookup)
+        self._has_longer_copies = bool(ours and ours.outdrafts_the_drafter)
         self.method_k: int = min(ours.method_k, self._ceiling) if ours else 0
         scheduler = config.scheduler_config
         # vLLM lowers `max_num_active_seqs` until each request's block of draft tokens fits its
@@ -169,7 +170,7 @@ class GraphShapes:
         can be longer than the drafter's k. Such steps are all padded to the ceiling, so that shape
         has graphs for several numbers of draft steps.
         """
-        if self._with_lookup and shape.drafts == self._ceiling:
+        if self._has_longer_copies and shape.drafts == self._ceiling:
             fewer = [steps for steps in _DRAFT_STEPS_AFTER_LOOKUP if steps < self.method_k]
             return [*fewer, self.method_k]
         return [shape.drafts] if shape.drafts <= self.method_k else []
@@ -196,7 +197,7 @@ class GraphShapes:
             return self.fit(requests, 0)
         drafts = max(verified, wanted)
         shape = self.fit(requests, drafts)
-        if self._with_lookup and shape:
+        if self._has_longer_copies and shape:
             # Only the ceiling's shape has graphs that make fewer draft tokens than they read.
             needs_fewer_steps = wanted < verified or wanted == 1 < shape.drafts
             if needs_fewer_steps or shape.drafts > self.method_k:

@@ -10,7 +10,13 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import get_custom_speculat
 from vllm_ascend_spec.ascend.limits import MAX_DRAFT_TOKENS
 from vllm_ascend_spec.ascend.ops.choice import verifies_with_ours
 from vllm_ascend_spec.speculation.backend import Settings
-from vllm_ascend_spec.speculation.catalog import LOSSLESS_RULES, METHODS, WITH_LOOKUP, Method
+from vllm_ascend_spec.speculation.catalog import (
+    CORPUS,
+    LOSSLESS_RULES,
+    METHODS,
+    WITH_LOOKUP,
+    Method,
+)
 from vllm_ascend_spec.speculation.settings import checks
 from vllm_ascend_spec.speculation.settings.refusal import Refusal, problems_in, raise_first
 
@@ -27,6 +33,11 @@ _REFUSALS: list[Refusal[Settings]] = [
     Refusal(
         when=lambda s: s.get(WITH_LOOKUP) and not verifies_with_ours(),
         cause=f"{WITH_LOOKUP} needs our own kernels.",
+        remedy="Unset ASCEND_SPEC_KERNELS.",
+    ),
+    Refusal(
+        when=lambda s: CORPUS in s and not verifies_with_ours(),
+        cause=f"A {CORPUS} needs our own kernels.",
         remedy="Unset ASCEND_SPEC_KERNELS.",
     ),
     Refusal(

@@ -147,7 +147,7 @@ def _store_our_options(spec: SpeculativeConfig, settings: Settings) -> None:
     ours = our_options.read(spec, settings)
     if problem := candidates.list_problem(spec, ours.draft_vocabulary):
         raise ValueError(f"{problem} List more tokens.")
-    if ours.with_lookup:
+    if ours.outdrafts_the_drafter:
         # vLLM sizes its buffers by this, and a lookup drafts as many tokens as can be verified.
         spec.num_speculative_tokens = MAX_DRAFT_TOKENS
     replace(ours, max_k=spec.num_speculative_tokens).store_in(spec)

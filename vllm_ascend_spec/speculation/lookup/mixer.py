@@ -21,6 +21,7 @@ from vllm.v1.worker.gpu.states import RequestState
 
 from vllm_ascend_spec import upstream
 from vllm_ascend_spec.speculation.config import reason_for_no_drafter, spec_config
+from vllm_ascend_spec.speculation.lookup.corpus import CorpusSource
 from vllm_ascend_spec.speculation.lookup.prediction import PredictionSource
 from vllm_ascend_spec.speculation.lookup.proposer import LookupProposer
 from vllm_ascend_spec.speculation.lookup.source import Candidates, DraftSource
@@ -84,6 +85,8 @@ class DraftMixer:
             self.lookup = SuffixSource(vllm_config, req_states)
         # Of sources with equal records, the earlier one wins.
         self.sources: list[DraftSource] = [self.predictions, *filter(None, [self.lookup])]
+        if corpus := self._config.corpus:
+            self.sources.append(CorpusSource(corpus, req_states, self._config.max_k))
 
         upstream.decorate(speculator, "propose", self._propose)
         upstream.decorate(speculator, "add_request", self._add_request)

@@ -110,6 +110,7 @@ class Planner:
         )
         self._in_flight: deque[_Step] = deque()
         self._looks_up = ours.with_lookup
+        self._has_corpus = ours.corpus is not None
         self._last_draft_steps = 0
         self._rank = vllm_config.parallel_config.data_parallel_rank
         self._leader_k: int | None = None  # It is set while another rank's tuner leads.
@@ -263,6 +264,7 @@ class Planner:
         """Returns the sources that may draft for a request beside the method."""
         is_predicted = self._uses_predictions and len(prediction_of(request.sampling_params))
         serves = {Source.LOOKUP: self._looks_up, Source.PREDICTION: is_predicted}
+        serves[Source.CORPUS] = self._has_corpus
         return {source for source, does in serves.items() if does}
 
     def _own_cap(self, request: Request) -> int | None:

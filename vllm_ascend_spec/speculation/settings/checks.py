@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import registered_speculat
 from vllm_ascend_spec.speculation.backend import Settings
 from vllm_ascend_spec.speculation.catalog import (
     ADAPTIVE_LENGTH,
+    CORPUS,
     DRAFTER_OPTIONS,
     METHODS,
     WITH_LOOKUP,
@@ -32,6 +33,7 @@ _COMMON_KEYS = {
     "num_speculative_tokens_per_batch_size",
     "rejection_sample_method",
     ADAPTIVE_LENGTH,
+    CORPUS,
 }
 # Only some methods read these.
 _METHOD_KEYS = {"speculator_options", *(key for each in Method for key in each.record.keys)}

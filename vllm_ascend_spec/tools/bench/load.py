@@ -101,7 +101,7 @@ class Bench:
         if DRAFT_VOCABULARY in extras and vocabulary_problem(config):
             extras.remove(DRAFT_VOCABULARY)
         # Beside a lookup, a fixed length is the drafter's alone, which `begin` cannot set.
-        shared = [] if spec.get(WITH_LOOKUP) else batch_lengths(config)
+        shared = [] if spec_config(config).outdrafts_the_drafter else batch_lengths(config)
         return Plan(method, spec | {"method": method}, tunes, shared, extras)
 
     def start(

@@ -9,6 +9,7 @@ from vllm_ascend_spec import environment
 from vllm_ascend_spec.speculation.backend import current_backend
 from vllm_ascend_spec.speculation.catalog import (
     ADAPTIVE_LENGTH,
+    CORPUS,
     DRAFT_VOCABULARY,
     SHARE_REPLIES,
     WITH_LOOKUP,
@@ -99,9 +100,16 @@ class _Features:
             return lookup
         if self.capabilities.no_longer_lookup_reason:
             return _cannot(self.capabilities.no_longer_lookup_reason)
-        if ours.with_lookup:
+        if ours.outdrafts_the_drafter:
             return _cannot(f"the drafter's {ours.method_k} tokens are all that a step can verify")
         return lookup
+
+    def corpus(self) -> Feature:
+        if corpus := self.ours.corpus:
+            return _on(f"{corpus.describe()}; it drafts for every request, whatever its cache_salt")
+        if label := self.capabilities.no_predictions_reason:
+            return _cannot(self.why_aside or predictions.WHY_UNUSED[label])
+        return _not_asked(f'name text or JSONL files in "{CORPUS}" to have it')
 
     def draft_vocabulary(self) -> Feature:
         if tokens := self.ours.draft_vocabulary:
@@ -143,6 +151,7 @@ def of(config: VllmConfig) -> dict[str, Feature]:
         "predicted_outputs": engine.predicted_outputs(),
         "lookup": engine.lookup(),
         "longer_lookup": engine.longer_lookup(),
+        "corpus": engine.corpus(),
         "draft_vocabulary": engine.draft_vocabulary(),
         "separation_by_salt": engine.separation_by_salt(),
         "metrics": engine.metrics(),
