@@ -32,6 +32,7 @@ def test_the_methods():
 def test_our_own_settings():
     settings = {
         "adaptive_length": False,
+        "corpus": ["manual", "replies.jsonl"],
         "draft_vocabulary": "list.json",
         "share_replies": True,
         "with_lookup": True,
