@@ -6,22 +6,23 @@ from tests.support import inside
 def foreseen_and_replayed(llm, prompts, params):
     """For each step, the requests and rows of the target's graph, or None if it has none."""
     inside.drain(llm)
-    stopwatch, runner = inside.scheduler(llm).planner.stopwatch, inside.runner(llm)
+    planner, runner = inside.scheduler(llm).planner, inside.runner(llm)
     graphs, foreseen, replayed = runner.cudagraph_manager, [], []
 
-    def start(work, *args, original=stopwatch.start):
-        requests, rows, eager = work.shape[0]
+    def plan(*args, original=planner.plan):
+        planned = original(*args)
+        requests, rows, eager = planner._in_flight[-1].work.shape[0]
         foreseen.append(None if eager else (requests, rows))
         replayed.append(None)
-        original(work, *args)
+        return planned
 
     def replay(graph, original=graphs.run_fullgraph):
         replayed[-1] = graph.num_reqs, graph.num_tokens
         return original(graph)
 
-    stopwatch.start, graphs.run_fullgraph = start, replay
+    planner.plan, graphs.run_fullgraph = plan, replay
     try:
         inside.generate(llm, prompts, [params] * len(prompts))
     finally:
-        del stopwatch.start, graphs.run_fullgraph
+        del planner.plan, graphs.run_fullgraph
     return foreseen, replayed

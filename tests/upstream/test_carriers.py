@@ -71,5 +71,5 @@ def test_marked_tokens_differ_between_salts_and_come_back_whole(vocab_size, salt
 def test_the_ranks_agreement_arrives():
     output, agreement = ModelRunnerOutput(req_ids=["a"]), Agreement(leader=1, k=3)
     assert StepReport.take_from(output).agreement is None
-    arrived = sent(carriers.with_agreement(output, agreement))
+    arrived = sent(carriers.with_remarks(output, agreement=agreement))
     assert StepReport.take_from(arrived).agreement == agreement and arrived.req_ids == ["a"]

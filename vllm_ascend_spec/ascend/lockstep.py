@@ -101,7 +101,7 @@ class LockstepRunner(AscendRunner):
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
         result = super().sample_tokens(grammar_output)
         if plain := getattr(result, "model_runner_output", None):
-            result.model_runner_output = carriers.with_agreement(plain, self.agreement)
+            result.model_runner_output = carriers.with_remarks(plain, agreement=self.agreement)
         return result
 
     @torch.inference_mode()

@@ -15,7 +15,6 @@ from torch import Tensor
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
@@ -27,14 +26,16 @@ from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.ascend.attention.paged.zeroing import BlockZeroer
 from vllm_ascend_spec.ascend.graphs.shapes import captures_whole_steps
 from vllm_ascend_spec.ascend.graphs.step_graphs import StepGraphs
+from vllm_ascend_spec.ascend.graphs.step_model import trims_missing_rows
 from vllm_ascend_spec.ascend.layers.linear import install_linear_methods
 from vllm_ascend_spec.ascend.ops import choice
 from vllm_ascend_spec.ascend.runtime.emulator import audit
 from vllm_ascend_spec.ascend.sampler import FusedSampler
+from vllm_ascend_spec.ascend.trimming import Trimmer
 from vllm_ascend_spec.speculation.lookup.mixer import DraftMixer
 from vllm_ascend_spec.speculation.methods.drafter import Drafter
 from vllm_ascend_spec.speculation.proposer import Proposer
-from vllm_ascend_spec.speculation.protocol import StepPlan
+from vllm_ascend_spec.speculation.protocol import StepPlan, Trimmed
 from vllm_ascend_spec.upstream import carriers
 
 
@@ -50,6 +51,8 @@ class AscendRunner(GPUModelRunner):
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
         self.mixer: DraftMixer | None = None
+        self._trimmer: Trimmer | None = None
+        self._kept_rows: dict[str, int] = {}  # What the trimmer has left of this step's drafts.
         # A verification graph leaves these counts here until vLLM has taken them.
         self._drafted_and_verified: tuple[Tensor | None, Tensor | None] | None = None
         is_cpu_back_end = runtime.current().name == "host"
@@ -66,6 +69,8 @@ class AscendRunner(GPUModelRunner):
                 install_linear_methods(model)
         if self.sampler is not None and choice.verifies_with_ours():
             self._install_sampler_and_mixer()
+        if self.speculator is not None and trims_missing_rows(self.vllm_config):
+            self._trimmer = Trimmer(self.req_states, self.mixer)
 
     def _install_sampler_and_mixer(self) -> None:
         """Replaces vLLM's sampler and rejection sampler with ours, and adds the draft mixer."""
@@ -91,6 +96,9 @@ class AscendRunner(GPUModelRunner):
 
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
         super().add_requests(scheduler_output)
+        if self._trimmer:
+            for data in scheduler_output.scheduled_new_reqs:
+                self._trimmer.add_request(data)
         for request_id, place in StepPlan.of(scheduler_output).states_to_restore.items():
             self.model_state.restore(self.req_states.req_id_to_index[request_id], place)
 
@@ -202,17 +210,6 @@ class AscendRunner(GPUModelRunner):
             )
             raise
 
-    def take_draft_token_ids(self) -> DraftTokenIds | None:
-        """Returns the draft tokens. The CPU back end trims the missing ones where it can."""
-        drafts = super().take_draft_token_ids()
-        cannot_trim = self.scheduler_config.async_scheduling or self.speculator is None
-        if drafts is not None and runtime.current().optimizes_for_cpu and not cannot_trim:
-            # On a CPU, reading the draft tokens is free and verifying a missing one is not.
-            counts = (self.req_states.draft_tokens >= 0).cumprod(dim=1).sum(dim=1).tolist()
-            for request_id, tokens in zip(drafts.req_ids, drafts.draft_token_ids, strict=True):
-                del tokens[counts[self.req_states.req_id_to_index[request_id]] :]
-        return drafts
-
     def _audited(self) -> AbstractContextManager[None]:
         return audit.observe(self.step_counts[-1]) if self.audits else nullcontext()
 
@@ -224,6 +221,8 @@ class AscendRunner(GPUModelRunner):
             self.speculator.begin_step(plan)
         if self.mixer is not None:
             self.mixer.begin_step(plan)
+        if self._trimmer:
+            scheduler_output, self._kept_rows = self._trimmer.trim(scheduler_output)
         if self.audits:
             self.step_counts.append(audit.StepCounts())
         with self._audited():
@@ -234,4 +233,8 @@ class AscendRunner(GPUModelRunner):
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
         with self._audited():
-            return super().sample_tokens(grammar_output)
+            result = super().sample_tokens(grammar_output)
+        if self._trimmer and (plain := getattr(result, "model_runner_output", None)):
+            trimmed = Trimmed(self._kept_rows)
+            result.model_runner_output = carriers.with_remarks(plain, trimmed=trimmed)
+        return result

@@ -99,5 +99,5 @@ class RankAgreement:
     def _sample_tokens(self, sample: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = sample(*args, **kwargs)
         if plain := getattr(result, "model_runner_output", None):
-            result.model_runner_output = carriers.with_agreement(plain, self._agreed)
+            result.model_runner_output = carriers.with_remarks(plain, agreement=self._agreed)
         return result

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from vllm.v1.outputs import ModelRunnerOutput
 
 from vllm_ascend_spec.speculation.tuner.sources import Chances, Origin, Source
+from vllm_ascend_spec.speculation.tuner.trimming import Trimming
 from vllm_ascend_spec.upstream import carriers
 
 if TYPE_CHECKING:
@@ -50,6 +51,8 @@ class StepPlan:
     min_chance_to_draft: float = 0.0
     # The record by which the draft mixer ranks its sources. None stands for the first guesses.
     chances: Chances | None = None
+    # It is set where the workers cut the rows of draft tokens that are missing or unlikely.
+    trimming: Trimming | None = None
     # A draft model skips its forward pass while no request wants its tokens.
     skips_drafter: bool = False
     # Request -> the first token that the draft model has missed and must now read. The order
@@ -73,6 +76,17 @@ class StepPlan:
 UNPLANNED = StepPlan()
 
 
+def origin_from(parts: tuple[int, bool, int, int]) -> Origin:
+    return Origin(Source(parts[0]), *parts[1:])
+
+
+class Trimmed(NamedTuple):
+    """What is left of a step that the workers have trimmed."""
+
+    rows: Mapping[str, int]  # Request -> the draft tokens that it verified, if it had any room.
+    draft_steps: int | None = None  # It is set if a drafter may have stopped early.
+
+
 class Agreement(NamedTuple):
     """What data-parallel ranks that share experts have agreed for one step."""
 
@@ -91,14 +105,14 @@ class StepReport:
     unusable_rows: int  # Requests with a row of logits that has no finite maximum.
     dropped_tokens: int  # Draft tokens that were dropped for being outside the vocabulary.
     agreement: Agreement | None
+    trimmed: Trimmed | None = None
 
     @classmethod
     def take_from(cls, output: ModelRunnerOutput) -> "StepReport":
         """Leaves `output` as vLLM expects it, so this must run before vLLM reads it."""
         origins = {
-            request: Origin(Source(parts[0]), *parts[1:])
-            for request, parts in carriers.take_origins(output).items()
+            request: origin_from(parts) for request, parts in carriers.take_origins(output).items()
         }
         dropped_tokens = carriers.take_dropped_tokens(output)
         unusable_rows = sum(map(bool, (output.num_nans_in_logits or {}).values()))
-        return cls(origins, unusable_rows, dropped_tokens, carriers.agreement_in(output))
+        return cls(origins, unusable_rows, dropped_tokens, *carriers.remarks_in(output))

@@ -122,16 +122,20 @@ class SaltMarks:
 
 
 @dataclass(slots=True)
-class _OutputWithAgreement(ModelRunnerOutput):
+class _OutputWithRemarks(ModelRunnerOutput):
     """vLLM's class has slots, so nothing can be attached to it."""
 
     agreement: Any = None
+    trimmed: Any = None
 
 
-def with_agreement(output: ModelRunnerOutput, agreement: object) -> ModelRunnerOutput:
+def with_remarks(output: ModelRunnerOutput, **remarks: object) -> ModelRunnerOutput:
+    """Returns a copy of `output` that also has an `agreement`, or how it was `trimmed`."""
     values = {field.name: getattr(output, field.name) for field in fields(output)}
-    return _OutputWithAgreement(**values, agreement=agreement)
+    return _OutputWithRemarks(**values | remarks)
 
 
-def agreement_in(output: ModelRunnerOutput) -> Any:
-    return output.agreement if isinstance(output, _OutputWithAgreement) else None
+def remarks_in(output: ModelRunnerOutput) -> tuple[Any, Any]:
+    if isinstance(output, _OutputWithRemarks):
+        return output.agreement, output.trimmed
+    return None, None

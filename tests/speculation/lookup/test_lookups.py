@@ -28,11 +28,24 @@ def test_a_reply_of_one_repeated_token_gets_every_draft(method):
     assert run.tokens == [[3] * 17] and run.tokens_a_step == K + 1
 
 
-def test_on_the_cpu_a_short_match_gets_few_drafts():
+def test_on_the_cpu_a_short_match_gets_few_rows_and_no_match_gets_none():
+    def first_rows(llm, prompts):
+        runner, rows = inside.runner(llm), []
+
+        def noting(output, *args, own=runner.prepare_inputs):
+            rows.append(
+                [output.num_scheduled_tokens[name] for name in sorted(output.num_scheduled_tokens)]
+            )
+            return own(output, *args)
+
+        runner.prepare_inputs = noting
+        inside.generate(llm, prompts, [GREEDY | {"temperature": 0}] * len(prompts))
+        return rows[1]
+
     text = counting.reply(1, 20)
-    with start("suffix", short_cuts=True) as engine:
-        run = engine.generate([[*text, 0, *text[1:size]] for size in (2, 3, 5)], **GREEDY)
-    assert [len(drafts[min(drafts)]) for drafts in run.drafts] == [3, 5, K]
+    prompts = [*([*text, 0, *text[1:size]] for size in (2, 3, 5)), [4]]
+    with start("suffix", short_cuts=True, async_scheduling=True) as engine:
+        assert engine.run(first_rows, prompts) == [1 + 3, 1 + 5, 1 + K, 1]
 
 
 def accepted(llm, first_token, *salts):

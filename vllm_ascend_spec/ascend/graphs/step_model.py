@@ -44,6 +44,13 @@ class WholeStepShapes(StepShapes):
         return 1 if self._has_later_step_graphs and self._graphs.fit(requests, 0) else draft_steps
 
 
+def trims_missing_rows(config: VllmConfig) -> bool:
+    """Tells whether the workers use ascend/trimming.py. In a pipeline, only the last stage would
+    know enough."""
+    is_pipelined = config.parallel_config.pipeline_parallel_size > 1
+    return runtime.current().optimizes_for_cpu and not is_pipelined
+
+
 def step_model(config: VllmConfig) -> StepShapes:
     """Returns the tuner's model of a step, for our graphs or for vLLM's."""
     record = spec_config(config).record
@@ -54,13 +61,11 @@ def step_model(config: VllmConfig) -> StepShapes:
         # A sliding window frees the blocks that a KV catch-up would need.
         and not config.speculative_config.draft_model_config.get_sliding_window()
     )
-    on_a_cpu = runtime.current().optimizes_for_cpu
     traits = RunnerTraits(
         keeps_kv_cache=record is not None and record.needs_forward_for_kv_cache,
         can_skip_forward=can_skip_forward,
-        rows_are_expensive=on_a_cpu,
-        # See `AscendRunner.take_draft_token_ids`.
-        trims_missing_rows=on_a_cpu and not config.scheduler_config.async_scheduling,
+        rows_are_expensive=runtime.current().optimizes_for_cpu,
+        trims_missing_rows=trims_missing_rows(config),
     )
     if captures_whole_steps(config):
         return WholeStepShapes(config, traits)

@@ -1,6 +1,6 @@
 """Takes draft tokens out of a step that has been scheduled."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from copy import copy
 
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -18,13 +18,19 @@ def cut_drafts(output: SchedulerOutput, request_ids: Iterable[str], length: int)
                 del drafts[name]
 
 
-def without_drafts_past(length: int, output: SchedulerOutput) -> SchedulerOutput:
-    """Returns a copy of `output` in which no request has more than `length` draft tokens.
+def with_draft_lengths(lengths: Mapping[str, int], output: SchedulerOutput) -> SchedulerOutput:
+    """Returns a copy of `output` in which these requests have at most so many draft tokens.
 
     This is for a worker. Its scheduler keeps the original, and counts the rest as rejected.
     """
     cut = copy(output)
     cut.num_scheduled_tokens = dict(output.num_scheduled_tokens)
     cut.scheduled_spec_decode_tokens = dict(output.scheduled_spec_decode_tokens)
-    cut_drafts(cut, output.scheduled_spec_decode_tokens, length)
+    for name, length in lengths.items():
+        cut_drafts(cut, [name], length)
     return cut
+
+
+def without_drafts_past(length: int, output: SchedulerOutput) -> SchedulerOutput:
+    """Like `with_draft_lengths`, with one length for all requests."""
+    return with_draft_lengths(dict.fromkeys(output.scheduled_spec_decode_tokens, length), output)

@@ -23,6 +23,7 @@ from vllm_ascend_spec.speculation.protocol import (
     Agreement,
     LengthVote,
     StepPlan,
+    Trimmed,
 )
 from vllm_ascend_spec.speculation.scheduler.cap import is_seeded, request_cap
 from vllm_ascend_spec.speculation.scheduler.drafter_cache import BlocksOf, DrafterCache
@@ -35,8 +36,10 @@ from vllm_ascend_spec.speculation.tuner.acceptance import (
     PooledAcceptance,
 )
 from vllm_ascend_spec.speculation.tuner.forecast import Candidate
+from vllm_ascend_spec.speculation.tuner.prices import NO_PRICES
 from vllm_ascend_spec.speculation.tuner.sources import FROM_THE_METHOD, Origin, Source
 from vllm_ascend_spec.speculation.tuner.steps import Work
+from vllm_ascend_spec.speculation.tuner.trimming import Trimming
 from vllm_ascend_spec.speculation.tuner.tuner import LengthTuner, Outcome
 
 # In a batch this small, a change in one request's confident matches is worth a decision.
@@ -54,6 +57,7 @@ class RequestPlan(Candidate):
     ceilings: tuple[int, int] | None = None  # vLLM's and ours, when `cap` was worked out.
     unsteered_cap: int = 0  # Its cap, had no operator lowered the ceiling.
     length: int = 0  # The draft length of its next step.
+    method_length: int = 0  # The method may make so many of those tokens.
     reason: Reason = Reason.NOT_WORTHWHILE  # The reason to report if that length is 0.
 
 
@@ -65,7 +69,7 @@ class _Step:
     decoding: dict[str, int | Reason]  # Request -> its planned length, or why it has none.
     sizes: tuple[int, int, int, int]  # The first arguments of `StepModel.shape`.
     is_tuned: bool  # It was not planned by following another rank's tuner.
-    draft_steps: int  # The method drafted at most so many of the tokens that it verifies.
+    method_limits: dict[str, int]  # `Trimming` explains this.
     # Where the workers set the length: what this step was expected to verify, and then to draft.
     expected: tuple[int, int]
     # `observe` fills in the rest: the requests that decoded, their tokens, and their reasons.
@@ -111,7 +115,6 @@ class Planner:
         self._in_flight: deque[_Step] = deque()
         self._looks_up = ours.with_lookup
         self._has_corpus = ours.corpus is not None
-        self._last_draft_steps = 0
         self._rank = vllm_config.parallel_config.data_parallel_rank
         self._leader_k: int | None = None  # It is set while another rank's tuner leads.
 
@@ -135,6 +138,7 @@ class Planner:
         limited = self._context_limit  # Under such a limit, a cap may change at every step.
         requests, plans, ends = [], [], []  # An end is the request's KV length after this step.
         decoding: dict[str, int | Reason] = {}
+        method_limits: dict[str, int] = {}
         prefilled = 0
         for req_id, count in output.num_scheduled_tokens.items():
             request = known[req_id]
@@ -146,6 +150,8 @@ class Planner:
                 prefilled += count
             else:
                 decoding[req_id] = plan.length or plan.reason
+                if plan.method_length < plan.length:
+                    method_limits[req_id] = plan.method_length
             if plan.params is not request.sampling_params or plan.ceilings != ceilings or limited:
                 self._update_cap(plan, request, ceilings, end)
             requests.append(request)
@@ -157,6 +163,7 @@ class Planner:
         context = sum(ends)
         caps = [plan.cap for plan in plans]
         draft_steps = self._shapes.method_k
+        prices = NO_PRICES
         if not self.adaptive:
             lengths = caps
         elif (leader_k := self._leader_k) is not None:
@@ -164,9 +171,16 @@ class Planner:
         else:
             self.tuner.traffic.prefills_now = prefilled > 0
             lengths = self.tuner.choose(plans, context)
-            draft_steps = self.tuner.draft_steps
+            draft_steps, prices = self.tuner.draft_steps, self.tuner.prices()
         for plan, length in zip(plans, lengths, strict=True):
             plan.length = length
+            plan.method_length = length if length < draft_steps else draft_steps
+        if prices.copy_room:
+            # A copy's room costs nothing, because the worker cuts the rows that it does not need.
+            draft_steps = max(plan.method_length for plan in plans)
+            for plan in plans:
+                plan.length = min(plan.cap, prices.copy_room) if plan.lookup else plan.length
+            lengths = [plan.length for plan in plans]
         next_k = max(lengths)
         last_k, self.last_k = self.last_k, next_k
         self.report.draft_length = mean = sum(lengths) / len(lengths)
@@ -179,13 +193,12 @@ class Planner:
         else:
             output.num_spec_tokens_to_schedule = next_k
             self.is_uneven = mean < next_k
-        last_draft_steps, self._last_draft_steps = self._last_draft_steps, draft_steps
 
         skips_drafter = False
         catch_up_from: dict[str, int] = {}
         caught_up = 0
         if self._drafter_cache:
-            method_lengths = lengths if draft_steps else [0] * len(lengths)
+            method_lengths = [plan.method_length for plan in plans]
             skips_drafter = not any(method_lengths)
             catch_up_from = self._drafter_cache.plan(requests, ends, method_lengths, new)
             for req_id, start in catch_up_from.items():
@@ -200,12 +213,17 @@ class Planner:
         work = Work(shape, context, len(plans), prefilled, caught_up, longest if decoding else None)
         is_tuned = self._leader_k is None
         expected = (last_k, self.last_k)
-        self._in_flight.append(_Step(work, decoding, sizes, is_tuned, last_draft_steps, expected))
-        self.stopwatch.start(work, now, bool(decoding))
+        self._in_flight.append(_Step(work, decoding, sizes, is_tuned, method_limits, expected))
+        self.stopwatch.start(now, bool(decoding))
+        trims = self._shapes.trims_missing_rows
         return StepPlan(
             request_max_k=max(caps),
             vote=vote,
             draft_steps=draft_steps,
+            min_chance=prices.min_chance,
+            min_chance_to_draft=prices.min_chance_to_draft,
+            chances=prices.chances,
+            trimming=Trimming(prices.of_rows, method_limits) if trims else None,
             skips_drafter=skips_drafter,
             catch_up_from=catch_up_from,
             cache_salts={req_id: known[req_id].cache_salt for req_id in new},
@@ -241,9 +259,9 @@ class Planner:
             plan.pinned = is_seeded(params) and not self._capabilities.has_our_kernels
             sources = self._sources_of(request)
             # These two come with the request, so other requests' matches say nothing of theirs.
-            brings_its_own = not sources.isdisjoint((Source.PREDICTION, Source.GRAMMAR))
-            plan.prediction = PooledAcceptance() if brings_its_own else None
-            plan.lookup = LookupAcceptance(brings_its_own) if sources else None
+            own = min(sources & {Source.PREDICTION, Source.GRAMMAR}, default=None)
+            plan.prediction = PooledAcceptance(self.tuner.records.rates_of(own)) if own else None
+            plan.lookup = LookupAcceptance(bool(own)) if sources else None
         cap = min(ceilings[0], self._shapes.method_k) if plan.pinned else ceilings[0]
         reason = Reason.NOT_WORTHWHILE if self.ceiling else Reason.STEERED
         if self._context_limit and (room := self._context_limit - end) <= cap:
@@ -330,13 +348,16 @@ class Planner:
         if accepted > found:
             found = accepted
         if isinstance(planned, int):
-            if self._shapes.trims_missing_rows:
-                # The rows of missing tokens were cut, but they were on offer.
-                offered = planned
             plan = self.plans[req_id]
+            if found and self._learns:
+                self.tuner.records.observe(origin, found, accepted)
             if offered and plan.lookup:
-                self._observe_lookup(plan.lookup, offered, accepted, origin)
-            offered = min(offered, step.draft_steps) if origin.source is Source.METHOD else 0
+                is_copied = origin.is_confident and found > 0
+                # A copy that was cut short has not been rejected.
+                rows = found if self._shapes.trims_missing_rows else offered
+                self._observe_lookup(plan.lookup, rows, accepted, is_copied)
+            offered = min(offered, step.method_limits.get(req_id, offered))
+            offered *= origin.source is Source.METHOD
             if offered and plan.acceptance.observe(offered, found > 0, accepted):
                 # Where rows are cheap, a burst of matches is not worth a decision of its own.
                 self.tuner.changes += self._shapes.rows_are_expensive
@@ -346,30 +367,35 @@ class Planner:
         return found
 
     def _observe_lookup(
-        self, lookup: Acceptance, offered: int, accepted: int, origin: Origin
+        self, lookup: Acceptance, offered: int, accepted: int, is_copied: bool
     ) -> None:
         # The best number of draft steps keeps changing for a while after a burst begins or ends.
-        is_news = (
-            abs(origin.is_confident * lookup.recent_offers - lookup.recent_matches) > _SURPRISE
-        )
-        is_news |= lookup.observe(offered, origin.is_confident, accepted)
+        is_news = abs(is_copied * lookup.recent_offers - lookup.recent_matches) > _SURPRISE
+        is_news |= lookup.observe(offered, is_copied, accepted)
         if is_news and (self._shapes.rows_are_expensive or len(self.plans) <= _FEW_REQUESTS):
             self.tuner.changes += 1
 
-    def record_step(self, now: float, agreed: Agreement | None = None) -> None:
+    def record_step(
+        self, now: float, agreed: Agreement | None = None, trimmed: Trimmed | None = None
+    ) -> None:
         """Closes the oldest step, whose output came at `now` and has been observed."""
         step = self._in_flight.popleft()
-        timed, seconds = self.stopwatch.stop(now)
-        work = step.work
+        seconds = self.stopwatch.stop(now)
+        work, sizes = step.work, step.sizes
+        if trimmed:
+            rows = trimmed.rows.values()
+            made = sizes[3] if trimmed.draft_steps is None else trimmed.draft_steps
+            sizes = sizes[0], max(rows, default=0), sum(rows), made
+            shape = self._shapes.shape(*sizes, work.prefilled > 0)
+            work = work._replace(shape=shape, longest=work.longest and sizes[1])
         if agreed:
             self._leader_k = None if agreed.leader == self._rank else agreed.k
             # Another rank's prefill slows this rank just as much.
             if agreed.max_prefilled > work.prefilled:
-                shape = self._shapes.shape(*step.sizes, True)
+                shape = self._shapes.shape(*sizes, True)
                 work = work._replace(shape=shape, prefilled=agreed.max_prefilled)
-                timed = work if timed is step.work else None
         if self._learns and step.is_tuned and self._leader_k is None:
-            self.tuner.note(Outcome(work, step.requests, step.tokens, timed, seconds))
+            self.tuner.note(Outcome(work, step.requests, step.tokens, seconds))
         if step.requests:
             self.report.count_step(step.requests, step.tokens, step.undrafted)
 

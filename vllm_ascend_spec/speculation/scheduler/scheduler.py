@@ -55,6 +55,12 @@ def steer_speculation(engine: "EngineCore", ceiling: int | None) -> tuple[int, i
     return engine.vllm_config.parallel_config.data_parallel_index, planner.ceiling
 
 
+def _may_end_in_flight(request: "Request") -> bool:
+    """Tells whether accepted draft tokens would bring a request to its `max_tokens`."""
+    in_flight = request.num_output_placeholders
+    return in_flight > 1 and request.num_output_tokens + in_flight >= request.max_tokens
+
+
 @dataclass
 class _Prediction:
     request: "Request"
@@ -114,6 +120,13 @@ class SpeculationMixin(_SchedulerBase):
         if self.planner.is_uneven:
             self._cut_drafts(scheduler_output.num_scheduled_tokens)
 
+    def should_schedule(self) -> bool:
+        """Waits for the step in flight if it may end every reply, where a needless step after it
+        would hold up its output."""
+        if self.planner.stopwatch.is_inline and self.running and not self.waiting:
+            return not all(map(_may_end_in_flight, self.running)) and super().should_schedule()
+        return super().should_schedule()
+
     def _leaves_a_draft_out(self, output: "SchedulerOutput") -> bool:
         """Tells whether a request that is not in this step has a draft for a later one."""
         batch = output.num_scheduled_tokens
@@ -163,7 +176,7 @@ class SpeculationMixin(_SchedulerBase):
 
     def _record_step(self) -> None:
         if self._arrived is not None:
-            self.planner.record_step(self._arrived, self._report.agreement)
+            self.planner.record_step(self._arrived, self._report.agreement, self._report.trimmed)
             self._arrived = None
 
     def forget_step_times(self) -> None:
@@ -196,6 +209,8 @@ class SpeculationMixin(_SchedulerBase):
         rows, found = offered, reported
         if self._cut_to is not None:
             rows, found = min(offered, self._cut_to), min(reported, self._cut_to)
+        if self._report.trimmed:  # vLLM reports no counts if every draft of the step was cut.
+            found = min(found, self._report.trimmed.rows.get(request_id, found))
         verified = self.planner.observe(request_id, rows, found, sampled, len(delivered), origin)
         accepted = len(delivered) - 1
         # Draft tokens past the end of a reply were neither accepted nor rejected.

@@ -9,7 +9,7 @@ from functools import lru_cache
 from vllm.config import VllmConfig
 from vllm.config.compilation import decode_cudagraph_capture_max_tokens
 
-from vllm_ascend_spec.speculation.config import spec_config
+from vllm_ascend_spec.speculation.config import reason_for_no_drafter, spec_config
 from vllm_ascend_spec.speculation.scheduler.lengths import Shapes
 from vllm_ascend_spec.speculation.tuner.steps import Drafting, Forward, Shape
 
@@ -36,6 +36,7 @@ class StepShapes(ABC):
         self.keeps_even = keeps_even or traits.workers_set_length
         self.rows_are_expensive = traits.rows_are_expensive
         self.trims_missing_rows = traits.trims_missing_rows
+        self.has_a_drafter = reason_for_no_drafter(config) is None
         # Data-parallel ranks that share the drafter's experts must all take the same draft steps.
         # A platform may split other parts of a drafter between them too, such as its output layer.
         self.saves_draft_steps = bool(
@@ -45,6 +46,9 @@ class StepShapes(ABC):
         )
         self._drafts_eagerly = bool(config.speculative_config.enforce_eager) and not looks_up
         self._drafts_in_one_pass = looks_up or bool(ours.record and ours.record.one_pass)
+        self.stops_when_unsure = (
+            self.trims_missing_rows and self.saves_draft_steps and not self._drafts_in_one_pass
+        )
         self._always_makes_a_pass = traits.keeps_kv_cache and not traits.can_skip_forward
         self._cached_shape = lru_cache(maxsize=4096)(self._shape)
 

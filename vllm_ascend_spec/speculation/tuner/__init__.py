@@ -10,5 +10,7 @@ costs.py        predicts a step's time from that fit.
 forecast.py     combines acceptance and costs into tokens per second at any draft lengths.
 ramp.py         limits the length at batch sizes that start-up has not timed.
 exploration.py  now and then tries lengths that do not look best.
+prices.py       tells the workers what a row and a draft step cost.
+trimming.py     picks the draft tokens that are worth a row, for a worker that can cut the rest.
 tuner.py        makes the decisions.
 """

@@ -81,8 +81,8 @@ class LookupAcceptance(Acceptance):
 class PooledAcceptance:
     """The rates of a group of requests, which are the prior of each one's own."""
 
-    def __init__(self) -> None:
-        self.rates = list(_INITIAL_RATES)
+    def __init__(self, rates: Rates = _INITIAL_RATES) -> None:
+        self.rates = list(rates)
         self._weights = [_MIN_WEIGHT] * 3  # The observations behind each rate.
         self.offers = 0.0  # This total never decays.
 

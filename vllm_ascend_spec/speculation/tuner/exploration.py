@@ -101,7 +101,9 @@ class Explorer:
         credit = _FOLLOW_UP_CREDIT * follows_up
         if not free and self._budget + credit < _MIN_PROBE_PRICE:
             return None
-        if forecast.lookup_rates and forecast.shapes.saves_draft_steps and not any(floors):
+        if forecast.shapes.trims_missing_rows:  # There a lookup is always on, and needs no probe.
+            forecast = forecast.with_draft_steps(None)
+        elif forecast.lookup_rates and forecast.shapes.saves_draft_steps and not any(floors):
             # Probes alternate between using the method and using the lookup alone. A free probe
             # uses the method, and a follow-up does not take a new turn.
             lookup_only = not free and (self._probes + follows_up) % 2

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
+from vllm_ascend_spec.speculation.tuner.acceptance import Rates
+
 CONFIDENT_MATCH = 6  # From this length on, a match tends to be the start of a long copy.
 LONGEST_MATCH = 15  # Longer matches count as this long.
 MATCHES = LONGEST_MATCH + 1
@@ -86,6 +88,11 @@ class SourceRecords:
 
     def chance(self, source: Source, match: int) -> float:
         return self.chances[source * MATCHES + match] / CERTAIN
+
+    def rates_of(self, source: Source) -> Rates:
+        """Returns what to expect of a request that brings such a source with it."""
+        first, later = (self.chance(source, match) for match in (CONFIDENT_MATCH, LONGEST_MATCH))
+        return first, first, later
 
     def observe(self, origin: Origin, verified: int, accepted: int) -> None:
         """Counts a draft's accepted tokens and its first rejected one. The rest were not judged."""

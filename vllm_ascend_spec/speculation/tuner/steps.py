@@ -48,7 +48,9 @@ class StepModel(Protocol):
     saves_draft_steps: bool  # A step with lookup drafts may ask fewer tokens of the method.
     keeps_even: bool  # All requests of a batch should have the same draft length.
     rows_are_expensive: bool  # Each verified row adds to a step's time, as on a CPU.
-    trims_missing_rows: bool  # The rows of missing draft tokens are left out of the next step.
+    trims_missing_rows: bool  # The workers cut the rows of missing and of unlikely draft tokens.
+    has_a_drafter: bool  # The method has weights.
+    stops_when_unsure: bool  # The drafter makes no draft step whose tokens would be unlikely.
 
     def shape(self, requests: int, longest: int, total: int, next_k: int, prefills: bool) -> Shape:
         """Returns the shape of a step that verifies `total` draft tokens, at most `longest` for

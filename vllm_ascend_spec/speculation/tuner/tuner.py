@@ -16,7 +16,15 @@ from vllm_ascend_spec.speculation.tuner.acceptance import PooledAcceptance, Rate
 from vllm_ascend_spec.speculation.tuner.costs import StepCosts
 from vllm_ascend_spec.speculation.tuner.exploration import Exploration, Explorer
 from vllm_ascend_spec.speculation.tuner.forecast import Candidate, Forecast, Traffic
+from vllm_ascend_spec.speculation.tuner.prices import (
+    NO_PRICES,
+    Prices,
+    beside_a_prefill,
+    drafter_thresholds,
+    row_prices,
+)
 from vllm_ascend_spec.speculation.tuner.ramp import Ramp
+from vllm_ascend_spec.speculation.tuner.sources import SourceRecords
 from vllm_ascend_spec.speculation.tuner.steps import StepModel, Timing, Work
 
 # The interval doubles in a large batch, and again while the same length keeps winning.
@@ -37,8 +45,7 @@ class Outcome(NamedTuple):
     work: Work
     requests: int  # The requests that decoded.
     tokens: int  # The tokens that were delivered to them.
-    timed: Work | None  # The step that took `seconds`. It may be a later one, or unknown.
-    seconds: float
+    seconds: float  # It is 0 if the step went by untimed.
 
 
 class LengthTuner:
@@ -60,6 +67,8 @@ class LengthTuner:
 
         self.costs = StepCosts(steps_overlap)
         self.traffic = Traffic()
+        self.records = SourceRecords(shapes.has_a_drafter)
+        self._prices = NO_PRICES
         self.method_acceptance = PooledAcceptance()
         self._lookup_acceptance = PooledAcceptance()
         self._lookup_offers = 0  # This includes the offers of predictions.
@@ -87,6 +96,7 @@ class LengthTuner:
         """Takes in a step's outcome. Most of the learning waits for the next decision."""
         self._unread.append(outcome)
         self._report_speed(outcome)
+        self.records.end_step()
         if len(self._unread) > _MAX_UNREAD:  # No decisions are made while the length is fixed.
             self._read_costs()
         if self._explorer.probing and outcome.tokens > outcome.requests:
@@ -108,18 +118,18 @@ class LengthTuner:
         """Records the unread outcomes, and returns them. Reading several at once is faster, because
         the processor's caches stay warm."""
         outcomes, self._unread = self._unread, []
-        for work, _, tokens, timed, seconds in outcomes:
+        for work, _, tokens, seconds in outcomes:
             self.traffic.count(work.prefilled, tokens)
-            if timed is None or seconds <= 0:
+            if seconds <= 0:
                 self.costs.interrupt()
             else:
-                self.costs.record(timed, seconds)
+                self.costs.record(work, seconds)
         return outcomes
 
     def _learn_costs(self) -> None:
         climbed = False
-        for _, _, _, timed, _ in self._read_costs():
-            if timed and timed.longest is not None:
+        for timed, _, _, seconds in self._read_costs():
+            if seconds > 0 and timed.longest is not None:
                 # A prefill hides what drafting costs, so it counts only where there is little else.
                 weight = 0.25 * self.traffic.always_prefills if timed.prefilled else 1
                 climbed |= self._ramp.climb(timed.requests, timed.longest, weight)
@@ -146,6 +156,15 @@ class LengthTuner:
             return [min(next(self._dictated), request.cap) for request in requests]
         length = next(self._dictated)
         return [min(length, request.cap) for request in requests]
+
+    def prices(self) -> Prices:
+        """Returns what the workers need beside the lengths that were last chosen."""
+        if self._dictated is not None:
+            return NO_PRICES
+        prices = self._prices._replace(chances=self.records.chances)
+        if prices.of_rows and self.traffic.prefills_now:
+            return prices._replace(of_rows=beside_a_prefill(prices.of_rows))
+        return prices
 
     def _tuned_lengths(self, requests: Sequence[Candidate], context: int) -> list[int]:
         self._steps += 1
@@ -179,6 +198,7 @@ class LengthTuner:
         limit = self._ramp.limit(len(requests))
         last_k, self._default_k = self._default_k, 0
         self.draft_steps = self.shapes.method_k
+        self._prices = NO_PRICES
         if limit and self.costs.fits and floors != [request.cap for request in requests]:
             self._explorer.add_budget(elapsed)
             forecast = Forecast(
@@ -187,7 +207,10 @@ class LengthTuner:
             if lookup_rates and self.shapes.saves_draft_steps and not any(floors):
                 forecast = self._with_best_draft_steps(forecast, limit)
             self.draft_steps = forecast.draft_steps
-            lengths, exploration = self._best_lengths(forecast, floors, limit)
+            if self.shapes.trims_missing_rows and not any(floors):
+                lengths, exploration = self._lengths_to_trim(forecast, limit)
+            else:
+                lengths, exploration = self._best_lengths(forecast, floors, limit)
 
         doublings = (len(requests) >= _LARGE_BATCH) + (0 < last_k == self._default_k)
         steps = _STEPS_PER_DECISION << doublings
@@ -238,13 +261,39 @@ class LengthTuner:
         # If the method drafts the whole length, exploring a longer one must add draft steps too.
         return forecast.with_draft_steps(draft_steps if draft_steps < longest else None)
 
+    def _lengths_to_trim(
+        self, forecast: Forecast, limit: int
+    ) -> tuple[list[int], Exploration | None]:
+        """Like `_best_lengths`, for workers that cut each draft to what is worth verifying. It also
+        sets the prices that they go by."""
+        caps = [request.cap for request in forecast.requests]
+        zeros = [0] * len(caps)
+        room = min(max(caps), limit)
+        if not self.shapes.has_a_drafter:
+            self._default_k = room
+            self._prices = Prices(of_rows=row_prices(forecast, room, room), copy_room=room)
+            return _even_lengths(caps, zeros, room), None
+
+        lengths, exploration = self._best_lengths(forecast, zeros, limit)
+        draft_steps = min(max(lengths), forecast.draft_steps)
+        prices = Prices(of_rows=row_prices(forecast, room, draft_steps), copy_room=room)
+        if draft_steps and self.shapes.stops_when_unsure and not exploration:
+            min_chance, to_draft = drafter_thresholds(forecast, lengths)
+            prices = prices._replace(min_chance=min_chance, min_chance_to_draft=to_draft)
+            self.draft_steps = self._default_k = min(self.shapes.method_k, room)
+            pairs = zip(caps, lengths, strict=True)
+            lengths = [min(cap, self.draft_steps) if length else 0 for cap, length in pairs]
+        self._prices = prices
+        return lengths, exploration
+
     def _best_lengths(
         self, forecast: Forecast, floors: list[int], limit: int
     ) -> tuple[list[int], Exploration | None]:
         """Returns the fastest lengths that the ramp allows, and any exploration that is due."""
-        if self.method_acceptance.offers + self._lookup_offers < _FIRST_OFFERS:
-            return floors, self._explorer.probe(forecast, floors, free=True)
         requests = forecast.requests
+        is_a_mere_hope = not any(request.prediction for request in requests)
+        if is_a_mere_hope and self.method_acceptance.offers + self._lookup_offers < _FIRST_OFFERS:
+            return floors, self._explorer.probe(forecast, floors, free=True)
         left_behind = [
             index
             for index, request in enumerate(requests)
@@ -268,13 +317,9 @@ class LengthTuner:
                 if (uneven_speed := forecast.speed(lengths)) > speed:
                     fastest, speed = lengths, uneven_speed
         margin = _MARGIN if limit > 1 else _UNTIMED_MARGIN
-        if (
-            self.shapes.trims_missing_rows
-            and forecast.lookup_rates
-            and not self._runs_drafter(forecast)
-        ):
-            margin = 1  # A lookup that finds nothing costs nothing.
-        if fastest is even[0] or speed < speeds[0] * margin:
+        # Where the workers trim, copies are verified whatever the lengths here.
+        only_copies = self.shapes.trims_missing_rows and not forecast.draft_steps
+        if fastest is even[0] or speed < speeds[0] * margin or only_copies:
             return floors, self._explorer.probe(forecast, floors, free=False)
 
         self._default_k = min(max(even[best]), limit)
@@ -284,12 +329,11 @@ class LengthTuner:
         shorter = even[best - 1] if best else None
         max_steps = min(self.shapes.method_k, max(fastest))
         more_steps = next((n for n in self._lengths if forecast.draft_steps < n <= max_steps), None)
+        if self.shapes.stops_when_unsure:  # Its drafts take every length by themselves.
+            longer = shorter = more_steps = None
         return fastest, self._explorer.try_alternative(
             forecast, fastest, longer, shorter, left_behind, more_steps
         )
-
-    def _runs_drafter(self, forecast: Forecast) -> bool:
-        return self.shapes.saves_draft_steps and forecast.draft_steps > 0
 
 
 def _even_lengths(caps: list[int], floors: list[int], length: int) -> list[int]:
