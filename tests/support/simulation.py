@@ -24,17 +24,23 @@ from tests.support.simulated_devices import DRAFTERS, NPU, Device, Drafter, busy
 from vllm_ascend_spec.ascend.graphs.shapes import GraphShapes
 from vllm_ascend_spec.ascend.limits import MAX_DRAFT_TOKENS
 from vllm_ascend_spec.speculation.backend import current_backend
-from vllm_ascend_spec.speculation.protocol import StepPlan
+from vllm_ascend_spec.speculation.protocol import StepPlan, Trimmed
 from vllm_ascend_spec.speculation.scheduler.lengths import batch_lengths, draft_lengths
 from vllm_ascend_spec.speculation.scheduler.planner import Planner
-from vllm_ascend_spec.speculation.tuner.sources import Origin, Source
+from vllm_ascend_spec.speculation.tuner.sources import (
+    CONFIDENT_MATCH,
+    LONGEST_MATCH,
+    Origin,
+    Source,
+)
 from vllm_ascend_spec.speculation.tuner.trials import time_trials, wanted_trials
+from vllm_ascend_spec.speculation.tuner.trimming import Draft, rows_to_keep
 
 CEILING, BLOCK, CHUNK = 7, 128, 2048
 _NOISE = 0.05  # Each launch's time varies by so much.
 _DRIFT = 0.07  # The machine's speed swings by so much over 600 tokens of a request.
 _LOOKUP_ACCEPTS = 0.96  # The chance that a token of a confident match is accepted.
-_CONFIDENT_LOOKUP = Origin(Source.LOOKUP, is_confident=True)
+_SHORTEST_NGRAM = 2
 _STALLS = 0.002  # This share of the steps takes 100 ms more.
 
 
@@ -82,18 +88,40 @@ class _Request:
         self.runs = _runs(rng, self.reply + 3 * CEILING + 3, text.matches, text.accepts)
         self.runs += [0] * (places - len(self.runs))
         self.lookup_runs = _runs(rng, places, text.confident * load.with_lookup, _LOOKUP_ACCEPTS)
-        self.written, self.draft_steps, self.drafter_missed = (
-            0,
-            0,
-            False,
-        )  # These are the device's state.
+        self._looks_up = load.method == "ngram"
+        is_cut = load.device.kind == "cpu" and not self._looks_up
+        self._chances = _chances(rng, self.runs, text.accepts) if is_cut else None
+        # These are the device's state. The second is how many tokens the method has drafted.
+        self.written, self.draft_steps, self.drafter_missed = 0, 0, False
 
     @property
-    def found(self):
-        """How many of its planned draft tokens are real."""
+    def draft(self):
+        """Its origin, and how many of its planned draft tokens are real."""
         if self.lookup_runs[self.written] >= 0:
-            return self.drafts
-        return min(self.drafts, self.draft_steps) * (self.runs[self.written] >= 0)
+            match = self._match(self.lookup_runs, CONFIDENT_MATCH)
+            return Draft(Origin(Source.LOOKUP, is_confident=True, match=match), self.drafts)
+        found = min(self.drafts, self.draft_steps) * (self.runs[self.written] >= 0)
+        match = self._match(self.runs, _SHORTEST_NGRAM) if self._looks_up and found else 0
+        return Draft(Origin(match=match), found)
+
+    def _match(self, runs, shortest):
+        match, place = shortest, self.written - 1
+        while match < LONGEST_MATCH and place >= 0 and runs[place] > 0:
+            match, place = match + 1, place - 1
+        return match
+
+    def chance(self, tokens):
+        """What a well calibrated drafter expects of its next so many tokens, all together."""
+        return math.prod(self._chances[self.written : self.written + tokens])
+
+
+def _chances(rng, runs, accepts):
+    """Returns a drafter's confidence at each place. It has a beta distribution around `accepts`,
+    and is drawn given the outcome, so that the text is the same with it and without."""
+    if accepts in (0, 1):
+        return [accepts] * len(runs)
+    right, wrong = 3 * accepts, 3 * (1 - accepts)
+    return [rng.betavariate(right + (run > 0), wrong + (run <= 0)) for run in runs]
 
 
 def _runs(rng, places, matches, accepts):
@@ -114,6 +142,7 @@ class _Launched(NamedTuple):
     # The three counts are the draft tokens offered, those found, and the tokens sampled.
     outcomes: list[tuple[_Request, int, int, int, Origin]]
     ready: float
+    trimmed: Trimmed | None
 
 
 @cache
@@ -238,12 +267,9 @@ class Simulation:
                 if tokens == left:
                     planner.forget(name)
                     del self.requests[name]
-        planner.record_step(self.now / 1e3)
+        planner.record_step(self.now / 1e3, trimmed=launched.trimmed)
         if not self.load.device.asynchronous:
-            # The host reads the draft tokens, and the CPU back end trims the missing ones.
-            self.now = max(self.now, self._device)
-            for request in self.requests.values() if self.load.device.kind == "cpu" else ():
-                request.drafts = request.found
+            self.now = max(self.now, self._device)  # The host reads the draft tokens.
         return delivered
 
     def _launch(self, host, device, stall=0):
@@ -263,6 +289,9 @@ class Simulation:
         plans, caught_up = self.planner.plans, 0
         for name, start in StepPlan.of(output).catch_up_from.items():
             caught_up += self.requests[name].num_computed_tokens - start
+        plan = StepPlan.of(output)
+        drafts = {name: self.requests[name].draft for name in output.scheduled_spec_decode_tokens}
+        kept = _trimmed(plan, drafts, len(scheduled))
         prefills, decodes, most, kv_len = False, False, 0, 0
         for name, rows in scheduled.items():
             request = self.requests[name]
@@ -273,32 +302,48 @@ class Simulation:
             request.is_prefill_chunk = request.num_computed_tokens < request.prompt
             if request.is_prefill_chunk:
                 continue
-            offered, found = request.drafts, request.found
+            offered, (origin, found) = request.drafts, drafts.get(name, (Origin(), 0))
+            found = min(found, verified := kept.get(name, offered))
             lookup_run = request.lookup_runs[request.written]
             run = request.runs[request.written] if lookup_run < 0 else lookup_run
             sampled = 1 + min(max(run, 0), found)
-            origin = _CONFIDENT_LOOKUP if found and lookup_run >= 0 else Origin()
             outcomes.append((request, offered, found, sampled, origin))
-            assert not (offered and request.draft_steps and request.drafter_missed)
+            assert not (found and origin.source is Source.METHOD and request.drafter_missed)
             request.written, request.drafts = request.written + sampled, plans[name].length
-            request.draft_steps = StepPlan.of(output).draft_steps
-            if offered:
-                most = max(most, offered)
-                self.drafts[name] += offered
+            request.draft_steps = plan.draft_steps
+            most = max(most, verified)
+            self.drafts[name] += verified
         self.lengths += [most] * decodes
         padded = None if prefills else self._shapes.fit(len(scheduled), most)
-        rows = padded.tokens if padded else sum(scheduled.values())
+        planned = output.scheduled_spec_decode_tokens
+        real_rows = sum(scheduled.values()) - sum(len(planned[n]) - kept[n] for n in kept)
+        rows = padded.tokens if padded else real_rows
         host = device.graph_launch if padded else device.eager_launches
         stall = self.stalls.get(self.counts["steps"], 100 * (self._rng.random() < _STALLS))
         ready = self._launch(host, device.forward(rows, kv_len), stall)
+        made = 0
         if self._drafter:
-            self._propose(output, prefills, most, kv_len, caught_up)
+            made = self._propose(output, prefills, most, real_rows, kv_len, caught_up)
         self._prefix_cached |= any(request.shares for request, *_ in outcomes)
         self.counts["steps"] += 1
         self.counts["prefills" if prefills else "decodes alone"] += 1
-        return _Launched(outcomes, ready)
+        return _Launched(outcomes, ready, plan.trimming and Trimmed(kept, made))
 
-    def _propose(self, output, prefills, verified, kv_len, caught_up):
+    def _cut_by_confidence(self, plan, names, wanted):
+        """Returns the draft steps that the drafter makes before it stops."""
+        requests = [r for name in names if not (r := self.requests[name]).is_prefill_chunk]
+        mean, made = self.load.texts[0].accepts, 1
+        while made < wanted:
+            chances = [c for r in requests if (c := r.chance(made)) >= plan.min_chance]
+            if not chances or mean * sum(chances) < plan.min_chance_to_draft:
+                break
+            made += 1
+        for r in requests:
+            r.draft_steps = sum(r.chance(n + 1) >= plan.min_chance for n in range(made))
+        return made
+
+    def _propose(self, output, prefills, verified, real_rows, kv_len, caught_up):
+        """Returns the number of draft steps."""
         device, drafter, plan = self.load.device, self._drafter, StepPlan.of(output)
         scheduled, wanted = output.num_scheduled_tokens, output.num_spec_tokens_to_schedule
         wanted = min(wanted, plan.draft_steps)
@@ -307,7 +352,7 @@ class Simulation:
             for name in scheduled:
                 self._prefix_missed |= self.requests[name].shares and not self._prefix_cached
                 self.requests[name].drafter_missed = True
-            return
+            return 0
         if plan.catch_up_from:
             self._prefix_missed &= min(plan.catch_up_from.values()) >= self.load.shared * BLOCK
             self.counts.update(caught_up=caught_up)
@@ -320,7 +365,9 @@ class Simulation:
             draft_steps, rows = min(wanted, 1), 1
         else:
             draft_steps = max(self._shapes.draft_steps(padded, wanted) if padded else wanted, 1)
-            rows = padded.tokens if padded else sum(scheduled.values())
+            rows = padded.tokens if padded else real_rows
+            if wanted and (plan.min_chance or plan.min_chance_to_draft):
+                draft_steps = self._cut_by_confidence(plan, scheduled, wanted)
         self.counts["draft steps"] += draft_steps
         if draft_steps:
             later = device.draft_step(
@@ -332,6 +379,19 @@ class Simulation:
                 later_on_graphs = self._shapes.fit(len(scheduled), 0)
                 host = eager_step + (draft_steps - 1) * (a_graph if later_on_graphs else eager_step)
             self._launch(host, work)
+        return min(draft_steps, wanted)
+
+
+def _trimmed(plan, drafts, requests):
+    """Returns the rows that each request's draft keeps, where the worker trims."""
+    if not plan.trimming:
+        return {}
+    seconds, limits = plan.trimming
+    limited = [
+        Draft(origin, min(n, limits.get(name, n)) if origin.source is Source.METHOD else n)
+        for name, (origin, n) in drafts.items()
+    ]
+    return dict(zip(drafts, rows_to_keep(limited, requests, plan.chances, seconds), strict=True))
 
 
 class Comparison(NamedTuple):

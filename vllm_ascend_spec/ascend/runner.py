@@ -235,6 +235,8 @@ class AscendRunner(GPUModelRunner):
         with self._audited():
             result = super().sample_tokens(grammar_output)
         if self._trimmer and (plain := getattr(result, "model_runner_output", None)):
-            trimmed = Trimmed(self._kept_rows)
+            is_drafter = isinstance(self.speculator, Drafter)
+            made = self.speculator.draft_steps_made if is_drafter else None
+            trimmed = Trimmed(self._kept_rows, made)
             result.model_runner_output = carriers.with_remarks(plain, trimmed=trimmed)
         return result

@@ -49,7 +49,10 @@ class Trimmer:
             drafts.append(
                 Draft(origin, self._within_reply(slot, tokens) if seconds else len(tokens))
             )
-        kept = dict(zip(scheduled, rows_to_keep(drafts, plan.chances or b"", seconds), strict=True))
+        counts = rows_to_keep(
+            drafts, len(output.num_scheduled_tokens), plan.chances or b"", seconds
+        )
+        kept = dict(zip(scheduled, counts, strict=True))
         return with_draft_lengths(kept, output), kept
 
     def _origins(self, slots: np.ndarray) -> list[Origin]:

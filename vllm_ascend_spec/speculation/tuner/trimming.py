@@ -31,15 +31,18 @@ class Trimming(NamedTuple):
     method_limits: Mapping[str, int] = {}
 
 
-def rows_to_keep(drafts: Sequence[Draft], chances: Chances, seconds: Sequence[float]) -> list[int]:
+def rows_to_keep(
+    drafts: Sequence[Draft], requests: int, chances: Chances, seconds: Sequence[float]
+) -> list[int]:
     """Returns how many tokens of each request's draft to verify, for the most tokens per second.
 
-    A drafter's tokens are all kept, because the tuner has asked for them.
+    The batch has so many `requests`, with a draft or without. A drafter's tokens are all kept,
+    because the tuner has asked for them.
     """
     if not seconds:
         return list(map(_hedged, drafts))
     kept = [0] * len(drafts)
-    expected = float(len(drafts))
+    expected = float(requests)
     optional: list[tuple[float, int]] = []  # (chance, request)
     for request, (origin, tokens) in enumerate(drafts):
         if not tokens:
