@@ -236,7 +236,7 @@ class AscendRunner(GPUModelRunner):
             result = super().sample_tokens(grammar_output)
         if self._trimmer and (plain := getattr(result, "model_runner_output", None)):
             is_drafter = isinstance(self.speculator, Drafter)
-            made = self.speculator.draft_steps_made if is_drafter else None
+            made = self.speculator.draft_steps_made if is_drafter else 0
             trimmed = Trimmed(self._kept_rows, made)
             result.model_runner_output = carriers.with_remarks(plain, trimmed=trimmed)
         return result

@@ -84,7 +84,7 @@ class Trimmed(NamedTuple):
     """What is left of a step that the workers have trimmed."""
 
     rows: Mapping[str, int]  # Request -> the draft tokens that it verified, if it had any room.
-    draft_steps: int | None = None  # Those that a drafter then made. It may have stopped early.
+    draft_steps: int  # A drafter then made so many, which may be fewer than planned. Otherwise, 0.
 
 
 class Agreement(NamedTuple):

@@ -93,6 +93,7 @@ def launches_in_graphs_of_drafts(llm):
 
 def test_a_salts_number_is_given_again_only_once_its_replies_are_forgotten(suffix):
     def allow_two_salts(llm):
+        inside.generate(llm, [[1]], [{"max_tokens": 1}])  # the worker hears of earlier ends
         salted = inside.runner(llm).speculator.salted
         salted.marks.max_number, salted._numbers = 2, {}
         inside.use_corpus(llm, True)

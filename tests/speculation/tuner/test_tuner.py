@@ -239,6 +239,7 @@ def plans_of(load, pinned=(), keeps_even=False):
     simulation, plans = Simulation(load), []
     planner = simulation.planner
     planner.tuner.shapes.keeps_even, choose = keeps_even, planner.tuner.choose
+    planner.tuner.shapes.trims_missing_rows = False  # Otherwise the worker would choose.
 
     def noting(requests, context):
         for index in pinned:

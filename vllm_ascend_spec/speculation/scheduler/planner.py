@@ -38,7 +38,7 @@ from vllm_ascend_spec.speculation.tuner.acceptance import (
 from vllm_ascend_spec.speculation.tuner.forecast import Candidate
 from vllm_ascend_spec.speculation.tuner.prices import NO_PRICES
 from vllm_ascend_spec.speculation.tuner.sources import FROM_THE_METHOD, Origin, Source
-from vllm_ascend_spec.speculation.tuner.steps import Work
+from vllm_ascend_spec.speculation.tuner.steps import Work, stopped_after
 from vllm_ascend_spec.speculation.tuner.trimming import Trimming
 from vllm_ascend_spec.speculation.tuner.tuner import LengthTuner, Outcome
 
@@ -111,6 +111,10 @@ class Planner:
         self._context_limit = drafter_context_limit(vllm_config) if self._applies_caps else None
         self._drafter_cache = (
             DrafterCache(block_size, blocks_of) if self._shapes.can_skip_forward else None
+        )
+        # Where rows are cheap, or the workers cut them, a burst of matches needs no decision.
+        self._bursts_are_news = (
+            self._shapes.rows_are_expensive and not self._shapes.trims_missing_rows
         )
         self._in_flight: deque[_Step] = deque()
         self._looks_up = ours.with_lookup
@@ -359,8 +363,7 @@ class Planner:
             offered = min(offered, step.method_limits.get(req_id, offered))
             offered *= origin.source is Source.METHOD
             if offered and plan.acceptance.observe(offered, found > 0, accepted):
-                # Where rows are cheap, a burst of matches is not worth a decision of its own.
-                self.tuner.changes += self._shapes.rows_are_expensive
+                self.tuner.changes += self._bursts_are_news
             planned = Reason.NO_MATCH
         if not found:
             step.undrafted.append(planned)
@@ -384,9 +387,9 @@ class Planner:
         work, sizes = step.work, step.sizes
         if trimmed:
             rows = trimmed.rows.values()
-            made = sizes[3] if trimmed.draft_steps is None else trimmed.draft_steps
-            sizes = sizes[0], max(rows, default=0), sum(rows), made
+            sizes = sizes[0], max(rows, default=0), sum(rows), sizes[3]
             shape = self._shapes.shape(*sizes, work.prefilled > 0)
+            shape = stopped_after(shape, trimmed.draft_steps)
             work = work._replace(shape=shape, longest=work.longest and sizes[1])
         if agreed:
             self._leader_k = None if agreed.leader == self._rank else agreed.k

@@ -7,7 +7,7 @@ from math import exp, log1p, prod
 
 from vllm_ascend_spec.speculation.tuner.acceptance import Acceptance, PooledAcceptance, Rates
 from vllm_ascend_spec.speculation.tuner.costs import StepCosts
-from vllm_ascend_spec.speculation.tuner.steps import StepModel
+from vllm_ascend_spec.speculation.tuner.steps import StepModel, stopped_after
 
 _STEPS_TO_REPAY_CATCH_UP = 128
 _TRAFFIC_MEMORY = 0.995  # The share of its weight that the past keeps at each step.
@@ -116,6 +116,11 @@ class Forecast:
         method_k = min(next_k, self.draft_steps)
         shape = self.shapes.shape(self._count, longest, total, method_k, prefills)
         return self.costs.predict(shape, self._context, prefills)
+
+    def stopped_step_time(self, longest: int, total: int, draft_steps: int) -> float:
+        """Returns the time of a step whose drafter may make its k, and stops after `draft_steps`."""
+        shape = self.shapes.shape(self._count, longest, total, self.shapes.method_k, False)
+        return self.costs.predict(stopped_after(shape, draft_steps), self._context)
 
     def repays_catch_up(self, index: int) -> bool:
         """Tells whether a request's own gain would pay for reading the tokens that it missed."""

@@ -47,11 +47,16 @@ def drafter_thresholds(forecast: Forecast, lengths: list[int]) -> tuple[float, f
 
     Each is a time, in the tokens that the batch would otherwise gain in it.
     """
-    k = min(max(lengths), forecast.draft_steps)
+    k, most = min(max(lengths), forecast.draft_steps), forecast.shapes.method_k
     requests = sum(length > 0 for length in lengths)
-    step = forecast.step_time(k, k * requests, k)
-    per_row = max(step - forecast.step_time(0, 0, k), 0) / (k * requests)
-    per_draft_step = max(step - forecast.step_time(k, k * requests, 0), 0) / k
+
+    def time(rows_each: int, draft_steps: int) -> float:
+        return forecast.stopped_step_time(rows_each, rows_each * requests, draft_steps)
+
+    # Rows get dearer as they add up. The threshold decides about those near the usual length.
+    longer = min(k + 1, most)
+    per_row = max(time(longer, k) - time(k - 1, k), 0) / ((longer - k + 1) * requests)
+    per_draft_step = max(time(k, most) - time(k, 1), 0) / max(most - 1, 1)
     speed = forecast.speed(lengths)
     # A draft step is wasted on a request whose tokens a copy then replaces.
     copied = [match for match, _, _ in forecast.lookup_rates or ()]

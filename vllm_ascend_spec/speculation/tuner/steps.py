@@ -22,6 +22,14 @@ class Drafting(NamedTuple):
 Shape = tuple[Forward, Drafting]
 
 
+def stopped_after(shape: Shape, draft_steps: int) -> Shape:
+    """Returns the shape of a step whose drafter has stopped early, after so many draft steps."""
+    forward, (requests, planned, eager_steps) = shape
+    if not 0 < draft_steps < planned:
+        return shape
+    return forward, Drafting(requests, draft_steps, min(eager_steps, draft_steps))
+
+
 class Work(NamedTuple):
     """Everything that a step's time is predicted from."""
 

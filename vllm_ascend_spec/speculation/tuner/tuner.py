@@ -36,6 +36,9 @@ _NO_LOOKUP_RATES = (0.0, 0.0, 0.0)
 _FIRST_OFFERS = 4  # So many are made as probes, so that no whole batch pays for a mere hope.
 # Drafting has to beat plain steps by this factor, or by the second until some has been timed.
 _MARGIN, _UNTIMED_MARGIN = 1.02, 1.1
+# Where the workers trim, a lookup costs only its search. If that is over this share of a step, and
+# so many steps have gained nothing, it searches only in one step of so many.
+_DEAR_SEARCH, _FRUITLESS_STEPS, _STEPS_PER_SEARCH = 0.005, 24, 4
 _DRAFT_STEPS_MARGIN = 1.005  # More draft steps have to beat fewer by this factor.
 
 
@@ -69,6 +72,8 @@ class LengthTuner:
         self.traffic = Traffic()
         self.records = SourceRecords(shapes.has_a_drafter)
         self._prices = NO_PRICES
+        self._search_is_dear = False
+        self._fruitless_steps = 0  # Since a draft token was last accepted, or a request arrived.
         self.method_acceptance = PooledAcceptance()
         self._lookup_acceptance = PooledAcceptance()
         self._lookup_offers = 0  # This includes the offers of predictions.
@@ -97,6 +102,8 @@ class LengthTuner:
         self._unread.append(outcome)
         self._report_speed(outcome)
         self.records.end_step()
+        is_fruitless = outcome.tokens == outcome.requests and not outcome.work.prefilled
+        self._fruitless_steps = self._fruitless_steps + 1 if is_fruitless else 0
         if len(self._unread) > _MAX_UNREAD:  # No decisions are made while the length is fixed.
             self._read_costs()
         if self._explorer.probing and outcome.tokens > outcome.requests:
@@ -162,9 +169,16 @@ class LengthTuner:
         if self._dictated is not None:
             return NO_PRICES
         prices = self._prices._replace(chances=self.records.chances)
+        if self._skips_search:
+            prices = prices._replace(copy_room=0)
         if prices.of_rows and self.traffic.prefills_now:
             return prices._replace(of_rows=beside_a_prefill(prices.of_rows))
         return prices
+
+    @property
+    def _skips_search(self) -> bool:
+        is_fruitless = self._search_is_dear and self._fruitless_steps >= _FRUITLESS_STEPS
+        return is_fruitless and self._steps % _STEPS_PER_SEARCH > 0
 
     def _tuned_lengths(self, requests: Sequence[Candidate], context: int) -> list[int]:
         self._steps += 1
@@ -177,6 +191,8 @@ class LengthTuner:
             self.changes += count if request.pinned or request.prediction else 1
         if self._steps >= self._decision_due or 4 * self.changes >= count:
             self._decide(requests, context)
+        if self._skips_search:
+            return [0] * count
         return [
             r.cap if r.pinned or r.cap < (r.chosen_k or 0) else r.chosen_k or 0 for r in requests
         ]
@@ -198,7 +214,7 @@ class LengthTuner:
         limit = self._ramp.limit(len(requests))
         last_k, self._default_k = self._default_k, 0
         self.draft_steps = self.shapes.method_k
-        self._prices = NO_PRICES
+        self._prices, self._search_is_dear = NO_PRICES, False
         if limit and self.costs.fits and floors != [request.cap for request in requests]:
             self._explorer.add_budget(elapsed)
             forecast = Forecast(
@@ -271,6 +287,8 @@ class LengthTuner:
         room = min(max(caps), limit)
         if not self.shapes.has_a_drafter:
             self._default_k = room
+            search = forecast.step_time(0, 0, room) / forecast.plain_time - 1
+            self._search_is_dear = search > _DEAR_SEARCH
             self._prices = Prices(of_rows=row_prices(forecast, room, room), copy_room=room)
             return _even_lengths(caps, zeros, room), None
 
