@@ -118,7 +118,7 @@ class Forecast:
         return self.costs.predict(shape, self._context, prefills)
 
     def stopped_step_time(self, longest: int, total: int, draft_steps: int) -> float:
-        """Returns the time of a step whose drafter may make its k, and stops after `draft_steps`."""
+        """Returns the time of a step whose drafter stops early, after so many draft steps."""
         shape = self.shapes.shape(self._count, longest, total, self.shapes.method_k, False)
         return self.costs.predict(stopped_after(shape, draft_steps), self._context)
 
