@@ -75,6 +75,7 @@ class _Step:
     # `observe` fills in the rest: the requests that decoded, their tokens, and their reasons.
     requests: int = 0
     tokens: int = 0
+    copied: int = 0  # `Outcome` explains this.
     undrafted: list[Reason] = field(default_factory=list)
 
 
@@ -349,6 +350,8 @@ class Planner:
             return accepted
         step.requests += 1
         step.tokens += delivered
+        if origin.source is not Source.METHOD:
+            step.copied += delivered - 1
         if accepted > found:
             found = accepted
         if isinstance(planned, int):
@@ -398,7 +401,7 @@ class Planner:
                 shape = self._shapes.shape(*sizes, True)
                 work = work._replace(shape=shape, prefilled=agreed.max_prefilled)
         if self._learns and step.is_tuned and self._leader_k is None:
-            self.tuner.note(Outcome(work, step.requests, step.tokens, seconds))
+            self.tuner.note(Outcome(work, step.requests, step.tokens, seconds, step.copied))
         if step.requests:
             self.report.count_step(step.requests, step.tokens, step.undrafted)
 

@@ -49,6 +49,7 @@ class Outcome(NamedTuple):
     requests: int  # The requests that decoded.
     tokens: int  # The tokens that were delivered to them.
     seconds: float  # It is 0 if the step went by untimed.
+    copied: int = 0  # Those of the tokens that were accepted from a source beside the method.
 
 
 class LengthTuner:
@@ -106,7 +107,9 @@ class LengthTuner:
         self._fruitless_steps = self._fruitless_steps + 1 if is_fruitless else 0
         if len(self._unread) > _MAX_UNREAD:  # No decisions are made while the length is fixed.
             self._read_costs()
-        if self._explorer.probing and outcome.tokens > outcome.requests:
+        # Where the workers trim, copies are always on, so they are no success of a probe.
+        probed = outcome.tokens - outcome.copied * self.shapes.trims_missing_rows
+        if self._explorer.probing and probed > outcome.requests:
             self._explorer.note_success()
             self._decision_due = 0
 
@@ -125,7 +128,7 @@ class LengthTuner:
         """Records the unread outcomes, and returns them. Reading several at once is faster, because
         the processor's caches stay warm."""
         outcomes, self._unread = self._unread, []
-        for work, _, tokens, seconds in outcomes:
+        for work, _, tokens, seconds, _ in outcomes:
             self.traffic.count(work.prefilled, tokens)
             if seconds <= 0:
                 self.costs.interrupt()
@@ -135,7 +138,7 @@ class LengthTuner:
 
     def _learn_costs(self) -> None:
         climbed = False
-        for timed, _, _, seconds in self._read_costs():
+        for timed, _, _, seconds, _ in self._read_costs():
             if seconds > 0 and timed.longest is not None:
                 # A prefill hides what drafting costs, so it counts only where there is little else.
                 weight = 0.25 * self.traffic.always_prefills if timed.prefilled else 1
