@@ -24,6 +24,7 @@ from tests.support.simulated_devices import DRAFTERS, NPU, Device, Drafter, busy
 from vllm_ascend_spec.ascend.graphs.shapes import GraphShapes
 from vllm_ascend_spec.ascend.limits import MAX_DRAFT_TOKENS
 from vllm_ascend_spec.speculation.backend import current_backend
+from vllm_ascend_spec.speculation.lookup.predicted_tokens import pack_prediction
 from vllm_ascend_spec.speculation.protocol import StepPlan, Trimmed
 from vllm_ascend_spec.speculation.scheduler.lengths import batch_lengths, draft_lengths
 from vllm_ascend_spec.speculation.scheduler.planner import Planner
@@ -50,6 +51,7 @@ class Text:
     # These two are shares of the reply's places, in runs of 20 or more.
     matches: float = 1.0  # The method has draft tokens.
     confident: float = 0.0  # A lookup beside the method has a confident match.
+    predicted: bool = False  # The request brings a prediction, which is right throughout.
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class _Request:
         self.num_tokens = load.shared * BLOCK + int(load.prompt * rng.uniform(0.5, 1.5))
         self.prompt, self.num_computed_tokens = self.num_tokens, cached
         self.reply = int(load.reply * rng.uniform(0.5, 1.5))
-        self.sampling_params, self.cache_salt = _params(cap), None
+        self.sampling_params, self.cache_salt = _params(cap, text.predicted), None
         self.shares = load.shared > 0
         self.is_prefill_chunk, self.is_new, self.drafts = False, True, 0
         own = range(1000 * number, 1000 * number + (self.prompt + self.reply) // BLOCK + 2)
@@ -88,6 +90,9 @@ class _Request:
         self.runs = _runs(rng, self.reply + 3 * CEILING + 3, text.matches, text.accepts)
         self.runs += [0] * (places - len(self.runs))
         self.lookup_runs = _runs(rng, places, text.confident * load.with_lookup, _LOOKUP_ACCEPTS)
+        self._is_predicted = text.predicted
+        if text.predicted:
+            self.lookup_runs = [places] * places
         self._looks_up = load.method == "ngram"
         is_cut = load.device.kind == "cpu" and not self._looks_up
         self._chances = _chances(rng, self.runs, text.accepts) if is_cut else None
@@ -97,6 +102,8 @@ class _Request:
     @property
     def draft(self):
         """Its origin, and how many of its planned draft tokens are real."""
+        if self._is_predicted:
+            return Draft(Origin(Source.PREDICTION, True, match=CONFIDENT_MATCH), self.drafts)
         if self.lookup_runs[self.written] >= 0:
             match = self._match(self.lookup_runs, CONFIDENT_MATCH)
             return Draft(Origin(Source.LOOKUP, is_confident=True, match=match), self.drafts)
@@ -146,8 +153,9 @@ class _Launched(NamedTuple):
 
 
 @cache
-def _params(cap):
-    return SamplingParams(temperature=0, extra_args={"num_speculative_tokens": cap})
+def _params(cap, predicted):
+    own = {"num_speculative_tokens": cap, "prediction": pack_prediction([1] * predicted)}
+    return SamplingParams(temperature=0, extra_args=own)
 
 
 def _taken_for(device):
@@ -173,7 +181,8 @@ class Simulation:
         self.load, self.counts = load, Counter()
         self.stalls = {}  # Step -> milliseconds.
         self.lengths = []  # The longest draft of each step in which some request decodes.
-        self.drafts = Counter()  # Request -> the draft tokens that it was offered.
+        self.drafts = Counter()  # Request -> the draft tokens that it had rows for.
+        self.accepted = Counter()  # Request -> those that it accepted.
         self.requests = requests = {}
         with _taken_for(load.device):
             config = _config(load.method, load.device, load.with_lookup)
@@ -264,6 +273,7 @@ class Simulation:
                 request.num_computed_tokens -= offered + 1 - sampled
                 request.num_tokens += tokens
                 delivered += tokens
+                self.accepted[name] += tokens - 1
                 if tokens == left:
                     planner.forget(name)
                     del self.requests[name]

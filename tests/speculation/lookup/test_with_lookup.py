@@ -12,6 +12,8 @@ from tests.support.chains import DRAFTER, TARGET
 from tests.support.engines import Engine
 from tests.support.methods import ALL
 from vllm_ascend_spec.speculation.catalog import METHODS
+from vllm_ascend_spec.speculation.tuner.prices import Prices
+from vllm_ascend_spec.speculation.tuner.sources import SourceRecords
 
 PASSES, LONGEST = 2, 15
 GREEDY = {"max_tokens": 19, "ignore_eos": True}
@@ -72,6 +74,28 @@ def test_a_long_match_outranks_the_model_and_a_shorter_one_must_agree_with_it(fi
         [9] * LONGEST,
         counting.reply(text[-1], PASSES),
     ]
+
+
+def test_a_lookup_that_keeps_being_wrong_loses_its_rank_at_that_match(engine):
+    def first_draft(llm, wrong_copies):
+        forget_replies(llm)
+        tuner = inside.scheduler(llm).planner.tuner
+        tuner.records = SourceRecords(has_a_drafter=True)
+        tuner.prices = lambda: Prices(tuner.records.chances)
+        tuner.dictate([LONGEST])
+        text = counting.reply(1, 6)
+        prompt, params = [*text, *[9] * 20, 0, *text[:5]], {"temperature": 0, "max_tokens": 12}
+        try:
+            for _ in range(wrong_copies):
+                inside.generate(llm, [prompt] * 4, [params] * 4)
+            return first_drafts(inside.generate(llm, [prompt], [params]))[0], text
+        finally:
+            del tuner.prices
+            tuner.dictate(None)
+
+    assert engine.run(first_draft, 0)[0] == [9] * LONGEST
+    draft, text = engine.run(first_draft, 2)
+    assert draft == counting.reply(text[-1], PASSES)
 
 
 def test_the_metrics_tell_the_sources_apart(fixed):

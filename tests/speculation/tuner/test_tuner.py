@@ -225,6 +225,27 @@ def test_beside_a_lookup_a_drafter_works_only_where_nothing_matches(
     assert never[1] > 2 and always[1] < (0.5 if method == "draft_model" else 2)  # a head takes 1
 
 
+@pytest.mark.parametrize("busy", [False, True], ids=["quiet", "busy"])
+@pytest.mark.parametrize("device", [NPU, CPU], ids=["npu", "cpu"])
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_a_fresh_server_takes_most_of_a_reply_from_its_right_prediction(
+    apart, method, device, busy
+):
+    def share(chats):
+        texts = (Text(0, predicted=True), *(NO_REPEATS if method == "ngram" else FAIR) * chats)
+        load = Load(method, len(texts), texts, prompt=50, reply=120, tokens=10, device=device)
+        simulation = Simulation(replace(load, busy=busy))
+        simulation.run()
+        reply = simulation.requests["0"].reply
+        while "0" in simulation.requests:
+            simulation.run(texts=texts[-1:])
+        return simulation.accepted["0"] / reply
+
+    # No draft is longer than 7 here, so at most 7 tokens in 8 can be taken.
+    alone, beside_chats = apart(share, 0), apart(share, 3)
+    assert alone > 0.8 and beside_chats > 0.75, (alone, beside_chats)
+
+
 def test_a_burst_of_matches_promises_the_next_request_none_unless_it_has_a_prediction():
     overall, editing = PooledAcceptance(), LookupAcceptance(is_predicted=False)
     for _ in range(50):

@@ -188,7 +188,9 @@ class Planner:
             lengths = [plan.length for plan in plans]
         next_k = max(lengths)
         last_k, self.last_k = self.last_k, next_k
-        self.report.draft_length = mean = sum(lengths) / len(lengths)
+        mean = sum(lengths) / len(lengths)
+        if not prices.copy_room:
+            self.report.draft_length = mean
         verified = list(map(len, output.scheduled_spec_decode_tokens.values()))
         vote = None
         if self._workers_set_length:
@@ -393,6 +395,8 @@ class Planner:
             sizes = sizes[0], max(rows, default=0), sum(rows), sizes[3]
             shape = self._shapes.shape(*sizes, work.prefilled > 0)
             shape = stopped_after(shape, trimmed.draft_steps)
+            if self.adaptive:  # The room that was offered says nothing here.
+                self.report.draft_length = sizes[2] / sizes[0]
             work = work._replace(shape=shape, longest=work.longest and sizes[1])
         if agreed:
             self._leader_k = None if agreed.leader == self._rank else agreed.k

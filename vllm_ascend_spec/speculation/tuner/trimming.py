@@ -52,13 +52,13 @@ def rows_to_keep(
         kept[request] = min(origin.method_tokens, tokens) if origin.match else tokens
         expected += sum(running[: kept[request]])
         optional += [(chance, request) for chance in running[kept[request] :]]
-    if not optional:
-        return kept
 
     # Chances fall along a draft, so the likeliest tokens are the first of each.
     optional.sort(reverse=True)
     fewest = sum(kept)
-    most = fewest + len(optional)
+    most = min(fewest + len(optional), PRICED_ROWS[len(seconds) - 1])
+    if most <= fewest:
+        return kept
     totals = np.array([fewest, *(rows for rows in PRICED_ROWS if fewest < rows < most), most])
     gains = np.cumsum([expected, *(chance for chance, _ in optional)])
     speeds = gains[totals - fewest] / np.interp(totals, PRICED_ROWS[: len(seconds)], seconds)

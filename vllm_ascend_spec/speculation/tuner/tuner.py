@@ -291,7 +291,9 @@ class LengthTuner:
         if not self.shapes.has_a_drafter:
             self._default_k = room
             search = forecast.step_time(0, 0, room) / forecast.plain_time - 1
-            self._search_is_dear = search > _DEAR_SEARCH
+            # A prediction or a grammar may have tokens at any moment, however long it had none.
+            is_all_search = not any(request.prediction for request in forecast.requests)
+            self._search_is_dear = is_all_search and search > _DEAR_SEARCH
             self._prices = Prices(of_rows=row_prices(forecast, room, room), copy_room=room)
             return _even_lengths(caps, zeros, room), None
 
