@@ -115,11 +115,45 @@ def test_a_request_inherits_no_mask_and_no_penalty_from_an_earlier_one(engine):
         assert bool(eager_steps) == (engine.edits_eagerly and ENDLESS not in owns)
 
 
+def take_graph_counts(worker):
+    counts = [step.launches["graph"] for step in worker.model_runner.step_counts]
+    worker.model_runner.step_counts.clear()
+    return counts
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tensor_parallel_size": 2},
+        {"pipeline_parallel_size": 2},
+        {"env": {"ASCEND_SPEC_KERNELS": "triton"}},
+    ],
+    ids=["tensor parallel", "pipeline parallel", "triton"],
+)
+def test_split_models_and_tritons_kernels_verify_them_on_graphs_too(options):
+    # Logprobs send a batch to eager code.
+    params = [
+        REQUESTS[0] | {"max_tokens": 8},  # It ends with a step for the grammar alone.
+        REQUESTS[1] | SEEDED | {"max_tokens": 5, "ignore_eos": True},
+    ]
+    spec = tiny_heads.spec("draft_model") | {"num_speculative_tokens": 2}
+    graphs = {"decode_cudagraph_capture_request_sizes": [2]}
+    target, prompts = tiny("small-vocabulary"), [[3, 4, 5] * 2] * 2
+    with Engine(target, spec, max_num_seqs=2, compilation_config=graphs, **options) as engine:
+        run = engine.generate(prompts, params)
+        on_graphs = engine.run(lambda llm: llm.collective_rpc(take_graph_counts))[-1]
+        eager = engine.generate(prompts, params, logprobs=0)
+        without = engine.run(lambda llm: llm.collective_rpc(take_graph_counts))[-1]
+    assert run.tokens == eager.tokens and run.drafted
+    assert max(on_graphs) == 4 and max(without) == 3 and 3 not in on_graphs
+
+
 def steady_counts(llm, sampling):
     inside.dictate_steps(llm, [K])
-    names = steps.begin(llm, 3, sampling)
+    names = steps.begin(llm, 4, sampling)  # The last of them soon needs a new KV block.
     try:
-        return steps.counts_of(llm, 5)
+        return steps.counts_of(llm, 6)
     finally:
         steps.end(llm, names)
 
@@ -131,5 +165,6 @@ def test_a_steady_step_is_four_graphs_few_launches_and_no_wait(engine, own):
     if engine.edits_eagerly:
         pytest.skip("The CPU's short cuts need not save launches.")
     counts = engine.run(steady_counts, steps.GREEDY | own)
+    assert any("aten::index_copy_.default" in step.launches for step in counts)  # a new block
     assert {(step.launches["graph"], step.waits.total()) for step in counts} == {(4, 0)}
     assert max(step.launches.total() for step in counts) <= MAX_LAUNCHES, counts

@@ -130,6 +130,24 @@ def test_the_tuner_gives_up_on_a_useless_drafter_while_the_other_rank_is_idle(dr
 
 
 @slow
+def test_a_grammar_holds_in_steps_whose_drafts_the_ranks_cut():
+    def text(rank, cap):
+        body = {"structured_outputs": {"regex": "(aaaab|cd){30}"}}
+        body |= {"vllm_xargs": {"num_speculative_tokens": cap}}
+        request = {"model": "m", "prompt": PROMPTS[0], "max_tokens": TOKENS, "temperature": 0}
+        request |= {"extra_headers": {"X-data-parallel-rank": str(rank)}, "extra_body": body}
+        return server.client.completions.create(**request).choices[0].text
+
+    target, spec = tiny("qwen3-moe"), {"model": tiny("qwen3-moe"), "num_speculative_tokens": 3}
+    with on_two_ranks(target, spec, SPLIT, ONE_GRAPH_SIZE) as server:
+        wanted = text(0, 0)
+        with ThreadPoolExecutor(2) as pool:
+            for caps in ((3, 1), (1, 3), (3, 3)):
+                assert list(pool.map(text, (0, 1), caps)) == [wanted] * 2
+        assert all(by_rank(server, "draft"))
+
+
+@slow
 def test_an_mtp_layer_gives_the_references_drafts_whichever_rank_sets_the_length():
     glm, spec = mtp.tiny_glm(), {"method": "mtp", "num_speculative_tokens": 3}
     with on_two_ranks(glm, spec | {"adaptive_length": False}, SPLIT) as server:

@@ -8,6 +8,7 @@ from functools import cache
 
 import pytest
 import torch
+from vllm.sampling_params import StructuredOutputsParams
 
 from tests.support import inside
 from tests.support.engines import EngineError
@@ -112,6 +113,16 @@ def served(request):
 @slow
 def test_lengths_rise_and_fall_in_graphs(served):
     assert_follows_lengths(*served)
+
+
+@slow
+def test_a_grammar_and_penalties_keep_the_platforms_graphs():
+    grammar = {"structured_outputs": StructuredOutputsParams(regex="[@-O]{3}x[@-O]{20}")}
+    params = [own | {"max_tokens": 12} for own in (grammar, {"repetition_penalty": 1.2})]
+    with with_us("qwen3") as engine:
+        run, steps = generate(engine, (SHORT[0][:2], params), [3])
+    assert run.outputs[0].outputs[0].text[3] == "x" and run.drafted
+    assert steps == {(4, "FULL")}
 
 
 @slow

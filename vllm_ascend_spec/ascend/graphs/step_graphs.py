@@ -81,6 +81,7 @@ def _source_key(graph: SourceGraph) -> Key:
 
 _INPUTS = _key(Stage.INPUTS, GraphShape(1, 0), 0)
 _NO_REQUESTS = np.zeros(0, dtype=int)
+_COUNT_WORDS = 3  # So many int64 hold a request's five int32 counts.
 
 
 class StepGraphs(ModelCudaGraphManager):
@@ -123,13 +124,19 @@ class StepGraphs(ModelCudaGraphManager):
         self._largest_shape = self._own_shape  # The same, over all ranks that share experts.
         self._agreed_k: int | None = None  # It is set if those ranks draft in lockstep.
 
-        # The graphs leave their results in these buffers, for each other and for the host.
-        requests = self.max_num_reqs
-        # The sampled tokens, as a flat [requests, width] whose width depends on the step.
-        self._tokens = torch.zeros(requests * (self._ceiling + 1), device=self.device).long()
-        # [5, requests]; the counts of sampled tokens, rejected tokens, NaNs, and draft tokens made
-        # and verified
-        self._counts = torch.zeros(5, requests, dtype=torch.int32, device=self.device)
+        # Verification leaves its results here, for later graphs and for the host.
+        size = self.max_num_reqs * (_COUNT_WORDS + self._ceiling + 1)
+        self._results = torch.zeros(size, dtype=torch.int64, device=self.device)
+        self._counts, self._tokens = self._counts_and_tokens(self._results)
+
+    def _counts_and_tokens(self, results: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the two parts of the results, which share a buffer so that one launch copies it.
+
+        The counts are [5, requests]: of sampled tokens, rejected tokens, NaNs, and draft tokens
+        made and verified. The tokens are a flat [requests, width], whose width depends on the step.
+        """
+        start = self.max_num_reqs * _COUNT_WORDS
+        return results[:start].view(torch.int32).view(-1, self.max_num_reqs)[:5], results[start:]
 
     def _init_candidates(self) -> None:
         self._capture_descs = {
@@ -343,8 +350,9 @@ class StepGraphs(ModelCudaGraphManager):
         self.graphs[_key(Stage.VERIFICATION, shape, kind)].replay()
         # The results are cloned, because the host may still be reading them during the next step.
         width = self._ceiling + 1 if self._own_shape.drafts else 1
-        tokens = self._tokens[: requests * width].clone().view(requests, width)
-        sampled, rejected, nans, made, verified = self._counts.clone()[:, :requests].unbind()
+        counts, tokens = self._counts_and_tokens(self._results.clone())
+        tokens = tokens[: requests * width].view(requests, width)
+        sampled, rejected, nans, made, verified = counts[:, :requests].unbind()
         output = SamplerOutput(tokens, None, nans, sampled, rejected)
         return output, (made, verified) if self._own_shape.drafts else (None, None)
 

@@ -39,9 +39,12 @@ class TensorBlockTables(BlockTables):
             starts = np.array([0, *ends[:-1]])
             # A block id's flat index in the table is its index in the contents plus its shift.
             shifts = (rows + table._staged_write_starts - starts).repeat(ends - starts)
-            writes = np.stack([shifts + np.arange(ends[-1]), table._staged_write_contents])
+            writes = np.zeros((2, ends[-1]), dtype=np.int64)
+            writes[0] = shifts + np.arange(ends[-1])
+            # The block ids travel as int32, so that the device need not convert them.
+            writes[1].view(np.int32)[: ends[-1]] = table._staged_write_contents
             places, blocks = async_tensor_h2d(writes, device=self.device)
-            table.gpu.view(-1).index_copy_(0, places, blocks.int())
+            table.gpu.view(-1).index_copy_(0, places, blocks.view(torch.int32)[: ends[-1]])
             table.clear_staged_writes()
 
     def gather_block_tables(
