@@ -151,9 +151,9 @@ def test_split_models_and_tritons_kernels_verify_them_on_graphs_too(options):
 
 def steady_counts(llm, sampling):
     inside.dictate_steps(llm, [K])
-    names = steps.begin(llm, 4, sampling)  # The last of them soon needs a new KV block.
+    names = [steps.add_request(llm, length, **sampling) for length in (11, 112)]
     try:
-        return steps.counts_of(llm, 6)
+        return steps.counts_of(llm, 18)[2:]  # The longer request outgrows its first KV block.
     finally:
         steps.end(llm, names)
 
