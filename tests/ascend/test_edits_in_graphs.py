@@ -151,9 +151,11 @@ def test_split_models_and_tritons_kernels_verify_them_on_graphs_too(options):
 
 def steady_counts(llm, sampling):
     inside.dictate_steps(llm, [K])
-    names = [steps.add_request(llm, length, **sampling) for length in (11, 112)]
+    names = [steps.add_request(llm, length, **sampling) for length in (11, 108)]
     try:
-        return steps.counts_of(llm, 18)[2:]  # The longer request outgrows its first KV block.
+        while len(inside.scheduler(llm).running) < 2:  # A grammar is compiled in the background.
+            llm.llm_engine.step()
+        return steps.counts_of(llm, 24)[2:]  # The longer request outgrows its first KV block.
     finally:
         steps.end(llm, names)
 

@@ -24,7 +24,7 @@ from vllm.v1.worker.gpu.states import RequestState
 from vllm_ascend_spec.ascend.ops import choice
 from vllm_ascend_spec.ascend.ops.fallbacks import logits, table
 from vllm_ascend_spec.ascend.ops.operators.top_k_top_p import top_k_top_p
-from vllm_ascend_spec.ascend.sampler import FusedSampler
+from vllm_ascend_spec.ascend.sampler import Edits, FusedSampler, SamplingMode
 
 REQUESTS, VOCAB, CONTEXT, STEP_TOKENS = 256, 151_936, 40_960, 8192
 META = torch.device("meta")
@@ -139,6 +139,12 @@ def grammar_peak(k):
     return peak_of(lambda: logits.apply_grammar_bitmask[None](rows_of_logits(rows), *given))
 
 
+def graph_peak(k):
+    (sampler, _), batch = make_sampler(k), full_batch(k)
+    given = (batch, None, Edits.ALL, SamplingMode.FILTERED)
+    return peak_of(lambda: sampler.sample_in_graph(rows_of_logits(REQUESTS * (k + 1)), *given))
+
+
 def prompt_logprobs_peak():
     tokens = torch.empty(STEP_TOKENS, dtype=torch.int64, device=META)
     compute = prompt_logprob.compute_prompt_logprobs_with_chunking
@@ -153,6 +159,7 @@ def measure(k):
     rows = sampler.most_rows(STEP_TOKENS)
     peaks = {name: partial(feature_peak, k, *feature) for name, feature in FEATURES.items()}
     peaks |= {"grammar": partial(grammar_peak, k), "prompt_logprobs": prompt_logprobs_peak}
+    peaks["edits in a graph"] = partial(graph_peak, k)
     return {
         "logits": rows_of_logits(REQUESTS * (k + 1)).nbytes,
         "reserved": peak_of(lambda: sampler.dummy_run(rows_of_logits(rows), None)),
