@@ -18,7 +18,7 @@ from tests.support.checkpoints import smol, tiny
 from tests.support.engines import WITHOUT_REHEARSAL
 from tests.support.forking import user_environment
 from tests.support.servers import BIN
-from vllm_ascend_spec.tools.bench import plot, report, turns
+from vllm_ascend_spec.tools.bench import plot, report, tables, turns
 from vllm_ascend_spec.tools.bench.command import _save_vocabulary
 from vllm_ascend_spec.tools.bench.comparison import Comparison, SetUp, _EngineGroup
 from vllm_ascend_spec.tools.bench.prompts import Prompt, read_prompts
@@ -68,7 +68,9 @@ def test_eight_stay_open_on_three_prompts_and_ctrl_c_prints_what_is_finished(tmp
     flags += ["--max-tokens=25", "--ignore-eos", "--temperature=0.8", "--top-p=0.9", "--json"]
     flags += ["--extras=draft_vocabulary"]  # the run is interrupted before this set-up starts
     process = bench(tmp_path, model, *flags, OPTION_SPECULATIVE_CONFIG='{"method": "suffix"}')
-    assert any("round 3 of 999" in line and "%" in line for line in process.stderr)
+    assert any(
+        "round 3 of 999" in line and "%" in line and " left" in line for line in process.stderr
+    )
     os.killpg(process.pid, signal.SIGINT)  # as a terminal does
     out, log = process.communicate()
     assert process.returncode == 130 and "Traceback" not in log, log
@@ -80,6 +82,7 @@ def test_eight_stay_open_on_three_prompts_and_ctrl_c_prints_what_is_finished(tmp
     for result in (found["plain"], one, three, tuned):
         assert result["concurrency"] == 8 and result["outputs_matched"] == 3
         assert result["first_token_ms"] > 0 and result["between_tokens_ms"] > 0
+        assert sum(kind["share_of_time"] for kind in result["kinds"]) == pytest.approx(1, abs=0.01)
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -199,7 +202,7 @@ def test_noise_is_seldom_taken_for_a_gain_or_for_a_winner(noise):
 
 def test_a_clear_gain_ends_with_the_flag_to_paste_and_is_marked_in_the_plot(capsys, tmp_path):
     found = simulated_report(1.2, 1.7, 0.8, noise=0.01)
-    report.show(found)
+    tables.show(found)
     *_, conclusion, last = capsys.readouterr().out.splitlines()
     flag, value = shlex.split(last)
     assert conclusion.startswith("Fastest") and flag == "--speculative-config"
@@ -212,8 +215,8 @@ def test_a_clear_gain_ends_with_the_flag_to_paste_and_is_marked_in_the_plot(caps
 def test_among_equals_the_self_tuning_length_is_recommended_and_a_loss_never_is():
     found = simulated_report(1.52, 1.5, lengths=[4, None])
     assert found.winner is None and found.best[0].length is None
-    assert "No clear winner" in report.conclusion(found)
-    assert "Serve without speculation" in report.conclusion(simulated_report(0.8, 1.02))
+    assert "No clear winner" in tables.conclusion(found)
+    assert "Serve without speculation" in tables.conclusion(simulated_report(0.8, 1.02))
 
 
 @pytest.mark.parametrize(
@@ -231,7 +234,7 @@ def test_a_list_is_written_and_offered_only_if_it_was_faster(
     assert [Path(each).read_text() for each in written] == ["the list"] * is_kept
     assert offered == found.draft_vocabulary == (written[0] if is_kept else None)
     assert bool(found.results[1].speculative_config) == is_kept
-    report.show(found)
+    tables.show(found)
     assert ("was not kept" in capsys.readouterr().out) != is_kept
 
 
@@ -243,10 +246,10 @@ def test_noise_is_seldom_taken_for_a_lists_gain():
 TOOL = {"name": "lookup", "parameters": {"type": "object", "properties": {}}}
 TOOL["parameters"] |= {"additionalProperties": False}
 TEMPLATE = "{{ tools[0].function.name if tools }} {{ messages[0].content }}"
-TEMPLATE += "{{ '!' if enable_thinking }}"
+TEMPLATE += "{{ '!' if enable_thinking }}{{ mark }}"
 YES = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": "yes"}}}
 RECORDS = [
-    {"prompt": "a", "max_tokens": "3", "category": "chat", "n": 4},
+    {"prompt": "a", "max_tokens": "3", "category": "short", "id": 1, "n": 4},
     {"prompt": "a", "max_completion_tokens": 5, "max_tokens": None},
     {"prompt": "a", "response_format": YES},
     {
@@ -268,6 +271,7 @@ def test_a_records_own_fields_are_sent_and_the_others_are_named(tmp_path, monkey
     flags = [
         *SMALL,
         '--structured-outputs-config={"disable_any_whitespace": true, "backend": "xgrammar"}',
+        '--default-chat-template-kwargs={"mark": "?"}',
     ]
     sampling = {"temperature": 0, "max_tokens": 12}
     comparison = Comparison(
@@ -282,10 +286,35 @@ def test_a_records_own_fields_are_sent_and_the_others_are_named(tmp_path, monkey
     comparison.add({"method": "plain"}, [])
     with comparison._started(comparison._groups[0], shares_device=False) as engine:
         ((timing,),) = turns.one_round([(engine, [None])], comparison._load)
-        with pytest.raises(ValueError, match=r"would refuse a record's fields\. max_tokens"):
+        with pytest.raises(ValueError, match=r"would refuse this request\. max_tokens"):
             engine.encode(RECORDS[3]["messages"], {"max_tokens": "many"})
     decode = partial(references.tokenizer().decode, skip_special_tokens=True)
     assert [len(timing.replies[index]) for index in (0, 1, 4)] == [3, 5, 12]
     assert [decode(reply) for reply in timing.replies[2:4]] == ['"yes"', "{}"]
-    assert [decode(prompt) for prompt in comparison._load.prompts[3:]] == ["lookup a", " a!"]
-    assert "These keys of the records are not sent: 'category', 'n'" in said
+    assert [decode(prompt) for prompt in comparison._load.prompts[3:]] == ["lookup a?", " a!?"]
+    assert "These keys of the records are not sent: 'id', 'n'" in said
+    assert any("Add your server's --enable-auto-tool-choice" in line for line in said)
+    assert [request.tokens for request in timing.requests] == list(map(len, timing.replies))
+    assert sum(request.seconds for request in timing.requests) == pytest.approx(timing.seconds)
+    comparison.set_ups[0].rounds.append((timing, timing))
+    assert comparison.prompt_kinds() == ["short", "chat", "schema", "tools", "chat"]
+
+
+@pytest.mark.slow
+def test_a_forced_call_is_written_in_the_format_of_the_servers_tool_parser(tmp_path, monkeypatch):
+    shutil.copytree(tiny("small-vocabulary"), model := tmp_path / "model")
+    (model / "chat_template.jinja").write_text(TEMPLATE)
+    bad_schema = {"prompt": "a", "structured_outputs": {"regex": "("}}
+    (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, [RECORDS[3], bad_schema])))
+    for name, value in WITHOUT_REHEARSAL.items():
+        monkeypatch.setenv(name, value)
+    flags = [*SMALL, "--enable-auto-tool-choice", "--tool-call-parser=hermes"]
+    call, bad = read_prompts(path)
+    comparison = Comparison(str(model), flags, [call], {"temperature": 0, "max_tokens": 40}, 1, 1)
+    comparison.add({"method": "plain"}, [])
+    with comparison._started(comparison._groups[0], shares_device=False) as engine:
+        ((timing,),) = turns.one_round([(engine, [None])], comparison._load)
+        comparison.prompts = [bad]
+        with pytest.raises(ValueError, match=r"line 2, cannot be run\. A server would refuse"):
+            comparison._build_load(engine)
+    assert references.tokenizer().decode(timing.replies[0]).startswith("<tool_call>")

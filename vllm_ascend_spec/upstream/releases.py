@@ -10,8 +10,6 @@ from typing import TYPE_CHECKING, Any
 from vllm_ascend_spec.upstream.version import vllm_version
 
 if TYPE_CHECKING:
-    from vllm import LLM
-    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
     from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
     from vllm.v1.worker.gpu.sample.states import SamplingStates
 
@@ -37,16 +35,6 @@ def draft_temperature(states: "SamplingStates") -> "UvaBackedTensor":
     That is the request's own, and the same object, unless 0.36's `draft_temperature_scale` is set.
     """
     return getattr(states, "draft_temperature", states.temperature)
-
-
-def chat_template_kwargs(llm: "LLM", request: "ChatCompletionRequest") -> dict[str, Any]:
-    """Returns what a server would pass to the chat template for this request.
-
-    In 0.35 the request turns its `reasoning_effort` into such arguments, and in 0.36 the renderer.
-    """
-    if vllm_version() == "0.35.0":
-        return request.build_chat_params(None, "auto").chat_template_kwargs
-    return llm.renderer.resolve_chat_params(request.build_chat_params()).chat_template_kwargs
 
 
 @functools.cache

@@ -58,12 +58,15 @@ def test_check_knows_that_it_is_a_guest():
 def test_bench_measures_a_guests_lengths(tmp_path, hazard, lengths):
     flags = ["--methods=mtp", "--extras", "--lengths=1,3", "--max-tokens=12", "--ignore-eos"]
     flags += ["--limit=1", "--rounds=1", "--plot", tmp_path / "a.png", "--enforce-eager", *SMALL]
-    (prompts := tmp_path / "prompts.txt").write_text("ABC\n")
+    (prompts := tmp_path / "prompts.jsonl").write_text('{"prompt": "ABC", "category": "qa"}')
     target = checkpoints.target("deepseek")
     status, report = command("bench", target, "--prompts", prompts, *flags, *hazard)
     results = report["results"]
     assert [(r["length"], r["outputs_matched"]) for r in results] == [(n, 1) for n in lengths]
     assert status == 0 and 1 < results[0]["tokens_a_step"] <= results[1]["tokens_a_step"]
+    for result in results:
+        (kind,) = result["kinds"]
+        assert (kind["kind"], kind["tokens_a_step"]) == ("qa", result["tokens_a_step"])
 
 
 def test_bench_tries_a_lookup_and_a_list_beside_a_guests_drafter(tmp_path):

@@ -2,5 +2,5 @@
 
 A *set-up* is one speculative config at one draft length. `comparison.py` chooses the set-ups and
 starts their engines, `turns.py` interleaves the engines in each round, `load.py` runs inside each
-engine's process, and `report.py` draws the conclusions.
+engine's process, `report.py` draws the conclusions, and `tables.py` and `plot.py` show them.
 """

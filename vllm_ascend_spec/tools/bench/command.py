@@ -5,7 +5,7 @@ import hashlib
 import json
 import sys
 import tempfile
-import time
+import textwrap
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,16 +13,18 @@ from typing import Any
 from vllm_ascend_spec.ascend.limits import MAX_DRAFT_TOKENS
 from vllm_ascend_spec.environment import tidy
 from vllm_ascend_spec.speculation.catalog import DRAFT_VOCABULARY, METHODS, WITH_LOOKUP, Method
-from vllm_ascend_spec.tools.bench import report
+from vllm_ascend_spec.tools.bench import kinds, report
 from vllm_ascend_spec.tools.bench.comparison import Comparison
-from vllm_ascend_spec.tools.bench.prompts import Prompt, pick_evenly, read_prompts
+from vllm_ascend_spec.tools.bench.progress import Progress
+from vllm_ascend_spec.tools.bench.prompts import Prompt, read_files
+from vllm_ascend_spec.tools.bench.tables import show
+from vllm_ascend_spec.tools.bench.text import printable
 
 _SAMPLE_PROMPTS = Path(__file__).with_name("sample_prompts.txt")
 _LOOKUP_METHODS = [method.value for method in Method if not method.record.has_weights]
 _EXTRAS = [WITH_LOOKUP, DRAFT_VOCABULARY]
 _SAMPLING_FLAGS = {"top_p": float, "top_k": int, "min_p": float}
 _SAMPLING_FLAGS |= {f"{kind}_penalty": float for kind in ("repetition", "presence", "frequency")}
-_SECONDS_BETWEEN_REPORTS = 10
 _INTERRUPTED = 130  # the exit status after Ctrl-C
 
 
@@ -62,7 +64,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--extras", nargs="*", choices=_EXTRAS, default=_EXTRAS,
         help="settings to try adding to each drafter (default: both)")  # fmt: skip
     add = parser.add_argument_group("load").add_argument
-    add("--prompts", type=Path, default=_SAMPLE_PROMPTS, help="text, JSONL or Spec-Bench file")
+    add("--prompts", type=Path, action="append", metavar="FILE",
+        help="text, JSONL or Spec-Bench file; may be repeated")  # fmt: skip
+    add("--kind-field", metavar="KEY",
+        help="the key that labels a record, such as metadata.route (default: "
+        f"{', '.join(kinds.LABEL_KEYS)})")  # fmt: skip
     add(
         "--limit",
         type=_positive,
@@ -85,12 +91,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _split_prompts(options: argparse.Namespace) -> tuple[list[Prompt], list[Prompt]]:
     """Returns the prompts to time, and those that `--limit` left out."""
-    prompts = read_prompts(options.prompts)
-    timed = pick_evenly(prompts, options.limit)
-    note = f"Using {len(timed)} of the {len(prompts)} prompts in {options.prompts}"
+    paths = options.prompts or [_SAMPLE_PROMPTS]
+    prompts = read_files(paths, options.kind_field)
+    timed = kinds.pick_evenly(prompts, options.limit)
+    note = f"Using {len(timed)} of the {len(prompts)} prompts in {', '.join(map(str, paths))}"
     if predicted := sum(bool(prompt.prediction) for prompt in timed):
         note += f", {predicted} with a prediction"
-    print(note, file=sys.stderr)
+    missing, enough = kinds.left_out(prompts, timed)
+    if missing:
+        named = textwrap.shorten(", ".join(missing), 200)
+        note += f". These kinds are too rare to be among them: {named}. --limit={enough} has all."
+    print(printable(note), file=sys.stderr)
     return timed, [prompt for prompt in prompts if prompt not in timed]
 
 
@@ -105,22 +116,6 @@ def _speculative_configs(options: argparse.Namespace) -> list[dict[str, Any]]:
     if not specs:
         raise ValueError("There is nothing to compare. Give --methods or --drafter.")
     return specs
-
-
-class _Progress:
-    """Prints a line to stderr when the stage changes, and at intervals within a stage."""
-
-    def __init__(self) -> None:
-        self._start_time = self._last_report_time = time.monotonic()
-        self._stage = ""
-
-    def __call__(self, stage: str, done: float) -> None:
-        now = time.monotonic()
-        if stage != self._stage or now - self._last_report_time >= _SECONDS_BETWEEN_REPORTS:
-            self._stage = stage
-            self._last_report_time = now
-            seconds = now - self._start_time
-            print(f"{done:4.0%} {seconds:5.0f} s  {stage}", file=sys.stderr, flush=True)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -138,7 +133,6 @@ def run(options: argparse.Namespace) -> int:
             sampling=sampling,
             concurrency=options.concurrency,
             rounds=options.rounds,
-            on_progress=_Progress(),
             spare_prompts=spare,
             vocabulary_path=Path(folder, "list.json"),
         )
@@ -147,12 +141,14 @@ def run(options: argparse.Namespace) -> int:
 
 def _compare(comparison: Comparison, options: argparse.Namespace) -> int:
     """Runs the comparison, reports the rounds that finished, and returns the exit status."""
-    comparison.on_progress("checking the settings", 0)
+    comparison.on_progress = progress = Progress(comparison.seconds_left)
+    progress("checking the settings", 0)
     for spec in _speculative_configs(options):
         comparison.add(spec, options.lengths, options.extras)
     status = 0
     try:
-        comparison.run()
+        with progress:
+            comparison.run()
     except KeyboardInterrupt:
         print("\nInterrupted. These are the finished rounds.", file=sys.stderr)
         status = _INTERRUPTED
@@ -181,7 +177,7 @@ def _print_and_plot(found: report.Report, options: argparse.Namespace) -> None:
         print(json.dumps(found.as_json() | {"plot": str(options.plot)}, indent=2))
     else:
         print(f"Plot: {options.plot}\n")
-        report.show(found)
+        show(found)
     from vllm_ascend_spec.tools.bench.plot import draw
 
     draw(found, options.plot)

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from vllm_ascend_spec.speculation.catalog import ADAPTIVE_LENGTH, DRAFT_VOCABULARY, WITH_LOOKUP
-from vllm_ascend_spec.tools.bench import noise, turns
+from vllm_ascend_spec.tools.bench import kinds, noise, turns
 from vllm_ascend_spec.tools.bench.engine import BenchEngine
-from vllm_ascend_spec.tools.bench.prompts import Prompt, pick_evenly
+from vllm_ascend_spec.tools.bench.forecast import Work, guess_run_seconds
+from vllm_ascend_spec.tools.bench.prompts import Prompt
 from vllm_ascend_spec.tools.bench.records import Load, Plan, Timing
 from vllm_ascend_spec.tools.engine_process import EngineFailure
 
@@ -54,6 +55,13 @@ def _is_tried_as_given(spec: dict[str, Any]) -> bool:
     return bool(spec.keys() & {"num_speculative_tokens", ADAPTIVE_LENGTH})
 
 
+def _encode(engine: BenchEngine, prompt: Prompt) -> list[int]:
+    try:
+        return engine.encode(prompt.messages, prompt.fields)
+    except EngineFailure as error:
+        raise ValueError(f"{prompt.where} cannot be run. {error}") from None
+
+
 def _plain_group() -> _EngineGroup:
     return _EngineGroup(None, [SetUp(PLAIN, 0, None)])
 
@@ -68,16 +76,39 @@ class Comparison:
     sampling: dict[str, Any]
     concurrency: int
     rounds: int
-    on_progress: Callable[[str, float], None]  # takes the stage, and the share of the run done
+    # It takes the stage, and the share of the run that is done.
+    on_progress: Callable[[str, float], None] = lambda stage, done: None
     device: str = ""  # the device's name, known once an engine has started
     spare_prompts: list[Prompt] = field(default_factory=list)  # not timed; for a draft vocabulary
     vocabulary_path: Path | None = None  # where to write a draft vocabulary, if one is tried
     _groups: list[_EngineGroup] = field(default_factory=list)
     _load: Load | None = None
+    _starts: Work = field(default_factory=Work)  # of an engine, with its warm-up
+    _runs: Work = field(default_factory=Work)  # of the load, on one engine at one length
 
     @property
     def set_ups(self) -> list[SetUp]:
         return [set_up for group in self._groups for set_up in group.set_ups]
+
+    def seconds_left(self) -> float | None:
+        """Returns an estimate of the time that `run` still needs, once an engine has started."""
+        starts, runs = self._starts.seconds_left(), self._runs.seconds_left()
+        return None if starts is None or runs is None else starts + runs
+
+    def prompt_kinds(self) -> list[str]:
+        """Returns each prompt's kind. Where its reply decides, that is plain decoding's longest."""
+        replies: dict[int, list[int]] = {}
+        for _, plain in (pair for set_up in self.set_ups for pair in set_up.rounds):
+            for request in plain.requests:
+                replies[request.prompt] = max(
+                    replies.get(request.prompt, []), request.reply, key=len
+                )
+        encoded = dict(enumerate(self._load.prompts if self._load else []))
+        return [
+            kinds.known_kind(prompt)
+            or kinds.kind_of_reply(encoded.get(index, []), replies.get(index, []))
+            for index, prompt in enumerate(self.prompts)
+        ]
 
     def add(self, spec: dict[str, Any], lengths: list[int], extras: Collection[str] = ()) -> None:
         """Adds the set-ups of one speculative config, or refuses it before any engine starts.
@@ -144,6 +175,8 @@ class Comparison:
 
     def _run_side_by_side(self) -> None:
         """Keeps the baseline's engine up, and lets each other engine take short turns with it."""
+        self._starts.left = 1 + len(self._groups)
+        self._runs.left = 2 * len(self.set_ups) * self.rounds + self._vocabulary_runs_left()
         with self._started(_plain_group(), shares_device=True) as plain:
             for group in self._groups:
                 if group.candidates:
@@ -160,6 +193,10 @@ class Comparison:
 
     def _run_one_at_a_time(self) -> None:
         """Runs the remaining rounds, starting the two engines of each one after the other."""
+        left = [(group, self.rounds - len(group.set_ups[0].rounds)) for group in self._groups]
+        self._starts.left = sum(2 * rounds + bool(group.candidates) for group, rounds in left)
+        self._runs.left = sum((len(group.set_ups) + 1) * rounds for group, rounds in left)
+        self._runs.left += self._vocabulary_runs_left()
         for group in self._groups:
             if group.candidates and group.spec is None:
                 with self._started(_plain_group(), shares_device=False) as plain:
@@ -173,6 +210,12 @@ class Comparison:
                     ((baseline,),) = self._run_round(group, round_index, [(plain, [None])])
                 self._record_round(group, round_index, own, [baseline] * len(own))
 
+    def _vocabulary_runs_left(self) -> int:
+        """Returns the work of making a draft vocabulary, in runs of the load, if it lies ahead."""
+        is_made = self.vocabulary_path is not None and self.vocabulary_path.exists()
+        is_needed = any(group.candidates for group in self._groups) and not is_made
+        return _VOCABULARY_REPLIES_PER_PROMPT * is_needed
+
     def _add_vocabulary(self, group: _EngineGroup, plain: BenchEngine) -> None:
         """Fills in a placeholder group: its best candidate, with a draft vocabulary added.
 
@@ -181,7 +224,8 @@ class Comparison:
         assert self.vocabulary_path is not None
         if not self.vocabulary_path.exists():
             self.on_progress("listing the likely tokens", self._share_done())
-            self.vocabulary_path.write_text(self._make_vocabulary(plain))
+            with self._runs.doing(_VOCABULARY_REPLIES_PER_PROMPT):
+                self.vocabulary_path.write_text(self._make_vocabulary(plain))
         best = max(
             group.candidates,
             key=lambda each: (each.length is None, noise.speedup(each.rounds).mean),
@@ -199,7 +243,7 @@ class Comparison:
         timed = dict.fromkeys(map(tuple, self._load.prompts))
         others: dict[tuple[int, ...], None] = {}
         num_replies = _VOCABULARY_REPLIES_PER_PROMPT * len(timed)
-        for prompt in pick_evenly(self.spare_prompts, num_replies):
+        for prompt in kinds.pick_evenly(self.spare_prompts, num_replies):
             with suppress(EngineFailure):  # a prompt that is too long is skipped
                 others[tuple(plain.encode(prompt.messages, prompt.fields))] = None
         untimed = [list(ids) for ids in others if ids not in timed]
@@ -211,12 +255,15 @@ class Comparison:
         """Starts and warms up the group's engine. The first engine also tokenizes the load."""
         self.on_progress(f"starting {group.set_ups[0].method}", self._share_done())
         with BenchEngine() as engine:
-            self.device = engine.start(
-                self.model, self.flags, self.concurrency, group.spec, shares_device
-            )
-            if self._load is None:
-                self._load = self._build_load(engine)
-            turns.warm_up(engine, self._load, group.lengths())
+            is_first = self._load is None
+            with self._starts.doing(1):
+                self.device = engine.start(
+                    self.model, self.flags, self.concurrency, group.spec, shares_device
+                )
+                self._load = self._load or self._build_load(engine)
+                warm_up = turns.warm_up(engine, self._load, group.lengths())
+            if is_first and warm_up.tokens:
+                self._runs.guess(guess_run_seconds(warm_up, self._load))
             yield engine
 
     def _build_load(self, engine: BenchEngine) -> Load:
@@ -224,12 +271,18 @@ class Comparison:
             self.on_progress(
                 f"These keys of the records are not sent: {', '.join(map(repr, unsent))}", 0
             )
+        if any(prompt.fields.get("tools") for prompt in self.prompts) and not engine.parses_tools():
+            self.on_progress(
+                "Some requests have tools. Add your server's --enable-auto-tool-choice and "
+                "--tool-call-parser, or a forced call is written as bare JSON.",
+                0,
+            )
         return Load(
-            prompts=[engine.encode(prompt.messages, prompt.fields) for prompt in self.prompts],
+            prompts=[_encode(engine, prompt) for prompt in self.prompts],
             sampling=self.sampling,
             concurrency=self.concurrency,
             predictions=dict(enumerate(prompt.prediction for prompt in self.prompts)),
-            fields=dict(enumerate(prompt.fields for prompt in self.prompts)),
+            fields=dict(enumerate(p.fields | {"messages": p.messages} for p in self.prompts)),
         )
 
     def _run_round(
@@ -242,9 +295,13 @@ class Comparison:
         done = self._share_done()
         weight = len(group.set_ups) / len(self.set_ups) / self.rounds
         assert self._load is not None
-        return turns.one_round(
-            engines, self._load, lambda share: self.on_progress(stage, done + weight * share)
-        )
+        with self._runs.doing(sum(len(lengths) for _, lengths in engines)) as report:
+
+            def on_progress(share: float) -> None:
+                report(share)
+                self.on_progress(stage, done + weight * share)
+
+            return turns.one_round(engines, self._load, on_progress)
 
     def _record_round(
         self, group: _EngineGroup, round_index: int, own: list[Timing], baselines: list[Timing]

@@ -1,10 +1,13 @@
 """Runs a load on an engine and times it, in short turns. Runs in the engine's process."""
 
 import time
+from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,9 +19,10 @@ from vllm_ascend_spec.speculation.catalog import DRAFT_VOCABULARY, WITH_LOOKUP, 
 from vllm_ascend_spec.speculation.config import LengthControl, length_control, spec_config
 from vllm_ascend_spec.speculation.scheduler.lengths import batch_lengths
 from vllm_ascend_spec.tools.bench import chats, likely_tokens
-from vllm_ascend_spec.tools.bench.records import Load, Plan, Timing
+from vllm_ascend_spec.tools.bench.records import Load, Plan, RequestTiming, Timing
 
 if TYPE_CHECKING:
+    from vllm.v1.engine import EngineCoreRequest
     from vllm.v1.worker.gpu_worker import Worker
 
 _TURN_SECONDS = 0.1
@@ -28,8 +32,8 @@ _STEPS_IN_A_PIPELINED_TURN = 16
 _SHARE_OF_MEMORY = 0.9  # Two engines on one device take half of this each, by default.
 
 
-def _engine_args(model: str, flags: list[str], concurrency: int) -> EngineArgs:
-    """Parses the flags as `vllm serve` would, and refuses those that `bench` cannot take."""
+def _parse(model: str, flags: list[str]) -> Namespace:
+    """Parses the flags as `vllm serve` would."""
     from vllm.entrypoints.common.cli_args import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -40,6 +44,12 @@ def _engine_args(model: str, flags: list[str], concurrency: int) -> EngineArgs:
     parsed = make_arg_parser(Parser()).parse_args([model, *flags])
     parsed.model = model
     parsed.disable_log_stats = False
+    chats.check_parsers(parsed)
+    return parsed
+
+
+def _engine_args(parsed: Namespace, concurrency: int) -> EngineArgs:
+    """Returns the engine's part of the flags, and refuses those that `bench` cannot take."""
     args = EngineArgs.from_cli_args(parsed)
     if args.data_parallel_size > 1:
         raise ValueError("bench measures one replica. Drop --data-parallel-size.")
@@ -65,7 +75,7 @@ class _Request:
 
     admitted: float
     max_tokens: int
-    reply: list[int] = field(default_factory=list)
+    timing: RequestTiming
     last_output: float | None = None
 
 
@@ -86,7 +96,7 @@ class Bench:
         from vllm_ascend_spec.speculation.settings import drafters, parsing
         from vllm_ascend_spec.tools.explain.features import vocabulary_problem
 
-        args = _engine_args(model, flags, concurrency)
+        args = _engine_args(_parse(model, flags), concurrency)
         spec = parsing.normalize(spec, "A set-up")
         if "num_speculative_tokens" not in spec:
             max_k = "model" in spec and drafters.max_k_of(drafters.read_config(spec, args))
@@ -115,7 +125,8 @@ class Bench:
         """Starts the engine, and returns the device's name."""
         from vllm.platforms import current_platform
 
-        args = _engine_args(model, flags, concurrency)
+        self._flags = _parse(model, flags)
+        args = _engine_args(self._flags, concurrency)
         args.speculative_config = spec
         args.use_tqdm_on_load = False
         if shares_device and (args.gpu_memory_utilization or current_platform.device_type != "cpu"):
@@ -133,8 +144,21 @@ class Bench:
         count = config.parallel_config.world_size
         return f"{count} x " * (count > 1) + current_platform.get_device_name()
 
+    @cached_property
+    def _front_end(self) -> chats.FrontEnd:
+        return chats.FrontEnd(self._engine.vllm_config, self._llm.renderer, self._flags)
+
     def encode(self, messages: list[Any], fields: dict[str, Any]) -> list[int]:
-        return chats.encode(self._llm, messages, fields)
+        """Returns a chat request's token ids, or refuses the request where a server would."""
+        rendered = self._front_end.render(fields | {"messages": messages}, {})
+        try:
+            self._engine_request("checked", {"prompt_token_ids": rendered.token_ids}, rendered)
+        except chats.REFUSALS as error:
+            raise chats.refusal(error) from None
+        return rendered.token_ids
+
+    def parses_tools(self) -> bool:
+        return self._front_end.parses_tools
 
     def unsent(self, fields: list[str]) -> list[str]:
         return chats.unsent(fields)
@@ -166,18 +190,24 @@ class Bench:
         if length_control(config) is LengthControl.TUNED:
             scheduler.planner.fix_length(length)
         self._load = load
+        # This is done ahead, since a pipelined device would go on working while the clock stops.
+        self._rendered = [self._render(index) for index in range(len(load.prompts))]
         self._timing = Timing()
         self._now = 0.0  # This clock runs only while the engine works.
         self._open: dict[str, _Request] = {}
         self._clear_caches()
         # These requests fill the batch from the first timed step on. Their lengths are staggered,
-        # so that they do not all end together.
+        # so that they do not all end together. They take the prompts whose replies the run's end
+        # will cut short, so that every prompt weighs about the same.
         others = load.concurrency - 1 if load.steady else 0
+        first = load.requests * len(load.prompts) + load.requests - others
         for index in range(others):
-            self._admit(load.requests + index, share=Fraction(index + 1, load.concurrency))
+            self._admit(first + index, share=Fraction(index + 1, load.concurrency))
         while any(request.last_output is None for request in self._open.values()):
             self._step()
-        self._timing = Timing()
+        for request in self._open.values():
+            request.timing = RequestTiming(request.timing.prompt, request.timing.reply)
+        self._timing = Timing(requests=[request.timing for request in self._open.values()])
         self._admitted = 0
         self._counts_at_start = self._draft_tokens_by_position()
 
@@ -190,7 +220,7 @@ class Bench:
         steps = _STEPS_IN_A_PIPELINED_TURN * self._pipelined
         while timing.seconds < end or steps > 0:
             while len(self._open) < load.concurrency and self._admitted < load.requests:
-                timing.replies.append(self._admit(self._admitted).reply)
+                timing.replies.append(self._admit(self._admitted).timing.reply)
                 self._admitted += 1
             if len(self._open) < (load.concurrency if load.steady else 1):
                 return 1.0
@@ -198,7 +228,9 @@ class Bench:
             steps -= 1
         if self._pipelined:  # Otherwise the device would go on working in another engine's turn.
             self._timed(lambda: self._llm.collective_rpc(_wait_for_device))
-        unwritten = sum(1 - len(each.reply) / each.max_tokens for each in self._open.values())
+        unwritten = sum(
+            1 - len(each.timing.reply) / each.max_tokens for each in self._open.values()
+        )
         return min(max(self._admitted - unwritten, 0) / load.requests, 0.999)
 
     def finish(self) -> Timing:
@@ -218,6 +250,35 @@ class Bench:
         self._llm.collective_rpc(_forget_replies)
         self._llm.reset_prefix_cache()
 
+    def _render(self, index: int) -> chats.Rendered:
+        """Returns what the engine gets for one of the load's prompts."""
+        load = self._load
+        own = load.own_sampling.get(index, {})
+        if fields := load.fields.get(index):
+            rendered = self._front_end.render(fields, load.sampling)
+            for name, value in own.items():
+                setattr(rendered.params, name, value)
+        else:
+            defaults = self._engine.model_config.get_diff_sampling_param()
+            rendered = chats.Rendered([], SamplingParams(**defaults | load.sampling | own))
+        params = rendered.params
+        params.output_kind = RequestOutputKind.DELTA
+        prediction = load.predictions.get(index)
+        if prediction and self._engine.vllm_config.speculative_config:
+            params.extra_args = (params.extra_args or {}) | {"prediction": prediction}
+        return rendered._replace(token_ids=load.prompts[index])
+
+    def _engine_request(
+        self, name: str, prompt: dict[str, Any], rendered: chats.Rendered
+    ) -> "EngineCoreRequest":
+        """Validates a request, and adds what a server's engine is told about its reasoning."""
+        request = self._engine.input_processor.process_inputs(
+            name, prompt, rendered.params, supported_tasks=self._engine.get_supported_tasks()
+        )
+        request.reasoning_ended = rendered.reasoning_ended
+        request.reasoning_parser_kwargs = rendered.reasoning_parser_kwargs
+        return request
+
     def _admit(self, number: int, share: Fraction | None = None) -> _Request:
         """Adds a request to the engine. With a `share`, it gets only that part of `max_tokens`."""
         lap, prompt_index = divmod(number, len(self._load.prompts))
@@ -225,26 +286,21 @@ class Bench:
         # A salt keeps a prompt's second use from finding its prefix or its reply. Requests under
         # one salt draft for each other, so they get the same one only with `share_replies`.
         salt = lap if config.speculative_config and spec_config(config).share_replies else number
-        prompt = {
-            "prompt_token_ids": self._load.prompts[prompt_index],
+        rendered = self._rendered[prompt_index]
+        prompt: Any = {
+            "prompt_token_ids": rendered.token_ids,
             "cache_salt": str(salt) if lap else None,
         }
-        defaults = self._engine.model_config.get_diff_sampling_param()
-        sampling = self._load.sampling
-        own = self._load.own_sampling.get(prompt_index, {})
-        if fields := self._load.fields.get(prompt_index):
-            params = chats.sampling_params(sampling | fields, defaults)
-            for name, value in own.items():
-                setattr(params, name, value)
-        else:
-            params = SamplingParams(**defaults | sampling | own)
-        params.output_kind = RequestOutputKind.DELTA
+        name, params = f"timed{number}", deepcopy(rendered.params)
         if share:
             params.max_tokens = int(params.max_tokens * share) + 1
-        if (prediction := self._load.predictions.get(prompt_index)) and config.speculative_config:
-            params.extra_args = (params.extra_args or {}) | {"prediction": prediction}
-        self._engine.add_request(f"timed{number}", prompt, params)
-        return self._open.setdefault(f"timed{number}", _Request(self._now, params.max_tokens))
+            params.min_tokens = min(params.min_tokens, params.max_tokens)
+        if params.structured_outputs:  # Only a grammar depends on where the reasoning ends.
+            prompt = self._engine_request(name, prompt, rendered._replace(params=params))
+        self._engine.add_request(name, prompt, params)
+        self._open[name] = _Request(self._now, params.max_tokens, RequestTiming(prompt_index))
+        self._timing.requests.append(self._open[name].timing)
+        return self._open[name]
 
     def _timed(self, work: Callable[[], Any]) -> Any:
         """Returns the result of `work`, and adds its duration to the clock and to the timing."""
@@ -254,6 +310,8 @@ class Bench:
         seconds = time.perf_counter() - began
         self._now += seconds
         self._timing.seconds += seconds
+        for request in self._open.values():
+            request.timing.seconds += seconds / len(self._open)
         self._timing.request_seconds += seconds * len(running.union(self._core.scheduler.running))
         return result
 
@@ -269,7 +327,10 @@ class Bench:
                 timing.decode_seconds += self._now - request.last_output
                 timing.decode_tokens += len(tokens)
                 timing.decode_steps += 1
-            request.reply += tokens
+                request.timing.decode_tokens += len(tokens)
+                request.timing.decode_steps += 1
+            request.timing.reply += tokens
+            request.timing.tokens += len(tokens)
             request.last_output = self._now
             timing.tokens += len(tokens)
             if output.finished:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,11 +10,14 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from vllm_ascend_spec.speculation.frontend.prediction_forms import OPENAIS_FORM, parse_prediction
+from vllm_ascend_spec.tools.bench import kinds
 
 LARGEST_FILE = 32 * 2**20  # bytes
 Conversation = list[dict[str, Any]]
 
 _PROMPT_KEYS = ("messages", "turns", "prompt", "question", "text")  # in order of precedence
+# These hold a request in a proxy's log, in OpenAI's batch files, and in its client's arguments.
+_WRAPPER_KEYS = ("request", "body", "extra_body")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 _FORMAT_ADVICE = "Give one prompt a line, as plain text or JSONL."
 
@@ -22,6 +26,8 @@ class Prompt(NamedTuple):
     messages: Conversation
     prediction: str = ""  # the predicted output, if any
     fields: dict[str, Any] = {}  # the record's other fields, such as `tools` and `max_tokens`
+    label: str = ""  # the kind that the record or its file's name gives, if any
+    where: str = "A prompt"  # locates the record at the start of an error message
 
 
 def _decode(data: bytes, path: Path) -> str:
@@ -53,8 +59,10 @@ def _normalize_keys(record: dict[str, Any]) -> dict[str, Any]:
 
 def _conversations(record: Any, where: str) -> list[Conversation]:
     """Returns a record's conversations. `where` locates the record in an error message."""
+    continues = False
     if isinstance(record, dict):
-        fields = _normalize_keys(record)
+        fields = record
+        continues = bool(fields.get("continue_final_message"))
         key = next((key for key in _PROMPT_KEYS if fields.get(key)), "")
         record = fields.get(key) if key else None
         if key == "turns" and isinstance(record, list) and isinstance(record[0], str):
@@ -64,13 +72,15 @@ def _conversations(record: Any, where: str) -> list[Conversation]:
     if isinstance(record, str) and record.strip():
         record = [{"role": "user", "content": record}]
     if isinstance(record, list) and all(
-        isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in record
+        isinstance(turn, dict) and "role" in turn for turn in record
     ):
-        while record and record[-1]["role"] == "assistant":  # the model is to write the reply
+        # A logged reply is dropped, since the model is to write it.
+        while record and record[-1]["role"] == "assistant" and not continues:
             record = record[:-1]
         for number, turn in enumerate(record, 1):
-            calls_a_tool = turn["content"] is None and turn.get("tool_calls")
-            if not (isinstance(turn["role"], str) and (_is_text(turn["content"]) or calls_a_tool)):
+            content = turn.get("content")
+            calls_a_tool = content is None and turn.get("tool_calls")
+            if not (isinstance(turn["role"], str) and (_is_text(content) or calls_a_tool)):
                 raise ValueError(f"{where} has no text in its message {number}. Give it some.")
         if record:
             return [record]
@@ -89,17 +99,32 @@ def _prediction(given: Any, where: str) -> str:
     )
 
 
-def _prompts_of_record(record: Any, where: str) -> list[Prompt]:
-    fields = _normalize_keys(record) if isinstance(record, dict) else {}
+def _flattened(record: dict[str, Any]) -> dict[str, Any]:
+    """Returns a record's fields, with those of the request that it wraps, as a log's line does."""
+    fields = _normalize_keys(record)
+    for key in _WRAPPER_KEYS:
+        if isinstance(fields.get(key), dict):
+            inner = _normalize_keys(fields.pop(key))
+            fields |= inner
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _prompts_of_record(record: Any, where: str, kind_field: str | None) -> list[Prompt]:
+    if not isinstance(record, dict):
+        return [Prompt(messages, where=where) for messages in _conversations(record, where)]
+    fields = _flattened(record)
+    conversations = _conversations(fields, where)
+    label = kinds.label_of(fields, kind_field) or kinds.label_of(record, kind_field)
     given = fields.pop("prediction", None)
+    if isinstance(fields.get("vllm_xargs"), dict):
+        in_xargs = fields["vllm_xargs"].pop("prediction", None)
+        given = in_xargs if given is None else given
     prediction = "" if given is None else _prediction(given, where)
-    others = {
-        key: value for key, value in fields.items() if key not in _PROMPT_KEYS and value is not None
-    }
-    return [Prompt(messages, prediction, others) for messages in _conversations(record, where)]
+    others = {key: fields[key] for key in fields.keys() - {*_PROMPT_KEYS, *kinds.LABEL_KEYS}}
+    return [Prompt(messages, prediction, others, label, where) for messages in conversations]
 
 
-def _parse_json(text: str, path: Path) -> list[Prompt]:
+def _parse_json(text: str, path: Path, kind_field: str | None) -> list[Prompt]:
     """Parses a series of JSON values, such as JSONL, or one JSON list of records."""
     decoder = json.JSONDecoder()
     offset = 0
@@ -123,13 +148,15 @@ def _parse_json(text: str, path: Path) -> list[Prompt]:
         # A list that is the whole file holds records. Any other list is one record.
         if isinstance(record, list) and not found and not text[offset:].strip():
             for number, item in enumerate(record, 1):
-                found += _prompts_of_record(item, f"{path}, record {number} of the list,")
+                found += _prompts_of_record(
+                    item, f"{path}, record {number} of the list,", kind_field
+                )
         else:
-            found += _prompts_of_record(record, where)
+            found += _prompts_of_record(record, where, kind_field)
     return found
 
 
-def read_prompts(path: Path) -> list[Prompt]:
+def read_prompts(path: Path, kind_field: str | None = None) -> list[Prompt]:
     """Returns a file's prompts, or raises a ValueError that says where the file is wrong."""
     if path.suffix.lower() in _TABLE_SUFFIXES:
         raise ValueError(f"{path} is a table. {_FORMAT_ADVICE}")
@@ -142,16 +169,33 @@ def read_prompts(path: Path) -> list[Prompt]:
         raise ValueError(f"{path} is over 32 MiB. A few dozen prompts are enough: take a sample.")
     text = _decode(data, path)
     if path.suffix.lower() in (".json", ".jsonl") or re.match(r'\s*(\[\s*)?\{\s*"', text):
-        prompts = _parse_json(text, path)
+        prompts = _parse_json(text, path, kind_field)
     else:
-        lines = filter(None, map(str.strip, text.split("\n")))
-        prompts = [Prompt([{"role": "user", "content": line}]) for line in lines]
+        prompts = [
+            Prompt([{"role": "user", "content": line}], where=f"{path}, line {number},")
+            for number, line in enumerate(map(str.strip, text.split("\n")), 1)
+            if line
+        ]
     if not prompts:
         raise ValueError(f"{path} has no prompts. {_FORMAT_ADVICE}")
     return prompts
 
 
-def pick_evenly(prompts: list[Prompt], limit: int) -> list[Prompt]:
-    """Returns at most `limit` of the prompts, evenly spread over the list."""
-    count = min(len(prompts), limit)
-    return [prompts[index * len(prompts) // count] for index in range(count)]
+def read_files(paths: list[Path], kind_field: str | None = None) -> list[Prompt]:
+    """Returns the prompts of all the files. Of several files, each labels its unlabelled ones."""
+    paths = list(dict.fromkeys(paths))
+    files = {path: read_prompts(path, kind_field) for path in paths}
+    if kind_field and not any(prompt.label for prompts in files.values() for prompt in prompts):
+        raise ValueError(
+            f"No record has a label under {kind_field!r}. Check --kind-field: it names a key that "
+            "holds text or a number, such as metadata.route."
+        )
+    if len(paths) == 1:
+        return files[paths[0]]
+    stems = Counter(path.stem for path in paths)
+    names = {path: path.stem if stems[path.stem] == 1 else str(path) for path in paths}
+    return [
+        prompt._replace(label=prompt.label or names[path])
+        for path, prompts in files.items()
+        for prompt in prompts
+    ]

@@ -1,6 +1,7 @@
 """The records that pass between `bench` and an engine's process."""
 
-from dataclasses import dataclass, field
+from collections.abc import Container
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -15,7 +16,8 @@ class Load:
     # runs to its end.
     steady: bool = True
     predictions: dict[int, str] = field(default_factory=dict)  # by the index of the prompt
-    # Fields of a chat request, by the index of the prompt. They override `sampling`.
+    # Fields of a chat request, by the index of the prompt. They override `sampling`. They may
+    # include `messages`, which a reasoning parser reads.
     fields: dict[int, dict[str, Any]] = field(default_factory=dict)
     # Arguments of SamplingParams, by the index of the prompt, such as `structured_outputs` or
     # `max_tokens`. They override both `sampling` and `fields`.
@@ -25,6 +27,20 @@ class Load:
     def requests(self) -> int:
         """The number of timed requests: one a prompt, and in a steady load at least a batch."""
         return max(len(self.prompts), self.concurrency) if self.steady else len(self.prompts)
+
+    def only(self, indices: list[int]) -> "Load":
+        """Returns the load of those prompts alone."""
+
+        def renumbered(values: dict[int, Any]) -> dict[int, Any]:
+            return {new: values[old] for new, old in enumerate(indices) if old in values}
+
+        return replace(
+            self,
+            prompts=[self.prompts[index] for index in indices],
+            predictions=renumbered(self.predictions),
+            fields=renumbered(self.fields),
+            own_sampling=renumbered(self.own_sampling),
+        )
 
 
 @dataclass(frozen=True)
@@ -37,6 +53,18 @@ class Plan:
     # The fixed draft lengths that this config's engine runs as fast as a dedicated engine would.
     shared_lengths: list[int]
     extras: set[str]  # the keys of `--extras` that the method takes and the config leaves out
+
+
+@dataclass
+class RequestTiming:
+    """One request's part in a run. Its figures count only what fell into the timed steps."""
+
+    prompt: int  # the index of its prompt
+    reply: list[int] = field(default_factory=list)
+    seconds: float = 0.0  # Each step's duration is split evenly between the open requests.
+    tokens: int = 0
+    decode_tokens: int = 0
+    decode_steps: int = 0
 
 
 @dataclass
@@ -55,6 +83,19 @@ class Timing:
     # Counts of draft tokens, by their position in the draft.
     accepted: list[int] = field(default_factory=list)
     verified: list[int] = field(default_factory=list)
+    # Every request that was open in a timed step, including those that filled the first batch.
+    requests: list[RequestTiming] = field(default_factory=list)
+
+    def of_prompts(self, prompts: Container[int]) -> "Timing":
+        """Returns the seconds, tokens and steps of the requests for those prompts."""
+        own = [request for request in self.requests if request.prompt in prompts]
+        return Timing(
+            seconds=sum(request.seconds for request in own),
+            tokens=sum(request.tokens for request in own),
+            decode_tokens=sum(request.decode_tokens for request in own),
+            decode_steps=sum(request.decode_steps for request in own),
+            requests=own,
+        )
 
     @property
     def speed(self) -> float:

@@ -12,6 +12,7 @@ from vllm_ascend_spec.tools.bench.engine import BenchEngine
 from vllm_ascend_spec.tools.bench.records import Load, Timing
 
 _SETTLE_SECONDS = 0.025  # a pause, since an engine's threads spin for a while after its turn
+_GRAMMAR_SETTINGS = ("tools", "tool_choice", "response_format", "structured_outputs")
 Lengths = Sequence[int | None]  # draft lengths, where None is the one in the engine's config
 
 
@@ -52,9 +53,27 @@ def one_round(
     return [runner.timings for runner in runners]
 
 
-def warm_up(engine: BenchEngine, load: Load, lengths: Lengths) -> None:
-    """Runs the load's first prompt, with a short reply, at each of the draft lengths."""
-    short = {"max_tokens": min(load.sampling["max_tokens"], 16), "min_tokens": 0}
-    own_sampling = {0: load.own_sampling.get(0, {}) | short}
-    first = replace(load, prompts=load.prompts[:1], own_sampling=own_sampling)
-    one_round([(engine, lengths)], first)
+def warm_up(engine: BenchEngine, load: Load, lengths: Lengths) -> Timing:
+    """Has the engine compile each grammar, and write a short reply at each of the draft lengths.
+
+    Returns the timing of the last reply.
+    """
+    by_grammar = {_grammar(load, index): index for index in range(len(load.prompts))}
+    by_grammar.pop(None, None)
+    if by_grammar:
+        one_round([(engine, lengths[:1])], _shortened(load.only([*by_grammar.values()]), 2))
+    first = _shortened(load.only([0]), min(load.sampling["max_tokens"], 16))
+    return one_round([(engine, lengths)], first)[0][-1]
+
+
+def _grammar(load: Load, index: int) -> str | None:
+    """Returns a key that is the same for prompts with the same grammar, or None if it has none."""
+    settings = load.fields.get(index, {}) | load.own_sampling.get(index, {})
+    values = [settings.get(name) for name in _GRAMMAR_SETTINGS]
+    return repr(values) if any(values) else None
+
+
+def _shortened(load: Load, max_tokens: int) -> Load:
+    short = {"max_tokens": max_tokens, "min_tokens": 0}
+    own = {index: load.own_sampling.get(index, {}) | short for index in range(len(load.prompts))}
+    return replace(load, own_sampling=own)
