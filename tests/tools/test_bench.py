@@ -42,9 +42,11 @@ class Worker(AscendWorker):
 
 
 def bench(tmp_path, model, *flags, **variables):
-    """Starts `vllm-ascend-spec bench` on three prompts, and returns its process."""
+    """Starts `vllm-ascend-spec bench` by default on three prompts, and returns its process."""
     (tmp_path / "prompts.txt").write_text("One\r\nTwo\r\nThree\r\n", "utf-16")
-    command = [BIN / "vllm-ascend-spec", "bench", model, "--prompts=prompts.txt", *SMALL, *flags]
+    if not any(flag.startswith("--prompts") for flag in map(str, flags)):
+        flags = ("--prompts=prompts.txt", *flags)
+    command = [BIN / "vllm-ascend-spec", "bench", model, *SMALL, *flags]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     env = user_environment(**WITHOUT_REHEARSAL | variables)
     # Ctrl-C must work as in a terminal, though a background job inherits an ignored SIGINT.
