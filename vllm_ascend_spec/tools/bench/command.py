@@ -13,7 +13,7 @@ from typing import Any
 from vllm_ascend_spec.ascend.limits import MAX_DRAFT_TOKENS
 from vllm_ascend_spec.environment import tidy
 from vllm_ascend_spec.speculation.catalog import DRAFT_VOCABULARY, METHODS, WITH_LOOKUP, Method
-from vllm_ascend_spec.tools.bench import kinds, report
+from vllm_ascend_spec.tools.bench import kinds, labels, report
 from vllm_ascend_spec.tools.bench.comparison import Comparison
 from vllm_ascend_spec.tools.bench.progress import Progress
 from vllm_ascend_spec.tools.bench.prompts import Prompt, read_files
@@ -68,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="text, JSONL or Spec-Bench file; may be repeated")  # fmt: skip
     add("--kind-field", metavar="KEY",
         help="the key that labels a record, such as metadata.route (default: "
-        f"{', '.join(kinds.LABEL_KEYS)})")  # fmt: skip
+        f"{', '.join(labels.LABEL_KEYS)})")  # fmt: skip
     add(
         "--limit",
         type=_positive,

@@ -1,42 +1,17 @@
 """Sorts prompts into kinds, so that a gain on one kind is not lost among the others."""
 
 import math
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from vllm_ascend_spec.tools.bench.prompts import Prompt
+from vllm_ascend_spec.tools.bench.prompts import Prompt
 
-# The keys that label a record, in order of precedence. Each may also be under `metadata`.
-LABEL_KEYS = ("kind", "category", "task", "task_type", "label", "tag", "tags")
 # The kinds of a prompt that has no label.
 PREDICTION, TOOLS, SCHEMA, COPY, CHAT = "prediction", "tools", "schema", "copy", "chat"
 _COPIED_RUN = 4  # A reply's token counts as copied if a run of this many is also in the prompt.
 
 
-def label_of(record: dict[str, Any], field: str | None = None) -> str:
-    """Returns a record's label, or "". `field` names it, with a dot before each nested key."""
-    paths = [field] if field else [*LABEL_KEYS, *(f"metadata.{key}" for key in LABEL_KEYS)]
-    for path in paths:
-        value = _look_up(record, path.lower())
-        parts = value if isinstance(value, list) else [value]
-        texts = [str(part).strip() for part in parts if isinstance(part, str | int | float)]
-        if label := ", ".join(filter(None, texts)):
-            return unicodedata.normalize("NFC", label)
-    return ""
-
-
-def _look_up(record: Any, path: str) -> Any:
-    if not isinstance(record, dict):
-        return None
-    fields = {key.strip().lower(): value for key, value in record.items()}
-    first, _, rest = path.partition(".")
-    return fields[path] if path in fields else _look_up(fields.get(first), rest)
-
-
-def known_kind(prompt: "Prompt") -> str:
+def known_kind(prompt: Prompt) -> str:
     """Returns the prompt's kind, or "" if only its reply can tell `COPY` from `CHAT`."""
     fields = prompt.fields
     if prompt.label:
@@ -61,7 +36,7 @@ def kind_of_reply(prompt: Sequence[int], reply: Sequence[int]) -> str:
     return COPY if 2 * len(copied) > len(reply) else CHAT
 
 
-def pick_evenly(prompts: list["Prompt"], limit: int) -> list["Prompt"]:
+def pick_evenly(prompts: list[Prompt], limit: int) -> list[Prompt]:
     """Returns at most `limit` of the prompts. Each kind keeps its share, to within one prompt.
 
     The kinds are mixed in the result, as they are in a server's batches.
@@ -72,14 +47,14 @@ def pick_evenly(prompts: list["Prompt"], limit: int) -> list["Prompt"]:
     totals = Counter(map(known_kind, picked))
     seen: Counter[str] = Counter()
 
-    def place_in_its_kind(prompt: "Prompt") -> float:
+    def place_in_its_kind(prompt: Prompt) -> float:
         seen[kind := known_kind(prompt)] += 1
         return (seen[kind] - 0.5) / totals[kind]
 
     return sorted(picked, key=place_in_its_kind)
 
 
-def left_out(prompts: list["Prompt"], picked: list["Prompt"]) -> tuple[list[str], int]:
+def left_out(prompts: list[Prompt], picked: list[Prompt]) -> tuple[list[str], int]:
     """Returns the kinds that `picked` lacks, and a limit at which `pick_evenly` has them all."""
     counts = Counter(known_kind(prompt) or CHAT for prompt in prompts)
     missing = counts.keys() - {known_kind(prompt) or CHAT for prompt in picked}

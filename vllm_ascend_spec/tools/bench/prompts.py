@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from vllm_ascend_spec.speculation.frontend.prediction_forms import OPENAIS_FORM, parse_prediction
-from vllm_ascend_spec.tools.bench import kinds
+from vllm_ascend_spec.tools.bench import labels
 
 LARGEST_FILE = 32 * 2**20  # bytes
 Conversation = list[dict[str, Any]]
@@ -114,13 +114,13 @@ def _prompts_of_record(record: Any, where: str, kind_field: str | None) -> list[
         return [Prompt(messages, where=where) for messages in _conversations(record, where)]
     fields = _flattened(record)
     conversations = _conversations(fields, where)
-    label = kinds.label_of(fields, kind_field) or kinds.label_of(record, kind_field)
+    label = labels.label_of(fields, kind_field) or labels.label_of(record, kind_field)
     given = fields.pop("prediction", None)
     if isinstance(fields.get("vllm_xargs"), dict):
         in_xargs = fields["vllm_xargs"].pop("prediction", None)
         given = in_xargs if given is None else given
     prediction = "" if given is None else _prediction(given, where)
-    others = {key: fields[key] for key in fields.keys() - {*_PROMPT_KEYS, *kinds.LABEL_KEYS}}
+    others = {key: fields[key] for key in fields.keys() - {*_PROMPT_KEYS, *labels.LABEL_KEYS}}
     return [Prompt(messages, prediction, others, label, where) for messages in conversations]
 
 
