@@ -146,10 +146,25 @@ struct Int8Tile {
   uint32_t* sums;  // [rows, panels * kInt8Panel]
 };
 
-// As in linear.h, several streams keep more cache lines in flight, unless a step is long.
+// As in linear.h, several streams keep more cache lines in flight.
 constexpr int int8_panels_at_once(int64_t rows) {
-  if (kInt8Step >= 128) return 1;
-  return rows == 1 ? 4 : 2 * rows <= kInt8TileRows ? 2 : 1;
+  return 4 * rows <= (kLanes == 16 ? kInt8TileRows : 4) ? 4 : 2 * rows <= kInt8TileRows ? 2 : 1;
+}
+
+struct Int8Streams {
+  int64_t panels;  // that a tile reads at once
+  int64_t ahead;   // bytes in flight, over those panels
+};
+
+// With AVX-512's long steps, AMD's cores read one stream fastest, and Intel's several. Where the
+// rows leave room for only one, Intel's have to look further ahead.
+inline Int8Streams int8_streams(int64_t rows) {
+  const int64_t panels = int8_panels_at_once(rows);
+#if defined(ISA_AVX512)
+  if (!__builtin_cpu_is("intel")) return {1, kInt8Prefetch};
+  if (panels == 1) return {1, 4 * kInt8Prefetch};
+#endif
+  return {panels, kInt8Prefetch};
 }
 
 template <int kRows, int kPanels>
@@ -229,7 +244,9 @@ template <class T>
 void int8_rows(const Int8Product& p, int64_t first_row, int64_t rows) {
   const int64_t depth = ceil_div(p.inputs, kQuad), width = 1 + depth * kQuadWords;
   const int64_t panels = ceil_div(p.out.columns, kInt8Panel), panel_bytes = depth * kInt8Step;
-  const int64_t tiles = ceil_div(rows, kInt8TileRows), group = int8_panels_at_once(rows);
+  const int64_t tiles = ceil_div(rows, kInt8TileRows);
+  const Int8Streams streams = int8_streams(rows);
+  const int64_t group = streams.panels;
   const auto tile_start = [&](int64_t t) { return t * rows / tiles; };
   thread_local std::vector<uint32_t> inputs;
   if (int64_t(inputs.size()) < rows * width) inputs.resize(rows * width);
@@ -240,7 +257,7 @@ void int8_rows(const Int8Product& p, int64_t first_row, int64_t rows) {
   const auto run = [&](int64_t panel, int64_t count, int64_t t) {
     uint32_t sums[kInt8TileRows * kInt8Panel];
     // Several tiles reread this panel from the cache while they share fetching the next.
-    const int64_t ahead = tiles > 1 ? panel_bytes + t * panel_bytes / tiles : kInt8Prefetch / count;
+    const int64_t ahead = tiles > 1 ? panel_bytes + t * panel_bytes / tiles : streams.ahead / count;
     const int64_t start = tile_start(t), height = tile_start(t + 1) - start;
     sum_rows({&inputs[start * width], p.packed + panel * panel_bytes, depth, ahead,
               ceil_div(kInt8Step, tiles), sums},

@@ -15,7 +15,7 @@ constexpr int64_t kStepBytes = kPanel * sizeof(Term);
 // long steps go by so fast that the processor's own prefetcher is better left to lead.
 template <class Term>
 constexpr int64_t prefetch_bytes(int64_t rows) {
-  if (kStepBytes<Term> < 128) return 2048;
+  if (kStepBytes<Term> < 128) return kLanes == 16 ? 4096 : 2048;
   return rows <= 4 ? 1024 : 8192;
 }
 
@@ -88,9 +88,11 @@ void multiply_tile(const Tile<T, Term>& tile) {
 
 // With few rows, several panels at once give enough independent sums to hide their latency. If
 // steps are long, one panel already outruns memory, and one stream is faster than several.
+// A core of a Xeon reads several streams faster than one, so AVX-512 fills its registers with sums.
 template <class Term>
 constexpr int panels_at_once(int64_t rows) {
   if (kStepBytes<Term> >= 128) return 1;
+  if (kLanes == 16) return 4 * rows <= kTileRows ? 4 : 2 * rows <= kTileRows ? 2 : 1;
   return rows == 1 ? 4 : rows < kTileRows / 2 ? 2 : 1;
 }
 
