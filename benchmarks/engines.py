@@ -1,17 +1,27 @@
-"""Starts the benchmarks' engines, with the same code as `vllm-ascend-spec bench`, and keeps them
-for the tables that follow."""
+"""Starts the benchmarks' engines, and keeps them for the tables that follow."""
 
+import os
 import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import psutil
 
 from benchmarks.setups import Setup
-from vllm_ascend_spec.tools.bench.engine import BenchEngine
+from tests.support import forking
+from vllm_ascend_spec.speculation.settings.sources import VARIABLES
+from vllm_ascend_spec.tools.engine_process import EngineProcess
 
+# Engines with these variables share one fork server, which has imported all that a start needs.
+QUIET = {
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "TQDM_DISABLE": "1",
+    "PYTHONWARNINGS": "ignore:resource_tracker",
+}
 MOST_REQUESTS = 32
 _MOST_ENGINES = 4  # So many of SmolLM2-1.7B fit in 24 GB.
 _FLAGS = [
@@ -28,14 +38,19 @@ _FLAGS = [
 def _new_bench() -> object:
     from benchmarks.engine_side import TableBench
 
+    for name in VARIABLES:  # They turn speculation on, which would spoil plain decoding.
+        os.environ.pop(name, None)
     return TableBench()
 
 
-class PausedEngine(BenchEngine):
-    """Holds a `TableBench`. It is stopped between calls, as its idle threads would slow others."""
+class PausedEngine(EngineProcess):
+    """Holds a `TableBench`, whose methods can be called on this object.
+
+    It is stopped between calls, as its idle threads would slow the other engines.
+    """
 
     def __init__(self, setup: Setup) -> None:
-        super().__init__()
+        super().__init__(partial(forking.fork, **QUIET))
         try:
             self.hold(_new_bench)
             self.start(setup.model, _FLAGS, MOST_REQUESTS, setup.spec, False)
@@ -45,11 +60,9 @@ class PausedEngine(BenchEngine):
             raise
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
-        call = super().__getattr__(method)
-
         def resumed(*args: Any) -> Any:
             self._signal(signal.SIGCONT)
-            result = call(*args)
+            result = self.run(methodcaller(method, *args))
             self._signal(signal.SIGSTOP)
             return result
 
@@ -75,7 +88,7 @@ class Pool:
                 self._running[name].release_kv_cache()
         for name in names:
             if name not in self._running:
-                self._start(name)
+                self.start(name)
         return {name: self._running[name] for name in names}
 
     def close(self, *names: str) -> None:
@@ -84,11 +97,14 @@ class Pool:
             if (engine := self._running.pop(name, None)) is not None:
                 engine.close()
 
-    def _start(self, name: str) -> None:
+    def start(self, name: str, **settings: Any) -> PausedEngine:
+        """Starts the named engine, with these speculative settings beside its own."""
         if len(self._running) == _MOST_ENGINES:
             self.close(next(iter(self._running)))
         began = time.monotonic()
-        self._running[name] = PausedEngine(self._setup_of(name))
+        model, spec = self._setup_of(name)
+        engine = self._running[name] = PausedEngine(Setup(model, spec and spec | settings))
         # A process's first request pays for imports and for memory that is touched the first time.
-        self._running[name].replies([[1, 2, 3]], [{"max_tokens": 2}])
+        engine.replies([[1, 2, 3]], [{"max_tokens": 2}])
         self._log(f"started {name} in {time.monotonic() - began:.0f} s")
+        return engine

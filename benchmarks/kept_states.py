@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from statistics import mean
 from typing import TYPE_CHECKING, Any
 
+from benchmarks.engines import QUIET
 from benchmarks.page import Row
 from benchmarks.ratios import Sample, ratio
 from benchmarks.recurrent import SIZES, SPEC
@@ -35,6 +36,7 @@ def first_token_times(llm: "LLM", seed: int) -> list[float]:
 
 def prefix_caching(run: Run) -> Iterator[Row]:
     options: dict[str, Any] = {"dtype": "bfloat16", "load_format": "dummy", "short_cuts": True}
+    options |= {"env": QUIET, "shared_env": QUIET}
     options |= {"max_model_len": 4096, "max_num_batched_tokens": 1024, "max_num_seqs": 4}
     options["async_scheduling"] = True
     with tempfile.TemporaryDirectory() as folder:

@@ -24,7 +24,6 @@ def exact(run: Run) -> Iterator[Row]:
         got, shares = [], []
         for prompt, expected in zip(prompts, replies, strict=True):
             params = [_EXACT_REPLY | {"extra_args": {"prediction": expected}}]
-            # The chats are no longer than need be: one token a step outlasts any predicted reply.
             params += [_EXACT_REPLY] * len(chats)
             engine = run.pool.get("360M suffix")["360M suffix"]
             reply, taken = engine.predicted([prompt, *map(encode, chats)], params)

@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm import LLM
 
+from benchmarks.engines import QUIET
 from benchmarks.page import Row
 from benchmarks.run import Run
 from benchmarks.scaling import measure, resident_megabytes
@@ -34,6 +35,7 @@ def row(llm: LLM, requests: int) -> Row:
 
 def memory(run: Run) -> Iterator[Row]:
     options: dict[str, Any] = {"dtype": "bfloat16", "load_format": "dummy", "short_cuts": True}
+    options |= {"env": QUIET, "shared_env": QUIET}
     with tempfile.TemporaryDirectory() as folder:
         model = recurrent.with_config(recurrent.tiny(recurrent.DENSE), folder, **SIZES)
         for count in BATCHES:

@@ -5,9 +5,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from vllm import LLM, SamplingParams
 
+from benchmarks.engines import QUIET
 from benchmarks.page import Row
 from benchmarks.run import Run
 from tests.support import inside, methods
@@ -50,9 +52,14 @@ def measure(llm: LLM, prompt: list[int], requests: int) -> tuple[float, float]:
 
 
 def ten_times(run: Run) -> Iterator[Row]:
-    options = {"max_model_len": 4096, "max_num_seqs": 40, "num_gpu_blocks_override": 160}
+    options: dict[str, Any] = {
+        "max_model_len": 4096,
+        "max_num_seqs": 40,
+        "num_gpu_blocks_override": 160,
+    }
     options["max_num_batched_tokens"] = 2048
     options["async_scheduling"] = True  # so that every step verifies k draft tokens
+    options |= {"env": QUIET, "shared_env": QUIET}
     text = tokenizer().encode(CYCLE + " blue yellow" + " red green blue yellow" * 800)
     with Engine(smol("135M"), methods.spec("ngram"), dtype="bfloat16", **options) as engine:
         for count, context in SHAPES:
