@@ -43,6 +43,7 @@ def setup_of(target: str, name: str) -> Setup:
     setups: dict[str, Callable[[], Setup]] = {
         "plain": lambda: Setup(smol(target)),
         "suffix": lambda: Setup(smol(target), SUFFIX),
+        "corpus": lambda: Setup(smol(target), SUFFIX),  # Its table adds the files.
         "ngram": lambda: Setup(smol(target), NGRAM),
         "drafter": lambda: Setup(smol(target), _drafter(smol("135M"))),
         "drafter in W8A8": lambda: Setup(smol(target), _drafter(_w8a8("135M"))),

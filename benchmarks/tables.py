@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import (
+    corpus,
     decoding,
     experts,
     kept_states,
@@ -40,6 +41,7 @@ TABLES = {
     "with-lookup": Table(with_lookup.lookup_beside_a_drafter, 7),
     "grammars": Table(structured.grammars, 4.5),
     "inexact-predictions": Table(predictions.inexact, 2.5),
+    "corpus": Table(corpus.earlier_replies, 2),
     "llama-cpp": Table(peers.beside_llama_cpp, 4.5, needs_llama_cpp=True, draw=peers.draw),
     "w8a8": Table(quantization.w8a8, 0.5),
     "experts": Table(experts.mixture_of_experts, 2),

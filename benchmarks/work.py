@@ -57,25 +57,26 @@ MIXED_CHATS = [
     "What should a rental contract cover?",
     "How is paper recycled?",
 ]
-PREDICTED = [
-    f"Explain in detail how {subject}."
-    for subject in (
-        "a bicycle's gears work",
-        "cheese is made",
-        "an election is counted",
-        "a river shapes its valley",
-        "email reaches its recipient",
-        "the heart pumps blood",
-        "a library sorts its books",
-        "a wind turbine makes electricity",
-        "a bridge carries its load",
-        "stars are born",
-        "coffee is roasted",
-        "insurance spreads risk",
-        "a camera focuses",
-        "soil is formed",
-    )
+_SUBJECTS = [
+    "a bicycle's gears work",
+    "cheese is made",
+    "an election is counted",
+    "a river shapes its valley",
+    "email reaches its recipient",
+    "the heart pumps blood",
+    "a library sorts its books",
+    "a wind turbine makes electricity",
+    "a bridge carries its load",
+    "stars are born",
+    "coffee is roasted",
+    "insurance spreads risk",
+    "a camera focuses",
+    "soil is formed",
 ]
+PREDICTED = [f"Explain in detail how {subject}." for subject in _SUBJECTS]
+# The replies to the first make a corpus, and the second ask the same things in other words.
+ASKED_BEFORE = [f"Tell me how {subject}." for subject in _SUBJECTS]
+ASKED_AGAIN = [f"Can you explain how {subject}?" for subject in _SUBJECTS]
 
 
 def _every_pair(forms: list[str], fillers: list[str]) -> list[str]:
