@@ -7,13 +7,13 @@ from benchmarks.page import Row
 from benchmarks.run import Effort, Run, one_by_one, over_first_also_decoding
 
 _CASES = [  # the work, its prompts, its sampling, each engine's title, the effort
-    ("Edit", work.EDITS, work.EDIT_REPLY, {"ngram": "`ngram`", "suffix": "`suffix`"}, Effort(180)),
+    ("Edit", work.EDITS, work.EDIT_REPLY, {"ngram": "`ngram`", "suffix": "`suffix`"}, Effort(150)),
     (
         "Chat",
         work.CHATS,
         work.CHAT_REPLY,
         {"drafter": "135M drafter", "drafter in W8A8": "135M drafter in W8A8"},
-        Effort(240, fewest_rounds=6),
+        Effort(200, fewest_rounds=6),
     ),
 ]
 

@@ -26,7 +26,7 @@ def _release_kv_cache(worker: "Worker") -> None:
 class TableBench(Bench):
     def release_kv_cache(self) -> None:
         """Gives an idle engine's KV cache back to the system. It then reads as zeros, as at
-        start-up, and only the pages that requests write take memory again."""
+        start-up, and only the blocks that requests use take memory again."""
         self._llm.collective_rpc(_release_kv_cache)
 
     def replies(self, prompts: list[list[int]], params: list[dict[str, Any]]) -> list[list[int]]:

@@ -64,5 +64,5 @@ def inexact(run: Run) -> Iterator[Row]:
             for load, text in zip(loads, predictions, strict=False)
         ]
         engines = run.pool.get("plain", "suffix")
-        rounds = run.compare(kind, engines, predicted, Effort(75, fewest_rounds=3), over_first)
+        rounds = run.compare(kind, engines, predicted, Effort(60, fewest_rounds=3), over_first)
         yield {"Prediction": kind} | run.gain(kind, rounds, "suffix")

@@ -26,5 +26,5 @@ def grammars(run: Run) -> Iterator[Row]:
         engines = run.pool.get("plain", "suffix")
         # Both engines take part, since an engine's first grammar also sets up the compiler.
         run.lead_in(engines, loads.pop())
-        rounds = run.compare(kind, engines, loads, Effort(130), _decoding)
+        rounds = run.compare(kind, engines, loads, Effort(110), _decoding)
         yield {"Work": kind} | run.gain(kind, rounds, "suffix")
