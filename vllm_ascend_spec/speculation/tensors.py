@@ -21,6 +21,9 @@ def spread(starts: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     `starts` is [requests + 1], like `query_start_loc`. Rows past its end count as the last
     request's.
     """
+    if len(starts) == 2:  # One request is the case in which each launch counts the most.
+        offsets = count_to(rows, starts) - starts[:1]
+        return torch.zeros_like(offsets), offsets
     sizes = torch.nn.functional.pad(starts[:-1].int(), (0, 1), value=rows).diff()
     # searchsorted would run on the AICPU.
     request = count_to(len(sizes), starts).repeat_interleave(sizes, output_size=rows)

@@ -37,6 +37,10 @@ def on_a_cpu(request):
         yield engine
 
 
+with_a_draft_model = pytest.mark.parametrize("on_a_cpu", ["draft_model"], indirect=True)
+on_graphs_and_eagerly = pytest.mark.parametrize("requests", [1, 2], ids=["graphs", "eager"])
+
+
 def checked_run(engine, prompts, **thresholds):
     """Returns a run from the prior on, with the draft steps that each of its steps made.
 
@@ -102,7 +106,7 @@ def drafter_passes(llm, prompts):
     return written
 
 
-@pytest.mark.parametrize("requests", [1, 2], ids=["graphs", "eager"])
+@on_graphs_and_eagerly
 def test_a_cpu_makes_only_the_passes_that_are_worth_it(on_a_cpu, requests):
     # A request expects about 0.15 from its second pass, and 0.04 from its third.
     for per_request, first in ((0, K), (0.1, 2), (9, 1)):
@@ -114,7 +118,7 @@ def test_a_cpu_makes_only_the_passes_that_are_worth_it(on_a_cpu, requests):
     assert set(written) <= {0, 1} and written.count(1) >= 3
 
 
-@pytest.mark.parametrize("requests", [1, 2], ids=["graphs", "eager"])
+@on_graphs_and_eagerly
 def test_drafts_stay_right_after_the_drafting_has_ended_early(on_a_cpu, requests):
     """The reference has no KV cache that a skipped pass could leave behind."""
     run, made = checked_run(on_a_cpu, TINY_PROMPTS[:requests], min_chance=0.1)
@@ -125,13 +129,78 @@ def test_drafts_stay_right_after_the_drafting_has_ended_early(on_a_cpu, requests
         assert made.count(K) < len(made) / 4
 
 
-@pytest.mark.parametrize("on_a_cpu", ["draft_model"], indirect=True)
+@with_a_draft_model
 def test_a_rate_that_is_always_cut_is_still_learned(on_a_cpu):
     on_a_cpu.run(chances.dictate, min_chance=0.5)
     on_a_cpu.run(chances.forget)
     run = on_a_cpu.generate(TINY_PROMPTS[:1], max_tokens=TOKENS, ignore_eos=True)
     # Nothing is drafted for several steps, in which nothing is verified either.
     assert min(run.drafts[0]) > len(TINY_PROMPTS[0]) + 5 and run.accepted > 5
+
+
+def generate_noting_rows(llm, prompts, params):
+    """The run, and the rows of each forward pass that the drafter made eagerly."""
+    rows = []
+
+    def note(model, args, kwargs):
+        rows.append(len(kwargs["input_ids"]))
+
+    with inside.runner(llm).speculator.model.register_forward_pre_hook(note, with_kwargs=True):
+        return inside.generate(llm, prompts, [params] * len(prompts)), rows
+
+
+@with_a_draft_model
+@on_graphs_and_eagerly
+def test_a_draft_model_reads_only_two_rows_after_its_own_draft(on_a_cpu, requests):
+    """The target samples, and so rejects the drafter's tokens at all places."""
+    on_a_cpu.run(chances.dictate)
+    params = {"temperature": 0.2, "seed": 1, "max_tokens": TOKENS, "ignore_eos": True}
+    run, rows = on_a_cpu.run(generate_noting_rows, TINY_PROMPTS[:requests], params)
+    assert not rows[1:] if requests == 1 else max(rows[1:]) == 2 * requests, rows
+    assert run.verified_by_position[0] > run.accepted_by_position[0] > run.accepted_by_position[2]
+    assert run.accepted_by_position[2]
+    text = TINY_PROMPTS[0] + run.tokens[0]
+    for length, draft in run.drafts[0].items():
+        if length <= len(text):
+            assert [draft] == references.greedy(
+                tiny_heads.target("draft_model"), [text[:length]], K
+            )
+
+
+def generate_noting_first_tokens(llm, prompts, params):
+    """The run, and by a text's length the token that the drafter itself drafted first for it."""
+    runner, firsts = inside.runner(llm), {}
+    speculator, propose = runner.speculator, runner.speculator.propose
+
+    def noting(batch, *args, **kwargs):
+        drafts = propose(batch, *args, **kwargs)
+        totals = runner.req_states.total_len.gpu[batch.idx_mapping].tolist()
+        for row, (request, total) in enumerate(zip(batch.req_ids, totals, strict=True)):
+            firsts[request.split("-")[0], total] = int(speculator.draft_tokens[row, 0])
+        return drafts
+
+    speculator.propose = noting
+    try:
+        return inside.generate(llm, prompts, params), firsts
+    finally:
+        speculator.propose = propose
+
+
+@with_a_draft_model
+@on_graphs_and_eagerly
+def test_a_draft_model_reads_the_predicted_tokens_that_it_did_not_draft(on_a_cpu, requests):
+    target, prompts = tiny_heads.target("draft_model"), TINY_PROMPTS[:requests]
+    replies = references.greedy(target, prompts, TOKENS)
+    on_a_cpu.run(inside.forget_prefixes)
+    on_a_cpu.run(chances.dictate, min_chance_to_draft=9)
+    shared = {"temperature": 0, "max_tokens": TOKENS, "ignore_eos": True}
+    params = [shared | {"extra_args": {"prediction": reply[: TOKENS // 2]}} for reply in replies]
+    run, firsts = on_a_cpu.run(generate_noting_first_tokens, prompts, params)
+    assert run.tokens == replies and run.accepted_by_position[K - 1] >= 2
+    output = run.outputs[0]
+    text = output.prompt_token_ids + replies[0]
+    own = {n: token for (name, n), token in firsts.items() if name == output.request_id}
+    assert len(own) > 8 and all(text[n : n + 1] in ([], [token]) for n, token in own.items())
 
 
 @pytest.mark.slow

@@ -40,6 +40,9 @@ class Confidence:
     """
 
     _requests: _Requests
+    # [requests], from `begin` on: whether all the tokens that this step accepted are from the
+    # drafter's own last draft, rather than from a lookup's.
+    followed_last_draft: Tensor
 
     def __init__(self, req_states: RequestState, k: int, device: torch.device) -> None:
         self._states = req_states
@@ -62,6 +65,9 @@ class Confidence:
     def reset(self) -> None:
         self.calibration.reset()
         self._last_tokens.fill_(NO_DRAFT)
+
+    def forget_draft(self, slot: int) -> None:
+        self._last_lengths[slot : slot + 1].zero_()
 
     def follow(self, plan: StepPlan) -> None:
         """Uploads the plan's thresholds, if they have changed."""
@@ -99,6 +105,7 @@ class Confidence:
         text = read(self._states.all_token_ids.gpu, slots[:, None], starts[:, None] + columns)
         is_right = tokens == text
         reach = torch.minimum(leading_count(is_right) + 1, gained)
+        self.followed_last_draft = reach == step.num_sampled
         is_graded = (columns < reach[:, None]) & (tokens >= 0)
         if is_drawn is not None:
             # Two independent draws agree less often than verification accepts a drawn token.

@@ -1,7 +1,6 @@
 """The base of the methods with weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -49,8 +48,7 @@ class Drafter(CapturedProposer):
         self.draft_steps_made = 0
         self.confidence: Confidence | None = None
         self._early_exit: EarlyExit | None = None
-        self._may_exit = False  # The draft steps are in the early exit's scope.
-        self._is_dummy_run = False
+        self._is_drafting = False  # A step is between the confidence's `begin` and its `cut`.
         can_cut = self.capabilities.accepts_missing_tokens and self.capabilities.has_our_kernels
         if can_cut and not self.spec_config.record.one_pass:
             self.confidence = Confidence(req_states, self.max_k, device)
@@ -101,24 +99,24 @@ class Drafter(CapturedProposer):
         for a dense drafter, which needs nothing from the other ranks."""
         upstream.make_speculator_a_lone_rank(self)
 
-    @contextmanager
-    def draft_steps_may_end(self, is_dummy: bool) -> Iterator[None]:
+    @property
+    def early_exit(self) -> EarlyExit | None:
+        """What lets the step that is being drafted skip work, or None if it must do all."""
+        # Data-parallel ranks that meet in each forward pass must all make the same ones.
+        return self._early_exit if self._is_drafting and self.dp_size == 1 else None
+
+    def draft_steps_may_end(self) -> AbstractContextManager[None]:
         """Encloses the draft steps that `end_if_unlikely` can skip."""
-        # Data-parallel ranks that meet in each draft step must all make the same number.
-        if self._early_exit is None or is_dummy or self.dp_size > 1:
-            yield
-            return
-        with upstream.temporarily(self, _may_exit=True), self._early_exit.scope():
-            yield
+        return self.early_exit.scope() if self.early_exit else nullcontext()
 
     def end_if_unlikely(self, draft_steps: int) -> None:
         """Ends the drafting after so many draft steps, if the batch can expect too little from the
         next. Tensor-parallel ranks have the same logits, so they all end together."""
-        if self._may_exit and self._early_exit and self.confidence:
-            self._early_exit.leave_unless(self.confidence.is_worth_another_step(draft_steps))
+        if self.early_exit and self.confidence:
+            self.early_exit.leave_unless(self.confidence.is_worth_another_step(draft_steps))
 
     def _multi_step_decode(self, *args: Any) -> None:
-        with self.draft_steps_may_end(self._is_dummy_run):
+        with self.draft_steps_may_end():
             super()._multi_step_decode(*args)
 
     def _build_uniform_attn_metadata(self, *args: Any, step: int, **kwargs: Any) -> Any:
@@ -197,7 +195,6 @@ class Drafter(CapturedProposer):
 
     def draft_eagerly(self, step: Step) -> Tensor:
         batch = step.input_batch
-        self._is_dummy_run = step.dummy_run
         self._graph_slots = batch.slots if isinstance(batch, CapturedBatch) else None
         if self._later_step_graphs is not None:
             is_eager_step = self._graph_slots is None and not step.dummy_run
@@ -220,7 +217,7 @@ class Drafter(CapturedProposer):
         confidence = self.confidence if step.num_speculative_tokens else None
         if confidence:
             confidence.begin(step, is_drawn=temperature > 0 if may_draw else None)
-        with self.parallelism.scope():
+        with self.parallelism.scope(), upstream.temporarily(self, _is_drafting=bool(confidence)):
             drafts = self.draft(replace(step, temperature=temperature))
         if confidence:
             drafts = confidence.cut(drafts)

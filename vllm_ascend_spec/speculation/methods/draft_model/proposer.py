@@ -6,9 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from vllm.config import VllmConfig
+from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.attn_utils import build_attn_metadata, build_slot_mappings_by_layer
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
+from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 from vllm.v1.worker.gpu.states import RequestState
 
@@ -27,6 +30,12 @@ class DraftModelProposer(Drafter, StandaloneARSpeculator):
         super().__init__(vllm_config, device, req_states)
         # Each draft step scatters its tokens into this. In int64, that would run on the AICPU.
         self.draft_tokens: Tensor = self.draft_tokens.int()
+        self._batch: InputBatch | None = None  # The one that is being drafted for.
+
+    def add_request(self, slot: int, data: NewRequestData) -> None:
+        super().add_request(slot, data)
+        if self._early_exit and self.confidence:
+            self.confidence.forget_draft(slot)  # Its KV cache was the slot's last request's.
 
     def sample_draft(self, *args: Any, **kwargs: Any) -> Tensor:
         return super().sample_draft(*args, **kwargs).int()
@@ -51,6 +60,57 @@ class DraftModelProposer(Drafter, StandaloneARSpeculator):
             # `dp_sync_state` holds the old number of rows.
             step = replace(step, input_batch=batch, dp_sync_state=None)
         super().dummy_run(step)
+
+    def draft(self, step: Step) -> Tensor:
+        with upstream.temporarily(self, _batch=step.input_batch):
+            return super().draft(step)
+
+    def _prefill(self, requests: int, rows: int, *args: Any, **kwargs: Any) -> None:
+        """Makes the first draft step, on only two rows a request where that is enough.
+
+        vLLM reads all the rows that the target verified, and one more. But the last step's drafting
+        has cached its tokens, except for the last. A lookup's tokens are new to the drafter.
+        """
+        batch, early_exit = self._batch, self.early_exit
+        has_spare_rows = rows > 2 * requests
+        if not (early_exit and self.confidence and batch and has_spare_rows) or batch.has_prefill:
+            return super()._prefill(requests, rows, *args, **kwargs)
+        is_cached = self.confidence.followed_last_draft.all()
+        with early_exit.scope():
+            early_exit.leave_unless(~is_cached)
+            super()._prefill(requests, rows, *args, **kwargs)
+        with early_exit.scope():
+            early_exit.leave_unless(is_cached)
+            metadata, slot_mappings = self._keep_last_two_rows(batch)
+            super()._prefill(
+                requests, 2 * requests, metadata, slot_mappings, None, CUDAGraphMode.NONE
+            )
+
+    def _keep_last_two_rows(self, batch: InputBatch) -> tuple[Any, dict[str, Tensor]]:
+        """Cuts the first draft step's inputs to each request's last accepted and sampled tokens.
+
+        Returns their attention metadata and slot mappings.
+        """
+        requests = batch.num_reqs
+        last = self.last_token_indices[:requests]
+        kept = torch.stack([last - 1, last], dim=1).flatten()
+        rows = len(kept)
+        self.expanded_input_ids[:rows] = self.expanded_input_ids[kept]
+        self.expanded_positions[:rows] = self.expanded_positions[kept]
+        slot_mappings = self.expanded_slot_mappings.index_select(1, kept)
+        self.input_buffers.seq_lens[:requests] = self.expanded_positions[1:rows:2] + 1
+        starts = self.input_buffers.query_start_loc[: requests + 1]
+        torch.mul(self.arange_gpu[: requests + 1], 2, out=starts)
+        last.copy_(starts[1:] - 1)
+        metadata = self._build_attn_metadata(
+            num_reqs=requests,
+            batch_desc=BatchExecutionDescriptor(CUDAGraphMode.NONE, rows, requests),
+            query_start_loc_np=2 * self.arange_np[: requests + 1],
+            seq_lens_cpu_upper_bound=batch.seq_lens_cpu_upper_bound,
+            step=1,  # The sampled token lengthens each request.
+            slot_mappings=slot_mappings,
+        )
+        return metadata, build_slot_mappings_by_layer(slot_mappings, self.kv_cache_config)
 
     def catch_up(self, step: Step) -> None:
         """Does the KV catch-up: reads the tokens that the drafter missed while it skipped its

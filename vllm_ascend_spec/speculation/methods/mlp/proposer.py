@@ -55,7 +55,7 @@ class MlpProposer(Drafter, DraftModelSpeculator):
         self._states[0][:requests] = step.last_hidden_states[rows]
         self.input_buffers.input_ids[:requests] = step.last_sampled[batch.idx_mapping, 0]
         self.input_buffers.positions[:requests] = batch.positions[rows]
-        with self.draft_steps_may_end(step.dummy_run):
+        with self.draft_steps_may_end():
             for stage in range(step.num_speculative_tokens):
                 if stage:
                     self.end_if_unlikely(stage)
