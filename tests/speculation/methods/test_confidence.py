@@ -156,7 +156,7 @@ def test_a_draft_model_reads_only_two_rows_after_its_own_draft(on_a_cpu, request
     on_a_cpu.run(chances.dictate)
     params = {"temperature": 0.2, "seed": 1, "max_tokens": TOKENS, "ignore_eos": True}
     run, rows = on_a_cpu.run(generate_noting_rows, TINY_PROMPTS[:requests], params)
-    assert not rows[1:] if requests == 1 else max(rows[1:]) == 2 * requests, rows
+    assert not rows[1:] if requests == 1 else max(rows[1:]) == 2 * requests, str(rows)
     assert run.verified_by_position[0] > run.accepted_by_position[0] > run.accepted_by_position[2]
     assert run.accepted_by_position[2]
     text = TINY_PROMPTS[0] + run.tokens[0]
@@ -231,9 +231,10 @@ def chain(request, tmp_path_factory):
     spec |= {"num_speculative_tokens": K, "adaptive_length": False}
     spec |= {"draft_sample_method": "probabilistic", "rejection_sample_method": request.param}
     target = chains.model(folder / "target", chains.TARGET)
-    with Engine(target, spec, short_cuts=True, max_num_seqs=64, num_gpu_blocks_override=400) as e:
-        e.rule = request.param
-        yield e
+    options = {"max_num_seqs": 64, "num_gpu_blocks_override": 400}
+    with Engine(target, spec, short_cuts=True, **options) as engine:
+        engine.rule = request.param
+        yield engine
 
 
 def sample_the_chain(engine):
@@ -267,6 +268,14 @@ def test_replies_follow_the_target_when_drawn_drafts_are_cut_by_confidence(chain
         assert chain.run(learned_rates) == pytest.approx([0.4, 0.85, 0.89], abs=0.1)
 
 
+@pytest.mark.slow
+def test_a_drawn_draft_that_is_always_cut_is_still_verified_now_and_then(chain):
+    chain.run(chances.dictate, min_chance=1.0)
+    run = chain.generate([[chains.START]], temperature=1, max_tokens=200, ignore_eos=True)
+    assert len(run.drafts[0]) >= 6
+    assert all(length % 16 == 0 and len(draft) == 1 for length, draft in run.drafts[0].items())
+
+
 def cut_by_the_drawn_tokens_probability(llm):
     speculator = inside.runner(llm).speculator
     propose = speculator.propose
@@ -277,11 +286,18 @@ def cut_by_the_drawn_tokens_probability(llm):
         likely = drawn_from.gather(2, drafts.clamp(min=0)[..., None])[..., 0] > 0.3
         return drafts.where(likely.cumprod(dim=1).bool(), -1)
 
-    speculator.propose = cutting
+    speculator.propose, speculator.uncut = cutting, propose
+
+
+def cut_no_more(llm):
+    speculator = inside.runner(llm).speculator
+    speculator.propose = speculator.uncut
 
 
 @pytest.mark.slow
 def test_a_cut_by_the_drawn_tokens_probability_fails_the_same_test(chain):
     chain.run(chances.dictate)
     chain.run(cut_by_the_drawn_tokens_probability)
-    assert sample_the_chain(chain)[1] < 1e-6
+    _, p_value = sample_the_chain(chain)
+    chain.run(cut_no_more)
+    assert p_value < 1e-6
