@@ -1,0 +1,1 @@
+"""Drafts the tokens that a request's grammar forces, or makes likely."""
