@@ -34,6 +34,7 @@ def test_our_own_settings():
         "adaptive_length": False,
         "corpus": ["manual", "replies.jsonl"],
         "draft_vocabulary": "list.json",
+        "grammar_drafts": False,
         "share_replies": True,
         "with_lookup": True,
     }

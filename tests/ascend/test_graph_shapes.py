@@ -42,7 +42,8 @@ def test_an_engine_captures_the_graphs_that_the_budget_counts(engine):
 
     sizes, lengths, graphs_each = 3, 3, 5  # the target, its drafter and three ways to verify
     later_steps, predictions = sizes, 3  # the latter for 1, 2 and 4 tiles
-    expected = 1 + sizes * lengths * graphs_each + later_steps + predictions
+    grammars = 1
+    expected = 1 + sizes * lengths * graphs_each + later_steps + predictions + grammars
     assert engine.run(captured_and_counted) == (expected, expected, 2 * sizes * lengths)
 
 

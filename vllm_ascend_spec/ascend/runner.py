@@ -233,6 +233,8 @@ class AscendRunner(GPUModelRunner):
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
         with self._audited():
+            if self.mixer is not None:
+                self.mixer.grammar.receive(grammar_output)
             result = super().sample_tokens(grammar_output)
         if self._trimmer and (plain := getattr(result, "model_runner_output", None)):
             is_drafter = isinstance(self.speculator, Drafter)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 from vllm.distributed import get_tp_group
-from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
 from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
@@ -66,6 +66,7 @@ class GuestMixer(DraftMixer):
         self._can_mix = True  # It is cleared if the mixer fails in the memory profile.
 
         upstream.decorate(runner, "execute_model", self._execute_model)
+        upstream.decorate(runner, "sample_tokens", self._sample_tokens)
         upstream.decorate(runner, "_get_num_drafted_and_verified", self._count_drafts)
         if draws:
             upstream.decorate(runner, "sample", self._verify)
@@ -90,6 +91,12 @@ class GuestMixer(DraftMixer):
     ) -> Any:
         self.begin_step(StepPlan.of(scheduler_output))
         return original(scheduler_output, *args, **kwargs)
+
+    def _sample_tokens(
+        self, original: Callable[..., Any], grammar_output: GrammarOutput | None
+    ) -> Any:
+        self.grammar.receive(grammar_output)
+        return original(grammar_output)
 
     def _add_request(self, original: Callable[..., None], slot: int, data: NewRequestData) -> None:
         super()._add_request(original, slot, data)
@@ -196,6 +203,7 @@ class GuestMixer(DraftMixer):
             # Nobody has asked for predicted outputs yet, so the server must start without them.
             self._can_mix = False
             logger.warning("Predicted outputs are off, as the device failed on them: %s", error)
+            logger.warning("Drafts from grammars are off for the same reason.")
         # Tensor-parallel ranks must verify the same drafts, even if only one ran out of memory.
         can_mix = torch.tensor(int(self._can_mix), device="cpu")
         torch.distributed.all_reduce(can_mix, ReduceOp.MIN, group=get_tp_group().cpu_group)

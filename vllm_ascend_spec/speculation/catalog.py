@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig
 
 ADAPTIVE_LENGTH = "adaptive_length"
+GRAMMAR_DRAFTS = "grammar_drafts"
 SHARE_REPLIES = "share_replies"
 WITH_LOOKUP = "with_lookup"
 DRAFT_VOCABULARY = "draft_vocabulary"
@@ -17,6 +18,7 @@ CORPUS = "corpus"
 DRAFTER_OPTIONS: dict[str, type] = {WITH_LOOKUP: bool, DRAFT_VOCABULARY: str}
 OUR_OPTIONS: dict[str, type] = {ADAPTIVE_LENGTH: bool, SHARE_REPLIES: bool, **DRAFTER_OPTIONS}
 OUR_OPTIONS[CORPUS] = list  # of paths, or one path
+OUR_OPTIONS[GRAMMAR_DRAFTS] = bool
 
 # speculation/methods/block/config.py adds this key to the config of a DFlash or DSpark head.
 # It holds the number of draft tokens in one block.

@@ -29,6 +29,7 @@ class SpecConfig:
     # `method_k` only if `outdrafts_the_drafter`.
     max_k: int
     with_lookup: bool = False
+    grammar_drafts: bool = True  # A request's grammar drafts for it.
     share_replies: bool = False  # Requests with no `cache_salt` draft from each other's replies.
     draft_vocabulary: tuple[int, ...] | None = field(default=None, repr=False)
     corpus: Corpus | None = None

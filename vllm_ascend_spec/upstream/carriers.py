@@ -1,8 +1,8 @@
 """Carries our values between processes inside vLLM's objects, which have no field for a plugin.
 
-`SpecConfig` goes from the front end to the engine and the workers, `StepPlan` from the scheduler
-to the workers, and the parts of `StepReport` back. A request's salt goes into vLLM's suffix
-kernels. No other module knows how they travel.
+`SpecConfig` goes from the front end to the engine and the workers, `StepPlan` and `DraftTable` from
+the scheduler to the workers, and the parts of `StepReport` back. A request's salt goes into vLLM's
+suffix kernels. No other module knows how they travel.
 """
 
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 from vllm.utils.math_utils import next_power_of_2
+from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
 if TYPE_CHECKING:
@@ -139,3 +140,19 @@ def remarks_in(output: ModelRunnerOutput) -> tuple[Any, Any]:
     if isinstance(output, _OutputWithRemarks):
         return output.agreement, output.trimmed
     return None, None
+
+
+@dataclass(slots=True)
+class _MasksWithTable(GrammarOutput):
+    """This class of vLLM's has slots too."""
+
+    draft_table: Any = None
+
+
+def with_draft_table(masks: GrammarOutput, table: object) -> GrammarOutput:
+    values = {field.name: getattr(masks, field.name) for field in fields(masks)}
+    return _MasksWithTable(**values, draft_table=table)
+
+
+def draft_table_in(masks: GrammarOutput | None) -> Any:
+    return masks.draft_table if isinstance(masks, _MasksWithTable) else None

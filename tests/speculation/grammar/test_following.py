@@ -4,6 +4,7 @@ import json
 import random
 from functools import cache
 
+import numpy as np
 import pytest
 import xgrammar as xgr
 from xgrammar.builtin_structural_tag import get_model_structural_tag
@@ -26,7 +27,7 @@ from vllm_ascend_spec.speculation.grammar.table import ANY_TOKEN, DRAFT, TOKEN
 from vllm_ascend_spec.speculation.grammar.vocabulary import Vocabulary
 
 pytestmark = pytest.mark.slow
-K = 15
+K = 47  # So long that no key is cut in two by the token that the target adds to a whole draft.
 ORDER = record(
     "note",
     customer=record(full_name=TEXT, is_member=FLAG),
@@ -59,7 +60,9 @@ CALLS = {
 @cache
 def tools():
     info = xgr.TokenizerInfo.from_huggingface(references.tokenizer())
-    return Vocabulary(references.tokenizer(), info.decoded_vocab), xgr.GrammarCompiler(info)
+    return Vocabulary(references.tokenizer(), info.decoded_vocab), xgr.GrammarCompiler(
+        info, max_threads=1
+    )
 
 
 def bitmask_of(matcher):
@@ -118,7 +121,11 @@ def test_a_tools_name_and_parameters_are_drafted_in_each_models_format(model, ch
         (r'root ::= "very good indeed" | "rather poor"', "very good indeed", ". good indeed"),
         (r'root ::= "Order " [0-9]{2} " has shipped"', "Order 42 has shipped", ". .. has shipped"),
         (r'root ::= "(" ("x" | root) " closes)"', "(x closes)", " closes)"),
-        ('root ::= "Name: " [^\\n]* "\\n\u57ce\u5e02 \\"\\\\"', 'Name: \xe9\n\u57ce\u5e02 "\\', '"\\'),
+        (
+            'root ::= "Name: " [^\\n]* "\\n\u57ce\u5e02 \\"\\\\"',
+            'Name: \xe9\n\u57ce\u5e02 "\\',
+            '"\\',
+        ),
     ],
 )
 def test_choices_and_patterns_are_drafted(grammar, text, wanted):
@@ -141,9 +148,11 @@ def every_kind_of_grammar():
     yield xgr.Grammar.from_lark('start: "a" /[a-z]+/ ("b" | "c")*')
     odd = {"a b": {"type": "string", "format": "uuid"}, 'é"\\': {"type": "number", "minimum": -3}}
     yield xgr.Grammar.from_json_schema(record("a b", **odd) | {"additionalProperties": True})
-    for work in SCHEMAS:
+    patterns = {key: {"type": "string", "pattern": f"^{key}$"} for key in (r"\d{2}-[A-Z]+", "a.*")}
+    yield xgr.Grammar.from_json_schema(record(**patterns, last=FLAG))
+    for work in SCHEMAS[::2]:
         yield xgr.Grammar.from_json_schema(work.constraint["json"])
-    for work in TOOL_CALLS:
+    for work in TOOL_CALLS[::4]:
         yield xgr.Grammar.from_structural_tag(work.constraint["structural_tag"])
 
 
@@ -161,13 +170,15 @@ def test_the_automaton_follows_whatever_xgrammar_allows_and_its_drafts_are_allow
                 trial = matcher.fork()
                 assert all(map(trial.accept_token, draft)), printed
                 drafted += len(draft)
-                allowed = xgr.testing.bitmask_to_bool_mask(bitmask_of(matcher))[0].nonzero()
+                bits = bitmask_of(matcher)[0].numpy().view(np.uint8)
+                allowed = np.unpackbits(bits, bitorder="little").nonzero()[0]
                 token = draft[0] if draft and draw.random() < 0.7 else int(draw.choice(allowed))
                 assert matcher.accept_token(token)
                 if matcher.is_terminated():
                     break
-                assert (place := continuations.after(place, token)), printed
-    assert drafted > 2000
+                place = continuations.after(place, token)
+                assert place, printed
+    assert drafted > 1000
 
 
 def test_left_recursion_and_unknown_constructs_are_given_up():

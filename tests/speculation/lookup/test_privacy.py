@@ -113,7 +113,8 @@ def test_a_code_in_one_users_reply_cannot_be_probed_digit_by_digit():
             places += right["counts"][1] > wrong["counts"][1]
         return places
 
-    with Engine(tiny("small-vocabulary"), SUFFIX | FIXED, **SMALL) as engine:
+    spec = SUFFIX | FIXED | {"grammar_drafts": False}  # A choice would draft its own text.
+    with Engine(tiny("small-vocabulary"), spec, **SMALL) as engine:
         assert places_given_away(engine, None) == 0
         assert places_given_away(engine, "the same user") >= 4
 

@@ -161,7 +161,8 @@ class GraphShapes:
     @property
     def mixing_count(self) -> int:
         """The part of `count` for the draft mixer. Its other sources share the predictions'."""
-        return self._prediction_graphs + self._with_lookup * len(self.sizes[0]) * len(self.widths)
+        lookup = self._with_lookup * len(self.sizes[0]) * len(self.widths)
+        return self._prediction_graphs + lookup + self._speculates  # The last is for grammars.
 
     def draft_steps_at(self, shape: GraphShape) -> list[int]:
         """Returns the number of draft steps in each of the drafter's graphs of this shape.

@@ -21,6 +21,7 @@ _COUNTERS = {
     "steps": ("decode_steps", "Decode steps, counted once for each request in them."),
     "tokens": ("decode_tokens", "Tokens that those steps delivered."),
     "unusable": ("unusable_rows", "Rows of logits with no finite maximum."),
+    "unfollowed": ("unfollowed_grammars", "Requests whose grammar has stopped drafting for them."),
     "dropped": ("dropped_drafts", "Drafts dropped for a token outside the vocabulary."),
 }
 _TIMES = {

@@ -152,7 +152,7 @@ def _described(stacks: tuple[_Stack, ...], may_end: bool) -> State:
     allowed = byte_set(bytes(literal.text[literal.done] for literal in literals))
     for top in tops:
         allowed |= top if isinstance(top, int) else ANY_BYTE * isinstance(top, FreeText)
-    is_free_text = allowed.bitcount() >= _MANY_BYTES
+    is_free_text = allowed.bit_count() >= _MANY_BYTES
     return State(
         stacks,
         literals,

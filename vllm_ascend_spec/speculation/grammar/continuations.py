@@ -1,4 +1,4 @@
-"""Works out what to draft at a place in a grammar, after each token that is likely to come there."""
+"""Works out what to draft at a place in a grammar, after each token that is likely there."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -144,7 +144,7 @@ class Continuations:
             if len(text) > _BYTES_PER_TOKEN * (self._max_k + 2):
                 chances[-1] = 0.0
                 break
-            chance *= guesses.GOES_ON if state.may_end else 1.0
+            chance *= guesses.GOES_ON if state.may_end and not state.is_free_text else 1.0
             if state.tokens and not state.allowed:
                 piece, chance = self._vocabulary.texts[state.tokens[0]], chance / len(state.tokens)
                 place = self.after(place, state.tokens[0]) if piece else None

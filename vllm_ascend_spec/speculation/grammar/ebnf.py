@@ -4,11 +4,12 @@ A rule is parsed when a reply first reaches it, so a large grammar costs only wh
 The result may allow more than the grammar does. That can cost a draft, and never changes a reply.
 """
 
-
 import re
 from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
+
+from vllm.v1.structured_output.backend_xgrammar import xgr
 
 ANY_BYTE = 2**256 - 1
 # A larger bound on repetitions counts as none, or each character of a string would be a new state.
@@ -106,6 +107,22 @@ def _dispatch(words: deque[str], by_tokens: bool) -> Element:
     return Choice(((text, Repeat(tags, 0, 1)),))
 
 
+def _within_a_regex(element: Element, prefix: str, is_in_json: bool) -> Element:
+    """Renames the rules that an element names. In a JSON string, no set has the closing quote."""
+    if isinstance(element, Choice):
+        return Choice(
+            tuple(
+                tuple(_within_a_regex(part, prefix, is_in_json) for part in sequence)
+                for sequence in element.alternatives
+            )
+        )
+    if isinstance(element, Repeat):
+        return element._replace(element=_within_a_regex(element.element, prefix, is_in_json))
+    if isinstance(element, int) and is_in_json:
+        return element & ~byte_set(b'"')
+    return prefix + element if isinstance(element, str) else element
+
+
 def _element(word: str, words: deque[str]) -> Element:
     if word == "(":
         return _choice(words)
@@ -152,12 +169,27 @@ class Rules:
     def __init__(self, printed: str) -> None:
         parts = _RULE.split(printed)
         self._printed = dict(zip(parts[1::2], parts[2::2], strict=True))
-        self._parsed: dict[str, Choice] = {}
+        self._parsed: dict[str, Element] = {}
+        # A rule that is one regex -> the regex's own rules, and whether it is in a JSON string.
+        self._regexes: dict[str, tuple[Rules, bool]] = {}
 
-    def __getitem__(self, name: str) -> Choice:
+    def __getitem__(self, name: str) -> Element:
         if name not in self._parsed:
             try:
-                self._parsed[name] = _choice(deque([*_WORD.findall(self._printed[name]), ")"]))
-            except (LookupError, ValueError) as error:
+                self._parsed[name] = self._parse(name)
+            except (LookupError, ValueError, RuntimeError) as error:
                 raise CannotFollow("xgrammar has printed it in an unknown form") from error
         return self._parsed[name]
+
+    def _parse(self, name: str) -> Element:
+        """The rules of a regex are named by its own rule, a slash, and their name within it."""
+        outer, slash, inner = name.partition("/")
+        if slash:
+            rules, is_in_json = self._regexes[outer]
+            return _within_a_regex(rules[inner], outer + slash, is_in_json)
+        words = _WORD.findall(self._printed[name])
+        if words[0] != "Regex(":
+            return _choice(deque([*words, ")"]))
+        rules = Rules(str(xgr.Grammar.from_regex(_unescaped(words[1][1:-1]))))
+        self._regexes[name] = rules, "json_string" in words
+        return self._parse(f"{name}/root")

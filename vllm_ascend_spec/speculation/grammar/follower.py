@@ -1,6 +1,6 @@
 """The scheduler's part of drafting from a grammar: it follows each reply, and writes the table."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -53,10 +53,14 @@ class GrammarFollower:
     def table(
         self,
         requests: Sequence[Request],
+        wanted: Container[str],
         drafts: Mapping[str, list[int]],
         masks: GrammarOutput,
     ) -> DraftTable:
-        """Returns the table for a step that verifies `drafts` under `masks`."""
+        """Returns the table for a step that verifies `drafts` under `masks`.
+
+        All of the requests are followed, but only those that are `wanted` get rows.
+        """
         self._budget.left = WORK_PER_STEP
         self._steps += 1
         turn = self._steps % len(requests)  # Each request in turn is the first to use the budget.
@@ -64,9 +68,10 @@ class GrammarFollower:
         for request in (*requests[turn:], *requests[:turn]):
             found = places[request.request_id] = []
             with self._working_for(request.request_id):
-                # One at a time, as those that were found stay if the budget runs out.
                 for place in self._places(request, drafts.get(request.request_id, ())):
-                    found.append(place)  # noqa: PERF402
+                    if request.request_id not in wanted:
+                        break
+                    found.append(place)
         self._work_out(places, masks)
         return {name: self._request_table(name, found) for name, found in places.items()}
 
@@ -77,15 +82,21 @@ class GrammarFollower:
         except OverBudget:
             pass
         except CannotFollow as reason:
-            reply = self._replies[request_id]
-            if not reply.is_given_up:
-                reply.is_given_up = True
-                self._count_given_up()
-                logger.warning_once(
-                    "A request gets no more drafts from its grammar, because %s. Its reply is not "
-                    "affected, and the method still drafts for it.",
-                    str(reason),
-                )
+            self._give_up(request_id, str(reason))
+        except Exception:  # A client writes the grammar, and no draft is worth the engine's end.
+            logger.exception("Following the grammar of request %s has failed.", request_id)
+            self._give_up(request_id, "of an error")
+
+    def _give_up(self, request_id: str, reason: str) -> None:
+        reply = self._replies[request_id]
+        if not reply.is_given_up:
+            reply.is_given_up = True
+            self._count_given_up()
+            logger.warning_once(
+                "A request gets no more drafts from its grammar, because %s. Its reply is not "
+                "affected, and the method still drafts for it.",
+                reason,
+            )
 
     def _places(self, request: Request, drafts: Sequence[int]) -> Iterator[Place]:
         """Yields the reply's place in its grammar, and then the place after each draft token."""

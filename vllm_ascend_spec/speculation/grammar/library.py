@@ -22,7 +22,9 @@ _MOST_KEPT = 256
 
 
 class Library:
-    def __init__(self, vllm_config: VllmConfig, manager: StructuredOutputManager, budget: Budget) -> None:
+    def __init__(
+        self, vllm_config: VllmConfig, manager: StructuredOutputManager, budget: Budget
+    ) -> None:
         self._budget = budget
         self._config = vllm_config
         self._manager = manager
@@ -49,7 +51,9 @@ class Library:
                 printed, vocabulary = self._printed(request), self._vocabulary
             except (RuntimeError, ValueError) as error:
                 raise CannotFollow("xgrammar cannot read it or the tokenizer") from error
-            known = Continuations(printed, vocabulary, spec_config(self._config).max_k, self._budget)
+            known = Continuations(
+                printed, vocabulary, spec_config(self._config).max_k, self._budget
+            )
             work = sum(kept.work for kept in self._kept.values())
             while len(self._kept) >= _MOST_KEPT or work > 2 * MAX_WORK:
                 work -= self._kept.popitem(last=False)[1].work

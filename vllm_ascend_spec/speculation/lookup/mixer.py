@@ -22,6 +22,7 @@ from vllm.v1.worker.gpu.states import RequestState
 from vllm_ascend_spec import upstream
 from vllm_ascend_spec.speculation.config import reason_for_no_drafter, spec_config
 from vllm_ascend_spec.speculation.lookup.corpus import CorpusSource
+from vllm_ascend_spec.speculation.lookup.grammar import GrammarSource, yields_to
 from vllm_ascend_spec.speculation.lookup.prediction import PredictionSource
 from vllm_ascend_spec.speculation.lookup.proposer import LookupProposer
 from vllm_ascend_spec.speculation.lookup.source import Candidates, DraftSource
@@ -83,10 +84,12 @@ class DraftMixer:
         self.lookup: SuffixSource | None = None
         if self._config.with_lookup:
             self.lookup = SuffixSource(vllm_config, req_states)
+        self.grammar = GrammarSource(req_states, self._config.max_k)
         # Of sources with equal records, the earlier one wins.
         self.sources: list[DraftSource] = [self.predictions, *filter(None, [self.lookup])]
         if corpus := self._config.corpus:
             self.sources.append(CorpusSource(corpus, req_states, self._config.max_k))
+        self.sources.append(self.grammar)  # `_best_offer` needs it to come last.
 
         upstream.decorate(speculator, "propose", self._propose)
         upstream.decorate(speculator, "add_request", self._add_request)
@@ -202,6 +205,10 @@ class DraftMixer:
             own_chance = self._chances[self._own_matches[slots, None]]
         is_better = (chance >= own_chance) | (agrees & is_confident) | (num_own == 0)
         is_used = is_better & (tokens[:, :1] >= 0)
+        if self.grammar in sources:
+            is_drawn = self._drawn_at_random()[slots, None] if self._drawn_at_random else None
+            yields = yields_to(method_tokens, own_chance, tokens, is_drawn, self._config.method_k)
+            is_used &= ~(yields & (label == int(Source.GRAMMAR)))
 
         # The method is credited with its tokens where a weak lookup only continues them.
         continued = num_own * (agrees & (label == int(Source.LOOKUP)) & (match < CONFIDENT_MATCH))
@@ -212,8 +219,10 @@ class DraftMixer:
     def _best_offer(self, step: Step, sources: Sequence[DraftSource]) -> Offer:
         """Returns each request's tokens from the source whose first is likeliest to be right."""
         best, *others = (self._offer(step, source) for source in sources)
-        for other in others:
+        for source, other in zip(sources[1:], others, strict=True):
             wins = other.chance > best.chance
+            if source is self.grammar:
+                wins &= ~yields_to(best.tokens, best.chance, other.tokens)
             best = Offer._make(new.where(wins, old) for new, old in zip(other, best, strict=True))
         return best
 

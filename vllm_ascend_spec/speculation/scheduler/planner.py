@@ -53,6 +53,7 @@ class RequestPlan(Candidate):
     """What the planner keeps for a request, beside what the tuner does."""
 
     params: SamplingParams | None = None  # Each turn of a streamed input brings its own.
+    has_grammar: bool = False  # Its grammar drafts for it.
     own_cap: int | None = None  # The cap that the request itself has set.
     ceilings: tuple[int, int] | None = None  # vLLM's and ours, when `cap` was worked out.
     unsteered_cap: int = 0  # Its cap, had no operator lowered the ceiling.
@@ -90,6 +91,7 @@ class Planner:
         ours = spec_config(vllm_config)
         self._capabilities = backend.capabilities(vllm_config)
         self._uses_predictions = self._capabilities.no_predictions_reason is None
+        self._uses_grammars = self._uses_predictions and ours.grammar_drafts
         self._shapes = backend.step_model(vllm_config)
         self.plans: dict[str, RequestPlan] = {}
         self.stopwatch = Stopwatch(vllm_config)
@@ -265,6 +267,7 @@ class Planner:
             plan.params, plan.own_cap = params, self._own_cap(request)
             plan.pinned = is_seeded(params) and not self._capabilities.has_our_kernels
             sources = self._sources_of(request)
+            plan.has_grammar = Source.GRAMMAR in sources
             # These two come with the request, so other requests' matches say nothing of theirs.
             own = min(sources & {Source.PREDICTION, Source.GRAMMAR}, default=None)
             plan.prediction = PooledAcceptance(self.tuner.records.rates_of(own)) if own else None
@@ -290,6 +293,11 @@ class Planner:
         is_predicted = self._uses_predictions and len(prediction_of(request.sampling_params))
         serves = {Source.LOOKUP: self._looks_up, Source.PREDICTION: is_predicted}
         serves[Source.CORPUS] = self._has_corpus
+        # A seeded reply that depends on the drafts must stay what the platform makes of it.
+        is_pinned = self.plans[request.request_id].pinned
+        serves[Source.GRAMMAR] = (
+            self._uses_grammars and request.use_structured_output and not is_pinned
+        )
         return {source for source, does in serves.items() if does}
 
     def _own_cap(self, request: Request) -> int | None:

@@ -69,6 +69,9 @@ class Report:
         counts[judged_key] += judged
         counts[accepted_key] += accepted
 
+    def count_unfollowed_grammar(self) -> None:
+        self._counts["unfollowed"] += 1
+
     def count_faults(self, step: StepReport) -> None:
         if step.unusable_rows:
             self._counts["unusable"] += step.unusable_rows

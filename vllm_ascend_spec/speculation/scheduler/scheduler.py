@@ -18,6 +18,7 @@ from vllm_ascend_spec import upstream
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.backend import current_backend
 from vllm_ascend_spec.speculation.config import LengthControl, changes_length, length_control
+from vllm_ascend_spec.speculation.grammar.follower import GrammarFollower
 from vllm_ascend_spec.speculation.lookup.predicted_tokens import prediction_of
 from vllm_ascend_spec.speculation.protocol import StepReport
 from vllm_ascend_spec.speculation.scheduler.joiners import Joiners
@@ -27,10 +28,11 @@ from vllm_ascend_spec.speculation.scheduler.request_counts import (
     recount_last_step,
 )
 from vllm_ascend_spec.speculation.tuner.sources import FROM_THE_METHOD, Source
+from vllm_ascend_spec.upstream import carriers
 
 if TYPE_CHECKING:
     from vllm.v1.core.kv_cache_utils import KVCacheBlock
-    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
     from vllm.v1.core.sched.scheduler import Scheduler as _SchedulerBase
     from vllm.v1.engine import EngineCoreOutputs
     from vllm.v1.engine.core import EngineCore
@@ -86,6 +88,11 @@ class SpeculationMixin(_SchedulerBase):
         evens_out &= not capabilities.workers_set_length
         self._joiners = Joiners(self.planner, self.requests) if evens_out else None
         self._predicts = capabilities.no_predictions_reason is None
+        self._grammars = GrammarFollower(
+            vllm_config,
+            self.structured_output_manager,
+            self.planner.report.count_unfollowed_grammar,
+        )
         self._predicted: dict[str, _Prediction] = {}
         # The rest describe the output that `update_from_output` is reading.
         self._report = StepReport({}, 0, 0, None)
@@ -146,6 +153,18 @@ class SpeculationMixin(_SchedulerBase):
             if plan := self.planner.plans.get(request_id):
                 request = self.requests[request_id]
                 request.spec_token_ids = request.spec_token_ids[: self.planner.room_for(plan)]
+
+    def get_grammar_bitmask(self, scheduler_output: "SchedulerOutput") -> "GrammarOutput | None":
+        """Adds the table from which the workers take the next drafts of requests with a grammar."""
+        masks = super().get_grammar_bitmask(scheduler_output)
+        plans = self.planner.plans
+        names = masks.structured_output_request_ids if masks else ()
+        if served := [self.requests[name] for name in names if plans[name].has_grammar]:
+            wanted = {name for name in names if self.planner.room_for(plans[name])}
+            drafts = scheduler_output.scheduled_spec_decode_tokens
+            table = self._grammars.table(served, wanted, drafts, masks)
+            return carriers.with_draft_table(masks, table)
+        return masks
 
     def update_from_output(
         self, scheduler_output: "SchedulerOutput", model_runner_output: "ModelRunnerOutput"
@@ -227,6 +246,7 @@ class SpeculationMixin(_SchedulerBase):
 
     def _free_request(self, request: "Request", *args: Any, **kwargs: Any) -> Any:
         self.planner.forget(request.request_id)
+        self._grammars.forget(request.request_id)
         return super()._free_request(request, *args, **kwargs)
 
     def make_stats(self, *args: Any, **kwargs: Any) -> "SchedulerStats | None":

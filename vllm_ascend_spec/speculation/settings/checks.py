@@ -14,6 +14,7 @@ from vllm_ascend_spec.speculation.catalog import (
     ADAPTIVE_LENGTH,
     CORPUS,
     DRAFTER_OPTIONS,
+    GRAMMAR_DRAFTS,
     METHODS,
     WITH_LOOKUP,
     Method,
@@ -34,6 +35,7 @@ _COMMON_KEYS = {
     "rejection_sample_method",
     ADAPTIVE_LENGTH,
     CORPUS,
+    GRAMMAR_DRAFTS,
 }
 # Only some methods read these.
 _METHOD_KEYS = {"speculator_options", *(key for each in Method for key in each.record.keys)}

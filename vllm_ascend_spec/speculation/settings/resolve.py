@@ -12,6 +12,7 @@ from vllm_ascend_spec.failures import without_traceback
 from vllm_ascend_spec.speculation.backend import Settings, current_backend
 from vllm_ascend_spec.speculation.catalog import (
     ADAPTIVE_LENGTH,
+    GRAMMAR_DRAFTS,
     METHODS,
     OUR_OPTIONS,
     SHARE_REPLIES,
@@ -90,6 +91,7 @@ def _complete_spec_config(config: VllmConfig, settings: Settings) -> None:
     backend = current_backend()
     ours = replace(
         spec_config(config),
+        grammar_drafts=settings.get(GRAMMAR_DRAFTS, True),
         share_replies=bool(settings.get(SHARE_REPLIES)),
         platform_capture_sizes=tuple(config.compilation_config.cudagraph_capture_sizes or ()),
     )

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from torch import Tensor
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.states import RequestState
@@ -19,17 +20,40 @@ from vllm_ascend_spec.speculation.grammar.table import (
 from vllm_ascend_spec.speculation.lookup.source import Candidates, DraftSource
 from vllm_ascend_spec.speculation.proposer import NO_DRAFT, Step
 from vllm_ascend_spec.speculation.tensors import count_to, leading_count, read
-from vllm_ascend_spec.speculation.tuner.sources import Source
+from vllm_ascend_spec.speculation.tuner.sources import CERTAIN, Source
 from vllm_ascend_spec.upstream import carriers
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import GrammarOutput
 
 
+_TRUSTED = 0.6 * CERTAIN  # Tokens with such a record are worth their rows after a grammar's.
+_BEATS_A_DRAWN_DRAFT = 4  # So many tokens from a grammar are worth more than a drafter's own.
+
+
+def yields_to(
+    other: Tensor, chance: Tensor, own: Tensor, is_drawn: Tensor | None = None, drawn_k: int = 0
+) -> Tensor:
+    """Returns [requests, 1] of whether a grammar's `own` draft should give way to `other`.
+
+    A grammar is surer than any other source, but it stops at each value. So it yields to a trusted
+    draft that starts with all of its tokens and goes on. Looking at drawn tokens would bias their
+    verification, so where `is_drawn` the lengths alone decide. At most `drawn_k` are drawn.
+    """
+    count = leading_count(own >= 0)[:, None]
+    same = leading_count((other == own) | (own < 0))[:, None] == own.shape[1]
+    goes_on = same & (leading_count(other >= 0)[:, None] > count) & (chance >= _TRUSTED)
+    if is_drawn is None:
+        return goes_on
+    is_short = (count < min(drawn_k, _BEATS_A_DRAWN_DRAFT)) & (other[:, :1] >= 0)
+    return is_short.where(is_drawn, goes_on)
+
+
 class GrammarSource(DraftSource):
     """It keeps nothing from one step to the next, so a request may change or lose its slot."""
 
     label = Source.GRAMMAR
+    max_work = 1  # Picking rows is so cheap that one graph serves every batch.
 
     def __init__(self, req_states: RequestState, max_k: int) -> None:
         self._states = req_states
@@ -52,9 +76,12 @@ class GrammarSource(DraftSource):
     def serves(self, batch: InputBatch) -> bool:
         return bool(self._table)
 
+    def select_work(self, batch: InputBatch) -> int:
+        return 1
+
     def receive(self, grammar_output: "GrammarOutput | None") -> None:
         """Uploads the table that came with a step's bitmask. It runs before each sampling."""
-        table = grammar_output and carriers.attached(grammar_output) or {}
+        table = carriers.draft_table_in(grammar_output) or {}
         if not (table or self._table):
             return
         self._table = table
@@ -78,7 +105,7 @@ class GrammarSource(DraftSource):
         first = read(self._starts, slots[:, None], sampled - 1).long()
         end = read(self._starts, slots[:, None], sampled)
         places = first + count_to(MAX_ROWS, first)  # [requests, MAX_ROWS]
-        tokens = read(self._rows, places * (places < end), torch.full_like(places, TOKEN))
+        tokens = self._rows.view(-1)[places * (places < end) * self._rows.shape[1] + TOKEN]
         is_other = (tokens != step.last_sampled[slots]) & (tokens != ANY_TOKEN)
         place = first + leading_count(is_other)[:, None]
         is_found = place < end
