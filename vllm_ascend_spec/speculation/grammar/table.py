@@ -10,10 +10,10 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from vllm_ascend_spec.speculation.proposer import NO_DRAFT
 from vllm_ascend_spec.speculation.tuner.sources import CONFIDENT_MATCH
 
 MAX_ROWS = 32  # So many tokens get a row after each number of accepted draft tokens.
+_NO_DRAFT = -1  # As in proposer.py, whose import would load vLLM's runner into the scheduler.
 ANY_TOKEN = -1  # A row for this comes last, and serves the tokens that have none.
 TOKEN, MATCH, DRAFT = 0, 1, 2  # The columns of a row. The draft takes all from its first.
 # The least chance of a draft's first token -> the length of match that the draft is worth.
@@ -36,7 +36,7 @@ DraftTable: TypeAlias = Mapping[str, RequestTable]
 
 def as_rows(drafts: Mapping[int, Draft], max_k: int) -> np.ndarray:
     """`drafts` maps a sampled token to what follows it."""
-    rows = np.full((len(drafts), DRAFT + max_k), NO_DRAFT, dtype=np.int32)
+    rows = np.full((len(drafts), DRAFT + max_k), _NO_DRAFT, dtype=np.int32)
     for row, (token, (tokens, chance)) in zip(rows, drafts.items(), strict=True):
         match = next(match for least, match in _GRADES.items() if chance >= least)
         row[: DRAFT + len(tokens)] = token, match, *tokens

@@ -158,7 +158,10 @@ class SpeculationMixin(_SchedulerBase):
         """Adds the table from which the workers take the next drafts of requests with a grammar."""
         masks = super().get_grammar_bitmask(scheduler_output)
         plans = self.planner.plans
-        names = masks.structured_output_request_ids if masks else ()
+        if masks is None:
+            return None
+        # A request that has just finished has no plan, though a KV connector may still hold it.
+        names = [name for name in masks.structured_output_request_ids if name in plans]
         if served := [self.requests[name] for name in names if plans[name].has_grammar]:
             wanted = {name for name in names if self.planner.room_for(plans[name])}
             drafts = scheduler_output.scheduled_spec_decode_tokens
