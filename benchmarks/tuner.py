@@ -11,13 +11,14 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     seeds = range(parser.parse_args().seeds)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    from tests.support.simulated_loads import ON_A_CPU, ON_AN_NPU, SOAK
+    from tests.support.simulated_loads import AS_PUBLISHED, BUSY, ON_A_CPU, ON_AN_NPU, SOAK
     from tests.support.simulation import compare
 
     heads = ["Load", "Requests", "Scheduling", "Best fixed length", "Tuner's mean length"]
     heads += ["Times the best", "Times plain"]
     print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
-    for name, load in (ON_AN_NPU | ON_A_CPU | {"cpu, drafts for itself": SOAK}).items():
+    loads = ON_AN_NPU | ON_A_CPU | {"cpu, drafts for itself": SOAK} | BUSY | AS_PUBLISHED
+    for name, load in loads.items():
         over_best, over_plain, best, length = zip(
             *(compare(replace(load, seed=seed)) for seed in seeds), strict=True
         )

@@ -40,13 +40,16 @@ class Device:
     asynchronous: bool = True
     exchange: float = 0.0  # The time to send one row between devices, which nothing overlaps.
     experts: float = 0.0  # The time to read all routed experts. A row takes one in 32 at random.
+    kv_draft: float = 0.0  # The time for one draft token to attend to one token of the KV cache.
 
-    def forward(self, rows, kv_len):
+    def forward(self, rows, kv_len, drafts=0):
+        """`drafts` is the mean of the requests' draft tokens."""
         arithmetic = self.row * self.tile * math.ceil(rows / self.tile)
         small_rows = 1 + 0.015 * math.log2(rows)
         dense = (self.read**3 + arithmetic**3) ** (1 / 3) * small_rows
         experts = self.experts * (1 - (31 / 32) ** rows)
-        return dense + experts + self.exchange * rows + self.kv_token * kv_len
+        attention = (self.kv_token + self.kv_draft * drafts) * kv_len
+        return dense + experts + self.exchange * rows + attention
 
     def draft_step(self, drafter, rows, kv_len):
         return drafter.weights * self.forward(rows, 0) + drafter.kv_cache * self.kv_token * kv_len
@@ -68,3 +71,12 @@ def busy_spell(seed, place):
 # Qwen3-8B on a 910B3: 16 GB of weights, 16 GFLOP a row, 144 KB of KV cache a token, 600 launches.
 NPU = Device("npu", 15, 0.08, 16, 1.2e-4, 25, 1.5)
 CPU = Device("cpu", 40, 8, 1, 2e-3, 6, 1)
+
+# These are fitted to the times in `simulated_loads.PUBLISHED`. No source tells the host's time from
+# the device's, so `read` holds all that does not grow with the batch. Eager launches are guesses.
+# What a row adds is taken for the all-reduces between four cards.
+QWEN3_32B = Device("npu", 54.5, 0.08, 16, 9e-5, 60, 1.5, "mp", exchange=0.11)
+# A prompt token takes only 0.05 ms there, so what a draft token adds is taken for its attention. It
+# grows with the context, and start-up cannot see it.
+DEEPSEEK = Device("npu", 38.7, 0.05, 16, 4.9e-4, 50, 1.5, "mp", experts=5, kv_draft=3.3e-4)
+QWEN3_14B = Device("npu", 44.5, 0.14, 16, 1.3e-4, 45, 1.5)

@@ -1,8 +1,9 @@
 """The loads that the tuner is held to."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
-from tests.support.simulated_devices import CPU, NPU, Drafter
+from tests.support.simulated_devices import CPU, DEEPSEEK, NPU, QWEN3_14B, QWEN3_32B, Drafter
 from tests.support.simulation import Load, Text
 
 USELESS, POOR, FAIR, GOOD = ((Text(rate),) for rate in (0.0, 0.35, 0.65, 0.85))
@@ -60,18 +61,39 @@ ON_A_CPU = {
     for device in (CPU, SYNCHRONOUS_CPU)
     for requests in (1, 8)
 }
+_ALSO_WHILE_BUSY = ("draft model, good", "draft model, useless", "head, in a worker process")
+_ALSO_WHILE_BUSY += ("lookup, edits", "cpu, good, 1", "cpu, useless, 1", "cpu, edits, 1")
+_ALSO_WHILE_BUSY += ("cpu, no repeats, 8",)
 BUSY = {
-    f"busy, {name}": replace(load, busy=True)
-    for name, load in (ON_AN_NPU | ON_A_CPU).items()
-    if name
-    in (
-        "draft model, good",
-        "draft model, useless",
-        "head, in a worker process",
-        "lookup, edits",
-        "cpu, good, 1",
-        "cpu, useless, 1",
-        "cpu, edits, 1",
-        "cpu, no repeats, 8",
-    )
+    f"busy, {name}": replace((ON_AN_NPU | ON_A_CPU)[name], busy=True) for name in _ALSO_WHILE_BUSY
 }
+
+
+class Published(NamedTuple):
+    load: Load
+    length: int
+    plain: float  # Milliseconds a token, for each request.
+    speculating: float
+
+
+# vllm-ascend's tutorial on suffix decoding, for HumanEval, gives the lengths and that 27% of the
+# draft tokens are accepted. How often there is a match is fitted to the time of one request.
+_SUFFIX = Load("ngram", 1, (Text(0.475, matches=0.75),), prompt=150, reply=2700, device=QWEN3_32B)
+# xLLM's page on MTP gives the lengths. We assume that 80% are accepted, at later positions too,
+# which leaves a fifth of a step for the head.
+_MTP = Load("eagle3", 1, (Text(0.8),), prompt=2500, reply=1500, tokens=2000, device=DEEPSEEK)
+_MTP = replace(_MTP, drafter=Drafter(0.2, 0.02, 0.06))
+# vllm-ascend's issue 12890 gives that about 40% are accepted. We assume 3 draft tokens, so a step of
+# the 0.6B drafter takes 62% of the target's. Then even one draft token loses, narrowly.
+_LOSING = Load("draft_model", 1, (Text(0.61),), prompt=100, device=QWEN3_14B)
+_LOSING = replace(_LOSING, drafter=Drafter(0.62, 0.7, 0.7))
+PUBLISHED = {
+    "Qwen3-32B, suffix, 1": Published(_SUFFIX, 3, 55.1, 37.9),
+    "Qwen3-32B, suffix, 15": Published(replace(_SUFFIX, requests=15), 3, 61.6, 45.8),
+    "Qwen3-32B, suffix, 26": Published(replace(_SUFFIX, requests=26), 3, 64.7, 50.9),
+    "DeepSeek, MTP, 1": Published(_MTP, 1, 40.6, 28.3),
+    "DeepSeek, MTP, 16": Published(replace(_MTP, requests=16), 1, 68.5, 57.0),
+    "DeepSeek, MTP, 80": Published(replace(_MTP, requests=80), 1, 180.9, 152.2),
+    "Qwen3-14B, a drafter that loses, 1": Published(_LOSING, 3, 45, 60),
+}
+AS_PUBLISHED = {name: row.load for name, row in PUBLISHED.items()}

@@ -330,7 +330,9 @@ class Simulation:
         rows = padded.tokens if padded else real_rows
         host = device.graph_launch if padded else device.eager_launches
         stall = self.stalls.get(self.counts["steps"], 100 * (self._rng.random() < _STALLS))
-        ready = self._launch(host, device.forward(rows, kv_len), stall)
+        mean_drafts = sum(kept.get(name, len(planned.get(name, ()))) for name in scheduled)
+        mean_drafts /= len(scheduled)
+        ready = self._launch(host, device.forward(rows, kv_len, mean_drafts), stall)
         made = 0
         if self._drafter:
             made = self._propose(output, prefills, most, real_rows, kv_len, caught_up)

@@ -11,6 +11,7 @@ import pytest
 from tests.support import forking
 from tests.support.simulated_devices import CPU, NPU
 from tests.support.simulated_loads import (
+    AS_PUBLISHED,
     BUSY,
     EDITS,
     FAIR,
@@ -18,6 +19,7 @@ from tests.support.simulated_loads import (
     NO_REPEATS,
     ON_A_CPU,
     ON_AN_NPU,
+    PUBLISHED,
     SOAK,
     SYNCHRONOUS_CPU,
     USELESS,
@@ -26,7 +28,7 @@ from tests.support.simulation import BLOCK, CHUNK, Load, Simulation, Text, compa
 from vllm_ascend_spec.speculation.scheduler.report import Reason, Report
 from vllm_ascend_spec.speculation.tuner.acceptance import LookupAcceptance, PooledAcceptance
 
-LOADS = ON_AN_NPU | ON_A_CPU | BUSY
+LOADS = ON_AN_NPU | ON_A_CPU | BUSY | AS_PUBLISHED
 
 
 def answer_calls(pipe):
@@ -65,13 +67,23 @@ def over_plain(simulation, **changes):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.slow] * (load.requests > 16 or load.busy))
+        pytest.param(
+            name, marks=[pytest.mark.slow] * (load.requests > 16 or name in BUSY | PUBLISHED)
+        )
         for name, load in LOADS.items()
     ],
 )
 def test_it_is_within_5_percent_of_the_best_fixed_length_and_3_of_plain_decoding(apart, name):
     found = apart(compare, LOADS[name])
     assert found.over_best > 0.95 and found.over_plain > 0.97, found
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_fitted_devices_give_the_published_times(apart, name):
+    load, length, *published = PUBLISHED[name]
+    simulated = [load.requests / apart(fixed_speed, load, k) for k in (0, length)]
+    assert simulated == pytest.approx(published, rel=0.06)
 
 
 def test_no_one_length_would_pass_that(apart):

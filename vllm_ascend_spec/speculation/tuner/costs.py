@@ -5,6 +5,7 @@ lengths, prompt tokens and KV catch-up. Start-up gives the relative costs of row
 eager steps. Real steps add what it could not see, and outweigh it wherever they differ.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -19,14 +20,17 @@ from vllm_ascend_spec.speculation.tuner.windows import Window, Windows, drafter_
 _ROW_KNOTS = (0, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 # These index the last features, which do not follow from a shape. `_all_features` has their units.
 # Start-up sees none of them. The first is the scheduler's part of a step's fixed cost. The second
-# is what a row costs more in a step whose prompt tokens have taken the free ones.
-_HOST, _ROWS_IN_PREFILL = -7, -6
+# is what a row costs more in a step whose prompt tokens have taken the free ones. The third is
+# the attention of draft tokens, which grows with the context.
+_HOST, _ROWS_IN_PREFILL, _DRAFTS_CONTEXT = range(-8, -5)
 _CONTEXT, _DRAFTER_CONTEXT, _PREFILLED, _DRAFTER_READ, _CATCH_UP = range(-5, 0)
 # A sample counts as at most so many steps, because all the steps of one spell may be wrong alike.
 _MAX_REPEATS = 3
-# A sample of start-up counts as so many steps at first, and as half of that once so many windows
-# have compared one shape with another.
-_STARTUP_REPEATS, _STARTUP_HALVED_AT = 3, 2
+# A sample of start-up counts as so many steps at first, which is more than one stall can.
+_STARTUP_TRUST = 8
+# Its trust fades with each window that compares its shape with another, and so much as fast with
+# those that compare other shapes.
+_FADING_BY_OTHERS = 1 / 12
 # A token bucket limits the fits to one in so many steps on average, with bursts of so many.
 _STEPS_PER_FIT, _MAX_FIT_CREDIT = 48, 12
 _MAX_STEPS_UNFITTED = 128
@@ -72,7 +76,7 @@ class StepCosts:
         window = Window(
             features=np.array(features),
             seconds=[seconds for _, seconds in timings],
-            repeats=[_STARTUP_REPEATS] * len(timings),
+            repeats=[_MAX_REPEATS] * len(timings),
             shapes=[None if work.prefilled else work.shape for work, _ in timings],
         )
         self._startup = [window]
@@ -100,12 +104,13 @@ class StepCosts:
         # A cost seen once may have been a stall, such as a first compilation. It has to recur.
         features[:, 1:] *= repeats @ (features[:, 1:] > 0) > 1
         window_of = np.repeat(range(len(windows)), [len(window.seconds) for window in windows])
-        comparisons = sum(len(window.seconds) > 1 for window in measured)
-        fading = _STARTUP_HALVED_AT / (_STARTUP_HALVED_AT + comparisons)
+        trust = repeats.astype(float)
+        for startup in self._startup:
+            trust[: len(startup.shapes)] = _startup_trust(startup, measured)
         regression = Regression(
             features,
             seconds=np.array([seconds for window in windows for seconds in window.seconds]),
-            trust=repeats * np.where(window_of < len(self._startup), fading, 1),
+            trust=trust,
             window_of=window_of,
         )
         self._weights = regression.weights(self._weights if self.fits else None)
@@ -127,6 +132,7 @@ class StepCosts:
             fixed = float(_shape_features(shape, prefills) @ self._weights) + weights[_HOST]
             fixed = max(fixed + prefills * shape[0].rows * weights[_ROWS_IN_PREFILL], 1e-9)
             per_thousand = weights[_CONTEXT] + weights[_DRAFTER_CONTEXT] * shape[1].draft_steps
+            per_thousand += weights[_DRAFTS_CONTEXT] * _drafts(shape)
             known = self._predictions[shape, prefills] = factor * fixed, factor * per_thousand / 1e3
         return known[0] + known[1] * context
 
@@ -148,12 +154,26 @@ class StepCosts:
         return fixed + self.read_time(tokens)
 
 
+def _startup_trust(startup: Window, measured: list[Window]) -> list[float]:
+    """Returns how many steps each sample of start-up counts for."""
+    comparisons = [window for window in measured if len(window.shapes) > 1]
+    by_shape = Counter(shape for window in comparisons for shape in set(window.shapes))
+    others = _FADING_BY_OTHERS * len(comparisons)
+    return [_STARTUP_TRUST / (max(by_shape[shape], 1) + others) for shape in startup.shapes]
+
+
+def _drafts(shape: Shape) -> float:
+    """Returns the mean of the requests' rows for draft tokens."""
+    return shape[0].rows / shape[0].requests - 1
+
+
 def _all_features(work: Work) -> np.ndarray:
     shape, context, _, prefilled, caught_up, _ = work
     features = _shape_features(shape, prefilled > 0).copy()
     features[_HOST] = 1
     features[_ROWS_IN_PREFILL] = (prefilled > 0) * shape[0].rows
     features[_CONTEXT] = context / 1e3
+    features[_DRAFTS_CONTEXT] = _drafts(shape) * context / 1e3
     features[_DRAFTER_CONTEXT] = shape[1].draft_steps * context / 1e3
     features[_PREFILLED] = prefilled / 100
     features[_CATCH_UP] = caught_up > 0
