@@ -314,8 +314,10 @@ class LengthTuner:
     ) -> tuple[list[int], Exploration | None]:
         """Returns the fastest lengths that the ramp allows, and any exploration that is due."""
         requests = forecast.requests
-        is_a_mere_hope = not any(request.prediction for request in requests)
-        if is_a_mere_hope and self.method_acceptance.offers + self._lookup_offers < _FIRST_OFFERS:
+        # With costs from start-up, one request risks little, and a prediction is more than a hope.
+        is_bold = self._ramp.timed_rows and len(requests) == 1
+        is_bold = is_bold or any(request.prediction for request in requests)
+        if not is_bold and self.method_acceptance.offers + self._lookup_offers < _FIRST_OFFERS:
             return floors, self._explorer.probe(forecast, floors, free=True)
         left_behind = [
             index
