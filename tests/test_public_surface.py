@@ -48,6 +48,7 @@ def test_the_environment_variables():
         "ASCEND_SPEC_REHEARSAL": {"0", "1"},
         "ASCEND_SPEC_CONTRACTS": {"auto", "0", "1"},
         "ASCEND_SPEC_STEERING": {"0", "1"},
+        "ASCEND_SPEC_STARTUP_TIMING": {"auto", "0", "1"},
     }
     for name, values in released.items():
         assert set(environment.CHOICES[name]) >= values

@@ -12,6 +12,7 @@ CHOICES = {
     "ASCEND_SPEC_REHEARSAL": ("0", "1"),
     "ASCEND_SPEC_CONTRACTS": ("auto", "0", "1"),
     "ASCEND_SPEC_STEERING": ("0", "1"),
+    "ASCEND_SPEC_STARTUP_TIMING": ("auto", "0", "1"),
 }
 STEERING_PLUGIN = "ascend_spec_steering"
 STEERING_ROUTE = "/v1/speculation"  # vLLM's --api-key guards what is under /v1.
@@ -55,6 +56,11 @@ def rehearsal() -> bool:
 def contracts() -> bool:
     """Tells whether the operators' contracts are checked. By default, they are in a rehearsal."""
     return {"auto": rehearsal(), "0": False, "1": True}[_choice("ASCEND_SPEC_CONTRACTS")]
+
+
+def startup_timing() -> bool | None:
+    """Tells whether steps are timed at start-up. None leaves that to vLLM's switch for warm-up."""
+    return {"auto": None, "0": False, "1": True}[_choice("ASCEND_SPEC_STARTUP_TIMING")]
 
 
 def steering() -> bool:

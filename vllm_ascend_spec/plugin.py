@@ -43,6 +43,7 @@ def register_speculation() -> None:
 def _install() -> None:
     from vllm_ascend_spec.speculation.backend import use_backend
     from vllm_ascend_spec.speculation.settings import resolve
+    from vllm_ascend_spec.speculation.startup.timing import time_steps
 
     if detection.device_name() is None:
         from vllm_ascend_spec.guest.backend import GuestBackend
@@ -53,3 +54,4 @@ def _install() -> None:
 
         use_backend(AscendBackend())
     resolve.install()
+    upstream.after_the_workers_warm_up(time_steps)

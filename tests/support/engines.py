@@ -17,6 +17,7 @@ DEFAULTS = {
     "disable_log_stats": False,
 }
 WITHOUT_REHEARSAL = {"ASCEND_SPEC_REHEARSAL": "0"}
+NO_TIMING = {"ASCEND_SPEC_STARTUP_TIMING": "0"}
 NO_ESTIMATE_OF_GRAPHS = {"VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS": "0"}
 
 
@@ -65,7 +66,7 @@ class Engine(EngineProcess):
         **options,
     ):
         """The engine rehearses an NPU, unless it takes the CPU's `short_cuts`. Only with
-        `whole_start` does it also warm up, and capture all the graphs that a user's would.
+        `whole_start` does it also warm up, time steps and capture all graphs, as a user's would.
 
         `before_start` runs in the engine's process. `env` needs a fresh interpreter, unless many
         engines have it, and so it is worth a fork server: a choice of kernels, or `shared_env`.
@@ -75,7 +76,7 @@ class Engine(EngineProcess):
         options = DEFAULTS | {"speculative_config": spec} | options
         if not short_cuts and not whole_start:
             options = _quick_start(options["max_num_seqs"]) | options
-            variables = NO_ESTIMATE_OF_GRAPHS
+            variables = NO_ESTIMATE_OF_GRAPHS | NO_TIMING
         is_shared = not env or env == shared_env or env.keys() == {"ASCEND_SPEC_KERNELS"}
         start = forking.fork if is_shared else forking.spawn
         super().__init__(partial(start, **env or {}))

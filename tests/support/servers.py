@@ -29,6 +29,7 @@ SMALL = ["--dtype=float32", "--max-model-len=512", "--max-num-seqs=32", "--serve
 _READ_LATE = {
     "ASCEND_SPEC_CONTRACTS",
     "ASCEND_SPEC_REHEARSAL",
+    "ASCEND_SPEC_STARTUP_TIMING",
     "ASCEND_SPEC_STEERING",
     vendor_engine.PATIENCE,
     vendor_engine.SHORT_CUTS,

@@ -530,7 +530,7 @@ def test_vllm_ascend_launches_a_program_for_each_column_of_the_suffix_kernels_sc
     assert "[(num_reqs, scratch_ptr.shape[1])]" in (kernels / "suffix_local_scan.py").read_text()
 
 
-@reason_for("before_the_scheduler_is_built")
+@reason_for("before_the_scheduler_is_built", "after_the_workers_warm_up")
 def test_a_scheduler_is_given_nothing_that_leads_to_the_workers():
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.engine.core import EngineCore
@@ -538,6 +538,14 @@ def test_a_scheduler_is_given_nothing_that_leads_to_the_workers():
     assert "executor" not in str(inspect.signature(Scheduler)).lower()
     start = inspect.getsource(inspect.unwrap(EngineCore.__init__))
     assert start.index("self._initialize_kv_caches(") < start.index("get_scheduler_cls(")
+
+
+@reason_for("as_in_warm_up", "warm_up_blocks")
+def test_vllms_warm_up_cannot_be_told_which_steps_to_run():
+    from vllm.v1.worker.gpu.warmup import warmup_kernels
+
+    arguments = list(inspect.signature(warmup_kernels).parameters)
+    assert arguments == ["model_runner", "worker_execute_model", "worker_sample_tokens"]
 
 
 @reason_for("give_mla_graphs_their_own_rows")

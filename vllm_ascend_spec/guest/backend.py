@@ -39,6 +39,7 @@ from vllm_ascend_spec.speculation.tuner.steps import StepModel
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
     from vllm.engine.arg_utils import EngineArgs
+    from vllm.v1.worker.gpu_worker import Worker
 
 _WORKER_EXTENSION = "vllm_ascend_spec.guest.worker.GuestExtension"
 
@@ -155,6 +156,15 @@ class GuestBackend(Backend):
             # A step outside the platform's graphs is too slow to be worth trying.
             stays_on_graphs=True,
         )
+
+    def reason_not_to_time(self, worker: "Worker") -> str | None:
+        runner = worker.model_runner
+        # It is off with LoRA, and where tensor parallelism is finer than the model's own.
+        if not getattr(runner, "supports_v2_triton_warmup", lambda: True)():
+            return "vllm-ascend runs no made-up requests under this configuration"
+        if getattr(runner.model, "_expert_offload_manager", None):
+            return "vllm-ascend would choose the experts to offload by made-up requests"
+        return None
 
     def prepare_drafter(self, config: VllmConfig, model: torch.nn.Module) -> None:
         """The platform's layers need nothing from us."""

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from transformers import PretrainedConfig
     from vllm.engine.arg_utils import EngineArgs
     from vllm.v1.worker.gpu.input_batch import InputBatch
+    from vllm.v1.worker.gpu_worker import Worker
 
 Settings = dict[str, Any]  # The keys of --speculative-config, ours included.
 
@@ -149,6 +150,10 @@ class Backend(ABC):
     @abstractmethod
     def step_model(self, config: VllmConfig) -> StepModel:
         """Returns what tells the tuner which graphs a step takes."""
+
+    def reason_not_to_time(self, worker: "Worker") -> str | None:
+        """Returns why this worker must not run made-up requests at start-up, or None if it may."""
+        return None
 
     @abstractmethod
     def prepare_drafter(self, config: VllmConfig, model: "torch.nn.Module") -> None:

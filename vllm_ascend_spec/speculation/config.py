@@ -8,6 +8,7 @@ from vllm.config import SpeculativeConfig, VllmConfig
 
 from vllm_ascend_spec.speculation.catalog import Record, method_of, record_of
 from vllm_ascend_spec.speculation.corpus.index import Corpus
+from vllm_ascend_spec.speculation.tuner.steps import Timing
 from vllm_ascend_spec.upstream import carriers
 
 
@@ -37,6 +38,7 @@ class SpecConfig:
     fixed_length_reason: str | None = None  # It says why the control is COUNTED.
     # vLLM's `cudagraph_capture_sizes`, before we added those of other lengths.
     platform_capture_sizes: tuple[int, ...] = field(default=(), repr=False)
+    timings: tuple[Timing, ...] = field(default=(), repr=False)  # The engine adds them at start-up.
     users_worker_extension: str = (
         ""  # The `--worker-extension-cls` whose place a guest's has taken.
     )

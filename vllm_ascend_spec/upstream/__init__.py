@@ -22,7 +22,10 @@ from vllm_ascend_spec.upstream.drafting import (
     scanning_only,
 )
 from vllm_ascend_spec.upstream.dry_run import away_from_the_job
-from vllm_ascend_spec.upstream.executor import before_the_scheduler_is_built
+from vllm_ascend_spec.upstream.executor import (
+    after_the_workers_warm_up,
+    before_the_scheduler_is_built,
+)
 from vllm_ascend_spec.upstream.kernels import (
     allow_lookup_speculators_without_triton,
     around_interpreted_launches,
@@ -56,6 +59,7 @@ from vllm_ascend_spec.upstream.serving import (
 )
 from vllm_ascend_spec.upstream.stats import attach_report, detach_report
 from vllm_ascend_spec.upstream.version import VLLM_VERSIONS, vllm_version_problem
+from vllm_ascend_spec.upstream.warm_up import as_in_warm_up, warm_up_blocks
 from vllm_ascend_spec.upstream.worker import (
     add_worker_extension,
     around_weight_loading,

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from vllm_ascend_spec.upstream.version import vllm_version
 
 if TYPE_CHECKING:
+    from vllm.v1.kv_cache_interface import KVCacheConfig
     from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
     from vllm.v1.worker.gpu.sample.states import SamplingStates
 
@@ -35,6 +36,11 @@ def draft_temperature(states: "SamplingStates") -> "UvaBackedTensor":
     That is the request's own, and the same object, unless 0.36's `draft_temperature_scale` is set.
     """
     return getattr(states, "draft_temperature", states.temperature)
+
+
+def sizes_of_other_pools(cache: "KVCacheConfig") -> list[int]:
+    """Returns the blocks in each pool but the first. In 0.35 all groups share that one."""
+    return [cache.pool_num_blocks(pool) for pool in getattr(cache, "block_pool_ids", ()) if pool]
 
 
 @functools.cache

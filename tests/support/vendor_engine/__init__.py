@@ -37,7 +37,8 @@ def _late_variables(alone, short_cuts):
     from tests.support.vendor_engine import wheel
 
     releases.skip_unless_vllm_ascend_runs()
-    variables = {SHORT_CUTS: str(int(short_cuts))}
+    # Steps are slow here, and most tests dictate their lengths.
+    variables = {SHORT_CUTS: str(int(short_cuts)), "ASCEND_SPEC_STARTUP_TIMING": "0"}
     if alone:
         variables["VLLM_PLUGINS"] = ",".join(wheel.plugins())
     return variables

@@ -102,6 +102,7 @@ class Planner:
             self.stopwatch.steps_overlap,
             self.report.time_step,
         )
+        self.tuner.start_from(ours.timings)
         self.ceiling = self._max_k = ours.max_k  # An operator may lower the ceiling.
         self._lengths = batch_lengths(vllm_config)
         self._longest_allowed = ours.max_k  # The ceiling, or the next length that has graphs.
