@@ -83,8 +83,8 @@ _SUFFIX = Load("ngram", 1, (Text(0.475, matches=0.75),), prompt=150, reply=2700,
 # which leaves a fifth of a step for the head.
 _MTP = Load("eagle3", 1, (Text(0.8),), prompt=2500, reply=1500, tokens=2000, device=DEEPSEEK)
 _MTP = replace(_MTP, drafter=Drafter(0.2, 0.02, 0.06))
-# vllm-ascend's issue 12890 gives that about 40% are accepted. We assume 3 draft tokens, so a step of
-# the 0.6B drafter takes 62% of the target's. Then even one draft token loses, narrowly.
+# vllm-ascend's issue 12890 gives that about 40% are accepted. We assume 3 draft tokens, so a step
+# of the 0.6B drafter takes 62% of the target's. Then even one draft token loses, narrowly.
 _LOSING = Load("draft_model", 1, (Text(0.61),), prompt=100, device=QWEN3_14B)
 _LOSING = replace(_LOSING, drafter=Drafter(0.62, 0.7, 0.7))
 PUBLISHED = {

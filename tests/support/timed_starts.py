@@ -65,7 +65,7 @@ def state_left(llm):
         "requests": len(runner.req_states.req_id_to_index),
         "free blocks": scheduler.kv_cache_manager.block_pool.get_num_free_blocks(),
         "learnt": [tensor.tolist() for tensor in learnt if tensor is not None],
-        "next seed": np.random.get_state()[1][:4].tolist() + [np.random.get_state()[2]],
+        "next seed": np.random.randint(2**31),
         "counts": dict(scheduler.planner.report.drain()),
     }
 
