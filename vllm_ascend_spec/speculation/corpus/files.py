@@ -3,9 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.catalog import CORPUS
@@ -117,7 +117,7 @@ def _documents_under(folder: Path) -> Iterator[Document]:
 
 
 def _paths(given: object) -> list[Path]:
-    names = given if isinstance(given, list | tuple) else [given]
+    names: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
     if not names or not all(isinstance(name, str | os.PathLike) and name for name in names):
         raise ValueError(
             f"{CORPUS} is {given!r:.60}. Give the path of a file or a folder, or a list of paths."

@@ -146,7 +146,8 @@ def build(tokens: np.ndarray) -> Corpus:
     room = ends.repeat(np.diff(ends, prepend=-1)) - positions  # The tokens left in the document.
 
     entries = []
-    longer = positions[:0]  # The starts of the chosen occurrences that are one token longer.
+    # The starts of the chosen occurrences that are one token longer.
+    longer = np.empty(0, dtype=np.intp)
     for length, chosen in _commonest(starts, _shared_lengths(text, starts)):
         if len(needed := longer[chosen[longer + 1] != longer + 1]):
             entries.append(_entries(tokens, needed, length + 1))

@@ -49,7 +49,7 @@ class Continuations:
         """Returns the place after a token, or None if the grammar forbids that."""
         if token in place.state.tokens:
             state = self._automaton.after(place.state, Token(token))
-            return state and Place(state, place.layout)
+            return Place(state, place.layout) if state else None
         texts = self._vocabulary.texts
         return self._after_text(place, texts[token]) if 0 <= token < len(texts) else None
 
@@ -137,7 +137,8 @@ class Continuations:
 
         The text goes a little past its likely part, as a token may reach across the end of that.
         """
-        text, chances, chance = b"", [], 1.0
+        text, chance = b"", 1.0
+        chances: list[float] = []
         place: Place | None = start
         while place and (place.state.allowed or place.state.tokens):
             state, layout = place

@@ -143,15 +143,17 @@ class GrammarFollower:
         bitmasks_of = dict(zip(names, bitmasks, strict=True))
         missing = []
         for name, found in places.items():
-            continuations = self._replies[name].continuations
-            # A draft is most often accepted whole or not at all.
-            order = [len(found) - 1, *range(len(found) - 1)] if continuations and found else []
-            missing.append([(name, i) for i in order if found[i] not in continuations.known_rows])
-        for name, i in (item for items in zip_longest(*missing) for item in items if item):
+            if found and (owner := self._replies[name].continuations):
+                # A draft is most often accepted whole or not at all.
+                order = [len(found) - 1, *range(len(found) - 1)]
+                missing.append(
+                    [(name, owner, i) for i in order if found[i] not in owner.known_rows]
+                )
+        for name, owner, i in (item for items in zip_longest(*missing) for item in items if item):
             if self._budget.left <= 0:
                 return
             with self._working_for(name):
-                self._replies[name].continuations.add_rows(places[name][i], bitmasks_of[name][i])
+                owner.add_rows(places[name][i], bitmasks_of[name][i])
 
     def _request_table(self, request_id: str, places: list[Place]) -> RequestTable:
         continuations = self._replies[request_id].continuations

@@ -50,7 +50,8 @@ class Drafter(CapturedProposer):
         self._early_exit: EarlyExit | None = None
         self._is_drafting = False  # A step is between the confidence's `begin` and its `cut`.
         can_cut = self.capabilities.accepts_missing_tokens and self.capabilities.has_our_kernels
-        if can_cut and not self.spec_config.record.one_pass:
+        record = self.spec_config.record
+        if can_cut and not (record and record.one_pass):
             self.confidence = Confidence(req_states, self.max_k, device)
             self._early_exit = current_backend().early_exit()
 

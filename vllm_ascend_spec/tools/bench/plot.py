@@ -4,6 +4,7 @@ import math
 import textwrap
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from matplotlib import colormaps, rc_context
 from matplotlib.axes import Axes
@@ -23,6 +24,7 @@ _MOST_KINDS = 16
 _MARKERS = "osD^v"  # They tell apart the names whose colours repeat.
 _STRONGEST_COLOUR_AT = 3  # times faster, or slower, than plain decoding
 Wrap = Callable[[str, int], str]  # makes users' text fit a label of that many characters a line
+Styles = dict[str, dict[str, Any]]  # each name's colour and marker, as matplotlib's keywords
 
 
 def draw(report: Report, path: Path) -> None:
@@ -43,7 +45,7 @@ def draw(report: Report, path: Path) -> None:
 
 def _figure(report: Report, wrap: Wrap) -> Figure:
     names = dict.fromkeys(result.name for result in report.results)
-    styles = {
+    styles: Styles = {
         name: {"color": f"C{index}", "marker": _MARKERS[index // 10 % len(_MARKERS)]}
         for index, name in enumerate(names)
     }
@@ -53,7 +55,7 @@ def _figure(report: Report, wrap: Wrap) -> Figure:
     columns = min(len(report.plain.kinds), _MOST_KINDS)
     widths = [4.5, max(1.25 * columns, 3.4)]
     figure = Figure(figsize=(sum(widths) + 3.5, sum(heights) + 1), layout="constrained")
-    panels = figure.subplot_mosaic(
+    panels: dict[str, Axes] = figure.subplot_mosaic(
         [["speed", "kinds" if columns > 1 else "speed"], ["acceptance", "legend"]],
         width_ratios=widths,
         height_ratios=heights,
@@ -72,9 +74,7 @@ def _figure(report: Report, wrap: Wrap) -> Figure:
     return figure
 
 
-def _draw_speed(
-    axes: Axes, report: Report, titles: list[str], styles: dict[str, dict[str, str]]
-) -> None:
+def _draw_speed(axes: Axes, report: Report, titles: list[str], styles: Styles) -> None:
     for row, result in enumerate(report.results):
         mean = result.speedup
         high = result.speedup_high or mean
@@ -116,7 +116,7 @@ def _draw_kinds(axes: Axes, report: Report, wrap: Wrap) -> None:
     axes.spines[:].set_visible(False)
 
 
-def _draw_acceptance(axes: Axes, report: Report, styles: dict[str, dict[str, str]]) -> None:
+def _draw_acceptance(axes: Axes, report: Report, styles: Styles) -> None:
     for name, style in styles.items():
         rates = max((r.acceptance_by_position for r in report.results if r.name == name), key=len)
         axes.plot(range(1, len(rates) + 1), rates, **style)
