@@ -163,10 +163,11 @@ def steady_counts(llm, sampling):
 @pytest.mark.parametrize(
     "own", [ENDLESS, PENALTIES, ENDLESS | PENALTIES | SEEDED], ids=["grammar", "penalties", "both"]
 )
-def test_a_steady_step_is_four_graphs_few_launches_and_no_wait(engine, own):
+def test_a_steady_step_is_a_few_graphs_few_launches_and_no_wait(engine, own):
     if engine.edits_eagerly:
         pytest.skip("The CPU's short cuts need not save launches.")
     counts = engine.run(steady_counts, steps.GREEDY | own)
     assert any("aten::index_copy_.default" in step.launches for step in counts)  # a new block
-    assert {(step.launches["graph"], step.waits.total()) for step in counts} == {(4, 0)}
+    graphs = 4 if own is PENALTIES else 5  # The fifth picks the grammar's draft tokens.
+    assert {(step.launches["graph"], step.waits.total()) for step in counts} == {(graphs, 0)}
     assert max(step.launches.total() for step in counts) <= MAX_LAUNCHES, counts

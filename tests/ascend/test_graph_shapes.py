@@ -34,10 +34,11 @@ def test_an_engine_captures_the_graphs_that_the_budget_counts(engine):
     def captured_and_counted(llm):
         runner = inside.runner(llm)
         graphs, later = runner.cudagraph_manager, runner.speculator.decode_cudagraph_manager
-        # Editing logits, and sources other than predictions, take only what the budget can spare.
+        # Editing logits, and a corpus, take only what the budget can spare.
         edits = [key for key in graphs.graphs if getattr(key.variant, "edits", None)]
         sources = [key.variant.source for key in graphs.graphs if key.stage.name == "SOURCES"]
-        optional = len(edits) + len(sources) - sources.count(runner.mixer.predictions)
+        counted = (runner.mixer.predictions, runner.mixer.grammar)
+        optional = len(edits) + sum(source not in counted for source in sources)
         return len(graphs.graphs) + len(later.graphs) - optional, graphs.shapes.count, len(edits)
 
     sizes, lengths, graphs_each = 3, 3, 5  # the target, its drafter and three ways to verify
@@ -119,7 +120,7 @@ def source_graphs(llm, shapes, more_sources):
 def test_more_sources_of_drafts_take_no_graph_from_plain_requests(engine, more_sources):
     shapes = engine.run(shapes_of, tiny(TARGET), tiny_heads.spec("eagle"), 256)
     count, for_a_full_batch = engine.run(source_graphs, shapes, more_sources)
-    assert count <= shapes.mixing_count == 11 and for_a_full_batch == 1 + more_sources
+    assert count <= shapes.mixing_count == 12 and for_a_full_batch == 1 + more_sources
 
 
 @pytest.mark.parametrize("length", [4, 6])

@@ -22,14 +22,14 @@ def path_taken(llm):
     runner = inside.runner(llm)
     rows = []
     worker = llm.llm_engine.engine_core.engine_core.model_executor.driver_worker
-    execute = runner.execute_model
+    prepare = runner.prepare_inputs
 
     def noting(output, *args, **kwargs):
         rows.append(output.total_num_scheduled_tokens)
-        return execute(output, *args, **kwargs)
+        return prepare(output, *args, **kwargs)
 
     warmed_up = bool(runner.step_counts)
-    runner.execute_model = noting
+    runner.prepare_inputs = noting
     inside.generate(llm, [[7, 8, 9]], [{"max_tokens": 9, "logit_bias": {5: 100}}])
     return {
         "asynchronous": runner.scheduler_config.async_scheduling,

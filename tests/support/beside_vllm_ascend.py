@@ -71,7 +71,7 @@ def graph_tables(config, speculator):
     speculator.attn_groups = [[SimpleNamespace(backend=AscendAttentionBackend)]]
     speculator.attn_cg_support = SimpleNamespace(min_cg_support=AttentionCGSupport.ALWAYS)
     runner._get_num_drafted_and_verified = runner.load_model = runner.add_requests = print
-    runner.capture_model = runner.execute_model = runner.sample = print
+    runner.capture_model = runner.execute_model = runner.sample = runner.sample_tokens = print
     runner.vllm_config, runner.speculative_config = config, config.speculative_config
     runner.req_states = build_request_states(config)
     mode, managers = config.compilation_config.cudagraph_mode, {}

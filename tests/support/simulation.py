@@ -75,6 +75,8 @@ class Load:
 
 
 class _Request:
+    use_structured_output = False
+
     def __init__(self, load, number, text, cap, cached):
         rng = random.Random(f"{load.seed} {number}")
         self.request_id = self.req_id = str(number)

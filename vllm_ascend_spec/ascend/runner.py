@@ -70,7 +70,7 @@ class AscendRunner(GPUModelRunner):
         if self.sampler is not None and choice.verifies_with_ours():
             self._install_sampler_and_mixer()
         if self.speculator is not None and trims_missing_rows(self.vllm_config):
-            self._trimmer = Trimmer(self.req_states, self.mixer)
+            self._trimmer = Trimmer(self.req_states, self.mixer, self.speculative_config.method)
 
     def _install_sampler_and_mixer(self) -> None:
         """Replaces vLLM's sampler and rejection sampler with ours, and adds the draft mixer."""

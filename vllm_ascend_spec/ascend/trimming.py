@@ -11,6 +11,7 @@ import torch
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.worker.gpu.states import RequestState
 
+from vllm_ascend_spec.speculation.catalog import Method
 from vllm_ascend_spec.speculation.lookup.mixer import DraftMixer
 from vllm_ascend_spec.speculation.protocol import StepPlan, origin_from
 from vllm_ascend_spec.speculation.scheduler.cuts import with_draft_lengths
@@ -20,9 +21,11 @@ from vllm_ascend_spec.upstream import carriers
 
 
 class Trimmer:
-    def __init__(self, req_states: RequestState, mixer: DraftMixer | None) -> None:
+    def __init__(self, req_states: RequestState, mixer: DraftMixer | None, method: str) -> None:
         self._states = req_states
         self._mixer = mixer
+        # The user has said how long a match of n-gram's must be, so no guess here cuts its draft.
+        self._trusts_method = method == Method.NGRAM
         self._stop_tokens: dict[int, Collection[int]] = {}  # By slot.
 
     def add_request(self, data: NewRequestData) -> None:
@@ -46,6 +49,7 @@ class Trimmer:
             del tokens[tokens.index(-1) :]
             if origin.source is Source.METHOD:
                 tokens = tokens[: method_limits.get(name)]
+                origin = FROM_THE_METHOD if self._trusts_method and not seconds else origin
             drafts.append(
                 Draft(origin, self._within_reply(slot, tokens) if seconds else len(tokens))
             )

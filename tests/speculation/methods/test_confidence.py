@@ -156,7 +156,8 @@ def test_a_draft_model_reads_only_two_rows_after_its_own_draft(on_a_cpu, request
     on_a_cpu.run(chances.dictate)
     params = {"temperature": 0.2, "seed": 1, "max_tokens": TOKENS, "ignore_eos": True}
     run, rows = on_a_cpu.run(generate_noting_rows, TINY_PROMPTS[:requests], params)
-    assert not rows[1:] if requests == 1 else max(rows[1:]) == 2 * requests, str(rows)
+    # The first pass reads the prompts. The last step wants no drafts, and is read whole.
+    assert not rows[1:] if requests == 1 else max(rows[1:-1]) == 2 * requests, str(rows)
     assert run.verified_by_position[0] > run.accepted_by_position[0] > run.accepted_by_position[2]
     assert run.accepted_by_position[2]
     text = TINY_PROMPTS[0] + run.tokens[0]

@@ -95,9 +95,9 @@ def test_a_pause_between_steps_is_not_taken_for_their_cost():
 
         now, seconds = [0], []
         scheduler.time = SimpleNamespace(perf_counter=lambda: now[0] + time.perf_counter())
-        costs = inside.scheduler(llm).planner.tuner.costs
-        record = costs.record
-        costs.record = lambda *args: (seconds.append(args[-1]), record(*args))
+        tuner = inside.scheduler(llm).planner.tuner
+        note = tuner.note
+        tuner.note = lambda outcome: (seconds.append(outcome.seconds), note(outcome))
         params = SamplingParams(max_tokens=8, ignore_eos=True)
         llm.llm_engine.add_request("0", {"prompt_token_ids": [7, 8, 9]}, params)
         while llm.llm_engine.has_unfinished_requests():
@@ -107,4 +107,4 @@ def test_a_pause_between_steps_is_not_taken_for_their_cost():
 
     spec = tiny_heads.spec("ngram") | {"adaptive_length": True}
     with Engine(tiny(TARGET), spec, short_cuts=True) as engine:
-        assert max(engine.run(seconds_of_steps_an_hour_apart)) < 3600
+        assert 0 < max(engine.run(seconds_of_steps_an_hour_apart)) < 3600

@@ -123,6 +123,7 @@ def test_the_chunks_of_a_prefill_leave_the_ramp_alone(apart, requests):
 def test_a_cached_prefix_that_the_drafter_missed_has_a_price(apart):
     def prices_and_tokens_read(texts):
         load = Load("draft_model", 4, texts, prompt=20, shared=400, reply=100, tokens=400)
+        load = replace(load, timing_budget=0)  # So the drafter skips the first request's prompt.
         simulation, first_prices = Simulation(load), {}
         choose = (planner := simulation.planner).tuner.choose
 
@@ -138,6 +139,16 @@ def test_a_cached_prefix_that_the_drafter_missed_has_a_price(apart):
     prices, read = apart(prices_and_tokens_read, GOOD)
     assert prices[:4] == [0] + [400 * BLOCK] * 3 and prices[-1] == 0
     assert 400 * BLOCK <= read < 420 * BLOCK  # It is read once for all that share it.
+
+
+def test_a_drafter_that_has_read_a_long_prompt_drafts_for_it(apart):
+    def lengths():
+        load = Load("draft_model", 1, GOOD, prompt=20, shared=400, reply=400, tokens=150)
+        (simulation := Simulation(load)).run()
+        return simulation.lengths
+
+    found = apart(lengths)
+    assert sum(map(bool, found)) > 0.8 * len(found)
 
 
 def test_no_kv_catch_up_is_made_for_less_than_it_costs(apart):

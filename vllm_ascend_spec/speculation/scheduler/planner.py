@@ -11,31 +11,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from vllm.config import VllmConfig
-from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
-from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.backend import Backend
-from vllm_ascend_spec.speculation.config import LengthControl, drafter_context_limit, spec_config
-from vllm_ascend_spec.speculation.lookup.predicted_tokens import prediction_of
+from vllm_ascend_spec.speculation.config import LengthControl, spec_config
 from vllm_ascend_spec.speculation.protocol import (
     Agreement,
     LengthVote,
     StepPlan,
     Trimmed,
 )
-from vllm_ascend_spec.speculation.scheduler.cap import is_seeded, request_cap
 from vllm_ascend_spec.speculation.scheduler.drafter_cache import BlocksOf, DrafterCache
 from vllm_ascend_spec.speculation.scheduler.lengths import batch_lengths, longest_by_batch_size
 from vllm_ascend_spec.speculation.scheduler.report import Reason, Report
+from vllm_ascend_spec.speculation.scheduler.request_plans import RequestPlan, RequestTerms
 from vllm_ascend_spec.speculation.scheduler.stopwatch import Stopwatch
 from vllm_ascend_spec.speculation.tuner.acceptance import (
     Acceptance,
-    LookupAcceptance,
-    PooledAcceptance,
 )
-from vllm_ascend_spec.speculation.tuner.forecast import Candidate
 from vllm_ascend_spec.speculation.tuner.prices import NO_PRICES
 from vllm_ascend_spec.speculation.tuner.sources import FROM_THE_METHOD, Origin, Source
 from vllm_ascend_spec.speculation.tuner.steps import Work, stopped_after
@@ -46,20 +40,6 @@ from vllm_ascend_spec.speculation.tuner.tuner import LengthTuner, Outcome
 _FEW_REQUESTS = 8
 # A step is news if its confident match, or the lack of one, is so far from the recent count.
 _SURPRISE = 0.5
-
-
-@dataclass(slots=True)
-class RequestPlan(Candidate):
-    """What the planner keeps for a request, beside what the tuner does."""
-
-    params: SamplingParams | None = None  # Each turn of a streamed input brings its own.
-    has_grammar: bool = False  # Its grammar drafts for it.
-    own_cap: int | None = None  # The cap that the request itself has set.
-    ceilings: tuple[int, int] | None = None  # vLLM's and ours, when `cap` was worked out.
-    unsteered_cap: int = 0  # Its cap, had no operator lowered the ceiling.
-    length: int = 0  # The draft length of its next step.
-    method_length: int = 0  # The method may make so many of those tokens.
-    reason: Reason = Reason.NOT_WORTHWHILE  # The reason to report if that length is 0.
 
 
 @dataclass(slots=True)
@@ -90,8 +70,6 @@ class Planner:
     ) -> None:
         ours = spec_config(vllm_config)
         self._capabilities = backend.capabilities(vllm_config)
-        self._uses_predictions = self._capabilities.no_predictions_reason is None
-        self._uses_grammars = self._uses_predictions and ours.grammar_drafts
         self._shapes = backend.step_model(vllm_config)
         self.plans: dict[str, RequestPlan] = {}
         self.stopwatch = Stopwatch(vllm_config)
@@ -111,8 +89,7 @@ class Planner:
         self.last_k = ours.method_k  # The longest draft of the last plan.
         self.is_uneven = False  # Whether the last plan gave some request less room than the step.
         self._workers_set_length = self._capabilities.workers_set_length
-        self._applies_caps = ours.length_control is not LengthControl.COUNTED
-        self._context_limit = drafter_context_limit(vllm_config) if self._applies_caps else None
+        self._terms = RequestTerms(vllm_config, self._capabilities, self.tuner)
         self._drafter_cache = (
             DrafterCache(block_size, blocks_of) if self._shapes.can_skip_forward else None
         )
@@ -121,8 +98,6 @@ class Planner:
             self._shapes.rows_are_expensive and not self._shapes.trims_missing_rows
         )
         self._in_flight: deque[_Step] = deque()
-        self._looks_up = ours.with_lookup
-        self._has_corpus = ours.corpus is not None
         self._rank = vllm_config.parallel_config.data_parallel_rank
         self._leader_k: int | None = None  # It is set while another rank's tuner leads.
 
@@ -143,7 +118,7 @@ class Planner:
         new = {data.req_id for data in output.scheduled_new_reqs}
         fitting = self.longest_by_batch_size[len(output.num_scheduled_tokens)]
         ceilings = (min(output.num_spec_tokens_to_schedule, fitting), self._longest_allowed)
-        limited = self._context_limit  # Under such a limit, a cap may change at every step.
+        limited = self._terms.context_limit  # Under such a limit, a cap may change at every step.
         requests, plans, ends = [], [], []  # An end is the request's KV length after this step.
         decoding: dict[str, int | Reason] = {}
         method_limits: dict[str, int] = {}
@@ -161,7 +136,7 @@ class Planner:
                 if plan.method_length < plan.length:
                     method_limits[req_id] = plan.method_length
             if plan.params is not request.sampling_params or plan.ceilings != ceilings or limited:
-                self._update_cap(plan, request, ceilings, end)
+                self._terms.update(plan, request, ceilings, end, is_steered_off=not self.ceiling)
             requests.append(request)
             plans.append(plan)
             ends.append(end)
@@ -259,58 +234,6 @@ class Planner:
         it does if only its last token is left to compute."""
         is_last = 0 < request.num_computed_tokens == request.num_tokens - 1
         return is_last and not self._capabilities.pads_uneven_batches
-
-    def _update_cap(
-        self, plan: RequestPlan, request: Request, ceilings: tuple[int, int], end: int
-    ) -> None:
-        """Works out the request's cap, and the reason to report if it gets no draft tokens."""
-        if plan.params is not (params := request.sampling_params):
-            plan.params, plan.own_cap = params, self._own_cap(request)
-            plan.pinned = is_seeded(params) and not self._capabilities.has_our_kernels
-            sources = self._sources_of(request)
-            plan.has_grammar = Source.GRAMMAR in sources
-            # These two come with the request, so other requests' matches say nothing of theirs.
-            own = min(sources & {Source.PREDICTION, Source.GRAMMAR}, default=None)
-            plan.prediction = PooledAcceptance(self.tuner.records.rates_of(own)) if own else None
-            plan.lookup = LookupAcceptance(bool(own)) if sources else None
-        cap = min(ceilings[0], self._shapes.method_k) if plan.pinned else ceilings[0]
-        reason = Reason.NOT_WORTHWHILE if self.ceiling else Reason.STEERED
-        if self._context_limit and (room := self._context_limit - end) <= cap:
-            cap = max(room, 0)
-            reason = reason if room > 0 else Reason.DRAFTER_CONTEXT
-        if plan.own_cap is not None:
-            cap = min(cap, plan.own_cap)
-            reason = reason if plan.own_cap else Reason.OPTED_OUT
-        plan.unsteered_cap = cap
-        cap = min(cap, ceilings[1])
-        # A lower cap applies at once, but a higher one is used only after a decision.
-        self.tuner.changes += plan.ceilings is not None and cap > plan.cap
-        plan.ceilings = ceilings
-        plan.cap = cap
-        plan.reason = reason
-
-    def _sources_of(self, request: Request) -> set[Source]:
-        """Returns the sources that may draft for a request beside the method."""
-        is_predicted = self._uses_predictions and len(prediction_of(request.sampling_params))
-        serves = {Source.LOOKUP: self._looks_up, Source.PREDICTION: is_predicted}
-        serves[Source.CORPUS] = self._has_corpus
-        # A seeded reply that depends on the drafts must stay what the platform makes of it.
-        is_pinned = self.plans[request.request_id].pinned
-        serves[Source.GRAMMAR] = (
-            self._uses_grammars and request.use_structured_output and not is_pinned
-        )
-        return {source for source, does in serves.items() if does}
-
-    def _own_cap(self, request: Request) -> int | None:
-        try:
-            cap = request_cap(request.sampling_params)
-        except ValueError as error:  # Only our own device refuses such a request.
-            logger.warning("Ignored in request %s: %s", request.request_id, error)
-            return None
-        if cap is not None and not self._applies_caps:
-            logger.warning_once("A request's cap on drafts is ignored: start-up said why.")
-            return None
-        return cap
 
     def _count_missed_tokens(
         self, cache: DrafterCache, requests: list[Request], plans: list[RequestPlan], new: set[str]

@@ -129,8 +129,9 @@ class SpeculationMixin(_SchedulerBase):
 
     def should_schedule(self) -> bool:
         """Waits for the step in flight if it may end every reply, where a needless step after it
-        would hold up its output."""
-        if self.planner.stopwatch.is_inline and self.running and not self.waiting:
+        would hold up its output. This is one of the CPU's short cuts, like trimming."""
+        trims = self.planner.tuner.shapes.trims_missing_rows
+        if trims and self.planner.stopwatch.is_inline and self.running and not self.waiting:
             return not all(map(_may_end_in_flight, self.running)) and super().should_schedule()
         return super().should_schedule()
 

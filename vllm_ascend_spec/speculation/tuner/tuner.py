@@ -15,7 +15,12 @@ from typing import NamedTuple
 from vllm_ascend_spec.speculation.tuner.acceptance import PooledAcceptance, Rates
 from vllm_ascend_spec.speculation.tuner.costs import StepCosts
 from vllm_ascend_spec.speculation.tuner.exploration import Exploration, Explorer
-from vllm_ascend_spec.speculation.tuner.forecast import Candidate, Forecast, Traffic
+from vllm_ascend_spec.speculation.tuner.forecast import (
+    REQUESTS_PER_CHANGE,
+    Candidate,
+    Forecast,
+    Traffic,
+)
 from vllm_ascend_spec.speculation.tuner.prices import (
     NO_PRICES,
     Prices,
@@ -192,7 +197,7 @@ class LengthTuner:
             # A KV catch-up has a price, so a new request that needs one waits for a decision.
             request.chosen_k = 0 if request.missed_tokens else self._default_k
             self.changes += count if request.pinned or request.prediction else 1
-        if self._steps >= self._decision_due or 4 * self.changes >= count:
+        if self._steps >= self._decision_due or REQUESTS_PER_CHANGE * self.changes >= count:
             self._decide(requests, context)
         if self._skips_search:
             return [0] * count
