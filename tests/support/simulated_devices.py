@@ -78,5 +78,5 @@ CPU = Device("cpu", 40, 8, 1, 2e-3, 6, 1)
 QWEN3_32B = Device("npu", 54.5, 0.08, 16, 9e-5, 60, 1.5, "mp", exchange=0.11)
 # A prompt token takes only 0.05 ms there, so what a draft token adds is taken for its attention. It
 # grows with the context, and start-up cannot see it.
-DEEPSEEK = Device("npu", 38.7, 0.05, 16, 4.9e-4, 50, 1.5, "mp", experts=5, kv_draft=3.3e-4)
+DEEPSEEK = Device("npu", 38.7, 0.05, 16, 4.9e-4, 50, 1.5, "mp", experts=5, kv_draft=3e-4)
 QWEN3_14B = Device("npu", 44.5, 0.14, 16, 1.3e-4, 45, 1.5)

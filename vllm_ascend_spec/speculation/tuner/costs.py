@@ -58,6 +58,8 @@ class StepCosts:
         """`Windows` explains `steps_overlap`."""
         self._windows = Windows(steps_overlap, _all_features)
         self._startup: list[Window] = []  # It has one window, or none.
+        # Start-up says nothing of steps with long prompts, so it misleads where all steps have one.
+        self.uses_startup = True
 
         self._weights = np.zeros(0)  # [features]
         self._fixed_cost = 0.0
@@ -97,7 +99,8 @@ class StepCosts:
 
     def fit(self) -> None:
         measured = list(self._windows)
-        if not (windows := self._startup + measured):
+        timed = self._startup if self.uses_startup or not measured else []
+        if not (windows := timed + measured):
             return
         features = np.concatenate([window.features for window in windows])
         repeats = np.minimum([n for window in windows for n in window.repeats], _MAX_REPEATS)
@@ -105,7 +108,7 @@ class StepCosts:
         features[:, 1:] *= repeats @ (features[:, 1:] > 0) > 1
         window_of = np.repeat(range(len(windows)), [len(window.seconds) for window in windows])
         trust = repeats.astype(float)
-        for startup in self._startup:
+        for startup in timed:
             trust[: len(startup.shapes)] = _startup_trust(startup, measured)
         regression = Regression(
             features,

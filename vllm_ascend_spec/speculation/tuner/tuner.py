@@ -133,6 +133,7 @@ class LengthTuner:
         """Records the unread outcomes, and returns them. Reading several at once is faster, because
         the processor's caches stay warm."""
         outcomes, self._unread = self._unread, []
+        self.costs.uses_startup = not self.traffic.always_prefills
         for work, _, tokens, seconds, _ in outcomes:
             self.traffic.count(work.prefilled, tokens)
             if seconds <= 0:
