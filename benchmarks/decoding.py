@@ -6,8 +6,10 @@ from benchmarks import work
 from benchmarks.page import Row
 from benchmarks.run import Effort, Run, one_by_one, over_first_also_decoding
 
+_LOOKUPS = {"ngram": "`ngram`", "suffix": "`suffix`"}
 _CASES = [  # the work, its prompts, its sampling, each engine's title, the effort
-    ("Edit", work.EDITS, work.EDIT_REPLY, {"ngram": "`ngram`", "suffix": "`suffix`"}, Effort(150)),
+    ("Edit", work.EDITS, work.EDIT_REPLY, _LOOKUPS, Effort(150)),
+    ("Code", work.CODE_EDITS, work.CODE_REPLY, _LOOKUPS, Effort(120)),
     (
         "Chat",
         work.CHATS,

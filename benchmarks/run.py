@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from benchmarks.edits import REPLY_BEGINS
 from benchmarks.engines import Pool
 from benchmarks.page import Row
 from benchmarks.ratios import WIDEST, Ratio
@@ -39,7 +40,8 @@ class Effort:
 
 
 def encode(question: str) -> list[int]:
-    return tokenizer().encode(chat(question))
+    question, _, reply = question.partition(REPLY_BEGINS)
+    return tokenizer().encode(chat(question) + reply)
 
 
 def load_of(prompts: list[list[int]], concurrency: int = 1, **sampling: Any) -> Load:

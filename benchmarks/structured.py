@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from benchmarks.more_structured_work import HELD_OUT_CALLS, HELD_OUT_SCHEMAS
 from benchmarks.page import Row
 from benchmarks.ratios import Ratio
 from benchmarks.rounds import Rounds
 from benchmarks.run import Effort, Run, load_of
-from benchmarks.structured_work import SCHEMAS, TOOL_CALLS
 from tests.support.references import tokenizer
 
 
@@ -15,16 +15,16 @@ def _decoding(rounds: Rounds) -> list[Ratio]:
 
 
 def grammars(run: Run) -> Iterator[Row]:
-    for kind, requests in {"JSON to a schema": SCHEMAS, "Forced tool calls": TOOL_CALLS}.items():
+    cases = {"JSON to a schema": HELD_OUT_SCHEMAS, "Forced tool calls": HELD_OUT_CALLS}
+    for kind, requests in cases.items():
         if not run.wants(kind):
             continue
-        # The requests that had no part in choosing the rules for drafting come first.
         loads = [
             load_of([tokenizer().encode(request.prompt)], max_tokens=128, **request.params())
-            for request in requests[1::2] + requests[::2]
+            for request in requests
         ]
         engines = run.pool.get("plain", "suffix")
         # Both engines take part, since an engine's first grammar also sets up the compiler.
         run.lead_in(engines, loads.pop())
-        rounds = run.compare(kind, engines, loads, Effort(110), _decoding)
+        rounds = run.compare(kind, engines, loads, Effort(200, fewest_rounds=8), _decoding)
         yield {"Work": kind} | run.gain(kind, rounds, "suffix")

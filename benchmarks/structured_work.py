@@ -2,7 +2,8 @@
 
 Half of the schemas are also in their prompts, as some clients put them there and vLLM does not.
 Tools are always in the prompt. The rules for drafting were chosen on the even-numbered requests of
-each list, so `HELD_OUT` has the others.
+`SCHEMAS` and `TOOL_CALLS`, so the timed requests are the others, and those of
+`more_structured_work`.
 """
 
 import json
@@ -42,7 +43,7 @@ def one_of(*values: str) -> Schema:
     return {"type": "string", "enum": list(values)}
 
 
-def _reply(ask: str, schema: Schema, *, shown: bool) -> Structured:
+def reply(ask: str, schema: Schema, *, shown: bool) -> Structured:
     form = f"Reply in JSON with this schema: {json.dumps(schema)}" if shown else "Reply in JSON."
     return Structured(chat(f"{ask}\n\n{form}"), {"json": schema})
 
@@ -51,19 +52,19 @@ _ADDRESS = record(street=TEXT, city=TEXT, postal_code=TEXT)
 _IN_ADDRESS = {"$ref": "#/$defs/Address"}
 
 SCHEMAS = [
-    _reply(
+    reply(
         "Extract the person. Maria Keller, 34, is a nurse in Hamburg. Write to maria@example.org.",
         record("email", full_name=TEXT, age=INTEGER, occupation=TEXT, city=TEXT, email=TEXT),
         shown=False,
     ),
-    _reply(
+    reply(
         "Extract the book. Mary Shelley's Frankenstein, a gothic novel, came out in 1818.",
         record(
             title=TEXT, author=record(first_name=TEXT, last_name=TEXT), year=INTEGER, genre=TEXT
         ),
         shown=False,
     ),
-    _reply(
+    reply(
         "Triage this ticket: I was charged twice for March and need the money back today.",
         record(
             category=one_of("billing", "technical_issue", "account_access", "other"),
@@ -73,7 +74,7 @@ SCHEMAS = [
         ),
         shown=True,
     ),
-    _reply(
+    reply(
         "Judge this review: The battery lasts for days, but the screen scratches easily.",
         record(
             overall_sentiment=one_of("positive", "negative", "mixed"),
@@ -82,7 +83,7 @@ SCHEMAS = [
         ),
         shown=True,
     ),
-    _reply(
+    reply(
         "Extract the order. Order 5521 for Tom Reed: 2 lamps at 30 each and 1 desk at 120, in EUR.",
         record(
             order_id=INTEGER,
@@ -92,7 +93,7 @@ SCHEMAS = [
         ),
         shown=False,
     ),
-    _reply(
+    reply(
         "Extract the flight. LH 438 leaves Frankfurt at 10:05 and lands in Dallas at 14:20.",
         record(
             "gate",
@@ -103,14 +104,14 @@ SCHEMAS = [
         ),
         shown=False,
     ),
-    _reply(
+    reply(
         "Extract the shipment. It goes by express from 4 Mill Lane, Leeds LS1 to 9 High Street, "
         "York YO1.",
         record(sender=_IN_ADDRESS, recipient=_IN_ADDRESS, service=one_of("standard", "express"))
         | {"$defs": {"Address": _ADDRESS}},
         shown=True,
     ),
-    _reply(
+    reply(
         "Extract the company. Norda Ltd has 250 staff and its office at 12 Quay Road, Cork T12. "
         "It is not listed.",
         record(
@@ -122,12 +123,12 @@ SCHEMAS = [
         | {"$defs": {"Address": _ADDRESS}},
         shown=True,
     ),
-    _reply(
+    reply(
         "List the named entities: Ada Lovelace met Charles Babbage in London.",
         record(entities=several(record(text=TEXT, entity_type=one_of("person", "place", "other")))),
         shown=False,
     ),
-    _reply(
+    reply(
         "Give a short recipe for pancakes.",
         record(
             recipe_name=TEXT,
@@ -137,7 +138,7 @@ SCHEMAS = [
         ),
         shown=False,
     ),
-    _reply(
+    reply(
         "Extract the meeting. Budget review on 2025-03-14 in room B with Ann and Raj, for an hour.",
         record(
             "location",
@@ -150,7 +151,7 @@ SCHEMAS = [
         ),
         shown=True,
     ),
-    _reply(
+    reply(
         "Parse this log line: ERROR payments-api timeout after 30 seconds, status 504, will retry.",
         record(
             "status_code",
@@ -186,7 +187,7 @@ _TOOLS = {
 }
 
 
-def _call(ask: str, *names: str) -> Structured:
+def call(ask: str, *names: str) -> Structured:
     """Names the tool if there is one, and otherwise requires a call of any of them. The grammar is
     the one that `--tool-call-parser hermes` makes."""
     functions = [{"name": name, "parameters": _TOOLS[name]} for name in names]
@@ -202,14 +203,12 @@ def _call(ask: str, *names: str) -> Structured:
 
 
 TOOL_CALLS = [
-    _call("How warm is it in Lisbon, in celsius?", "get_weather"),
-    _call("Find business flights from Oslo to Rome for 2 people.", "search_flights"),
-    _call("Show lines 10 to 40 of src/main.py.", "get_weather", "read_file", "send_email"),
-    _call("What are 250 USD in JPY?", "search_flights", "convert_currency", "get_weather"),
-    _call("Tell kim@example.org that the meeting has moved to Friday.", "send_email"),
-    _call("File an urgent bug: the login page is blank.", "create_ticket"),
-    _call("List 5 shipped orders of Acme.", "query_orders", "create_ticket", "read_file"),
-    _call("Heat the kitchen to 21 degrees.", "get_weather", "set_thermostat", "send_email"),
+    call("How warm is it in Lisbon, in celsius?", "get_weather"),
+    call("Find business flights from Oslo to Rome for 2 people.", "search_flights"),
+    call("Show lines 10 to 40 of src/main.py.", "get_weather", "read_file", "send_email"),
+    call("What are 250 USD in JPY?", "search_flights", "convert_currency", "get_weather"),
+    call("Tell kim@example.org that the meeting has moved to Friday.", "send_email"),
+    call("File an urgent bug: the login page is blank.", "create_ticket"),
+    call("List 5 shipped orders of Acme.", "query_orders", "create_ticket", "read_file"),
+    call("Heat the kitchen to 21 degrees.", "get_weather", "set_thermostat", "send_email"),
 ]
-
-HELD_OUT = SCHEMAS[1::2] + TOOL_CALLS[1::2]

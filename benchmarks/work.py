@@ -3,11 +3,13 @@
 from benchmarks import edits
 
 CHAT_REPLY = {"max_tokens": 64}
-EDIT_REPLY = {"max_tokens": 128}  # An edit ends by itself before this.
+EDIT_REPLY = {"max_tokens": 128}  # An edit of a text ends by itself before this.
+CODE_REPLY = {"max_tokens": 48}  # Every function is longer than this.
 
 # The replies to these mostly repeat the prompt, which suits a lookup.
-EDITS, MORE_EDITS = edits.ALL[:14], edits.ALL[14:22]
-MIXED_EDITS = edits.ALL[22:]
+EDITS, MORE_EDITS = edits.TEXTS[:15], edits.TEXTS[15:28]
+MIXED_EDITS = edits.TEXTS[28:]
+CODE_EDITS = edits.CODE
 
 CHATS = [
     "Why do leaves change colour in autumn?",
@@ -30,6 +32,16 @@ CHATS = [
     "How can I help a child who is afraid of the dark?",
     "Why did the printing press matter so much?",
     "How does a jury trial work?",
+    "Why does ice float?",
+    "How do I write a clear email?",
+    "What is a black hole?",
+    "How do tides come about?",
+    "What should I look for in a used car?",
+    "Why do we dream?",
+    "How does a patent protect an inventor?",
+    "What is the role of a referee in football?",
+    "How can a town make cycling safer?",
+    "Why do onions make us cry?",
 ]
 MORE_CHATS = [
     "What happens in the body when we sleep?",
@@ -56,6 +68,8 @@ MIXED_CHATS = [
     "Why do birds migrate?",
     "What should a rental contract cover?",
     "How is paper recycled?",
+    "What is a good way to remember names?",
+    "Why do we have leap years?",
 ]
 _SUBJECTS = [
     "a bicycle's gears work",
