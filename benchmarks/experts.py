@@ -9,7 +9,7 @@ from benchmarks.page import Row
 from benchmarks.run import Effort, Run, load_of, over_first
 from tools.fetch_models import fetch
 
-_CASES = [("Edit", work.EDITS, work.EDIT_REPLY, 55), ("Story", work.SPARE, {"max_tokens": 32}, 25)]
+_CASES = [("Edit", work.EDITS, work.EDIT_REPLY, 90), ("Story", work.SPARE, {"max_tokens": 32}, 45)]
 
 
 def mixture_of_experts(run: Run) -> Iterator[Row]:

@@ -33,13 +33,13 @@ def nothing_to_gain(run: Run) -> Iterator[Row]:
     translations, answers, stories = map(iter, (work.TRANSLATIONS, work.ANSWERS, work.STORIES))
     both = chain.from_iterable(zip(translations, answers, strict=False))
     cases = [  # the work, its prompts, its sampling, the requests, the most rounds, the effort
-        ("Translations", translations, _SHORT, 1, 12, Effort(70, 5, _MARGIN)),
-        ("Answers", answers, _SHORT, 1, 12, Effort(70, 5, _MARGIN)),
+        ("Translations", translations, _SHORT, 1, 20, Effort(70, 12, _MARGIN)),
+        ("Answers", answers, _SHORT, 1, 20, Effort(70, 12, _MARGIN)),
         ("Stories", stories, _LONG, 1, 6, Effort(145, 2, _MARGIN, sliced=True)),
-        ("Translations and answers", both, _SHORT, 8, 6, Effort(90, 3, _MARGIN, sliced=True)),
-        ("Stories", stories, _LONG, 8, 3, Effort(170, 1, _MARGIN, sliced=True)),
-        ("Translations and answers", both, _SHORT, 32, 3, Effort(170, 2, _MARGIN, sliced=True)),
-        ("Stories", stories, _LONG, 32, 2, Effort(160, 1, _MARGIN, sliced=True)),
+        ("Translations and answers", both, _SHORT, 8, 10, Effort(90, 6, _MARGIN, sliced=True)),
+        ("Stories", stories, _LONG, 8, 4, Effort(170, 2, _MARGIN, sliced=True)),
+        ("Translations and answers", both, _SHORT, 32, 7, Effort(170, 4, _MARGIN, sliced=True)),
+        ("Stories", stories, _LONG, 32, 4, Effort(160, 1, _MARGIN, sliced=True)),
     ]
     for kind, questions, sampling, requests, most_rounds, effort in cases:
         batches = [list(map(encode, islice(questions, requests))) for _ in range(most_rounds)]

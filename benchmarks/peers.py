@@ -12,14 +12,14 @@ from benchmarks.run import Effort, Run, one_by_one, over_first
 _OURS, _THEIRS = "vllm-ascend-spec", "llama.cpp"
 _CASES = [  # the title, our method, the prompts, the sampling, the effort
     ("Chat, plain", "plain", work.CHATS, work.CHAT_REPLY, Effort(45)),
-    ("Chat, 135M drafter", "drafter", work.MORE_CHATS, work.CHAT_REPLY, Effort(80)),
-    ("Edit, lookup", "lookup", work.EDITS, work.EDIT_REPLY, Effort(70)),
+    ("Chat, 135M drafter", "drafter", work.MORE_CHATS, work.CHAT_REPLY, Effort(120)),
+    ("Edit, lookup", "lookup", work.EDITS, work.EDIT_REPLY, Effort(100)),
 ]
 # These are the fastest of the settings that were tried for llama.cpp.
 LLAMA_CPP_FLAGS = {
     "plain": "",
-    "drafter": "--spec-type draft-simple --spec-draft-n-max 3",
-    "lookup": "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 31",
+    "drafter": "--spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.6",
+    "lookup": "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 15",
 }
 
 

@@ -103,8 +103,9 @@ def _every_pair(forms: list[str], fillers: list[str]) -> list[str]:
 
 
 # The replies to the rest repeat next to nothing.
+_LANGUAGES = "French German Spanish Italian Dutch Portuguese Swedish Polish"
 TRANSLATIONS = _every_pair(
-    [f"Translate into {language}: {{}}" for language in ("French", "German", "Spanish", "Italian")],
+    [f"Translate into {language}: {{}}" for language in _LANGUAGES.split()],
     [
         "The train leaves early tomorrow morning.",
         "My sister has bought a small house.",
@@ -138,10 +139,15 @@ ANSWERS = _every_pair(
         "Answer briefly: where do {} live?",
         "Answer briefly: what threatens {}?",
         "Answer briefly: how do {} move?",
+        "Answer briefly: how long do {} live?",
+        "Answer briefly: when do {} sleep?",
+        "Answer briefly: how big do {} grow?",
+        "Answer briefly: how do {} raise their young?",
     ],
     _ANIMALS.split(),
 )
 _HEROES = "baker pilot fox queen robot sailor teacher thief painter miner nurse giant clown judge"
+_HEROES += " farmer witch doctor dragon shepherd poet soldier tailor ghost merchant"
 _STORIES = _every_pair(
     [
         "Write a story about a {} who gets lost.",
@@ -155,4 +161,4 @@ _STORIES = _every_pair(
     ],
     _HEROES.split(),
 )
-STORIES, SPARE = _STORIES[:94], _STORIES[94:]
+STORIES, SPARE = _STORIES[:174], _STORIES[174:]

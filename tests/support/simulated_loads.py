@@ -61,6 +61,8 @@ ON_A_CPU = {
     for device in (CPU, SYNCHRONOUS_CPU)
     for requests in (1, 8)
 }
+# Such a reply ends before the tuner next decides.
+ON_A_CPU["cpu, useless, short replies"] = replace(ON_A_CPU["cpu, useless, 1"], prompt=4, reply=4)
 _ALSO_WHILE_BUSY = ("draft model, good", "draft model, useless", "head, in a worker process")
 _ALSO_WHILE_BUSY += ("lookup, edits", "cpu, good, 1", "cpu, useless, 1", "cpu, edits, 1")
 _ALSO_WHILE_BUSY += ("cpu, no repeats, 8",)

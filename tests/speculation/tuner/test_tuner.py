@@ -141,16 +141,6 @@ def test_a_cached_prefix_that_the_drafter_missed_has_a_price(apart):
     assert 400 * BLOCK <= read < 420 * BLOCK  # It is read once for all that share it.
 
 
-def test_a_drafter_that_has_read_a_long_prompt_drafts_for_it(apart):
-    def lengths():
-        load = Load("draft_model", 1, GOOD, prompt=20, shared=400, reply=400, tokens=150)
-        (simulation := Simulation(load)).run()
-        return simulation.lengths
-
-    found = apart(lengths)
-    assert sum(map(bool, found)) > 0.8 * len(found)
-
-
 def test_no_kv_catch_up_is_made_for_less_than_it_costs(apart):
     def tokens_read(blocks):
         simulation = Simulation(Load("draft_model", 1, USELESS, reply=100, device=CPU, tokens=500))

@@ -342,8 +342,10 @@ class Planner:
             self.report.count_step(step.requests, step.tokens, step.undrafted)
 
     def forget(self, request_id: str) -> None:
-        if (plan := self.plans.pop(request_id, None)) and plan.prediction:
-            # The draft steps may have been cut for its sake, so this forces a decision.
-            self.tuner.changes += len(self.plans) + 1
+        if plan := self.plans.pop(request_id, None):
+            self.tuner.retire(plan)
+            if plan.prediction:
+                # The draft steps may have been cut for its sake, so this forces a decision.
+                self.tuner.changes += len(self.plans) + 1
         if self._drafter_cache:
             self._drafter_cache.forget(request_id)

@@ -9,7 +9,6 @@ from vllm_ascend_spec.speculation.tuner.acceptance import Acceptance, PooledAcce
 from vllm_ascend_spec.speculation.tuner.costs import StepCosts
 from vllm_ascend_spec.speculation.tuner.steps import StepModel, stopped_after
 
-REQUESTS_PER_CHANGE = 4  # The tuner decides early after one change for so many requests.
 _STEPS_TO_REPAY_CATCH_UP = 128
 _TRAFFIC_MEMORY = 0.995  # The share of its weight that the past keeps at each step.
 # So many decode steps are assumed beside those seen, as a burst of prompts has its replies to come.
@@ -97,11 +96,7 @@ class Forecast:
         self._count = len(requests)
         self._no_prefill, prompt_tokens = traffic.per_token(self._count)
         # The drafter's time on prompts for each decoded token. Only one that can skip can save it.
-        # In a small batch each prompt brings a decision, so those already read are a sunk cost.
-        reads_prompts = traffic.prefills_now or self._count > REQUESTS_PER_CHANGE
-        self._prompt_time = 0.0
-        if shapes.can_skip_forward and reads_prompts:
-            self._prompt_time = costs.read_time(prompt_tokens)
+        self._prompt_time = costs.read_time(prompt_tokens) if shapes.can_skip_forward else 0.0
         self._missed = [request.missed_tokens for request in requests]
         self._any_missed = any(self._missed)
         self._curves = _curves(rates)

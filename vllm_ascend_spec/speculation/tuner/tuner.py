@@ -15,12 +15,7 @@ from typing import NamedTuple
 from vllm_ascend_spec.speculation.tuner.acceptance import PooledAcceptance, Rates
 from vllm_ascend_spec.speculation.tuner.costs import StepCosts
 from vllm_ascend_spec.speculation.tuner.exploration import Exploration, Explorer
-from vllm_ascend_spec.speculation.tuner.forecast import (
-    REQUESTS_PER_CHANGE,
-    Candidate,
-    Forecast,
-    Traffic,
-)
+from vllm_ascend_spec.speculation.tuner.forecast import Candidate, Forecast, Traffic
 from vllm_ascend_spec.speculation.tuner.prices import (
     NO_PRICES,
     Prices,
@@ -152,6 +147,16 @@ class LengthTuner:
         if climbed:
             self.costs.fit()
 
+    def retire(self, request: Candidate) -> None:
+        """Learns what a finished request has shown since the last decision. Where replies are
+        short, that is all there is to learn from."""
+        if request.acceptance.offers:
+            self.method_acceptance.update([request.acceptance], steps=0)
+        if request.lookup and request.lookup.offers:
+            self._lookup_offers += request.lookup.offers
+            if not request.prediction:
+                self._lookup_acceptance.update([request.lookup], steps=0)
+
     def dictate(self, lengths: Sequence[int] | None, by_request: bool = False) -> None:
         """Has each step take the next of these lengths in a cycle, or with `by_request` each
         request of each step. A request's cap still holds. None lets the tuner choose again.
@@ -198,7 +203,7 @@ class LengthTuner:
             # A KV catch-up has a price, so a new request that needs one waits for a decision.
             request.chosen_k = 0 if request.missed_tokens else self._default_k
             self.changes += count if request.pinned or request.prediction else 1
-        if self._steps >= self._decision_due or REQUESTS_PER_CHANGE * self.changes >= count:
+        if self._steps >= self._decision_due or 4 * self.changes >= count:
             self._decide(requests, context)
         if self._skips_search:
             return [0] * count
@@ -241,6 +246,10 @@ class LengthTuner:
         steps = _STEPS_PER_DECISION << doublings
         if limit <= max(lengths) < max(request.cap for request in requests) or not limit:
             steps = _STEPS_PER_DECISION_ON_THE_RAMP
+        if any(lengths) and self.shapes.has_a_drafter:
+            # Being wrong about a drafter is costly, so it is trusted only as long as it is known.
+            known = int(self.method_acceptance.offers + self._lookup_offers) // len(requests)
+            steps = min(steps, max(known, _STEPS_PER_DECISION_ON_THE_RAMP))
         if exploration:
             lengths, steps, draft_steps = exploration
             self.draft_steps = self.draft_steps if draft_steps is None else draft_steps
