@@ -19,6 +19,6 @@ def earlier_replies(run: Run) -> Iterator[Row]:
         path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
         run.pool.start("corpus", corpus=str(path))
     loads = one_by_one(work.ASKED_AGAIN, **work.CHAT_REPLY)
-    rounds = run.compare("Corpus", run.pool.get("plain", "corpus"), loads, Effort(80), over_first)
+    rounds = run.compare("Corpus", run.pool.get("plain", "corpus"), loads, Effort(220), over_first)
     yield {"Corpus, tokens": sum(map(len, replies))} | run.gain("Corpus", rounds, "corpus")
     run.pool.close("corpus")

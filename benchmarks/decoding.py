@@ -9,7 +9,6 @@ from benchmarks.run import Effort, Run, one_by_one, over_first_also_decoding
 _LOOKUPS = {"ngram": "`ngram`", "suffix": "`suffix`"}
 _CASES = [  # the work, its prompts, its sampling, each engine's title, the effort
     ("Edit", work.EDITS, work.EDIT_REPLY, _LOOKUPS, Effort(150)),
-    ("Code", work.CODE_EDITS, work.CODE_REPLY, _LOOKUPS, Effort(120)),
     (
         "Chat",
         work.CHATS,

@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 from benchmarks import work
 from benchmarks.page import Row
-from benchmarks.run import Effort, Run, load_of, over_first
+from benchmarks.run import Effort, Run, load_of, over_first_also_decoding
 from tools.fetch_models import fetch
 
 _CASES = [("Edit", work.EDITS, work.EDIT_REPLY, 90), ("Story", work.SPARE, {"max_tokens": 32}, 45)]
@@ -24,5 +24,5 @@ def mixture_of_experts(run: Run) -> Iterator[Row]:
             continue
         loads = [load_of([encode(question)], **sampling) for question in questions]
         engines = run.pool.get("Granite plain", "Granite suffix")
-        rounds = run.compare(kind, engines, loads, Effort(seconds), over_first)
+        rounds = run.compare(kind, engines, loads, Effort(seconds, 8), over_first_also_decoding)
         yield {"Work": kind} | run.gain(f"Granite, {kind}", rounds, *reversed(engines))

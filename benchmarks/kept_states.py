@@ -18,7 +18,7 @@ from tests.support.engines import Engine
 if TYPE_CHECKING:
     from vllm import LLM
 
-ROUNDS = 5
+ROUNDS = 14
 # Case -> prompt tokens. Each turn of the chat starts with the turn before it.
 CASES = {"A chat's first turn": 2000, "Its second": 2200, "Its third": 2400, "A short prompt": 200}
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks import llama_cpp, work
+from benchmarks import edits, llama_cpp, work
 from benchmarks.page import Row
 from benchmarks.run import Effort, Run, one_by_one, over_first
 
@@ -13,7 +13,7 @@ _OURS, _THEIRS = "vllm-ascend-spec", "llama.cpp"
 _CASES = [  # the title, our method, the prompts, the sampling, the effort
     ("Chat, plain", "plain", work.CHATS, work.CHAT_REPLY, Effort(45)),
     ("Chat, 135M drafter", "drafter", work.MORE_CHATS, work.CHAT_REPLY, Effort(120)),
-    ("Edit, lookup", "lookup", work.EDITS, work.EDIT_REPLY, Effort(100)),
+    ("Edit, lookup", "lookup", edits.TEXTS, work.EDIT_REPLY, Effort(150)),
 ]
 # These are the fastest of the settings that were tried for llama.cpp.
 LLAMA_CPP_FLAGS = {

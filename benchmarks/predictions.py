@@ -50,7 +50,7 @@ def _with_wrong_words(text: str) -> str:
 
 def inexact(run: Run) -> Iterator[Row]:
     loads = one_by_one(work.PREDICTED, **work.CHAT_REPLY)
-    edited, wrong = loads[: 2 if run.quick else 8], loads[8:]
+    edited, wrong = loads[: 2 if run.quick else 24], loads[24:]
     texts = tokenizer().batch_decode(run.plain_replies(edited), skip_special_tokens=True)
     cases = [
         ("The reply, with one word in twenty wrong", edited, list(map(_with_wrong_words, texts))),
@@ -64,5 +64,5 @@ def inexact(run: Run) -> Iterator[Row]:
             for load, text in zip(loads, predictions, strict=False)
         ]
         engines = run.pool.get("plain", "suffix")
-        rounds = run.compare(kind, engines, predicted, Effort(60, fewest_rounds=3), over_first)
+        rounds = run.compare(kind, engines, predicted, Effort(110), over_first)
         yield {"Prediction": kind} | run.gain(kind, rounds, "suffix")

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from benchmarks.edits import REPLY_BEGINS
 from benchmarks.engines import Pool
 from benchmarks.page import Row
 from benchmarks.ratios import WIDEST, Ratio
@@ -40,8 +39,7 @@ class Effort:
 
 
 def encode(question: str) -> list[int]:
-    question, _, reply = question.partition(REPLY_BEGINS)
-    return tokenizer().encode(chat(question) + reply)
+    return tokenizer().encode(chat(question))
 
 
 def load_of(prompts: list[list[int]], concurrency: int = 1, **sampling: Any) -> Load:

@@ -20,7 +20,7 @@ VOCAB = 151_936
 K = 4  # the draft length
 CHANCE_OF_GOOD_TOKEN = 0.87  # for each draft token, so that about 70% of all are accepted
 POOL = 384  # requests, or 580 MB of logits, so that no call finds its rows in a CPU cache
-ROUNDS = 20
+ROUNDS = 80
 MODES: dict[str, dict[str, Any]] = {
     "Greedy": {"temperature": 0, "any_sampled": False, "any_filtered": False},
     "Temperature 1": {"any_filtered": False},

@@ -30,9 +30,14 @@ def _over_the_better(rounds: Rounds) -> list[Ratio]:
 
 def lookup_beside_a_drafter(run: Run) -> Iterator[Row]:
     cases = [  # `suffix` alone finds next to nothing to copy in a chat, so it is not timed there.
-        ("Chat", one_by_one(work.MORE_CHATS, **work.CHAT_REPLY), ["drafter"], Effort(90, 5, 0.05)),
-        ("Edit", one_by_one(work.MORE_EDITS, **work.EDIT_REPLY), list(_TITLES), Effort(90)),
-        ("Mixed", _mixed(), list(_TITLES), Effort(150, fewest_rounds=3)),
+        ("Chat", one_by_one(work.MORE_CHATS, **work.CHAT_REPLY), ["drafter"], Effort(90, 8, 0.05)),
+        (
+            "Edit",
+            one_by_one(work.MORE_EDITS, **work.EDIT_REPLY),
+            list(_TITLES),
+            Effort(90, 8, 0.05),
+        ),
+        ("Mixed", _mixed(), list(_TITLES), Effort(150, 6, 0.05)),
     ]
     for kind, loads, alone, effort in cases:
         if not run.wants(kind):

@@ -3,13 +3,11 @@
 from benchmarks import edits
 
 CHAT_REPLY = {"max_tokens": 64}
-EDIT_REPLY = {"max_tokens": 128}  # An edit of a text ends by itself before this.
-CODE_REPLY = {"max_tokens": 48}  # Every function is longer than this.
+EDIT_REPLY = {"max_tokens": 128}  # An edit ends by itself before this.
 
 # The replies to these mostly repeat the prompt, which suits a lookup.
 EDITS, MORE_EDITS = edits.TEXTS[:15], edits.TEXTS[15:28]
 MIXED_EDITS = edits.TEXTS[28:]
-CODE_EDITS = edits.CODE
 
 CHATS = [
     "Why do leaves change colour in autumn?",
@@ -86,6 +84,32 @@ _SUBJECTS = [
     "insurance spreads risk",
     "a camera focuses",
     "soil is formed",
+    "a lock and key work",
+    "glass is blown",
+    "a rainbow appears",
+    "a submarine dives",
+    "honey is made",
+    "a battery stores energy",
+    "a volcano erupts",
+    "a microwave heats food",
+    "a ship stays afloat",
+    "the lungs take in oxygen",
+    "a piano makes sound",
+    "salt is harvested",
+    "a glacier moves",
+    "a barcode is read",
+    "wool is spun",
+    "a dam holds back water",
+    "an auction sets a price",
+    "a telescope magnifies",
+    "a spider builds its web",
+    "a lift is kept safe",
+    "tea is dried",
+    "a desert forms",
+    "a census is taken",
+    "a clock keeps time",
+    "a seed sprouts",
+    "a canal lock lifts a boat",
 ]
 PREDICTED = [f"Explain in detail how {subject}." for subject in _SUBJECTS]
 # The replies to the first make a corpus, and the second ask the same things in other words.

@@ -314,7 +314,7 @@ class Simulation:
             request.is_prefill_chunk = request.num_computed_tokens < request.prompt
             if request.is_prefill_chunk:
                 continue
-            offered, (origin, found) = request.drafts, drafts.get(name, (Origin(), 0))
+            offered, (origin, found, *_) = request.drafts, drafts.get(name, (Origin(), 0))
             found = min(found, verified := kept.get(name, offered))
             lookup_run = request.lookup_runs[request.written]
             run = request.runs[request.written] if lookup_run < 0 else lookup_run
@@ -403,7 +403,7 @@ def _trimmed(plan, drafts, requests):
     seconds, limits = plan.trimming
     limited = [
         Draft(origin, min(n, limits.get(name, n)) if origin.source is Source.METHOD else n)
-        for name, (origin, n) in drafts.items()
+        for name, (origin, n, *_) in drafts.items()
     ]
     return dict(zip(drafts, rows_to_keep(limited, requests, plan.chances, seconds), strict=True))
 

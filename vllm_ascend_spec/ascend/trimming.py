@@ -16,8 +16,11 @@ from vllm_ascend_spec.speculation.lookup.mixer import DraftMixer
 from vllm_ascend_spec.speculation.protocol import StepPlan, origin_from
 from vllm_ascend_spec.speculation.scheduler.cuts import with_draft_lengths
 from vllm_ascend_spec.speculation.tuner.sources import FROM_THE_METHOD, Origin, Source
-from vllm_ascend_spec.speculation.tuner.trimming import Draft, rows_to_keep
+from vllm_ascend_spec.speculation.tuner.trimming import STEPS_TO_COOL, Draft, rows_to_keep
 from vllm_ascend_spec.upstream import carriers
+
+# A text that has gained more since its last step was copying. A resting search skips three steps.
+_MOST_BY_CHANCE = 4
 
 
 class Trimmer:
@@ -27,11 +30,16 @@ class Trimmer:
         # The user has said how long a match of n-gram's must be, so no guess here cuts its draft.
         self._trusts_method = method == Method.NGRAM
         self._stop_tokens: dict[int, Collection[int]] = {}  # By slot.
+        # [slots]: each text's length at its last step, and its steps since it last copied.
+        self._lengths = np.zeros(req_states.max_num_reqs, dtype=np.int64)
+        self._dry_steps = np.zeros_like(self._lengths)
 
     def add_request(self, data: NewRequestData) -> None:
         params = data.sampling_params
         stops = params.stop_token_ids if params.ignore_eos else params.all_stop_token_ids
-        self._stop_tokens[self._states.req_id_to_index[data.req_id]] = stops or ()
+        slot = self._states.req_id_to_index[data.req_id]
+        self._stop_tokens[slot] = stops or ()
+        self._lengths[slot] = self._dry_steps[slot] = 0
 
     def trim(self, output: SchedulerOutput) -> tuple[SchedulerOutput, dict[str, int]]:
         """Returns the step to run, and the draft tokens that each request has kept in it."""
@@ -42,22 +50,30 @@ class Trimmer:
         slots = np.array([self._states.req_id_to_index[name] for name in scheduled])
         rows = self._states.draft_tokens.numpy()[slots].tolist()
         drafts = []
-        for name, slot, row, origin in zip(
-            scheduled, slots.tolist(), rows, self._origins(slots), strict=True
+        for name, slot, row, origin, is_cold in zip(
+            scheduled, slots.tolist(), rows, self._origins(slots), self._cool(slots), strict=True
         ):
             tokens = [*row[: len(scheduled[name])], -1]
             del tokens[tokens.index(-1) :]
             if origin.source is Source.METHOD:
                 tokens = tokens[: method_limits.get(name)]
                 origin = FROM_THE_METHOD if self._trusts_method and not seconds else origin
-            drafts.append(
-                Draft(origin, self._within_reply(slot, tokens) if seconds else len(tokens))
-            )
+            count = self._within_reply(slot, tokens) if seconds else len(tokens)
+            drafts.append(Draft(origin, count, is_cold))
         counts = rows_to_keep(
             drafts, len(output.num_scheduled_tokens), plan.chances or b"", seconds
         )
         kept = dict(zip(scheduled, counts, strict=True))
         return with_draft_lengths(kept, output), kept
+
+    def _cool(self, slots: np.ndarray) -> list[bool]:
+        """Counts this step, and returns which requests are cold."""
+        lengths = self._states.total_len.gpu.numpy()[slots]
+        dry_steps = (self._dry_steps[slots] + 1) * (
+            lengths - self._lengths[slots] <= _MOST_BY_CHANCE
+        )
+        self._lengths[slots], self._dry_steps[slots] = lengths, dry_steps
+        return (dry_steps >= STEPS_TO_COOL).tolist()
 
     def _origins(self, slots: np.ndarray) -> list[Origin]:
         if self._mixer is None or not self._mixer.tells_origins:

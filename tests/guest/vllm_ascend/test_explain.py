@@ -82,6 +82,7 @@ def test_a_switch_that_is_given_as_text_is_read_as_vllm_ascend_reads_it(
     options = {"rejection_sampler_config": {"enable_entropy_verify": value}}
     answer = explain(model, speculative_config=spec, additional_config=options, **SMALL)
     assert answer.is_on("predicted_outputs") == answer.is_on("tuned_length") == (not is_lossy)
+    assert answer.is_on("grammar_drafts") == (not is_lossy)
     assert answer.json["features"]["lookup"]["available"] == (not is_lossy)
 
 

@@ -24,9 +24,15 @@ def slow_but(method):
     return [pytest.param(m, marks=[] if m == method else pytest.mark.slow) for m in METHODS]
 
 
+def cut_on_an_npu_too():
+    from vllm_ascend_spec.speculation.methods.drafter import Drafter
+
+    Drafter.cuts_by_confidence = lambda self: True
+
+
 @pytest.fixture(scope="module", params=slow_but(None))
 def rehearsing(request):
-    with start(request.param) as engine:
+    with start(request.param, before_start=cut_on_an_npu_too) as engine:
         yield engine
 
 

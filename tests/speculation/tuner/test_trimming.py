@@ -98,3 +98,15 @@ def test_no_row_past_the_last_price_is_taken_for_free():
 
 def test_a_prefill_leaves_no_row_free():
     assert beside_a_prefill(prices(0.1, free=4)[:9]) == pytest.approx(prices(0.1)[:9])
+
+
+def test_a_record_from_edits_buys_no_rows_for_a_request_that_is_not_copying():
+    records, weak = SourceRecords(has_a_drafter=False), Origin(match=1)
+    after(records, 100, (weak, 15, 15))
+    strong = Origin(match=8)
+    rows = [
+        rows_to_keep([Draft(origin, 15, is_cold)], 1, records.chances, prices(0.25))
+        for origin in (weak, strong)
+        for is_cold in (False, True)
+    ]
+    assert rows == [[15], [0], [15], [15]]

@@ -28,6 +28,7 @@ class _Requests(NamedTuple):
 
     slots: Tensor
     wants_drafts: Tensor  # False for padding, and in the middle of a prefill
+    is_copying: Tensor  # It has just accepted all of a copy that was longer than the drafter's.
     lengths: Tensor  # of the texts that the drafts continue
     kinds: Tensor  # of the calibration
     is_drawn: Tensor | None  # Its draft tokens are drawn at random. None if no request's can be.
@@ -52,10 +53,9 @@ class Confidence:
         self._thresholds = torch.zeros(2, dtype=torch.float32, device=device)
         self._min_chance, self._min_chance_to_draft = self._thresholds
         size = req_states.max_num_reqs
-        # Both are [requests, k], in the batch's order. The first has the probability of the
-        # drafter's likeliest token in each draft step.
+        # [requests, k], in the batch's order: the probability of the drafter's likeliest token in
+        # each draft step.
         self._peaks = torch.zeros(size, k, dtype=torch.float32, device=device)
-        self.chances = torch.zeros_like(self._peaks)
         # [slots + 1, ...]: each request's last draft before its cut, its tokens' cells, and the
         # length of the text that it continues. The last row takes the writes of padding.
         self._last_tokens = torch.full((size + 1, k), NO_DRAFT, dtype=torch.int64, device=device)
@@ -83,6 +83,7 @@ class Confidence:
         self._requests = _Requests(
             slots=slots,
             wants_drafts=step.num_sampled > 0,
+            is_copying=(step.num_sampled > len(self._columns) + 1) & (step.num_rejected == 0),
             lengths=self._states.total_len.gpu[slots],
             kinds=self.calibration.kinds(step.temperature[slots], is_drawn),
             is_drawn=is_drawn,
@@ -96,7 +97,7 @@ class Confidence:
         The target adds a token of its own after the accepted ones, which grades the first token
         that was cut. So even a rate that is always cut keeps being learned, at no cost.
         """
-        slots, _, lengths, _, is_drawn = self._requests
+        slots, _, _, lengths, _, is_drawn = self._requests
         columns = self._columns
         tokens = self._last_tokens[slots]
         starts = self._last_lengths[slots]
@@ -132,12 +133,14 @@ class Confidence:
         requests = self._requests
         chances = self._chances(self._cells(draft_steps))[:, -1]
         goes_on = (chances >= self._min_chance) & requests.wants_drafts
+        # The copy will go on and replace this draft, which the scheduler learns two steps later.
+        goes_on &= ~(requests.is_copying & (self._min_chance_to_draft > 0))
         expected = (chances * self.calibration.mean_rates[requests.kinds] * goes_on).sum()
         return (expected >= self._min_chance_to_draft) & goes_on.any()
 
     def cut(self, drafts: Tensor) -> Tensor:
         """Returns [requests, k]: the drafts, which may have fewer columns, up to their cuts."""
-        slots, wants_drafts, lengths, _, is_drawn = self._requests
+        slots, wants_drafts, _, lengths, _, is_drawn = self._requests
         k = len(self._columns)
         tokens = self._last_tokens.new_full((len(slots), k), NO_DRAFT)
         tokens[:, : drafts.shape[1]] = drafts[:, :k]
@@ -148,8 +151,7 @@ class Confidence:
         self._last_cells.index_copy_(0, rows, cells)
         self._last_lengths.index_copy_(0, rows, lengths)
 
-        chances = torch.mul(self._chances(cells), tokens >= 0, out=self.chances[: len(slots)])
-        is_kept = chances >= self._min_chance
+        is_kept = self._chances(cells) >= self._min_chance
         if is_drawn is not None:
             is_probe = is_drawn & (lengths.long() % _LENGTHS_PER_PROBE == 0)
             is_kept |= is_probe[:, None] & (self._columns == 0)

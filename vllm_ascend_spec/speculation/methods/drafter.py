@@ -49,21 +49,17 @@ class Drafter(CapturedProposer):
         self.confidence: Confidence | None = None
         self._early_exit: EarlyExit | None = None
         self._is_drafting = False  # A step is between the confidence's `begin` and its `cut`.
-        can_cut = self.capabilities.accepts_missing_tokens and self.capabilities.has_our_kernels
-        record = self.spec_config.record
-        if can_cut and not (record and record.one_pass):
+        if self.cuts_by_confidence():
             self.confidence = Confidence(req_states, self.max_k, device)
             self._early_exit = current_backend().early_exit()
 
-    @property
-    def chances(self) -> Tensor | None:
-        """[max_num_reqs, k] in the batch's order: for each of this step's draft tokens, the chance
-        that it and all before it are accepted. It is None for a drafter that is never cut.
-
-        If the tokens are drawn at random, the later columns depend on the draws. Whatever chooses
-        between whole drafts may then read only the first column, or it would bias verification.
-        """
-        return self.confidence.chances if self.confidence else None
+    def cuts_by_confidence(self) -> bool:
+        """The cut needs no wait on any device. But it saves time only where a step can leave out
+        the rows that were cut, and on an NPU the scheduler has fixed them before they exist."""
+        record, capabilities = self.spec_config.record, self.capabilities
+        can_cut = capabilities.accepts_missing_tokens and capabilities.has_our_kernels
+        can_cut = can_cut and not (record and record.one_pass)
+        return can_cut and current_backend().early_exit() is not None
 
     def load_model(self, target_model: nn.Module) -> None:
         with self.parallelism.scope():

@@ -284,12 +284,13 @@ class Planner:
             return accepted
         step.requests += 1
         step.tokens += delivered
+        plan = self.plans[req_id]
+        plan.steps_since_copy = 0 if origin.is_confident and accepted else plan.steps_since_copy + 1
         if origin.source is not Source.METHOD:
             step.copied += delivered - 1
         if accepted > found:
             found = accepted
         if isinstance(planned, int):
-            plan = self.plans[req_id]
             if found and self._learns:
                 self.tuner.records.observe(origin, found, accepted)
             if offered and plan.lookup:

@@ -18,6 +18,8 @@ from vllm_ascend_spec.speculation.tuner.windows import Window, Windows, drafter_
 # The cost of rows is piecewise linear, with these knots. Rows are nearly free while memory is the
 # limit, and cost ever more after that.
 _ROW_KNOTS = (0, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+# In a mixture of experts the first rows cost most, since later ones find their experts read.
+_SATURATING_AT = (4,)
 # These index the last features, which do not follow from a shape. `_all_features` has their units.
 # Start-up sees none of them. The first is the scheduler's part of a step's fixed cost. The second
 # is what a row costs more in a step whose prompt tokens have taken the free ones. The third is
@@ -43,6 +45,7 @@ def _shape_features(shape: Shape, prefills: bool) -> np.ndarray:
     """Returns a step's features, with zeros for those that do not follow from its shape."""
     (_, rows, eager), (requests, draft_steps, eager_steps) = shape
     target = (1, eager, prefills, *(max(rows - knot, 0) for knot in _ROW_KNOTS))
+    target += tuple(min(rows, knot) - 1 for knot in _SATURATING_AT)
     proposer = (draft_steps > 0, max(draft_steps - 1, 0), draft_steps * requests, eager_steps)
     return np.array([*target, *proposer, *[0] * -_HOST], dtype=float)
 

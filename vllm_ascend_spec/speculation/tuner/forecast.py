@@ -22,6 +22,7 @@ class Candidate:
     cap: int = 0  # The longest draft that it may get.
     pinned: bool = False  # It always gets its cap.
     missed_tokens: int = 0  # A KV catch-up must read so many before the draft model can draft.
+    steps_since_copy: int = _STEPS_TO_REPAY_CATCH_UP  # Since it accepted a confident match.
     chosen_k: int | None = None  # It holds until the tuner next decides.
     last_probed: int = -1  # The number of the last probe that included it.
     acceptance: Acceptance = field(default_factory=Acceptance)  # Of the method's draft tokens.
@@ -99,6 +100,9 @@ class Forecast:
         self._prompt_time = costs.read_time(prompt_tokens) if shapes.can_skip_forward else 0.0
         self._missed = [request.missed_tokens for request in requests]
         self._any_missed = any(self._missed)
+        # A copy soon resumes after an edit. So a gap is expected to last as long again as it has.
+        gap = max((r.steps_since_copy for r in requests if r.missed_tokens), default=0)
+        self._steps_to_repay = min(max(gap, 1), _STEPS_TO_REPAY_CATCH_UP)
         self._curves = _curves(rates)
         self._lookup_curves = _curves(lookup_rates or ())
         self.lookup_rates = lookup_rates
@@ -150,7 +154,7 @@ class Forecast:
         # A drafter reads each prompt once, either in its prefill or in a KV catch-up.
         if next_k and self.draft_steps:
             seconds += max(
-                self._prompt_time * tokens, self.catch_up_time(lengths) / _STEPS_TO_REPAY_CATCH_UP
+                self._prompt_time * tokens, self.catch_up_time(lengths) / self._steps_to_repay
             )
         return tokens / seconds
 

@@ -11,15 +11,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_ascend_spec.speculation.tuner.sources import CERTAIN, CONFIDENT_MATCH, Chances, Origin
+from vllm_ascend_spec.speculation.tuner.sources import (
+    CERTAIN,
+    CONFIDENT_MATCH,
+    Chances,
+    Origin,
+    first_chances,
+)
 
 # The batch's draft rows at which a step is priced. The first ones are the lengths that have graphs.
 PRICED_ROWS = (0, 1, 2, 3, 4, 5, 7, 11, 15, 23, 31, 47, 63, 95, 127, 191, 255, 511, 1023, 4095)
+
+STEPS_TO_COOL = 6
+_FIRST_CHANCES = first_chances(has_a_drafter=True)
 
 
 class Draft(NamedTuple):
     origin: Origin
     tokens: int
+    is_cold: bool = False  # Its request has not copied for `STEPS_TO_COOL` steps.
 
 
 class Trimming(NamedTuple):
@@ -44,11 +54,11 @@ def rows_to_keep(
     kept = [0] * len(drafts)
     expected = float(requests)
     optional: list[tuple[float, int]] = []  # (chance, request)
-    for request, (origin, tokens) in enumerate(drafts):
+    for request, draft in enumerate(drafts):
+        origin, tokens, _ = draft
         if not tokens:
             continue
-        each = (chances[entry] / CERTAIN for entry in origin.entries(tokens))
-        running = list(accumulate(each, mul))
+        running = list(accumulate(_chances_of(draft, chances), mul))
         kept[request] = min(origin.method_tokens, tokens) if origin.match else tokens
         expected += sum(running[: kept[request]])
         optional += [(chance, request) for chance in running[kept[request] :]]
@@ -67,8 +77,22 @@ def rows_to_keep(
     return kept
 
 
+def _is_weak(origin: Origin) -> bool:
+    return 0 < origin.match < CONFIDENT_MATCH and not origin.is_confident
+
+
+def _chances_of(draft: Draft, chances: Chances) -> list[float]:
+    """Returns the chance of each token, given those before it.
+
+    Edits earn short matches a good record, because there they resume a copy. That says nothing of
+    a request that has not been copying, so the record may only lower its first guess.
+    """
+    doubted = _FIRST_CHANCES if draft.is_cold and _is_weak(draft.origin) else chances
+    entries = draft.origin.entries(draft.tokens)
+    return [min(chances[entry], doubted[entry]) / CERTAIN for entry in entries]
+
+
 def _hedged(draft: Draft) -> int:
     """Returns the tokens to keep where rows have no price. A short match seldom goes on."""
-    origin, tokens = draft
-    is_weak = 0 < origin.match < CONFIDENT_MATCH and not origin.is_confident
-    return min(tokens, 2 * origin.match - 1) if is_weak else tokens
+    origin, tokens, _ = draft
+    return min(tokens, 2 * origin.match - 1) if _is_weak(origin) else tokens

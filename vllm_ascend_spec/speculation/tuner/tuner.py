@@ -39,6 +39,7 @@ _MARGIN, _UNTIMED_MARGIN = 1.02, 1.1
 # Where the workers trim, a lookup costs only its search. If that is over this share of a step, and
 # so many steps have gained nothing, it searches only in one step of so many.
 _DEAR_SEARCH, _FRUITLESS_STEPS, _STEPS_PER_SEARCH = 0.005, 24, 4
+_STEPS_FOR_A_PROMPT = 8  # After a new prompt, it searches in at least so many steps in a row.
 _DRAFT_STEPS_MARGIN = 1.005  # More draft steps have to beat fewer by this factor.
 
 
@@ -74,7 +75,7 @@ class LengthTuner:
         self.records = SourceRecords(shapes.has_a_drafter)
         self._prices = NO_PRICES
         self._search_is_dear = False
-        self._fruitless_steps = 0  # Since a draft token was last accepted, or a request arrived.
+        self._fruitless_steps = 0  # Since a draft token was last accepted.
         self.method_acceptance = PooledAcceptance()
         self._lookup_acceptance = PooledAcceptance()
         self._lookup_offers = 0  # This includes the offers of predictions.
@@ -103,8 +104,11 @@ class LengthTuner:
         self._unread.append(outcome)
         self._report_speed(outcome)
         self.records.end_step()
-        is_fruitless = outcome.tokens == outcome.requests and not outcome.work.prefilled
-        self._fruitless_steps = self._fruitless_steps + 1 if is_fruitless else 0
+        self._fruitless_steps = (self._fruitless_steps + 1) * (outcome.tokens == outcome.requests)
+        if outcome.work.prefilled:
+            self._fruitless_steps = min(
+                self._fruitless_steps, _FRUITLESS_STEPS - _STEPS_FOR_A_PROMPT
+            )
         if len(self._unread) > _MAX_UNREAD:  # No decisions are made while the length is fixed.
             self._read_costs()
         # Where the workers trim, copies are always on, so they are no success of a probe.

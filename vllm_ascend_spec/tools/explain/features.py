@@ -11,6 +11,7 @@ from vllm_ascend_spec.speculation.catalog import (
     ADAPTIVE_LENGTH,
     CORPUS,
     DRAFT_VOCABULARY,
+    GRAMMAR_DRAFTS,
     SHARE_REPLIES,
     WITH_LOOKUP,
     Method,
@@ -85,9 +86,18 @@ class _Features:
             return _cannot(self.why_aside or predictions.WHY_UNUSED[label])
         return _on("a request's prediction supplies draft tokens")
 
+    def grammar_drafts(self) -> Feature:
+        if label := self.capabilities.no_predictions_reason:
+            return _cannot(self.why_aside or predictions.WHY_UNUSED[label])
+        if not self.ours.grammar_drafts:
+            return _not_asked(f'remove "{GRAMMAR_DRAFTS}": false to have it')
+        return _on("a request's schema, tool call or grammar supplies draft tokens")
+
     def lookup(self) -> Feature:
         if self.ours.with_lookup:
-            return _on("a confident match in earlier text replaces the drafter's tokens")
+            return _on(
+                "a match in earlier text that has the better record replaces the drafter's tokens"
+            )
         if self.capabilities.no_lookup_reason:
             return _cannot(self.why_aside or self.capabilities.no_lookup_reason)
         return _not_asked(f'add "{WITH_LOOKUP}": true to have it')
@@ -149,6 +159,7 @@ def of(config: VllmConfig) -> dict[str, Feature]:
         "per_request_cap": engine.per_request_cap(),
         "steering": engine.steering(),
         "predicted_outputs": engine.predicted_outputs(),
+        "grammar_drafts": engine.grammar_drafts(),
         "lookup": engine.lookup(),
         "longer_lookup": engine.longer_lookup(),
         "corpus": engine.corpus(),
