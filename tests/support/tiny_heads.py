@@ -20,9 +20,9 @@ def _weights(method, vocab, layer):
         return {f"speculator.{name}": weight for name, weight in w.items()}
     if method == "eagle":
         del layer["input_layernorm.weight"]
-        return {f"layers.0.{n}": w for n, w in layer.items()} | {
-            "fc.weight": matrix(SIZE, 2 * SIZE)
-        }
+        # EAGLE has no last norm, so a larger matrix would make it surer than the other heads.
+        fc = {"fc.weight": 0.4 * matrix(SIZE, 2 * SIZE)}
+        return {f"layers.0.{n}": w for n, w in layer.items()} | fc
     for name in "qkv":
         layer[f"self_attn.{name}_proj.weight"] = layer[f"self_attn.{name}_proj.weight"].repeat(1, 2)
     w = {f"midlayer.{n}": w for n, w in (layer | {"hidden_norm.weight": torch.ones(SIZE)}).items()}

@@ -352,7 +352,10 @@ class StepGraphs(ModelCudaGraphManager):
         width = self._ceiling + 1 if self._own_shape.drafts else 1
         counts, tokens = self._counts_and_tokens(self._results.clone())
         tokens = tokens[: requests * width].view(requests, width)
-        sampled, rejected, nans, made, verified = counts[:, :requests].unbind()
+        sampled, rejected = counts[:2, :requests].unbind()
+        # Only the host reads the other counts, and vLLM would take a launch to copy each. The event
+        # that it records after its own copies also covers this one.
+        nans, made, verified = counts[2:].to("cpu", non_blocking=True)[:, :requests].unbind()
         output = SamplerOutput(tokens, None, nans, sampled, rejected)
         return output, (made, verified) if self._own_shape.drafts else (None, None)
 
