@@ -4,9 +4,11 @@ import pytest
 
 from tests.support import counting, inside
 from tests.support.engines import Engine
+from vllm_ascend_spec import upstream
+from vllm_ascend_spec.ascend import trimming
 from vllm_ascend_spec.speculation.tuner.prices import Prices
 from vllm_ascend_spec.speculation.tuner.sources import first_chances
-from vllm_ascend_spec.speculation.tuner.trimming import PRICED_ROWS
+from vllm_ascend_spec.speculation.tuner.trimming import PRICED_ROWS, STEPS_TO_COOL
 
 K = 7
 TEXT = counting.reply(1, 40)
@@ -56,3 +58,23 @@ def test_rows_that_are_cut_are_not_counted_as_drafts(engine, prompt, per_row):
     run, rows = engine.run(rows_of_each_step, prompt, {}, per_row)
     assert run.tokens == [counting.reply(prompt[-1], 20)] and rows == [1] * 19
     assert not run.drafted
+
+
+def coldness_in_each_step(llm, prompt):
+    noted = []
+
+    def noting(drafts, *args, own=trimming.rows_to_keep):
+        noted.append(drafts[0].is_cold)
+        return own(drafts, *args)
+
+    with upstream.temporarily(trimming, rows_to_keep=noting):
+        rows_of_each_step(llm, prompt, {"max_tokens": 30}, 0.01)
+    return noted
+
+
+def test_a_request_cools_only_while_it_does_not_copy(engine):
+    never_copies = engine.run(coldness_in_each_step, [4])
+    assert never_copies == sorted(never_copies) and never_copies.index(True) == STEPS_TO_COOL - 1
+    # This one has the same slot. It counts up to the prompt's text, and then copies that.
+    copies_late = engine.run(coldness_in_each_step, [*TEXT[10:], 0, TEXT[0]])
+    assert copies_late[STEPS_TO_COOL] and not copies_late[0] and not copies_late[-1]

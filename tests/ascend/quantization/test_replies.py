@@ -41,7 +41,7 @@ def test_a_target_and_its_drafter_compute_as_under_fake_quantization(model, layo
         in_graphs = engine.generate(TINY_PROMPTS, max_tokens=COUNT, ignore_eos=True)
         counts = engine.run(steady_counts)
     assert in_graphs.tokens == run.tokens and run.accepted == run.drafted > COUNT
-    assert counts == [({}, 13)] * 6  # The same as with float weights (docs/ascend.md).
+    assert counts == [({}, 11)] * 6  # The same as with float weights (docs/ascend.md).
 
 
 @pytest.mark.slow

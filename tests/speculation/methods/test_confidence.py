@@ -211,6 +211,22 @@ def test_a_draft_model_reads_the_predicted_tokens_that_it_did_not_draft(on_a_cpu
 
 
 @pytest.mark.slow
+def test_a_drafter_makes_only_its_first_pass_while_a_long_copy_goes_on():
+    target, prompts, made = tiny_heads.target("draft_model"), TINY_PROMPTS[:1], {}
+    (reply,) = references.greedy(target, prompts, 80)
+    spec = tiny_heads.spec("draft_model") | {"with_lookup": True}
+    sampling = {"max_tokens": 80, "ignore_eos": True, "extra_args": {"prediction": reply}}
+    with Engine(target, spec, max_num_seqs=2, short_cuts=True) as engine:
+        engine.run(chances.note_draft_steps)
+        for price in (0, 1e-9):  # A pass that costs nothing is always made.
+            engine.run(chances.dictate, min_chance_to_draft=price)
+            run = engine.generate(prompts, **sampling)
+            assert run.tokens == [reply] and run.tokens_a_step > K + 1
+            made[price] = engine.run(chances.take_draft_steps)[0]
+    assert made[0][:4] == [K] * 4 and made[1e-9][:4] == [K, 1, 1, 1]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("drafter_ranks", [1, 2])
 def test_tensor_parallel_ranks_stop_drafting_together(drafter_ranks):
     target = tiny_heads.target("draft_model")

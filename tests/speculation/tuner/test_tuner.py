@@ -27,6 +27,7 @@ from tests.support.simulated_loads import (
 from tests.support.simulation import BLOCK, CHUNK, Load, Simulation, Text, compare, fixed_speed
 from vllm_ascend_spec.speculation.scheduler.report import Reason, Report
 from vllm_ascend_spec.speculation.tuner.acceptance import LookupAcceptance, PooledAcceptance
+from vllm_ascend_spec.speculation.tuner.forecast import Candidate, Forecast, Traffic
 
 LOADS = ON_AN_NPU | ON_A_CPU | BUSY | AS_PUBLISHED
 
@@ -150,6 +151,22 @@ def test_no_kv_catch_up_is_made_for_less_than_it_costs(apart):
         return simulation.counts["caught_up"] - before
 
     assert apart(tokens_read, 100) == 0 and apart(tokens_read, 1) > BLOCK
+
+
+def test_a_kv_catch_up_is_dearer_the_more_recently_its_request_has_copied(apart):
+    def speeds_over_plain():
+        simulation = Simulation(Load("draft_model", 1, GOOD, reply=100, device=CPU, tokens=500))
+        simulation.run()
+        tuner, speeds = simulation.planner.tuner, []
+        for steps in (1, 16, 128, 1000):
+            requests = [Candidate(cap=4, missed_tokens=400, steps_since_copy=steps)]
+            rates = [(1, 0.8, 0.8)]
+            forecast = Forecast(tuner.costs, tuner.shapes, Traffic(), requests, rates, None, 500)
+            speeds.append(forecast.speed([4]) / forecast.speed([0]))
+        return speeds
+
+    in_a_copy, lately, long_ago, longer_ago = apart(speeds_over_plain)
+    assert in_a_copy < 1 < long_ago and in_a_copy < lately < long_ago == longer_ago
 
 
 def test_a_busy_server_seldom_refits_or_decides(apart):
