@@ -35,13 +35,13 @@ class Table:
 
 # Neighbours share engines. `overhead` is the first to use its own, so no tuner there has a past.
 TABLES = {
-    "exact-predictions": Table(predictions.exact, 2),
+    "exact-predictions": Table(predictions.exact, 1.5),
     "overhead": Table(overhead.nothing_to_gain, 17.5),
-    "one-request": Table(decoding.one_request, 6.5),
-    "with-lookup": Table(with_lookup.lookup_beside_a_drafter, 7),
-    "grammars": Table(structured.grammars, 4.5),
+    "one-request": Table(decoding.one_request, 5),
+    "with-lookup": Table(with_lookup.lookup_beside_a_drafter, 5),
+    "grammars": Table(structured.grammars, 3),
     "inexact-predictions": Table(predictions.inexact, 2),
-    "corpus": Table(corpus.earlier_replies, 2),
+    "corpus": Table(corpus.earlier_replies, 4),
     "llama-cpp": Table(peers.beside_llama_cpp, 5, needs_llama_cpp=True, draw=peers.draw),
     "w8a8": Table(quantization.w8a8, 0.5),
     "experts": Table(experts.mixture_of_experts, 2),
