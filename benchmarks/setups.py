@@ -55,6 +55,8 @@ def setup_of(target: str, name: str) -> Setup:
         "360M plain": lambda: Setup(smol("360M")),
         "360M suffix": lambda: Setup(smol("360M"), SUFFIX),
         "Granite plain": lambda: Setup(fetch("granite")),
+        "Granite W8A8": lambda: Setup(quantized(fetch("granite"), "ascend-dynamic")),
+        "Granite W4A8": lambda: Setup(quantized(fetch("granite"), "ascend-w4a8")),
         "Granite suffix": lambda: Setup(fetch("granite"), SUFFIX),
     }
     return setups[name]()

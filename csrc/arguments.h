@@ -95,6 +95,7 @@ inline void prefer_huge_pages(const Tensor& untouched) {
     madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
 }
 
+void define_attention_operators(torch_abi::Library& library);
 void define_delta_rule_operators(torch_abi::Library& library);
 void define_expert_operators(torch_abi::Library& library);
 void define_int8_operators(torch_abi::Library& library);

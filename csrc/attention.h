@@ -27,7 +27,7 @@ struct KeyRange {
   }
 };
 
-inline KeyRange key_range(const Attention& a, int64_t request, int64_t row) {
+inline KeyRange key_range(const PagedBatch& a, int64_t request, int64_t row) {
   const int64_t length = a.kv_lens[request];
   if (!a.hidden) {
     const int64_t end = length - (a.query_lens[request] - row - 1);

@@ -69,7 +69,8 @@ std::tuple<Tensor, Tensor> choose_experts(const Tensor& logits, const OptionalTe
 }
 
 std::tuple<Tensor, Tensor, Tensor> sort_by_expert(const Tensor& x, const Tensor& ids,
-                                                  int64_t experts, int64_t first, int64_t end) {
+                                                  int64_t experts, int64_t first, int64_t end,
+                                                  bool counted) {
   const Matrix from = matrix(x, "x");
   REQUIRE(ids.dim() == 2, "ids must be [tokens, k]");
   REQUIRE(0 <= first && first < end && end <= experts, "first and end must be among the experts");
@@ -93,6 +94,7 @@ std::tuple<Tensor, Tensor, Tensor> sort_by_expert(const Tensor& x, const Tensor&
                   x.data<char>() + i / k * from.stride * bytes, from.columns * bytes);
   }
   spoil_rows(rows, next[end - first - 1]);
+  if (counted) std::adjacent_difference(next, next + end - first, next);
   return {std::move(rows), std::move(places), std::move(ends)};
 }
 
@@ -142,7 +144,7 @@ void define_expert_operators(torch_abi::Library& library) {
       "choose_experts(Tensor logits, Tensor? bias, int k, int groups, int kept_groups, "
       "bool sigmoid) -> (Tensor, Tensor)");
   library.define_recordable<sort_by_expert>(
-      "sort_by_expert(Tensor x, Tensor ids, int experts, int first, int end) "
+      "sort_by_expert(Tensor x, Tensor ids, int experts, int first, int end, bool counted) "
       "-> (Tensor, Tensor, Tensor)");
   library.define<pack_experts>("pack_experts(Tensor weight) -> Tensor");
   library.define_recordable<grouped_matmul>(

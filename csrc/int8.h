@@ -5,7 +5,6 @@
 // instructions take them.
 
 using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));
-using Bytes = int8_t __attribute__((vector_size(kLanes)));
 
 constexpr int kInt8Panel = 2 * kLanes, kQuad = 4;
 constexpr int64_t kInt8Step = kInt8Panel * kQuad;  // in bytes
@@ -18,7 +17,7 @@ constexpr int64_t kInt8RowsAtOnce = 144;
 constexpr int kQuadWords = 1, kInt8TileRows = 12;
 using Quads = Words;
 
-ALWAYS_INLINE Quads load_quads(const int8_t* from) { return load_bits<Words>(from); }
+ALWAYS_INLINE Quads as_quads(Words bytes) { return bytes; }
 
 ALWAYS_INLINE void spread_quad(uint32_t quad, uint32_t* to) { *to = quad; }
 
@@ -38,10 +37,7 @@ struct Quads {
   Halves even, odd;
 };
 
-ALWAYS_INLINE Quads load_quads(const int8_t* from) {
-  const Halves pairs = load_bits<Halves>(from);
-  return {pairs & 0xff, pairs >> 8};
-}
+ALWAYS_INLINE Quads as_quads(Words bytes) { return {Halves(bytes) & 0xff, Halves(bytes) >> 8}; }
 
 ALWAYS_INLINE void spread_quad(uint32_t quad, uint32_t* to) {
   const auto widened = [=](int byte) { return uint32_t(uint16_t(int8_t(quad >> 8 * byte))); };
@@ -139,6 +135,44 @@ inline void pack_int8(const int8_t* weight, int64_t outputs, int64_t inputs, int
     }
 }
 
+// How the weights of a kind of product are stored. int4.h has the other kind.
+template <class Product>
+struct Packing;
+
+template <>
+struct Packing<Int8Product> {
+  static constexpr int64_t kStep = kInt8Step;  // the bytes of a panel's weights for one quad
+  static constexpr uint32_t kShift = kWeightShift;
+
+  static constexpr int64_t panel_bytes(int64_t depth) { return depth * kStep; }
+
+  static ALWAYS_INLINE void load_step(const int8_t* from, Quads& left, Quads& right) {
+    left = as_quads(load_bits<Words>(from));
+    right = as_quads(load_bits<Words>(from + kStep / 2));
+  }
+
+  // Scales one row's integer sums to floats. It is never inlined, because each copy could round
+  // differently, by fusing a multiplication and an addition or not.
+  template <class T>
+  static __attribute__((noinline)) void scale(const Int8Product& p, const uint32_t* sums,
+                                              int64_t row, int64_t first, int64_t end) {
+    for (int64_t c = first; c < end; c += kLanes) {
+      Words exact = load_bits<Words>(sums + c - first);
+      if (p.integer_bias && end - c >= kLanes)
+        exact += load_bits<Words>(p.integer_bias + c);
+      else if (p.integer_bias)
+        for (int64_t i = c; i < end; ++i) exact[i - c] += p.integer_bias[i];
+      Floats values = __builtin_convertvector(Ints(exact), Floats);
+      with_type(p.scale_type, [&]<class Scale>(Scale) {
+        values *= load_some(static_cast<const Scale*>(p.scales) + c, end - c);
+      });
+      if (p.token_scales) values *= p.token_scales[row];
+      if (p.bias) values += load_some(p.bias + c, end - c);
+      store_some(row_of<T>(p.out, row) + c, values, end - c);
+    }
+  }
+};
+
 struct Int8Tile {
   const uint32_t* x;  // each row's initial sum, then [depth, rows, kQuadWords]
   const int8_t* panels;
@@ -167,7 +201,7 @@ inline Int8Streams int8_streams(int64_t rows) {
   return {panels, kInt8Prefetch};
 }
 
-template <int kRows, int kPanels>
+template <class Weights, int kRows, int kPanels>
 void sum_tile(const Int8Tile& tile) {
   Words sums[kRows][2 * kPanels];
 #pragma GCC unroll 12
@@ -179,11 +213,11 @@ void sum_tile(const Int8Tile& tile) {
   for (int64_t k = 0; k < tile.depth; ++k, x += kRows * kQuadWords, ahead += tile.prefetch_step)
 #pragma GCC unroll 4
     for (int p = 0; p < kPanels; ++p) {
-      const int8_t* panel = tile.panels + p * tile.depth * kInt8Step;
+      const int8_t* panel = tile.panels + p * Weights::panel_bytes(tile.depth);
 #pragma GCC unroll 2
-      for (int64_t line = 0; line < kInt8Step; line += 64) prefetch(panel, ahead + line);
-      const Quads left = load_quads(panel + k * kInt8Step);
-      const Quads right = load_quads(panel + k * kInt8Step + kInt8Step / 2);
+      for (int64_t line = 0; line < Weights::kStep; line += 64) prefetch(panel, ahead + line);
+      Quads left, right;
+      Weights::load_step(panel + k * Weights::kStep, left, right);
 #pragma GCC unroll 12
       for (int r = 0; r < kRows; ++r) {
         sums[r][2 * p] = add_dots(sums[r][2 * p], left, x + r * kQuadWords);
@@ -199,51 +233,34 @@ void sum_tile(const Int8Tile& tile) {
     }
 }
 
-template <int kRows = kInt8TileRows>
+template <class Weights, int kRows = kInt8TileRows>
 void sum_rows(const Int8Tile& tile, int64_t rows, bool several_panels) {
   if constexpr (kRows > 1)
-    if (rows < kRows) return sum_rows<kRows - 1>(tile, rows, several_panels);
-  if (several_panels) return sum_tile<kRows, int8_panels_at_once(kRows)>(tile);
-  sum_tile<kRows, 1>(tile);
+    if (rows < kRows) return sum_rows<Weights, kRows - 1>(tile, rows, several_panels);
+  if (several_panels) return sum_tile<Weights, kRows, int8_panels_at_once(kRows)>(tile);
+  sum_tile<Weights, kRows, 1>(tile);
 }
 
-inline void interleave_quads(const Int8Product& p, int64_t first_row, int64_t rows, uint32_t* to) {
+template <class Product>
+void interleave_quads(const Product& p, int64_t first_row, int64_t rows, uint32_t* to) {
+  constexpr uint32_t kShift = Packing<Product>::kShift;
   for (int64_t r = 0; r < rows; ++r) {
     const int8_t* from = p.x + (first_row + r) * p.inputs;
     uint32_t total = 0;
-    for (int64_t i = 0; kWeightShift && i < p.inputs; ++i) total += from[i];
-    to[r] = -kWeightShift * total;
+    for (int64_t i = 0; kShift && i < p.inputs; ++i) total += from[i];
+    to[r] = -kShift * total;
     for (int64_t k = 0; k < ceil_div(p.inputs, kQuad); ++k)
       spread_quad(quad_at(from, k * kQuad, p.inputs), to + rows + (k * rows + r) * kQuadWords);
   }
 }
 
-// Scales one row's integer sums to floats. It is never inlined, because each copy could round
-// differently, by fusing a multiplication and an addition or not.
-template <class T>
-__attribute__((noinline)) void scale_sums(const Int8Product& p, const uint32_t* sums, int64_t row,
-                                          int64_t first, int64_t end) {
-  for (int64_t c = first; c < end; c += kLanes) {
-    Words exact = load_bits<Words>(sums + c - first);
-    if (p.integer_bias && end - c >= kLanes)
-      exact += load_bits<Words>(p.integer_bias + c);
-    else if (p.integer_bias)
-      for (int64_t i = c; i < end; ++i) exact[i - c] += p.integer_bias[i];
-    Floats values = __builtin_convertvector(Ints(exact), Floats);
-    with_type(p.scale_type, [&]<class Scale>(Scale) {
-      values *= load_some(static_cast<const Scale*>(p.scales) + c, end - c);
-    });
-    if (p.token_scales) values *= p.token_scales[row];
-    if (p.bias) values += load_some(p.bias + c, end - c);
-    store_some(row_of<T>(p.out, row) + c, values, end - c);
-  }
-}
-
 // Each thread of a team calls this, and takes its share of the panels.
-template <class T>
-void int8_rows(const Int8Product& p, int64_t first_row, int64_t rows) {
+template <class T, class Product>
+void int8_rows(const Product& p, int64_t first_row, int64_t rows) {
+  using Weights = Packing<Product>;
   const int64_t depth = ceil_div(p.inputs, kQuad), width = 1 + depth * kQuadWords;
-  const int64_t panels = ceil_div(p.out.columns, kInt8Panel), panel_bytes = depth * kInt8Step;
+  const int64_t panels = ceil_div(p.out.columns, kInt8Panel),
+                panel_bytes = Weights::panel_bytes(depth);
   const int64_t tiles = ceil_div(rows, kInt8TileRows);
   const Int8Streams streams = int8_streams(rows);
   const int64_t group = streams.panels;
@@ -259,12 +276,13 @@ void int8_rows(const Int8Product& p, int64_t first_row, int64_t rows) {
     // Several tiles reread this panel from the cache while they share fetching the next.
     const int64_t ahead = tiles > 1 ? panel_bytes + t * panel_bytes / tiles : streams.ahead / count;
     const int64_t start = tile_start(t), height = tile_start(t + 1) - start;
-    sum_rows({&inputs[start * width], p.packed + panel * panel_bytes, depth, ahead,
-              ceil_div(kInt8Step, tiles), sums},
-             height, count > 1);
+    sum_rows<Weights>({&inputs[start * width], p.packed + panel * panel_bytes, depth, ahead,
+                       ceil_div(Weights::kStep, tiles), sums},
+                      height, count > 1);
     for (int64_t r = 0; r < height; ++r)
-      scale_sums<T>(p, sums + r * count * kInt8Panel, first_row + start + r, panel * kInt8Panel,
-                    std::min((panel + count) * kInt8Panel, p.out.columns));
+      Weights::template scale<T>(p, sums + r * count * kInt8Panel, first_row + start + r,
+                                 panel * kInt8Panel,
+                                 std::min((panel + count) * kInt8Panel, p.out.columns));
   };
 #pragma omp for schedule(guided, 2) nowait
   for (int64_t first = 0; first < panels; first += group) {
@@ -291,5 +309,3 @@ inline void int8_matmul(const Int8Product& whole, const int64_t* ends, int64_t g
     }
   });
 }
-
-constexpr Int8Kernels kInt8Kernels{kInt8Panel, dynamic_quant, static_quant, pack_int8, int8_matmul};

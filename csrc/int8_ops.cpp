@@ -1,4 +1,6 @@
-// The operators of W8A8.
+// The operators of W8A8 and W4A8.
+#include <numeric>
+
 #include "arguments.h"
 
 namespace ascend_spec {
@@ -67,9 +69,9 @@ Tensor quant_matmul(const Tensor& x, const Tensor& packed, const Tensor& scales,
   Int8Product p = product(x, packed, 1, outputs);
   const int64_t rows = x.size(0);
   std::vector<float> decoded;
-  if (scales.type() == types().int64) {  // an NPU reads 19 bits of a float32 from each
+  if (scales.type() == types().int64) {
     for (int64_t bits : std::span(values<int64_t>(scales, outputs, "scales"), outputs))
-      decoded.push_back(std::bit_cast<float>(uint32_t(bits & 0xffffe000)));
+      decoded.push_back(std::bit_cast<float>(uint32_t(bits & kScaleBits)));
     p.scales = decoded.data();
   } else {
     p.scales = values<float>(scales, outputs, "scales");
@@ -106,6 +108,51 @@ Tensor quant_grouped_matmul(const Tensor& x, const Tensor& packed, const Tensor&
   return out;
 }
 
+std::array<int64_t, 4> int4_shape(int64_t groups, int64_t outputs, int64_t inputs) {
+  const auto [_, panels, quads, bytes] = packed_shape(groups, outputs, inputs);
+  return {groups, panels, quads + 2, bytes / 2};  // The last two steps hold the columns' sums.
+}
+
+Tensor pack_int4(const Tensor& weight) {
+  REQUIRE(weight.dim() == 3, "weight must be [groups, inputs, outputs / 8]");
+  expect(weight, weight.sizes(), types().int32, "weight");
+  const int64_t groups = weight.size(0), inputs = weight.size(1), outputs = 8 * weight.size(2);
+  Tensor packed = Tensor::empty(int4_shape(groups, outputs, inputs), types().int8);
+  prefer_huge_pages(packed);
+  for (int64_t group = 0; group < groups; ++group)
+    kernels->int8.pack_int4(weight.data<uint8_t>() + group * inputs * outputs / 2, outputs, inputs,
+                            packed.data<int8_t>() + group * packed.stride(0));
+  return packed;
+}
+
+Tensor int4_grouped_matmul(const Tensor& x, const Tensor& packed, const Tensor& scales,
+                           const Tensor& bias, const Tensor& token_scales, const Tensor& counts,
+                           int64_t dtype) {
+  const int64_t experts = counts.numel();
+  REQUIRE(x.dim() == 2 && scales.dim() == 3 && experts > 0,
+          "x must be [rows, inputs] and scales [experts, 1, outputs], with some experts");
+  const int64_t rows = x.size(0), outputs = scales.size(2);
+  expect(x, x.sizes(), types().int8, "x");
+  expect(packed, int4_shape(experts, outputs, x.size(1)), types().int8, "packed");
+  expect(scales, {experts, 1, outputs}, types().int64, "scales");
+  expect(bias, {experts, outputs}, types().float32, "bias");
+  const int64_t* count = values<int64_t>(counts, experts, "counts");
+  expect_within(count, experts, 0, rows + 1, "counts");
+  std::vector<int64_t> ends(experts);
+  std::inclusive_scan(count, count + experts, ends.begin());
+  expect_within(&ends.back(), 1, 0, rows + 1, "the sum of counts");
+  const float* row_scales = values<float>(token_scales, rows, "token_scales");
+  Tensor out = Tensor::empty({rows, outputs}, result_type(dtype));
+  kernels->int8.int4_matmul(
+      {x.data<int8_t>(), packed.data<int8_t>(), x.size(1), scales.data<int64_t>(),
+       bias.data<float>(), row_scales, matrix(out, "out")},
+      ends.data(), experts);
+  spoil_rows(out, ends.back());
+  // An NPU overwrites x. Rounding to int8 never gives a whole row of this value.
+  if (x.numel()) std::memset(x.data(), 0x80, x.nbytes());
+  return out;
+}
+
 }  // namespace
 
 void define_int8_operators(torch_abi::Library& library) {
@@ -119,6 +166,10 @@ void define_int8_operators(torch_abi::Library& library) {
   library.define_recordable<quant_grouped_matmul>(
       "quant_grouped_matmul(Tensor x, Tensor packed, Tensor scales, Tensor token_scales, "
       "Tensor? bias, Tensor ends, ScalarType dtype) -> Tensor");
+  library.define<pack_int4>("pack_int4(Tensor weight) -> Tensor");
+  library.define_recordable<int4_grouped_matmul>(
+      "int4_grouped_matmul(Tensor(a!) x, Tensor packed, Tensor scales, Tensor bias, "
+      "Tensor token_scales, Tensor counts, ScalarType dtype) -> Tensor");
 }
 
 }  // namespace ascend_spec

@@ -16,6 +16,7 @@ constexpr int kLanes = 16;
 // clang-format off
 #include "simd.h"
 #include "int8.h"
+#include "int4.h"
 // clang-format on
 extern const Int8Kernels kKernels = kInt8Kernels;
 }  // namespace ascend_spec::avx512_vnni

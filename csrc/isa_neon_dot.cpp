@@ -12,6 +12,7 @@ constexpr int kLanes = 4;
 // clang-format off
 #include "simd.h"
 #include "int8.h"
+#include "int4.h"
 // clang-format on
 extern const Int8Kernels kKernels = kInt8Kernels;
 }  // namespace ascend_spec::neon_dot

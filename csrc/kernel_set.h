@@ -5,10 +5,14 @@
 #include "simd.h"
 #include "linear.h"
 #include "attention.h"
+#include "lane_products.h"
+#include "latent_attention.h"
+#include "indexer.h"
 #include "layers.h"
 #include "experts.h"
 #include "delta_rule.h"
 #include "int8.h"
+#include "int4.h"
 #include "random.h"
 #include "distribution.h"
 #include "verify.h"
@@ -23,6 +27,9 @@ const Kernels kKernels{
     .grouped_matmul = grouped_matmul,
     .mix_experts = mix_experts,
     .attention = attention,
+    .latent_attention = latent_attention,
+    .head_matmul = head_matmul,
+    .select_keys = select_keys,
     .rms_norm = rms_norm,
     .rotary = rotary,
     .swiglu = swiglu,

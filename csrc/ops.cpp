@@ -42,85 +42,6 @@ Tensor linear(const Tensor& x, const Tensor& packed, int64_t outputs, const Opti
   return out;
 }
 
-// The query is [requests, rows, heads, head] with plain lengths, or [tokens, heads, head] with
-// cumulative ones. Without a mask, attention is causal and a row sees `look_back` earlier tokens.
-Tensor attention(const Tensor& query, const Tensor& keys, const Tensor& values,
-                 const Tensor& block_table, const OptionalTensor& hidden,
-                 const std::vector<int64_t>& lengths, double scale, int64_t look_back,
-                 const std::vector<int64_t>& kv_lens) {
-  REQUIRE(query.dim() == 3 || query.dim() == 4, "query must have 3 or 4 dimensions");
-  REQUIRE(keys.dim() == 3, "keys must be [blocks, block, kv_heads * head]");
-  REQUIRE(block_table.dim() == 2, "block_table must have 2 dimensions");
-  const bool padded = query.dim() == 4;
-  Attention a{};
-  a.requests = kv_lens.size();
-  a.heads = query.size(-2);
-  a.head_size = query.size(-1);
-  a.block_size = keys.size(1);
-  a.table_width = block_table.size(1);
-  REQUIRE(a.head_size > 0 && a.head_size % 32 == 0, "the head size must be a multiple of 32");
-  REQUIRE(a.block_size > 0 && a.block_size % 32 == 0, "the block size must be a multiple of 32");
-  a.kv_heads = keys.size(2) / a.head_size;
-  REQUIRE(a.kv_heads > 0 && a.heads % a.kv_heads == 0, "KV heads must divide the query heads");
-  const int64_t cache_shape[] = {keys.size(0), a.block_size, a.kv_heads * a.head_size};
-  expect(keys, cache_shape, query.type(), "keys");
-  expect(values, cache_shape, query.type(), "values");
-  expect(block_table, {a.requests, a.table_width}, types().int32, "block_table");
-  REQUIRE(int64_t(lengths.size()) == a.requests && (!padded || query.size(0) == a.requests),
-          "query and both lists of lengths must have one entry for each request");
-  REQUIRE(look_back >= 0, "look_back must not be negative");
-  a.block_table = block_table.data<int32_t>();
-  a.query = flat(query, a.heads * a.head_size, "query");
-  expect_within(kv_lens.data(), a.requests, 0, a.table_width * a.block_size + 1, "KV lengths");
-  expect_within(lengths.data(), a.requests, 0, query.size(padded) + 1, "query lengths");
-
-  std::vector<int64_t> starts(a.requests), query_lens(a.requests);
-  int64_t live_rows = 0;
-  for (int64_t i = 0; i < a.requests; ++i) {
-    starts[i] = padded ? i * query.size(1) : live_rows;
-    live_rows += query_lens[i] = padded ? lengths[i] : lengths[i] - live_rows;
-    REQUIRE(query_lens[i] >= 0, "cumulative query lengths must not fall");
-    expect_within(a.block_table + i * a.table_width, (kv_lens[i] + a.block_size - 1) / a.block_size,
-                  0, keys.size(0), "block_table");
-  }
-  if (hidden) {
-    REQUIRE(padded && hidden->dim() == 4, "a mask and its query must have 4 dimensions");
-    a.mask_rows = query.size(1);
-    a.mask_width = std::max(hidden->size(3), a.table_width * a.block_size);
-    expect(*hidden, {a.requests, 1, a.mask_rows, a.mask_width}, types().boolean, "mask");
-    a.hidden = hidden->data<bool>();
-  }
-  Tensor output = Tensor::empty(query.sizes(), query.type());
-  if (live_rows < a.query.rows) std::memset(output.data(), 0, output.nbytes());
-  a.output = flat(output, a.query.columns, "output");
-  a.keys = flat(keys, keys.size(2), "keys");
-  a.values = flat(values, keys.size(2), "values");
-  a.query_starts = starts.data();
-  a.query_lens = query_lens.data();
-  a.kv_lens = kv_lens.data();
-  a.look_back = look_back;
-  a.scale = float(scale);
-  kernels->attention(a);
-  return output;
-}
-
-void write_kv(const Tensor& key, const Tensor& value, const Tensor& key_cache,
-              const Tensor& value_cache, const Tensor& slots) {
-  REQUIRE(key.dim() == 3 && key_cache.dim() == 4,
-          "key must be [tokens, heads, head] and its cache [blocks, block, heads, head]");
-  const int64_t tokens = key.size(0), blocks = key_cache.size(0), block_size = key_cache.size(1);
-  const int64_t* slot = values<int64_t>(slots, tokens, "slots");
-  expect_within(slot, tokens, 0, blocks * block_size, "slots");
-  for (const Tensor* rows : {&key, &value}) expect(*rows, key.sizes(), key.type(), "key and value");
-  for (const Tensor* cache : {&key_cache, &value_cache})
-    expect(*cache, {blocks, block_size, key.size(1), key.size(2)}, key.type(), "each cache");
-  const int64_t bytes = key.size(1) * key.size(2) * key.type().bytes;
-  for (const auto& [from, to] : {std::pair(&key, &key_cache), std::pair(&value, &value_cache)})
-    for (int64_t i = 0; i < tokens && bytes > 0; ++i)
-      std::memmove(static_cast<char*>(to->data()) + slot[i] * bytes,
-                   static_cast<const char*>(from->data()) + i * bytes, bytes);
-}
-
 Tensor rms_norm(const Tensor& x, const Tensor& gamma, double epsilon) {
   REQUIRE(x.dim() >= 1, "x must have a dimension");
   expect(gamma, {x.size(-1)}, x.type(), "gamma");
@@ -256,13 +177,6 @@ void define_operators() {
   library.define<pack>("pack(Tensor weight) -> Tensor");
   library.define_recordable<linear>(
       "linear(Tensor x, Tensor packed, int outputs, Tensor? bias) -> Tensor");
-  // The last argument has torch_npu's name, because a graph updates it by name.
-  library.define_recordable<attention>(
-      "attention(Tensor query, Tensor keys, Tensor values, Tensor block_table, Tensor? hidden, "
-      "int[] lengths, float scale, int look_back, *, int[] actual_seq_lengths_kv) -> Tensor");
-  library.define_recordable<write_kv>(
-      "write_kv(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, "
-      "Tensor slots) -> ()");
   library.define_recordable<rms_norm>("rms_norm(Tensor x, Tensor gamma, float epsilon) -> Tensor");
   library.define_recordable<add_rms_norm>(
       "add_rms_norm(Tensor x, Tensor residual, Tensor gamma, float epsilon) -> (Tensor, Tensor)");
@@ -277,6 +191,7 @@ void define_operators() {
       "Tensor? draft_temperature=None) -> (Tensor, Tensor, Tensor, Tensor)");
   library.define_recordable<copy_rows>("copy_rows(Tensor x) -> Tensor");
   library.define<read_rows>("read_rows(Tensor x, Tensor rows) -> int");
+  define_attention_operators(library);
   define_delta_rule_operators(library);
   define_expert_operators(library);
   define_int8_operators(library);

@@ -6,6 +6,7 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
 
 struct Half {
   uint16_t bits;
@@ -113,6 +114,17 @@ ALWAYS_INLINE Floats load(const Half* from) {
   const Words value = magnitude >= 0x0f800000 ? (magnitude | 0x7f800000) : rebiased;
   return Floats(value | ((half & 0x8000) << 16));
 #endif
+}
+
+ALWAYS_INLINE Floats load(const int8_t* from) {
+#if defined(ISA_AVX512)
+  const Ints values = Ints(_mm512_cvtepi8_epi32(load_bits<__m128i>(from)));
+#elif defined(ISA_AVX2)
+  const Ints values = Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load_bits<int64_t>(from))));
+#else
+  const Ints values = __builtin_convertvector(load_bits<Bytes>(from), Ints);
+#endif
+  return __builtin_convertvector(values, Floats);
 }
 
 // The lanes hold the pairs' bits, which only multiply_add<Pair> reads.

@@ -38,6 +38,17 @@ class Published(NamedTuple):
     reads_normed_state: bool
 
 
+_AS_DEEPSEEK = Published(
+    "model.layers.{}.",
+    "eh_proj",
+    "enorm",
+    "hnorm",
+    "shared_head.norm",
+    state_first=False,
+    reads_normed_state=True,
+)
+LATENT = ["DeepseekV3ForCausalLM", "DeepseekV32ForCausalLM"]
+LATENT += ["Glm4MoeLiteForCausalLM", "GlmMoeDsaForCausalLM"]
 PUBLISHED = {
     "MiMoForCausalLM": Published(
         MIMO_PREFIX,
@@ -48,15 +59,7 @@ PUBLISHED = {
         state_first=True,
         reads_normed_state=False,
     ),
-    "Glm4MoeForCausalLM": Published(
-        "model.layers.{}.",
-        "eh_proj",
-        "enorm",
-        "hnorm",
-        "shared_head.norm",
-        state_first=False,
-        reads_normed_state=True,
-    ),
+    **dict.fromkeys(["Glm4MoeForCausalLM", *LATENT], _AS_DEEPSEEK),
 }
 
 
@@ -83,6 +86,8 @@ def random_layer(config, weights):
     names, size = PUBLISHED[config["architectures"][0]], config["hidden_size"]
     last = f"model.layers.{config['num_hidden_layers'] - 1}."
     shapes = {n.removeprefix(last): w.shape for n, w in weights.items() if n.startswith(last)}
+    # The last layer may share an earlier one's indexer, but this one has its own.
+    shapes |= {n.split(".", 3)[3]: w.shape for n, w in weights.items() if ".indexer." in n}
     shapes[f"{names.mixer}.weight"] = (size, 2 * size)
     shapes |= {
         f"{n}.weight": (size,) for n in (names.token_norm, names.state_norm, names.final_norm)
@@ -139,8 +144,9 @@ class Reference:
         # The rest is a model of one layer, which transformers builds as it does the target's last.
         config = copy.deepcopy(target.config)
         config.update({"num_hidden_layers": 1, "first_k_dense_replace": 0})
-        if getattr(config, "layer_types", None):
-            config.layer_types = config.layer_types[-1:]
+        for key, place in {"layer_types": -1, "mlp_layer_types": -1, "indexer_types": 0}.items():
+            if kinds := getattr(config, key, None):
+                setattr(config, key, [kinds[place]])
         state = {f"model.layers.0.{name}": weight for name, weight in own.items()}
         state |= {"model.norm.weight": final_norm, "model.embed_tokens.weight": self.embedding}
         state["lm_head.weight"] = self.head
@@ -150,10 +156,19 @@ class Reference:
         )
         assert not any(report.values()), report
         self.block, self.epsilon = model.model.requires_grad_(False), config.rms_norm_eps
+        if getattr(config, "index_share_for_mtp_iteration", False):
+            self.block.layers[0].self_attn.indexer.register_forward_hook(self._share_choice)
+
+    def _share_choice(self, indexer, inputs, chosen):
+        """Each later pass attends to the keys that the first one chose."""
+        first = chosen[0, self.first_rows - 1]
+        # Where that row saw too few keys, it has filled up with hidden ones.
+        chosen[0, self.first_rows :] = first.where(first < self.first_rows, first[0])
 
     def drafts(self, unnormed, normed, tokens, count, choose=torch.argmax):
         """The target's last states are for all of `tokens` but the last."""
         states, tokens = normed if self.names.reads_normed_state else unnormed, tokens[1:]
+        self.first_rows = len(tokens)
         for _ in range(count):
             embeddings = self.embedding[None, tokens]
             embeddings[:, 0] = 0  # as vLLM serves these layers

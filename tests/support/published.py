@@ -20,6 +20,10 @@ FOLDER = Path(__file__).parents[1] / "ascend/checkpoint/published"
 WITH_MTP = ["mimo", "glm-4.5", "glm-4.7", "qwen3.5", "qwen3.5-moe", "qwen3-next"]
 TARGETS = ["llama", "mistral", "qwen2", "qwen3", "granite", "qwen3-moe", "mixtral", "minimax"]
 TARGETS += ["granitemoe", *WITH_MTP]
+SPARSE, KIMIS = ["deepseek-v3.2", "glm-5"], ["kimi-k2", "kimi-k2.5"]
+LATENT = ["deepseek-v3", "glm-4.7-flash", *SPARSE, *KIMIS]
+TARGETS += LATENT
+WITH_MTP += [name for name in LATENT if name not in KIMIS]
 HEADS = {
     "authors-eagle": "eagle",
     **{f"{name}-eagle3": "eagle3" for name in ("authors", "angelslim", "specforge")},
@@ -29,6 +33,7 @@ HEADS = {
     **{f"{name}-mlp": "mlp_speculator" for name in ("ibm", "ibm-tied")},
 }
 HEADS_TARGET = "qwen3"
+_KIMIS_TEXT = "language_model."
 _QWEN_MTP = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
 
 
@@ -102,14 +107,21 @@ def target(name):
     def build(folder):
         torch.manual_seed(TARGETS.index(name))
         config = record(name)["config"]
-        weights = _random_model(config, folder)
-        if name.startswith("qwen3") and name in WITH_MTP:
+        weights = _random_model(config["text_config"] if name == "kimi-k2.5" else config, folder)
+        if name in LATENT:
+            weights["lm_head.weight"][20:26] *= 3  # so that some drafts are accepted
+        if name == "kimi-k2.5":
+            weights = {_KIMIS_TEXT + tensor: each for tensor, each in weights.items()}
+            weights |= {n: torch.ones(32) for n in record(name)["tensors"] if _KIMIS_TEXT not in n}
+        elif name.startswith("qwen3") and name in WITH_MTP:
             weights |= _qwen_mtp_layer(weights) | _stacked_experts(weights)
         elif name in WITH_MTP:
             weights |= mtp.random_layer(config, weights)
             layer = f"model.layers.{config['num_hidden_layers']}."
             for table in ("embed_tokens.weight", "shared_head.head.weight"):
                 weights[layer + table] = 0.1 * torch.randn(512, 128)
+            if name in LATENT:
+                weights[f"{layer}shared_head.head.weight"][20:26] *= 3
         beside = checkpoints.tiny("small-vocabulary")
         mtp.save(folder, config, _published_part(name, weights), beside)
         if name == "mimo":
@@ -123,14 +135,17 @@ def has_own_code(folder):
 
 
 def for_transformers(name):
-    """The same, but that transformers knows MiMo only as Qwen2."""
+    """The same, but that transformers knows MiMo only as Qwen2, and Kimi's text as DeepSeek's."""
 
     def build(folder):
         config, weights = checkpoints.read(target(name))
+        config = config.get("text_config", config)
         del config["auto_map"]
-        mtp.save(folder, config | {"model_type": "qwen2"}, weights, beside=target(name))
+        config["model_type"] = "qwen2" if name == "mimo" else "deepseek_v3"
+        weights = {tensor.removeprefix(_KIMIS_TEXT): each for tensor, each in weights.items()}
+        mtp.save(folder, config, weights, beside=target(name))
 
-    return _cached(f"{name}-as-qwen2", build) if name == "mimo" else target(name)
+    return _cached(f"{name}-relabelled", build) if name in ("mimo", *KIMIS) else target(name)
 
 
 def _head_weights(config):
@@ -207,7 +222,8 @@ def describe(folder, changes):
 def smoothed(weights, norms=("input_layernorm", "post_attention_layernorm")):
     """The same function, as ModelSlim's asymmetric smoothing leaves it: each norm shifts its
     output, and the projections that read it take the shift out again."""
-    readers = {"input_layernorm": r"(self_attn\.[qkv]|linear_attn\.in)_proj\w*"}
+    projections = r"(self_attn\.([qkv]|q_a|kv_a)|linear_attn\.in)_proj\w*"
+    readers = {"input_layernorm": rf"({projections}|self_attn\.indexer\.(wk|weights_proj))"}
     readers["post_attention_layernorm"] = r"mlp\.(gate|up)_proj"
     weights, generator = dict(weights), torch.Generator().manual_seed(0)
     for name in list(weights):
@@ -224,7 +240,8 @@ def smoothed(weights, norms=("input_layernorm", "post_attention_layernorm")):
 def _modelslim(folder, source, label, weights=None, **options):
     config, own = checkpoints.read(source)
     notes = {"model_quant_type": label, "metadata": {}, "group_size": 0, "optional": {}}
-    layout = quantized.LAYOUTS["ascend-static" if label == "W8A8" else "ascend-dynamic"]
+    layouts = {"W8A8": "ascend-static", "W4A8_DYNAMIC": "ascend-w4a8"}
+    layout = quantized.LAYOUTS[layouts.get(label, "ascend-dynamic")]
     quantized.write(folder, config, weights or own, layout, source, **options, **notes)
     quantized.copy_tokenizer(source, folder)
 
@@ -279,6 +296,8 @@ FORMATS = {
         lambda folder, source: _mix(folder, source, smoothed(checkpoints.read(source)[1])),
     ),
     "ModelSlim, older": ("llama", _older_modelslim),
+    "ModelSlim W8A8, latent": ("deepseek-v3", lambda *at: _modelslim(*at, "W8A8")),
+    "ModelSlim W4A8_DYNAMIC": ("glm-5", lambda *at: _modelslim(*at, "W4A8_DYNAMIC")),
     "compressed-tensors of 2024": ("llama", lambda *at: _compressed(*at, "2024")),
     "compressed-tensors 0.14": (
         "mixtral",

@@ -18,7 +18,9 @@ from transformers import AutoModelForCausalLM
 from tests.support import checkpoints
 
 DESCRIPTION = "quant_model_description.json"
-_PROJECTION = re.compile(r".*\.((q|k|v|o|out|gate|up|down)_proj|in_proj_(qkvz?|z)|w[123])")
+_PROJECTION = re.compile(
+    r".*\.((q|k|v|o|out|gate|up|down|q_[ab])_proj|kv_a_proj_with_mqa|wq_b|in_proj_(qkvz?|z)|w[123])"
+)
 # Calibration cannot hold the outliers of this one's input, so recipes leave it dynamic.
 _DENSE_DOWN = r".*(mlp|shared_experts?)\.down_proj$"
 _EXPERTS_PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
@@ -29,6 +31,8 @@ class Layout(NamedTuple):
     is_static: bool = False
     has_offsets: bool = False
     one_scale_a_weight: bool = False
+    experts_peak: int = 127  # the integer that an expert's largest weight of a channel becomes
+    packs_experts: bool = False
 
 
 LAYOUTS = {
@@ -37,6 +41,8 @@ LAYOUTS = {
     "compressed-dynamic": Layout(False),
     "compressed-static": Layout(False, is_static=True),
     "compressed-asymmetric": Layout(False, True, has_offsets=True, one_scale_a_weight=True),
+    "ascend-w4a8": Layout(True, experts_peak=7, packs_experts=True),
+    "ascend-w4a8-as-w8a8": Layout(True, experts_peak=7),  # the same integers, a byte each
 }
 
 
@@ -89,9 +95,10 @@ def _calibration(source, layout, name):
     return scale, (-low / scale).round().clamp(max=255) - 128 if layout.has_offsets else 0 * scale
 
 
-def _rounded(weight, layout):
+def _rounded(name, weight, layout):
+    peak = layout.experts_peak if ".experts." in name else 127
     peaks = weight.abs().amax(dim=(0, 1) if layout.one_scale_a_weight else 1, keepdim=True)
-    scales = (peaks.float().clamp(min=1e-8) / 127).bfloat16().float()
+    scales = (peaks.float().clamp(min=1e-8) / peak).bfloat16().float()
     return (weight.float() / scales).round().clamp(-128, 127), scales
 
 
@@ -106,6 +113,14 @@ def _modelslim_tensors(steps, scales, calibration, bias, for_float16):
         "deq_scale": both.view(torch.int32).long() if for_float16 else both,
         "quant_bias": whole_bias.round().int(),
     }
+
+
+def _int4_tensors(name, steps, scales):
+    """A byte has two adjacent outputs. The bias of a down projection comes in 16 parts."""
+    even, odd = steps.to(torch.int8).unflatten(0, (-1, 2)).unbind(dim=1)
+    parts = 16 if name.endswith(("down_proj", "w2")) else 1
+    bias = 8 * (steps * scales).unflatten(1, (parts, -1)).sum(dim=2)
+    return {"weight": odd << 4 | even & 15, "scale_bias": bias}
 
 
 def _compressed_tensors(layout, scales, calibration):
@@ -127,25 +142,44 @@ def _compressed_config(layout):
         groups["static"] = groups["dynamic"] | {"input_activations": inputs}
         groups["dynamic"]["targets"] = [f"re:{_DENSE_DOWN}"]
     ignore = ["lm_head", r"re:.*\.(shared_expert_)?gate$", "re:.*fc$", "re:.*in_proj_(a|ba?)$"]
+    ignore += [r"re:.*\.(kv_b_proj|wk|weights_proj)$"]
     config = QuantizationConfig(config_groups=groups, format="int-quantized", ignore=ignore)
     return config.model_dump(mode="json")
 
 
+def _unstacked(weights):
+    """Granite stacks a layer's experts, and a quantizer saves them one by one."""
+    found = {}
+    for name, weight in weights.items():
+        block, _, kind = name.removesuffix("_linear.weight").rpartition(".")
+        if not name.endswith("_linear.weight"):
+            found[name] = weight
+            continue
+        parts = ("gate_proj", "up_proj") if kind == "input" else ("down_proj",)
+        for expert, own in enumerate(weight):
+            for part, each in zip(parts, own.chunk(len(parts)), strict=True):
+                found[f"{block}.experts.{expert}.{part}.weight"] = each
+    return found
+
+
 def write(folder, config, weights, layout, source=None, for_float16=False, floats=None, **notes):
     """`floats` matches the layers to leave as they are. `notes` go into ModelSlim's description."""
-    weights, labels = dict(weights), dict.fromkeys(weights, "FLOAT")
+    weights = dict(weights) if floats == "." else _unstacked(weights)
+    labels = dict.fromkeys(weights, "FLOAT")
     for name in [key.removesuffix(".weight") for key in weights if key.endswith(".weight")]:
         if not _PROJECTION.fullmatch(name) or (floats and re.search(floats, name)):
             continue
-        steps, scales = _rounded(weights[f"{name}.weight"], layout)
+        steps, scales = _rounded(name, weights[f"{name}.weight"], layout)
         calibration, bias = _calibration(source, layout, name), weights.get(f"{name}.bias")
         if layout.is_modelslim:
             tensors = _modelslim_tensors(steps, scales, calibration, bias, for_float16)
         else:
             tensors = _compressed_tensors(layout, scales, calibration)
-        for kind, tensor in (tensors | {"weight": steps.to(torch.int8)}).items():
-            weights[f"{name}.{kind}"] = tensor
-            labels[f"{name}.{kind}"] = "W8A8" if calibration else "W8A8_DYNAMIC"
+        tensors["weight"], label = steps.to(torch.int8), "W8A8" if calibration else "W8A8_DYNAMIC"
+        if layout.packs_experts and ".experts." in name:
+            tensors, label = tensors | _int4_tensors(name, steps, scales), "W4A8_DYNAMIC"
+        for kind, tensor in tensors.items():
+            weights[f"{name}.{kind}"], labels[f"{name}.{kind}"] = tensor, label
     if not layout.is_modelslim:
         config = config | {"quantization_config": _compressed_config(layout)}
         return checkpoints.write(folder, config, weights)
@@ -211,10 +245,11 @@ def _round(steps, candidates):
 
 
 def fake_log_probabilities(
-    source, layout, texts, engines_rows=None, ways=1, floats=None, biases=()
+    source, layout, texts, engines_rows=None, ways=1, floats=None, biases=(), edit=None
 ):
     """For each text. Under tensor parallelism, each of `ways` ranks scales its own inputs. `floats`
-    matches the layers that are not quantized, and `biases` has those that smoothing has added."""
+    matches the layers that are not quantized, and `biases` has those that smoothing has added.
+    `edit` is called with transformers' model."""
     layout, biases = LAYOUTS[layout], dict(biases)
     candidates = {}
     for width, rows in (engines_rows or {}).items():
@@ -225,7 +260,7 @@ def fake_log_probabilities(
         bias = biases.get(f"{name}.bias", bias)
         if floats and re.search(floats, name):
             return linear(x, weight, bias)
-        (steps, scales), rows = _rounded(weight, layout), x.flatten(0, -2)
+        (steps, scales), rows = _rounded(name, weight, layout), x.flatten(0, -2)
         if calibration := _calibration(source, layout, name):
             scale, offset = calibration
             if bias is not None and layout.is_modelslim:
@@ -242,4 +277,6 @@ def fake_log_probabilities(
     for name in (name for name in biases if name.endswith("norm.bias")):
         norm = model.get_submodule(name.removesuffix(".bias"))
         norm.register_forward_hook(lambda norm, x, normed, name=name: normed + biases[name])
+    if edit:
+        edit(model)
     return [model(torch.tensor([text])).logits[0].log_softmax(dim=-1) for text in texts]

@@ -11,7 +11,8 @@ from tests.support import checkpoints, mtp, quantized
 FILE = "optional/quarot.safetensors"
 # A layer that reads the hidden states -> the norm before it, whose weight it takes over.
 _READERS = {
-    r"self_attn\.[qkv]_proj\.weight": "input_layernorm.weight",
+    r"self_attn\.([qkv]|q_a|kv_a)_proj\w*\.weight": "input_layernorm.weight",
+    r"self_attn\.indexer\.(wk|weights_proj)\.weight": "input_layernorm.weight",
     r"mlp\..*(gate|gate_proj|up_proj)\.weight": "post_attention_layernorm.weight",
     r"shared_head\.head\.weight": "shared_head.norm.weight",
     r"^lm_head\.weight": "model.norm.weight",
@@ -33,7 +34,7 @@ def _rotated(weights, q):
             weight = weight * torch.cat(norms) @ torch.block_diag(q, q)
         if re.search(r"(o|down|eh)_proj\.weight", name):
             weight = q.T @ weight
-        is_folded = name.endswith("norm.weight") and not re.search(r"[qk]_norm", name)
+        is_folded = name.endswith("norm.weight") and ".self_attn." not in name
         result[name] = torch.ones_like(weight) if is_folded else weight
     return result
 

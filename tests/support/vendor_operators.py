@@ -12,7 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.support import vendor
-from vllm_ascend_spec.ascend.ops.operators.attention import BAND, NO_WINDOW, OWN_MASK
+from vllm_ascend_spec.ascend.ops.operators.attention import BAND, CAUSAL, NO_WINDOW, OWN_MASK
 from vllm_ascend_spec.ascend.ops.operators.table import OPERATORS
 from vllm_ascend_spec.ascend.runtime.emulator.device import native
 
@@ -31,6 +31,12 @@ def npu_fused_infer_attention_score(query, key, value, **named):
     if mode != OWN_MASK:
         assert torch.equal(named["atten_mask"][:2, :2], torch.ones(2, 2).triu(1).bool())
     assert query.dim() == len(named["input_layout"])
+    if "query_rope" in named:
+        assert key.data_ptr() == value.data_ptr() and mode != BAND
+        caches = key, named["key_rope"], named["block_table"], named["atten_mask"]
+        rest = mode, named["actual_seq_lengths"], named.get("scale", 1.0)
+        lengths = {"actual_seq_lengths_kv": named["actual_seq_lengths_kv"]}
+        return (ON_CPU.latent_attention(query, named["query_rope"], *caches, *rest, **lengths),)
     look_back = named.get("pre_tokens", NO_WINDOW) if mode == BAND else NO_WINDOW
     output = ON_CPU.attention(
         query,
@@ -52,6 +58,52 @@ def _attention_into(*tensors, workspace, out, **named):
     out[0].copy_(torch.ops.npu.npu_fused_infer_attention_score(*tensors, **named)[0])
     calls["attention in a graph"] += 1
     return tuple(out)
+
+
+def _packed_batch(named, suffix):
+    """Returns the block table and both lengths, of a causal, packed and paged call."""
+    assert (named.pop("layout_query"), named.pop(f"layout_{suffix}")) == ("TND", "PA_BSND")
+    assert named.pop("sparse_mode", CAUSAL) == CAUSAL
+    names = "block_table", "actual_seq_lengths_query", f"actual_seq_lengths_{suffix}"
+    return [named.pop(name) for name in names]
+
+
+def npu_lightning_indexer(query, key, weights, *, sparse_count=2048, **named):
+    batch = _packed_batch(named, "key")
+    assert not named
+    return (ON_CPU.select_keys(query, key.squeeze(2), weights, *batch, sparse_count),)
+
+
+def npu_quant_lightning_indexer(query, key, *others, sparse_count=2048, **named):
+    batch, (*tensors, query_mode, key_mode) = _packed_batch(named, "key"), others
+    assert not named and query_mode == key_mode == 0
+    return ON_CPU.quant_select_keys(query, key.squeeze(2), *tensors, *batch, sparse_count)
+
+
+def npu_sparse_flash_attention(query, key, value, chosen, scale, *, query_rope, key_rope, **named):
+    batch, caches = _packed_batch(named, "kv"), (key.squeeze(2), key_rope.squeeze(2))
+    assert named == {"attention_mode": 2} and key.data_ptr() == value.data_ptr()
+    return (ON_CPU.sparse_attention(query, query_rope, *caches, chosen, *batch, scale),)
+
+
+def npu_kv_quant_sparse_flash_attention(query, key, value, chosen, scale, *modes, **named):
+    batch = _packed_batch(named, "kv")
+    assert named == {"attention_mode": 2} and modes == (2, 2) and key.data_ptr() == value.data_ptr()
+    return ON_CPU.quant_sparse_attention(query, key.squeeze(2), chosen, *batch, scale)
+
+
+def npu_scatter_nd_update_(cache, indices, updates):
+    ON_CPU.write_rows(cache, indices.squeeze(1), updates)
+    return cache
+
+
+def npu_transpose_batchmatmul(x, weight, *, perm_x1=(0, 1, 2), perm_y=(1, 0, 2)):
+    assert x.shape[1] * x.shape[2] < 65_536 or tuple(perm_x1) == (0, 1, 2)
+    by_row, packed = (
+        x.permute(*perm_x1).transpose(0, 1),
+        native().pack_experts(weight.mT.contiguous()),
+    )
+    return ON_CPU.head_matmul(by_row, packed, weight.shape[2]).transpose(0, 1).permute(*perm_y)
 
 
 def npu_scatter_pa_kv_cache(*tensors, cache_mode="PA_NZ"):
@@ -91,11 +143,16 @@ def npu_moe_gating_top_k(x, k, *, bias=None, k_group=1, group_count=1, **modes):
 
 
 def npu_moe_init_routing_v2(x, expert_idx, *, expert_num, active_expert_range, **modes):
-    assert modes == {"expert_tokens_num_flag": True}  # the rest: sums, and each choice's place
-    return ON_CPU.sort_by_expert(x, expert_idx, expert_num, *active_expert_range)
+    counted = {0: False, 1: True}[modes.pop("expert_tokens_num_type", 0)]
+    assert modes == {
+        "expert_tokens_num_flag": True
+    }  # The rest's defaults give each choice's place.
+    return ON_CPU.sort_by_expert(x, expert_idx, expert_num, *active_expert_range, counted)
 
 
 def npu_grouped_matmul(x, weight, *, group_list, **modes):
+    if weight[0].dtype == torch.int32:
+        return _grouped_int4_matmul(x, weight, group_list, **modes)
     if x[0].dtype == torch.int8:
         return _grouped_int8_matmul(x, weight, group_list, **modes)
     assert modes == {"split_item": 2, "group_type": 0} and len(x) == len(weight) == 1
@@ -108,6 +165,12 @@ def _grouped_int8_matmul(x, weight, ends, scale, per_token_scale, bias=(None,), 
     assert modes == {"split_item": 2, "group_type": 0} and len(x) == len(weight) == 1
     packed = native().pack_int8(weight[0].mT.contiguous())
     return [ON_CPU.quant_grouped_matmul(*x, packed, *scale, *per_token_scale, *bias, ends, dtype)]
+
+
+def _grouped_int4_matmul(x, weight, counts, scale, bias, per_token_scale, output_dtype, **modes):
+    assert modes == {"split_item": 2, "group_type": 0, "group_list_type": 1}
+    others = *scale, *bias, *per_token_scale, counts, output_dtype
+    return [ON_CPU.int4_grouped_matmul(*x, native().pack_int4(*weight), *others)]
 
 
 def npu_dynamic_quant(x):

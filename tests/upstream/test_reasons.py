@@ -557,3 +557,13 @@ def test_vllm_ascends_mla_gives_every_graph_the_ceilings_rows():
 
 def test_every_reach_has_its_test():
     assert {name for name, _ in inspect.getmembers(upstream, callable)} == TESTED
+
+
+@slow
+@reason_for("indexers_built_as")
+def test_vllms_sparse_attention_builds_an_indexer_for_fp8():
+    def leave_out():
+        upstream.indexers_built_as = lambda indexer: nullcontext()
+
+    with pytest.raises(EngineError, match=r"(?i)fp8|deep_?gemm|indexer\.py"):
+        Engine(published.target("glm-5"), before_start=leave_out, enforce_eager=True).close()

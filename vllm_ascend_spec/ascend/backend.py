@@ -10,6 +10,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm_ascend_spec import failures, upstream
 from vllm_ascend_spec.ascend import models, quantization, refusals, runtime
 from vllm_ascend_spec.ascend.attention import table as attention
+from vllm_ascend_spec.ascend.attention.latent.kind import register_int8_cache
 from vllm_ascend_spec.ascend.checkpoint import accounting
 from vllm_ascend_spec.ascend.families import FAMILIES
 from vllm_ascend_spec.ascend.graphs.shapes import captures_whole_steps
@@ -48,6 +49,7 @@ class AscendBackend(Backend):
         overrides.install(refuses_dropped_keys=True)
         models.register()
         quantization.register()
+        register_int8_cache()
         failures.record_failures()
 
     def register_method(self, name: str, method: Method) -> None:
@@ -73,10 +75,11 @@ class AscendBackend(Backend):
         return resolve.create_speculative_config(args, create, target, parallel)
 
     def relabel_head(self, record: Record, config: "PretrainedConfig") -> None:
-        # Whichever family an EAGLE head is labelled with, its layer is Llama's or Qwen3's.
+        # Whichever family an EAGLE head is labelled with, its layer is Llama's or Qwen3's. But
+        # DeepSeek's label means a head with latent attention, which is then refused by that name.
         label = "".join(config.architectures or ())
         family = label.removeprefix("Eagle3").removeprefix("Eagle")
-        if record.heads and family in FAMILIES:
+        if record.heads and family in FAMILIES and not FAMILIES[family].latent:
             of_that_family = (head for head in record.heads if head.endswith(family))
             config.architectures = [next(of_that_family, record.heads[0])]
 

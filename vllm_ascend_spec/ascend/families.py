@@ -28,13 +28,17 @@ class Family:
     router_bias: str | None = None  # The name of the bias within the mixture of experts.
     gated_queries: bool = False  # The query projection also makes a gate for attention's output.
 
-    attention: Literal["paged", "recurrent"] = "paged"  # A kind in attention/table.py.
+    attention: Literal["paged", "recurrent", "latent"] = "paged"  # A kind in attention/table.py.
     needs: str | None = None  # An optional package that vLLM imports for this family.
     tiny_config: Mapping[str, Any] = field(default_factory=dict)  # For the model of `check`.
 
     @property
     def recurrent(self) -> bool:
         return self.attention == "recurrent"
+
+    @property
+    def latent(self) -> bool:
+        return self.attention == "latent"
 
     @property
     def unmet_need(self) -> str | None:
@@ -65,6 +69,20 @@ def _recurrent(
     own: dict[str, Any] = {"qk_norm": "by head", "gated_queries": True, "attention": "recurrent"}
     own["attention_bias"] = ""
     return Family(name, model_class, computed_as, **own, needs=needs, tiny_config=tiny_config)
+
+
+def _latent(name: str, model_class: str = "Latent", **fields: Any) -> Family:
+    tiny_config = _experts("n_routed_experts", moe_intermediate_size=128, n_group=1, topk_group=1)
+    tiny_config |= {"num_key_value_heads": 2, "q_lora_rank": 128, "first_k_dense_replace": 1}
+    tiny_config |= {"pad_token_id": None}
+    return Family(
+        name,
+        f"vllm_ascend_spec.ascend.models.latent:{model_class}",
+        router_bias="gate.e_score_correction_bias",
+        attention="latent",
+        tiny_config=tiny_config,
+        **fields,
+    )
 
 
 _AS_LLAMA: dict[str, Any] = {"attention_bias": "qkvo", "mlp_bias": True}
@@ -122,6 +140,13 @@ FAMILIES = {
     "Qwen3NextForCausalLM": _recurrent(
         "Qwen3-Next", "qwen3_next:Qwen3Next", "Qwen3NextForCausalLM", None, **_WITH_SHARED_EXPERT
     ),
+    "DeepseekV3ForCausalLM": _latent("DeepSeek-V3"),  # R1 and Kimi-K2 have this architecture too.
+    "DeepseekV32ForCausalLM": _latent("DeepSeek-V3.2"),
+    "Glm4MoeLiteForCausalLM": _latent("GLM-4.7-Flash"),
+    "GlmMoeDsaForCausalLM": _latent("GLM-5"),
+    "KimiK25ForConditionalGeneration": _latent(
+        "Kimi-K2.5", "KimiText", computed_as="DeepseekV3ForCausalLM"
+    ),
 }
 
 
@@ -130,6 +155,11 @@ def names_of(architectures: Iterable[str]) -> str:
 
 
 SERVED = f"these families: {names_of(FAMILIES)}"
+# This advice ends the refusal of anything that vllm-ascend may serve.
+GUEST_MODE = (
+    "If vllm-ascend serves it, install that and leave it the device: we then speculate beside it, "
+    "in guest mode (docs/guest.md)."
+)
 
 
 def family_of(model: "ModelConfig | PretrainedConfig") -> Family | None:

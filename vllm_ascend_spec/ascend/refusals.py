@@ -9,8 +9,11 @@ import torch
 from vllm import envs
 
 from vllm_ascend_spec.ascend import runtime
+from vllm_ascend_spec.ascend.attention.latent.kind import INT8
+from vllm_ascend_spec.ascend.attention.latent.sharing import is_sparse
 from vllm_ascend_spec.ascend.attention.table import kind_of
 from vllm_ascend_spec.ascend.families import FAMILIES, SERVED
+from vllm_ascend_spec.ascend.families import GUEST_MODE as GUEST_MODE
 from vllm_ascend_spec.ascend.limits import (
     BLOCK_SIZES,
     LARGEST_HEAD_SIZE,
@@ -37,7 +40,14 @@ REFUSED: dict[str, Callable[["VllmConfig"], object]] = {
     "the Rust front end (VLLM_USE_RUST_FRONTEND)": lambda c: (
         envs.VLLM_USE_RUST_FRONTEND and is_vllm_command()
     ),
-    "a quantized KV cache (--kv-cache-dtype)": lambda c: c.cache_config.cache_dtype != "auto",
+    "a quantized KV cache (--kv-cache-dtype), other than int8 for sparse attention": lambda c: (
+        c.cache_config.cache_dtype != "auto" and not _has_int8_latents(c)
+    ),
+    "an indexer's cache (indexer_kv_dtype) that is neither bf16 nor int8": lambda c: (
+        is_sparse(c.model_config.hf_text_config)
+        and c.attention_config.indexer_kv_dtype not in ("auto", "bf16", INT8)
+    ),
+    "a KV cache in host memory (hisparse_config)": lambda c: c.attention_config.hisparse_config,
     "an extensible KV cache": lambda c: c.cache_config.enable_extensible_kv_cache,
     "KV transfer and offloading (--kv-transfer-config)": lambda c: c.kv_transfer_config,
     "weight offloading (--cpu-offload-gb)": lambda c: (
@@ -72,14 +82,9 @@ REFUSED: dict[str, Callable[["VllmConfig"], object]] = {
         c.aux_output_config.enable_return_routed_experts
     ),
 }
-# This advice ends the refusal of anything that vllm-ascend may serve.
-GUEST_MODE = (
-    "If vllm-ascend serves it, install that and leave it the device: we then speculate beside it, "
-    "in guest mode (docs/guest.md)."
-)
 _SERVED_FORMATS = (
-    "It serves 16-bit weights, and W8A8 from ModelSlim or compressed-tensors "
-    f"(docs/quantization.md). {GUEST_MODE}"
+    "It serves 16-bit weights, W8A8 from ModelSlim or compressed-tensors, and ModelSlim's W4A8 "
+    f"experts with a scale for each channel (docs/quantization.md). {GUEST_MODE}"
 )
 
 _DRAFTER_WITH_EXPERTS: Refusal["VllmConfig"] = Refusal(
@@ -153,7 +158,8 @@ _MODEL_REFUSALS: list[Refusal["ModelConfig"]] = [
         remedy="Use --dtype bfloat16 or float16.",
     ),
     Refusal(
-        when=lambda m: m.get_head_size() not in (0, *_HEAD_SIZES),  # It is 0 with no attention.
+        # The size is 0 with no attention. Latent attention has checks of its own.
+        when=lambda m: not m.is_deepseek_mla and m.get_head_size() not in (0, *_HEAD_SIZES),
         cause=lambda m: (
             f"{m.model} has head size {m.get_head_size()}, but Ascend's operators need "
             f"a multiple of {_HEAD_SIZES.step}, at most {LARGEST_HEAD_SIZE}."
@@ -249,8 +255,13 @@ def _cannot_serve(what: str, model: "ModelConfig") -> str:
     return f"vllm-ascend-spec cannot serve {what} ({model.model})."
 
 
+def _has_int8_latents(config: "VllmConfig") -> bool:
+    is_int8 = config.cache_config.cache_dtype == INT8
+    return is_int8 and is_sparse(config.model_config.hf_text_config)
+
+
 def _expert_groups(model: "ModelConfig") -> int:
-    return getattr(model.hf_config, "n_group", None) or 1
+    return getattr(model.hf_text_config, "n_group", None) or 1
 
 
 def _experts_fit(model: "ModelConfig") -> bool:

@@ -188,7 +188,13 @@ class AscendRunner(GPUModelRunner):
         raise NotImplementedError("vllm-ascend-spec cannot reload weights. Restart the engine.")
 
     def _init_kv_zero_meta(self) -> None:
-        self.kv_block_zeroer = BlockZeroer(self.kv_cache_config, self.kv_caches_by_layer)
+        layers = self.compilation_config.static_forward_context
+        caches = {
+            name: cache
+            for name, cache in self.kv_caches_by_layer.items()
+            if getattr(layers[name], "needs_zeroing", True)
+        }
+        self.kv_block_zeroer = BlockZeroer(self.kv_cache_config, caches)
 
     @torch.inference_mode()
     def _dummy_sampler_run(self, hidden_states: Tensor) -> None:

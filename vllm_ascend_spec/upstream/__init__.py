@@ -34,7 +34,7 @@ from vllm_ascend_spec.upstream.kernels import (
     uncompile_embedding_mask,
 )
 from vllm_ascend_spec.upstream.latent_attention import give_mla_graphs_their_own_rows
-from vllm_ascend_spec.upstream.layers import replace_unquantized_methods
+from vllm_ascend_spec.upstream.layers import indexers_built_as, replace_unquantized_methods
 from vllm_ascend_spec.upstream.predictions import (
     after_processing_inputs,
     receive_prediction_counts,

@@ -1,7 +1,10 @@
 """Patches the layers of a loaded model."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
+
+from vllm_ascend_spec.upstream.attributes import temporarily
 
 if TYPE_CHECKING:
     from torch import nn
@@ -36,3 +39,14 @@ def replace_unquantized_methods(
             and type(layer.quant_method) is UnquantizedEmbeddingMethod
         ):
             layer.quant_method = embedding_method(layer)
+
+
+def indexers_built_as(indexer: "type[nn.Module]") -> AbstractContextManager[None]:
+    """Has vLLM's sparse attention build this class as its indexer, until the block ends.
+
+    vLLM's `Indexer` is in no registry. It cannot be replaced afterwards either, since it registers
+    an FP8 cache as it is built.
+    """
+    from vllm.model_executor.models import deepseek_v2
+
+    return temporarily(deepseek_v2, Indexer=indexer)

@@ -12,7 +12,7 @@ PROMPTS = [LONG, list(range(20, 37)), [*LONG, 99], [70, 71]]
 
 
 @pytest.mark.parametrize(
-    "name", [each.name.lower() for each in FAMILIES.values() if not each.recurrent]
+    "name", [each.name.lower() for each in FAMILIES.values() if each.attention == "paged"]
 )
 def test_prefill_chunks_cache_hits_and_verification_mix_in_one_batch(name):
     spec = {"model": tiny(name), "num_speculative_tokens": 3, "adaptive_length": False}

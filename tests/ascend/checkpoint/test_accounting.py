@@ -191,7 +191,7 @@ def test_a_bias_that_we_cannot_add_is_refused_unless_it_is_zero(ask, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("name", sorted({*published.TARGETS} - {"mimo"}))
+@pytest.mark.parametrize("name", sorted({*published.TARGETS} - {"mimo", *published.KIMIS}))
 def test_a_config_that_announces_every_bias_gives_right_replies_or_a_refusal(ask, tmp_path, name):
     config = published.record(name)["config"]
     config.get("text_config", config).update(attention_bias=True, mlp_bias=True)

@@ -57,7 +57,8 @@ def smoothings_biases():
 
 @pytest.mark.parametrize("name", published.FORMATS)
 def test_a_weight_format_gives_the_tokens_of_fake_quantization(name):
-    layout = "ascend-static" if name in ("ModelSlim W8A8", "ModelSlim, older") else "ascend-dynamic"
+    is_static = name in ("ModelSlim W8A8", "ModelSlim W8A8, latent", "ModelSlim, older")
+    layout = "ascend-static" if is_static else "ascend-w4a8" if "W4A8" in name else "ascend-dynamic"
     how = {"floats": "self_attn"} if "0.14" in name else {}
     how |= {"biases": smoothings_biases()} if "smoothed" in name else {}
     source = published.target(published.FORMATS[name][0])
@@ -90,7 +91,9 @@ def as_modelslim_floats(folder, source, weights):
         ("qwen3.5", {}),
         *[
             pytest.param(name, {}, marks=pytest.mark.slow)
-            for name in sorted({*published.TARGETS} - {"qwen3", "qwen3.5", "mimo"})
+            for name in sorted(
+                {*published.TARGETS} - {"qwen3", "qwen3.5", "mimo", *published.KIMIS}
+            )
         ],
         pytest.param("qwen3", {"tensor_parallel_size": 2}, marks=pytest.mark.slow),
         pytest.param("qwen3.5", {"tensor_parallel_size": 2}, marks=pytest.mark.slow),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import mtp, references
+from tests.support import published, references
 from tests.support.checkpoints import tiny
 from tests.support.servers import serving
 from tools.fetch_models import fetch
@@ -148,20 +148,26 @@ def test_a_grammar_holds_in_steps_whose_drafts_the_ranks_cut():
 
 
 @slow
-def test_an_mtp_layer_gives_the_references_drafts_whichever_rank_sets_the_length():
-    glm, spec = mtp.tiny_glm(), {"method": "mtp", "num_speculative_tokens": 3}
-    with on_two_ranks(glm, spec | {"adaptive_length": False}, SPLIT) as server:
+@pytest.mark.parametrize(
+    ("name", "ways"),
+    # With two ways of tensor parallelism, vLLM also splits each layer's tokens between them.
+    [("glm-4.7", 1), ("deepseek-v3", 1), ("glm-5", 1), ("deepseek-v3", 2), ("glm-5", 2)],
+)
+def test_an_mtp_layer_gives_the_references_drafts_whichever_rank_sets_the_length(name, ways):
+    target, spec = published.target(name), {"method": "mtp", "num_speculative_tokens": 3}
+    flags = SPLIT, f"--tensor-parallel-size={ways}"
+    with on_two_ranks(target, spec | {"adaptive_length": False}, *flags) as server:
         ask_workers(server, "record_drafts")
         for caps in ((3, 0), (1, 3), (2, 1), (1, 0)):
             requests = [(rank, PROMPTS[0], cap) for rank, cap in enumerate(caps)]
-            counted(server, glm, [*requests, (1, PROMPTS[2], caps[1])])
-        counted(server, glm, [(1, PROMPTS[1], None)])
+            counted(server, target, [*requests, (1, PROMPTS[2], caps[1])])
+        counted(server, target, [(1, PROMPTS[1], None)])
         drafts = ask_workers(server, "take_drafts")["drafts"]
-    text = PROMPTS[0] + references.greedy(glm, PROMPTS[:1], TOKENS)[0]
+    text = PROMPTS[0] + references.greedy(target, PROMPTS[:1], TOKENS)[0]
     known = [(length, found) for length, found in drafts if length <= len(text)]
     assert {len(found) for _, found in known} == {1, 2, 3}
     for length, found in known:
-        assert found == references.drafts(spec, text, length, glm)[: len(found)]
+        assert found == references.drafts(spec, text, length, target)[: len(found)]
 
 
 @slow

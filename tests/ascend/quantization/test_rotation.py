@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.support import methods, mtp, quantized, references, rotated, tiny_heads
+from tests.support import methods, mtp, published, quantized, references, rotated, tiny_heads
 from tests.support.checkpoints import smol, tiny
+from tests.support.drafting import GREEDY, PROMPTS, assert_right
 from tests.support.engines import Engine
 from tests.support.prompts import EIGHT, SIXTY_FOUR, TINY_PROMPTS
 
@@ -25,6 +26,22 @@ def test_the_drafts_are_those_for_the_unrotated_target_only_with_the_matrix(meth
     text, (drafts,) = TINY_PROMPTS[0] + run.tokens[0], run.drafts
     wanted = {n: references.drafts(spec, text, n, source) for n in drafts if n <= len(text)}
     assert len(wanted) > 5 and (wanted.items() <= drafts.items()) == says_so
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        ("glm-5", "mtp"),
+        pytest.param("deepseek-v3", "mtp", marks=slow),
+        pytest.param("glm-5", "eagle3", marks=slow),
+        pytest.param("deepseek-v3", "eagle3", marks=slow),
+    ],
+)
+def test_a_rotated_latent_target_keeps_its_drafts(name, method):
+    source, spec = rotated.with_one_final_norm(published.target(name)), tiny_heads.spec(method)
+    with Engine(rotated.rotated(source, floats="."), spec, max_num_seqs=1) as engine:
+        run = engine.generate(PROMPTS[:1], **GREEDY)
+    assert_right(source, run, PROMPTS[:1], spec)
 
 
 def accepted_a_step(method, target, prompts):

@@ -1,11 +1,13 @@
-"""GLM-4-MoE in W8A8, with MTP and split experts, started as vllm-ascend's GLM tutorial does."""
+"""Quantized GLMs, with MTP and split experts, started as vllm-ascend's tutorials start them."""
 
 import json
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support import checkpoints, mtp, quantized
+from tests.support import checkpoints, latent, mtp, published, quantized
 from tests.support.prompts import TINY_PROMPTS
 from tests.support.servers import serving
 
@@ -31,39 +33,69 @@ FLAGS = [
 ]
 
 
-def easy_to_draft(folder):
+GLM5_SPECULATION = SPECULATION | {"method": "deepseek_mtp", "adaptive_length": False}
+GLM5_OPTIONS = ["enable_dsa_cp", "enable_balance_scheduling", "multistream_overlap_shared_expert"]
+GLM5_FLAGS = [
+    "--safetensors-load-strategy=prefetch",
+    "--api-server-count=1",
+    "--enable-expert-parallel",
+    "--seed=1024",
+    "--tool-call-parser=glm47",
+    "--enable-auto-tool-choice",
+    "--max-num-seqs=2",
+    "--max-num-batched-tokens=512",
+    "--trust-remote-code",
+    "--gpu-memory-utilization=0.05",
+    "--quantization=ascend",
+    "--kv-cache-dtype=int8",
+    "--attention-config.indexer_kv_dtype=int8",
+    '--compilation-config={"cudagraph_mode": "FULL_DECODE_ONLY"}',
+    f"--additional-config={json.dumps(dict.fromkeys(GLM5_OPTIONS, True))}",
+    f"--speculative-config={json.dumps(GLM5_SPECULATION)}",
+]
+
+
+def easy_to_draft(source, folder):
     """Saves a GLM whose last token mostly decides the next, and whose MTP layer passes it on."""
-    config, weights = checkpoints.read(mtp.tiny_glm())
-    layer = "model.layers.2"
+    config, weights = checkpoints.read(source)
+    layer = f"model.layers.{config['num_hidden_layers']}"
     weights["model.embed_tokens.weight"] *= 100
     weights[f"{layer}.eh_proj.weight"] = 10 * torch.eye(128, 256)
     weights[f"{layer}.enorm.weight"] = torch.ones(128)
     weights[f"{layer}.shared_head.norm.weight"] = weights["model.norm.weight"]
-    mtp.save(folder, config, weights, beside=mtp.tiny_glm())
+    mtp.save(folder, config, weights, beside=source)
+
+
+def reply(server, prompt, **extra):
+    body = {"prompt": prompt, "max_tokens": COUNT, "temperature": 0, "logprobs": 0}
+    body |= {"model": "m", "ignore_eos": True, "return_token_ids": True}
+    (choice,) = server.post("/v1/completions", body | extra).json()["choices"]
+    return choice["token_ids"], choice["logprobs"]["token_logprobs"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("parallel", "ways"), [("tensor", 2), ("data", 1)])
-def test_one_model_has_it_all(parallel, ways):
-    def reply(server, prompt, **extra):
-        body = {"prompt": prompt, "max_tokens": COUNT, "temperature": 0, "logprobs": 0}
-        body |= {"model": "m", "ignore_eos": True, "return_token_ids": True}
-        (choice,) = server.post("/v1/completions", body | extra).json()["choices"]
-        return choice["token_ids"], choice["logprobs"]["token_logprobs"]
-
-    source = checkpoints.cached_folder("easy-glm", easy_to_draft, __file__)
-    folder = quantized.quantized(source, "ascend-static")
-    with serving(folder, f"--{parallel}-parallel-size=2", *FLAGS) as server:
+@pytest.mark.parametrize("family", ["GLM-4-MoE in W8A8", "GLM-5 in W4A8 with int8 caches"])
+def test_one_model_has_it_all(family, parallel, ways):
+    if "GLM-5" in family:
+        floats, layout, flags, split = published.target("glm-5"), "ascend-w4a8", GLM5_FLAGS, "2/4"
+    else:
+        floats, layout, flags, split = mtp.tiny_glm(), "ascend-static", FLAGS, "6/12"
+    name = f"easy-{Path(floats).name}"
+    source = checkpoints.cached_folder(name, partial(easy_to_draft, floats), __file__)
+    folder = quantized.quantized(source, layout)
+    with serving(folder, f"--{parallel}-parallel-size=2", *flags) as server:
         replies = [reply(server, prompt) for prompt in TINY_PROMPTS]
         metrics = server.metrics()
         alone = [reply(server, p, vllm_xargs={"num_speculative_tokens": 0}) for p in TINY_PROMPTS]
-        assert "Local/global number of experts: 6/12" in server.log
+        assert f"Local/global number of experts: {split}" in server.log
     assert [tokens for tokens, _ in replies] == [tokens for tokens, _ in alone]
     lines = (line.split() for line in metrics.splitlines() if line.startswith("vllm:"))
     accepted = sum(float(each[-1]) for each in lines if "num_accepted_tokens_total" in each[0])
     assert accepted > COUNT // 2
     texts = [prompt + tokens for prompt, (tokens, _) in zip(TINY_PROMPTS, replies, strict=True)]
-    tables = quantized.fake_log_probabilities(source, "ascend-static", texts, ways=ways)
+    edit = latent.with_int8_caches if "int8 caches" in family else None
+    tables = quantized.fake_log_probabilities(source, layout, texts, ways=ways, edit=edit)
     errors = sorted(
         abs(float(row[token]) - given)
         for table, (tokens, logprobs) in zip(tables, replies, strict=True)

@@ -34,7 +34,7 @@ MIMO, GLM = mtp.TINY
 
 
 def test_every_family_with_a_layer_has_a_tiny_checkpoint():
-    assert {*mtp.TINY, *recurrent.ARCHITECTURES} == MTP_LAYERS.keys()
+    assert {*mtp.TINY, *mtp.LATENT, *recurrent.ARCHITECTURES} == MTP_LAYERS.keys()
 
 
 def test_the_reference_drafts_as_transformers_own_layer_does():

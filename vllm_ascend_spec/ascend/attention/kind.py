@@ -3,9 +3,17 @@
 from typing import TYPE_CHECKING
 
 from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
+from vllm.exceptions import VLLMValidationError
 
 if TYPE_CHECKING:
     from vllm.engine.arg_utils import EngineArgs
+
+
+def refuse_media() -> None:
+    raise VLLMValidationError(
+        "vllm-ascend-spec serves this model for text alone. Send no image, video or audio.",
+        parameter="messages",
+    )
 
 
 class AttentionKind:
@@ -20,7 +28,7 @@ class AttentionKind:
         """Refuses a whole model of this kind as the drafter, if it cannot be one."""
 
     def adapt_model_config(self, model: ModelConfig) -> None:
-        """Edits the config of the target, or of its MTP layer, before anything is built from it."""
+        """Edits the config of a target, an MTP layer or a draft model, before it is built."""
 
     def resolve_args(
         self,

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from vllm.config import ModelConfig
 
 from vllm_ascend_spec.ascend.attention.kind import AttentionKind
+from vllm_ascend_spec.ascend.attention.latent.kind import LatentAttention
 from vllm_ascend_spec.ascend.attention.recurrent.kind import RecurrentAttention
 from vllm_ascend_spec.ascend.families import family_of
 
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from transformers import PretrainedConfig
 
 PAGED = AttentionKind()
-_KINDS = {"paged": PAGED, "recurrent": RecurrentAttention()}
+_KINDS = {"paged": PAGED, "recurrent": RecurrentAttention(), "latent": LatentAttention()}
 
 
 def kind_of(model: "ModelConfig | PretrainedConfig") -> AttentionKind:

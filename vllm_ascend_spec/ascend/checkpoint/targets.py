@@ -9,8 +9,13 @@ import re
 from transformers import PreTrainedConfig
 from vllm.config import ModelConfig
 
+from vllm_ascend_spec.ascend.attention.latent.sharing import is_sparse, sharing_layers
 from vllm_ascend_spec.ascend.families import FAMILIES, Family
-from vllm_ascend_spec.ascend.quantization.formats.base import MTP_MATRIX, VISION_PREFIX
+from vllm_ascend_spec.ascend.quantization.formats.base import (
+    MTP_MATRIX,
+    TEXT_PREFIX,
+    VISION_PREFIXES,
+)
 from vllm_ascend_spec.speculation.checkpoint.expected import (
     Expected,
     Shapes,
@@ -57,6 +62,25 @@ def _attention(model: ModelConfig, family: Family) -> Shapes:
     return shapes
 
 
+def _latent_attention(config: PreTrainedConfig, has_indexer: bool) -> Shapes:
+    hidden, heads, rank = config.hidden_size, config.num_attention_heads, config.q_lora_rank
+    latent, plain, rope = config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim
+    if rank is None:
+        shapes = linear("q_proj", heads * (plain + rope), hidden)
+    else:
+        shapes = linear("q_a_proj", rank, hidden) | norms(rank, "q_a_layernorm")
+        shapes |= linear("q_b_proj", heads * (plain + rope), rank)
+    shapes |= linear("kv_a_proj_with_mqa", latent + rope, hidden) | norms(latent, "kv_a_layernorm")
+    shapes |= linear("kv_b_proj", heads * (plain + config.v_head_dim), latent)
+    shapes |= linear("o_proj", hidden, heads * config.v_head_dim)
+    if has_indexer:
+        size, heads = config.index_head_dim, config.index_n_heads
+        indexer = linear("wq_b", heads * size, rank) | linear("wk", size, hidden)
+        indexer |= {"k_norm.weight": (size,), "k_norm.bias": (size,)}
+        shapes |= under("indexer.", indexer | linear("weights_proj", heads, hidden))
+    return under("self_attn.", shapes)
+
+
 def _gated_delta_net(config: PreTrainedConfig) -> Shapes:
     heads = config.linear_num_value_heads
     hidden = config.hidden_size
@@ -78,6 +102,7 @@ def _has_experts(model: ModelConfig, index: int) -> bool:
         model.is_moe
         and index >= getattr(config, "first_k_dense_replace", 0)
         and index not in (getattr(config, "mlp_only_layers", None) or ())
+        and index % getattr(config, "moe_layer_freq", 1) == 0
         and (index + 1) % getattr(config, "decoder_sparse_step", 1) == 0
     )
 
@@ -139,8 +164,14 @@ def _decoder_layer(prefix: str, index: int, model: ModelConfig, weights: Weights
     config = model.hf_text_config
     family = FAMILIES[model.architectures[0]]
     kinds = config.layer_types if family.recurrent else ()
-    is_recurrent = index < len(kinds) and kinds[index] == "linear_attention"
-    shapes = _gated_delta_net(config) if is_recurrent else _attention(model, family)
+    if family.latent:
+        shapes = _latent_attention(
+            config, is_sparse(config) and index not in sharing_layers(config)
+        )
+    elif index < len(kinds) and kinds[index] == "linear_attention":
+        shapes = _gated_delta_net(config)
+    else:
+        shapes = _attention(model, family)
     shapes |= norms(config.hidden_size, "input_layernorm", "post_attention_layernorm")
     if _has_experts(model, index):
         shapes |= _moe_block(prefix, model, family, weights)
@@ -155,7 +186,9 @@ def _spare_prefixes(model: ModelConfig, weights: Weights) -> tuple[str, ...]:
     config = model.hf_text_config
     layer = MTP_LAYERS.get(model.architectures[0])
     depth = config.num_hidden_layers
-    prefixes = [VISION_PREFIX, MTP_MATRIX]
+    prefixes = [*VISION_PREFIXES, MTP_MATRIX]
+    # A checkpoint may have an indexer in a layer that shares another's.
+    prefixes += [f"model.layers.{index}.self_attn.indexer." for index in sharing_layers(config)]
     # MiniMax's config declares MTP modules, which vLLM would skip under these names.
     prefixes += [f"model.layers.{depth + n}." for n in range(getattr(config, "num_mtp_modules", 0))]
     if layer and "{depth}" not in layer.prefix:
@@ -179,14 +212,16 @@ def _as_mistral(shapes: Shapes) -> Shapes:
 def whole_model(model: ModelConfig, weights: Weights) -> Expected:
     """Returns the tensors of a target or of a draft model."""
     config = model.hf_text_config
-    root = "model.language_model." if weights.has_module("model.language_model") else "model."
+    outer = TEXT_PREFIX if weights.has_module(f"{TEXT_PREFIX}model") else ""  # as Kimi-K2.5 has
+    inner = TEXT_PREFIX if weights.has_module("model.language_model") else ""  # as Qwen3.5 has
+    root = f"{outer}model.{inner}"
     table = (config.vocab_size, config.hidden_size)
     required = {f"{root}embed_tokens.weight": table} | norms(config.hidden_size, f"{root}norm")
     for index in range(config.num_hidden_layers):
         required |= _decoder_layer(f"{root}layers.{index}.", index, model, weights)
     optional: Shapes = {}
     is_tied = getattr(model.hf_config, "tie_word_embeddings", False)
-    (optional if is_tied else required)["lm_head.weight"] = table
+    (optional if is_tied else required)[f"{outer}lm_head.weight"] = table
     if weights.has_module("layers.0.attention"):
         required, optional = _as_mistral(required), _as_mistral(optional)
     return Expected(required, optional, _spare_prefixes(model, weights))

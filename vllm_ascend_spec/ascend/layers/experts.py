@@ -39,6 +39,7 @@ class Routing:
     """
 
     is_monolithic = True  # the method does the routing too, since vLLM's own routers call CUDA
+    takes_counts = False  # `compute` is given each expert's number of rows, in place of their end
 
     def compute(self, layer: RoutedExperts, rows: Tensor, ends: Tensor) -> Tensor:
         """Returns each expert's output for its rows, as [rows, hidden].
@@ -57,7 +58,9 @@ class Routing:
     ) -> Tensor:
         weights, ids = _route(layer, router_logits.float())
         first, end = _local_expert_range(layer)
-        rows, places, ends = sort_by_expert(x, ids, layer.global_num_experts, first, end)
+        rows, places, ends = sort_by_expert(
+            x, ids, layer.global_num_experts, first, end, self.takes_counts
+        )
         return mix_experts(self.compute(layer, rows, ends), places, weights)
 
 

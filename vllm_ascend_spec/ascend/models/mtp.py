@@ -21,7 +21,7 @@ _TARGETS_EMBEDDING = "model.embed_tokens.weight"
 _ALSO_READ = (_TARGETS_EMBEDDING, rotation.MTP_MATRIX)
 
 
-class _InTarget(MtpBase):
+class InTarget(MtpBase):
     """A mixin for an MTP layer whose weights are saved among the target's."""
 
     # vLLM replaces each with the target's if its flag is false, or if the two are equal.
@@ -81,13 +81,13 @@ class _InTarget(MtpBase):
         norm.register_forward_pre_hook(lambda norm, states: self.rot(*states))
 
 
-class MiMoMtp(_InTarget, MiMoMTP):
+class MiMoMtp(InTarget, MiMoMTP):
     @property
     def layer(self) -> Any:
         return next(iter(self.model.mtp_layers.values()))
 
 
-class Glm4MoeMtp(_InTarget, Glm4MoeMTP):
+class Glm4MoeMtp(InTarget, Glm4MoeMTP):
     @property
     def layer(self) -> Any:
         return next(iter(self.model.layers.values()))

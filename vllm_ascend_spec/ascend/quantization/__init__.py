@@ -1,7 +1,7 @@
 """Quantized checkpoints.
 
 formats/     how a checkpoint says which scheme each layer has: ModelSlim, compressed-tensors
-schemes/     what a quantized layer stores, and how it computes: W8A8
+schemes/     what a quantized layer stores, and how it computes: W8A8, W4A8
 rotation.py  what a drafter needs under a target that QuaRot has rotated
 """
 

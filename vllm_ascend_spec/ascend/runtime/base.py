@@ -69,6 +69,10 @@ class Device(ABC):
         """Sets up the environment before the workers start, and returns warnings for the user."""
         return []
 
+    def tiled(self, weight: torch.Tensor) -> torch.Tensor:
+        """Returns the weight in the chip's tiled NZ format, in which its shape stays the same."""
+        return weight
+
     @abstractmethod
     def claim(self, index: int) -> torch.device:
         """Binds this process to the device with this index, and returns that device."""

@@ -7,6 +7,8 @@ import torch
 from vllm_ascend_spec.ascend.runtime import npu_process
 from vllm_ascend_spec.ascend.runtime.base import Device
 
+_FRACTAL_NZ = 29  # CANN's number for the format
+
 
 def require_operator_package(where: torch.device) -> None:
     """Raises RuntimeError unless CANN's operator package for this chip is installed.
@@ -49,6 +51,11 @@ class NpuDevice(Device):
 
     def prepare_process(self, captures_graphs: bool) -> list[str]:
         return list(npu_process.prepare(os.environ, captures_graphs, self.runtime.is_initialized()))
+
+    def tiled(self, weight: torch.Tensor) -> torch.Tensor:
+        # Without this switch, torch-npu leaves the weight as it is and only warns.
+        self.runtime.config.allow_internal_format = True
+        return torch.ops.npu.npu_format_cast(weight, _FRACTAL_NZ)
 
     def claim(self, index: int) -> torch.device:
         if index >= self.runtime.device_count():

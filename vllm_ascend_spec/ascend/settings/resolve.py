@@ -52,6 +52,8 @@ def create_speculative_config(
     spec = _resolve_speculation(args, create, target, parallel)
     if spec is not None and spec.method == Method.MTP:
         attention.adapt_model_config(spec.draft_model_config)
+    elif spec is not None and spec.method == Method.DRAFT_MODEL:
+        kind_of(spec.draft_model_config).adapt_model_config(spec.draft_model_config)
     with refusal.independent_check():
         attention.resolve_args(args, target, parallel, spec)
     return spec

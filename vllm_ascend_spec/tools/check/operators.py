@@ -29,7 +29,8 @@ def relative_error(operator: Operator, arguments: Arguments, where: torch.device
     Each output's error is relative to its largest magnitude, or absolute if that is below 1.
     """
     exact = tree_map_only(Tensor, lambda t: t.to(_widened(t.dtype), copy=True), arguments)
-    on_device = tree_map_only(Tensor, lambda t: t.to(where), arguments)
+    exact |= {name: arguments[name] for name in operator.keeps_type}
+    on_device = tree_map_only(Tensor, lambda t: t.to(where, copy=True), arguments)
     on_device |= {name: pack(on_device[name]) for name, pack in operator.packs.items()}
     both = outcome(operator, operator, on_device), outcome(operator, operator.formula, exact)
     # Only the parts of the results that an NPU defines are compared.

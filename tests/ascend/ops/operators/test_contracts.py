@@ -62,3 +62,19 @@ def test_one_bad_value_under_a_hidden_key_is_refused(case, place, is_read, cache
         return attention.check(call)
     with pytest.raises(ContractError, match="multiplied by zero"):
         attention.check(call)
+
+
+@pytest.mark.parametrize("trap", ["cumulative", "two dimensions", "overwrites"])
+def test_the_cpu_refuses_each_trap_of_w4a8(trap):
+    operator = OPERATORS["int4_grouped_matmul"]
+    call = first_case(operator)
+    call["weight"] = operator.packs["weight"](call["weight"])
+    fresh = call["x"].clone()
+    operator(*call.values())
+    traps = {
+        "cumulative": {"x": fresh, "counts": call["counts"].cumsum(dim=0)},
+        "two dimensions": {"x": fresh, "scales": call["scales"][:, 0]},
+        "overwrites": {},
+    }
+    with pytest.raises(ContractError, match=trap):
+        operator(*(call | traps[trap]).values())

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
 
 from tests.support.verification import even_rows, random_batch, settings
+from vllm_ascend_spec.ascend.ops.operators.int4_grouped_matmul import scales_and_bias
 from vllm_ascend_spec.ascend.ops.operators.table import OPERATORS
 from vllm_ascend_spec.ascend.ops.verify import Rule, cpu_body, torch_body
 from vllm_ascend_spec.ascend.runtime.emulator import calls
@@ -19,6 +20,9 @@ from vllm_ascend_spec.tools.check.operators import TOLERANCES, relative_error
 
 OPS = native()
 sizes = st.integers(1, 70)
+query_lens = st.lists(st.integers(1, 20), min_size=1, max_size=3)
+latent_heads = st.sampled_from([1, 2, 16, 32])
+SPARSE = {"query_lens": query_lens, "count": st.integers(1, 300)}
 SHAPES = {
     "linear": {"rows": st.integers(1, 17) | st.just(200), "inputs": sizes, "outputs": sizes},
     "rms_norm": {"rows": sizes, "size": sizes},
@@ -32,6 +36,22 @@ SHAPES = {
     "static_quant": {"rows": sizes, "size": sizes},
     "quant_matmul": {"rows": st.integers(1, 17) | st.just(200), "inputs": sizes, "outputs": sizes},
     "quant_grouped_matmul": {"rows": sizes | st.just(200), "inputs": sizes, "outputs": sizes},
+    "int4_grouped_matmul": {
+        "rows": sizes | st.just(200),
+        "inputs": sizes,
+        "words": st.integers(1, 9),
+    },
+    "head_matmul": {
+        "rows": sizes | st.just(200),
+        "heads": st.integers(1, 5),
+        "inputs": st.sampled_from([16, 48, 192]),
+        "outputs": st.sampled_from([16, 48, 256]),
+    },
+    "latent_attention": {"query_lens": query_lens, "masked": st.booleans(), "heads": latent_heads},
+    **dict.fromkeys(
+        ["sparse_attention", "quant_sparse_attention"], SPARSE | {"heads": latent_heads}
+    ),
+    **dict.fromkeys(["select_keys", "quant_select_keys"], SPARSE | {"heads": st.integers(1, 64)}),
     "rotary": {
         "size": st.sampled_from([64, 96, 128]),
         "rotated": st.sampled_from([32, 64]),
@@ -166,6 +186,61 @@ def test_a_query_gets_the_same_bits_whatever_its_drafts_and_the_slack(instructio
         assert torch.equal(attend(0, rows, slack), alone[:, :rows])
 
 
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("heads", [4, 32])
+def test_a_latent_query_gets_the_same_bits_whatever_its_drafts(instruction_set, dtype, heads):
+    torch.manual_seed(0)
+    context, table = 90, torch.arange(4).int()[None]
+    queries = [torch.randn(1, 40, heads, size).to(dtype) for size in (512, 64)]
+    caches = [torch.randn(4, 128, size).to(dtype) for size in (512, 64)]
+    hidden = (torch.arange(512) > context + torch.arange(40)[:, None])[None, None]
+
+    def attend(first, end, slack=None):
+        mask = None if slack is None else hidden[:, :, first:end]
+        rest = table, mask, [end - first], 0.1, [context + end + (slack or 0)]
+        return call("latent_attention", [*(q[:, first:end] for q in queries), *caches, *rest])
+
+    alone = torch.cat([attend(row, row + 1) for row in range(40)], dim=1)
+    for rows, slack in product((1, 2, 3, 5, 16, 17, 40), (None, 0, 300)):
+        assert torch.equal(attend(0, rows, slack), alone[:, :rows])
+
+
+@pytest.mark.parametrize("name", ["select_keys", "quant_select_keys"])
+def test_a_row_selects_the_same_keys_alone_and_among_others(instruction_set, name):
+    """The context is long enough for the threads to share a lone row's keys."""
+    torch.manual_seed(0)
+    whole = OPERATORS[name].sample_inputs["verify"](torch.bfloat16, query_lens=[6])
+    whole["block_table"] = torch.randint(len(whole["keys"]), (1, 20)).int()  # so scores tie too
+
+    def select(first, end):
+        own = {n: t[first:end] for n, t in whole.items() if n.startswith(("query", "weights"))}
+        lengths = {"query_ends": [end - first], "kv_lens": [2500 + end]}
+        own |= {name: torch.tensor(each).int() for name, each in lengths.items()}
+        return getattr(OPS, name)(*(whole | own).values())
+
+    assert torch.equal(torch.cat([select(row, row + 1) for row in range(6)]), select(0, 6))
+
+
+def test_int4_weights_give_the_bits_of_the_same_integers_in_int8(instruction_set):
+    torch.manual_seed(0)
+    steps, x = (
+        torch.randint(-8, 8, (2, 301, 168)).char(),
+        torch.randint(-127, 128, (203, 301)).char(),
+    )
+    steps[:, :, :2], x[:2] = torch.tensor([-8, 7]), torch.tensor([[-127], [127]])
+    words = (steps[..., 1::2] << 4 | steps[..., ::2] & 15).view(torch.int32)
+    scales, token_scales = torch.rand(2, 168).bfloat16().float(), torch.rand(203)
+    int4 = OPS.pack_int4(words), *scales_and_bias(words, scales)
+    int8 = OPS.pack_int8(steps.mT.contiguous()), scales
+    for rows in (*range(1, 15), 200):
+        counts, own = torch.tensor([rows, 3]), (x[: rows + 3], token_scales[: rows + 3])
+        wanted = OPS.quant_grouped_matmul(
+            own[0], *int8, own[1], None, counts.cumsum(0), torch.float32
+        )
+        found = OPS.int4_grouped_matmul(own[0].clone(), *int4, own[1], counts, torch.float32)
+        assert torch.equal(found, wanted)
+
+
 @pytest.mark.parametrize("requests", [1, 64])
 def test_verification_allocates_only_its_verdict(requests):
     rows = even_rows(torch.randn(requests, 5, 4000).bfloat16(), torch.zeros(requests, 4))
@@ -185,7 +260,33 @@ def valid_calls():
     scales, two, dtype = torch.ones(2, 40), torch.ones(2), torch.float32
     recurrent = -torch.ones(2, 42), torch.ones(2, 3, 42), torch.ones(2, 1, 4, 32)
     spans = torch.tensor([[1, 0, 2, 1, 0, 2]]).int()
+    latents, ropes = torch.ones(2, 128, 512), torch.ones(2, 128, 64)
+    queries = torch.ones(2, 1, 512), torch.ones(2, 1, 64)
+    lengths, chosen = (torch.tensor([2]).int(), torch.tensor([5]).int()), torch.ones(2, 1, 3).int()
+    index = torch.ones(2, 2, 128), torch.ones(2, 128, 128), torch.ones(2, 2)
+    halves = torch.ones(2, 2).half(), torch.ones(2, 2).half(), torch.ones(2, 128, 1).half()
+    int4 = OPS.pack_int4(torch.ones(2, 65, 5).int()), torch.ones(2, 1, 40).long(), scales
     return {
+        "latent_attention": [
+            *(q[None] for q in queries),
+            latents,
+            ropes,
+            table,
+            mask,
+            [2],
+            1.0,
+            [5],
+        ],
+        "sparse_attention": [*queries, latents, ropes, chosen, table, *lengths, 1.0],
+        "quant_sparse_attention": [
+            *(torch.ones(2, 1, 576), torch.ones(2, 128, 784).char()),
+            *(chosen, table, *lengths, 1.0),
+        ],
+        "select_keys": [*index, table, *lengths, 3],
+        "quant_select_keys": [index[0].char(), index[1].char(), *halves, table, *lengths, 3],
+        "head_matmul": [x.view(2, 2, 32), OPS.pack_experts(torch.ones(2, 40, 32)), 40],
+        "write_rows": [cache[0].clone(), ids, x],
+        "int4_grouped_matmul": [int8.clone(), *int4, two, torch.ones(2).long(), dtype],
         "linear": [x, OPS.pack(torch.ones(40, 64)), 40, torch.ones(40)],
         "attention": [x.view(1, 2, 1, 64), cache, cache, table, mask, [2], 1.0, 9, [5]],
         "write_kv": [x[:, None], x[:, None], cache[:, :, None], cache[:, :, None], ids],
@@ -194,7 +295,7 @@ def valid_calls():
         "rotary": [ids, x, x, x, 64, False],
         "swiglu": [x],
         "choose_experts": [x, x[0], 2, 2, 1, True],
-        "sort_by_expert": [x, torch.tensor([[0, 1], [2, 0]]).int(), 3, 0, 3],
+        "sort_by_expert": [x, torch.tensor([[0, 1], [2, 0]]).int(), 3, 0, 3, False],
         "grouped_matmul": [x, OPS.pack_experts(torch.ones(2, 40, 64)), ids + 1, 40],
         "mix_experts": [x, ids.int(), torch.ones(1, 2)],
         "delta_rule": [*recurrent, spans, torch.ones(2, 1, 32)],
@@ -207,7 +308,7 @@ def valid_calls():
 
 
 def by_place_and_name(name, arguments):
-    if name == "attention":
+    if name in ("attention", "latent_attention"):
         return arguments[:-1], {"actual_seq_lengths_kv": arguments[-1]}
     return arguments, {}
 
@@ -226,7 +327,8 @@ def tensors_in(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-@pytest.mark.parametrize("name", valid_calls())
+# The one that is left out overwrites its input, so a second call would differ.
+@pytest.mark.parametrize("name", sorted(valid_calls().keys() - {"int4_grouped_matmul"}))
 def test_a_recorded_call_works_on_what_its_tensors_hold_when_it_runs(name):
     torch.manual_seed(0)
     arguments = valid_calls()[name]
@@ -275,6 +377,7 @@ TENSORS = [
     if isinstance(argument, torch.Tensor)
 ]
 ANY_WIDTH = {("dynamic_quant", 0), ("sort_by_expert", 0), ("sort_by_expert", 1), ("mix_experts", 0)}
+ANY_WIDTH |= {("sparse_attention", 4), ("quant_sparse_attention", 2)}
 
 
 @pytest.mark.parametrize("spoiler", SPOILERS)
@@ -296,7 +399,15 @@ def test_a_wrong_tensor_in_any_place_is_refused(spoiler):
     + [("verify", place) for place in (2, 4, 5, 6)]
     + [("write_kv", 4), ("rotary", 0)]
     + [("sort_by_expert", 1), ("grouped_matmul", 2), ("mix_experts", 1)]
-    + [("quant_grouped_matmul", 5), ("delta_rule", 3)],
+    + [
+        ("quant_grouped_matmul", 5),
+        ("delta_rule", 3),
+        ("int4_grouped_matmul", 5),
+        ("write_rows", 1),
+    ]
+    + [("latent_attention", place) for place in (4, 6, 8)]
+    + [("sparse_attention", place) for place in (5, 6, 7)]
+    + [("select_keys", place) for place in (3, 4, 5)],
 )
 def test_an_index_out_of_range_is_refused(name, place, index):
     arguments = valid_calls()[name]

@@ -7,10 +7,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from tests.support import inside, quantized, references, vendor_operators
+from tests.support import inside, latent, quantized, references, vendor_operators
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
 from tests.support.prompts import CYCLE, EIGHT
+from tests.support.vendor_engine import checkpoints as robust
 from vllm_ascend_spec.ascend.ops.operators.table import OPERATORS
 from vllm_ascend_spec.tools.check.operators import outcome, relative_error
 
@@ -20,6 +21,9 @@ CASES = [
 ]
 FOR_EXPERTS = {"npu_moe_gating_top_k", "npu_moe_init_routing_v2", "npu_grouped_matmul"}
 FOR_W8A8 = {"npu_dynamic_quant", "npu_quantize", "npu_quant_matmul"}
+FOR_SPARSE = {"npu_lightning_indexer", "npu_sparse_flash_attention"}
+FOR_INT8_CACHES = {"npu_quant_lightning_indexer", "npu_kv_quant_sparse_flash_attention"}
+FOR_LATENTS = {"npu_scatter_nd_update_", "npu_transpose_batchmatmul", *FOR_SPARSE, *FOR_INT8_CACHES}
 
 
 class VendorCalls(TorchDispatchMode):
@@ -79,7 +83,7 @@ def test_a_bfloat16_engine_runs_through_the_vendors_schemas(model, spec):
         run = engine.generate(prompts, max_tokens=20, ignore_eos=True)
         looping = engine.generate(prompts[:1], max_tokens=12, logit_bias={5: 100})  # in graphs
         unused = set(vendor_operators.KERNELS) - engine.run(vendor_calls) - {"npu_top_k_top_p"}
-        assert unused == FOR_W8A8 | (FOR_EXPERTS if model == "mistral" else set())
+        assert unused == FOR_W8A8 | FOR_LATENTS | (FOR_EXPERTS if model == "mistral" else set())
         assert engine.run(lambda llm: bool(inside.runner(llm).cudagraph_manager.graphs))
     assert looping.tokens == [[5] * 12] and run.accepted + looping.accepted > 5
     for output, reply in zip(run.outputs, run.tokens, strict=True):
@@ -108,3 +112,21 @@ def test_a_w8a8_engine_runs_through_the_vendors_schemas(dtype, layout):
     (rows,) = quantized.fake_log_probabilities(source, layout, [[9, 8, 7, *reply]])
     # 16-bit rounding, which now and then wakes another expert.
     assert (rows[2:-1].amax(dim=1) - rows[range(2, 22), reply]).sort().values[-3] < 0.15
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "unused"),
+    [
+        ("deepseek", {}, FOR_SPARSE | FOR_INT8_CACHES),
+        pytest.param("glm5", {}, FOR_INT8_CACHES, marks=pytest.mark.slow),
+        ("glm5", latent.INT8_CACHES, FOR_SPARSE),
+    ],
+)
+def test_latent_attention_in_bfloat16_runs_through_the_vendors_schemas(family, options, unused):
+    folder, start = robust.target(family), vendor_operators.serve_through_the_schemas
+    spec, prompts = robust.spec(family) | {"adaptive_length": False}, [list(range(100, 170)), [9]]
+    options = options | {"dtype": "bfloat16", "before_start": start, "max_num_seqs": 2}
+    with Engine(folder, spec, **options) as engine:
+        run = engine.generate(prompts, max_tokens=20, ignore_eos=True)
+        assert FOR_LATENTS - engine.run(vendor_calls) == unused
+    assert run.tokens == references.greedy(folder, prompts, 20) and 0 < run.accepted < run.drafted

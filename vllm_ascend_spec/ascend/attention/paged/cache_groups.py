@@ -2,13 +2,14 @@
 
 A block belongs to one group at a time, so layers of different groups may share memory. But Ascend
 needs all of a layer's keys to be contiguous, and all of its values too, and then only pages of the
-same size line up. So a block consists of some *lanes* for each page size. A lane is the room for
-one page, and it holds at most one layer of each group.
+same size and number of slots line up. So a block consists of some *lanes* for each such page. A
+lane is the room for one page, and it holds at most one layer of each group.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import product
+from typing import NamedTuple
 
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_planning import (
@@ -35,16 +36,25 @@ _MIN_SAVING = 0.1  # the share of a request's memory that another grouping must 
 Layers = dict[str, KVCacheLayerConfig]  # by layer name
 
 
-def _lanes(groups: list[KVCacheGroup]) -> Counter[int]:
-    """Returns the lanes for each page size in bytes: the most layers that any group has of it."""
-    lanes = Counter[int]()
+class _Page(NamedTuple):
+    bytes: int
+    slots: int  # 2 for keys and values, and 1 for each cache of latent attention
+
+    @classmethod
+    def of(cls, spec: KVCacheSpec) -> "_Page":
+        return cls(spec.page_size_bytes, spec.num_heads)
+
+
+def _lanes(groups: list[KVCacheGroup]) -> Counter[_Page]:
+    """Returns the lanes for each page: the most layers that any group has of it."""
+    lanes = Counter[_Page]()
     for group in groups:
-        lanes |= Counter(spec.page_size_bytes for spec in group.kv_cache_specs.values())
+        lanes |= Counter(map(_Page.of, group.kv_cache_specs.values()))
     return lanes
 
 
 def _bytes_per_block(groups: list[KVCacheGroup]) -> int:
-    return sum(page * count for page, count in _lanes(groups).items())
+    return sum(page.bytes * count for page, count in _lanes(groups).items())
 
 
 def _kinds(layers: Layers) -> list[Layers]:
@@ -65,6 +75,12 @@ def _split(kind: Layers, ways: int) -> list[KVCacheGroup]:
     return [KVCacheGroup.from_layers({n: kind[n] for n in names[i::ways]}) for i in range(ways)]
 
 
+def _most_ways(kind: Layers) -> int:
+    """The caches of one layer of latent attention share a block table, so they stay together."""
+    is_latent = any(_Page.of(layer.spec).slots == 1 for layer in kind.values())
+    return 1 if is_latent else min(len(kind), _MAX_GROUPS)
+
+
 def _groupings(layers: Layers) -> Iterator[list[KVCacheGroup]]:
     """Yields the candidate ways to group the layers, those with the fewest groups first."""
     kinds = _kinds(layers)
@@ -73,7 +89,7 @@ def _groupings(layers: Layers) -> Iterator[list[KVCacheGroup]]:
         unified = dict(layers)
         unify_hybrid_kv_cache_specs(unified)
         yield [KVCacheGroup.from_layers(unified)]
-    choices = product(*(range(1, min(len(kind), _MAX_GROUPS) + 1) for kind in kinds))
+    choices = product(*(range(1, _most_ways(kind) + 1) for kind in kinds))
     for ways in sorted(choices, key=sum):
         if sum(ways) <= max(_MAX_GROUPS, len(kinds)):
             yield [group for each in zip(kinds, ways, strict=True) for group in _split(*each)]
@@ -86,7 +102,7 @@ def _addressable_blocks(vllm_config: VllmConfig, groups: list[KVCacheGroup], blo
     """
     specs = [spec for group in groups for spec in group.kv_cache_specs.values()]
     k_elements_per_block = max(
-        (s.page_size_bytes // 2 // s.dtype.itemsize for s in specs), default=1
+        (s.page_size_bytes // s.num_heads // s.dtype.itemsize for s in specs), default=1
     )
     max_blocks = MAX_CACHE_ELEMENTS // k_elements_per_block
     if blocks <= max_blocks:
@@ -140,12 +156,12 @@ class CacheBuilder(DefaultKVCacheConfigBuilder):
         config.num_blocks, config.kv_cache_groups = num_blocks, kv_cache_groups
         layout = vllm_config.cache_config.get_resolved_kv_cache_layout()
 
-        # One allocation holds a region for each page size, with all the lanes of that size.
-        region_starts: dict[int, int] = {}
+        # One allocation holds a region for each page, with all its lanes.
+        region_starts: dict[_Page, int] = {}
         total_bytes = 0
-        for page_bytes, lanes in _lanes(kv_cache_groups).items():
-            region_starts[page_bytes] = total_bytes
-            total_bytes += lanes * page_bytes * num_blocks
+        for page, lanes in _lanes(kv_cache_groups).items():
+            region_starts[page] = total_bytes
+            total_bytes += lanes * page.bytes * num_blocks
 
         # Every group fills each region from its start, so the groups overlap.
         for group in kv_cache_groups:
@@ -154,7 +170,7 @@ class CacheBuilder(DefaultKVCacheConfigBuilder):
             for name, spec in group.kv_cache_specs.items():
                 names_by_spec[spec].append(name)
             for spec, names in names_by_spec.items():
-                page_bytes = spec.page_size_bytes
+                page = _Page.of(spec)
                 strides = compute_layout_strides(spec, num_blocks, len(names), layout)
                 config.kv_cache_tensors.append(
                     KVCacheTensor(
@@ -162,8 +178,8 @@ class CacheBuilder(DefaultKVCacheConfigBuilder):
                         layers=names,
                         layer_stride=strides[0],
                         block_stride=strides[1],
-                        offset=next_offsets[page_bytes],
+                        offset=next_offsets[page],
                     )
                 )
-                next_offsets[page_bytes] += len(names) * page_bytes * num_blocks
+                next_offsets[page] += len(names) * page.bytes * num_blocks
         return config

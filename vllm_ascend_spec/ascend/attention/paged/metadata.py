@@ -55,6 +55,10 @@ def metadata_for_graph(keys: int) -> Iterator[None]:
         _graph_kv_len.reset(token)
 
 
+def is_for_a_graph() -> bool:
+    return _graph_kv_len.get() is not None
+
+
 @dataclass
 class Group:
     """Adjacent requests that share one attention call.
@@ -112,28 +116,43 @@ class Group:
         causal: bool = True,  # if False, a row also sees its request's later rows
     ) -> None:
         """Runs attention for the group's tokens, and writes their part of `output`."""
-        if (window, causal) not in self._arguments:
-            self._arguments[window, causal] = self._make_arguments(window, causal)
-        query = query[self.tokens].contiguous()
-        padded = self.ragged and not self.packed and len(self.query_lens) > 1
-        if padded:
-            query = query.index_select(0, self._padding_indices[0])
         result = attend(
-            query if self.packed else query.unflatten(0, (-1, self.rows)),
+            self.rows_of(query),
             keys,
             values,
-            *self._arguments[window, causal],
+            *self.arguments(window, causal),
             scale,
             kv_lens=self.kv_lens,
             latest=self.latest,
-        ).flatten(0, -3)
-        if padded:
+        )
+        self.store(result, output)
+
+    @property
+    def _is_padded(self) -> bool:
+        return self.ragged and not self.packed and len(self.query_lens) > 1
+
+    def rows_of(self, query: Tensor) -> Tensor:
+        """Returns the group's part of the step's [tokens, heads, head], in the call's layout."""
+        query = query[self.tokens].contiguous()
+        if self._is_padded:
+            query = query.index_select(0, self._padding_indices[0])
+        return query if self.packed else query.unflatten(0, (-1, self.rows))
+
+    def store(self, result: Tensor, output: Tensor) -> None:
+        """Writes the call's result to the group's part of the step's [tokens, heads, head]."""
+        result = result.flatten(0, -3)
+        if self._is_padded:
             torch.index_select(result, 0, self._padding_indices[1], out=output[self.tokens])
         else:
             output[self.tokens] = result
 
-    def _make_arguments(self, window: int | None, causal: bool) -> tuple[Any, ...]:
+    def arguments(self, window: int | None = None, causal: bool = True) -> tuple[Any, ...]:
         """Returns the operator's block table, mask, sparse mode, look-back and query lengths."""
+        if (window, causal) not in self._arguments:
+            self._arguments[window, causal] = self._make_arguments(window, causal)
+        return self._arguments[window, causal]
+
+    def _make_arguments(self, window: int | None, causal: bool) -> tuple[Any, ...]:
         table = self._own_blocks() if self.masked or window else self.block_table.contiguous()
         if self.masked:
             return table, self._mask(window, causal), OWN_MASK, NO_WINDOW, self.query_lens
@@ -192,6 +211,10 @@ class AscendMetadataBuilder(AttentionMetadataBuilder):
         self.max_decode_query_len = vllm_config.num_speculative_tokens + 2
         self._latest = LatestBatch()
 
+    @property
+    def packs_prefills(self) -> bool:
+        return self.kv_cache_spec.head_size == PACKED_HEAD_SIZE
+
     def build(
         self,
         common_prefix_len: int,
@@ -225,7 +248,7 @@ class AscendMetadataBuilder(AttentionMetadataBuilder):
             kv_lens = [min(length, graph_kv_len) for length in kv_lens]
 
         block_size = self.kv_cache_spec.block_size
-        packed = self.kv_cache_spec.head_size == PACKED_HEAD_SIZE
+        packed = self.packs_prefills
 
         def length_class(rows: int) -> int:
             """Returns 0 for a decode. Adjacent requests of one class share a call."""

@@ -2,10 +2,8 @@
 
 Attention reads up to the host's upper bound on a KV length, and Ascend hides a masked position by
 multiplying it by zero. A NaN that a block's previous owner left would survive that, and reach the
-next owner's reply.
+next owner's reply. Sparse attention takes exact lengths, so its caches are left as they are.
 """
-
-from functools import cache, partial
 
 import numpy as np
 import torch
@@ -20,20 +18,23 @@ from vllm_ascend_spec.ascend.ops import workspace
 class BlockZeroer:
     """Replaces vLLM's zeroer, which follows raw addresses in a Triton kernel.
 
-    It views adjacent layers as one matrix with a row for each block of K or V, so that one
+    It views adjacent layers as one matrix with a row for each block of each slot, so that one
     `index_copy_` zeroes a block in many layers.
     """
 
     def __init__(self, config: KVCacheConfig, caches: dict[str, Tensor]) -> None:
+        """`caches` has those of the layers that need zeroing."""
         self._num_blocks: int = config.num_blocks
-        self._views: list[Tensor] = []  # each [layers * 2 * blocks, block * kv_heads * head]
+        self._views: list[Tensor] = []  # each [layers * slots * blocks, block * width]
         # KV cache groups may overlap. Of those at one offset, the one with most layers is kept.
-        by_size = sorted(config.kv_cache_tensors, key=lambda placed: len(placed.layers))
+        zeroed = (placed for placed in config.kv_cache_tensors if placed.layers[0] in caches)
+        by_size = sorted(zeroed, key=lambda placed: len(placed.layers))
         for placed in {placed.offset: placed for placed in by_size}.values():
-            layers = [caches[name] for name in placed.layers]  # [blocks, 2, block, kv_heads * head]
+            layers = [caches[name] for name in placed.layers]  # [blocks, slots, block, width]
             layers_per_view = max(1, MAX_CACHE_ELEMENTS // layers[0].numel())
             for first in range(0, len(layers), layers_per_view):
-                rows = len(layers[first : first + layers_per_view]) * 2 * self._num_blocks
+                slots = len(layers[first : first + layers_per_view]) * layers[0].shape[1]
+                rows = slots * self._num_blocks
                 width = layers[first][0, 0].numel()
                 self._views.append(layers[first].as_strided((rows, width), (width, 1)))
 
@@ -41,15 +42,20 @@ class BlockZeroer:
         self.zero_block_ids([0])
 
     def zero_block_ids(self, block_ids: list[int]) -> None:
+        if not self._views:
+            return
         device = self._views[0].device
         # The rows are ordered by layer, so one upload serves every view: a shorter view takes a
         # prefix of it.
         first_rows = np.arange(0, max(map(len, self._views)), self._num_blocks)
         all_rows = async_tensor_h2d(np.add.outer(first_rows, block_ids).ravel(), device=device)
-        zeros = cache(partial(torch.zeros, device=device))
+        writes = []
         for view in self._views:
             rows = all_rows[: len(view) // self._num_blocks * len(block_ids)]
-            width = view.shape[1]
-            for part in workspace.parts(len(rows), width):
-                indices = rows[part]
-                view.index_copy_(0, indices, zeros(len(indices), width, dtype=view.dtype))
+            writes += [(view, rows[part]) for part in workspace.parts(len(rows), view.shape[1])]
+        # A drafter may have another dtype than its target, so the zeros are shared as bytes.
+        size = max(len(rows) * view[0].nbytes for view, rows in writes)
+        zeros = torch.zeros(size, dtype=torch.uint8, device=device)
+        for view, rows in writes:
+            own = zeros[: len(rows) * view[0].nbytes].view(view.dtype)
+            view.index_copy_(0, rows, own.view(len(rows), -1))

@@ -6,7 +6,7 @@ from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConf
 from vllm.exceptions import VLLMValidationError
 
 from vllm_ascend_spec.ascend import runtime
-from vllm_ascend_spec.ascend.attention.kind import AttentionKind
+from vllm_ascend_spec.ascend.attention.kind import AttentionKind, refuse_media
 from vllm_ascend_spec.ascend.attention.recurrent.sizes import StateSizes, num_cached_states
 from vllm_ascend_spec.ascend.limits import STATE_KEY_SIZES, STATE_STRIP
 from vllm_ascend_spec.logs import logger
@@ -107,7 +107,4 @@ class RecurrentAttention(AttentionKind):
         )
 
     def check_media(self) -> None:
-        raise VLLMValidationError(
-            "vllm-ascend-spec serves this model for text alone. Send no image, video or audio.",
-            parameter="messages",
-        )
+        refuse_media()

@@ -5,7 +5,7 @@ packed TND is [tokens, heads, head].
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import accumulate, pairwise, product
 from types import SimpleNamespace
@@ -17,14 +17,12 @@ from torch import Tensor
 
 from vllm_ascend_spec.ascend import limits
 from vllm_ascend_spec.ascend.ops.operators.operator import (
-    FLOATS,
-    HALVES,
     Arguments,
     Contract,
     Operator,
     contiguous,
     random,
-    same_dtype,
+    same_half_type,
     within,
 )
 from vllm_ascend_spec.ascend.runtime.emulator.device import native
@@ -44,10 +42,16 @@ def fixed_mask(where: torch.device) -> Tensor:
     return torch.ones(size, size, dtype=torch.bool, device=where).triu(1)
 
 
-def _rows_each(query: Tensor, query_lens: list[int]) -> list[int]:
+def rows_of_each(query: Tensor, query_lens: list[int]) -> list[int]:
     """Returns each request's number of query rows, in either layout."""
     packed = query.dim() == 3
     return [end - start for start, end in pairwise([0, *query_lens])] if packed else query_lens
+
+
+def causal_keys(rows: int, kv_len: int, look_back: int = NO_WINDOW) -> Tensor:
+    """Returns [rows, kv_len] of the keys that each of a request's last rows sees."""
+    distance = torch.arange(kv_len - rows, kv_len)[:, None] - torch.arange(kv_len)
+    return (distance >= 0) & (distance <= look_back)
 
 
 def _attention(
@@ -64,15 +68,14 @@ def _attention(
     actual_seq_lengths_kv: list[int],  # the KV lengths; a graph updates them by torch_npu's name
 ) -> Tensor:
     output = torch.zeros_like(query)
-    rows_each = _rows_each(query, query_lens)
+    rows_each = rows_of_each(query, query_lens)
     queries, outputs = (t if t.dim() == 4 else t.split(rows_each) for t in (query, output))
     for request, (rows, kv_len) in enumerate(zip(rows_each, actual_seq_lengths_kv, strict=True)):
         k, v = (
             each[block_table[request]].flatten(0, 1)[:kv_len].unflatten(1, (-1, query.shape[-1]))
             for each in (keys, values)
         )
-        distance = torch.arange(kv_len - rows, kv_len)[:, None] - torch.arange(kv_len)
-        visible = (distance >= 0) & (distance <= look_back)
+        visible = causal_keys(rows, kv_len, look_back)
         if sparse_mode == OWN_MASK:
             visible = ~mask[request, 0, :rows, :kv_len]
         q, k, v = (t.transpose(0, 1) for t in (queries[request][:rows], k, v))
@@ -115,7 +118,8 @@ def _call_npu(
     )
 
 
-def _on_npu(*arguments: Any, **named: Any) -> Tensor:
+def fused_attention(*arguments: Any, **named: Any) -> Tensor:
+    """Calls torch_npu with the arguments of `attention`. It takes any others by their names."""
     operator = torch.ops.npu.npu_fused_infer_attention_score
     if "out" not in named:
         return _call_npu(operator, *arguments, **named)[0]
@@ -123,29 +127,49 @@ def _on_npu(*arguments: Any, **named: Any) -> Tensor:
     return named["out"][0]
 
 
+def fused_workspace(*arguments: Any, **named: Any) -> Tensor:
+    """Returns the memory that the same call of `fused_attention` needs at any KV lengths."""
+    get_max_workspace = torch.ops.npu._npu_fused_infer_attention_score_get_max_workspace
+    return _call_npu(get_max_workspace, *arguments, **named)
+
+
 def _host_arguments(kv_lens: list[int]) -> Arguments:
     return {"actual_seq_lengths_kv": kv_lens}
 
 
-def attend(query: Tensor, *others: Any, kv_lens: list[int], latest: LatestBatch) -> Tensor:
-    """Calls `attention`. A graph under capture takes its later KV lengths from `latest`."""
-    named = _host_arguments(kv_lens)
+def call_updatably(
+    operator: Operator,
+    get_workspace: Callable[..., Tensor],
+    arguments: Sequence[Any],
+    kv_lens: list[int],
+    latest: LatestBatch,
+    width: int,  # the largest KV length that the call's block table covers
+) -> Tensor:
+    """Calls an operator that takes its KV lengths on the host, and its query first.
+
+    A graph under capture takes its later KV lengths from `latest`.
+    """
+    named, query = _host_arguments(kv_lens), arguments[0]
     if Graph.under_capture is None:
-        return attention(query, *others, **named)
-    if attention.calls_torch_npu:
+        return operator(*arguments, **named)
+    if operator.calls_torch_npu:
         # Updating the graph issues the call again, and it must not allocate then.
-        get_max_workspace = torch.ops.npu._npu_fused_infer_attention_score_get_max_workspace
-        named["workspace"] = _call_npu(get_max_workspace, query, *others, **named)
+        named["workspace"] = get_workspace(*arguments, **named)
         named["out"] = [torch.empty_like(query), query.new_empty(1)]
-    keys, _, block_table, *_ = others
     return Graph.under_capture.add_attention(
-        partial(attention.body, query, *others, **named),
+        partial(operator.body, *arguments, **named),
         _host_arguments,
         latest,
         requests=len(kv_lens),
         rows=query.shape[1],
-        width=block_table.shape[1] * keys.shape[1],
+        width=width,
     )
+
+
+def attend(*arguments: Any, kv_lens: list[int], latest: LatestBatch) -> Tensor:
+    _, keys, _, block_table, *_ = arguments
+    width = block_table.shape[1] * keys.shape[1]
+    return call_updatably(attention, fused_workspace, arguments, kv_lens, latest, width)
 
 
 def _on_cpu(*arguments: Any, **lengths: Any) -> Tensor:
@@ -154,7 +178,7 @@ def _on_cpu(*arguments: Any, **lengths: Any) -> Tensor:
     return native().attention.default(*tensors, own_mask, query_lens, scale, look_back, **lengths)
 
 
-def _sample_inputs(
+def sample_call(
     dtype: torch.dtype,
     query_lens: list[int],
     masked: bool,
@@ -208,7 +232,7 @@ def _query_lens_fit(c: SimpleNamespace) -> bool:
     lens = c.query_lens
     if c.query.dim() == 4:
         return len(lens) == len(c.query) <= 65536 and max(lens) <= c.query.shape[1]
-    return len(lens) <= 4096 and min(_rows_each(c.query, lens)) >= 0 and lens[-1] == len(c.query)
+    return len(lens) <= 4096 and min(rows_of_each(c.query, lens)) >= 0 and lens[-1] == len(c.query)
 
 
 def _table_fits(c: SimpleNamespace) -> bool:
@@ -232,12 +256,12 @@ def _array(tensor: Tensor) -> np.ndarray:
 def _every_row_sees_a_key(c: SimpleNamespace) -> bool:
     lens = np.array(c.actual_seq_lengths_kv)
     if c.sparse_mode != OWN_MASK:
-        return bool((lens >= _rows_each(c.query, c.query_lens)).all())
+        return bool((lens >= rows_of_each(c.query, c.query_lens)).all())
     hidden = _array(c.mask)[:, 0]
     return bool((hidden.argmin(axis=-1) < lens[:, None]).all()) and not hidden.all(axis=-1).any()
 
 
-def _hidden_keys_are_finite(c: SimpleNamespace) -> bool:
+def hidden_keys_are_finite(c: SimpleNamespace, caches: Sequence[Tensor], look_back: int) -> bool:
     """Checks the cached tokens within a request's KV length that none of its query rows sees."""
     kv_lens = np.array(c.actual_seq_lengths_kv)[:, None]
     table = _array(c.block_table)
@@ -247,7 +271,7 @@ def _hidden_keys_are_finite(c: SimpleNamespace) -> bool:
         hidden = _array(c.mask)[:, 0, :, : len(positions)].all(axis=1)
     else:
         hidden = (
-            positions < kv_lens - np.array(_rows_each(c.query, c.query_lens))[:, None] - c.look_back
+            positions < kv_lens - np.array(rows_of_each(c.query, c.query_lens))[:, None] - look_back
         )
     # A request of padding is exempt, because its output is thrown away.
     is_padding = (table == NULL_BLOCK).all(axis=1, keepdims=True)
@@ -255,7 +279,7 @@ def _hidden_keys_are_finite(c: SimpleNamespace) -> bool:
     slots = torch.from_numpy(
         table[requests, positions // block_size] * block_size + positions % block_size
     )
-    caches = (c.keys, c.values) if len(slots) else ()
+    caches = caches if len(slots) else ()
     # A NaN or an infinity shows in the extremes, which are far quicker to find than `isfinite`.
     extremes = (each.flatten(0, 1).index_select(0, slots).aminmax() for each in caches)
     return all(math.isfinite(value) for pair in extremes for value in pair)
@@ -270,38 +294,87 @@ def _with_caches(*shape: int) -> Callable[[SimpleNamespace], Arguments]:
 
 
 # Each kind of sample has its query lengths, and says whether it brings its own mask.
-_KINDS = {"decode": ([1, 1, 1], True), "verify": ([17, 17], True), "prefill": ([40, 33], False)}
+SAMPLE_KINDS = {
+    "decode": ([1, 1, 1], True),
+    "verify": ([17, 17], True),
+    "prefill": ([40, 33], False),
+}
 _PAGED = "PageAttention constraints"
 
-attention = Operator(
+# These rules concern only the lengths, the block table and the mask, so latent attention shares
+# them. Its cache of latents is `keys`.
+BATCH_CONTRACTS = [
+    Contract(
+        "lengths are lists of integers on the host",
+        holds=lambda c: all(type(n) is int for n in [*c.query_lens, *c.actual_seq_lengths_kv]),
+        broken_by=lambda c: {"query_lens": torch.tensor(c.query_lens)},
+    ),
+    Contract(
+        "query lengths are plain in BSND and cumulative in TND",
+        holds=_query_lens_fit,
+        broken_by=lambda c: {"query_lens": [1, 2, 3]},
+    ),
+    Contract(
+        f"a request has at most {limits.MAX_KV_LEN:,} keys",
+        holds=lambda c: max(c.actual_seq_lengths_kv) <= limits.MAX_KV_LEN,
+        broken_by=lambda c: {"actual_seq_lengths_kv": [limits.MAX_KV_LEN + 1] * 3},
+        section="axis ranges",
+    ),
+    Contract(
+        "the block table is int32 and covers each KV length",
+        holds=_table_fits,
+        broken_by=lambda c: {"actual_seq_lengths_kv": [513] * 3},
+        section=_PAGED,
+    ),
+    Contract(
+        "the mask is bool, int8 or uint8",
+        holds=lambda c: c.mask.dtype in (torch.bool, torch.int8, torch.uint8),
+        broken_by=lambda c: {"mask": c.mask.half()},
+    ),
+    Contract(
+        "the mask is the fixed one, or as wide as the block table",
+        holds=_mask_fits,
+        broken_by=lambda c: {"mask": c.mask[..., :300].contiguous()},
+        section=_PAGED,
+    ),
+    Contract(
+        "block ids are in the cache",
+        holds=lambda c: within(c.block_table, 0, len(c.keys) - 1),
+        broken_by=lambda c: {"block_table": c.block_table + len(c.keys)},
+        reads_values=True,
+    ),
+    Contract(
+        "no row is fully masked",
+        holds=_every_row_sees_a_key,
+        broken_by=lambda c: {"mask": torch.ones_like(c.mask)},
+        section="inner_precise",
+        reads_values=True,
+    ),
+]
+
+attention: Operator = Operator(
     _attention,
-    on_npu=_on_npu,
+    on_npu=fused_attention,
     on_cpu=_on_cpu,
     sample_inputs={
         f"{kind}, head {size}{', window' * bool(window)}": partial(
-            _sample_inputs, query_lens=lens, masked=masked, size=size, window=window
+            sample_call, query_lens=lens, masked=masked, size=size, window=window
         )
-        for (kind, (lens, masked)), size, window in product(_KINDS.items(), (64, 128), (None, 9))
+        for (kind, (lens, masked)), size, window in product(
+            SAMPLE_KINDS.items(), (64, 128), (None, 9)
+        )
     },
     page="npu_fused_infer_attention_score",
     contracts=[
         Contract(
             "query and caches are all float16 or all bfloat16",
-            # Tests that compare outputs exactly need float32, so the CPU back end is exempt.
-            holds=lambda c: same_dtype(
-                c.query, c.keys, c.values, among=FLOATS if c.query.is_cpu else HALVES
-            ),
+            holds=lambda c: same_half_type(c.query, c.keys, c.values),
             broken_by=lambda c: {"query": c.query.float()},
         ),
         Contract(
             "query, caches, mask and block table are contiguous",
             holds=lambda c: contiguous(c.query, c.keys, c.values, c.mask, c.block_table),
             broken_by=lambda c: {"query": c.query[:, :, :2]},
-        ),
-        Contract(
-            "lengths are lists of integers on the host",
-            holds=lambda c: all(type(n) is int for n in [*c.query_lens, *c.actual_seq_lengths_kv]),
-            broken_by=lambda c: {"query_lens": torch.tensor(c.query_lens)},
         ),
         Contract(
             "both caches are [blocks, block, kv_heads * head], at most 65,535 wide",
@@ -340,50 +413,10 @@ attention = Operator(
             broken_by=lambda c: {"query": c.query[:, 0]},
             section="TND constraints",
         ),
-        Contract(
-            "query lengths are plain in BSND and cumulative in TND",
-            holds=_query_lens_fit,
-            broken_by=lambda c: {"query_lens": [1, 2, 3]},
-        ),
-        Contract(
-            f"a request has at most {limits.MAX_KV_LEN:,} keys",
-            holds=lambda c: max(c.actual_seq_lengths_kv) <= limits.MAX_KV_LEN,
-            broken_by=lambda c: {"actual_seq_lengths_kv": [limits.MAX_KV_LEN + 1] * 3},
-            section="axis ranges",
-        ),
-        Contract(
-            "the block table is int32 and covers each KV length",
-            holds=_table_fits,
-            broken_by=lambda c: {"actual_seq_lengths_kv": [513] * 3},
-            section=_PAGED,
-        ),
-        Contract(
-            "the mask is bool, int8 or uint8",
-            holds=lambda c: c.mask.dtype in (torch.bool, torch.int8, torch.uint8),
-            broken_by=lambda c: {"mask": c.mask.half()},
-        ),
-        Contract(
-            "the mask is the fixed one, or as wide as the block table",
-            holds=_mask_fits,
-            broken_by=lambda c: {"mask": c.mask[..., :300].contiguous()},
-            section=_PAGED,
-        ),
-        Contract(
-            "block ids are in the cache",
-            holds=lambda c: within(c.block_table, 0, len(c.keys) - 1),
-            broken_by=lambda c: {"block_table": c.block_table + len(c.keys)},
-            reads_values=True,
-        ),
-        Contract(
-            "no row is fully masked",
-            holds=_every_row_sees_a_key,
-            broken_by=lambda c: {"mask": torch.ones_like(c.mask)},
-            section="inner_precise",
-            reads_values=True,
-        ),
+        *BATCH_CONTRACTS,
         Contract(
             "a hidden key and its value are finite, since they are multiplied by zero, not skipped",
-            holds=_hidden_keys_are_finite,
+            holds=lambda c: hidden_keys_are_finite(c, (c.keys, c.values), c.look_back),
             broken_by=lambda c: {"values": c.values * torch.nan},
             section="its kernel's source",
             reads_values=True,

@@ -4,11 +4,10 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_spec.ascend.ops.operators.operator import (
-    HALVES,
     Arguments,
     Contract,
     Operator,
-    same_dtype,
+    same_half_type,
 )
 from vllm_ascend_spec.ascend.runtime.emulator.device import cpu_operator
 
@@ -43,9 +42,7 @@ dynamic_quant = Operator(
     contracts=[
         Contract(
             "x is float16 or bfloat16",
-            # Only the CPU back end takes float32, in which tests compare replies with those of
-            # transformers.
-            holds=lambda c: same_dtype(c.x) if c.x.is_cpu else c.x.dtype in HALVES,
+            holds=lambda c: same_half_type(c.x),
             broken_by=lambda c: {"x": c.x.double()},
         ),
         Contract(

@@ -51,6 +51,8 @@ class Operator(Kernel):
     page: str | None = None
     contracts: Sequence[Contract] = ()
     mutates: Sequence[str] = ()  # the parameters that are written in place
+    # The parameters whose type says how to read another, so that a reference must not widen them.
+    keeps_type: Sequence[str] = ()
     # For each parameter that is a weight, the function that puts it in the device's layout.
     packs: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
     # Takes a call's arguments and results, and returns the results without the parts that an NPU
@@ -118,6 +120,14 @@ class Operator(Kernel):
 def same_dtype(*tensors: Tensor, among: tuple[torch.dtype, ...] = FLOATS) -> bool:
     """Returns whether the tensors share one dtype, and it is one of `among`."""
     return tensors[0].dtype in among and all(t.dtype == tensors[0].dtype for t in tensors)
+
+
+def same_half_type(*tensors: Tensor) -> bool:
+    """Returns whether the tensors are all float16 or all bfloat16.
+
+    Tests that compare outputs exactly need float32, so the CPU back end may use that too.
+    """
+    return same_dtype(*tensors, among=FLOATS if tensors[0].is_cpu else HALVES)
 
 
 def contiguous(*tensors: Tensor) -> bool:

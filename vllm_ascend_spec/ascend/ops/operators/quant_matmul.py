@@ -25,6 +25,11 @@ def encode_scales(scales: Tensor) -> Tensor:
     return (bits & _SCALE_BITS | _SCALE_MARK).to(scales.device)
 
 
+def decode_scales(encoded: Tensor) -> Tensor:
+    """Returns the float32 scales that an NPU reads from its int64 format."""
+    return (encoded & _SCALE_BITS).int().view(torch.float32)
+
+
 def _quant_matmul(
     x: Tensor,  # [rows, inputs], int8
     weight: Tensor,  # [outputs, inputs], int8
@@ -35,7 +40,7 @@ def _quant_matmul(
 ) -> Tensor:
     """An int32 bias is added before the scales, and a float32 one after them."""
     if scales.dtype == torch.int64:
-        scales = (scales & _SCALE_BITS).int().view(torch.float32)
+        scales = decode_scales(scales)
     sums = x.double() @ weight.double().T
     if bias is not None and bias.dtype == torch.int32:
         sums = sums + bias

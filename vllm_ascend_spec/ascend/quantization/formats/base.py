@@ -17,12 +17,15 @@ if TYPE_CHECKING:
     from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
     from vllm.model_executor.models.utils import WeightsMapper
 
-# The layers that may be quantized, by their names in a checkpoint. Embeddings, LM heads and
-# routers may not.
+# The layers that may be quantized, by their names in a checkpoint or in vLLM. Embeddings, LM heads
+# and routers may not, and nor may `kv_b_proj`, which latent attention takes apart.
 _PROJECTION = re.compile(
-    r"(^|\.)((q|k|v|qkv|o|gate|up|gate_up|down|out)_proj|in_proj_(qkvz?|z|ba?|a)|w[123]|fc)$"
+    r"(^|\.)((q|k|v|qkv|o|gate|up|gate_up|down|out)_proj|in_proj_(qkvz?|z|ba?|a)|w[123]|fc"
+    r"|(q_[ab]|fused_qkv_a)_proj|kv_a_proj_with_mqa|indexer\.(wq_b|wk|weights_proj))$"
 )
-VISION_PREFIX = "model.visual."  # the vision tower's prefix; only text is served
+# A model for images has its text model under the first, and only that is served.
+TEXT_PREFIX = "language_model."
+VISION_PREFIXES = ("model.visual.", "vision_tower.", "mm_projector.")
 # QuaRot folds the final norm's weight away. This tensor gives it back to an MTP layer.
 MTP_MATRIX = "rot.weight"
 
@@ -51,6 +54,10 @@ class QuantFormat(QuantizationConfig):
 
     def adds_bias_to(self, layer: str) -> bool:
         """Whether the quantizer gave the layer a bias that we load, even if the model has none."""
+        return False
+
+    def keeps_float_keys(self, indexer: str) -> bool:
+        """Whether the quantizer exempts the indexer with this prefix from an int8 cache."""
         return False
 
     def saved_as(self, name: str) -> str:

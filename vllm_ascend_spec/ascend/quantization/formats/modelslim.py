@@ -10,12 +10,13 @@ from torch import nn
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
 from vllm_ascend_spec.ascend.quantization.formats.base import (
-    VISION_PREFIX,
+    VISION_PREFIXES,
     QuantFormat,
     UnservedError,
     is_projection,
 )
 from vllm_ascend_spec.ascend.quantization.schemes.base import QuantScheme
+from vllm_ascend_spec.ascend.quantization.schemes.w4a8.scheme import W4A8
 from vllm_ascend_spec.ascend.quantization.schemes.w8a8.scheme import W8A8
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 DESCRIPTION = "quant_model_description.json"
 _CALIBRATED = ("input_scale", "input_offset", "deq_scale", "quant_bias")
+_W4A8 = "W4A8_DYNAMIC"
 # A label in the description -> its scheme.
 SCHEMES: dict[str, QuantScheme | None] = {
     "FLOAT": None,
@@ -30,22 +32,27 @@ SCHEMES: dict[str, QuantScheme | None] = {
     "W8A8_DYNAMIC": W8A8(required=("weight_scale",), optional=("weight_offset",)),
     # This is static only on the decode instance of a disaggregated server, so here it is dynamic.
     "W8A8_MIX": W8A8(required=("weight_scale",), optional=("weight_offset", *_CALIBRATED)),
+    _W4A8: W4A8(required=("weight_scale",), optional=("weight_offset",)),
 }
-_CACHE_KEYS = ("kv_cache_type", "kv_quant_type", "fa_quant_type", "indexer_quant_type")
+_CACHE_KEYS = ("kv_cache_type", "kv_quant_type", "fa_quant_type")
+_INT8_INDEXER = "INT8_DYNAMIC"  # It marks an indexer that may have an int8 cache.
+# W4A8's bias is computed anew from each rank's weights. An indexer rotates by Hadamard's matrix, as
+# in vllm-ascend, and any rotation of both its queries and its keys gives the same scores.
+_UNUSED = (".scale_bias", ".indexer.q_rot", ".indexer.k_rot")
 # A norm is never quantized, whatever its label says.
 _NORM = re.compile(r"norm(_hidden|_embedding)?(\.module)?$")
 # The norms that vLLM builds as its plain norm layer, to which we can add a bias.
-_TAKES_A_BIAS = re.compile(r"(?<!linear_attn\.)norm(_hidden|_embedding)?$")
+_TAKES_A_BIAS = re.compile(r"(?<!linear_attn\.)(?<!indexer\.k_)norm(_hidden|_embedding)?$")
 # A decoder layer's norm -> the projections that read it.
 _READERS = {"input_layernorm": "self_attn.qkv_proj", "post_attention_layernorm": "mlp.gate_up_proj"}
 # These substitutions map a checkpoint's name for a layer and vLLM's to one canonical name. Layers
 # that vLLM fuses share that name.
 _SPELLINGS = {
-    r"^model\.(language_model\.)?|mtp_block\.": "",
+    r"^(language_model\.)?model\.(language_model\.)?|mtp_block\.": "",
     r"^midlayer\.": "layers.0.",
     r"block_sparse_moe": "mlp",
     r"\.experts\..*": ".experts",
-    r"\.[qkv]_proj$": ".qkv_proj",
+    r"\.([qkv]_proj|q_a_proj|kv_a_proj_with_mqa|fused_qkv_a_proj)$": ".qkv_proj",
     r"\.(gate|up)_proj$": ".gate_up_proj",
     r"\.in_proj_(qkv|z)$": ".in_proj_qkvz",
     r"\.in_proj_[ab]$": ".in_proj_ba",
@@ -89,7 +96,9 @@ def _refuse_other_tensors(description: dict[str, Any], labels: dict[str, str]) -
     for key, label in description.items():
         layer, _, kind = key.rpartition(".")
         # A key without a dot is a setting, and names no tensor or module.
-        if not layer or label == "FLOAT" or key.startswith(VISION_PREFIX) or _NORM.search(layer):
+        if not layer or label == "FLOAT" or key.startswith(VISION_PREFIXES) or _NORM.search(layer):
+            continue
+        if key.endswith(_UNUSED) or (layer.endswith(".indexer") and label == _INT8_INDEXER):
             continue
         if kind == "quant_type":
             raise UnservedError(f"quantized attention ({key} is {label})")
@@ -99,6 +108,14 @@ def _refuse_other_tensors(description: dict[str, Any], labels: dict[str, str]) -
         if scheme and kind == "weight":
             raise UnservedError(f"an {scheme.weight_dtype_name} {layer}")
         raise UnservedError(f"{key} as {label}")
+
+
+def _refuse_other_w4a8(description: dict[str, Any], labels: dict[str, str]) -> None:
+    layers = [layer for layer, label in labels.items() if label == _W4A8]
+    if layers and description.get("group_size"):
+        raise UnservedError(f"W4A8 with a scale for each group of {description['group_size']}")
+    for layer in (layer for layer in layers if ".experts." not in layer):
+        raise UnservedError(f"{_W4A8} outside the routed experts, as in {layer}")
 
 
 def add_biases(model: nn.Module) -> None:
@@ -158,12 +175,21 @@ class ModelSlim(QuantFormat):
                 f"The quantization is 'ascend', but {model_name} has no {DESCRIPTION}. Put "
                 "ModelSlim's beside the weights, or drop that setting if they are floats."
             )
-        self.labels = {name: each for name, each in self.labels.items() if not _NORM.search(name)}
+        self.labels = {
+            name: label
+            for name, label in self.labels.items()
+            if not (_NORM.search(name) or name.startswith(VISION_PREFIXES))
+        }
         if others := sorted(set(self.labels.values()) - SCHEMES.keys()):
             raise UnservedError(f"{' and '.join(others)} quantization")
         for key in filter(self.description.get, _CACHE_KEYS):
             raise UnservedError(f"a quantized KV cache ({key} {self.description[key]})")
+        if (indexer := self.description.get("indexer_quant_type")) not in (None, "", _INT8_INDEXER):
+            raise UnservedError(f"an indexer in {indexer} (indexer_quant_type)")
+        _refuse_other_w4a8(self.description, self.labels)
         _refuse_other_tensors(self.description, self.labels)
+        marked = (key for key, label in self.description.items() if label == _INT8_INDEXER)
+        self._int8_indexers = {_canonical_name(key.rpartition(".")[0]) for key in marked} - {""}
         self._index_labels(model_name)
         # vLLM numbers an EAGLE head's layers after the target's.
         self._first_layer = getattr(hf_config, "target_layer_count", 0)
@@ -178,7 +204,8 @@ class ModelSlim(QuantFormat):
                 raise ValueError(
                     f"In {model_name}, {layer} is {label}, but vLLM fuses it with a layer that is "
                     f"{other}. Quantize q, k and v alike, gate and up alike, and a layer's experts "
-                    "alike. In a recurrent layer, qkv goes with z, and a with b."
+                    "alike. In a recurrent layer, qkv goes with z, and a with b. In latent "
+                    "attention, q_a_proj goes with kv_a_proj_with_mqa."
                 )
 
     def _find_biases(self, model_type: str | None) -> None:
@@ -215,6 +242,11 @@ class ModelSlim(QuantFormat):
     def adds_bias_to(self, layer: str) -> bool:
         return layer in self._biased
 
+    def keeps_float_keys(self, indexer: str) -> bool:
+        """A description that marks any indexer exempts those that it does not mark."""
+        name = _canonical_name(indexer.removeprefix("draft_model."))
+        return bool(self._int8_indexers) and name not in self._int8_indexers
+
     def saved_as(self, name: str) -> str:
         """Picks one of the two copies that older releases save of a smoothed norm `X`.
 
@@ -230,6 +262,8 @@ class ModelSlim(QuantFormat):
         return name if is_read_in_floats else f"{norm}.module.{kind}"
 
     def name_to_load(self, name: str) -> str | None:
+        if name.endswith(_UNUSED):
+            return None
         plain_name = name.replace("norm.module.", "norm.")
         if name == self.saved_as(plain_name):
             return plain_name

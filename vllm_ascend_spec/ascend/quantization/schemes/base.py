@@ -22,6 +22,7 @@ class QuantScheme(ABC):
     name: ClassVar[str]
     weight_dtype: ClassVar[str]  # the stored weight's type as safetensors names it, such as "I8"
     weight_dtype_name: ClassVar[str]  # the same type in error messages, such as "int8"
+    outputs_per_row: ClassVar[int] = 1  # of the stored weight
 
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()

@@ -128,8 +128,10 @@ class Call:
             self.result = self.result[0], FakeWork().boxed()
         self.inputs = tensors_in((*args, *kwargs.values()))
         self.outputs = tensors_in(self.result)
+        # One of our own operators may overwrite an argument and also return a new tensor.
+        is_new = operator.namespace.startswith("ascend_spec") and self.outputs
         # The schemas of collectives, and of torch_npu's `out` forms, do not say what they write.
-        self.in_place = (
+        self.in_place = not is_new and (
             operator._schema.is_mutable or operator.namespace == "c10d" or "out" in kwargs
         )
 

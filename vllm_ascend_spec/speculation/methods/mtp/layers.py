@@ -38,6 +38,18 @@ def _qwen(architecture: str, model_class: str, **fields: Any) -> MtpLayer:
     return MtpLayer(architecture, model_class, "mtp.", "fc", norms, "layers.0.", **fields)
 
 
+def _as_deepseek(architecture: str, model_class: str) -> MtpLayer:
+    return MtpLayer(
+        architecture,
+        model_class,
+        prefix="model.layers.{depth}.",
+        mixer="eh_proj",
+        norms=("enorm", "hnorm", "shared_head.norm"),
+        embedding="embed_tokens.weight",
+        head="shared_head.head.weight",
+    )
+
+
 _QWEN3_5 = _qwen("Qwen3_5MTP", "qwen3_5:Qwen3_5Mtp", count_key="mtp_num_hidden_layers")
 _QWEN3_5_MOE = _qwen("Qwen3_5MoeMTP", "qwen3_5:Qwen3_5MoeMtp", count_key="mtp_num_hidden_layers")
 
@@ -50,15 +62,11 @@ MTP_LAYERS = {
         mixer="input_proj",
         norms=("token_layernorm", "hidden_layernorm", "final_layernorm"),
     ),
-    "Glm4MoeForCausalLM": MtpLayer(
-        "Glm4MoeMTPModel",
-        "mtp:Glm4MoeMtp",
-        prefix="model.layers.{depth}.",
-        mixer="eh_proj",
-        norms=("enorm", "hnorm", "shared_head.norm"),
-        embedding="embed_tokens.weight",
-        head="shared_head.head.weight",
-    ),
+    "Glm4MoeForCausalLM": _as_deepseek("Glm4MoeMTPModel", "mtp:Glm4MoeMtp"),
+    "Glm4MoeLiteForCausalLM": _as_deepseek("Glm4MoeLiteMTPModel", "latent:LatentMtp"),
+    "GlmMoeDsaForCausalLM": _as_deepseek("DeepseekV32MTPModel", "latent:LatentMtp"),
+    "DeepseekV3ForCausalLM": _as_deepseek("DeepSeekMTPModel", "latent:LatentMtp"),
+    "DeepseekV32ForCausalLM": _as_deepseek("DeepseekV32MTPModel", "latent:LatentMtp"),
     "Qwen3_5ForConditionalGeneration": _QWEN3_5,
     "Qwen3_5ForCausalLM": _QWEN3_5,
     "Qwen3_5MoeForConditionalGeneration": _QWEN3_5_MOE,

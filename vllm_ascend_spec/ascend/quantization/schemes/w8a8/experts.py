@@ -1,6 +1,6 @@
 """The routed experts of an MoE layer in W8A8."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -19,8 +19,16 @@ from vllm_ascend_spec.ascend.quantization.schemes.base import QuantScheme
 from vllm_ascend_spec.ascend.quantization.schemes.w8a8.tensors import Int8Tensors, offset_bias
 
 
+class Projection(Protocol):
+    """One projection of all this rank's experts. It packs the loaded weight as it is built."""
+
+    def __init__(self, weight: Tensor, columns: dict[str, Tensor], dtype: torch.dtype) -> None: ...
+
+    def __call__(self, rows: Tensor, groups: Tensor, /) -> Tensor: ...
+
+
 class _DynamicProjection:
-    """One projection of all this rank's experts, with an input scale for each row.
+    """A projection with an input scale for each row.
 
     `rows` [rows, inputs] are sorted by expert, and `ends` [experts] says where each one's end.
     """
@@ -94,10 +102,15 @@ class Int8Experts(Routing, FusedMoEMethodBase):
             self._tensors[stem] = Int8Tensors(self._scheme, layer.layer_name, stem)
             self._tensors[stem].create(layer, (num_experts, *shape), unsplit_outputs, load)
 
+    @property
+    def projection(self) -> type[Projection]:
+        return _StaticProjection if self._scheme.is_static else _DynamicProjection
+
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
-        projection = _StaticProjection if self._scheme.is_static else _DynamicProjection
         self._gate_up, self._down = (
-            projection(getattr(layer, f"{stem}weight"), tensors.take(layer), layer.params_dtype)
+            self.projection(
+                getattr(layer, f"{stem}weight"), tensors.take(layer), layer.params_dtype
+            )
             for stem, tensors in self._tensors.items()
         )
 

@@ -55,7 +55,8 @@ class Int8Tensors:
             layer.register_parameter(self._stem + name, param)
             return param
 
-        weight = add("weight", torch.empty(shape, dtype=torch.int8), self._require_int8)
+        stored_shape = (*shape[:-2], shape[-2] // self._scheme.outputs_per_row, shape[-1])
+        weight = add("weight", torch.empty(stored_shape, dtype=torch.int8), self._require_int8)
         weight.input_dim = 1
         for name in self._scheme.required + self._scheme.optional:
             # The NaN lets `take` find the parts of a required column that nothing loaded.
