@@ -195,6 +195,7 @@ class Method(StrEnum):
     MTP = "mtp", Record(
         "methods.mtp.proposer.MtpProposer",
         "mtp.config.MTPSpeculatorConfig",
+        keys=(*DRAFTER_KEYS, "index_share_for_mtp_iteration"),
         in_target=True,
     )  # fmt: skip
     DFLASH = "dflash", Record(

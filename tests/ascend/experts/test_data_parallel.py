@@ -162,6 +162,7 @@ def test_an_mtp_layer_gives_the_references_drafts_whichever_rank_sets_the_length
             requests = [(rank, PROMPTS[0], cap) for rank, cap in enumerate(caps)]
             counted(server, target, [*requests, (1, PROMPTS[2], caps[1])])
         counted(server, target, [(1, PROMPTS[1], None)])
+        counted(server, target, [(1, PROMPTS[2], 0)])  # Each step has a single token.
         drafts = ask_workers(server, "take_drafts")["drafts"]
     text = PROMPTS[0] + references.greedy(target, PROMPTS[:1], TOKENS)[0]
     known = [(length, found) for length, found in drafts if length <= len(text)]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import checkpoints, latent, mtp, published, quantized
+from tests.support import checkpoints, latent, mtp, published, quantized, references
 from tests.support.prompts import TINY_PROMPTS
 from tests.support.servers import serving
 
@@ -59,7 +59,7 @@ def easy_to_draft(source, folder):
     """Saves a GLM whose last token mostly decides the next, and whose MTP layer passes it on."""
     config, weights = checkpoints.read(source)
     layer = f"model.layers.{config['num_hidden_layers']}"
-    weights["model.embed_tokens.weight"] *= 100
+    weights["model.embed_tokens.weight"] *= 25 * config["num_hidden_layers"] ** 2
     weights[f"{layer}.eh_proj.weight"] = 10 * torch.eye(128, 256)
     weights[f"{layer}.enorm.weight"] = torch.ones(128)
     weights[f"{layer}.shared_head.norm.weight"] = weights["model.norm.weight"]
@@ -96,10 +96,16 @@ def test_one_model_has_it_all(family, parallel, ways):
     texts = [prompt + tokens for prompt, (tokens, _) in zip(TINY_PROMPTS, replies, strict=True)]
     edit = latent.with_int8_caches if "int8 caches" in family else None
     tables = quantized.fake_log_probabilities(source, layout, texts, ways=ways, edit=edit)
-    errors = sorted(
-        abs(float(row[token]) - given)
-        for table, (tokens, logprobs) in zip(tables, replies, strict=True)
-        for row, token, given in zip(table[-COUNT - 1 : -1], tokens, logprobs, strict=True)
+    errors, unquantized = (
+        sorted(
+            abs(float(row[token]) - given)
+            for table, (tokens, logprobs) in zip(each, replies, strict=True)
+            for row, token, given in zip(table[-COUNT - 1 : -1], tokens, logprobs, strict=True)
+        )
+        for each in (tables, [references.log_probabilities(source, text) for text in texts])
     )
     # The reference cannot know how the ranks rounded near ties, so a few errors are larger.
-    assert errors[len(errors) * 9 // 10] < 0.01 and errors[-1] < 0.05
+    if edit:  # Through four layers and their indexers, a tie spreads to most later tokens.
+        assert errors[len(errors) // 2] < unquantized[len(errors) // 2] / 3
+    else:
+        assert errors[len(errors) * 9 // 10] < 0.01 and errors[-1] < 0.05

@@ -60,6 +60,8 @@ class _Norm(CustomOp):
         if residual is None:
             normed = rms_norm(x, self.weight, self.variance_epsilon)
         else:
+            # Sequence parallelism gathers the two side by side.
+            x, residual = x.contiguous(), residual.contiguous()
             normed, residual = add_rms_norm(x, residual, self.weight, self.variance_epsilon)
         if self._adds_bias:
             normed = normed + self.bias

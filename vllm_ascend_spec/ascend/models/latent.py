@@ -8,7 +8,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.custom_op import PluggableLayer
 from vllm.model_executor.layers.fused_moe import GateLinear
 from vllm.model_executor.models.deepseek_mtp import DeepSeekMTP
-from vllm.model_executor.models.deepseek_v2 import DeepseekV3ForCausalLM
+from vllm.model_executor.models.deepseek_v2 import DeepseekV2DecoderLayer, DeepseekV3ForCausalLM
 from vllm.model_executor.models.utils import WeightsMapper
 
 from vllm_ascend_spec import upstream
@@ -26,10 +26,15 @@ class _OnAscend:
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         with upstream.indexers_built_as(Indexer):
             super().__init__(vllm_config=vllm_config, prefix=prefix)  # type: ignore[call-arg]
-        # The models route in float32. Off CUDA, vLLM would round the logits to 16 bits first.
         for layer in self.modules():  # type: ignore[attr-defined]
             if isinstance(layer, GateLinear):
+                # The models route in float32. Off CUDA, vLLM would round the logits to 16 bits.
                 layer.weight.data = layer.weight.data.float()
+            elif isinstance(layer, DeepseekV2DecoderLayer):
+                # vLLM tells a rank's share of the tokens from all of them by their number, and so
+                # misreads a step of one. This way only the experts' block splits the tokens.
+                layer.use_sequence_parallel_moe = False
+                layer.self_attn.o_proj.reduce_results = True
 
 
 class Latent(_OnAscend, DeepseekV3ForCausalLM):

@@ -74,7 +74,7 @@ def npu_moe_init_routing_v2(
     first, end = active_expert_range or (0, expert_num)
     call = {"x": x, "ids": expert_idx, "experts": expert_num, "first": first, "end": end}
     sort_by_expert.check(call)
-    rows, places, ends = sort_by_expert.formula(**call)
+    rows, places, ends = sort_by_expert.formula(**call, counted=False)
     rows[int(ends[-1]) :] = torch.nan
     listing = ends.diff(prepend=ends.new_zeros(1)) if expert_tokens_num_type == _COUNTS else ends
     return rows, places, listing, poison(places.shape, torch.float32)
