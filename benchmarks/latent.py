@@ -39,7 +39,8 @@ def _decoding_seconds(llm: LLM) -> float:
     while not any(each.num_output_tokens for each in inside.scheduler(llm).running):
         engine.step()
     start = time.perf_counter()
-    inside.drain(llm)
+    while engine.has_unfinished_requests():
+        engine.step()
     return time.perf_counter() - start
 
 

@@ -18,7 +18,7 @@ from vllm_ascend_spec.ascend.runtime.emulator.device import native
 CONTEXTS = (4096, 40960)
 HEADS, INDEX_HEADS, CHOSEN, BLOCK = 128, 64, 2048, 128
 BLOCKS = 4096  # of which each call reads others, so that it finds none in a CPU cache
-ROUNDS = 60
+ROUNDS = 200
 
 
 def _random(*shape: int) -> torch.Tensor:

@@ -72,29 +72,37 @@ inline void choose_best(const std::vector<float>& scores, int64_t count, int32_t
 }
 
 template <class T, class Term>
+void select_for_row(const KeySelection& s, int64_t request, int64_t row, bool with_all_threads) {
+  const int64_t token = s.query_starts[request] + row;
+  const int64_t later_rows = s.query_lens[request] - row - 1;
+  const int64_t seen = std::max<int64_t>(s.kv_lens[request] - later_rows, 0);
+  int32_t* chosen = s.chosen + token * s.count;
+  if (seen <= s.count) {
+    for (int64_t key = 0; key < s.count; ++key) chosen[key] = key < seen ? int32_t(key) : -1;
+    return;
+  }
+  std::vector<float> scores(seen);
+#pragma omp parallel for if (with_all_threads && seen > kKeysOfATask)
+  for (int64_t begin = 0; begin < seen; begin += kKeysOfATask)
+    score_keys<T, Term>(s, request, token, begin, std::min(begin + kKeysOfATask, seen),
+                        scores.data());
+  choose_best(scores, s.count, chosen);
+}
+
+// The threads share out the rows if there are enough, and else each row's keys. The second case
+// must not lie in a parallel region, even an idle one, where each team would start new threads.
+template <class T, class Term>
 void select_keys_as(const KeySelection& s) {
   std::vector<std::pair<int64_t, int64_t>> rows;  // (request, row)
   for (int64_t request = 0; request < s.requests; ++request)
     for (int64_t row = 0; row < s.query_lens[request]; ++row) rows.emplace_back(request, row);
-  // The threads share out the rows if there are enough, and else each row's keys.
-  const bool by_row = int64_t(rows.size()) >= 2 * omp_get_max_threads();
-#pragma omp parallel for schedule(dynamic) if (by_row)
-  for (size_t i = 0; i < rows.size(); ++i) {
-    const int64_t request = rows[i].first, token = s.query_starts[request] + rows[i].second;
-    const int64_t later_rows = s.query_lens[request] - rows[i].second - 1;
-    const int64_t seen = std::max<int64_t>(s.kv_lens[request] - later_rows, 0);
-    int32_t* chosen = s.chosen + token * s.count;
-    if (seen <= s.count) {
-      for (int64_t key = 0; key < s.count; ++key) chosen[key] = key < seen ? int32_t(key) : -1;
-      continue;
-    }
-    std::vector<float> scores(seen);
-#pragma omp parallel for if (!by_row && seen > kKeysOfATask)
-    for (int64_t begin = 0; begin < seen; begin += kKeysOfATask)
-      score_keys<T, Term>(s, request, token, begin, std::min(begin + kKeysOfATask, seen),
-                          scores.data());
-    choose_best(scores, s.count, chosen);
+  if (int64_t(rows.size()) < 2 * omp_get_max_threads()) {
+    for (const auto& [request, row] : rows) select_for_row<T, Term>(s, request, row, true);
+    return;
   }
+#pragma omp parallel for schedule(dynamic)
+  for (size_t i = 0; i < rows.size(); ++i)
+    select_for_row<T, Term>(s, rows[i].first, rows[i].second, false);
 }
 
 inline void select_keys(const KeySelection& s) {
