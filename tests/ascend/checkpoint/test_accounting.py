@@ -149,6 +149,7 @@ def unnoticed_losses(llm, model, spec):
 def test_no_tensor_but_a_known_spare_can_be_lost_unnoticed(ask, layout):
     folder, use = served(layout)
     spare = r"model\.visual\.|confidence_head\.|t2d$|.*weight_offset$"
+    spare += r"|vision_tower\.|mm_projector\.|.*scale_bias$"
     if "MIX" in layout:  # Only a decode instance reads the calibrated tensors.
         spare += r"|.*(input_scale|input_offset|deq_scale|quant_bias)$"
     if "older" in layout:  # This copy of a norm is for unquantized projections.

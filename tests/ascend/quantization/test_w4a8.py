@@ -5,7 +5,7 @@ import shutil
 import pytest
 from transformers import AutoTokenizer
 
-from tests.support import published, tiny_heads
+from tests.support import published, recurrent, tiny_heads
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
 from tests.support.fake_quantization import DECODE
@@ -44,6 +44,18 @@ def test_a_tiny_model_in_rehearsal(options):
             counts = [] if options else engine.run(counts_of_steady_steps)
         assert all(not step.waits and step.launches.total() <= 20 for step in counts)
     assert runs[0].tokens == runs[1].tokens and logprobs(runs[0]) == logprobs(runs[1])
+
+
+@slow
+@pytest.mark.parametrize("method", ["mtp", "eagle3", "dflash"])
+def test_qwen3_5_with_its_mtp_layer_and_kimi_with_a_head(method):
+    source = recurrent.tiny(recurrent.MOE) if method == "mtp" else published.target("kimi-k2.5")
+    runs = []
+    for layout in LAYOUTS:
+        with Engine(quantized(source, layout), tiny_heads.spec(method), max_num_seqs=2) as engine:
+            runs.append(engine.generate(TINY_PROMPTS, **DECODE))
+    assert logprobs(runs[0]) == logprobs(runs[1])
+    assert runs[0].drafts == runs[1].drafts and runs[0].drafted
 
 
 @slow

@@ -158,7 +158,7 @@ def test_two_pipeline_stages(name):
     ],
 )
 def test_int8_caches_round_as_the_reference_and_speculation_changes_nothing(name, latents, keys):
-    def median_error(model):
+    def mean_error(model):
         """A tie may round either way, and now and then that changes which key is chosen."""
         (output,), (text,) = run.outputs, texts_of(run)
         rows = model(torch.tensor([text])).logits[0].log_softmax(dim=1)
@@ -177,9 +177,8 @@ def test_int8_caches_round_as_the_reference_and_speculation_changes_nothing(name
     assert run.tokens == alone.tokens and run.drafted and not alone.drafted
     assert all(not step.waits and step.launches.total() <= 20 for step in counts)
     model = AutoModelForCausalLM.from_pretrained(published.target(name), dtype=torch.float32)
-    from_floats = median_error(model.requires_grad_(False))
-    print(from_floats, median_error(latent.with_int8_caches(model, latents, keys)))
-    assert median_error(model) < from_floats / 5
+    from_floats = mean_error(model.requires_grad_(False))
+    assert mean_error(latent.with_int8_caches(model, latents, keys)) < from_floats / 5
 
 
 @pytest.mark.parametrize(
@@ -197,7 +196,7 @@ def test_a_head_with_ordinary_attention_drafts_for_a_latent_target(family, metho
     with Engine(target, spec, max_num_seqs=2, **FEW_GRAPHS, **options) as engine:
         run = engine.generate(PROMPTS, **GREEDY)
         counts = engine.run(counts_of_steady_steps)
-    assert options or run.tokens == [references.greedy(target, [p], 24)[0] for p in PROMPTS]
+    assert run.tokens == [references.greedy(target, [p], 24)[0] for p in PROMPTS]
     assert count_reference_drafts(spec, target, run) >= 4 * K and 0 < run.accepted < run.drafted
     assert all(not step.waits and step.launches.total() <= 20 for step in counts)
 
@@ -224,3 +223,33 @@ def test_a_draft_model_with_latent_attention(name, drafter):
     (text,), (drafts,) = texts_of(run), run.drafts
     for length in [length for length in drafts if length <= len(text)][:4]:
         assert [drafts[length]] == references.greedy(spec["model"], [text[:length]], K)
+
+
+@slow
+@pytest.mark.parametrize("family", ["deepseek", "glm5"])
+def test_in_float16_where_vllm_scales_the_residual_down(family):
+    target, spec = robust.target(family), robust.spec(family) | {"adaptive_length": False}
+    with Engine(target, spec, dtype="float16", max_num_seqs=2, **FEW_GRAPHS) as engine:
+        run = engine.generate(PROMPTS, **GREEDY)
+    assert run.tokens == [references.greedy(target, [prompt], 24)[0] for prompt in PROMPTS]
+    assert 0 < run.accepted < run.drafted
+
+
+_OWN_CONFIG = """from transformers import PretrainedConfig
+
+
+class DeepseekV3Config(PretrainedConfig):
+    model_type = "deepseek_v3"
+
+    def __init__(self, max_position_embeddings=4096, **others):
+        self.max_position_embeddings = max_position_embeddings
+        super().__init__(**others)
+"""
+
+
+@slow
+def test_deepseek_with_a_config_class_of_its_own_as_the_tutorials_trust_it(tmp_path):
+    folder = published.edited(published.target("deepseek-v3"), tmp_path)
+    (tmp_path / "configuration_deepseek.py").write_text(_OWN_CONFIG)
+    with Engine(folder, SPEC, trust_remote_code=True, enforce_eager=True) as engine:
+        assert_right("deepseek-v3", "mtp", engine.generate(PROMPTS, **GREEDY))
