@@ -138,6 +138,7 @@ def test_split_models_and_tritons_kernels_verify_them_on_graphs_too(options):
         REQUESTS[1] | SEEDED | {"max_tokens": 5, "ignore_eos": True},
     ]
     spec = tiny_heads.spec("draft_model") | {"num_speculative_tokens": 2}
+    spec["grammar_drafts"] = False  # Their graph would hide a missing one in the counts.
     graphs = {"decode_cudagraph_capture_request_sizes": [2]}
     target, prompts = tiny("small-vocabulary"), [[3, 4, 5] * 2] * 2
     with Engine(target, spec, max_num_seqs=2, compilation_config=graphs, **options) as engine:

@@ -122,7 +122,8 @@ def test_a_published_head_loads_with_no_complaint_and_loses_no_tensor_unnoticed(
 def test_a_published_mtp_layer_loads_with_no_complaint_and_loses_no_tensor_unnoticed():
     spec = FIXED | {"method": "mtp"}
     with guest(None, published.target("qwen3-moe"), enforce_eager=True) as engine:
-        for name in published.WITH_MTP:
+        # The platform that stands for CUDA has no latent attention.
+        for name in sorted({*published.WITH_MTP} - {*published.LATENT}):
             assert engine.run(drafter_loading.unnoticed_losses, published.target(name), spec) == []
 
 

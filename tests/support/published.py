@@ -232,7 +232,7 @@ def smoothed(weights, norms=("input_layernorm", "post_attention_layernorm")):
             shift = weights[f"{layer}.{norm}.bias"] = 0.5 * torch.randn(128, generator=generator)
             for reader in list(weights):
                 if re.fullmatch(rf"{re.escape(layer)}\.{readers[norm]}\.weight", reader):
-                    bias = reader.replace(".weight", ".bias")
+                    bias = reader.removesuffix("weight") + "bias"
                     weights[bias] = weights.get(bias, 0) - weights[reader].float() @ shift
     return weights
 

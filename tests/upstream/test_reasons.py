@@ -561,9 +561,9 @@ def test_every_reach_has_its_test():
 
 @slow
 @reason_for("indexers_built_as")
-def test_vllms_sparse_attention_builds_an_indexer_for_fp8():
+def test_vllms_sparse_attention_builds_its_own_indexer():
     def leave_out():
         upstream.indexers_built_as = lambda indexer: nullcontext()
 
-    with pytest.raises(EngineError, match=r"(?i)fp8|deep_?gemm|indexer\.py"):
+    with pytest.raises(EngineError, match=r"Indexer\.forward\(\) takes"):
         Engine(published.target("glm-5"), before_start=leave_out, enforce_eager=True).close()

@@ -74,7 +74,7 @@ def _recurrent(
 def _latent(name: str, model_class: str = "Latent", **fields: Any) -> Family:
     tiny_config = _experts("n_routed_experts", moe_intermediate_size=128, n_group=1, topk_group=1)
     tiny_config |= {"num_key_value_heads": 2, "q_lora_rank": 128, "first_k_dense_replace": 1}
-    tiny_config |= {"pad_token_id": None}
+    tiny_config |= {"head_dim": 64, "pad_token_id": None}
     return Family(
         name,
         f"vllm_ascend_spec.ascend.models.latent:{model_class}",

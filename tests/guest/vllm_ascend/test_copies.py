@@ -202,7 +202,7 @@ def test_only_a_batch_with_copies_pays_for_the_mixer_and_none_waits(lookup):
         (before, waits), (predicted, more_waits), (after, _) = (
             engine.run(cost_of_the_mixer, prediction) for prediction in (None, [50] * 9, None)
         )
-    assert waits == more_waits == 0 and max(before) < max(predicted) <= (261 if lookup else 225)
+    assert waits == more_waits == 0 and max(before) < max(predicted) <= (260 if lookup else 223)
     assert max(before) == max(after[1:]) <= (82 if lookup else 0)
 
 

@@ -196,7 +196,7 @@ class DraftMixer:
         slots = step.input_batch.idx_mapping.long()
         tokens, match, label, chance = self._best_offer(step, sources)
         num_own = leading_count(method_tokens >= 0)[:, None]
-        agrees = (leading_count(method_tokens == tokens)[:, None] >= num_own) & (num_own > 0)
+        agrees = leading_count(method_tokens == tokens)[:, None] >= num_own
         if self._drawn_at_random:  # A choice that has seen the draw would bias verification.
             agrees &= ~self._drawn_at_random()[slots, None]
         is_confident = match + num_own * agrees >= CONFIDENT_MATCH

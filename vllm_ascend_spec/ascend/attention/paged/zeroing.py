@@ -14,6 +14,8 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm_ascend_spec.ascend.limits import MAX_CACHE_ELEMENTS
 from vllm_ascend_spec.ascend.ops import workspace
 
+_MOST_BYTES = workspace.BYTES // 4  # of zeros. Sampling's reserve is free when a step begins.
+
 
 class BlockZeroer:
     """Replaces vLLM's zeroer, which follows raw addresses in a Triton kernel.
@@ -52,7 +54,8 @@ class BlockZeroer:
         writes = []
         for view in self._views:
             rows = all_rows[: len(view) // self._num_blocks * len(block_ids)]
-            writes += [(view, rows[part]) for part in workspace.parts(len(rows), view.shape[1])]
+            most = max(1, _MOST_BYTES // view[0].nbytes)
+            writes += [(view, rows[first : first + most]) for first in range(0, len(rows), most)]
         # A drafter may have another dtype than its target, so the zeros are shared as bytes.
         size = max(len(rows) * view[0].nbytes for view, rows in writes)
         zeros = torch.zeros(size, dtype=torch.uint8, device=device)
