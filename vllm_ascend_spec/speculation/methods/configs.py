@@ -30,7 +30,8 @@ def _adapt_drafter(
     identity = ("model_type", "architectures", "num_hidden_layers") if mtp_layer_of(config) else ()
     whole_model = {key: getattr(config, key) for key in identity}
     config = vllm_override(config)
-    config.update(whole_model)
+    if whole_model:  # vLLM would hold the draft length to a multiple of its number of MTP layers.
+        config.update(whole_model | {"n_predict": None})
     # vLLM gives the drafter the target's YaRN scaling, but does not extend its context to match.
     if stretched := _yarn_cache_positions(config):
         config.max_position_embeddings = max(

@@ -197,6 +197,13 @@ class _GenerationChecks:
         return f"logprobs differ by {max(gaps):.1g}"
 
 
+def _method_for(architecture: str) -> Method:
+    if architecture in MTP_LAYERS:
+        return Method.MTP
+    # As a draft model, vLLM would take it for the MTP layer of the family that it is saved as.
+    return Method.NGRAM if FAMILIES[architecture].computed_as else Method.DRAFT_MODEL
+
+
 def findings(environment: Mapping[str, str], on_two_devices: bool) -> Iterator[Finding]:
     transformers.logging.disable_progress_bar()
     first = next(iter(FAMILIES))
@@ -218,9 +225,7 @@ def findings(environment: Mapping[str, str], on_two_devices: bool) -> Iterator[F
         if not runtime.is_active():  # For a guest, the models and the methods are the platform's.
             return
         cases = {
-            f"family {each.name}": partial(
-                checks.lossless, name, Method.MTP if name in MTP_LAYERS else itself
-            )
+            f"family {each.name}": partial(checks.lossless, name, _method_for(name))
             for name, each in FAMILIES.items()
         }
         for method in Method:

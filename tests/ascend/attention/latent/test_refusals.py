@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.support import latent, published
+from tests.support.explaining import config_only
 from tests.support.settings import assert_refused
 
 GUEST = "guest mode"
@@ -71,3 +72,12 @@ def test_a_family_that_only_vllm_ascend_builds(ask, tmp_path, architecture, mode
     label = {"architectures": [architecture], "model_type": model_type}
     (tmp_path / "config.json").write_text(json.dumps(label))  # Each size has its default.
     assert_refused(ask(model=str(tmp_path), max_model_len=1024), architecture, GUEST)
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3", "glm-4.7"])
+@pytest.mark.parametrize("layers", [0, 2])
+def test_a_draft_models_length_does_not_depend_on_its_mtp_layers(ask, tmp_path, name, layers):
+    drafter = config_only(published.target(name), tmp_path, num_nextn_predict_layers=layers)
+    spec = {"method": "draft_model", "model": drafter, "num_speculative_tokens": 3}
+    spec["draft_load_config"] = {"load_format": "dummy"}
+    assert ask(spec, model=published.target(name), max_model_len=1024)[0] == ("draft_model", 3)
