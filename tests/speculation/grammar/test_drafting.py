@@ -1,6 +1,7 @@
 """Drafts from a request's grammar, in engines on our own device and on vllm-ascend."""
 
 import json
+import math
 from dataclasses import dataclass
 from functools import partial
 
@@ -163,9 +164,10 @@ def add_a_reasoning_parser():
     from vllm.reasoning import ReasoningParserManager
     from vllm.reasoning.basic_parsers import BaseThinkingReasoningParser
 
-    @ReasoningParserManager.register_module("tilde")
     class EndsAtATilde(BaseThinkingReasoningParser):
         start_token, end_token = "^", "~"
+
+    ReasoningParserManager.register_module("tilde", module=EndsAtATilde)
 
 
 @slow
@@ -187,6 +189,7 @@ def test_drafting_begins_where_the_reasoning_ends():
 @slow
 def test_under_another_back_end_a_schema_drafts_and_a_regex_is_counted():
     config = COMPACT["structured_outputs_config"] | {"backend": "guidance"}
+    config["disable_additional_properties"] = True  # Only xgrammar forbids them by default.
     with ours(NGRAM | FIXED, enforce_eager=True, structured_outputs_config=config) as engine:
         outcome = replies(engine, PROMPTS[:2], CONSTRAINTS[:2])
         plain = replies(
@@ -202,7 +205,10 @@ def test_an_exact_prediction_is_not_cut_short_at_each_value(set_up):
     prediction = {"prediction": set_up.greedy.tokens[0]}
     both = replies(set_up.engine, PROMPTS[:1], CONSTRAINTS[:1], extra_args=prediction)
     assert both.tokens == alone.tokens
-    assert both.accepted(Source.PREDICTION) > 0 and both.report["steps"] < alone.report["steps"]
+    assert both.accepted(Source.PREDICTION) > 0
+    # Beside an MTP layer, the grammar alone may already take the fewest steps that k = 3 allows.
+    fewest = math.ceil(both.report["tokens"] / 4) if set_up.is_guest else 0
+    assert both.report["steps"] < alone.report["steps"] or both.report["steps"] == fewest
 
 
 def test_a_grammar_yields_to_a_trusted_draft_that_goes_on_but_never_looks_at_a_drawn_one():

@@ -27,7 +27,7 @@ from vllm_ascend_spec.speculation.grammar.table import ANY_TOKEN, DRAFT, TOKEN
 from vllm_ascend_spec.speculation.grammar.vocabulary import Vocabulary
 
 pytestmark = pytest.mark.slow
-K = 47  # So long that no key is cut in two by the token that the target adds to a whole draft.
+K = 95  # So long that no key is cut in two by the token that the target adds to a whole draft.
 ORDER = record(
     "note",
     customer=record(full_name=TEXT, is_member=FLAG),

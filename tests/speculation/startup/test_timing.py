@@ -61,7 +61,11 @@ def test_real_graphs_are_timed_and_the_first_request_gets_its_full_length_at_onc
         claimed, taken = engine.run(timed_starts.graphs_claimed_and_taken)
         reply, lengths = engine.run(timed_starts.lengths_planned, PROMPT, expected)
         ceiling = engine.run(lambda llm: llm.llm_engine.vllm_config.num_speculative_tokens)
-    assert claimed == taken and None in taken and len(set(taken)) > 5
+    assert claimed == taken and None in taken
+    if name == "short cuts":  # Only a lone request has graphs there.
+        assert set(taken) == {None, (1, 1), (1, 2), (1, 3), (1, 5)}
+    else:
+        assert len(set(taken)) > 5
     assert reply == expected and lengths[0] == ceiling
 
 
