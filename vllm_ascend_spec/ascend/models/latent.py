@@ -31,8 +31,8 @@ class _OnAscend:
                 # The models route in float32. Off CUDA, vLLM would round the logits to 16 bits.
                 layer.weight.data = layer.weight.data.float()
             elif isinstance(layer, DeepseekV2DecoderLayer):
-                # vLLM tells a rank's share of the tokens from all of them by their number, and so
-                # misreads a step of one. This way only the experts' block splits the tokens.
+                # vLLM 0.35.0 tells a rank's share of the tokens from all of them by their number,
+                # and so misreads a step of one. This way only the experts' block splits them.
                 layer.use_sequence_parallel_moe = False
                 layer.self_attn.o_proj.reduce_results = True
 
