@@ -28,8 +28,9 @@ def _turned(heads, positions, config):
     return turned
 
 
-def _choose_by_int8_keys(indexer, states, query_latents, positions, *others, **named):
+def _choose_by_int8_keys(indexer, hidden_states, q_resid, position_embeddings, *others, **named):
     """Takes the arguments of transformers' indexer, for one whole text."""
+    states, query_latents, positions = hidden_states, q_resid, position_embeddings
     rotation = torch.tensor(hadamard(128)).float() / 128**0.5
     heads = indexer.wq_b(query_latents[0]), indexer.k_norm(indexer.wk(states[0]))
     query, keys = (
