@@ -42,7 +42,8 @@ def _choose_by_int8_keys(indexer, hidden_states, q_resid, position_embeddings, *
     weights = indexer.weights_proj(states[0]).half().float()
     scores = ((query @ keys[:, 0].T).relu() * weights[..., None]).sum(dim=1)
     scores = scores.where(torch.ones_like(scores).tril().bool(), -torch.inf)
-    return scores.topk(min(indexer.index_topk, len(scores))).indices[None].int()
+    best, chosen = scores.topk(min(indexer.index_topk, len(scores)))
+    return chosen.where(best.isfinite(), chosen[:, :1])[None].int()  # An early row sees fewer.
 
 
 def with_int8_caches(model, latents=True, keys=True):
