@@ -12,8 +12,7 @@ from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.ascend.attention.latent.kind import INT8
 from vllm_ascend_spec.ascend.attention.latent.sharing import is_sparse
 from vllm_ascend_spec.ascend.attention.table import kind_of
-from vllm_ascend_spec.ascend.families import FAMILIES, SERVED
-from vllm_ascend_spec.ascend.families import GUEST_MODE as GUEST_MODE
+from vllm_ascend_spec.ascend.families import FAMILIES, GUEST_MODE, SERVED
 from vllm_ascend_spec.ascend.limits import (
     BLOCK_SIZES,
     LARGEST_HEAD_SIZE,

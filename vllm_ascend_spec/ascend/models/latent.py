@@ -21,7 +21,7 @@ PluggableLayer.register_oot(LatentAttentionLayer, name="MultiHeadLatentAttention
 
 
 class _OnAscend:
-    """A mixin that builds the model with our indexer, and with routers in float32."""
+    """A mixin that builds vLLM's model with our indexer, and then adjusts its layers."""
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         with upstream.indexers_built_as(Indexer):
@@ -31,14 +31,14 @@ class _OnAscend:
                 # The models route in float32. Off CUDA, vLLM would round the logits to 16 bits.
                 layer.weight.data = layer.weight.data.float()
             elif isinstance(layer, DeepseekV2DecoderLayer):
-                # vLLM 0.35.0 tells a rank's share of the tokens from all of them by their number,
-                # and so misreads a step of one. This way only the experts' block splits them.
+                # vLLM 0.35.0 infers from the number of rows whether the hidden states are sharded,
+                # which fails for a single token. So only the MoE block stays sequence parallel.
                 layer.use_sequence_parallel_moe = False
                 layer.self_attn.o_proj.reduce_results = True
 
 
 class Latent(_OnAscend, DeepseekV3ForCausalLM):
-    # A head may read the input of layer 0, for which vLLM's class has no residual to add.
+    # Auxiliary hidden state 0 is the embeddings. vLLM's class would add a residual of None to it.
     _head_reads_embeddings = False
 
     def set_aux_hidden_state_layers(self, layers: tuple[int, ...]) -> None:

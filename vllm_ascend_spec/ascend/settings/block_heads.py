@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from vllm_ascend_spec.ascend.families import GUEST_MODE
 from vllm_ascend_spec.ascend.quantization import rotation
-from vllm_ascend_spec.ascend.refusals import GUEST_MODE
 from vllm_ascend_spec.speculation.catalog import DFLASH2, HEADS
 from vllm_ascend_spec.speculation.checkpoint.files import Weights
 from vllm_ascend_spec.speculation.methods.block.config import setting

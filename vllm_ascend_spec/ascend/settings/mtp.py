@@ -6,7 +6,7 @@ from vllm.config.speculative import MTPModelTypes
 from vllm.transformers_utils.utils import is_cloud_storage
 
 from vllm_ascend_spec.ascend import refusals
-from vllm_ascend_spec.ascend.families import names_of
+from vllm_ascend_spec.ascend.families import GUEST_MODE, names_of
 from vllm_ascend_spec.speculation.catalog import Method
 from vllm_ascend_spec.speculation.checkpoint import files
 from vllm_ascend_spec.speculation.checkpoint.files import Weights
@@ -80,7 +80,7 @@ def _single_mtp_layer(target: "ModelConfig") -> MtpLayer:
     if count > 1:
         raise ValueError(
             f"{target.model} has {count} MTP layers ({layer.count_key}), but vllm-ascend-spec "
-            f"cannot serve multi-module MTP. Use {OTHER_METHODS}. {refusals.GUEST_MODE}"
+            f"cannot serve multi-module MTP. Use {OTHER_METHODS}. {GUEST_MODE}"
         )
     return layer
 

@@ -81,7 +81,7 @@ class LatentAttention(AttentionKind):
         sharing_layers(config)
 
     def adapt_model_config(self, model: ModelConfig) -> None:
-        """Writes down for vLLM's class what transformers takes for granted, or reads elsewhere."""
+        """Sets the keys that vLLM's class reads, but that transformers assumes or derives."""
         config = model.hf_text_config
         defaults: dict[str, object] = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
         if kinds := getattr(config, "mlp_layer_types", None):

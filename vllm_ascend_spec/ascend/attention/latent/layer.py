@@ -73,7 +73,7 @@ class LatentAttentionLayer(MultiHeadLatentAttentionWrapper):
         **for_cuda: object,
     ) -> None:
         nn.Module.__init__(self)  # vLLM's constructor builds an attention layer for CUDA.
-        self._modules_of_parent = mla_modules
+        self._mla_modules = mla_modules
         self._heads = num_heads
         self._scale = scale
         self._key_size = qk_nope_head_dim
@@ -100,12 +100,12 @@ class LatentAttentionLayer(MultiHeadLatentAttentionWrapper):
     def forward(
         self, positions: Tensor, hidden_states: Tensor, llama_4_scaling: None = None
     ) -> Tensor:
-        parts, metadata = self._modules_of_parent, self.latents.metadata
+        parts, metadata = self._mla_modules, self.latents.metadata
         query_latents, query, keys = self._project(hidden_states)
         latents = parts.kv_a_layernorm(keys[:, :LATENT_SIZE])
         table = parts.rotary_emb._match_cos_sin_cache_dtype(query)
-        unturned = query[..., self._key_size :].flatten(1), keys[:, LATENT_SIZE:]
-        query_ropes, ropes = rotary(positions, *unturned, table, LATENT_ROPE_SIZE, True)
+        unrotated = query[..., self._key_size :].flatten(1), keys[:, LATENT_SIZE:]
+        query_ropes, ropes = rotary(positions, *unrotated, table, LATENT_ROPE_SIZE, True)
         query = self._padded(self._maps.as_latents(query[..., : self._key_size]))
         query_ropes = self._padded(query_ropes.view(-1, self._heads, LATENT_ROPE_SIZE))
         if parts.indexer is not None:
@@ -126,7 +126,7 @@ class LatentAttentionLayer(MultiHeadLatentAttentionWrapper):
     def _project(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the input of the queries' projection, the queries [tokens, heads, head], and
         each token's latent and rotary part before their norm and rotation."""
-        parts = self._modules_of_parent
+        parts = self._mla_modules
         if parts.fused_qkv_a_proj is None:
             source, query = hidden_states, parts.q_proj(hidden_states)[0]
             keys = parts.kv_a_proj_with_mqa(hidden_states)[0]

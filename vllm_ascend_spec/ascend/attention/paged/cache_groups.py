@@ -2,8 +2,8 @@
 
 A block belongs to one group at a time, so layers of different groups may share memory. But Ascend
 needs all of a layer's keys to be contiguous, and all of its values too, and then only pages of the
-same size and number of slots line up. So a block consists of some *lanes* for each such page. A
-lane is the room for one page, and it holds at most one layer of each group.
+same size and number of head slots line up. So a block consists of some *lanes* for each such page.
+A lane is the room for one page, and it holds at most one layer of each group.
 """
 
 from collections import Counter, defaultdict
@@ -38,7 +38,7 @@ Layers = dict[str, KVCacheLayerConfig]  # by layer name
 
 class _Page(NamedTuple):
     bytes: int
-    slots: int  # 2 for keys and values, and 1 for each cache of latent attention
+    head_slots: int  # 2 for keys and values, and 1 for each cache of latent attention
 
     @classmethod
     def of(cls, spec: KVCacheSpec) -> "_Page":
@@ -76,8 +76,11 @@ def _split(kind: Layers, ways: int) -> list[KVCacheGroup]:
 
 
 def _most_ways(kind: Layers) -> int:
-    """The caches of one layer of latent attention share a block table, so they stay together."""
-    is_latent = any(_Page.of(layer.spec).slots == 1 for layer in kind.values())
+    """Returns the most groups into which these layers may be split.
+
+    The caches of one layer of latent attention share a block table, so they stay together.
+    """
+    is_latent = any(_Page.of(layer.spec).head_slots == 1 for layer in kind.values())
     return 1 if is_latent else min(len(kind), _MAX_GROUPS)
 
 

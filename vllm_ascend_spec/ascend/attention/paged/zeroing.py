@@ -14,18 +14,19 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm_ascend_spec.ascend.limits import MAX_CACHE_ELEMENTS
 from vllm_ascend_spec.ascend.ops import workspace
 
-_MOST_BYTES = workspace.BYTES // 4  # of zeros. Sampling's reserve is free when a step begins.
+# The tensor of zeros fits in the memory reserved for sampling, which is free when a step begins.
+_MAX_ZERO_BYTES = workspace.BYTES // 4
 
 
 class BlockZeroer:
     """Replaces vLLM's zeroer, which follows raw addresses in a Triton kernel.
 
-    It views adjacent layers as one matrix with a row for each block of each slot, so that one
-    `index_copy_` zeroes a block in many layers.
+    It views adjacent layers as one matrix with a row for each block of K, of V or of latents, so
+    that one `index_copy_` zeroes a block in many layers.
     """
 
     def __init__(self, config: KVCacheConfig, caches: dict[str, Tensor]) -> None:
-        """`caches` has those of the layers that need zeroing."""
+        """`caches` maps each layer that needs zeroing to its KV cache, and has no other layer."""
         self._num_blocks: int = config.num_blocks
         self._views: list[Tensor] = []  # each [layers * slots * blocks, block * width]
         # KV cache groups may overlap. Of those at one offset, the one with most layers is kept.
@@ -54,7 +55,7 @@ class BlockZeroer:
         writes = []
         for view in self._views:
             rows = all_rows[: len(view) // self._num_blocks * len(block_ids)]
-            most = max(1, _MOST_BYTES // view[0].nbytes)
+            most = max(1, _MAX_ZERO_BYTES // view[0].nbytes)
             writes += [(view, rows[first : first + most]) for first in range(0, len(rows), most)]
         # A drafter may have another dtype than its target, so the zeros are shared as bytes.
         size = max(len(rows) * view[0].nbytes for view, rows in writes)

@@ -15,6 +15,7 @@ from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.ascend.limits import INT4S_IN_A_WORD, MAX_INT4_INPUTS, MAX_LOCAL_EXPERTS
 from vllm_ascend_spec.ascend.ops.operators.grouped_matmul import grouped_matmul
 from vllm_ascend_spec.ascend.ops.operators.operator import HALVES, Arguments, Contract, Operator
+from vllm_ascend_spec.ascend.ops.operators.quant_grouped_matmul import TOKEN_SCALES_CONTRACT
 from vllm_ascend_spec.ascend.ops.operators.quant_matmul import (
     decode_scales,
     encode_scales,
@@ -82,7 +83,8 @@ def scales_and_bias(weight: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     # The sums are made on the CPU, an expert at a time, as an NPU's shifts run on its AICPU.
     halves = (_halves(own.cpu().view(torch.int8)) for own in weight)
     sums = [torch.stack([h.sum(dim=0, dtype=torch.int32) for h in pair], dim=1) for pair in halves]
-    encoded = encode_scales(scales.cpu().contiguous()) & 0xFFFFFFFF  # vllm-ascend sets no mark here
+    # Only the float's own 32 bits are kept, without the flag above them, as in vllm-ascend.
+    encoded = encode_scales(scales.cpu().contiguous()) & 0xFFFFFFFF
     bias = (_INPUT_SHIFT * torch.stack(sums).flatten(1)) * decode_scales(encoded)
     return encoded[:, None].to(weight.device), bias.to(weight.device)
 
@@ -167,13 +169,7 @@ int4_grouped_matmul: Operator = Operator(
             broken_by=lambda c: {"bias": c.bias.half()},
             section=_CANN,
         ),
-        Contract(
-            "the token scales are float32, one a row",
-            holds=lambda c: (
-                (c.token_scales.dtype, *c.token_scales.shape) == (torch.float32, len(c.x))
-            ),
-            broken_by=lambda c: {"token_scales": c.token_scales[1:]},
-        ),
+        TOKEN_SCALES_CONTRACT,
         Contract(
             f"there is an int64 count for each of at most {MAX_LOCAL_EXPERTS:,} experts",
             holds=lambda c: (

@@ -77,6 +77,13 @@ def _sample_inputs(
     }
 
 
+# The product with int4 weights has this rule too.
+TOKEN_SCALES_CONTRACT = Contract(
+    "the token scales are float32, one a row",
+    holds=lambda c: (c.token_scales.dtype, *c.token_scales.shape) == (torch.float32, len(c.x)),
+    broken_by=lambda c: {"token_scales": c.token_scales[1:]},
+)
+
 quant_grouped_matmul: Operator = Operator(
     _quant_grouped_matmul,
     on_npu=_on_npu,
@@ -113,13 +120,7 @@ quant_grouped_matmul: Operator = Operator(
             ),
             broken_by=lambda c: {"scales": c.scales[1:]},
         ),
-        Contract(
-            "the token scales are float32, one a row",
-            holds=lambda c: (
-                (c.token_scales.dtype, *c.token_scales.shape) == (torch.float32, len(c.x))
-            ),
-            broken_by=lambda c: {"token_scales": c.token_scales[1:]},
-        ),
+        TOKEN_SCALES_CONTRACT,
         Contract(
             "the bias is int32, with a row for each expert",
             holds=lambda c: (
