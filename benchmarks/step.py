@@ -17,6 +17,7 @@ from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
+from benchmarks.first_run import device_of, report_with
 from tests.support import inside, steps
 from tests.support.engines import Engine
 from vllm_ascend_spec.speculation.catalog import Method
@@ -28,9 +29,9 @@ CONFIG = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "vocab_s
 CONFIG |= {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32, "dtype": "bfloat16"}
 CONFIG |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 2048}
 MIMO = {"architectures": ["MiMoForCausalLM"], "model_type": "qwen2", "num_nextn_predict_layers": 1}
-# For the estimate, in ms.
-A_CALL_ISSUED_AGAIN = 0.18  # one user's measurement on a 910B3, in vllm-ascend's issue 13058
-A_LAUNCH = 0.025  # assumed, over what it takes here
+# The estimate takes these without a report. An update is one user's measurement on a 910B3, in
+# vllm-ascend's issue 13058. A launch is assumed, over what it takes here.
+ASSUMED_COSTS = {"launch_ms": 0.025, "graph_launch_ms": 0.025, "attention_update_ms": 0.18}
 
 
 def _folder(parent: str, name: str, config: dict[str, Any]) -> str:
@@ -80,7 +81,7 @@ def _prepare(llm: Any) -> None:
         setattr(owner, name, timed)
 
     leave_out(NPUGraph, "replay")
-    leave_out(Graph, "_update")
+    leave_out(Graph, "update")
     if runner.speculator is not None:  # the tuner does its work, and is overruled
         inside.dictate_steps(llm, [K])
 
@@ -103,11 +104,13 @@ class Row:
     counts: list[Any] = field(default_factory=list)
     updates: int = 0
 
-    def cells(self, plain: "Row") -> list[str]:
+    def cells(self, plain: "Row", costs: dict[str, float]) -> list[str]:
         launches = [step.launches.total() for step in self.counts]
         updates, python = self.updates / (TURNS * STEPS_A_TURN), 1e3 * median(self.seconds)
         ratio = median(own / base for own, base in zip(self.seconds, plain.seconds, strict=True))
-        estimate = python + A_LAUNCH * mean(launches) + A_CALL_ISSUED_AGAIN * updates
+        graphs = mean(step.launches["graph"] for step in self.counts)
+        estimate = python + costs["launch_ms"] * (mean(launches) - graphs)
+        estimate += costs["graph_launch_ms"] * graphs + costs["attention_update_ms"] * updates
         waits = sum(step.waits.total() for step in self.counts)
         counts = [f"{min(launches)} to {max(launches)}", str(waits), f"{updates:.1f}"]
         return [*counts, f"{python:.2f}", f"{ratio:.2f}", f"{estimate:.1f}"]
@@ -143,7 +146,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--methods", nargs="+", type=Method, default=list(Method))
     parser.add_argument("--requests", nargs="+", type=int, default=[1, 64])
+    parser.add_argument("--report", type=report_with("costs"), help="from `check --json`")
     arguments = parser.parse_args()
+    costs, source = ASSUMED_COSTS, "These costs are assumed, or others' figures. No NPU ran."
+    if arguments.report:
+        costs = arguments.report["costs"]
+        source = f"`check` measured these costs on: {device_of(arguments.report)}."
     os.environ |= {"ASCEND_SPEC_REHEARSAL": "1", "ASCEND_SPEC_CONTRACTS": "0"}
     os.environ |= {"OMP_NUM_THREADS": "1"}
     most = max(arguments.requests)
@@ -167,13 +175,15 @@ def main() -> None:
             for label, sampling in {"greedy": steps.GREEDY, "top-p": steps.TOP_P}.items():
                 rows = _measure(engines, requests, sampling)
                 steady += [
-                    [n, str(requests), label, *r.cells(rows["plain"])] for n, r in rows.items()
+                    [n, str(requests), label, *r.cells(rows["plain"], costs)]
+                    for n, r in rows.items()
                 ]
         heads = ["Method", "Requests", "Sampling", "Launches", "Waits", "Calls issued again"]
         _print([*heads, "Python, ms", "Times plain", "NPU's host, ms (estimate)"], steady)
         print(
-            f"\nThe estimate adds {A_LAUNCH} ms a launch (assumed), and {A_CALL_ISSUED_AGAIN} ms a "
-            "call issued again (measured on a 910B3 in vllm-ascend's issue 13058). No NPU ran.\n"
+            f"\nThe estimate adds {costs['launch_ms']:.2g} ms a launch, "
+            f"{costs['graph_launch_ms']:.2g} ms a graph and {costs['attention_update_ms']:.2g} ms "
+            f"a call issued again. {source}\n"
             "\nRequests come and go, and a quarter opt out or are capped:\n",
             flush=True,
         )

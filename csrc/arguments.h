@@ -4,6 +4,9 @@
 
 #include <sys/mman.h>
 
+#include <numeric>
+#include <vector>
+
 #include "kernels.h"
 #include "torch_abi.h"
 
@@ -69,12 +72,14 @@ void expect_within(const T* indices, int64_t count, int64_t begin, int64_t end, 
             ", out of the range [", begin, ", ", end, ")");
 }
 
-// Returns where each expert's rows end, after checking that the ends never fall or pass `rows`.
-inline const int64_t* rising_ends(const Tensor& ends, int64_t rows) {
-  const int64_t* end = values<int64_t>(ends, ends.numel(), "ends");
-  for (int64_t e = 0; e < ends.numel(); ++e)
-    expect_within(end + e, 1, e ? end[e - 1] : 0, rows + 1, "ends");
-  return end;
+// Returns where each expert's rows end, after checking that their counts fit in `rows`.
+inline std::vector<int64_t> ends_of(const Tensor& counts, int64_t rows) {
+  const int64_t* count = values<int64_t>(counts, counts.numel(), "counts");
+  expect_within(count, counts.numel(), 0, rows + 1, "counts");
+  std::vector<int64_t> ends(counts.numel());
+  std::inclusive_scan(count, count + counts.numel(), ends.begin());
+  expect_within(&ends.back(), 1, 0, rows + 1, "the sum of counts");
+  return ends;
 }
 
 // An NPU leaves the rows from `first` on unwritten. This fills them with bits that are NaN in every

@@ -69,8 +69,7 @@ std::tuple<Tensor, Tensor> choose_experts(const Tensor& logits, const OptionalTe
 }
 
 std::tuple<Tensor, Tensor, Tensor> sort_by_expert(const Tensor& x, const Tensor& ids,
-                                                  int64_t experts, int64_t first, int64_t end,
-                                                  bool counted) {
+                                                  int64_t experts, int64_t first, int64_t end) {
   const Matrix from = matrix(x, "x");
   REQUIRE(ids.dim() == 2, "ids must be [tokens, k]");
   REQUIRE(0 <= first && first < end && end <= experts, "first and end must be among the experts");
@@ -80,9 +79,10 @@ std::tuple<Tensor, Tensor, Tensor> sort_by_expert(const Tensor& x, const Tensor&
   expect_within(id, choices, 0, experts, "ids");
   Tensor rows = Tensor::empty({choices, from.columns}, x.type());
   Tensor places = Tensor::empty({choices}, types().int32);
-  Tensor ends = Tensor::empty({end - first}, types().int64);
+  Tensor counts = Tensor::empty({end - first}, types().int64);
   const auto is_here = [&](int64_t i) { return first <= id[i] && id[i] < end; };
-  int64_t* next = ends.data<int64_t>();  // each expert's count, then its start, and last its end
+  // This holds each expert's count, then its start, then its end, and last its count again.
+  int64_t* next = counts.data<int64_t>();
   std::fill_n(next, end - first, 0);
   for (int64_t i = 0; i < choices; ++i)
     if (is_here(i)) ++next[id[i] - first];
@@ -94,8 +94,8 @@ std::tuple<Tensor, Tensor, Tensor> sort_by_expert(const Tensor& x, const Tensor&
                   x.data<char>() + i / k * from.stride * bytes, from.columns * bytes);
   }
   spoil_rows(rows, next[end - first - 1]);
-  if (counted) std::adjacent_difference(next, next + end - first, next);
-  return {std::move(rows), std::move(places), std::move(ends)};
+  std::adjacent_difference(next, next + end - first, next);
+  return {std::move(rows), std::move(places), std::move(counts)};
 }
 
 Tensor pack_experts(const Tensor& weight) {
@@ -113,16 +113,17 @@ Tensor pack_experts(const Tensor& weight) {
   return packed;
 }
 
-Tensor grouped_matmul(const Tensor& x, const Tensor& packed, const Tensor& ends, int64_t outputs) {
+Tensor grouped_matmul(const Tensor& x, const Tensor& packed, const Tensor& counts,
+                      int64_t outputs) {
   const Matrix inputs = matrix(x, "x");
-  const int64_t width = kernels->panel_width, experts = ends.numel();
-  REQUIRE(outputs >= 0 && experts > 0, "outputs must not be negative, nor ends empty");
+  const int64_t width = kernels->panel_width, experts = counts.numel();
+  REQUIRE(outputs >= 0 && experts > 0, "outputs must not be negative, nor counts empty");
   expect(packed, {experts, (outputs + width - 1) / width, inputs.columns, width}, x.type(),
          "packed");
-  const int64_t* end = rising_ends(ends, inputs.rows);
+  const std::vector<int64_t> ends = ends_of(counts, inputs.rows);
   Tensor out = Tensor::empty({inputs.rows, outputs}, x.type());
-  kernels->grouped_matmul(inputs, packed.data(), end, experts, matrix(out, "out"));
-  spoil_rows(out, end[experts - 1]);
+  kernels->grouped_matmul(inputs, packed.data(), ends.data(), experts, matrix(out, "out"));
+  spoil_rows(out, ends.back());
   return out;
 }
 
@@ -131,7 +132,7 @@ Tensor mix_experts(const Tensor& rows, const Tensor& places, const Tensor& weigh
   REQUIRE(weights.dim() == 2, "weights must be [tokens, k]");
   expect(weights, weights.sizes(), types().float32, "weights");
   const int32_t* place = values<int32_t>(places, weights.numel(), "places");
-  expect_within(place, weights.numel(), -1, from.rows, "places");
+  expect_within(place, weights.numel(), 0, from.rows, "places");
   Tensor out = Tensor::empty({weights.size(0), from.columns}, rows.type());
   kernels->mix_experts(from, place, weights.data<float>(), weights.size(1), matrix(out, "out"));
   return out;
@@ -144,11 +145,11 @@ void define_expert_operators(torch_abi::Library& library) {
       "choose_experts(Tensor logits, Tensor? bias, int k, int groups, int kept_groups, "
       "bool sigmoid) -> (Tensor, Tensor)");
   library.define_recordable<sort_by_expert>(
-      "sort_by_expert(Tensor x, Tensor ids, int experts, int first, int end, bool counted) "
+      "sort_by_expert(Tensor x, Tensor ids, int experts, int first, int end) "
       "-> (Tensor, Tensor, Tensor)");
   library.define<pack_experts>("pack_experts(Tensor weight) -> Tensor");
   library.define_recordable<grouped_matmul>(
-      "grouped_matmul(Tensor x, Tensor packed, Tensor ends, int outputs) -> Tensor");
+      "grouped_matmul(Tensor x, Tensor packed, Tensor counts, int outputs) -> Tensor");
   library.define_recordable<mix_experts>(
       "mix_experts(Tensor rows, Tensor places, Tensor weights) -> Tensor");
 }

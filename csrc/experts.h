@@ -23,7 +23,7 @@ inline void mix_experts(const Matrix& rows, const int32_t* places, const float* 
       for (int64_t c = 0; c < out.columns; c += kLanes) {
         Floats sum{};
         for (int64_t i = token * k; i < (token + 1) * k; ++i)
-          if (places[i] >= 0)
+          if (weights[i] != 0)
             sum += weights[i] * load_some(row_of<T>(rows, places[i]) + c, out.columns - c);
         store_some(row_of<T>(out, token) + c, sum, out.columns - c);
       }

@@ -90,8 +90,8 @@ Tensor quant_matmul(const Tensor& x, const Tensor& packed, const Tensor& scales,
 
 Tensor quant_grouped_matmul(const Tensor& x, const Tensor& packed, const Tensor& scales,
                             const Tensor& token_scales, const OptionalTensor& bias,
-                            const Tensor& ends, int64_t dtype) {
-  const int64_t experts = ends.numel();
+                            const Tensor& counts, int64_t dtype) {
+  const int64_t experts = counts.numel();
   REQUIRE(scales.dim() == 2 && experts > 0, "scales must be [experts, outputs], with some experts");
   Int8Product p = product(x, packed, experts, scales.size(1));
   p.scale_type = float_type(scales, "scales");
@@ -100,11 +100,11 @@ Tensor quant_grouped_matmul(const Tensor& x, const Tensor& packed, const Tensor&
   p.token_scales = values<float>(token_scales, x.size(0), "token_scales");
   if (bias) expect(*bias, scales.sizes(), types().int32, "bias");
   if (bias) p.integer_bias = bias->data<int32_t>();
-  const int64_t* end = rising_ends(ends, x.size(0));
+  const std::vector<int64_t> ends = ends_of(counts, x.size(0));
   Tensor out = Tensor::empty({x.size(0), scales.size(1)}, result_type(dtype));
   p.out = matrix(out, "out");
-  kernels->int8.matmul(p, end, experts);
-  spoil_rows(out, end[experts - 1]);
+  kernels->int8.matmul(p, ends.data(), experts);
+  spoil_rows(out, ends.back());
   return out;
 }
 
@@ -136,11 +136,7 @@ Tensor int4_grouped_matmul(const Tensor& x, const Tensor& packed, const Tensor& 
   expect(packed, int4_shape(experts, outputs, x.size(1)), types().int8, "packed");
   expect(scales, {experts, 1, outputs}, types().int64, "scales");
   expect(bias, {experts, outputs}, types().float32, "bias");
-  const int64_t* count = values<int64_t>(counts, experts, "counts");
-  expect_within(count, experts, 0, rows + 1, "counts");
-  std::vector<int64_t> ends(experts);
-  std::inclusive_scan(count, count + experts, ends.begin());
-  expect_within(&ends.back(), 1, 0, rows + 1, "the sum of counts");
+  const std::vector<int64_t> ends = ends_of(counts, rows);
   const float* row_scales = values<float>(token_scales, rows, "token_scales");
   Tensor out = Tensor::empty({rows, outputs}, result_type(dtype));
   kernels->int8.int4_matmul(
@@ -165,7 +161,7 @@ void define_int8_operators(torch_abi::Library& library) {
       "ScalarType dtype) -> Tensor");
   library.define_recordable<quant_grouped_matmul>(
       "quant_grouped_matmul(Tensor x, Tensor packed, Tensor scales, Tensor token_scales, "
-      "Tensor? bias, Tensor ends, ScalarType dtype) -> Tensor");
+      "Tensor? bias, Tensor counts, ScalarType dtype) -> Tensor");
   library.define<pack_int4>("pack_int4(Tensor weight) -> Tensor");
   library.define_recordable<int4_grouped_matmul>(
       "int4_grouped_matmul(Tensor(a!) x, Tensor packed, Tensor scales, Tensor bias, "

@@ -14,6 +14,9 @@ CHOICES = {
     "ASCEND_SPEC_STEERING": ("0", "1"),
     "ASCEND_SPEC_STARTUP_TIMING": ("auto", "0", "1"),
 }
+FORMS = "ASCEND_SPEC_FORMS"
+MAX_GRAPHS = "ASCEND_SPEC_MAX_GRAPHS"
+NAMES = (*CHOICES, FORMS, MAX_GRAPHS)
 STEERING_PLUGIN = "ascend_spec_steering"
 STEERING_ROUTE = "/v1/speculation"  # vLLM's --api-key guards what is under /v1.
 _BUILD_VARIABLE = "ASCEND_SPEC_CXXFLAGS"
@@ -59,8 +62,19 @@ def contracts() -> bool:
 
 
 def startup_timing() -> bool | None:
-    """Tells whether steps are timed at start-up. None leaves that to vLLM's switch for warm-up."""
+    """Tells whether start-up times forms and steps. With None, steps follow vLLM's warm-up."""
     return {"auto": None, "0": False, "1": True}[_choice("ASCEND_SPEC_STARTUP_TIMING")]
+
+
+def max_graphs() -> int | None:
+    if (value := read(MAX_GRAPHS)) is None:
+        return None
+    if not (value.isdecimal() and int(value)):
+        raise ValueError(
+            f"{MAX_GRAPHS} is {value!r}. Set it to a whole number above 0, or for no graphs pass "
+            "--enforce-eager."
+        )
+    return int(value)
 
 
 def steering() -> bool:
@@ -87,11 +101,12 @@ def allow_steering_if_asked() -> None:
 
 def check() -> None:
     """Refuses an invalid value, and any unknown variable that has our prefix."""
+    max_graphs()
     for name in os.environ:
         if name in CHOICES:
             _choice(name)
-        elif name.startswith(PREFIX) and name != _BUILD_VARIABLE:
-            (nearest,) = difflib.get_close_matches(name, CHOICES, n=1, cutoff=0)
+        elif name.startswith(PREFIX) and name not in (*NAMES, _BUILD_VARIABLE):
+            (nearest,) = difflib.get_close_matches(name, NAMES, n=1, cutoff=0)
             raise ValueError(f"{name} is not a setting. Did you mean {nearest}?")
 
 

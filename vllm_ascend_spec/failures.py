@@ -10,7 +10,9 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from multiprocessing import parent_process
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 
@@ -19,6 +21,7 @@ from vllm_ascend_spec.logs import is_vllm_command, logger, reason
 
 # This names the file for the first failure. The engine's and the workers' processes inherit it.
 _VARIABLE = "_ASCEND_SPEC_FAILURE_FILE"
+_EXPLAINED = "-explained"  # A second file, whose name ends so, marks a failure from `end_start`.
 _OUT_OF_MEMORY_REMEDY = (
     "Lower --gpu-memory-utilization, --max-num-batched-tokens or --max-num-seqs, or split the "
     "model over more devices."
@@ -48,8 +51,30 @@ def without_traceback() -> Iterator[None]:
         raise
 
 
-def _note_failure(error: BaseException) -> None:
-    """Writes the error to the file, if it is the first."""
+def _is_explained() -> bool:
+    """Tells whether any process of this start has called `end_start`."""
+    return _VARIABLE in os.environ and os.path.exists(os.environ[_VARIABLE] + _EXPLAINED)
+
+
+def end_start(message: str, ends_process: bool) -> NoReturn:
+    """Ends a worker's start. The message names cause and remedy, so no traceback need follow.
+
+    A worker whose peers wait for it must end its process, since the engine is waiting for them.
+    """
+    error = RuntimeError(message)
+    _note_failure(error)
+    if path := os.environ.get(_VARIABLE):
+        with suppress(OSError):
+            Path(path + _EXPLAINED).touch()
+    if not ends_process:
+        raise error from None
+    if not _is_explained():  # No server on this machine will print it.
+        logger.error("%s", message)
+    raise SystemExit(1)
+
+
+def _note_failure(error: BaseException) -> bool:
+    """Writes the error to the file, if it is the first. Returns whether it should be logged."""
     if path := os.environ.get(_VARIABLE):
         words = [reason(error) or type(error).__name__, *getattr(error, "__notes__", ())]
         if isinstance(error, torch.OutOfMemoryError | MemoryError):
@@ -58,12 +83,15 @@ def _note_failure(error: BaseException) -> None:
         # machine, or once the engine has started.
         with suppress(OSError), open(path, "x") as file:
             file.write(" ".join(" ".join(words).split()))  # torch's errors have many lines.
+    return not _is_explained()
 
 
 @cache
 def record_failures() -> None:
     """Starts to record the failures that vLLM logs. Every process calls this."""
     upstream.watch_logged_failures(_note_failure)
+    # An engine in the command's own process leaves the error to that, which prints the cause.
+    upstream.end_engine_quietly(lambda: _is_explained() and parent_process() is not None)
 
 
 @cache

@@ -13,7 +13,7 @@ from vllm_ascend_spec import upstream
 from vllm_ascend_spec.ascend.graphs.shapes import GraphShapes
 from vllm_ascend_spec.ascend.graphs.source_graphs import SourceGraphs
 from vllm_ascend_spec.ascend.graphs.verification import Verification, VerificationGraphs
-from vllm_ascend_spec.ascend.limits import MAX_GRAPHS
+from vllm_ascend_spec.ascend.limits import MAX_GRAPHS, STREAMS
 from vllm_ascend_spec.ascend.ops import choice
 from vllm_ascend_spec.ascend.ops.choice import Kernels
 from vllm_ascend_spec.ascend.ops.verify import Rule
@@ -46,6 +46,18 @@ def test_an_engine_captures_the_graphs_that_the_budget_counts(engine):
     grammars = 1
     expected = 1 + sizes * lengths * graphs_each + later_steps + predictions + grammars
     assert engine.run(captured_and_counted) == (expected, expected, 2 * sizes * lengths)
+
+
+def test_start_up_has_replayed_every_graph_and_updated_its_attention(engine):
+    def unused(llm):
+        runner = inside.runner(llm)
+        managers = runner.cudagraph_manager, runner.speculator.decode_cudagraph_manager
+        graphs = [graph for manager in managers for graph in manager.graphs.values()]
+        # An update is work too, so only the list of steps shows that a replay came after it.
+        return [g for g in graphs if "steps" not in vars(g.captured) or 0 in g._bounds], len(graphs)
+
+    never_replayed, count = engine.run(unused)
+    assert not never_replayed and count > 50
 
 
 def test_in_a_step_with_a_prefill_a_drafters_later_draft_steps_are_graphs(engine):
@@ -148,3 +160,19 @@ def test_any_list_of_sizes_stays_within_the_budget(engine):
     spec = tiny_heads.spec("eagle") | {"adaptive_length": True}
     shapes = engine.run(shapes_of, tiny(TARGET), spec, 256, compilation_config=sizes)
     assert shapes.count <= MAX_GRAPHS and shapes.fit(256, 4) == (256, 4)
+
+
+@pytest.mark.parametrize(
+    ("options", "budget", "streams_each"),
+    [
+        ({}, 512, 1),
+        ({"tensor_parallel_size": 2}, 512, 3),
+        ({"data_parallel_size": 2}, 512, 3),
+        ({"tensor_parallel_size": 2, "data_parallel_size": 2}, 344, 5),
+    ],
+)
+def test_the_budget_follows_the_process_groups(engine, options, budget, streams_each):
+    spec = {"model": tiny(TARGET), "num_speculative_tokens": 3}
+    shapes = engine.run(shapes_of, tiny("qwen3-moe"), spec, 256, **options)
+    assert shapes.budget == budget and budget - 100 < shapes.count <= budget
+    assert budget * streams_each < STREAMS and shapes.fit(256, 3) == (256, 3)

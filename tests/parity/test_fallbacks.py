@@ -10,7 +10,8 @@ from vllm_ascend_spec.ascend.ops.choice import Kernels
 from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import SampleState
 from vllm_ascend_spec.ascend.ops.fallbacks.table import FALLBACKS, JOINT_SAMPLES
 from vllm_ascend_spec.ascend.runtime.emulator import audit, plain_operators
-from vllm_ascend_spec.tools.check.kernels import assert_same, interpretable
+from vllm_ascend_spec.ascend.trials.comparison import assert_same
+from vllm_ascend_spec.tools.check.kernels import interpretable
 
 pytestmark = [pytest.mark.parity, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 seeds = st.integers(0, 2**31)

@@ -9,7 +9,9 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import ascendnpuir
@@ -21,7 +23,18 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 CHIPS = {"A2": "Ascend910B3", "A3": "Ascend910_9382"}
+SHARE = 0.6  # of the on-chip buffer. The rest is for what a later compiler may add.
 OPTIONS = ("auto-multi-buffer", "auto-bind-sub-block", "hfusion-compile", "hivm-compile")
+
+
+def split_arguments(kernel, args, kwargs):
+    """Returns a launch's argument types and its constants by name, and the arguments' values."""
+    bound = kernel.signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    constexprs = {p.name for p in kernel.params if p.is_constexpr}
+    constants = {k: v for k, v in bound.arguments.items() if k in constexprs or v is None}
+    values = {k: v for k, v in bound.arguments.items() if k not in constants}
+    return {k: mangle_type(v) for k, v in values.items()}, constants, list(values.values())
 
 
 def record_launches(work):
@@ -29,12 +42,7 @@ def record_launches(work):
     launches = []
 
     def record(kernel, *args, grid, warmup, num_warps=None, num_stages=None, **kwargs):
-        bound = kernel.signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        constexprs = {p.name for p in kernel.params if p.is_constexpr}
-        constants = {k: v for k, v in bound.arguments.items() if k in constexprs or v is None}
-        types = {k: mangle_type(v) for k, v in bound.arguments.items() if k not in constants}
-        launches.append((kernel, types, constants))
+        launches.append((kernel, *split_arguments(kernel, args, kwargs)[:2]))
 
     JITFunction.run = record
     work()
@@ -56,29 +64,66 @@ def to_linalg(kernel, types, constants, chip):
     return compiler._parse_linalg_metadata(code, facts)[0]
 
 
-def plan_memory(linalg, chip):
-    program = Path(ascendnpuir.__file__).parent / "bin/bishengir-compile"
+def program(name):
+    return Path(ascendnpuir.__file__).parent / "bin" / name
+
+
+def compile_linalg(linalg, chip, *more_flags):
+    """Returns the compiler's log, and its last module if it got as far as a memory plan."""
     flags = [f"--enable-{option}=true" for option in (*OPTIONS, "triton-kernel-compile")]
+    flags += ["--mlir-print-ir-module-scope", "--mlir-disable-threading", *more_flags]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.mlir").write_text(linalg)
         # Tuning mode stops the compiler from retrying an overflow with its optimisations off.
-        command = [program, "kernel.mlir", f"--target={chip}", "--enable-tuning-mode", *flags]
-        command += [f"--save-temps={folder}", "-o", "kernel"]
+        command = [program("bishengir-compile"), "kernel.mlir", f"--target={chip}", *flags]
+        command += ["--enable-tuning-mode", f"--save-temps={folder}", "-o", "kernel"]
         log = subprocess.run(command, cwd=folder, capture_output=True, text=True).stderr
-        errors = [line for line in log.splitlines() if "error:" in line and "hivmc" not in line]
         planned = Path(folder, "module.hivm.opt.mlir")
-        if errors or not planned.exists():
-            return {"error": "\n".join(errors)[:600] or log[:600]}
-        code = planned.read_text()
-    addresses = dict(re.findall(r"(%\S+) = arith.constant (\d+) : i64", code))
-    buffers = re.findall(r"pointer_cast\((.*?)\) : memref<([\dx]*)[a-z]+(\d+), \S+<ub>", code)
-    ends = [
-        int(addresses[start]) + math.prod(map(int, filter(None, shape.split("x")))) * int(bits) // 8
-        for starts, shape, bits in buffers
-        for start in starts.split(", ")
-    ]
+        return log, planned.read_text() if planned.exists() else None
+
+
+def last_dump(log, function):
+    """Returns the last module that the compiler printed for a pass over this function."""
+    dumps = re.findall(rf"IR Dump [^\n]*@{function}\) //-+ //\n(.*?\n}}\n)", log, re.DOTALL)
+    return dumps[-1]
+
+
+def errors_in(log):
+    return "\n".join(line for line in log.splitlines() if "error:" in line and "hivmc" not in line)
+
+
+def with_room_held_back(module, function, size):
+    """Gives the function an on-chip buffer of `size` bytes that lives from its start to its end."""
+    kind = f"memref<{size // 4}xf32, #hivm.address_space<ub>>"
+    use = f"hivm.hir.vbrc ins(%nought : f32) outs(%held : {kind})\n"
+    start = f"%nought = arith.constant 0.0 : f32\n%held = memref.alloc() : {kind}\n{use}"
+    body = rf"(func\.func @{function}\([^\n]*\n)(.*?\n)(    return\n)"
+    changed, count = re.subn(body, rf"\1{start}\2{use}\3", module, flags=re.DOTALL)
+    assert count == 1
+    return changed
+
+
+def plan_memory(linalg, name, chip):
+    """Plans the kernel twice: as on a chip, and then within SHARE of the on-chip buffer.
+
+    The first plan's size says little, since the planner reuses memory only once it runs out.
+    """
+    log, code = compile_linalg(linalg, chip, "--mlir-print-ir-before=hivm-plan-memory")
+    if errors_in(log) or code is None:
+        return {"error": errors_in(log)[:600] or log[:600]}
     capacity = int(re.search(r'"UB_SIZE", (\d+)', code)[1]) // 8
-    return {"used": max(ends, default=0), "capacity": capacity}
+    # A kernel with matrix products is split in two, and its vector half has the on-chip buffer.
+    function = f"{name}_mix_aiv" if f"@{name}_mix_aiv" in code else name
+    held_back = math.ceil(capacity * (1 - SHARE) / 32) * 32
+    module = with_room_held_back(last_dump(log, function), function, held_back)
+    # The matrix half has been planned by then, and a second time would crash the planner.
+    module = re.sub(rf"  func\.func @{name}_mix_aic\(.*?\n  }}\n", "", module, flags=re.DOTALL)
+    command = [program("bishengir-opt"), "--hivm-plan-memory"]
+    replanned = subprocess.run(command, input=module, capture_output=True, text=True)
+    if replanned.returncode:
+        return {"error": f"within {SHARE:.0%}: {replanned.stderr[:600]}"}
+    calls = Counter(re.findall(r"call @(\w+)", code))
+    return {"capacity": capacity, "calls": calls}
 
 
 def verification(vocabularies=(151_936,)):
@@ -136,18 +181,28 @@ def lookups():
             lookup.propose_with(speculator, w, Kernels.TRITON)
 
 
-def delta_rule():
-    from vllm_ascend_spec.ascend.attention.recurrent.delta_rule import ascend_body, sample_inputs
+def recurrent():
+    """At Qwen3.5-27B's numbers of heads, and at every size of head that we serve."""
+    from vllm_ascend_spec.ascend.attention.recurrent import sample_inputs
+    from vllm_ascend_spec.ascend.attention.recurrent.delta_rule import ascend_body, ascend_chunks
+    from vllm_ascend_spec.ascend.attention.recurrent.gating import ascend_body as gating
+    from vllm_ascend_spec.ascend.attention.recurrent.sizes import StateSizes
     from vllm_ascend_spec.ascend.limits import STATE_KEY_SIZES
 
-    for size in STATE_KEY_SIZES:
-        ascend_body.delta_rule(*sample_inputs.mixed_batch(torch.device("cpu"), size), cores=40)
+    cpu, dtypes = torch.device("cpu"), (torch.float32, torch.float16, torch.bfloat16)
+    for key_size, value_size, dtype in zip(STATE_KEY_SIZES, (32, 96, 128), dtypes, strict=True):
+        sizes = StateSizes(16, 48, key_size, value_size, taps=4, max_k=3)
+        rows, recent, states, batch = sample_inputs.delta_rule_inputs(cpu, sizes)
+        output = ascend_body.delta_rule(rows, recent, states, batch)
+        ascend_chunks.finish_prompts(rows, states, batch, output)
+        gating.prepare_rows(*sample_inputs.convolution_inputs(cpu, sizes, dtype))
+        gating.gate_output(*sample_inputs.output_gate_inputs(cpu, sizes, dtype))
 
 
-def oversized():
+def with_tiles_of(size):
     from vllm_ascend_spec.ascend.ops.verify import ascend_body
 
-    ascend_body.TILE = 32_768
+    ascend_body.TILE = size
     verification()
 
 
@@ -170,11 +225,13 @@ def main(work, limit):
                 except Exception as error:
                     jobs[label] = pool.submit(dict, error=describe(error))
                 else:
-                    jobs[label] = pool.submit(plan_memory, linalg, chip)
+                    jobs[label] = pool.submit(plan_memory, linalg, kernel.__name__, chip)
     print(json.dumps({label: job.result() for label, job in jobs.items()}))
 
 
 if __name__ == "__main__":
-    kinds = (verification, small_vocabularies, bookkeeping, lookups, delta_rule, oversized)
-    work = {each.__name__: each for each in kinds}
-    main(work[sys.argv[1]], 2 if sys.argv[1] == "oversized" else None)
+    kinds = (verification, small_vocabularies, bookkeeping, lookups, recurrent)
+    work = {each.__name__: (each, None) for each in kinds}
+    work["crowded"] = partial(with_tiles_of, 4096), 3
+    work["oversized"] = partial(with_tiles_of, 32_768), 2
+    main(*work[sys.argv[1]])

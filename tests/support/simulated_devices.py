@@ -7,9 +7,11 @@ into arithmetic's, and launches overlap the device's work.
 
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
+
+import numpy as np
 
 
 class Drafter(NamedTuple):
@@ -41,18 +43,37 @@ class Device:
     exchange: float = 0.0  # The time to send one row between devices, which nothing overlaps.
     experts: float = 0.0  # The time to read all routed experts. A row takes one in 32 at random.
     kv_draft: float = 0.0  # The time for one draft token to attend to one token of the KV cache.
+    measured: tuple = ()  # Pairs of rows and time. They replace `read`, `row` and `tile`.
+
+    def _dense(self, rows):
+        if self.measured:
+            counts, times = zip(*self.measured, strict=True)
+            # Past the largest step that was timed, the time grows in proportion to the rows.
+            return float(np.interp(rows, counts, times)) * max(rows / counts[-1], 1)
+        arithmetic = self.row * self.tile * math.ceil(rows / self.tile)
+        small_rows = 1 + 0.015 * math.log2(rows)
+        return (self.read**3 + arithmetic**3) ** (1 / 3) * small_rows
 
     def forward(self, rows, kv_len, drafts=0):
         """`drafts` is the mean of the requests' draft tokens."""
-        arithmetic = self.row * self.tile * math.ceil(rows / self.tile)
-        small_rows = 1 + 0.015 * math.log2(rows)
-        dense = (self.read**3 + arithmetic**3) ** (1 / 3) * small_rows
         experts = self.experts * (1 - (31 / 32) ** rows)
         attention = (self.kv_token + self.kv_draft * drafts) * kv_len
-        return dense + experts + self.exchange * rows + attention
+        return self._dense(rows) + experts + self.exchange * rows + attention
 
     def draft_step(self, drafter, rows, kv_len):
         return drafter.weights * self.forward(rows, 0) + drafter.kv_cache * self.kv_token * kv_len
+
+
+def as_reported(device, report):
+    """Returns the device with the times in a report of `check`, which has none for a KV cache."""
+    steps = report["steps"]["times"]
+    on_graphs = [step for step in steps if not step["with_prefill"]]
+    by_rows = {s["requests"] * (s["draft_length"] + 1): s["ms"] for s in on_graphs}
+    (eager,) = (step["ms"] for step in steps if step["with_prefill"])
+    changes = {"measured": tuple(sorted(by_rows.items())), "eager_launches": eager}
+    if costs := report["costs"]:  # A step launches 4 graphs, and about 10 operators.
+        changes["graph_launch"] = 4 * costs["graph_launch_ms"] + 10 * costs["launch_ms"]
+    return replace(device, **changes)
 
 
 @cache

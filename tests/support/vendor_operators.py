@@ -19,6 +19,7 @@ from vllm_ascend_spec.ascend.runtime.emulator.device import native
 ON_CPU = SimpleNamespace(**{name: operator.body for name, operator in OPERATORS.items()})
 calls = Counter()
 _WORKSPACE = 64
+_BY_COUNTS_OF_ROWS = {"split_item": 2, "group_type": 0, "group_list_type": 1}
 _QINT8 = 12  # as the dispatcher passes torch.qint8
 
 
@@ -143,11 +144,20 @@ def npu_moe_gating_top_k(x, k, *, bias=None, k_group=1, group_count=1, **modes):
 
 
 def npu_moe_init_routing_v2(x, expert_idx, *, expert_num, active_expert_range, **modes):
-    counted = {0: False, 1: True}[modes.pop("expert_tokens_num_type", 0)]
-    assert modes == {
-        "expert_tokens_num_flag": True
-    }  # The rest's defaults give each choice's place.
-    return ON_CPU.sort_by_expert(x, expert_idx, expert_num, *active_expert_range, counted)
+    sort = {-1: ON_CPU.sort_by_expert, 1: ON_CPU.quant_sort_by_expert}[modes.pop("quant_mode", -1)]
+    # The other modes' defaults give each choice's place.
+    assert modes == {"expert_tokens_num_flag": True, "expert_tokens_num_type": 1}
+    return sort(x, expert_idx, expert_num, *active_expert_range)
+
+
+def npu_moe_token_unpermute(rows, places, weights):
+    return ON_CPU.mix_experts(rows, places, weights)
+
+
+def npu_grouped_matmul_swiglu_quant_v2(x, weight, weight_scale, x_scale, counts, **modes):
+    assert modes == {"group_list_type": 1} and len(weight) == 1 and weight[0].is_contiguous()
+    packed = native().pack_int8(weight[0].mT.contiguous())
+    return ON_CPU.quant_grouped_swiglu(x, packed, *weight_scale, x_scale, counts)
 
 
 def npu_grouped_matmul(x, weight, *, group_list, **modes):
@@ -155,20 +165,20 @@ def npu_grouped_matmul(x, weight, *, group_list, **modes):
         return _grouped_int4_matmul(x, weight, group_list, **modes)
     if x[0].dtype == torch.int8:
         return _grouped_int8_matmul(x, weight, group_list, **modes)
-    assert modes == {"split_item": 2, "group_type": 0} and len(x) == len(weight) == 1
+    assert modes == _BY_COUNTS_OF_ROWS and len(x) == len(weight) == 1
     packed = native().pack_experts(weight[0].mT.contiguous())
     return [ON_CPU.grouped_matmul(x[0], packed, group_list, weight[0].shape[2])]
 
 
-def _grouped_int8_matmul(x, weight, ends, scale, per_token_scale, bias=(None,), **modes):
+def _grouped_int8_matmul(x, weight, counts, scale, per_token_scale, bias=(None,), **modes):
     dtype = modes.pop("output_dtype", torch.int8)
-    assert modes == {"split_item": 2, "group_type": 0} and len(x) == len(weight) == 1
+    assert modes == _BY_COUNTS_OF_ROWS and len(x) == len(weight) == 1
     packed = native().pack_int8(weight[0].mT.contiguous())
-    return [ON_CPU.quant_grouped_matmul(*x, packed, *scale, *per_token_scale, *bias, ends, dtype)]
+    return [ON_CPU.quant_grouped_matmul(*x, packed, *scale, *per_token_scale, *bias, counts, dtype)]
 
 
 def _grouped_int4_matmul(x, weight, counts, scale, bias, per_token_scale, output_dtype, **modes):
-    assert modes == {"split_item": 2, "group_type": 0, "group_list_type": 1}
+    assert modes == _BY_COUNTS_OF_ROWS
     others = *scale, *bias, *per_token_scale, counts, output_dtype
     return [ON_CPU.int4_grouped_matmul(*x, native().pack_int4(*weight), *others)]
 

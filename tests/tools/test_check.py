@@ -1,16 +1,22 @@
 """`check`, run as a user runs it."""
 
+import argparse
 import json
 import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
+from importlib.metadata import version
 
 import pytest
 
+from benchmarks.first_run import report_with
+from benchmarks.step import ASSUMED_COSTS
 from tests.support.forking import user_environment
 from tests.support.servers import BIN
+from tests.support.simulated_devices import NPU, as_reported
 from vllm_ascend_spec.ascend.families import FAMILIES
+from vllm_ascend_spec.ascend.ops.forms import JOBS
 from vllm_ascend_spec.ascend.ops.operators.table import OPERATORS
 from vllm_ascend_spec.speculation.catalog import Method
 from vllm_ascend_spec.tools.check import Finding, attempt, generation
@@ -33,7 +39,7 @@ def run(*command, **env):
 
 
 @pytest.mark.slow
-def test_check_passes_on_two_devices_and_shows_no_secret():
+def test_check_passes_on_two_devices_and_shows_no_secret(tmp_path):
     variables = {"HOST_VISIBLE_DEVICES": "0,1", "HF_TOKEN": "hf_secret"}
     result = run(BIN / "vllm-ascend-spec", "check", "--json", **variables)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -49,6 +55,44 @@ def test_check_passes_on_two_devices_and_shows_no_secret():
     assert {"collectives (gloo)", "generation on two devices"} <= names
     assert report["mode"] == "alone"
     assert report["passed"] and "hf_secret" not in result.stdout + result.stderr
+    lengths = {step["draft_length"] for step in report["steps"]["times"] if step["ms"] > 0}
+    assert lengths == {0, 1, 2, 3, 4, 5, 7}
+    (tmp_path / "report.json").write_text(result.stdout)
+    options = ["--report", tmp_path / "report.json", "--methods=ngram", "--requests=1"]
+    estimated = run(sys.executable, "-m", "benchmarks.step", *options).stdout
+    assert f"adds {report['costs']['launch_ms']:.2g} ms a launch" in estimated
+    assert "measured these costs on: host CPU" in estimated
+    simulated, times = as_reported(NPU, report), report["steps"]["times"]
+    assert simulated.forward(3, 0) == times[2]["ms"] != NPU.forward(3, 0)
+    assert simulated.eager_launches == times[-1]["ms"]
+
+
+def test_a_quick_report_has_the_stack_each_form_and_the_costs(tmp_path):
+    result = run(BIN / "vllm-ascend-spec", "check", "--quick", "--json")
+    report = json.loads(result.stdout)
+    assert report["passed"] and report["stack"]["vllm"] == version("vllm")
+    assert "host CPU" in report["stack"]["device"] and report["stack"]["driver"] is None
+    forms = {each["job"]: each for each in report["forms"]}
+    assert JOBS.keys() - forms.keys() == {"cutoffs", "recurrent_prompts"}  # These need Triton.
+    for name, each in forms.items():
+        assert tuple(each["ms"]) == JOBS[name].forms and each["chosen"] in each["ms"]
+        assert min(each["ms"].values()) > 0 and each["agreement"] in ("same", "rounded")
+    assert report["costs"].keys() == ASSUMED_COSTS.keys() and min(report["costs"].values()) > 0
+    (tmp_path / "quick.json").write_text(result.stdout, "utf-16")  # as PowerShell saves it
+    assert report_with("costs")(tmp_path / "quick.json") == report
+    with pytest.raises(argparse.ArgumentTypeError, match=r"has no steps.*without --quick"):
+        report_with("steps")(tmp_path / "quick.json")
+
+
+@pytest.mark.slow
+def test_check_tries_each_triton_kernel_and_times_their_forms():
+    result = run(
+        BIN / "vllm-ascend-spec", "check", "--quick", "--json", ASCEND_SPEC_KERNELS="triton"
+    )
+    report = json.loads(result.stdout)
+    assert report["passed"], result.stdout
+    assert sum(each["name"].startswith("Triton's") for each in report["checks"]) == 20
+    assert {each["job"] for each in report["forms"]} == JOBS.keys()
 
 
 @pytest.mark.slow
@@ -73,7 +117,7 @@ def test_what_could_not_be_tried_is_neither_passed_nor_failed(monkeypatch, capsy
         generation._GenerationChecks(None, None).lossless, qwen, Method.MTP, eager=False
     )
     found = [Finding("stack", True, ""), attempt("family Qwen3.5", "", lossless)]
-    monkeypatch.setattr(check, "_findings", lambda quick: found)
+    monkeypatch.setattr(check, "_findings", lambda *options: found)
     assert main(["check"]) == 0
     assert capsys.readouterr().out.endswith("1 of 2 checks passed.\nNot tried: family Qwen3.5\n")
     assert main(["check", "--json"]) == 0

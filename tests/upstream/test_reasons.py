@@ -555,6 +555,33 @@ def test_vllm_ascends_mla_gives_every_graph_the_ceilings_rows():
     assert "eagle_spec_multiple = self.speculative_config.num_speculative_tokens + 1" in source
 
 
+@reason_for("as_current_stream")
+def test_vllm_keeps_the_first_stream_that_it_sees(monkeypatch):
+    from vllm.utils import torch_utils
+
+    monkeypatch.setattr(torch_utils._current_stream_tls, "value", None, raising=False)
+    for stream in ("first", "second"):
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda stream=stream: stream)
+        assert torch_utils.current_stream() == "first"
+
+
+@reason_for("import_linear_attention_without_devices")
+def test_vllms_linear_attention_asks_about_every_device_as_it_is_imported():
+    """tests/ascend/runtime/test_npu_start.py leaves the reach out, and watches it ask."""
+    from vllm.third_party.flash_linear_attention.ops import cumsum, utils
+
+    assert re.search(r"(?m)^\w+ = .*check_shared_mem\(\)", inspect.getsource(cumsum))
+    assert "device_count()" in inspect.getsource(utils.get_all_max_shared_mem)
+
+
+@reason_for("end_engine_quietly")
+def test_vllms_engine_raises_a_failure_again_after_it_has_logged_it():
+    from vllm.v1.engine.core import EngineCoreProc
+
+    source = inspect.getsource(EngineCoreProc.run_engine_core)
+    assert re.search(r"failed to start.*?raise( e)?\n", source, re.DOTALL)
+
+
 def test_every_reach_has_its_test():
     assert {name for name, _ in inspect.getmembers(upstream, callable)} == TESTED
 

@@ -16,7 +16,7 @@ from vllm_ascend_spec.ascend.families import FAMILIES
 from vllm_ascend_spec.ascend.graphs.shapes import captures_whole_steps
 from vllm_ascend_spec.ascend.graphs.step_model import step_model
 from vllm_ascend_spec.ascend.limits import MAX_DRAFT_TOKENS
-from vllm_ascend_spec.ascend.ops import choice
+from vllm_ascend_spec.ascend.ops import choice, forms
 from vllm_ascend_spec.ascend.quantization import rotation
 from vllm_ascend_spec.ascend.runtime.emulator.early_exit import CpuEarlyExit
 from vllm_ascend_spec.ascend.settings import resolve
@@ -59,6 +59,7 @@ class AscendBackend(Backend):
         with failures.without_traceback(), refusals.naming_missing_packages():
             config = create()
             accounting.check_target(config)
+            forms.pinned()  # A worker would refuse a wrong entry much later.
             captures_graphs = config.compilation_config.cudagraph_mode.has_full_cudagraphs()
             for change in runtime.current().prepare_process(captures_graphs):
                 logger.warning(change)

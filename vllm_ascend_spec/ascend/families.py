@@ -89,10 +89,10 @@ _AS_LLAMA: dict[str, Any] = {"attention_bias": "qkvo", "mlp_bias": True}
 _WITH_SHARED_EXPERT = _experts(
     "num_experts", moe_intermediate_size=128, shared_expert_intermediate_size=128
 )
-_QWEN3_5 = _recurrent("Qwen3.5", "qwen3_5:Qwen3_5", "Qwen3_5ForCausalLM", "torchvision")
+_QWEN3_5 = _recurrent("Qwen3.5", "recurrent.qwen3_5:Qwen3_5", "Qwen3_5ForCausalLM", "torchvision")
 _QWEN3_5_MOE = _recurrent(
     "Qwen3.5-MoE",
-    "qwen3_5:Qwen3_5Moe",
+    "recurrent.qwen3_5:Qwen3_5Moe",
     "Qwen3_5MoeForCausalLM",
     "torchvision",
     **_WITH_SHARED_EXPERT,
@@ -138,7 +138,11 @@ FAMILIES = {
     "Qwen3_5MoeForConditionalGeneration": _QWEN3_5_MOE,
     "Qwen3_5MoeForCausalLM": _QWEN3_5_MOE,
     "Qwen3NextForCausalLM": _recurrent(
-        "Qwen3-Next", "qwen3_next:Qwen3Next", "Qwen3NextForCausalLM", None, **_WITH_SHARED_EXPERT
+        "Qwen3-Next",
+        "recurrent.qwen3_next:Qwen3Next",
+        "Qwen3NextForCausalLM",
+        None,
+        **_WITH_SHARED_EXPERT,
     ),
     "DeepseekV3ForCausalLM": _latent("DeepSeek-V3"),  # R1 and Kimi-K2 have this architecture too.
     "DeepseekV32ForCausalLM": _latent("DeepSeek-V3.2"),

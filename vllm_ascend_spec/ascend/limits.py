@@ -13,8 +13,13 @@ MAX_KV_LEN = 262_144
 LARGEST_HEAD_SIZE = 512
 # One call takes no larger key or value cache (the _v2 page, Q_S = 1 constraints).
 MAX_CACHE_ELEMENTS = 2**31 - 1
-# With paged, grouped heads, the packed layout takes only this head size (TND constraints).
+# With paged, grouped heads, the page gives the packed layout only the first head size (TND
+# constraints). The code takes any up to the second (ops-transformer at edf8fb66, RouteToFia).
 PACKED_HEAD_SIZE = 128
+LARGEST_PACKED_HEAD_SIZE = 256
+# From this many query rows on, BSND cuts the keys into pieces of 512 and not of 2,048 or more, so
+# more cores share a request (hicann/ops-transformer at 1961c090, CalcInnerSize).
+ROWS_FOR_SMALL_PIECES = 17
 # The causal and the band mask are squares of this side (sparse_mode).
 FIXED_MASK_SIZE = 2048
 # vllm-ascend decodes at most 16 query tokens for a request.
@@ -50,5 +55,13 @@ INT4S_IN_A_WORD = 8
 STATE_KEY_SIZES = (32, 64, 128)
 STATE_STRIP = 32
 
-# A device has 2,048 streams. A graph takes 1, or 3 with collectives (vllm-ascend 0.11's utils.py).
+# A device has this many streams, unless its driver has software queues (hicann/runtime at
+# 681ef761, 06_stream_management.md).
+STREAMS = 1984
+# These three are from vllm-ascend 0.11's utils.py. A graph takes one stream, and more for each
+# process group in which it communicates.
+STREAMS_FOR_GRAPHS = 1800
+STREAMS_OF_A_GROUP = 40
+GRAPH_STREAMS_FOR_A_GROUP = 2
+# This limit is our own. Each graph also costs memory, and time at start-up.
 MAX_GRAPHS = 512

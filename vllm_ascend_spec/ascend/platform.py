@@ -34,7 +34,7 @@ class AscendPlatform(Platform):
         "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES",
         "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES",
     ]
-    additional_env_vars = [*environment.CHOICES, *_DEVICE.runtime_variables]
+    additional_env_vars = [*environment.NAMES, *_DEVICE.runtime_variables]
     simple_compile_backend = "eager"
 
     @classmethod

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from vllm import envs
 from vllm.config import VllmConfig
+from vllm.platforms import current_platform
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -206,15 +207,16 @@ class AscendRunner(GPUModelRunner):
             self.sampler.dummy_run(logits, draft_logits)
 
     def capture_model(self, *, profile_only: bool = False) -> int:
-        try:
-            return super().capture_model(profile_only=profile_only)
-        except RuntimeError as error:
-            error.add_note(
-                "Each graph takes memory and, on an NPU, a stream. If either ran out, capture "
-                "fewer, as with -cc.decode_cudagraph_capture_request_sizes='[1,8]', or pass "
-                "--enforce-eager."
-            )
-            raise
+        taken = super().capture_model(profile_only=profile_only)
+        torch.accelerator.synchronize()  # A first replay that fails shows only now.
+        return taken
+
+    def forget_graphs(self) -> None:
+        """Drops the graphs of a failed capture, and prepares for another under a new budget."""
+        current_platform.reset_global_graph_pool()
+        self.cudagraph_manager = StepGraphs(self)
+        if self.speculator is not None:
+            self.speculator.init_cudagraph_manager(self.compilation_config.cudagraph_mode)
 
     def _audited(self) -> AbstractContextManager[None]:
         return audit.observe(self.step_counts[-1]) if self.audits else nullcontext()

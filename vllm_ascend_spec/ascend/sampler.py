@@ -130,7 +130,6 @@ class FusedSampler(Sampler):
         # [slots, editors]
         self._uses_editor = np.zeros((states.max_num_reqs, len(self._editors)), dtype=bool)
         model = vllm_config.model_config
-        spec = vllm_config.speculative_config
         self._max_logprobs = max(model.max_logprobs, 0)
         self._masked: Tensor | None = None  # [vocabulary]; what `--masked-token-ids` lists
         if model.masked_token_ids:
@@ -140,13 +139,7 @@ class FusedSampler(Sampler):
         self._longest_row = max(
             states.vocab_size, model.max_model_len, envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS
         )
-        # MATCH accepts a one-hot draft token as often as any rule does, and it draws the same token
-        # as plain decoding.
-        self.rule = Rule.MATCH
-        if spec is not None and spec.rejection_sample_method == "block":
-            self.rule = Rule.BLOCK
-        elif spec is not None and spec.draft_sample_method == "probabilistic":
-            self.rule = Rule.RATIO
+        self.rule = Rule.of(vllm_config.speculative_config)
 
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> None:
         super().add_request(req_idx, sampling_params)

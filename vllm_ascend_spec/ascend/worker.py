@@ -16,20 +16,20 @@ from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.utils.mem_utils import MemorySnapshot
 from vllm.utils.torch_utils import set_random_seed
-from vllm.v1.worker.gpu.warmup import warmup_kernels
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.utils import request_memory
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_ascend_spec import upstream
-from vllm_ascend_spec.ascend import runtime
+from vllm_ascend_spec.ascend import runtime, warm_up
 from vllm_ascend_spec.ascend.checkpoint import loading
 from vllm_ascend_spec.ascend.layers.custom_ops import register_custom_ops
 from vllm_ascend_spec.ascend.lockstep import LockstepRunner
 from vllm_ascend_spec.ascend.ops import choice
 from vllm_ascend_spec.ascend.ops.fallbacks import table
-from vllm_ascend_spec.ascend.ops.verify import probe
 from vllm_ascend_spec.ascend.runner import AscendRunner
+from vllm_ascend_spec.ascend.trials.forms import choose_forms
+from vllm_ascend_spec.ascend.trials.kernels import choose_kernels
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.config import drafter_context_limit, spec_config
 from vllm_ascend_spec.upstream import releases
@@ -49,7 +49,7 @@ def _on_capture_stream(device: torch.device, stream: Any = None) -> Iterator[Gra
     """Replaces vLLM's `graph_capture`, which requires a CUDA or XPU communicator."""
     stream = stream or _capture_stream(device)
     stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
+    with torch.cuda.stream(stream), upstream.as_current_stream(stream):
         yield GraphCaptureContext(stream)
     torch.cuda.current_stream().wait_stream(stream)
 
@@ -93,34 +93,30 @@ class AscendWorker(Worker):
             self.vllm_config,
             self.rank,
             self.distributed_init_method,
-            self.local_rank,
+            index,  # Out of tree, vLLM takes the local rank for the index of a group's device.
             runtime.current().dist_backend,
         )
-        self._choose_kernels()
+        self._run_trials()
         set_random_seed(self.model_config.seed)
         self.init_snapshot = MemorySnapshot(device=self.device)
         if self._profiles_memory():
             self.requested_memory = request_memory(self.init_snapshot, self.cache_config)
         self._init_workspace_and_model_runner()
 
-    def _choose_kernels(self) -> None:
-        """Probes Triton if it is wanted, and registers the torch fallbacks that are needed."""
+    def _run_trials(self) -> None:
+        """Chooses the kernels and the forms, and registers the torch fallbacks that are needed."""
         if choice.wants_triton():
-            # Either all ranks use Triton or none does. Each rank samples for itself, and the Triton
-            # and torch implementations may round differently.
-            world = get_world_group()
-            problems = [probe.triton_problem(self.device, self.model_config.dtype)]
-            if world.world_size > 1:
-                problems *= world.world_size
-                torch.distributed.all_gather_object(problems, problems[0], world.cpu_group)
-            if problem := next(filter(None, problems), None):
-                choice.give_up_triton(problem)
-                logger.warning_once("vllm-ascend-spec runs %s.", choice.describe())
+            choose_kernels(self.vllm_config, self.device)
         table.register(choice.current())
+        choose_forms(self.vllm_config, self.device)
+        torch.accelerator.empty_cache()
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         super().load_model(load_dummy_weights=load_dummy_weights)
         runtime.current().start_serving(self.parallel_config.local_world_size)
+        # HCCL connects at its first collective, and waits only two minutes for a rank that is
+        # still loading. This barrier is gloo's, which waits far longer.
+        get_world_group().barrier()
 
     def _profiles_memory(self) -> bool:
         """Tells whether to profile memory. The CPU back end skips it unless it is asked to."""
@@ -132,7 +128,8 @@ class AscendWorker(Worker):
         sized_by_user = self.cache_config.kv_cache_memory_bytes
         if sized_by_user or not envs.VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS:
             return 0
-        needed = self.model_runner.profile_cudagraph_memory()
+        with warm_up.explaining_shortages():
+            needed = self.model_runner.profile_cudagraph_memory()
         logger.info("Of that memory, %d MiB is kept for graphs.", needed >> 20)
         return needed
 
@@ -155,11 +152,9 @@ class AscendWorker(Worker):
     def compile_or_warm_up_model(self) -> CompilationTimes:
         runner = self.model_runner
         if self._profiles_memory() and self.vllm_config.kernel_config.enable_jit_warmup:
-            # This runs requests of every kind, so that no real request waits for a kernel to be
-            # loaded or compiled.
-            warmup_kernels(runner, self.execute_model, self.sample_tokens)
+            warm_up.run_requests(self)
         if runner.needs_cudagraph_capture():
-            runner.capture_model()
+            warm_up.capture_graphs(self)
         # The ranks of one replica must go on drawing the same seeds.
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         freeze_gc_heap()
@@ -175,4 +170,4 @@ class AscendWorker(Worker):
             speculation = f"method {ours.method}; {ours.describe_length()}"
             if limit := drafter_context_limit(self.vllm_config):
                 speculation += f", and none past the drafter's context of {limit:,} tokens"
-        return f"{runtime.current().description()}; {speculation}; {choice.current().value}"
+        return f"{runtime.current().description()}; {speculation}; {choice.summary()}"

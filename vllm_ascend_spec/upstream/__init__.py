@@ -30,6 +30,7 @@ from vllm_ascend_spec.upstream.kernels import (
     allow_lookup_speculators_without_triton,
     around_interpreted_launches,
     complete_triton_ascend,
+    import_linear_attention_without_devices,
     replace_block_tables,
     uncompile_embedding_mask,
 )
@@ -40,7 +41,11 @@ from vllm_ascend_spec.upstream.predictions import (
     receive_prediction_counts,
     with_prediction_counts,
 )
-from vllm_ascend_spec.upstream.process import report_uncaught_errors, watch_logged_failures
+from vllm_ascend_spec.upstream.process import (
+    end_engine_quietly,
+    report_uncaught_errors,
+    watch_logged_failures,
+)
 from vllm_ascend_spec.upstream.ranks import added_to_dp_exchange
 from vllm_ascend_spec.upstream.routes import (
     accept_predictions,
@@ -63,6 +68,7 @@ from vllm_ascend_spec.upstream.warm_up import as_in_warm_up, warm_up_blocks
 from vllm_ascend_spec.upstream.worker import (
     add_worker_extension,
     around_weight_loading,
+    as_current_stream,
     choose_graph_shapes,
     copy_instead_of_mapping_host_memory,
     decorate,

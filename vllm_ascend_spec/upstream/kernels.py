@@ -3,9 +3,13 @@
 import functools
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
+
+from vllm_ascend_spec.upstream.attributes import temporarily
 
 
 def allow_lookup_speculators_without_triton() -> None:
@@ -55,7 +59,7 @@ def complete_triton_ascend() -> None:
         return
     try:
         from triton.language import core
-    except Exception:  # vLLM then finds no Triton, and the probe of the kernels reports that.
+    except Exception:  # vLLM then finds no Triton, and the trial of the kernels reports that.
         return
 
     core._aggregate = lambda cls: cls
@@ -63,6 +67,18 @@ def complete_triton_ascend() -> None:
         module = sys.modules.setdefault(f"triton.{name}", ModuleType(f"triton.{name}"))
         parent, _, child = module.__name__.rpartition(".")
         setattr(sys.modules[parent], child, module)
+
+
+def import_linear_attention_without_devices() -> None:
+    """Imports vLLM's kernels for linear attention, with Triton's driver hidden from them.
+
+    As they are imported they ask the driver about every visible device, and on Ascend each answer
+    opens that device. vLLM's recurrent layers import them, though we launch none.
+    """
+    from vllm.triton_utils import HAS_TRITON, triton
+
+    with temporarily(triton.runtime, driver=None) if HAS_TRITON else nullcontext():
+        import_module("vllm.third_party.flash_linear_attention.ops")
 
 
 @functools.cache

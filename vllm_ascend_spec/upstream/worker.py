@@ -64,6 +64,22 @@ def replace_graph_capture(capture: Callable[..., AbstractContextManager[Any]]) -
 
 
 @contextmanager
+def as_current_stream(stream: Any) -> Iterator[None]:
+    """Makes `stream` the one on which vLLM captures graphs, until the block ends.
+
+    vLLM keeps its own note of the current stream. Out of tree, that stays the first one it saw.
+    """
+    from vllm.utils import torch_utils
+
+    outer = getattr(torch_utils._current_stream_tls, "value", None)
+    torch_utils._current_stream_tls.value = stream
+    try:
+        yield
+    finally:
+        torch_utils._current_stream_tls.value = outer
+
+
+@contextmanager
 def tensor_parallel_group(group: Any) -> Iterator[None]:
     """Makes `group` the tensor-parallel group until the block ends.
 

@@ -18,9 +18,9 @@ from vllm_ascend_spec.ascend.ops.lookup import history
 from vllm_ascend_spec.ascend.runtime.emulator import audit
 from vllm_ascend_spec.ascend.runtime.emulator import graph as emulated_graph
 from vllm_ascend_spec.ascend.runtime.emulator import torch_api as emulated_runtime
+from vllm_ascend_spec.ascend.trials.comparison import assert_same
 from vllm_ascend_spec.speculation.lookup.suffix import SuffixProposer
 from vllm_ascend_spec.tools.check import kernels as check_kernels
-from vllm_ascend_spec.tools.check.kernels import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 KINDS = {"ngram": lookup.NgramGPUSpeculator, "suffix": lookup.SuffixSpeculator}

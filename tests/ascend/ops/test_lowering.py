@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 
@@ -10,6 +11,7 @@ from tests.support import vendor
 from tests.support.forking import user_environment
 
 
+@cache
 def lowered(what):
     env = user_environment(PYTHONPATH=str(vendor.compiler_folder()), CUDA_VISIBLE_DEVICES="")
     command = [sys.executable, "-m", "tests.support.lower", what]
@@ -21,19 +23,35 @@ def lowered(what):
     [
         "verification",
         "lookups",
-        "delta_rule",
+        "recurrent",
         pytest.param("small_vocabularies", marks=pytest.mark.slow),
         pytest.param("bookkeeping", marks=pytest.mark.slow),
     ],
 )
-def test_each_kernel_fits_the_buffer_of_an_a2_and_an_a3(what):
+def test_each_kernel_fits_in_60_percent_of_the_buffer_of_an_a2_and_an_a3(what):
     plans = lowered(what)
     assert {label[:2] for label in plans} == {"A2", "A3"}
     assert not {label: plan for label, plan in plans.items() if "error" in plan}
-    assert all(plan["used"] <= plan["capacity"] == 192 * 1024 for plan in plans.values())
+    assert all(plan["capacity"] == 192 * 1024 for plan in plans.values())
     if what == "lookups":  # no size makes another: two scans, three drafters and one ingest
         assert len(plans) == 2 * 6
-    print(f"{len(plans)} plans, at most {max(plan['used'] for plan in plans.values())} bytes")
+
+
+def test_the_chunked_delta_rule_multiplies_on_the_matrix_cores_and_the_other_does_not():
+    def count(kernel, part):
+        plans = [plan for label, plan in lowered("recurrent").items() if f".{kernel} " in label]
+        return {sum(n for call, n in p["calls"].items() if part in call) for p in plans}
+
+    # Each `tl.dot` is one call. No sum over a key's elements is left to the vector cores: the two
+    # in `solve_chunks` add up decays.
+    assert count("solve_chunks", "mma_tile_float") == count("scan_chunks", "mma_tile_float") == {5}
+    assert (count("solve_chunks", "reduce"), count("scan_chunks", "reduce")) == ({2}, {0})
+    assert (count("advance_states", "mma"), count("advance_states", "reduce")) == ({0}, {2})
+
+
+def test_a_kernel_that_needs_most_of_the_buffer_fails():
+    errors = [plan.get("error", "") for plan in lowered("crowded").values()]
+    assert any(error.startswith("within 60%") and "overflow" in error for error in errors)
 
 
 def test_an_oversized_tile_fails():

@@ -1,6 +1,7 @@
 """Quantization that would load wrongly is refused by name, mostly before any weights load."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import mtp, rotated, tiny_heads
 from tests.support.checkpoints import tiny
+from tests.support.engines import Engine
 from tests.support.quantized import DESCRIPTION, quantized
 from tests.support.settings import assert_refused
 from vllm_ascend_spec.ascend.quantization.formats.modelslim import SCHEMES
@@ -44,6 +46,10 @@ def edit(file, path, changes):
         ({f"{Q}.weight": "W4A8_DYNAMIC"}, ["W4A8_DYNAMIC", GUEST]),
         ({f"{Q}.weight": "W8A8_MXFP8"}, ["W8A8_MXFP8", GUEST]),
         ({"kv_cache_type": "C8"}, ["KV cache", "C8", GUEST]),
+        (
+            {"model.layers.0.self_attn.quant_type": "QK_INT8_DYNAMIC_V_INT8"},
+            ["quantized attention", "self_attn.quant_type", GUEST],
+        ),
         ({"lm_head.weight": "W8A8_DYNAMIC"}, ["int8 lm_head", GUEST]),
         ({f"{Q}.weight": "W8A8"}, ["fuses", "self_attn"]),
         ({f"{Q.replace('q_', 'o_')}.weight": "FLOAT"}, ["o_proj.weight", "is int8"]),
@@ -162,3 +168,21 @@ def test_an_mtp_layer_that_cannot_read_a_rotated_target(ask, tmp_path):
     for file in folder.glob("*.safetensors"):
         save_file({name: w for name, w in load_file(file).items() if name != "rot.weight"}, file)
     assert_refused(ask(spec, model=str(folder)), "lacks rot.weight")
+
+
+@pytest.mark.parametrize("fuses_experts", [False, True])
+def test_a_description_whose_keys_are_bare_names_of_layers_loads_the_same(tmp_path, fuses_experts):
+    source = quantized(tiny("glm-4-moe"), "ascend-dynamic")
+    folder = Path(shutil.copytree(source, tmp_path / "model"))
+    labels = json.loads((folder / DESCRIPTION).read_text())
+    bare = {re.sub(r"_proj\.weight$", "_proj", key): label for key, label in labels.items()}
+    if fuses_experts:
+        for parts, fused in {"gate|up": "gate_up", "down": "down"}.items():
+            apart = rf"experts\.\d+\.({parts})_proj.*"
+            bare = {re.sub(apart, f"experts.{fused}_proj", key): bare[key] for key in bare}
+    (folder / DESCRIPTION).write_text(json.dumps(bare))
+    replies = []
+    for each in (source, str(folder)):
+        with Engine(each, enforce_eager=True, max_num_seqs=1) as engine:
+            replies.append(engine.generate([[9, 8, 7]], max_tokens=8, ignore_eos=True).tokens)
+    assert replies[0] == replies[1] and bare.keys() != labels.keys()

@@ -1,18 +1,21 @@
 """The traps between `vllm serve` and an NPU's first token."""
 
 import json
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support import inside, references, tiny_heads, vendor, vendor_operators
+from tests.support import inside, recurrent, references, tiny_heads, vendor, vendor_operators
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
 from tests.support.prompts import TINY_PROMPTS
 from tests.support.servers import serving
+from vllm_ascend_spec import upstream
 from vllm_ascend_spec.ascend import runtime
-from vllm_ascend_spec.ascend.ops.verify import ascend_body, probe
 from vllm_ascend_spec.ascend.runtime import npu_process
+from vllm_ascend_spec.ascend.runtime.emulator import streams
 from vllm_ascend_spec.ascend.runtime.npu import require_operator_package
 
 TARGET, CPU = "small-vocabulary", torch.device("cpu")
@@ -80,16 +83,6 @@ def test_a_missing_operator_package_is_named():
         require_operator_package(torch.device("meta"))
 
 
-def test_the_probe_passes_a_right_kernel_and_fails_a_wrong_one(monkeypatch):
-    assert probe.triton_problem(CPU, torch.bfloat16) is None
-    right = ascend_body.verify
-    monkeypatch.setattr(
-        ascend_body, "verify", lambda rows, *rest: right(rows._replace(logits=-rows.logits), *rest)
-    )
-    assert "trial kernel gave" in probe.triton_problem(CPU, torch.bfloat16)
-    assert probe.triton_problem(torch.device("meta"), torch.bfloat16).endswith("is not installed")
-
-
 @pytest.mark.slow
 def test_with_a_triton_that_cannot_compile_the_server_serves_and_names_the_cause():
     # The real Triton-Ascend, with no CANN behind it.
@@ -150,3 +143,55 @@ def test_start_up_profiles_every_verified_row_and_sets_memory_aside_for_graphs(n
     assert notes["profile_cudagraph_memory"] >= (graphs - 1) * 2**20 > 0  # vLLM's least for each
     assert for_the_cache == notes["determine_available_memory"] - notes["profile_cudagraph_memory"]
     assert run.tokens == references.greedy(tiny(TARGET), TINY_PROMPTS[:1], 12)
+
+
+def ask_vllm_for_its_stream_first():
+    from vllm.utils import torch_utils
+
+    torch_utils._current_stream_tls.value = streams.MAIN_STREAM
+
+
+def test_graphs_are_captured_even_if_vllm_has_already_noted_the_default_stream():
+    with Engine(tiny(TARGET), before_start=ask_vllm_for_its_stream_first, max_num_seqs=1) as engine:
+        assert engine.run(lambda llm: len(inside.runner(llm).cudagraph_manager.graphs)) > 3
+
+
+def test_a_process_groups_device_is_the_one_that_the_worker_claimed():
+    def device_indices(worker):
+        from vllm.distributed import get_tp_group
+
+        return worker.local_rank, get_tp_group().device.index
+
+    options = {"device_ids": [2], "late_env": {"HOST_VISIBLE_DEVICES": "0,1,2"}}
+    with Engine(tiny(TARGET), enforce_eager=True, **options) as engine:
+        assert engine.run(lambda llm: llm.collective_rpc(device_indices)) == [(0, 2)]
+
+
+def note_queries_of_devices():
+    import triton
+
+    class Driver:
+        def __getattr__(self, name):
+            triton.asked_by.add(Path(sys._getframe(1).f_code.co_filename).parent.parent.name)
+            return getattr(real, name)
+
+    real, triton.runtime.driver, triton.asked_by = triton.runtime.driver, Driver(), set()
+
+
+def folders_that_asked(llm):
+    assert "vllm.third_party.flash_linear_attention.ops" in sys.modules
+    return sys.modules["triton"].asked_by
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_guarded", [True, False])
+def test_a_recurrent_model_asks_triton_about_no_device_as_it_is_imported(is_guarded):
+    def prepare():
+        note_queries_of_devices()
+        if not is_guarded:
+            upstream.import_linear_attention_without_devices = lambda: None
+
+    options = {"enforce_eager": True, "max_num_seqs": 1, "max_num_batched_tokens": 16}
+    options |= {"env": {"ASCEND_SPEC_KERNELS": "triton"}, "before_start": prepare}
+    with Engine(recurrent.tiny(recurrent.DENSE), **options) as engine:
+        assert ("flash_linear_attention" in engine.run(folders_that_asked)) != is_guarded

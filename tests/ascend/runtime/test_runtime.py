@@ -134,7 +134,7 @@ def test_an_update_and_a_replay_that_would_race_on_the_chip_are_refused(attendin
     careless.wait_stream = lambda other: None
     try:
         with pytest.raises(ContractError, match="would race"):
-            graph._update(attending[2]["actual_seq_lengths_kv"])
+            graph.update(attending[2]["actual_seq_lengths_kv"])
             graph.replay()
     finally:
         del careless.wait_stream

@@ -15,7 +15,7 @@ from vllm.config.compilation import decode_cudagraph_capture_max_tokens
 from vllm.utils.math_utils import round_up
 
 from vllm_ascend_spec.ascend import runtime
-from vllm_ascend_spec.ascend.limits import MAX_GRAPHS
+from vllm_ascend_spec.ascend.graphs.budget import max_graphs
 from vllm_ascend_spec.ascend.ops.choice import verifies_with_ours
 from vllm_ascend_spec.speculation.config import spec_config
 from vllm_ascend_spec.speculation.lookup.predicted_tokens import max_prediction_tiles
@@ -80,7 +80,7 @@ def _doubling(sizes: list[int]) -> list[int]:
 
 
 class GraphShapes:
-    """The shapes and widths that have graphs, reduced until there are at most `MAX_GRAPHS`."""
+    """The shapes and widths that have graphs, reduced until they fit the budget."""
 
     def __init__(self, config: VllmConfig) -> None:
         compilation = config.compilation_config
@@ -116,17 +116,19 @@ class GraphShapes:
             self.sizes[drafts] = sorted(n for n in sizes if 0 < n * (drafts + 1) <= tokens)
         tiles = max_requests * max_prediction_tiles(config.model_config.max_model_len)
         self._prediction_graphs = len(work_sizes(tiles)) if spec else 0
-        self.is_thinned = self.count > MAX_GRAPHS
-        reductions = self._reductions(needed)
-        while self.count > MAX_GRAPHS:
-            next(reductions)
+        self.budget = max_graphs(config)
+        self.is_thinned = self.count > self.budget
+        if self.is_thinned:
+            for _ in self._reductions(needed):
+                if self.count <= self.budget:
+                    break
 
     def _reductions(self, needed: set[int]) -> Iterator[None]:
         """Drops a few more graphs on each iteration, first those whose loss costs a step the least.
 
         A wider mask or a few padding requests cost less than a padded draft length, which
         multiplies every request's rows. The `needed` lengths always keep a graph for their largest
-        batch.
+        batch, even under a budget that is too small for those.
         """
         del self.widths[1:-1]
         yield
@@ -139,7 +141,7 @@ class GraphShapes:
                 yield
         del self.widths[:-1]
         yield
-        while True:
+        while any(len(sizes) > 1 for sizes in self.sizes.values()):
             drafts = max(self.sizes, key=lambda drafts: (len(self.sizes[drafts]), drafts))
             self.sizes[drafts] = self.sizes[drafts][::-2][::-1]
             yield

@@ -35,7 +35,6 @@ from vllm_ascend_spec.ascend.graphs.padded_batch import PaddedBatch
 from vllm_ascend_spec.ascend.graphs.shapes import GraphShape, GraphShapes
 from vllm_ascend_spec.ascend.graphs.source_graphs import SourceGraph, SourceGraphs
 from vllm_ascend_spec.ascend.graphs.verification import Verification, VerificationGraphs
-from vllm_ascend_spec.ascend.limits import MAX_GRAPHS
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.captured import CapturedProposer
 from vllm_ascend_spec.speculation.lookup.source import DraftSource
@@ -107,7 +106,7 @@ class StepGraphs(ModelCudaGraphManager):
             (runner.max_num_reqs, self._ceiling), NO_DRAFT, dtype=torch.int64, device=runner.device
         )
         # Only the last pipeline stage has a mixer and a sampler.
-        spare = MAX_GRAPHS - self.shapes.count
+        spare = self.shapes.budget - self.shapes.count
         self._sources: SourceGraphs | None = None
         if runner.mixer is not None:
             spare += self.shapes.mixing_count
@@ -174,7 +173,7 @@ class StepGraphs(ModelCudaGraphManager):
             logger.info_once(
                 "To stay within %d graphs, some sizes of batch or draft lengths are padded to the "
                 "next. Draft length -> the numbers of requests with a graph: %s.",
-                MAX_GRAPHS,
+                self.shapes.budget,
                 str(self.shapes.sizes),
             )
         for group in self._capture_groups():

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from vllm_ascend_spec.ascend.graphs.shapes import GraphShape
 from vllm_ascend_spec.ascend.ops import choice
 from vllm_ascend_spec.ascend.ops.choice import Kernels
-from vllm_ascend_spec.ascend.ops.verify import Rule
+from vllm_ascend_spec.ascend.ops.verify import VERIFICATION, Rule
 from vllm_ascend_spec.ascend.sampler import Edits, SamplingMode
 
 
@@ -34,11 +34,12 @@ _EDITED_GREEDY = Verification(Edits.ALL, SamplingMode.GREEDY)
 
 def _kinds(rule: Rule) -> tuple[list[Verification], list[Verification]]:
     """Returns the kinds that every shape has, and those that it has if the budget allows."""
-    if choice.current() is Kernels.CPP:
+    kernels = choice.for_kernel(VERIFICATION.title)
+    if kernels is Kernels.CPP:
         # The kernel reads each request's mode for itself. A CPU has no launches to save, so it
         # leaves penalties and bias to eager code, which edits only the rows that need it.
         return [_FILTERED, _MASKED], []
-    if choice.current() is Kernels.TRITON:
+    if kernels is Kernels.TRITON:
         # Under Rule.MATCH, greedy and sampled batches launch the same kernels.
         return [_SAMPLED, _FILTERED, _EDITED], [_MASKED, *[_GREEDY] * (rule is not Rule.MATCH)]
     return [_GREEDY, _SAMPLED, _FILTERED], [_EDITED_GREEDY, _EDITED]

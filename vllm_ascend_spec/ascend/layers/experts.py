@@ -5,7 +5,7 @@ the shared experts, and sums over the ranks.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
@@ -31,6 +31,15 @@ class ExpertsRunner(moe_runner.MoERunner):
         return moe_runner._moe_forward_shared
 
 
+class Choices(NamedTuple):
+    """The arguments of `sort_by_expert` after the tokens."""
+
+    ids: Tensor  # [tokens, top_k]
+    experts: int  # on all ranks
+    first: int  # This rank holds the experts from `first` up to `end`.
+    end: int
+
+
 class Routing:
     """Routes tokens to their experts, and mixes the experts' outputs.
 
@@ -39,14 +48,9 @@ class Routing:
     """
 
     is_monolithic = True  # the method does the routing too, since vLLM's own routers call CUDA
-    takes_counts = False  # `compute` is given each expert's number of rows, in place of their end
 
-    def compute(self, layer: RoutedExperts, rows: Tensor, ends: Tensor) -> Tensor:
-        """Returns each expert's output for its rows, as [rows, hidden].
-
-        `rows` is [rows, hidden], sorted by expert. `ends` is [local experts], and says where each
-        expert's rows end.
-        """
+    def compute(self, layer: RoutedExperts, x: Tensor, choices: Choices) -> tuple[Tensor, Tensor]:
+        """Sorts the tokens by expert, and returns the experts' outputs and the choices' places."""
         raise NotImplementedError
 
     def apply_monolithic(
@@ -57,11 +61,13 @@ class Routing:
         input_ids: Tensor | None = None,
     ) -> Tensor:
         weights, ids = _route(layer, router_logits.float())
-        first, end = _local_expert_range(layer)
-        rows, places, ends = sort_by_expert(
-            x, ids, layer.global_num_experts, first, end, self.takes_counts
-        )
-        return mix_experts(self.compute(layer, rows, ends), places, weights)
+        choices = Choices(ids, layer.global_num_experts, *_local_expert_range(layer))
+        outputs, places = self.compute(layer, x, choices)
+        if layer.local_num_experts < layer.global_num_experts:
+            # Another rank's expert has the place -1, which the operator would read.
+            weights = weights.masked_fill(places.view_as(weights) < 0, 0)
+            places = places.clamp(min=0)
+        return mix_experts(outputs, places, weights)
 
 
 class Experts(Routing, UnquantizedFusedMoEMethod):
@@ -72,9 +78,10 @@ class Experts(Routing, UnquantizedFusedMoEMethod):
         for weight in (layer.w13_weight, layer.w2_weight):
             weight.data = pack_experts(weight.data)
 
-    def compute(self, layer: RoutedExperts, rows: Tensor, ends: Tensor) -> Tensor:
-        inner = swiglu(grouped_matmul(rows, layer.w13_weight, ends, self._gate_up_size))
-        return grouped_matmul(inner, layer.w2_weight, ends, rows.shape[1])
+    def compute(self, layer: RoutedExperts, x: Tensor, choices: Choices) -> tuple[Tensor, Tensor]:
+        rows, places, counts = sort_by_expert(x, *choices)
+        inner = swiglu(grouped_matmul(rows, layer.w13_weight, counts, self._gate_up_size))
+        return grouped_matmul(inner, layer.w2_weight, counts, x.shape[1]), places
 
 
 def _route(layer: RoutedExperts, logits: Tensor) -> tuple[Tensor, Tensor]:

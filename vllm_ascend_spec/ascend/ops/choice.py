@@ -17,6 +17,7 @@ class Kernels(Enum):
 
 
 _triton_problem: str | None = None
+_failed_kernels: set[str] = set()  # by `Kernel.title`
 
 
 @cache
@@ -43,16 +44,36 @@ def give_up_triton(problem: str) -> None:
             "Mend that, or unset the variable."
         )
     _triton_problem = problem
+    _failed_kernels.clear()
+
+
+def give_up_kernel(title: str) -> None:
+    """Switches one kernel to its torch body. The others stay as they are."""
+    _failed_kernels.add(title)
 
 
 def current() -> Kernels:
-    """Returns the kernels in use. The answer is final once verify/probe.py has probed Triton."""
+    """Returns the kernels in use. The answer is final once start-up has tried them."""
     return Kernels.TORCH if _triton_problem else wanted()
+
+
+def has_failed(title: str) -> bool:
+    return title in _failed_kernels
+
+
+def for_kernel(title: str) -> Kernels:
+    """Returns the implementation that serves the kernel with this title."""
+    return Kernels.TORCH if has_failed(title) else current()
+
+
+def summary() -> str:
+    exceptions = ", ".join(sorted(_failed_kernels))
+    return current().value + (f", but plain torch operators for {exceptions}" if exceptions else "")
 
 
 def describe() -> str:
     reason = f" in place of the fused kernels, because {_triton_problem}" if _triton_problem else ""
-    return current().value + reason
+    return summary() + reason
 
 
 def verifies_with_ours() -> bool:

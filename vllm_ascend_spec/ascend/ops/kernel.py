@@ -22,6 +22,8 @@ class Kernel:
     on_npu: Body | None = None  # calls torch_npu
     in_triton: Body | None = None  # imports its Triton kernels when called, as Triton may be absent
     on_cpu: Body | None = None  # calls C++ in csrc/, for the CPU back end
+    # The name under which start-up tries the Triton body. Kernels that share it fall back together.
+    title: str = ""
 
     def body_for(self, kernels: Kernels) -> Body:
         """Returns the body that this process's device runs with these kernels."""
@@ -38,4 +40,4 @@ class Kernel:
         # Tensors that are not on our device belong to a reference run, which uses the definition.
         if device.type != runtime.current().torch_type:
             return self.formula
-        return self.body_for(choice.current())
+        return self.body_for(choice.for_kernel(self.title))

@@ -3,6 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from types import ModuleType
 from typing import Any
 
@@ -41,6 +42,7 @@ class Device(ABC):
     default_kv_cache_bytes: int | None = None  # None means all the memory that profiling leaves
     default_state_bytes = 12 * 2**30  # the budget of recurrent states without --max-num-seqs
     can_pin_memory: bool
+    cache_bytes = 0  # A timing that reads less than this again and again would seem too fast.
 
     @property
     def optimizes_for_cpu(self) -> bool:
@@ -59,11 +61,14 @@ class Device(ABC):
         # The last entry means --max-num-seqs, however large.
         return (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, sys.maxsize)
 
+    @cached_property
+    def graph_class(self) -> type[Graph]:
+        return type("Graph", (Graph,), {"runtime": self.runtime, "weak_ref": self.weak_ref})
+
     def torch_names(self) -> dict[str, Any]:
         """Returns replacements for the names under `torch` that vLLM's runner calls."""
         names = {theirs: getattr(self.runtime, ours) for theirs, ours in RUNTIME_NAMES.items()}
-        graph = type("Graph", (Graph,), {"runtime": self.runtime, "weak_ref": self.weak_ref})
-        return names | {"cuda.CUDAGraph": graph, "cuda.graph": Graph.capture}
+        return names | {"cuda.CUDAGraph": self.graph_class, "cuda.graph": Graph.capture_and_replay}
 
     def prepare_process(self, captures_graphs: bool) -> list[str]:
         """Sets up the environment before the workers start, and returns warnings for the user."""
@@ -84,6 +89,10 @@ class Device(ABC):
     @abstractmethod
     def compute_units(self) -> int:
         """Returns the number of vector cores on an NPU, or of threads on a CPU."""
+
+    def matrix_cores(self) -> int:
+        """Returns the number of matrix cores. The CPU back end answers as the smallest A2 does."""
+        return 20
 
     @abstractmethod
     def description(self) -> str:

@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -47,11 +48,12 @@ class Graph:
     first, then replay.
     """
 
-    # `Device.torch_names` makes a subclass that sets these two.
+    # `Device.graph_class` is a subclass that sets these two.
     runtime: ClassVar[ModuleType]
     weak_ref: ClassVar[Callable[[Tensor], Tensor]]
 
     under_capture: ClassVar["Graph | None"] = None
+    num_captured: ClassVar[int] = 0  # by `capture_and_replay`, in this process
 
     def __init__(self) -> None:
         self.captured = self.runtime.NPUGraph()
@@ -61,6 +63,8 @@ class Graph:
         self._bounds: list[int] = []  # the KV lengths of the last update, with their slack
         self._slack = _MIN_SLACK
         self._max_kv_len = 0
+        # The size and type of the workspace for each kind of attention call.
+        self.workspaces: dict[str, tuple[torch.Size, torch.dtype]] = {}
 
     @contextmanager
     def capture(self, pool: Any = None, stream: Any = None) -> Iterator[None]:
@@ -70,6 +74,18 @@ class Graph:
                 yield
         finally:
             Graph.under_capture = None
+
+    @contextmanager
+    def capture_and_replay(self, pool: Any = None, stream: Any = None) -> Iterator[None]:
+        """Replaces `torch.cuda.graph`, and replays the graph once on the capture's own inputs.
+
+        The driver builds a graph's queues at its first replay. That is slow and may fail, as may
+        an update, so neither is left to a request.
+        """
+        with self.capture(pool, stream):
+            yield
+        self.replay(np.zeros(0, dtype=int))  # Every request is padding.
+        Graph.num_captured += 1
 
     def add_attention(
         self,
@@ -109,16 +125,17 @@ class Graph:
             if self._is_outdated(needed):
                 padding = [0] * (len(self._bounds) - len(needed))
                 self._bounds = [length + self._slack for length in needed + padding]
-                self._update([min(bound, self._max_kv_len) for bound in self._bounds])
+                self.update([min(bound, self._max_kv_len) for bound in self._bounds])
         self.captured.replay()
 
     def _is_outdated(self, needed: list[int]) -> bool:
         """Whether a request has outgrown its bound, or the bounds are wastefully large."""
-        is_outgrown = any(map(gt, needed, self._bounds))
+        # A bound of 0 means that the graph still has the KV lengths of its capture.
+        is_outgrown = not self._bounds[0] or any(map(gt, needed, self._bounds))
         sum_after_update = sum(needed) + self._slack * len(self._bounds)
         return is_outgrown or sum(self._bounds) > _MAX_WASTE * sum_after_update
 
-    def _update(self, kv_lens: list[int]) -> None:
+    def update(self, kv_lens: list[int]) -> None:
         """Issues every attention call again with these KV lengths."""
         # Only the streams wait. The host issues the update while earlier graphs still run.
         runtime = self.runtime

@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from vllm_ascend_spec.ascend.runtime import npu_process
+from vllm_ascend_spec.ascend.runtime import driver, npu_process
 from vllm_ascend_spec.ascend.runtime.base import Device
 
 _FRACTAL_NZ = 29  # CANN's number for the format
@@ -37,6 +37,7 @@ class NpuDevice(Device):
     ray_resource = "NPU"
     runtime_variables = npu_process.VARIABLES
     can_pin_memory = True
+    cache_bytes = 192 * 2**20  # the largest L2 cache of an A2 or A3
 
     def __init__(self) -> None:
         try:
@@ -50,7 +51,11 @@ class NpuDevice(Device):
         self.weak_ref = torch_npu._C._weak_ref_tensor
 
     def prepare_process(self, captures_graphs: bool) -> list[str]:
-        return list(npu_process.prepare(os.environ, captures_graphs, self.runtime.is_initialized()))
+        notes = list(
+            npu_process.prepare(os.environ, captures_graphs, self.runtime.is_initialized())
+        )
+        warning = driver.warning_for_graphs() if captures_graphs else None
+        return [*notes, warning] if warning else notes
 
     def tiled(self, weight: torch.Tensor) -> torch.Tensor:
         # Without this switch, torch-npu leaves the weight as it is and only warns.
@@ -73,6 +78,9 @@ class NpuDevice(Device):
 
     def compute_units(self) -> int:
         return self.runtime.get_device_properties(self.runtime.current_device()).vector_core_num
+
+    def matrix_cores(self) -> int:
+        return self.runtime.get_device_properties(self.runtime.current_device()).cube_core_num
 
     def cann_version(self) -> str:
         return self.runtime.utils.get_cann_version()

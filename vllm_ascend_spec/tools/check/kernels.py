@@ -6,30 +6,29 @@ the reference is the same fallback on the CPU, which the test suite compares wit
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 from vllm.triton_utils import HAS_TRITON
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
 from vllm_ascend_spec import environment
 from vllm_ascend_spec.ascend.attention.recurrent.delta_rule import delta_rule
-from vllm_ascend_spec.ascend.attention.recurrent.delta_rule.sample_inputs import (
-    mixed_batch as recurrent_batch,
-)
 from vllm_ascend_spec.ascend.attention.recurrent.delta_rule.torch_body import (
     delta_rule as torch_delta_rule,
 )
+from vllm_ascend_spec.ascend.attention.recurrent.sample_inputs import delta_rule_inputs
 from vllm_ascend_spec.ascend.ops import choice
 from vllm_ascend_spec.ascend.ops.choice import Kernels
+from vllm_ascend_spec.ascend.ops.fallbacks import lookup
 from vllm_ascend_spec.ascend.ops.fallbacks.sample_state import SampleState
 from vllm_ascend_spec.ascend.ops.fallbacks.table import FALLBACKS, JOINT_SAMPLES
 from vllm_ascend_spec.ascend.ops.verify import Rule, torch_body, verify
-from vllm_ascend_spec.ascend.ops.verify.probe import mixed_batch
-from vllm_ascend_spec.tools.check import Finding, NotTried, attempt, require
+from vllm_ascend_spec.ascend.ops.verify.sample_inputs import mixed_batch
+from vllm_ascend_spec.ascend.trials import kernels as trials
+from vllm_ascend_spec.ascend.trials.comparison import OnDevice, assert_same
+from vllm_ascend_spec.ascend.trials.model_sizes import ModelSizes
+from vllm_ascend_spec.tools.check import Finding, NotTried, attempt
 
 _CPU = torch.device("cpu")
 _SEEDS = range(3)
@@ -45,53 +44,6 @@ def interpretable(name: str) -> Any:
     return _TORCH_REFERENCES.get(name) or getattr(*FALLBACKS[name].place)
 
 
-def assert_same(got: Any, wanted: Any) -> None:
-    """Asserts that two results are equal, looking inside lists, tuples and namespaces."""
-    if isinstance(got, Tensor):
-        torch.testing.assert_close(got.cpu(), wanted.cpu(), equal_nan=True, rtol=1e-5, atol=1e-5)
-    elif isinstance(got, SimpleNamespace):
-        assert_same(list(vars(got).values()), list(vars(wanted).values()))
-    elif isinstance(got, list | tuple):
-        for mine, other in zip(got, wanted, strict=True):
-            assert_same(mine, other)
-    else:
-        require(np.array_equal(got, wanted), f"{got} is not {wanted}")
-
-
-class _OnDevice:
-    """Wraps a kernel so that it runs on `device` but takes CPU tensors.
-
-    A call copies the tensor arguments to the device, with their strides, and back afterwards.
-    """
-
-    def __init__(self, function: Any, device: torch.device) -> None:
-        self._function = function
-        self._device = device
-
-    def __getitem__(self, grid: Any) -> "_OnDevice":
-        """Supports Triton's launch syntax, `kernel[grid](...)`."""
-        return _OnDevice(self._function[grid], self._device)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        copies: list[tuple[Tensor, Tensor]] = []
-
-        def move(value: Any) -> Any:
-            if isinstance(value, SimpleNamespace):
-                return SimpleNamespace(**{name: move(v) for name, v in vars(value).items()})
-            if not isinstance(value, Tensor):
-                return value
-            moved = torch.empty_strided(
-                value.shape, value.stride(), dtype=value.dtype, device=self._device
-            )
-            copies.append((value, moved))
-            return moved.copy_(value)
-
-        result = self._function(*map(move, args), **{name: move(v) for name, v in kwargs.items()})
-        for original, copy in copies:
-            original.copy_(copy)
-        return result
-
-
 def _check_fallback(name: str, run_on_sample: Any, device: torch.device, interprets: bool) -> str:
     """Checks the version of a runner's kernel that a server would use on this device.
 
@@ -99,8 +51,8 @@ def _check_fallback(name: str, run_on_sample: Any, device: torch.device, interpr
     `interprets` says whether Triton's interpreter can run vLLM's kernel as the reference.
     """
     fallback = FALLBACKS[name]
-    fused = fallback.fused_on_ascend and choice.current() is Kernels.TRITON
-    served = _OnDevice(getattr(*fallback.place) if fused else fallback, device)
+    fused = fallback.fused_on_ascend and choice.for_kernel(fallback.title) is Kernels.TRITON
+    served = OnDevice(getattr(*fallback.place) if fused else fallback, device)
     reference = interpretable(name) if interprets and not fused else fallback
     return _compare(
         lambda seed: run_on_sample(SampleState(seed), served),
@@ -111,7 +63,7 @@ def _check_fallback(name: str, run_on_sample: Any, device: torch.device, interpr
 
 def check_joint_sample(run: Callable[..., Any], device: torch.device, interprets: bool) -> str:
     """Checks a group of kernels that can only be run together, through one of `JOINT_SAMPLES`."""
-    fuses = choice.current() is Kernels.TRITON
+    fuses = all(choice.for_kernel(each.title) is Kernels.TRITON for each in lookup.FAMILY)
     return _compare(
         lambda seed: run(seed, device, Kernels.TRITON if fuses else Kernels.TORCH),
         lambda seed: run(seed, _CPU, Kernels.REFERENCE if interprets else Kernels.TORCH),
@@ -147,12 +99,27 @@ def _check_verify(rule: Rule, device: torch.device) -> str:
 def _check_delta_rule(device: torch.device) -> str:
     outcomes = []
     for body_device, body in ((device, delta_rule), (_CPU, torch_delta_rule)):
-        rows, recent, states, batch = recurrent_batch(body_device)
+        rows, recent, states, batch = delta_rule_inputs(body_device)
         outcomes.append([body(rows, recent, states, batch).cpu(), states[1:].cpu()])
     error = max(float((got - wanted).abs().max()) for got, wanted in zip(*outcomes, strict=True))
     # The tolerance is tight enough that a matrix product in 16 bits would fail.
     torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-4)
     return f"error {error:.1g}"
+
+
+def triton_findings(sizes: ModelSizes, device: torch.device) -> Iterator[Finding]:
+    """Tries every Triton kernel as a worker does, and so gives up the same ones."""
+    every = trials.model_trials(sizes, Rule.BLOCK, sizes.dtype) | trials.ngram_trials(sizes)
+    every |= trials.suffix_trials(sizes, keeps_replies=True) | trials.runner_trials(
+        has_drafter=True
+    )
+    problems = trials.try_kernels(every, device)
+    remedy = "A server then uses plain operators for it by itself. Report this with `check --json`."
+    for title in every if choice.current() is choice.wanted() else ():
+        if title in problems:
+            yield Finding(f"Triton's {title}", False, problems[title], remedy)
+        else:
+            yield Finding(f"Triton's {title}", True, "equal")
 
 
 def findings(device: torch.device) -> Iterator[Finding]:

@@ -14,6 +14,7 @@ from vllm_ascend_spec.ascend.ops.operators.table import OPERATORS
 from vllm_ascend_spec.tools.check import Finding, attempt, require
 
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 2e-5}
+_TRIED_AT_START_UP = {"quant_grouped_swiglu"}
 
 
 def outcome(operator: Operator, body: Callable[..., Any], arguments: Arguments) -> list[Tensor]:
@@ -38,9 +39,11 @@ def relative_error(operator: Operator, arguments: Arguments, where: torch.device
     errors = []
     for got, wanted in zip(*map(defined, both), strict=True):
         require(got.shape == wanted.shape, f"shape {list(got.shape)}, not {list(wanted.shape)}")
+        slack = operator.rounds_inexact_values and got.dtype == torch.int8
         # The difference of two infinities would be NaN.
         got, wanted = (t.masked_fill(t.isneginf(), -100) for t in (got.cpu().float(), wanted))
-        errors.append((got - wanted).abs().max() / wanted.abs().max().clamp(min=1))
+        error = ((got - wanted).abs().max() - int(slack)).clamp(min=0)
+        errors.append(error / wanted.abs().max().clamp(min=1))
     return float(torch.stack(errors).max())
 
 
@@ -60,8 +63,9 @@ def _check_operator(operator: Operator, sample_name: str, where: torch.device) -
 
 
 def findings(where: torch.device) -> Iterator[Finding]:
-    remedy = "Do not serve. Check the versions above, and report this with `check --json`."
     for name, operator in OPERATORS.items():
+        advice = "A server does without it" if name in _TRIED_AT_START_UP else "Do not serve"
+        remedy = f"{advice}. Check the versions above, and report this with `check --json`."
         for sample_name in operator.sample_inputs:
             label = f"operator {name} ({sample_name})" if sample_name else f"operator {name}"
             yield attempt(label, remedy, partial(_check_operator, operator, sample_name, where))

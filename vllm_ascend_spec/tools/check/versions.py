@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from vllm_ascend_spec import detection, environment
+from vllm_ascend_spec.ascend.runtime import driver
 from vllm_ascend_spec.tools import mode
-from vllm_ascend_spec.tools.check import Finding, attempt, require, stacks
+from vllm_ascend_spec.tools.check import Finding, NotTried, attempt, require, stacks
+from vllm_ascend_spec.tools.check.report import is_on_ascend
 from vllm_ascend_spec.upstream import VLLM_VERSIONS, vllm_version_problem
 
 TORCH_RELEASES = ("2.13", "2.14")
@@ -47,7 +48,7 @@ def findings() -> Iterator[Finding]:
     yield attempt("vLLM", f"Install vLLM {_VLLM_RELEASES}.", lambda: _check_vllm(found.get("vllm")))
     remedy = f"Install torch {' or '.join(TORCH_RELEASES)}."
     yield attempt("torch", remedy, lambda: _check_torch_release(found.get("torch")))
-    on_ascend = detection.npu_is_present() and environment.read("ASCEND_SPEC_DEVICE") != "host"
+    on_ascend = is_on_ascend()
     if on_ascend:
         remedy = "Install the torch-npu of your torch's release."
         yield attempt("torch-npu", remedy, lambda: _check_torch_release(found.get("torch-npu")))
@@ -71,3 +72,19 @@ def pairings(earlier: list[Finding]) -> Iterator[Finding]:
     cann = {each.name: each.detail for each in earlier if each.name == "CANN" and each.passed}
     for pairing, why, remedy in stacks.conflicts(stacks.installed() | cann):
         yield Finding(f"pairing of {pairing}", False, f"cannot work: {why}", remedy)
+
+
+def driver_finding() -> Finding:
+    def check() -> str:
+        if (version := driver.installed_version()) is None:
+            raise NotTried(f"{driver.VERSION_FILE} names no version. Mount it into the container")
+        return driver.warning_for_graphs() or version
+
+    return attempt("driver", f"{driver.UPGRADE}.", check)
+
+
+def stack(earlier: list[Finding]) -> dict[str, str | None]:
+    """Returns the installed versions, with what the `earlier` findings have shown."""
+    shown = {each.name: each.detail for each in earlier if each.passed}
+    found = {"platform": shown.get("platform"), "driver": driver.installed_version()}
+    return found | {"CANN": shown.get("CANN")} | stacks.installed()

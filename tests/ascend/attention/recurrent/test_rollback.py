@@ -15,10 +15,7 @@ from vllm_ascend_spec.ascend.attention.recurrent.delta_rule import (
     delta_rule,
     torch_body,
 )
-from vllm_ascend_spec.ascend.attention.recurrent.delta_rule.sample_inputs import (
-    mixed_batch,
-    random_rows,
-)
+from vllm_ascend_spec.ascend.attention.recurrent.sample_inputs import delta_rule_inputs, random_rows
 from vllm_ascend_spec.ascend.attention.recurrent.sizes import StateSizes
 from vllm_ascend_spec.ascend.attention.recurrent.state import LayerState, RecurrentStep
 from vllm_ascend_spec.ascend.ops import choice
@@ -138,7 +135,7 @@ def test_after_each_step_the_state_is_plain_decodings(body, seed, max_k):
 
 def test_after_each_step_the_state_is_plain_decodings_in_triton(monkeypatch):
     monkeypatch.setattr(choice, "current", lambda: Kernels.TRITON)
-    decode_at_random(0, max_k=4, steps=8, longest_chunk=9)
+    decode_at_random(0, max_k=4, steps=8, longest_chunk=140)
 
 
 @pytest.mark.parametrize("miscount", [-1, 1])
@@ -178,7 +175,7 @@ def test_the_torch_fallback_serves_more_requests_than_it_takes_at_once():
 
 def test_in_cpp_a_row_gets_the_same_bits_whatever_its_step(instruction_set, monkeypatch):
     monkeypatch.setattr(choice, "current", lambda: Kernels.CPP)
-    rows, recent, states, batch = mixed_batch(torch.device("cpu"))
+    rows, recent, states, batch = delta_rule_inputs(torch.device("cpu"))
     together = delta_rule(rows, recent, states.clone(), batch)[:4]
     span = batch.spans[:1].clone()
     for row in range(4):
@@ -186,5 +183,5 @@ def test_in_cpp_a_row_gets_the_same_bits_whatever_its_step(instruction_set, monk
         alone = delta_rule(rows, recent, states, replace(batch, spans=span))
         span[0, Span.PENDING] = 0
         assert torch.equal(alone[row], together[row])
-    wanted = torch_body.delta_rule(*mixed_batch(torch.device("cpu")))[:4]
+    wanted = torch_body.delta_rule(*delta_rule_inputs(torch.device("cpu")))[:4]
     torch.testing.assert_close(together, wanted)

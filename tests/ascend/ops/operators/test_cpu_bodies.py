@@ -30,6 +30,8 @@ SHAPES = {
     "swiglu": {"rows": sizes, "size": sizes},
     "choose_experts": {"tokens": sizes, "size": st.integers(8, 40), "k": st.integers(1, 8)},
     "sort_by_expert": {"tokens": sizes, "size": sizes},
+    "quant_sort_by_expert": {"tokens": sizes, "size": sizes},
+    "quant_grouped_swiglu": {"rows": sizes, "outputs": st.sampled_from([32, 96])},
     "grouped_matmul": {"rows": sizes | st.just(200), "inputs": sizes, "outputs": sizes},
     "mix_experts": {"tokens": sizes, "k": st.integers(1, 8), "size": sizes},
     "dynamic_quant": {"rows": sizes, "size": sizes},
@@ -118,8 +120,8 @@ def test_an_experts_row_gets_the_bits_of_a_linear_layer(instruction_set, dtype):
     x[:, 0], x[:, -1], weight[..., 0], weight[..., -1] = 1024, 1024, 1024, -1024
     parts = zip(x.split([1, 0, 14, 185]), weight, strict=True)
     apart = torch.cat([OPS.linear(rows, OPS.pack(own), 70, None) for rows, own in parts])
-    ends = torch.tensor([1, 1, 15, 200])
-    assert torch.equal(OPS.grouped_matmul(x, OPS.pack_experts(weight), ends, 70), apart)
+    counts = torch.tensor([1, 0, 14, 185])
+    assert torch.equal(OPS.grouped_matmul(x, OPS.pack_experts(weight), counts, 70), apart)
 
 
 def test_int8_sums_are_exact_for_any_number_of_rows(instruction_set):
@@ -160,7 +162,7 @@ def test_only_the_weights_of_experts_with_rows_are_read():
     with mmap.mmap(-1, packed.nbytes) as memory:
         memory.madvise(mmap.MADV_NOHUGEPAGE)
         untouched = torch.frombuffer(memory, dtype=packed.dtype).view_as(packed)
-        OPS.grouped_matmul(torch.ones(5, 256), untouched, torch.tensor([0, 2, 2, 5]), 256)
+        OPS.grouped_matmul(torch.ones(5, 256), untouched, torch.tensor([0, 2, 0, 3]), 256)
         pages = (ctypes.c_uint8 * (packed.nbytes // mmap.PAGESIZE))()
         start, size = ctypes.c_void_p(untouched.data_ptr()), ctypes.c_size_t(packed.nbytes)
         assert ctypes.CDLL(None).mincore(start, size, pages) == 0
@@ -234,9 +236,7 @@ def test_int4_weights_give_the_bits_of_the_same_integers_in_int8(instruction_set
     int8 = OPS.pack_int8(steps.mT.contiguous()), scales
     for rows in (*range(1, 15), 200):
         counts, own = torch.tensor([rows, 3]), (x[: rows + 3], token_scales[: rows + 3])
-        wanted = OPS.quant_grouped_matmul(
-            own[0], *int8, own[1], None, counts.cumsum(0), torch.float32
-        )
+        wanted = OPS.quant_grouped_matmul(own[0], *int8, own[1], None, counts, torch.float32)
         found = OPS.int4_grouped_matmul(own[0].clone(), *int4, own[1], counts, torch.float32)
         assert torch.equal(found, wanted)
 
@@ -295,14 +295,22 @@ def valid_calls():
         "rotary": [ids, x, x, x, 64, False],
         "swiglu": [x],
         "choose_experts": [x, x[0], 2, 2, 1, True],
-        "sort_by_expert": [x, torch.tensor([[0, 1], [2, 0]]).int(), 3, 0, 3, False],
-        "grouped_matmul": [x, OPS.pack_experts(torch.ones(2, 40, 64)), ids + 1, 40],
+        "sort_by_expert": [x, torch.tensor([[0, 1], [2, 0]]).int(), 3, 0, 3],
+        "grouped_matmul": [x, OPS.pack_experts(torch.ones(2, 40, 64)), torch.ones(2).long(), 40],
         "mix_experts": [x, ids.int(), torch.ones(1, 2)],
         "delta_rule": [*recurrent, spans, torch.ones(2, 1, 32)],
         "dynamic_quant": [x],
         "static_quant": [x, x[0], x[1]],
         "quant_matmul": [int8, packed[:1], scales[0], two, scales[1], dtype],
-        "quant_grouped_matmul": [int8, packed, scales, two, scales.int(), ids + 1, dtype],
+        "quant_grouped_matmul": [
+            int8,
+            packed,
+            scales,
+            two,
+            scales.int(),
+            torch.ones(2).long(),
+            dtype,
+        ],
         "verify": [rows.logits, torch.ones(2, 1, 8), *rows[1:6], *per_slot, 1, 2],
     }
 

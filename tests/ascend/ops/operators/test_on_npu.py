@@ -1,5 +1,6 @@
 """Each operator's torch_npu call, against torch-npu's own schemas and shape functions."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
@@ -12,6 +13,7 @@ from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
 from tests.support.prompts import CYCLE, EIGHT
 from tests.support.vendor_engine import checkpoints as robust
+from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.ascend.ops.operators.table import OPERATORS
 from vllm_ascend_spec.tools.check.operators import outcome, relative_error
 
@@ -20,7 +22,9 @@ CASES = [
     (name, case) for name, each in OPERATORS.items() if each.page for case in each.sample_inputs
 ]
 FOR_EXPERTS = {"npu_moe_gating_top_k", "npu_moe_init_routing_v2", "npu_grouped_matmul"}
-FOR_W8A8 = {"npu_dynamic_quant", "npu_quantize", "npu_quant_matmul"}
+FOR_EXPERTS |= {"npu_moe_token_unpermute"}
+FOR_DYNAMIC_EXPERTS = {"npu_grouped_matmul_swiglu_quant_v2"}
+FOR_W8A8 = {"npu_dynamic_quant", "npu_quantize", "npu_quant_matmul", *FOR_DYNAMIC_EXPERTS}
 FOR_SPARSE = {"npu_lightning_indexer", "npu_sparse_flash_attention"}
 FOR_INT8_CACHES = {"npu_quant_lightning_indexer", "npu_kv_quant_sparse_flash_attention"}
 FOR_LATENTS = {"npu_scatter_nd_update_", "npu_transpose_batchmatmul", *FOR_SPARSE, *FOR_INT8_CACHES}
@@ -35,11 +39,13 @@ class VendorCalls(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(("name", "case"), CASES)
-def test_an_operator_calls_the_page_that_it_cites_and_gets_its_formulas_shapes(name, case):
+def test_an_operator_calls_its_page_and_gets_its_formulas_shapes(name, case, monkeypatch):
     vendor_operators.define()
     operator = OPERATORS[name]
+    monkeypatch.setattr(operator, "calls_torch_npu", True)
     call = operator.sample_inputs[case](torch.bfloat16)
-    shapes_only = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), call)
+    packed = call | {name: pack(call[name]) for name, pack in operator.packs.items()}
+    shapes_only = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), packed)
     with VendorCalls() as calls:
         got = outcome(operator, operator.on_npu, shapes_only)
     wanted = outcome(operator, operator.formula, call)
@@ -63,6 +69,17 @@ def test_its_arguments_mean_its_formula_as_the_vendor_reads_them(name, case, mon
     )
 
 
+def workspaces_graphs_and_attention_calls(llm):
+    runner = inside.runner(llm)
+    managers = (
+        runner.cudagraph_manager,
+        getattr(runner.speculator, "decode_cudagraph_manager", None),
+    )
+    graphs = [g for manager in filter(None, managers) for g in manager.graphs.values() if g._calls]
+    asked = sum("workspace" in str(task.run) for g in graphs for task in g.captured.tasks)
+    return asked, len(graphs), sum(len(g._calls) for g in graphs)
+
+
 def vendor_calls(llm):
     return set(vendor_operators.calls)
 
@@ -84,7 +101,8 @@ def test_a_bfloat16_engine_runs_through_the_vendors_schemas(model, spec):
         looping = engine.generate(prompts[:1], max_tokens=12, logit_bias={5: 100})  # in graphs
         unused = set(vendor_operators.KERNELS) - engine.run(vendor_calls) - {"npu_top_k_top_p"}
         assert unused == FOR_W8A8 | FOR_LATENTS | (FOR_EXPERTS if model == "mistral" else set())
-        assert engine.run(lambda llm: bool(inside.runner(llm).cudagraph_manager.graphs))
+        asked, graphs, calls = engine.run(workspaces_graphs_and_attention_calls)
+        assert 0 < asked <= 2 * graphs and 2 * asked <= calls  # A drafter's steps have two shapes.
     assert looping.tokens == [[5] * 12] and run.accepted + looping.accepted > 5
     for output, reply in zip(run.outputs, run.tokens, strict=True):
         rows = references.log_probabilities(folder, output.prompt_token_ids + reply)[-21:-1]
@@ -130,3 +148,10 @@ def test_latent_attention_in_bfloat16_runs_through_the_vendors_schemas(family, o
         run = engine.generate(prompts, max_tokens=20, ignore_eos=True)
         assert FOR_LATENTS - engine.run(vendor_calls) == unused
     assert run.tokens == references.greedy(folder, prompts, 20) and 0 < run.accepted < run.drafted
+
+
+def test_on_an_npu_an_operator_runs_its_formula_for_a_reference_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(runtime.current(), "name", "npu")
+    operator = replace(OPERATORS["swiglu"], on_npu=lambda x: "torch_npu", contracts=())
+    x = torch.randn(2, 8)
+    assert torch.equal(operator(x), operator.formula(x)) and operator(x.to("meta")) == "torch_npu"

@@ -74,9 +74,9 @@ def npu_moe_init_routing_v2(
     first, end = active_expert_range or (0, expert_num)
     call = {"x": x, "ids": expert_idx, "experts": expert_num, "first": first, "end": end}
     sort_by_expert.check(call)
-    rows, places, ends = sort_by_expert.formula(**call, counted=False)
-    rows[int(ends[-1]) :] = torch.nan
-    listing = ends.diff(prepend=ends.new_zeros(1)) if expert_tokens_num_type == _COUNTS else ends
+    rows, places, counts = sort_by_expert.formula(**call)
+    rows[int(counts.sum()) :] = torch.nan
+    listing = counts if expert_tokens_num_type == _COUNTS else counts.cumsum(0)
     return rows, places, listing, poison(places.shape, torch.float32)
 
 
@@ -90,7 +90,9 @@ def npu_grouped_matmul(
     implemented(group_list_type in (_ENDS, _COUNTS), "a list of ends or counts")
     (rows,), weights = x, weight[0] if weight[0].dim() == 3 else torch.stack(weight)
     ends = group_list.cumsum(0, dtype=group_list.dtype) if group_list_type else group_list
-    grouped_matmul.check({"x": rows, "weight": weights, "ends": ends})
+    grouped_matmul.check(
+        {"x": rows, "weight": weights, "counts": ends.diff(prepend=ends.new_zeros(1))}
+    )
     require(rows.shape[1] == weights.shape[1], "a row has as many inputs as a weight")
     output = poison((len(rows), weights.shape[2]), rows.dtype)
     for span, own in zip(spans(ends.tolist(), len(rows)), weights, strict=True):
@@ -112,4 +114,5 @@ def npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs=None):
     require(shaped and sorted_indices.dtype == torch.int32, "each weight has an int32 place")
     is_read = (probs.flatten() != 0) & (sorted_indices < len(permuted_tokens))
     require(sorted_indices[is_read].ge(0).all(), "no place that is read is negative")
-    return mix_experts.formula(permuted_tokens, sorted_indices.where(is_read, -1), probs.float())
+    weights = probs.float() * is_read.view_as(probs)
+    return mix_experts.formula(permuted_tokens, sorted_indices.where(is_read, 0), weights)

@@ -84,6 +84,10 @@ class _SparseBuilder(_NoMetadata):
 class _DenseBuilder(AscendMetadataBuilder):
     packs_prefills = True
 
+    def min_rows(self, requests: int) -> int:
+        """Returns 1, since CANN has other kernels for latent attention."""
+        return 1
+
 
 class CompanionBackend(PagedBackend):
     """The backend of a cache that is read with the metadata of its layer's latents."""

@@ -26,7 +26,13 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import AttentionSpec
 
-from vllm_ascend_spec.ascend.limits import PACKED_HEAD_SIZE
+from vllm_ascend_spec.ascend import runtime
+from vllm_ascend_spec.ascend.limits import (
+    LARGEST_PACKED_HEAD_SIZE,
+    PACKED_HEAD_SIZE,
+    ROWS_FOR_SMALL_PIECES,
+)
+from vllm_ascend_spec.ascend.ops import forms
 from vllm_ascend_spec.ascend.ops.operators.attention import (
     BAND,
     CAUSAL,
@@ -59,6 +65,21 @@ def is_for_a_graph() -> bool:
     return _graph_kv_len.get() is not None
 
 
+def packs_prefills(head_size: int) -> bool:
+    is_proven = head_size <= LARGEST_PACKED_HEAD_SIZE and forms.PREFILLS.is_at("packed")
+    return head_size == PACKED_HEAD_SIZE or is_proven
+
+
+def leaves_cores_idle(requests: int, kv_heads: int) -> bool:
+    """Tells whether some matrix cores would get no work, unless the requests' keys were split."""
+    return requests * kv_heads < runtime.current().matrix_cores()
+
+
+def min_decode_rows(requests: int, kv_heads: int) -> int:
+    is_padded = forms.FEW_REQUESTS.is_at("padded_rows") and leaves_cores_idle(requests, kv_heads)
+    return ROWS_FOR_SMALL_PIECES if is_padded else 1
+
+
 @dataclass
 class Group:
     """Adjacent requests that share one attention call.
@@ -78,13 +99,18 @@ class Group:
     packed: bool  # the query stays [tokens, heads, head] (TND), and is not padded to equal rows
     ragged: bool  # the query lengths may differ; in a graph, only the device knows if they do
     latest: LatestBatch  # the builder's, for a graph that captures this group's calls
+    min_rows: int = 1  # each request's query is padded to at least so many rows
     # The results of `_make_arguments`, by (window, causal).
     _arguments: dict[tuple[int | None, bool], tuple[Any, ...]] = field(default_factory=dict)
 
     @cached_property
     def rows(self) -> int:
-        """The longest query length, to which the others are padded."""
-        return max(self.query_lens)
+        """The query length to which every request is padded."""
+        return max(*self.query_lens, self.min_rows)
+
+    @cached_property
+    def _is_lengthened(self) -> bool:
+        return self.rows > max(self.query_lens)
 
     @cached_property
     def _distances_from_end(self) -> Tensor:
@@ -93,7 +119,7 @@ class Group:
         Rows of padding repeat the request's last row.
         """
         options: dict[str, Any] = {"dtype": torch.int32, "device": self.starts.device}
-        if not self.ragged:
+        if not (self.ragged or self._is_lengthened):
             return torch.arange(self.rows, 0, -1, **options)[None]
         return (self.starts.diff()[:, None] - torch.arange(self.rows, **options)).clamp(min=1)
 
@@ -129,7 +155,7 @@ class Group:
 
     @property
     def _is_padded(self) -> bool:
-        return self.ragged and not self.packed and len(self.query_lens) > 1
+        return self._is_lengthened or (self.ragged and not self.packed and len(self.query_lens) > 1)
 
     def rows_of(self, query: Tensor) -> Tensor:
         """Returns the group's part of the step's [tokens, heads, head], in the call's layout."""
@@ -155,7 +181,8 @@ class Group:
     def _make_arguments(self, window: int | None, causal: bool) -> tuple[Any, ...]:
         table = self._own_blocks() if self.masked or window else self.block_table.contiguous()
         if self.masked:
-            return table, self._mask(window, causal), OWN_MASK, NO_WINDOW, self.query_lens
+            lens = [self.rows] * len(table) if self._is_lengthened else self.query_lens
+            return table, self._mask(window, causal), OWN_MASK, NO_WINDOW, lens
         assert causal, "a block of drafts is never as long as a prefill"
         lens = list(accumulate(self.query_lens)) if self.packed else self.query_lens
         mode, look_back = (BAND, window - 1) if window else (CAUSAL, NO_WINDOW)
@@ -213,7 +240,10 @@ class AscendMetadataBuilder(AttentionMetadataBuilder):
 
     @property
     def packs_prefills(self) -> bool:
-        return self.kv_cache_spec.head_size == PACKED_HEAD_SIZE
+        return packs_prefills(self.kv_cache_spec.head_size)
+
+    def min_rows(self, requests: int) -> int:
+        return min_decode_rows(requests, self.kv_cache_spec.num_kv_heads)
 
     def build(
         self,
@@ -279,6 +309,7 @@ class AscendMetadataBuilder(AttentionMetadataBuilder):
                     # A replay may give a request as little as one row.
                     ragged=(1 if graph_kv_len else min(lens)) < max(lens),
                     latest=latest,
+                    min_rows=1 if is_prefill else self.min_rows(len(lens)),
                 )
             )
             first_request, first_token = requests.stop, tokens.stop

@@ -12,13 +12,15 @@ from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedD
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
+from vllm_ascend_spec.ascend.attention.recurrent.gating import (
+    GateWeights,
+    gate_output,
+    prepare_rows,
+)
 from vllm_ascend_spec.ascend.attention.recurrent.sizes import StateSizes, num_cached_states
 from vllm_ascend_spec.ascend.attention.recurrent.state import LayerState, RecurrentStep
-from vllm_ascend_spec.ascend.ops.operators.rms_norm import rms_norm
-from vllm_ascend_spec.ascend.ops.operators.swiglu import swiglu
 
 _STEP_KEY = "recurrent step"  # the key of the `RecurrentStep` in the attention metadata
-_L2_EPSILON = 1e-6  # added under the square root in the L2 norm of a query or a key
 
 
 def _sizes(vllm_config: VllmConfig) -> StateSizes:
@@ -51,16 +53,15 @@ class GatedDeltaNet(QwenGatedDeltaNetAttention):
         """Returns None, because the layer keeps nothing in vLLM's paged cache."""
 
     @cached_property
-    def _constants(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The tensors that are derived once from the weights.
-
-        They are the convolution's taps, the decay's rate, the decay's bias, and the weight that
-        turns an RMS norm into an L2 norm.
-        """
-        taps = self.conv1d.weight[:, 0].T.float().contiguous()  # [taps, channels]
-        size = self.head_k_dim
-        rate, bias = -self.A_log.float().exp(), self.dt_bias.float()
-        return taps, rate, bias, taps.new_full((size,), size**-0.5)
+    def _gate_weights(self) -> GateWeights:
+        taps = self.conv1d.weight[:, 0].T.float().contiguous()
+        return GateWeights(
+            taps=taps,
+            decay_rate=-self.A_log.float().exp(),
+            decay_bias=self.dt_bias.float(),
+            l2_weight=taps.new_full((self.head_k_dim,), self.head_k_dim**-0.5),
+            max_strength=self.beta_scale,
+        )
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Returns the convolution's input, the output gate, and the raw strength and decay.
@@ -76,28 +77,12 @@ class GatedDeltaNet(QwenGatedDeltaNetAttention):
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         metadata = get_forward_context().attn_metadata
-        sizes = self.sizes
         # There is no metadata during memory profiling.
-        step = metadata[_STEP_KEY] if metadata else _profiling_step(sizes, hidden_states)
-        taps, rate, bias, l2_weight = self._constants
+        step = metadata[_STEP_KEY] if metadata else _profiling_step(self.sizes, hidden_states)
         mixed, gate, strength, decay = self._project(hidden_states)
-        mixed = self.memory.convolve(mixed, taps, step)
-        mixed *= mixed.sigmoid()  # SiLU
-        qk, values = mixed.tensor_split([2 * sizes.key_heads * sizes.key_size], dim=1)
-        # Queries and keys are normalized to unit length, and then the queries are scaled.
-        qk = qk.unflatten(1, (-1, sizes.key_size)).contiguous()
-        qk = rms_norm(qk, l2_weight, _L2_EPSILON / sizes.key_size)
-        qk[:, : sizes.key_heads] *= sizes.key_size**-0.5
-        # Softplus and sigmoid are written out, because on a CPU torch's own round the last elements
-        # of a tensor differently from the rest.
-        decay = decay + bias
-        decay = rate * (decay.clamp(min=0) + decay.abs().neg_().exp_().log1p_())
-        strength = self.beta_scale / (1 + strength.float().neg().exp_())
-        rows = torch.cat([qk.flatten(1), values, decay, strength], dim=1)
-        output = self.memory.advance(rows, step).to(gate.dtype)
-        normed = rms_norm(output, self.norm.weight, self.norm.eps)
-        gated = swiglu(torch.cat([gate, normed], dim=2).flatten(0, 1))
-        return self.out_proj(gated.view(len(rows), -1))[0]
+        rows = prepare_rows(mixed, strength, decay, self._gate_weights, self.memory, step)
+        output = self.memory.advance(rows, step)
+        return self.out_proj(gate_output(output, gate, self.norm.weight, self.norm.eps))[0]
 
 
 def _profiling_step(sizes: StateSizes, like: Tensor) -> RecurrentStep:

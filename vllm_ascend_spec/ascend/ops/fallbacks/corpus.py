@@ -113,7 +113,7 @@ def _last_of_each(cells: Tensor, wanted: Tensor) -> Tensor:
     return wanted & (torch.empty_like(order).index_copy_(0, order, rise) != 0)
 
 
-@fallback_for("spec_decode.suffix.speculator._suffix_ingest_kernel")
+@fallback_for("spec_decode.suffix.speculator._suffix_ingest_kernel", title="storing replies")
 def ingest(
     grid: tuple[int, int],  # the number of replies, and the blocks that the longest may span
     token_ids: Tensor,

@@ -85,10 +85,12 @@ class Fallback(Kernel):
         self.run_on_sample = run
 
 
-def fallback_for(name: str, fused_on_ascend: bool = False) -> Callable[[Body], Fallback]:
+def fallback_for(
+    name: str, fused_on_ascend: bool = False, title: str = ""
+) -> Callable[[Body], Fallback]:
     """Declares the decorated function as the torch fallback for `RUNNER + name`."""
     return lambda formula: FALLBACKS.setdefault(
-        name, Fallback(formula, name=name, fused_on_ascend=fused_on_ascend)
+        name, Fallback(formula, name=name, fused_on_ascend=fused_on_ascend, title=title or name)
     )
 
 

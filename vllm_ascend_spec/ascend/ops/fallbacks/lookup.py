@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from vllm.config import SpeculativeConfig
 from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 from vllm.v1.worker.gpu.spec_decode.suffix.speculator import SuffixSpeculator
 
@@ -95,7 +96,7 @@ def _continuation(
     return read(token_ids, slots[:, None], places).long().where(found, -1)
 
 
-@fallback_for(_NGRAM + "_ngram_scan_kernel")
+@fallback_for(_NGRAM + "_ngram_scan_kernel", title="n-gram lookup")
 def ngram_scan(
     grid: tuple[int, int],  # the requests, and the blocks of history to search
     token_ids: Tensor,  # [slots, max_model_len]
@@ -128,7 +129,7 @@ def _(call: SimpleNamespace) -> None:
     search.scan(call.min_n, call.max_n)
 
 
-@fallback_for(_NGRAM + "_ngram_finalize_kernel")
+@fallback_for(_NGRAM + "_ngram_finalize_kernel", title="n-gram lookup")
 def ngram_finalize(
     grid: tuple[int],
     token_ids: Tensor,
@@ -157,7 +158,7 @@ def _(call: SimpleNamespace) -> None:
     search.draft(call.last_sampled, call.drafts)
 
 
-@fallback_for(_SUFFIX + "_suffix_local_scan_kernel")
+@fallback_for(_SUFFIX + "_suffix_local_scan_kernel", title="suffix lookup")
 def suffix_scan(
     grid: tuple[int, int],
     token_ids: Tensor,
@@ -186,7 +187,7 @@ def _(call: SimpleNamespace) -> None:
     _triton_search(call, call.grid[1], call.radix, is_ngram=False).scan(1, call.MAX_DEPTH)
 
 
-@fallback_for(_SUFFIX + "_suffix_finalize_kernel")
+@fallback_for(_SUFFIX + "_suffix_finalize_kernel", title="suffix lookup")
 def suffix_finalize(
     grid: tuple[int],
     token_ids: Tensor,
@@ -255,6 +256,13 @@ def _(call: SimpleNamespace) -> None:
 
 # These only work together, since ours and vLLM's leave different things in `scratch`.
 FAMILY = (ngram_scan, ngram_finalize, suffix_scan, suffix_finalize, corpus.ingest)
+
+
+def keeps_replies(spec: SpeculativeConfig) -> bool:
+    """Tells whether suffix decoding has a corpus of finished replies."""
+    return (
+        bool(spec.suffix_decoding_corpus_tokens) and spec.suffix_decoding_max_cached_requests != 0
+    )
 
 
 def speculator_for(kind: type, state: SampleState, k: int = K, **options: int) -> Any:

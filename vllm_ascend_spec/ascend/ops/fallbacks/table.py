@@ -8,6 +8,7 @@ from pkgutil import iter_modules
 from vllm.triton_utils.dispatcher import register_kernels
 
 from vllm_ascend_spec import upstream
+from vllm_ascend_spec.ascend.ops import choice
 from vllm_ascend_spec.ascend.ops.choice import Kernels
 from vllm_ascend_spec.ascend.ops.fallbacks.block_tables import TensorBlockTables
 from vllm_ascend_spec.ascend.ops.fallbacks.fallback import FALLBACKS, JOINT_SAMPLES, RUNNER
@@ -25,7 +26,11 @@ def register(kernels: Kernels) -> None:
     if kernels is Kernels.REFERENCE:
         chosen = [apply_top_k_top_p]  # vLLM's kernel fails in Triton's interpreter
     else:
-        chosen = [body for each in FALLBACKS.values() if (body := each.under(kernels))]
+        bodies = (
+            each.under(Kernels.TORCH if choice.has_failed(each.title) else kernels)
+            for each in FALLBACKS.values()
+        )
+        chosen = [body for body in bodies if body]
         upstream.allow_lookup_speculators_without_triton()
         upstream.replace_block_tables(TensorBlockTables)
     # vLLM searches every loaded module for references to each kernel, which makes deprecated

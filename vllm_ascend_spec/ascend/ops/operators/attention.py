@@ -137,6 +137,19 @@ def _host_arguments(kv_lens: list[int]) -> Arguments:
     return {"actual_seq_lengths_kv": kv_lens}
 
 
+def _workspace(
+    graph: Graph, get_workspace: Callable[..., Tensor], arguments: Sequence[Any], named: Arguments
+) -> Tensor:
+    """Returns memory for a call. CANN is asked for its size once for all like layers of a graph."""
+    kind = repr([(a.shape, a.dtype) if isinstance(a, Tensor) else a for a in arguments])
+    if kind in graph.workspaces:
+        shape, dtype = graph.workspaces[kind]
+        return arguments[0].new_empty(shape, dtype=dtype)
+    workspace = get_workspace(*arguments, **named)
+    graph.workspaces[kind] = workspace.shape, workspace.dtype
+    return workspace
+
+
 def call_updatably(
     operator: Operator,
     get_workspace: Callable[..., Tensor],
@@ -154,7 +167,7 @@ def call_updatably(
         return operator(*arguments, **named)
     if operator.calls_torch_npu:
         # Updating the graph issues the call again, and it must not allocate then.
-        named["workspace"] = get_workspace(*arguments, **named)
+        named["workspace"] = _workspace(Graph.under_capture, get_workspace, arguments, named)
         named["out"] = [torch.empty_like(query), query.new_empty(1)]
     return Graph.under_capture.add_attention(
         partial(operator.body, *arguments, **named),
@@ -408,10 +421,14 @@ attention: Operator = Operator(
             broken_by=lambda c: {"query": c.query.new_empty(3, 1, 130, 64)},
         ),
         Contract(
-            f"the paged TND layout takes head size {limits.PACKED_HEAD_SIZE}",
-            holds=lambda c: c.query.dim() == 4 or c.query.shape[-1] == limits.PACKED_HEAD_SIZE,
-            broken_by=lambda c: {"query": c.query[:, 0]},
-            section="TND constraints",
+            f"the paged TND layout takes heads of at most {limits.LARGEST_PACKED_HEAD_SIZE}",
+            holds=lambda c: (
+                c.query.dim() == 4 or c.query.shape[-1] <= limits.LARGEST_PACKED_HEAD_SIZE
+            ),
+            broken_by=lambda c: (
+                {"query": c.query.new_empty(3, 1, 512)} | _with_caches(4, 128, 512)(c)
+            ),
+            section="its tiling's source",
         ),
         *BATCH_CONTRACTS,
         Contract(

@@ -12,8 +12,14 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_spec.ascend import runtime
-from vllm_ascend_spec.ascend.limits import INT4S_IN_A_WORD, MAX_INT4_INPUTS, MAX_LOCAL_EXPERTS
-from vllm_ascend_spec.ascend.ops.operators.grouped_matmul import grouped_matmul
+from vllm_ascend_spec.ascend.limits import INT4S_IN_A_WORD, MAX_INT4_INPUTS
+from vllm_ascend_spec.ascend.ops.operators.grouped_matmul import (
+    BY_ROWS,
+    COUNT_CONTRACTS,
+    expert_of_rows,
+    grouped_matmul,
+    sample_counts,
+)
 from vllm_ascend_spec.ascend.ops.operators.operator import HALVES, Arguments, Contract, Operator
 from vllm_ascend_spec.ascend.ops.operators.quant_grouped_matmul import TOKEN_SCALES_CONTRACT
 from vllm_ascend_spec.ascend.ops.operators.quant_matmul import (
@@ -24,7 +30,6 @@ from vllm_ascend_spec.ascend.ops.operators.quant_matmul import (
 from vllm_ascend_spec.ascend.runtime.emulator.device import cpu_operator, native
 
 _INPUT_SHIFT = 8
-_COUNTS = 1  # torch_npu's `group_list_type`. This kernel reads counts whatever it is told.
 _SPENT = -128  # The CPU back end fills x with this. Rounding to int8 never gives a row of it.
 _CANN = "CANN's constraints of A8W4"
 
@@ -44,10 +49,9 @@ def _int4_grouped_matmul(
     dtype: torch.dtype,
 ) -> Tensor:
     """Rows after the last expert's are undefined."""
-    ends = counts.cumsum(dim=0)
-    expert = (torch.arange(len(x))[:, None] >= ends[:-1]).sum(dim=1)
+    expert = expert_of_rows(len(x), counts)
     steps = torch.stack(_halves(weight.view(torch.int8)), dim=3).flatten(2).mT
-    sums = grouped_matmul.formula(x.double() - _INPUT_SHIFT, steps.double(), ends, bias.shape[1])
+    sums = grouped_matmul.formula(x.double() - _INPUT_SHIFT, steps.double(), counts, bias.shape[1])
     shifted_back = sums * decode_scales(scales)[expert, 0] + bias[expert]
     return (shifted_back * token_scales[:, None]).to(dtype)
 
@@ -68,10 +72,8 @@ def _on_npu(
         bias=[bias],
         per_token_scale=[token_scales],
         group_list=counts,
-        group_list_type=_COUNTS,
-        split_item=2,
-        group_type=0,
         output_dtype=dtype,
+        **BY_ROWS,
     )[0]
 
 
@@ -91,16 +93,15 @@ def scales_and_bias(weight: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
 
 def pack_int4_experts(weight: Tensor) -> Tensor:
     """Returns a weight of [experts, inputs, outputs / 8] in `int4_grouped_matmul`'s layout."""
-    device = runtime.current()
-    if device.name == "host" and not int4_grouped_matmul.calls_torch_npu:
+    if not int4_grouped_matmul.calls_torch_npu:
         return native().pack_int4(weight)
-    return device.tiled(weight.view(torch.int8)).view(torch.int32)
+    return runtime.current().tiled(weight.view(torch.int8)).view(torch.int32)
 
 
 def _sample_inputs(
     dtype: torch.dtype, spare: int, rows: int = 13, inputs: int = 256, words: int = 16
 ) -> Arguments:
-    counts = torch.tensor([0, 1, 0, rows, 3, 0])
+    counts = sample_counts(rows)
     weight = random_int8(len(counts), inputs, 4 * words).view(torch.int32)
     scales, bias = scales_and_bias(weight, (1 + torch.rand(len(counts), 8 * words)) / 256)
     return {
@@ -129,7 +130,7 @@ int4_grouped_matmul: Operator = Operator(
         "": partial(_sample_inputs, spare=0),
         "spare rows": partial(_sample_inputs, spare=7),
     },
-    defined=lambda call, results: [results[0][: call.counts.sum()]],
+    defined=lambda call, results: grouped_matmul.defined(call, results[:1]),
     page="npu_grouped_matmul",
     contracts=[
         Contract(
@@ -170,22 +171,7 @@ int4_grouped_matmul: Operator = Operator(
             section=_CANN,
         ),
         TOKEN_SCALES_CONTRACT,
-        Contract(
-            f"there is an int64 count for each of at most {MAX_LOCAL_EXPERTS:,} experts",
-            holds=lambda c: (
-                (c.counts.dtype, *c.counts.shape) == (torch.int64, len(c.weight))
-                and len(c.counts) <= MAX_LOCAL_EXPERTS
-            ),
-            broken_by=lambda c: {"counts": c.counts[1:]},
-            section="constraints",
-        ),
-        Contract(
-            "the counts are not cumulative: they add up to at most the number of rows",
-            holds=lambda c: c.counts.min() >= 0 and c.counts.sum() <= len(c.x),
-            broken_by=lambda c: {"counts": c.counts.cumsum(dim=0)},
-            section=_CANN,
-            reads_values=True,
-        ),
+        *COUNT_CONTRACTS,
         Contract(
             "x has not been through this operator before, which overwrites it",
             holds=lambda c: not (c.x[:1] == _SPENT).all(),

@@ -45,8 +45,9 @@ class Contract:
 class Operator(Kernel):
     """A fused operator, which is called like its `formula`, and takes its name from it."""
 
-    # Named cases for the tests and the `check` command. Each builds a call's arguments on the CPU.
-    sample_inputs: Mapping[str, Callable[[torch.dtype], Arguments]]
+    # Named cases for the tests and the `check` command. Each takes a dtype and optional sizes, and
+    # builds a call's arguments on the CPU.
+    sample_inputs: Mapping[str, Callable[..., Arguments]]
     # The torch_npu operator whose page states the contracts. limits.py says where the pages are.
     page: str | None = None
     contracts: Sequence[Contract] = ()
@@ -58,6 +59,8 @@ class Operator(Kernel):
     # Takes a call's arguments and results, and returns the results without the parts that an NPU
     # leaves undefined.
     defined: Callable[[SimpleNamespace, list[Tensor]], list[Tensor]] = lambda call, results: results
+    # It rounds to int8 what it has computed in floats, so a right result may be off by one.
+    rounds_inexact_values: bool = False
 
     @property
     def name(self) -> str:
@@ -80,7 +83,12 @@ class Operator(Kernel):
         """The body for this process's device, behind its contracts. It is chosen on first use."""
         # The C++ body stands in for torch_npu's, so it too runs whatever the kernels in use are.
         body = self._guarded(self.body_for(Kernels.CPP))
-        if self.calls_torch_npu or body is self.on_cpu:
+        if self.calls_torch_npu:
+            # Tensors on an NPU's host belong to a reference run, which uses the definition.
+            return lambda *args, **kwargs: (self.formula if args[0].is_cpu else body)(
+                *args, **kwargs
+            )
+        if body is self.on_cpu:
             return body
         # An emulated graph records torch operators. With the checks inside one, a replay has them.
         _LIBRARY.define(

@@ -7,7 +7,14 @@ from torch import Tensor
 
 from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.ascend.limits import MAX_INT8_COLUMNS
-from vllm_ascend_spec.ascend.ops.operators.grouped_matmul import GROUP_CONTRACTS, grouped_matmul
+from vllm_ascend_spec.ascend.ops import forms
+from vllm_ascend_spec.ascend.ops.operators.grouped_matmul import (
+    BY_ROWS,
+    GROUP_CONTRACTS,
+    expert_of_rows,
+    grouped_matmul,
+    sample_counts,
+)
 from vllm_ascend_spec.ascend.ops.operators.operator import HALVES, Arguments, Contract, Operator
 from vllm_ascend_spec.ascend.ops.operators.quant_matmul import random_int8
 from vllm_ascend_spec.ascend.runtime.emulator.device import cpu_operator, native
@@ -19,12 +26,12 @@ def _quant_grouped_matmul(
     scales: Tensor,  # [experts, outputs]
     token_scales: Tensor,  # [rows]
     bias: Tensor | None,  # [experts, outputs], int32
-    ends: Tensor,  # [experts]; where each expert's rows end
+    counts: Tensor,  # [experts]; each expert's number of rows
     dtype: torch.dtype,
 ) -> Tensor:
-    """The bias is added before the scales. Rows after the last end are undefined."""
-    expert = (torch.arange(len(x), device=x.device)[:, None] >= ends[:-1]).sum(dim=1)
-    sums = grouped_matmul.formula(x.double(), weight.double(), ends, scales.shape[1])
+    """The bias is added before the scales. Rows after the last expert's are undefined."""
+    expert = expert_of_rows(len(x), counts)
+    sums = grouped_matmul.formula(x.double(), weight.double(), counts, scales.shape[1])
     sums = sums if bias is None else sums + bias[expert]
     return (sums * scales[expert] * token_scales[:, None]).to(dtype)
 
@@ -35,13 +42,13 @@ def _on_npu(
     scales: Tensor,
     token_scales: Tensor,
     bias: Tensor | None,
-    ends: Tensor,
+    counts: Tensor,
     dtype: torch.dtype,
 ) -> Tensor:
-    modes = {"split_item": 2, "group_type": 0, "output_dtype": dtype}
+    modes: Arguments = BY_ROWS | {"output_dtype": dtype}
     modes |= {} if bias is None else {"bias": [bias]}
     return torch.ops.npu.npu_grouped_matmul(
-        [x], [weight.mT], scale=[scales], per_token_scale=[token_scales], group_list=ends, **modes
+        [x], [weight], scale=[scales], per_token_scale=[token_scales], group_list=counts, **modes
     )[0]
 
 
@@ -52,9 +59,10 @@ def scale_type(dtype: torch.dtype) -> torch.dtype:
 
 def pack_int8_experts(weight: Tensor) -> Tensor:
     """Returns a weight of [experts, outputs, inputs] in `quant_grouped_matmul`'s layout."""
-    if runtime.current().name == "host" and not quant_grouped_matmul.calls_torch_npu:
+    if not quant_grouped_matmul.calls_torch_npu:
         return native().pack_int8(weight)
-    return weight.mT.contiguous().mT
+    by_input = weight.mT.contiguous()
+    return runtime.current().tiled(by_input) if forms.INT8_EXPERTS.is_at("nz") else by_input
 
 
 def _sample_inputs(
@@ -65,19 +73,24 @@ def _sample_inputs(
     inputs: int = 256,
     outputs: int = 96,
 ) -> Arguments:
-    ends = torch.tensor([0, 1, 1, rows + 1, rows + 4, rows + 4])  # some experts have no rows
+    counts = sample_counts(rows)
     return {
         "x": random_int8(rows + 4 + spare, inputs),
-        "weight": random_int8(len(ends), outputs, inputs),
-        "scales": ((1 + torch.rand(len(ends), outputs)) / 4096).to(scale_type(dtype)),
+        "weight": random_int8(len(counts), outputs, inputs),
+        "scales": ((1 + torch.rand(len(counts), outputs)) / 4096).to(scale_type(dtype)),
         "token_scales": 0.5 + torch.rand(rows + 4 + spare),
-        "bias": 999 * random_int8(len(ends), outputs).int() if biased else None,
-        "ends": ends,
+        "bias": 999 * random_int8(len(counts), outputs).int() if biased else None,
+        "counts": counts,
         "dtype": dtype,
     }
 
 
-# The product with int4 weights has this rule too.
+# The other quantized products have these rules too.
+INT8_CONTRACT = Contract(
+    "x and the weight are int8",
+    holds=lambda c: c.x.dtype == c.weight.dtype == torch.int8,
+    broken_by=lambda c: {"x": c.x.short()},
+)
 TOKEN_SCALES_CONTRACT = Contract(
     "the token scales are float32, one a row",
     holds=lambda c: (c.token_scales.dtype, *c.token_scales.shape) == (torch.float32, len(c.x)),
@@ -97,13 +110,7 @@ quant_grouped_matmul: Operator = Operator(
     defined=grouped_matmul.defined,
     page="npu_grouped_matmul",
     contracts=[
-        Contract(
-            "x and the weight are int8, and the ends int64",
-            holds=lambda c: (
-                c.x.dtype == c.weight.dtype == torch.int8 and c.ends.dtype == torch.int64
-            ),
-            broken_by=lambda c: {"x": c.x.short()},
-        ),
+        INT8_CONTRACT,
         Contract(
             "the result is bfloat16 with bfloat16 scales, or float16 with float32 scales",
             holds=lambda c: (
@@ -116,7 +123,7 @@ quant_grouped_matmul: Operator = Operator(
         Contract(
             f"each expert has a row of at most {MAX_INT8_COLUMNS:,} scales",
             holds=lambda c: (
-                c.scales.shape[:-1] == c.ends.shape and c.scales.shape[-1] <= MAX_INT8_COLUMNS
+                c.scales.shape[:-1] == c.counts.shape and c.scales.shape[-1] <= MAX_INT8_COLUMNS
             ),
             broken_by=lambda c: {"scales": c.scales[1:]},
         ),

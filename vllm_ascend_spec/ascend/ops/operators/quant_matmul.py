@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.ascend.limits import MAX_INT8_COLUMNS
+from vllm_ascend_spec.ascend.ops import forms
 from vllm_ascend_spec.ascend.ops.operators.operator import HALVES, Arguments, Contract, Operator
 from vllm_ascend_spec.ascend.runtime.emulator.device import cpu_operator, native
 
@@ -58,15 +59,18 @@ def _on_npu(
     dtype: torch.dtype,
 ) -> Tensor:
     return torch.ops.npu.npu_quant_matmul(
-        x, weight.T, scales, pertoken_scale=token_scales, bias=bias, output_dtype=dtype
+        x, weight, scales, pertoken_scale=token_scales, bias=bias, output_dtype=dtype
     )
 
 
 def pack_int8(weight: Tensor) -> Tensor:
     """Returns a weight of [outputs, inputs] in the layout that `quant_matmul` takes."""
-    if runtime.current().name == "host" and not quant_matmul.calls_torch_npu:
+    if not quant_matmul.calls_torch_npu:
         return native().pack_int8(weight[None])
-    return weight.T.contiguous().T
+    by_input = weight.T.contiguous()
+    # The operator's NZ kernel takes no weight with only one input or one output.
+    is_tiled = forms.INT8_WEIGHTS.is_at("nz") and min(weight.shape) > 1
+    return runtime.current().tiled(by_input) if is_tiled else by_input
 
 
 def random_int8(*shape: int) -> Tensor:

@@ -60,9 +60,9 @@ def _on_npu(
 
 
 def _sample_inputs(
-    dtype: torch.dtype, size: int = 64, rotated: int = 64, interleaved: bool = False
+    dtype: torch.dtype, size: int = 64, rotated: int = 64, interleaved: bool = False, heads: int = 3
 ) -> Arguments:
-    query, key = random(dtype, 5, 4 * size).split([3 * size, size], dim=1)
+    query, key = random(dtype, 5, (heads + 1) * size).split([heads * size, size], dim=1)
     return {
         "positions": torch.randint(40, (5,)),
         "query": query,
@@ -83,7 +83,12 @@ rotary = Operator(
     _rotary,
     on_npu=_on_npu,
     on_cpu=cpu_operator("rotary"),
-    sample_inputs={"": _sample_inputs, "interleaved": partial(_sample_inputs, interleaved=True)},
+    sample_inputs={
+        "": _sample_inputs,
+        "interleaved": partial(_sample_inputs, interleaved=True),
+        # Older releases of CANN could not hold more than 42 heads of 128.
+        "64 heads": partial(_sample_inputs, size=128, heads=64),
+    },
     page="npu_mrope",
     contracts=[
         Contract(

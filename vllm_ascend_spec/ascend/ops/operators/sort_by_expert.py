@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from vllm_ascend_spec.ascend.ops.operators.grouped_matmul import COUNTS
 from vllm_ascend_spec.ascend.ops.operators.operator import (
     Arguments,
     Contract,
@@ -17,43 +18,41 @@ from vllm_ascend_spec.ascend.runtime.emulator.device import cpu_operator
 
 
 def _sort_by_expert(
-    x: Tensor, ids: Tensor, experts: int, first: int, end: int, counted: bool
+    x: Tensor, ids: Tensor, experts: int, first: int, end: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Takes `x` [tokens, hidden] and `ids` [tokens, k]. This rank holds experts [first, end).
 
     Returns:
-        rows: [tokens * k, hidden], undefined after the last end.
+        rows: [tokens * k, hidden], undefined after the last local expert's.
         places: [tokens * k]; the row of each choice, or -1 if another rank holds its expert.
-        ends: [end - first]; where each local expert's rows end, or if `counted` how many it has.
+        counts: [end - first]; each local expert's number of rows.
     """
     is_local = (ids.flatten() >= first) & (ids.flatten() < end)
     sort_keys = ids.flatten().where(is_local, experts)
     order = sort_keys.argsort(stable=True)
-    ends = (sort_keys <= torch.arange(first, end, device=x.device)[:, None]).sum(dim=1)
-    if counted:
-        ends = ends.diff(prepend=ends.new_zeros(1))
-    return x[order // ids.shape[1]], order.argsort().int().where(is_local, -1), ends
+    counts = (sort_keys == torch.arange(first, end, device=x.device)[:, None]).sum(dim=1)
+    return x[order // ids.shape[1]], order.argsort().int().where(is_local, -1), counts
 
 
-def _on_npu(
-    x: Tensor, ids: Tensor, experts: int, first: int, end: int, counted: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    rows, places, ends, _ = torch.ops.npu.npu_moe_init_routing_v2(
+def init_routing(
+    x: Tensor, ids: Tensor, experts: int, first: int, end: int, **modes: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Calls torch_npu. Its fourth result has the rows' scales, if `modes` ask it to quantize."""
+    return torch.ops.npu.npu_moe_init_routing_v2(
         x,
         ids,
         expert_num=experts,
         expert_tokens_num_flag=True,
-        expert_tokens_num_type=int(counted),
+        expert_tokens_num_type=COUNTS,
         active_expert_range=[first, end],
+        **modes,
     )
-    return rows, places, ends
 
 
 def _sample_inputs(
     dtype: torch.dtype,
     first: int,
     end: int,
-    counted: bool = False,
     tokens: int = 5,
     size: int = 576,
 ) -> Arguments:
@@ -65,20 +64,18 @@ def _sample_inputs(
         "experts": 16,
         "first": first,
         "end": end,
-        "counted": counted,
     }
 
 
 sort_by_expert = Operator(
     _sort_by_expert,
-    on_npu=_on_npu,
+    on_npu=lambda *arguments: init_routing(*arguments)[:3],
     on_cpu=cpu_operator("sort_by_expert"),
     sample_inputs={
         "all experts": partial(_sample_inputs, first=0, end=16),
         "one rank's experts": partial(_sample_inputs, first=8, end=16),
-        "counted": partial(_sample_inputs, first=8, end=16, counted=True),
     },
-    defined=lambda call, results: [results[0][: int(results[1].max()) + 1], *results[1:]],
+    defined=lambda call, results: [results[0][: results[2].sum()], *results[1:]],
     page="npu_moe_init_routing_v2",
     contracts=[
         Contract(

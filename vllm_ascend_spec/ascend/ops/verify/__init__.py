@@ -19,9 +19,12 @@ def _in_triton(rows: Rows, sampling: Sampling) -> VerifyOutput:
     return ascend_body.verify(rows, sampling)
 
 
-_KERNEL = Kernel(torch_body.verify, in_triton=_in_triton, on_cpu=cpu_body.verify)
+VERIFICATION = Kernel(
+    torch_body.verify, in_triton=_in_triton, on_cpu=cpu_body.verify, title="verification"
+)
+CUTOFFS = "top-k and top-p"  # the title of the one Triton kernel that the others can do without
 
 
 def verify(rows: Rows, sampling: Sampling) -> VerifyOutput:
     """Returns each request's accepted draft tokens, followed by one token from the target."""
-    return _KERNEL.body_on(rows.logits.device)(rows, sampling)
+    return VERIFICATION.body_on(rows.logits.device)(rows, sampling)

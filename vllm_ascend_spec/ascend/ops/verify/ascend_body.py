@@ -4,17 +4,59 @@ Greedy decoding and plain sampling take three launches. Filters add one, and so 
 than MATCH.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 from vllm.utils.math_utils import cdiv
 
 from vllm_ascend_spec.ascend import runtime
+from vllm_ascend_spec.ascend.ops import choice, forms
+from vllm_ascend_spec.ascend.ops.verify import CUTOFFS, torch_body
 from vllm_ascend_spec.ascend.ops.verify import ascend_kernels as kernels
 from vllm_ascend_spec.ascend.ops.verify.batch import Rows, Rule, Sampling, VerifyOutput
 
 # The on-chip buffer holds this many logits at a time. Tests check that every kernel then fits.
 TILE = 2048
+
+
+def bisected_cutoffs(rows: Rows, sampling: Sampling, cores: int | None = None) -> Tensor:
+    """Returns what `torch_body.sorted_cutoffs` does. Cells past a request's end are undefined."""
+    cutoffs = sampling.top_p.new_empty(len(rows.slots), rows.width)
+    cores = cores or runtime.current().compute_units()
+    kernels.find_cutoffs[(min(cores, int(rows.most_rows().sum())),)](
+        logits=rows.logits,
+        row_stride=rows.logits.stride(0),
+        first_rows=rows.first_rows,
+        end_rows=rows.end_rows,
+        slots=rows.slots,
+        temperatures=sampling.temperature,
+        cutoffs=cutoffs,
+        requests=len(rows.slots),
+        width=rows.width,
+        vocab=rows.logits.shape[1],
+        top_ks=sampling.top_k,
+        top_ps=sampling.top_p,
+        min_ps=sampling.min_p,
+        TILE=TILE,
+    )
+    return cutoffs
+
+
+def _cutoffs(rows: Rows, sampling: Sampling, cores: int) -> Tensor:
+    if choice.has_failed(CUTOFFS):
+        return torch_body.sorted_cutoffs(rows, sampling)
+    if forms.CUTOFFS.is_at("bisection"):
+        return bisected_cutoffs(rows, sampling, cores)
+    # The two forms add up top-p's mass in different orders, and a clock has chosen between them.
+    # So a seeded request always bisects. The kernel skips the others, which it takes for greedy.
+    of_seeded = replace(sampling, temperature=sampling.temperature.masked_fill(~sampling.seeded, 0))
+    return torch.where(
+        sampling.seeded[rows.slots, None],
+        bisected_cutoffs(rows, of_seeded, cores),
+        torch_body.sorted_cutoffs(rows, sampling),
+    )
 
 
 def verify(rows: Rows, sampling: Sampling, cores: int | None = None) -> VerifyOutput:
@@ -48,14 +90,7 @@ def verify(rows: Rows, sampling: Sampling, cores: int | None = None) -> VerifyOu
         "vocab": vocab,
     }
     filtered = sampling.any_sampled and sampling.any_filtered
-    if filtered:
-        kernels.find_cutoffs[(min(cores, most_rows),)](
-            **arguments,
-            top_ks=sampling.top_k,
-            top_ps=sampling.top_p,
-            min_ps=sampling.min_p,
-            TILE=TILE,
-        )
+    cutoffs = _cutoffs(rows._replace(end_rows=ends), sampling, cores) if filtered else None
     draft_temperature = sampling.draft_temperature
     arguments |= {
         "inputs": rows.inputs,
@@ -71,7 +106,12 @@ def verify(rows: Rows, sampling: Sampling, cores: int | None = None) -> VerifyOu
         "ONE_HOT": draft_logits is None,
     }
     scan_grid = (min(cores, most_rows * cdiv(vocab, TILE)),)
-    kernels.scan_rows[scan_grid](**arguments, filtered=int(filtered), TILE=TILE)
+    kernels.scan_rows[scan_grid](
+        **arguments,
+        cutoffs=arguments["notes"] if cutoffs is None else cutoffs,
+        filtered=int(filtered),
+        TILE=TILE,
+    )
     if rule is not Rule.MATCH:
         kernels.scan_residuals[scan_grid](**arguments, TILE=TILE)
     kernels.decide[request_grid](

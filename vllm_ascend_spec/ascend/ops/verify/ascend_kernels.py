@@ -156,10 +156,10 @@ def trim_rows(inputs: T, first_rows: T, end_rows: T, requests: T, ends: T, sizes
 
 @triton.jit(do_not_specialize=_VARYING)
 def find_cutoffs(
-    logits: T, row_stride: T, first_rows: T, end_rows: T, slots: T, temperatures: T, notes: T,
+    logits: T, row_stride: T, first_rows: T, end_rows: T, slots: T, temperatures: T, cutoffs: T,
     requests: T, width: T, vocab: T, top_ks: T, top_ps: T, min_ps: T, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Notes the smallest logit of each row that min-p, top-k and top-p keep."""
+    """Writes the smallest logit of each row that min-p, top-k and top-p keep."""
     programs = tl.num_programs(0)
     own_step = tl.program_id(0)  # the programs take whole rows, round-robin
     for request in range(requests):
@@ -184,7 +184,7 @@ def find_cutoffs(
                         cutoff = raise_cutoff(row, vocab, cutoff, peak, scale, count, False, TILE)
                     if top_p < 1.0:
                         cutoff = raise_cutoff(row, vocab, cutoff, peak, scale, top_p, True, TILE)
-            tl.store(notes + (request * width + step) * FIELDS * MAX_PARTS + CUTOFF, cutoff)
+            tl.store(cutoffs + request * width + step, cutoff)
         own_step = (own_step + programs - size % programs) % programs
 
 
@@ -192,7 +192,7 @@ def find_cutoffs(
 def scan_rows(
     logits: T, row_stride: T, first_rows: T, end_rows: T, slots: T, temperatures: T, notes: T,
     requests: T, width: T, vocab: T, inputs: T, positions: T, seeds: T, seeded: T, draft_logits: T,
-    draft_steps: T, draft_temperatures: T, filtered: T,
+    draft_steps: T, draft_temperatures: T, cutoffs: T, filtered: T,
     RULE: tl.constexpr, ONE_HOT: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Notes each part's peak, its Gumbel-max draw and, if the rule needs them, its masses."""
@@ -210,8 +210,8 @@ def scan_rows(
                 tl.store(note + PARTS, (part + 1).to(tl.float32))
             cutoff = float("-inf")
             if filtered != 0:
-                cutoff = tl.load(note + CUTOFF)
-            elif part == 0:
+                cutoff = tl.load(cutoffs + request * width + step)
+            if part == 0:
                 tl.store(note + CUTOFF, cutoff)
             row = logits + index.to(tl.int64) * row_stride
             state = noise_state(tl.load(seeds + slot), tl.load(positions + index))
@@ -291,8 +291,9 @@ def scan_residuals(
             state = noise_state(tl.load(seeds + slot), tl.load(positions + index))
             part, begin, end = _own_part(rows_before + step, run, tiles, vocab, TILE)
             score, draw, excess = float("-inf"), 0, 0.0
-            for first in range(begin, end, TILE):
-                tokens = first + tl.arange(0, TILE)
+            # This loop has the most values at once, so it takes half a tile at a time.
+            for first in range(begin, end, TILE // 2):
+                tokens = first + tl.arange(0, TILE // 2)
                 values = load_tile(row, tokens, end, cutoff)
                 log_p = (values - peak) / scale + (log_weight - log_total)
                 if ONE_HOT:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from vllm.config import SpeculativeConfig
 from vllm.utils.torch_utils import async_tensor_h2d
 
 
@@ -19,6 +20,16 @@ class Rule(IntEnum):
     MATCH = 0  # draw as plain decoding does, and accept a draft token that equals the draw
     RATIO = 1  # accept with probability p / q (Leviathan et al. 2023, arXiv:2211.17192)
     BLOCK = 2  # test the draft tokens jointly (Sun et al. 2024, arXiv:2403.10444)
+
+    @classmethod
+    def of(cls, spec: SpeculativeConfig | None) -> "Rule":
+        if spec is not None and spec.rejection_sample_method == "block":
+            return cls.BLOCK
+        if spec is not None and spec.draft_sample_method == "probabilistic":
+            return cls.RATIO
+        # MATCH accepts a one-hot draft token as often as any rule does, and it draws the same token
+        # as plain decoding.
+        return cls.MATCH
 
 
 class Rows(NamedTuple):

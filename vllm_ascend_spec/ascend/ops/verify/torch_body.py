@@ -112,6 +112,25 @@ def _filter(scores: Tensor, slots: Tensor, sampling: Sampling) -> Tensor:
     return keep_top_(scores, sampling.top_p[slots], sampling.top_k[slots])
 
 
+def sorted_cutoffs(rows: Rows, sampling: Sampling) -> Tensor:
+    """Returns [requests, width] in float32: a logit below which the filters keep no token."""
+    parts = workspace.ragged_parts(rows.most_rows().tolist(), rows.logits.shape[1])
+    return torch.cat([_sorted_cutoffs(rows.of_requests(part), sampling) for part in parts])
+
+
+def _sorted_cutoffs(rows: Rows, sampling: Sampling) -> Tensor:
+    grid = Grid(rows)
+    steps = torch.arange(rows.width, device=rows.slots.device)
+    row = torch.minimum(rows.first_rows[:, None] + steps, rows.end_rows[:, None] - 1)
+    logits = _without_nan(take(rows.logits, grid.held(row))).float()
+    slots = grid.held(rows.slots[:, None])
+    temperature = sampling.temperature[slots, None]
+    is_left_alone = (temperature == 0) | ~(logits.amax(dim=-1, keepdim=True).abs() < torch.inf)
+    scores = (logits / temperature).masked_fill_(is_left_alone, 0)
+    is_dropped = _filter(scores, slots, sampling) == -torch.inf
+    return grid.spread(logits.masked_fill_(is_dropped, torch.inf).amin(dim=-1))
+
+
 def _by_block(
     grid: Grid,
     log_p: Tensor,  # [held, vocab]

@@ -52,6 +52,10 @@ class QuantFormat(QuantizationConfig):
     def scheme_named(self, layer: str) -> QuantScheme | None:
         """Returns the scheme of a projection, given the checkpoint's name for it."""
 
+    def experts_scheme(self) -> QuantScheme | None:
+        """Returns the scheme that most routed experts have, before any layer is built."""
+        return self.scheme_named("model.layers.9.mlp.experts.0.down_proj")
+
     def adds_bias_to(self, layer: str) -> bool:
         """Whether the quantizer gave the layer a bias that we load, even if the model has none."""
         return False

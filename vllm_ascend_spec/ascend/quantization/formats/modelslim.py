@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from statistics import mode
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -79,10 +80,16 @@ def read_description(model: str, revision: str | None) -> dict[str, Any] | None:
     return description
 
 
+def _is_quantizable(layer: str) -> bool:
+    return is_projection(layer) or layer.endswith(".experts")
+
+
 def _labels(description: dict[str, Any]) -> dict[str, str]:
-    """Returns the label of each layer that has a weight."""
+    """Returns the label of each layer that has a weight. Some keys are the layer's bare name."""
+    bare = {key: label for key, label in description.items() if "." in key and _is_quantizable(key)}
     weights = (name for name in description if name.endswith(".weight"))
-    return {name.removesuffix(".weight"): str(description[name]) for name in weights}
+    labels = bare | {name.removesuffix(".weight"): description[name] for name in weights}
+    return {layer: str(label) for layer, label in labels.items()}
 
 
 def _canonical_name(layer: str) -> str:
@@ -103,7 +110,7 @@ def _refuse_other_tensors(description: dict[str, Any], labels: dict[str, str]) -
         if kind == "quant_type":
             raise UnservedError(f"quantized attention ({key} is {label})")
         scheme = SCHEMES.get(str(label))
-        if scheme and layer in labels and is_projection(layer):
+        if scheme and (key in labels or (layer in labels and is_projection(layer))):
             continue
         if scheme and kind == "weight":
             raise UnservedError(f"an {scheme.weight_dtype_name} {layer}")
@@ -114,7 +121,7 @@ def _refuse_other_w4a8(description: dict[str, Any], labels: dict[str, str]) -> N
     layers = [layer for layer, label in labels.items() if label == _W4A8]
     if layers and description.get("group_size"):
         raise UnservedError(f"W4A8 with a scale for each group of {description['group_size']}")
-    for layer in (layer for layer in layers if ".experts." not in layer):
+    for layer in (layer for layer in layers if ".experts." not in f"{layer}."):
         raise UnservedError(f"{_W4A8} outside the routed experts, as in {layer}")
 
 
@@ -234,7 +241,16 @@ class ModelSlim(QuantFormat):
         return SCHEMES[self._label_by_canonical_name.get(self._canonical_name_of(prefix), "FLOAT")]
 
     def scheme_named(self, layer: str) -> QuantScheme | None:
-        return SCHEMES[self.labels.get(layer, "FLOAT")]
+        label = self.labels.get(layer)
+        if (
+            label is None and ".experts." in layer
+        ):  # One key may stand for all of a layer's experts.
+            label = self._label_by_canonical_name.get(_canonical_name(layer))
+        return SCHEMES[label or "FLOAT"]
+
+    def experts_scheme(self) -> QuantScheme | None:
+        labels = self._label_by_canonical_name
+        return SCHEMES[mode([labels[n] for n in labels if n.endswith(".experts")] or ["FLOAT"])]
 
     def has_bias(self, prefix: str) -> bool:
         return self._canonical_name_of(prefix) in self._biased_canonical_names

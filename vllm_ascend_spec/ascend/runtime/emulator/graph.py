@@ -2,7 +2,8 @@
 
 Capture records each device operator as a task on fixed addresses, and replay runs the tasks again.
 What would go wrong on an NPU raises ContractError: a value that passes through Python during
-capture, a replay on freed memory, or a replay that races with an update.
+capture, a replay on freed memory, or a replay that races with an update. Graphs also run
+out of streams, as they do under a driver without software queues.
 """
 
 import weakref
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_spec import environment
+from vllm_ascend_spec.ascend import limits
 from vllm_ascend_spec.ascend.runtime.emulator import audit, calls
 from vllm_ascend_spec.ascend.runtime.emulator.audit import ContractError
 from vllm_ascend_spec.ascend.runtime.emulator.memory import Pool, unowned_alias
@@ -69,6 +71,11 @@ class NPUGraph:
         self.owners: dict[int, Any] = {}
         self.last_work: Work | None = None  # its latest replay or update
         self._freed: list[Any] = []  # those weak references whose memory has been freed
+        self.groups: set[str] = set()  # the names of the process groups in which it communicates
+
+    @property
+    def streams(self) -> int:
+        return 1 + limits.GRAPH_STREAMS_FOR_A_GROUP * len(self.groups)
 
     def address_of(self, tensor: Tensor) -> Tensor:
         """Returns what a task holds for `tensor`: an alias that does not keep its memory alive."""
@@ -145,6 +152,8 @@ class _Recorder(audit.OperatorCounter):
         run: Callable[..., Any] = call.operator
         if call.operator.namespace == "c10d":
             run = partial(_run_collective, call.operator)
+            boxed = next(each for each in call.args if isinstance(each, torch.ScriptObject))
+            self.graph.groups.add(torch.distributed.ProcessGroup.unbox(boxed).group_name)
         address_of = self.graph.address_of
         args = audit.map_tensors(address_of, call.args)
         kwargs = {name: audit.map_tensors(address_of, value) for name, value in call.kwargs.items()}
@@ -160,17 +169,23 @@ def _run_collective(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) 
 
 
 _capturing: list[_Recorder] = []
+_captured: weakref.WeakSet[NPUGraph] = weakref.WeakSet()
 
 
 @contextmanager
 def graph(npu_graph: NPUGraph, pool: Pool | None = None, stream: Any = None) -> Iterator[None]:
     """Captures the enclosed work into `npu_graph`."""
+    if stream is MAIN_STREAM:
+        raise ContractError("torch-npu cannot capture a graph on the default stream.")
     _capturing.append(_Recorder(npu_graph, pool or Pool()))
     try:
         with audit.observe(npu_graph.counts, _capturing[-1]):
             yield
     finally:
         _capturing.pop()
+    if sum(each.streams for each in (*_captured, npu_graph)) > limits.STREAMS:
+        raise RuntimeError("Stream resources are insufficient (CANN's error 207008).")
+    _captured.add(npu_graph)
 
 
 def is_capturing() -> bool:

@@ -50,8 +50,10 @@ def _as_deepseek(architecture: str, model_class: str) -> MtpLayer:
     )
 
 
-_QWEN3_5 = _qwen("Qwen3_5MTP", "qwen3_5:Qwen3_5Mtp", count_key="mtp_num_hidden_layers")
-_QWEN3_5_MOE = _qwen("Qwen3_5MoeMTP", "qwen3_5:Qwen3_5MoeMtp", count_key="mtp_num_hidden_layers")
+_QWEN3_5 = _qwen("Qwen3_5MTP", "recurrent.qwen3_5:Qwen3_5Mtp", count_key="mtp_num_hidden_layers")
+_QWEN3_5_MOE = _qwen(
+    "Qwen3_5MoeMTP", "recurrent.qwen3_5:Qwen3_5MoeMtp", count_key="mtp_num_hidden_layers"
+)
 
 # The target's architecture -> its MTP layer.
 MTP_LAYERS = {
@@ -71,7 +73,9 @@ MTP_LAYERS = {
     "Qwen3_5ForCausalLM": _QWEN3_5,
     "Qwen3_5MoeForConditionalGeneration": _QWEN3_5_MOE,
     "Qwen3_5MoeForCausalLM": _QWEN3_5_MOE,
-    "Qwen3NextForCausalLM": _qwen("Qwen3NextMTP", "qwen3_next:Qwen3NextMtp", default_count=1),
+    "Qwen3NextForCausalLM": _qwen(
+        "Qwen3NextMTP", "recurrent.qwen3_next:Qwen3NextMtp", default_count=1
+    ),
 }
 MTP_DRAFTERS = {layer.architecture for layer in MTP_LAYERS.values()}
 OTHER_METHODS = 'method "suffix", or a drafter in "model" with no method'

@@ -7,12 +7,17 @@ query q, key k and value v:
 
 The stored state never includes an unverified draft token. Instead, a step first replays the rows of
 the previous step's accepted draft tokens, so a rejection has nothing to undo.
+
+A decode's few rows go through the state one by one. A prompt's first row does too, with any that
+are to be replayed, and then its other rows go in chunks, as matrix products.
 """
 
 from torch import Tensor
 
 from vllm_ascend_spec.ascend.attention.recurrent.delta_rule import torch_body
 from vllm_ascend_spec.ascend.attention.recurrent.delta_rule.batch import Batch, Span
+from vllm_ascend_spec.ascend.ops import choice, forms
+from vllm_ascend_spec.ascend.ops.choice import Kernels
 from vllm_ascend_spec.ascend.ops.kernel import Kernel
 from vllm_ascend_spec.ascend.runtime.emulator.device import native
 
@@ -31,7 +36,16 @@ def _on_cpu(rows: Tensor, recent: Tensor, states: Tensor, batch: Batch) -> Tenso
     return output
 
 
-_KERNEL = Kernel(torch_body.delta_rule, in_triton=_in_triton, on_cpu=_on_cpu)
+def _chunks_in_triton(rows: Tensor, states: Tensor, batch: Batch, output: Tensor) -> None:
+    from vllm_ascend_spec.ascend.attention.recurrent.delta_rule import ascend_chunks
+
+    ascend_chunks.finish_prompts(rows, states, batch, output)
+
+
+BY_ROW = Kernel(torch_body.delta_rule, in_triton=_in_triton, on_cpu=_on_cpu, title="delta rule")
+IN_CHUNKS = Kernel(
+    torch_body.finish_prompts, in_triton=_chunks_in_triton, title="chunked delta rule"
+)
 
 
 def delta_rule(
@@ -46,4 +60,10 @@ def delta_rule(
     ring buffer for each slot, which keeps an earlier row at its position modulo the ring's length.
     All three tensors are float32.
     """
-    return _KERNEL.body_on(rows.device)(rows, recent, states, batch)
+    by_row = BY_ROW.body_on(rows.device)
+    # The C++ kernel takes prompts too, so that a row's bits do not depend on its step.
+    if not batch.prompts or choice.current() is Kernels.CPP or forms.PROMPTS.is_at("rows"):
+        return by_row(rows, recent, states, batch)
+    output = by_row(rows, recent, states, batch.with_prompts_cut)
+    IN_CHUNKS.body_on(rows.device)(rows, states, batch, output)
+    return output

@@ -1,4 +1,4 @@
-"""The gated delta rule in Triton, for Ascend. One launch reads and writes each state once."""
+"""The gated delta rule in Triton, row by row. One launch reads and writes each state once."""
 
 from typing import TypeAlias
 
@@ -14,16 +14,13 @@ T: TypeAlias = tl.tensor
 
 
 @triton.jit
-def _take_in(
-    state: T, row: T, key_at: T, value_at: T, decay_at: T, heads: T,
-    KEY: tl.constexpr, STRIP: tl.constexpr,
-) -> T:  # fmt: skip
-    """Returns a strip of a state, [KEY, STRIP], after one row has updated it."""
-    key = tl.load(row + key_at + tl.arange(0, KEY))[:, None]
+def _load_row(
+    row: T, key_at: T, value_at: T, decay_at: T, heads: T, KEY: tl.constexpr, STRIP: tl.constexpr
+) -> tuple[T, T, T, T]:
+    """Returns one head's key, a strip of its value, its decay and its strength."""
+    key = tl.load(row + key_at + tl.arange(0, KEY))
     value = tl.load(row + value_at + tl.arange(0, STRIP))
-    state *= tl.exp(tl.load(row + decay_at) + tl.zeros([STRIP], tl.float32))[None, :]
-    change = (value - tl.sum(key * state, axis=0)) * tl.load(row + decay_at + heads)
-    return state + key * change[None, :]
+    return key, value, tl.load(row + decay_at), tl.load(row + decay_at + heads)
 
 
 @triton.jit(do_not_specialize=["requests", "width", "ring", "groups", "heads"])
@@ -51,30 +48,35 @@ def advance_states(
             state = tl.zeros([KEY, STRIP], tl.float32)
             if settled > 0:
                 state = tl.load(stored + cells)
-            for back in range(pending):
-                row = recent + (slot * ring + (settled + back) % ring) * width
-                state = _take_in(state, row, key_at, value_at, decay_at, heads, KEY, STRIP)
-            for step in range(size):
+            # One loop serves both kinds of row, as a second would need on-chip buffers of its own.
+            for step in range(-pending, size):
                 token = (start + step).to(tl.int64)
-                row = rows + token * width
-                state = _take_in(state, row, key_at, value_at, decay_at, heads, KEY, STRIP)
-                query = tl.load(row + query_at + tl.arange(0, KEY))[:, None]
-                output_row = output + ((token * heads + head) * VALUE + column)
-                tl.store(output_row + tl.arange(0, STRIP), tl.sum(query * state, axis=0))
+                if step < 0:
+                    key, value, decay, strength = _load_row(
+                        recent + (slot * ring + (settled + pending + step) % ring) * width,
+                        key_at, value_at, decay_at, heads, KEY, STRIP,
+                    )  # fmt: skip
+                else:
+                    key, value, decay, strength = _load_row(
+                        rows + token * width, key_at, value_at, decay_at, heads, KEY, STRIP
+                    )
+                state *= tl.exp(decay + tl.zeros([STRIP], tl.float32))[None, :]
+                change = (value - tl.sum(key[:, None] * state, axis=0)) * strength
+                state += key[:, None] * change[None, :]
+                if step >= 0:
+                    query = tl.load(rows + token * width + query_at + tl.arange(0, KEY))[:, None]
+                    output_row = output + ((token * heads + head) * VALUE + column)
+                    tl.store(output_row + tl.arange(0, STRIP), tl.sum(query * state, axis=0))
                 # The rows after this one may be draft tokens, so they stay out of the stored state.
                 if step == sure - 1:
                     tl.store(stored + cells, state)
 
 
-def delta_rule(
-    rows: Tensor, recent: Tensor, states: Tensor, batch: Batch, cores: int | None = None
-) -> Tensor:
+def delta_rule(rows: Tensor, recent: Tensor, states: Tensor, batch: Batch) -> Tensor:
     _, heads, key_size, value_size = states.shape
     requests = len(batch.spans)
     output = rows.new_zeros(len(rows), heads, value_size)
-    # A vector instruction takes 64 floats, so the strip is that wide where the value size allows.
-    strip = STATE_STRIP if value_size % (2 * STATE_STRIP) else 2 * STATE_STRIP
-    cores = min(cores or runtime.current().compute_units(), requests * heads * value_size // strip)
+    cores = min(runtime.current().compute_units(), requests * heads * value_size // STATE_STRIP)
     advance_states[(cores,)](
         rows,
         recent,
@@ -88,6 +90,6 @@ def delta_rule(
         heads=heads,
         KEY=key_size,
         VALUE=value_size,
-        STRIP=strip,
+        STRIP=STATE_STRIP,
     )
     return output

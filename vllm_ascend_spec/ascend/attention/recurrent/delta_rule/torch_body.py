@@ -4,7 +4,7 @@ The chunked form is that of Yang, Kautz and Hatamizadeh, "Gated Delta Networks" 
 """
 
 from collections.abc import Iterator
-from itertools import groupby, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -32,47 +32,55 @@ class _Rows(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """Adjacent requests that are computed together."""
+    """Adjacent decoding requests that are computed together."""
 
     slots: Tensor  # [requests]
     is_new: Tensor  # [requests, 1, 1, 1]; True where there is no stored state yet
     pending: _Rows  # the accepted rows in the ring buffers, which are replayed first
-    # The step's rows in consecutive pieces, each with the indices of its rows in the output.
+    # The first row and then any others, each with the indices of its rows in the output.
     pieces: list[tuple[_Rows, Tensor]]
-    is_prefill: bool
 
 
 def _parts(batch: Batch, tokens: int, ring: int) -> Iterator[_Part]:
-    """Splits the batch into single prefill requests and groups of decoding ones."""
-    first = 0
-    max_k = batch.max_k
-    for is_prefill, members in groupby(batch.most_rows, lambda rows: rows > max_k + 1):
-        end = first + len(list(members))
-        at_once = 1 if is_prefill else _REQUESTS_AT_ONCE
-        for requests in (slice(n, min(n + at_once, end)) for n in range(first, end, at_once)):
-            span = batch.spans[requests].long()[:, :, None]
-            most_rows = max(batch.most_rows[requests])
-            slots = span[:, Span.SLOT]
-            offsets = count_to(max_k, span)
-            in_rings = slots * ring + (span[:, Span.SETTLED] + offsets) % ring
-            # The first row is a piece of its own, since a decoding request stores its state there.
-            cuts = [0, *range(1, most_rows, _ROWS_AT_ONCE), most_rows]
-            pieces = []
-            for start, stop in pairwise(cuts):
-                count = stop - start
-                # A piece that is longer than a chunk is padded to whole chunks.
-                steps = start + count_to(count + (-count % _CHUNK if count > _CHUNK else 0), span)
-                places = span[:, Span.START] + steps
-                is_absent = steps >= span[:, Span.SIZE]
-                rows = _Rows(places.clamp(max=tokens - 1), is_absent)
-                pieces.append((rows, torch.where(is_absent, tokens, places).flatten()))
-            is_new = span[:, Span.SETTLED, :, None, None] == 0
-            pending = _Rows(in_rings, offsets >= span[:, Span.PENDING])
-            yield _Part(slots[:, 0].contiguous(), is_new, pending, pieces, is_prefill)
-        first = end
+    for first in range(0, len(batch.most_rows), _REQUESTS_AT_ONCE):
+        requests = slice(first, first + _REQUESTS_AT_ONCE)
+        span = batch.spans[requests].long()[:, :, None]
+        slots = span[:, Span.SLOT]
+        offsets = count_to(batch.max_k, span)
+        in_rings = slots * ring + (span[:, Span.SETTLED] + offsets) % ring
+        pieces = []
+        # The first row is a piece of its own, since the state is stored after it.
+        for start, stop in pairwise(sorted({0, 1, max(batch.most_rows[requests])})):
+            steps = start + count_to(stop - start, span)
+            places = span[:, Span.START] + steps
+            is_absent = steps >= span[:, Span.SIZE]
+            rows = _Rows(places.clamp(max=tokens - 1), is_absent)
+            pieces.append((rows, torch.where(is_absent, tokens, places).flatten()))
+        is_new = span[:, Span.SETTLED, :, None, None] == 0
+        pending = _Rows(in_rings, offsets >= span[:, Span.PENDING])
+        yield _Part(slots[:, 0].contiguous(), is_new, pending, pieces)
 
 
-class _Masks(NamedTuple):
+class _Prompt(NamedTuple):
+    slot: Tensor  # [1]
+    # Consecutive pieces of the rows after the first, each with the indices of its real rows.
+    pieces: list[tuple[_Rows, Tensor]]
+
+
+def _prompts(batch: Batch, tokens: int) -> Iterator[_Prompt]:
+    for request, size in batch.prompts.items():
+        span = batch.spans[request : request + 1].long()[:, :, None]
+        pieces = []
+        for start, stop in pairwise([*range(1, size, _ROWS_AT_ONCE), size]):
+            count = stop - start
+            # A piece that is longer than a chunk is padded to whole chunks.
+            steps = start + count_to(count + (-count % _CHUNK if count > _CHUNK else 0), span)
+            places = (span[:, Span.START] + steps).clamp(max=tokens - 1)
+            pieces.append((_Rows(places, steps >= span[:, Span.SIZE]), places[0, :count]))
+        yield _Prompt(span[0, Span.SLOT], pieces)
+
+
+class Masks(NamedTuple):
     """Float masks of [chunk, chunk], which relate the rows of a chunk to each other."""
 
     identity: Tensor
@@ -81,12 +89,12 @@ class _Masks(NamedTuple):
     halves: list[Tensor]  # the blocks that join pairs of diagonal blocks of 1, 2, 4, ... rows
 
 
-def _masks(size: int, like: Tensor) -> _Masks:
+def chunk_masks(size: int, like: Tensor) -> Masks:
     row, column = count_to(size, like)[:, None], count_to(size, like)
     blocks = [(row // 2**n == column // 2**n).float() for n in range((size - 1).bit_length() + 1)]
     before = (column < row).float()
     halves = [(both - one) * before for one, both in pairwise(blocks)]
-    return _Masks(blocks[0], blocks[0] + before, before, halves)
+    return Masks(blocks[0], blocks[0] + before, before, halves)
 
 
 def _advance(state: Tensor, rows: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -97,7 +105,7 @@ def _advance(state: Tensor, rows: Tensor, batch: Batch) -> tuple[Tensor, Tensor]
     _, heads, key_size, value_size = state.shape
     chunk = min(rows.shape[1], _CHUNK)
     if chunk not in batch.shared:
-        batch.shared[chunk] = _masks(chunk, rows)
+        batch.shared[chunk] = chunk_masks(chunk, rows)
     masks = batch.shared[chunk]
     groups = key_heads(rows[0], state)
     sizes = [groups * key_size] * 2 + [heads * value_size, heads, heads]
@@ -136,7 +144,8 @@ def _advance(state: Tensor, rows: Tensor, batch: Batch) -> tuple[Tensor, Tensor]
     return torch.cat(outputs, dim=2).transpose(1, 2), state
 
 
-def delta_rule(rows: Tensor, recent: Tensor, states: Tensor, batch: Batch) -> Tensor:
+def advance_decodes(rows: Tensor, recent: Tensor, states: Tensor, batch: Batch) -> Tensor:
+    """Runs the delta rule for a batch that has no prompt."""
     if "parts" not in batch.shared:
         batch.shared["parts"] = list(_parts(batch, len(rows), recent.shape[1]))
     # The outputs of absent rows go to an extra row, which is dropped at the end.
@@ -149,7 +158,24 @@ def delta_rule(rows: Tensor, recent: Tensor, states: Tensor, batch: Batch) -> Te
                 piece_rows = torch.cat([part.pending.of(recent.flatten(0, 1)), piece_rows], dim=1)
             piece_output, state = _advance(state, piece_rows, batch)
             output.index_copy_(0, places, piece_output[:, -piece.places.shape[1] :].flatten(0, 1))
-            # A prefill stores its state after its last row, and a decode before its draft tokens.
-            if index == (len(part.pieces) - 1 if part.is_prefill else 0):
+            if index == 0:
                 states.index_copy_(0, part.slots, state)
     return output[:-1]
+
+
+def finish_prompts(rows: Tensor, states: Tensor, batch: Batch, output: Tensor) -> None:
+    """Takes each prompt's stored state through its rows after the first, and fills in `output`."""
+    if "prompts" not in batch.shared:
+        batch.shared["prompts"] = list(_prompts(batch, len(rows)))
+    for prompt in batch.shared["prompts"]:
+        state = states.index_select(0, prompt.slot)
+        for piece, places in prompt.pieces:
+            piece_output, state = _advance(state, piece.of(rows), batch)
+            output.index_copy_(0, places, piece_output[0, : len(places)])
+        states.index_copy_(0, prompt.slot, state)
+
+
+def delta_rule(rows: Tensor, recent: Tensor, states: Tensor, batch: Batch) -> Tensor:
+    output = advance_decodes(rows, recent, states, batch.with_prompts_cut)
+    finish_prompts(rows, states, batch, output)
+    return output

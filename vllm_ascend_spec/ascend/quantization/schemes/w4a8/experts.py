@@ -7,36 +7,37 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from vllm_ascend_spec.ascend.limits import INT4S_IN_A_WORD, MAX_INT4_INPUTS
-from vllm_ascend_spec.ascend.ops.operators.dynamic_quant import dynamic_quant
 from vllm_ascend_spec.ascend.ops.operators.int4_grouped_matmul import (
     int4_grouped_matmul,
     pack_int4_experts,
     scales_and_bias,
 )
-from vllm_ascend_spec.ascend.quantization.schemes.w8a8.experts import Int8Experts, Projection
+from vllm_ascend_spec.ascend.quantization.schemes.w8a8.experts import (
+    Columns,
+    Int8Experts,
+    Projection,
+)
 
 
-class _Int4Projection:
-    def __init__(self, weight: Tensor, columns: dict[str, Tensor], dtype: torch.dtype) -> None:
+class _Int4Projection(Projection):
+    def __init__(self, weight: Tensor, columns: Columns, dtype: torch.dtype) -> None:
         words = weight.data.mT.contiguous().view(torch.int32)
         self._scales, self._bias = scales_and_bias(words, columns["weight_scale"])
+        self._dtype = dtype
         self._weight = pack_int4_experts(words)
         # Giving the parameter other data could lose the packed weight's tiled format.
         weight.data = weight.new_empty(len(weight), 0, 0)
 
-    def __call__(self, rows: Tensor, counts: Tensor) -> Tensor:
-        quantized, row_scales = dynamic_quant(rows)
+    def __call__(self, rows: Tensor, row_scales: Tensor, counts: Tensor) -> Tensor:
         return int4_grouped_matmul(
-            quantized, self._weight, self._scales, self._bias, row_scales, counts, rows.dtype
+            rows, self._weight, self._scales, self._bias, row_scales, counts, self._dtype
         )
 
 
 class Int4Experts(Int8Experts):
-    takes_counts = True
-
-    @property
-    def projection(self) -> type[Projection]:
-        return _Int4Projection
+    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        self._gate_up = _Int4Projection(*self.loaded(layer, "w13_"))
+        self._down = _Int4Projection(*self.loaded(layer, "w2_"))
 
     def create_weights(
         self,

@@ -32,4 +32,4 @@ class W8A8(QuantScheme):
     def experts_method(self, moe: "FusedMoEConfig") -> "FusedMoEMethodBase":
         from vllm_ascend_spec.ascend.quantization.schemes.w8a8 import experts
 
-        return experts.Int8Experts(moe, self)
+        return (experts.StaticExperts if self.is_static else experts.Int8Experts)(moe, self)

@@ -7,7 +7,7 @@ not need.
 from vllm.model_executor.models import qwen3_5, qwen3_5_mtp
 from vllm.model_executor.models.utils import WeightsMapper
 
-from vllm_ascend_spec.ascend.models.qwen3_next import Mtp, Recurrent
+from vllm_ascend_spec.ascend.models.recurrent.qwen3_next import Mtp, Recurrent
 from vllm_ascend_spec.ascend.quantization.formats.base import VISION_PREFIXES
 
 _DROP_VISION_TOWER = WeightsMapper(orig_to_new_prefix=dict.fromkeys(VISION_PREFIXES))
