@@ -12,6 +12,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import torch
 from llvmlite import binding as llvm
@@ -38,6 +39,21 @@ def through(command, text):
     return result.stdout
 
 
+def with_working_not(module):
+    """Writes each `vnot` as an exclusive or, since the vendor's CPU body of it returns its input."""
+
+    def as_xor(found):
+        result, operand, kind, rest = found.groups()
+        ones = f"%ones_{found.start()}"
+        return (
+            f"{ones} = arith.constant dense<{'true' if kind.endswith('i1>') else -1}> : {kind}\n"
+            f"{result} = hfusion.elemwise_binary {{fun = #hfusion.binary_fn<vxor>}} "
+            f"ins({operand}, {ones} : {kind}, {kind}){rest}"
+        )
+
+    return re.sub(r"(%\S+) = hfusion\S+ \S+ = \S+<vnot>} ins\((\S+) : (\S+)\)(.*)", as_xor, module)
+
+
 def compile_for_cpu(kernel, types, constants, edit):
     """Returns the engine that holds the code, and the kinds of the function's parameters."""
     chip = lower.CHIPS["A2"]
@@ -46,7 +62,7 @@ def compile_for_cpu(kernel, types, constants, edit):
     module = edit(re.findall(r"IR Dump [^\n]*\n(.*?\n}\n)", log, re.DOTALL)[-1])
     signature = re.search(rf"func\.func @{kernel.__name__}\(.*", module)[0]
     passes = [f"--{name}" for name in TO_LLVM.split()]
-    module = through([lower.program("bishengir-opt"), *passes], module)
+    module = through([lower.program("bishengir-opt"), *passes], with_working_not(module))
     # The translator knows none of the vendor's attributes, and no code depends on them.
     module = re.sub(r"(?m)^module attributes .*", "module {", module)
     module = re.sub(
@@ -82,7 +98,9 @@ def run_launches_lowered(edit):
             # The compiler puts addresses of its own first, and the grid and the program last.
             given = [*values, *grid, 1, 1, program, 0, 0]
             given = [0] * (len(kinds) - len(given)) + given
-            function(*(each for pair in zip(kinds, given, strict=True) for each in as_arguments(*pair)))
+            function(
+                *(each for pair in zip(kinds, given, strict=True) for each in as_arguments(*pair))
+            )
 
     JITFunction.run = run
 
@@ -96,6 +114,8 @@ def main(what):
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    libraries = Path(shutil.which(TRANSLATE)).resolve().parents[1] / "lib"
+    llvm.load_library_permanently(str(next(libraries.glob("libmlir_c_runner_utils.so*"))))
     runtime.current().compute_units = lambda: 40
     # A miscompile takes each exponential for a logarithm.
     swap = ("unary_fn<exp>", "unary_fn<log>") if what == "miscompiled" else ("", "")

@@ -1,9 +1,10 @@
-"""Huawei's compiler accepts every Triton kernel that we launch on an NPU."""
+"""Huawei's compiler accepts every Triton kernel that we launch on an NPU, and keeps its meaning."""
 
 import json
+import shutil
 import subprocess
 import sys
-from functools import cache
+from functools import cache, partial
 
 import pytest
 
@@ -12,10 +13,13 @@ from tests.support.forking import user_environment
 
 
 @cache
-def lowered(what):
+def with_the_vendors_compiler(module, what):
     env = user_environment(PYTHONPATH=str(vendor.compiler_folder()), CUDA_VISIBLE_DEVICES="")
-    command = [sys.executable, "-m", "tests.support.lower", what]
+    command = [sys.executable, "-m", f"tests.support.{module}", what]
     return json.loads(subprocess.check_output(command, env=env, text=True).splitlines()[-1])
+
+
+lowered = partial(with_the_vendors_compiler, "lower")
 
 
 @pytest.mark.parametrize(
@@ -56,3 +60,18 @@ def test_a_kernel_that_needs_most_of_the_buffer_fails():
 
 def test_an_oversized_tile_fails():
     assert any("overflow" in plan.get("error", "") for plan in lowered("oversized").values())
+
+
+def run_lowered(what):
+    if not shutil.which("mlir-translate-19"):
+        pytest.skip("needs Debian's mlir-19-tools and libmlir-19")
+    return with_the_vendors_compiler("run_lowered", what)
+
+
+def test_the_vendors_lowering_of_each_kernel_gives_its_torch_bodys_results_on_the_cpu():
+    problems = run_lowered("all")
+    assert len(problems) == 9 and problems == dict.fromkeys(problems)
+
+
+def test_a_miscompiled_kernel_is_found_there():
+    assert "not close" in run_lowered("miscompiled")["output gate"]

@@ -194,6 +194,8 @@ class StepGraphs(ModelCudaGraphManager):
                 self._capture_mem_samples = None
                 self._max_full_descs_to_capture = 1
         self._capture_descs = every_key
+        if samples is not None:  # These graphs are thrown away, and must not be kept alive.
+            return
         if self._proposer is not None:
             self._proposer.use_graphs(self)
         if self._runner.mixer is not None:

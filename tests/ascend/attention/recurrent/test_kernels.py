@@ -82,7 +82,7 @@ def operators_of_the_last_layer(llm):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("architecture", "fused", "unfused"), [(recurrent.DENSE, 8, 44), (recurrent.NEXT, 15, 51)]
+    ("architecture", "fused", "unfused"), [(recurrent.DENSE, 8, 45), (recurrent.NEXT, 15, 52)]
 )
 def test_a_layers_decode_step_has_a_third_of_the_operators(architecture, fused, unfused):
     options = {"env": {"ASCEND_SPEC_KERNELS": "triton"}, "enforce_eager": True, "max_num_seqs": 1}

@@ -163,7 +163,9 @@ def finish_prompts(rows: Tensor, states: Tensor, batch: Batch, output: Tensor) -
         **sizes,
         KEY=key_size,
     )
-    scan_chunks[(min(cores, len(prompts) * heads * value_size // STATE_STRIP),)](
+    # Every task waits for the same chain of products, so fewer and wider strips are quicker.
+    strip = STATE_STRIP if value_size % (2 * STATE_STRIP) else 2 * STATE_STRIP
+    scan_chunks[(min(cores, len(prompts) * heads * value_size // strip),)](
         rows,
         batch.spans,
         prompts,
@@ -174,5 +176,5 @@ def finish_prompts(rows: Tensor, states: Tensor, batch: Batch, output: Tensor) -
         **sizes,
         KEY=key_size,
         VALUE=value_size,
-        STRIP=STATE_STRIP,
+        STRIP=strip,
     )
