@@ -220,7 +220,7 @@ def record_rounding():
         _engines_rows.append((result[0] if isinstance(result, tuple) else result).clone())
         return result
 
-    for name in ("dynamic_quant", "static_quant"):
+    for name in ("dynamic_quant", "static_quant", "quant_sort_by_expert", "quant_grouped_swiglu"):
         OPERATORS[name].on_cpu = partial(recording, OPERATORS[name].on_cpu)
 
 

@@ -27,6 +27,7 @@ from vllm_ascend_spec.logs import logger
 _OUT_OF_STREAMS = ("207008", "stream resource", "stream_resources", "alloc sq cq fail")
 _OUT_OF_MEMORY = ("207001", "out of memory")
 _SHARE_TO_KEEP = 0.8  # of the graphs that fitted. The rest leaves room for serving.
+_DURING_CAPTURE = "This happened while graphs were captured. --enforce-eager avoids that."
 _FREE_MEMORY = "Lower --gpu-memory-utilization, or --kv-cache-memory-bytes if you have set that"
 
 
@@ -94,7 +95,7 @@ def explaining_shortages() -> Iterator[None]:
         yield
     except RuntimeError as error:
         if (shortage := _shortage(error)) is None:
-            error.add_note("This happened while graphs were captured. --enforce-eager avoids that.")
+            error.add_note(_DURING_CAPTURE)
             raise
         _end_start(_capture_failure(shortage, Graph.num_captured - before, cause_of(error)))
 
@@ -111,6 +112,7 @@ def capture_graphs(worker: Worker) -> None:
             return
         except RuntimeError as error:
             if (shortage := _shortage(error)) is None:
+                error.add_note(_DURING_CAPTURE)
                 raise
             captured, cause = Graph.num_captured - before, cause_of(error)
         budget.lower_to(int(_SHARE_TO_KEEP * captured))

@@ -173,7 +173,7 @@ def test_a_quantized_mixture_without_its_routers_bias_is_refused(ask, tmp_path):
         ({"model.layers.0.self_attn.quant_type": "INT8_DYNAMIC"}, "self_attn.quant_type is INT8"),
         ({"model.layers.0.self_attn.k_proj.kv_cache_scale": "C8"}, "kv_cache_scale as C8"),
         ({"model.layers.0.self_attn.fa_q.scale": "FAQuant"}, "fa_q.scale as FAQuant"),
-        ({"model.layers.0.mlp.experts.down_proj": "W8A8_DYNAMIC"}, "experts.down_proj as W8A8"),
+        ({"model.layers.1.mlp.gate": "W8A8_DYNAMIC"}, "mlp.gate as W8A8"),
     ],
 )
 def test_a_label_of_anything_but_a_weight_is_refused_by_name(ask, tmp_path, labels, words):

@@ -36,10 +36,11 @@ def logprobs(run):
     ids=str,
 )
 def test_a_tiny_model_in_rehearsal(options):
-    runs = []
+    # W8A8's fused form skips a rounding to 16 bits, and W4A8 has no such form.
+    runs, separate = [], {"ASCEND_SPEC_FORMS": "expert_activation=separate"}
     for layout in LAYOUTS:
         folder, spec = quantized(tiny("granitemoe"), layout), tiny_heads.spec("suffix")
-        with Engine(folder, spec, max_num_seqs=2, **options) as engine:
+        with Engine(folder, spec, max_num_seqs=2, late_env=separate, **options) as engine:
             runs.append(engine.generate(TINY_PROMPTS, **DECODE))
             counts = [] if options else engine.run(counts_of_steady_steps)
         assert all(not step.waits and step.launches.total() <= 20 for step in counts)

@@ -166,8 +166,8 @@ def _expert_activation(sizes: ModelSizes) -> Iterator[Sample]:
 
         return call
 
-    outputs = sizes.int8_expert_outputs * takes_sizes(sizes.hidden, sizes.int8_expert_outputs)
-    return _experts_sample(sizes, outputs, torch.int8, build)
+    if takes_sizes(sizes.hidden, sizes.int8_expert_outputs) and not sizes.has_static_experts:
+        yield from _experts_sample(sizes, sizes.int8_expert_outputs, torch.int8, build)
 
 
 def _cutoffs(sizes: ModelSizes) -> Iterator[Sample]:

@@ -34,6 +34,7 @@ class ModelSizes:
     int8_outputs: int = 0
     float_expert_outputs: int = 0
     int8_expert_outputs: int = 0
+    has_static_experts: bool = False
 
     @classmethod
     def of(cls, config: VllmConfig) -> "ModelSizes":
@@ -58,6 +59,7 @@ class ModelSizes:
             int8_outputs=2 * dense_inner // ranks if quantized else 0,
             float_expert_outputs=expert_outputs if scheme is None else 0,
             int8_expert_outputs=expert_outputs if isinstance(scheme, W8A8) else 0,
+            has_static_experts=scheme is not None and scheme.is_static,
         )
 
 

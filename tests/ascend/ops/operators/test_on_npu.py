@@ -125,7 +125,7 @@ def test_a_w8a8_engine_runs_through_the_vendors_schemas(dtype, layout):
     with Engine(folder, dtype=dtype, before_start=start, max_num_seqs=1) as engine:
         run = engine.generate([[9, 8, 7]], max_tokens=20, ignore_eos=True)
         unused = FOR_W8A8 - engine.run(vendor_calls)
-    assert unused == (set() if "static" in layout else {"npu_quantize"})
+    assert unused == (FOR_DYNAMIC_EXPERTS if "static" in layout else {"npu_quantize"})
     (reply,) = run.tokens
     (rows,) = quantized.fake_log_probabilities(source, layout, [[9, 8, 7, *reply]])
     # 16-bit rounding, which now and then wakes another expert.

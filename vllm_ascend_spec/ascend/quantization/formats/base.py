@@ -54,6 +54,7 @@ class QuantFormat(QuantizationConfig):
 
     def experts_scheme(self) -> QuantScheme | None:
         """Returns the scheme that most routed experts have, before any layer is built."""
+        # A model's first few layers may have no experts.
         return self.scheme_named("model.layers.9.mlp.experts.0.down_proj")
 
     def adds_bias_to(self, layer: str) -> bool:

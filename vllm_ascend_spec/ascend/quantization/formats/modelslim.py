@@ -110,7 +110,7 @@ def _refuse_other_tensors(description: dict[str, Any], labels: dict[str, str]) -
         if kind == "quant_type":
             raise UnservedError(f"quantized attention ({key} is {label})")
         scheme = SCHEMES.get(str(label))
-        if scheme and (key in labels or (layer in labels and is_projection(layer))):
+        if scheme and (_is_quantizable(key) or (layer in labels and is_projection(layer))):
             continue
         if scheme and kind == "weight":
             raise UnservedError(f"an {scheme.weight_dtype_name} {layer}")
