@@ -60,6 +60,15 @@ def test_the_user_can_lower_the_budget():
     assert count <= 25 and replayed == 4
 
 
+@pytest.mark.parametrize("value", ["0", "-3", "2.5", "many"])
+def test_a_budget_that_is_no_count_is_refused(monkeypatch, value):
+    monkeypatch.setenv(environment.MAX_GRAPHS, value)
+    with pytest.raises(ValueError, match="whole number above 0"):
+        environment.check()
+    monkeypatch.setenv(environment.MAX_GRAPHS, ' "200" ')
+    assert environment.max_graphs() == 200
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("shortage", "ranks", "words"),

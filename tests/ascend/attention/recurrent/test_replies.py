@@ -90,7 +90,7 @@ def test_a_steady_step_has_no_wait_and_one_more_launch_than_without_a_state(serv
     _, spec, engine = served
     counts = engine.run(counts_of_steady_steps)
     assert not any(step.waits for step in counts)
-    assert min(step.launches.total() for step in counts) == (12 if spec else 10)
+    assert min(step.launches.total() for step in counts) == (12 if spec else 9)
 
 
 @pytest.mark.parametrize("short_cuts", [True, slow(False)])
