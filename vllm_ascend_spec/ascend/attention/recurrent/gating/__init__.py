@@ -1,6 +1,6 @@
 """What a gated delta net layer does before and after the delta rule, in torch and in Triton.
 
-Each of the two takes one launch in Triton, and together they take nearly forty in torch.
+Each of the two takes one launch in Triton, and together they take about forty in torch.
 """
 
 from typing import Any
