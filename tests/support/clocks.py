@@ -19,7 +19,7 @@ seen = Counter()
 
 
 def use_clock(set_attribute, seconds_of_other):
-    """Has each reading of the clock come so much after the last, by the form that is being timed."""
+    """Has each reading of the clock advance it by the seconds of the form that is being timed."""
     try_job, now = trials.try_job, 0.0
 
     def with_clock(job, *args, **kwargs):

@@ -40,7 +40,7 @@ def through(command, text):
 
 
 def with_working_not(module):
-    """Writes each `vnot` as an exclusive or, since the vendor's CPU body of it returns its input."""
+    """Writes each `vnot` as an exclusive or, as the vendor's CPU body of it changes nothing."""
 
     def as_xor(found):
         result, operand, kind, rest = found.groups()
