@@ -23,7 +23,7 @@ from vllm_ascend_spec.ascend.runtime.graph import Graph
 from vllm_ascend_spec.ascend.trials import cause_of
 from vllm_ascend_spec.logs import logger
 
-# These are CANN's words for it, as vllm-ascend's compilation/acl_graph.py has met them.
+# CANN's error codes and messages for a shortage, from vllm-ascend's compilation/acl_graph.py.
 _OUT_OF_STREAMS = ("207008", "stream resource", "stream_resources", "alloc sq cq fail")
 _OUT_OF_MEMORY = ("207001", "out of memory")
 _SHARE_TO_KEEP = 0.8  # of the graphs that fitted. The rest leaves room for serving.
@@ -42,6 +42,14 @@ def _shortage(error: BaseException | None) -> str | None:
             return "memory"
         error = error.__context__
     return None
+
+
+def _shortage_in_capture(error: RuntimeError) -> str:
+    """Returns what a failed capture ran out of. Any other error is raised again, with a remedy."""
+    if (shortage := _shortage(error)) is None:
+        error.add_note(_DURING_CAPTURE)
+        raise error
+    return shortage
 
 
 def _is_alone() -> bool:
@@ -94,9 +102,7 @@ def explaining_shortages() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if (shortage := _shortage(error)) is None:
-            error.add_note(_DURING_CAPTURE)
-            raise
+        shortage = _shortage_in_capture(error)
         _end_start(_capture_failure(shortage, Graph.num_captured - before, cause_of(error)))
 
 
@@ -111,9 +117,7 @@ def capture_graphs(worker: Worker) -> None:
             runner.capture_model()
             return
         except RuntimeError as error:
-            if (shortage := _shortage(error)) is None:
-                error.add_note(_DURING_CAPTURE)
-                raise
+            shortage = _shortage_in_capture(error)
             captured, cause = Graph.num_captured - before, cause_of(error)
         budget.lower_to(int(_SHARE_TO_KEEP * captured))
         if GraphShapes(config).count > budget.max_graphs(config):

@@ -1,7 +1,7 @@
 """The jobs that can be done in two ways, and the form that this process uses for each.
 
 The vendor's source does not tell which form is faster on a chip, or whether the newer one works.
-So start-up tries both, in ascend/trials/. docs/ascend.md describes each job.
+So start-up tries both, in ascend/trials/. docs/first-run.md describes each job.
 """
 
 from collections.abc import Iterator

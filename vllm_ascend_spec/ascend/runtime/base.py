@@ -42,7 +42,7 @@ class Device(ABC):
     default_kv_cache_bytes: int | None = None  # None means all the memory that profiling leaves
     default_state_bytes = 12 * 2**30  # the budget of recurrent states without --max-num-seqs
     can_pin_memory: bool
-    cache_bytes = 0  # A timing that reads less than this again and again would seem too fast.
+    cache_bytes = 0  # the size of the L2 cache, which the inputs of a timed operator must exceed
 
     @property
     def optimizes_for_cpu(self) -> bool:

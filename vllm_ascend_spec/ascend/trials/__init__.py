@@ -1,8 +1,8 @@
 """What a worker tries on its device before it loads the weights. `check` runs the same trials.
 
 kernels.py compares each Triton kernel with its torch body, and gives up those that fail. forms.py
-chooses between the two forms of each job in ops/forms.py. All ranks come to the same result, since
-each samples for itself, and two implementations may round differently.
+chooses between the two forms of each job in ops/forms.py. All ranks must come to the same result,
+since each samples for itself, and two implementations may round differently.
 """
 
 from typing import TypeVar

@@ -30,7 +30,7 @@ Call = Callable[[], Tensor]
 
 _BLOCK = BLOCK_SIZES[0]
 _KV_LENS = (2048, 8192)  # of one request, as far as the model's context goes
-_EXPERTS = 8  # that a step's rows wake
+_EXPERTS = 8  # the number of experts that a sample's rows are routed to
 _PERIOD = 100_003  # A weight repeats after this prime number of values, so it is quick to make.
 
 
@@ -59,7 +59,7 @@ def _scales(where: torch.device, *shape: int) -> Tensor:
 def attention_call(
     heads: Heads, dtype: torch.dtype, lens: list[int], kv_len: int, where: torch.device
 ) -> Call:
-    """Several requests are prefills, and one alone decodes."""
+    """Returns a call of paged attention: a decode if `lens` has one request, or else prefills."""
     requests, blocks, is_decode = len(lens), cdiv(kv_len, _BLOCK), len(lens) == 1
     table = torch.arange(1, 1 + requests * blocks).int().view(requests, blocks)
     group = metadata.Group(

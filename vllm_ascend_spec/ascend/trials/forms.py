@@ -44,7 +44,7 @@ class Outcome(NamedTuple):
 
     @classmethod
     def worst(cls, outcomes: Sequence["Outcome"]) -> "Outcome":
-        """Combines the ranks' outcomes. The slowest rank sets the pace of a step."""
+        """Combines the outcomes of samples or of ranks. The slowest rank sets a step's pace."""
         worst = max(outcomes, key=lambda outcome: outcome.agreement)
         times = zip(*(outcome.seconds for outcome in outcomes), strict=False)
         return worst._replace(seconds=tuple(map(max, times)))
@@ -134,6 +134,16 @@ def describe(job: Job, outcome: Outcome) -> str:
     return "; ".join(parts)
 
 
+def _needs_trial(job: Job, is_pinned: bool, is_timed: bool) -> bool:
+    if runtime.current().optimizes_for_cpu:  # Both forms then run the same CPU kernel.
+        return False
+    if job.starts_at_other:  # That form is a Triton kernel, which kernels.py has already tried.
+        return False
+    if is_pinned:  # The plain form is the reference, so only the other needs checking.
+        return job.chosen == job.other
+    return is_timed or not job.goes_by_clock
+
+
 def choose_forms(config: VllmConfig, device: torch.device) -> None:
     """Sets each job's form, alike on all ranks. The first rank's environment counts for all."""
     own_settings = forms.pinned(), environment.startup_timing() is not False
@@ -143,12 +153,7 @@ def choose_forms(config: VllmConfig, device: torch.device) -> None:
     for name, job in forms.JOBS.items():
         job.chosen = pinned.get(name, job.default)
         is_timed = job.goes_by_clock and may_time and name not in pinned
-        may_change = (
-            job.chosen == job.other if name in pinned else is_timed or not job.goes_by_clock
-        )
-        # A default of the other form is a kernel, which has had its trial. The CPU back end's short
-        # cuts have one kernel for both forms.
-        if not may_change or job.default == job.other or runtime.current().optimizes_for_cpu:
+        if not _needs_trial(job, name in pinned, is_timed):
             continue
         if not (samples := list(SAMPLES[name](sizes))):
             continue

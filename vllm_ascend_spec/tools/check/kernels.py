@@ -109,9 +109,11 @@ def _check_delta_rule(device: torch.device) -> str:
 
 def triton_findings(sizes: ModelSizes, device: torch.device) -> Iterator[Finding]:
     """Tries every Triton kernel as a worker does, and so gives up the same ones."""
-    every = trials.model_trials(sizes, Rule.BLOCK, sizes.dtype) | trials.ngram_trials(sizes)
-    every |= trials.suffix_trials(sizes, keeps_replies=True) | trials.runner_trials(
-        has_drafter=True
+    every = (
+        trials.model_trials(sizes, Rule.BLOCK, sizes.dtype)
+        | trials.ngram_trials(sizes)
+        | trials.suffix_trials(sizes, keeps_replies=True)
+        | trials.runner_trials(has_drafter=True)
     )
     problems = trials.try_kernels(every, device)
     remedy = "A server then uses plain operators for it by itself. Report this with `check --json`."

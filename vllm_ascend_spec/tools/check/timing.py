@@ -22,7 +22,7 @@ _LAYERS = 8
 
 
 def reference_sizes() -> ModelSizes:
-    """Returns sizes that have every job. On an NPU they are Qwen3-8B's, or else Qwen3.5's."""
+    """Returns sizes that have every job: on an NPU Qwen3-8B's, with Qwen3.5's for what it lacks."""
     _, config = timed_model()
     own = Heads(config["num_attention_heads"], config["num_key_value_heads"], config["head_dim"])
     recurrent = sample_inputs.SMALL

@@ -24,7 +24,8 @@ from vllm_ascend_spec.ascend.runtime.emulator.device import cpu_operator, native
 # torch_npu's `group_list_type`, and its `expert_tokens_num_type`. vllm-ascend passes each expert's
 # number of rows too, and W4A8's kernel reads nothing else.
 COUNTS = 1
-BY_ROWS = {"split_item": 2, "group_type": 0, "group_list_type": COUNTS}  # with one result
+# These arguments divide the rows among the experts, and ask for a single output tensor.
+BY_ROWS = {"split_item": 2, "group_type": 0, "group_list_type": COUNTS}
 
 
 def expert_of_rows(rows: int, counts: Tensor) -> Tensor:

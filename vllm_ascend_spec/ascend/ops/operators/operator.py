@@ -59,7 +59,7 @@ class Operator(Kernel):
     # Takes a call's arguments and results, and returns the results without the parts that an NPU
     # leaves undefined.
     defined: Callable[[SimpleNamespace, list[Tensor]], list[Tensor]] = lambda call, results: results
-    # It rounds to int8 what it has computed in floats, so a right result may be off by one.
+    # True if the operator rounds float intermediates to int8, so a right result may be off by one.
     rounds_inexact_values: bool = False
 
     @property

@@ -16,7 +16,7 @@ from vllm_ascend_spec.ascend.ops.operators.grouped_matmul import (
     sample_counts,
 )
 from vllm_ascend_spec.ascend.ops.operators.operator import HALVES, Arguments, Contract, Operator
-from vllm_ascend_spec.ascend.ops.operators.quant_matmul import random_int8
+from vllm_ascend_spec.ascend.ops.operators.quant_matmul import INT8_CONTRACT, random_int8
 from vllm_ascend_spec.ascend.runtime.emulator.device import cpu_operator, native
 
 
@@ -85,12 +85,7 @@ def _sample_inputs(
     }
 
 
-# The other quantized products have these rules too.
-INT8_CONTRACT = Contract(
-    "x and the weight are int8",
-    holds=lambda c: c.x.dtype == c.weight.dtype == torch.int8,
-    broken_by=lambda c: {"x": c.x.short()},
-)
+# The product that is fused with SwiGLU has this rule too.
 TOKEN_SCALES_CONTRACT = Contract(
     "the token scales are float32, one a row",
     holds=lambda c: (c.token_scales.dtype, *c.token_scales.shape) == (torch.float32, len(c.x)),

@@ -17,10 +17,10 @@ from vllm_ascend_spec.ascend.ops.operators.grouped_matmul import (
 )
 from vllm_ascend_spec.ascend.ops.operators.operator import Arguments, Contract, Operator
 from vllm_ascend_spec.ascend.ops.operators.quant_grouped_matmul import (
-    INT8_CONTRACT,
     TOKEN_SCALES_CONTRACT,
     quant_grouped_matmul,
 )
+from vllm_ascend_spec.ascend.ops.operators.quant_matmul import INT8_CONTRACT
 from vllm_ascend_spec.ascend.ops.operators.swiglu import swiglu
 from vllm_ascend_spec.ascend.runtime.emulator.device import native
 

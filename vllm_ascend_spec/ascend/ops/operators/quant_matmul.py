@@ -16,6 +16,13 @@ from vllm_ascend_spec.ascend.runtime.emulator.device import cpu_operator, native
 _SCALE_BITS = 0xFFFFE000
 _SCALE_MARK = 1 << 46
 
+# The grouped int8 products have this rule too.
+INT8_CONTRACT = Contract(
+    "x and the weight are int8",
+    holds=lambda c: c.x.dtype == c.weight.dtype == torch.int8,
+    broken_by=lambda c: {"x": c.x.short()},
+)
+
 
 def encode_scales(scales: Tensor) -> Tensor:
     """Returns float32 scales in the NPU's int64 format, rounded to the nearest.
@@ -117,11 +124,7 @@ quant_matmul: Operator = Operator(
     },
     page="npu_quant_matmul",
     contracts=[
-        Contract(
-            "x and the weight are int8",
-            holds=lambda c: c.x.dtype == c.weight.dtype == torch.int8,
-            broken_by=lambda c: {"x": c.x.short()},
-        ),
+        INT8_CONTRACT,
         Contract(
             "the result is float16 or bfloat16",
             holds=lambda c: c.dtype in HALVES or (c.dtype == torch.float32 and c.x.is_cpu),

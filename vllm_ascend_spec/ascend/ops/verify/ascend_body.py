@@ -108,6 +108,7 @@ def verify(rows: Rows, sampling: Sampling, cores: int | None = None) -> VerifyOu
     scan_grid = (min(cores, most_rows * cdiv(vocab, TILE)),)
     kernels.scan_rows[scan_grid](
         **arguments,
+        # Without top-k and top-p, the kernel never reads this pointer, but it must be a tensor.
         cutoffs=arguments["notes"] if cutoffs is None else cutoffs,
         filtered=int(filtered),
         TILE=TILE,

@@ -60,7 +60,7 @@ class Batch:
             sizes = self.prompts.items() if skipped else enumerate(self.most_rows)
             pairs = [(n, first) for n, rows in sizes for first in range(skipped, rows, length)]
             table = async_tensor_h2d(pairs, self.spans.device, torch.int32)
-        else:  # A graph can capture this, and no upload.
+        else:  # The table is built on the device, since a graph cannot capture an upload.
             requests = torch.arange(len(self.spans), dtype=torch.int32, device=self.spans.device)
             table = torch.stack([requests, torch.zeros_like(requests)], dim=1)
         return self.shared.setdefault(key, table)
