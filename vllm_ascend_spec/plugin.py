@@ -41,6 +41,7 @@ def register_speculation() -> None:
 
 @cache
 def _install() -> None:
+    from vllm_ascend_spec.speculation import new_weights
     from vllm_ascend_spec.speculation.backend import use_backend
     from vllm_ascend_spec.speculation.settings import resolve
     from vllm_ascend_spec.speculation.startup.timing import time_steps
@@ -55,3 +56,4 @@ def _install() -> None:
         use_backend(AscendBackend())
     resolve.install()
     upstream.after_the_workers_warm_up(time_steps)
+    upstream.after_collective_rpc(new_weights.after_call)

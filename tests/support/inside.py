@@ -82,8 +82,11 @@ def generate(llm, prompts, params):
 
 
 def drain(llm):
-    """Finishes the steps that asynchronous scheduling still has in flight."""
-    while llm.llm_engine.engine_core.engine_core.batch_queue:
+    """Finishes the steps that asynchronous scheduling still has in flight. A prefill node never
+    runs out of empty ones while it holds blocks for a peer."""
+    queue = llm.llm_engine.engine_core.engine_core.batch_queue
+    sends = scheduler(llm).connector is not None
+    while queue and (not sends or any(entry[1].num_scheduled_tokens for entry in queue)):
         llm.llm_engine.step()
 
 

@@ -20,6 +20,7 @@ from vllm_ascend_spec.ascend.ops import choice, forms
 from vllm_ascend_spec.ascend.quantization import rotation
 from vllm_ascend_spec.ascend.runtime.emulator.early_exit import CpuEarlyExit
 from vllm_ascend_spec.ascend.settings import resolve
+from vllm_ascend_spec.ascend.updates.sleep import NEEDS_SLEEP_MODE
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.backend import (
     Backend,
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
 class AscendBackend(Backend):
     max_draft_tokens = MAX_DRAFT_TOKENS
     runs_block_heads = True
+    manages_weights = True
 
     def install(self) -> None:
         overrides.install(refuses_dropped_keys=True)
@@ -61,7 +63,8 @@ class AscendBackend(Backend):
             accounting.check_target(config)
             forms.pinned()  # A worker would refuse a wrong entry much later.
             captures_graphs = config.compilation_config.cudagraph_mode.has_full_cudagraphs()
-            for change in runtime.current().prepare_process(captures_graphs):
+            sleeps = config.model_config.enable_sleep_mode
+            for change in runtime.current().prepare_process(captures_graphs, sleeps):
                 logger.warning(change)
         failures.end_with_the_cause()
         return config
@@ -89,7 +92,7 @@ class AscendBackend(Backend):
         upstream.check_sampling_params(requests.check_cap)
         upstream.check_streamed_input(attention.check_streamed_input)
         upstream.check_media(attention.check_media)
-        upstream.check_sleep(_refuse_sleep)
+        upstream.check_sleep(_check_sleep)
 
     def scheduler_class(self, config: VllmConfig) -> str:
         kind = attention.kind_of(config.model_config)
@@ -139,8 +142,6 @@ class AscendBackend(Backend):
         return CpuEarlyExit() if runtime.current().optimizes_for_cpu else None
 
 
-def _refuse_sleep() -> None:
-    raise VLLMValidationError(
-        "vllm-ascend-spec cannot release the device's memory. Sleep at level 0, which only pauses "
-        "the engine, or leave the device to vllm-ascend (docs/guest.md)."
-    )
+def _check_sleep(model: ModelConfig) -> None:
+    if not model.enable_sleep_mode:
+        raise VLLMValidationError(NEEDS_SLEEP_MODE)

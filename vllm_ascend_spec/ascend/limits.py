@@ -55,6 +55,10 @@ INT4S_IN_A_WORD = 8
 STATE_KEY_SIZES = (32, 64, 128)
 STATE_STRIP = 32
 
+# Memory is registered for a transfer in pages of this many bytes (vllm-ascend 0.35.0rc1 aligns its
+# KV caches so).
+TRANSFER_ALIGNMENT = 2 * 2**20
+
 # A device has this many streams, unless its driver has software queues (hicann/runtime at
 # 681ef761, 06_stream_management.md).
 STREAMS = 1984

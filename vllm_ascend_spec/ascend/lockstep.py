@@ -84,6 +84,8 @@ class LockstepRunner(AscendRunner):
             rows = state.num_scheduled_tokens
             wanted = output.num_spec_tokens_to_schedule
             prefilled = rows[state.is_prefilling_np].sum()
+            if isinstance(graphs := self.cudagraph_manager, StepGraphs):
+                prefilled = graphs.prefilled_rows(state)
             planned = StepPlan.of(output).request_max_k
             cap = wanted if planned is None else planned
             self._vote(
@@ -109,6 +111,7 @@ class LockstepRunner(AscendRunner):
         """Runs the step of an idle rank, whose experts the other ranks still need."""
         if not kwargs.get("uniform_decode"):  # This is start-up, when all ranks do the same.
             return super()._dummy_run(*args, **kwargs)
+        self._check_weights()
         if isinstance(graphs := self.cudagraph_manager, StepGraphs):
             graphs.choose(None)
         self._vote(LengthVote())

@@ -60,6 +60,7 @@ class AscendPlatform(Platform):
                 "vllm-ascend-spec cannot use torch.compile. Drop the compilation mode."
             )
         compilation.mode = CompilationMode.NONE
+        compilation.cudagraph_specialize_lora = False  # One graph serves any mix of adapters.
         if "none" not in compilation.custom_ops and "all" not in compilation.custom_ops:
             compilation.custom_ops.append("all")
         if compilation.cudagraph_mode != CUDAGraphMode.NONE:
@@ -96,6 +97,10 @@ class AscendPlatform(Platform):
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
         return "vllm_ascend_spec.ascend.attention.paged.backend.PagedBackend"
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "vllm_ascend_spec.ascend.lora.products.AdapterProducts"
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
@@ -139,8 +144,9 @@ class AscendPlatform(Platform):
         return _DEVICE.can_pin_memory
 
     @classmethod
-    def set_device(cls, device: torch.device) -> None:
-        _DEVICE.claim(device.index or 0)
+    def set_device(cls, device: torch.device | int) -> None:
+        # A KV connector passes an index, from each of its threads.
+        _DEVICE.bind_thread(device if isinstance(device, int) else device.index or 0)
 
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:
@@ -149,6 +155,9 @@ class AscendPlatform(Platform):
     @classmethod
     def check_if_supports_dtype(cls, dtype: torch.dtype) -> None:
         """Does nothing, because refusals.py has already checked the dtype."""
+
+    def is_sleep_mode_available(self) -> bool:
+        return True
 
     # The worker redirects these `torch.cuda` names to our device.
 

@@ -22,6 +22,7 @@ from vllm_ascend_spec.ascend.limits import (
 )
 from vllm_ascend_spec.ascend.ops.operators.choose_experts import groups_fit
 from vllm_ascend_spec.ascend.quantization import FORMATS
+from vllm_ascend_spec.ascend.transfer import settings as transfer
 from vllm_ascend_spec.logs import is_vllm_command
 from vllm_ascend_spec.speculation.catalog import HEADS
 from vllm_ascend_spec.speculation.methods.mtp.layers import MTP_DRAFTERS
@@ -34,7 +35,15 @@ _HEAD_SIZES = range(ROTARY_BYTES // 2, LARGEST_HEAD_SIZE + 1, ROTARY_BYTES // 2)
 
 # This maps each refused feature, named as users ask for it, to a test of whether it is on.
 REFUSED: dict[str, Callable[["VllmConfig"], object]] = {
-    "LoRA (--enable-lora)": lambda c: c.lora_config,
+    "fully sharded LoRA (--fully-sharded-loras)": lambda c: (
+        c.lora_config and c.lora_config.fully_sharded_loras
+    ),
+    "LoRA on embeddings (--enable-lora-embedding-modules)": lambda c: (
+        c.lora_config and c.lora_config.enable_embedding_modules
+    ),
+    "LoRA in another dtype than the model's (--lora-dtype)": lambda c: (
+        c.lora_config and c.lora_config.lora_dtype != c.model_config.dtype
+    ),
     # It runs no plugin, so none of our checks of a request, and one request could end the engine.
     "the Rust front end (VLLM_USE_RUST_FRONTEND)": lambda c: (
         envs.VLLM_USE_RUST_FRONTEND and is_vllm_command()
@@ -48,7 +57,13 @@ REFUSED: dict[str, Callable[["VllmConfig"], object]] = {
     ),
     "a KV cache in host memory (hisparse_config)": lambda c: c.attention_config.hisparse_config,
     "an extensible KV cache": lambda c: c.cache_config.enable_extensible_kv_cache,
-    "KV transfer and offloading (--kv-transfer-config)": lambda c: c.kv_transfer_config,
+    "KV offloading (--kv-offloading-size)": lambda c: c.cache_config.kv_offloading_size,
+    "vLLM's engines for weight transfer (--weight-transfer-config)": lambda c: (
+        c.weight_transfer_config
+    ),
+    "another way to sleep (sleep_mode_backend, --checkpoint-prepare-on-startup)": lambda c: (
+        c.model_config.sleep_mode_backend != "cumem" or c.model_config.checkpoint_prepare_on_startup
+    ),
     "weight offloading (--cpu-offload-gb)": lambda c: (
         c.offload_config.uva.cpu_offload_gb or c.offload_config.prefetch.offload_group_size
     ),
@@ -207,6 +222,7 @@ def problems(config: "VllmConfig", per_model: int | None) -> Iterator[str]:
         drafter = config.speculative_config.draft_model_config
         yield from islice(model_problems(drafter, is_drafter=True), per_model)
     yield from problems_in(config, _SETTING_REFUSALS)
+    yield from transfer.problems(config)
 
 
 def model_problems(model: "ModelConfig", is_drafter: bool) -> Iterator[str]:

@@ -10,10 +10,12 @@ from collections import deque
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm import envs
 from vllm.config import VllmConfig
+from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
@@ -25,14 +27,20 @@ from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from vllm_ascend_spec import environment, upstream
 from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.ascend.attention.paged.zeroing import BlockZeroer
+from vllm_ascend_spec.ascend.checkpoint.loading import Stream
 from vllm_ascend_spec.ascend.graphs.shapes import captures_whole_steps
 from vllm_ascend_spec.ascend.graphs.step_graphs import StepGraphs
 from vllm_ascend_spec.ascend.graphs.step_model import trims_missing_rows
 from vllm_ascend_spec.ascend.layers.linear import install_linear_methods
+from vllm_ascend_spec.ascend.lora.adapters import Adapters
 from vllm_ascend_spec.ascend.ops import choice
 from vllm_ascend_spec.ascend.runtime.emulator import audit
 from vllm_ascend_spec.ascend.sampler import FusedSampler
+from vllm_ascend_spec.ascend.transfer import connectors
+from vllm_ascend_spec.ascend.transfer.settings import EXAMPLE, connector_of
 from vllm_ascend_spec.ascend.trimming import Trimmer
+from vllm_ascend_spec.ascend.updates.reloading import Reloader
+from vllm_ascend_spec.ascend.updates.sleep import KV_CACHE, WEIGHTS, Sleep
 from vllm_ascend_spec.speculation.lookup.mixer import DraftMixer
 from vllm_ascend_spec.speculation.methods.drafter import Drafter
 from vllm_ascend_spec.speculation.proposer import Proposer
@@ -49,8 +57,9 @@ class AscendRunner(GPUModelRunner):
     # It is set while the step is on graphs. vLLM's constructor reads it, through `dp_size`.
     _graphs: StepGraphs | None = None
 
-    def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
+    def __init__(self, vllm_config: VllmConfig, device: torch.device, sleep: Sleep) -> None:
         super().__init__(vllm_config, device)
+        self._sleep = sleep
         self.mixer: DraftMixer | None = None
         self._trimmer: Trimmer | None = None
         self._kept_rows: dict[str, int] = {}  # What the trimmer has left of this step's drafts.
@@ -59,6 +68,8 @@ class AscendRunner(GPUModelRunner):
         is_cpu_back_end = runtime.current().name == "host"
         # The CPU back end can check each step for work that an NPU handles badly.
         self.audits = is_cpu_back_end and environment.contracts() and choice.verifies_with_ours()
+        # vLLM's example connector waits for the device, and indexes the caches on the AICPU.
+        self.audits &= connector_of(vllm_config) != EXAMPLE
         self.step_counts: deque[audit.StepCounts] = deque(maxlen=256)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
@@ -68,10 +79,33 @@ class AscendRunner(GPUModelRunner):
         for model in (self.model, self.get_draft_model()):
             if model is not None:
                 install_linear_methods(model)
+        self.reloader = Reloader(self, self._sleep)
         if self.sampler is not None and choice.verifies_with_ours():
             self._install_sampler_and_mixer()
         if self.speculator is not None and trims_missing_rows(self.vllm_config):
             self._trimmer = Trimmer(self.req_states, self.mixer, self.speculative_config.method)
+
+    def load_lora_model(
+        self, model: nn.Module, vllm_config: VllmConfig, device: torch.device
+    ) -> nn.Module:
+        self.lora_manager = Adapters(vllm_config, device, embedding_modules={})
+        return self.lora_manager.create_lora_manager(model, vllm_config)
+
+    def _set_active_loras(
+        self, logit_ids: Any, token_ids: tuple[int, ...], requests: set[LoRARequest], *args: Any
+    ) -> None:
+        if not self._graphs:  # On graphs, `prepare_inputs` has done it.
+            adapters = self.lora_manager
+            adapters.set_active_adapters(requests, mapping=None)
+            adapters.products.assign_rows(adapters.places_of(np.array(token_ids)))
+
+    def _assign_adapters(self, state: BatchReqState) -> None:
+        """Tells the device each request's adapter, from which the inputs graph maps the rows."""
+        adapters, slots = self.lora_manager, state.idx_mapping_np
+        adapters.set_active_adapters(self.lora_state.get_activate_loras(state.req_ids), None)
+        adapters.products.assign_requests(
+            slots, adapters.places_of(self.lora_state.lora_ids[slots])
+        )
 
     def _install_sampler_and_mixer(self) -> None:
         """Replaces vLLM's sampler and rejection sampler with ours, and adds the draft mixer."""
@@ -104,7 +138,12 @@ class AscendRunner(GPUModelRunner):
             self.model_state.restore(self.req_states.req_id_to_index[request_id], place)
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        is_final = not kwargs.get("is_profiling")  # A cache for profiling has no connector.
+        if is_final:
+            connectors.before_registration(self.vllm_config)
         super().initialize_kv_cache(*args, **kwargs)
+        if is_final:
+            connectors.after_registration(self.vllm_config, self.kv_caches_by_layer)
         if captures_whole_steps(self.vllm_config):
             self.cudagraph_manager = StepGraphs(self)
             upstream.upload_to_one_buffer(self.req_states.prefill_len)
@@ -119,9 +158,13 @@ class AscendRunner(GPUModelRunner):
             self._graphs = graphs.target and graphs
         return state, uniform_token_count
 
-    def prepare_inputs(self, scheduler_output: SchedulerOutput, *args: Any) -> InputBatch:
+    def prepare_inputs(
+        self, scheduler_output: SchedulerOutput, state: BatchReqState, *args: Any
+    ) -> InputBatch:
         if not self._graphs:
-            return self.prepare_inputs_eagerly(scheduler_output, *args)
+            return self.prepare_inputs_eagerly(scheduler_output, state, *args)
+        if self.lora_config:
+            self._assign_adapters(state)
         batch = self._graphs.prepare_inputs(scheduler_output.has_structured_output_requests)
         if self.use_pp:  # A pipeline stage keeps the mapping until the last stage has sampled.
             batch.idx_mapping = batch.idx_mapping.clone()
@@ -153,7 +196,9 @@ class AscendRunner(GPUModelRunner):
         """Verifies on a graph, unless a request's settings need eager code."""
         if not self._graphs:
             return super().sample(hidden_states, input_batch, grammar_output)
-        if replayed := self._graphs.verify(input_batch, grammar_output):
+        # verl wraps `compute_logits` after start-up, and the graphs hold the original.
+        is_as_captured = "compute_logits" not in vars(self.model)
+        if replayed := is_as_captured and self._graphs.verify(input_batch, grammar_output):
             output, self._drafted_and_verified = replayed
         else:
             output, *outcome = super().sample(hidden_states, input_batch, grammar_output)
@@ -185,8 +230,26 @@ class AscendRunner(GPUModelRunner):
             super().postprocess_sampled(*args, **kwargs)
         self._drafted_and_verified = None
 
-    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError("vllm-ascend-spec cannot reload weights. Restart the engine.")
+    def reload_weights(
+        self,
+        weights_iterator: Stream | None = None,
+        weights_path: str | None = None,
+        is_checkpoint_format: bool = True,
+    ) -> None:
+        if not is_checkpoint_format:
+            raise ValueError(
+                "vllm-ascend-spec packs weights in layouts of its own. Send them as a checkpoint "
+                "has them, with is_checkpoint_format=True."
+            )
+        if weights_iterator is None:
+            self.reloader.reload_from_files(weights_path)
+        else:
+            self.reloader.reload_from_stream(weights_iterator)
+
+    def _check_weights(self) -> None:
+        """Runs before the target does. It ends an update of the weights that is still open."""
+        self._sleep.check_awake(WEIGHTS, KV_CACHE)
+        self.reloader.prepare_for_use()
 
     def _init_kv_zero_meta(self) -> None:
         layers = self.compilation_config.static_forward_context
@@ -222,6 +285,8 @@ class AscendRunner(GPUModelRunner):
         return audit.observe(self.step_counts[-1]) if self.audits else nullcontext()
 
     def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
+        if scheduler_output.num_scheduled_tokens:
+            self._check_weights()
         if kwargs.get("dummy_run"):
             return super().execute_model(scheduler_output, *args, **kwargs)
         plan = StepPlan.of(scheduler_output)
@@ -244,6 +309,8 @@ class AscendRunner(GPUModelRunner):
             if self.mixer is not None:
                 self.mixer.grammar.receive(grammar_output)
             result = super().sample_tokens(grammar_output)
+        if self.vllm_config.kv_transfer_config and self.speculator and result is not None:
+            upstream.report_after_drafting(self, result)
         if self._trimmer and (plain := getattr(result, "model_runner_output", None)):
             is_drafter = isinstance(self.speculator, Drafter)
             made = self.speculator.draft_steps_made if is_drafter else 0

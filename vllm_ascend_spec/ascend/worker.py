@@ -30,6 +30,7 @@ from vllm_ascend_spec.ascend.ops.fallbacks import table
 from vllm_ascend_spec.ascend.runner import AscendRunner
 from vllm_ascend_spec.ascend.trials.forms import choose_forms
 from vllm_ascend_spec.ascend.trials.kernels import choose_kernels
+from vllm_ascend_spec.ascend.updates.sleep import NEEDS_SLEEP_MODE, WEIGHTS, Sleep
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.config import drafter_context_limit, spec_config
 from vllm_ascend_spec.upstream import releases
@@ -67,6 +68,7 @@ class AscendWorker(Worker):
         releases.keep_prompt_ranks_in_int32()
         register_custom_ops()
         super().__init__(*args, **kwargs)
+        self._sleep = Sleep()
         if runtime.is_active():
             loading.install(self.vllm_config)
 
@@ -74,12 +76,30 @@ class AscendWorker(Worker):
         """Accepts a missing Triton, because the torch fallbacks do not need it."""
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
-        return nullcontext()
+        return self._sleep.collecting(tag) if self.model_config.enable_sleep_mode else nullcontext()
+
+    @property
+    def sleep_mode_backend(self) -> Sleep:
+        if not self.model_config.enable_sleep_mode:
+            raise ValueError(NEEDS_SLEEP_MODE)
+        return self._sleep
+
+    def sleep(self, level: int = 1) -> None:
+        if WEIGHTS not in self.sleep_mode_backend.asleep:
+            self.model_runner.reloader.finish_update()
+            super().sleep(level)
+
+    def _discardable_parameters(self, model: torch.nn.Module) -> set[int]:
+        """Keeps the drafter's own weights, which no trainer sends, and any that cannot return."""
+        reloader = self.model_runner.reloader
+        kept_names = self.model_config.sleep_preserve_parameter_names
+        return reloader.discard(kept_names) if reloader.can_reload else set()
 
     def _make_model_runner(self) -> AscendRunner:
         # vLLM reports a data-parallel size of 1 to the workers of a dense model.
         shares_experts = self.parallel_config.data_parallel_size > 1
-        return (LockstepRunner if shares_experts else AscendRunner)(self.vllm_config, self.device)
+        runner_class = LockstepRunner if shares_experts else AscendRunner
+        return runner_class(self.vllm_config, self.device, self._sleep)
 
     def init_device(self) -> None:
         parallel = self.parallel_config

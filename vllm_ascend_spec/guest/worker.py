@@ -12,6 +12,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from vllm_ascend_spec import detection, upstream
 from vllm_ascend_spec.guest import copies, recurrent_probe
+from vllm_ascend_spec.speculation import new_weights
 from vllm_ascend_spec.speculation.config import changes_length, spec_config
 from vllm_ascend_spec.speculation.protocol import StepPlan
 from vllm_ascend_spec.speculation.scheduler.agreement import ranks_share_experts
@@ -52,6 +53,7 @@ class GuestExtension:
                 upstream.give_mla_graphs_their_own_rows(runner)
         if isinstance(speculator, Proposer) and not isinstance(speculator, DraftModelSpeculator):
             upstream.decorate(runner, "load_model", partial(_load_proposer_too, runner))
+        upstream.decorate(runner, "load_model", partial(_watch_for_new_weights, runner))
         if isinstance(speculator, SuffixSpeculator):
             salted = SaltedHistory(speculator)
             for name in ("add_request", "on_requests_finished", "propose"):
@@ -90,6 +92,20 @@ def _load_proposer_too(
     """Calls the proposer's `load_model`, which vLLM does only for a `DraftModelSpeculator`."""
     load(*args, **kwargs)
     runner.speculator.load_model(runner.model)
+
+
+def _watch_for_new_weights(
+    runner: "GPUModelRunner", load_model: Callable[..., None], *args: Any, **kwargs: Any
+) -> None:
+    """Announces each later call of the target's `load_weights`, through which updates come."""
+
+    def load_weights(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        new_weights.announce(runner)
+        return original(*args, **kwargs)
+
+    load_model(*args, **kwargs)
+    if hasattr(runner.model, "load_weights"):
+        upstream.decorate(runner.model, "load_weights", load_weights)
 
 
 def _pass_salts_on(

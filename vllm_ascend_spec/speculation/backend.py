@@ -81,6 +81,8 @@ class EarlyExit(Protocol):
 class Backend(ABC):
     max_draft_tokens: int  # The longest draft that it can verify.
     runs_block_heads: bool  # Our DFlash and DSpark run on it. They need our attention.
+    # It reloads weights and sleeps by itself, and so must drop the KV cache that these outdate.
+    manages_weights = False
 
     # In every process, when vLLM loads the plugin.
 

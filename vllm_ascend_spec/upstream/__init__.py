@@ -34,6 +34,11 @@ from vllm_ascend_spec.upstream.kernels import (
     replace_block_tables,
     uncompile_embedding_mask,
 )
+from vllm_ascend_spec.upstream.kv_transfer import (
+    align_mooncake_regions,
+    check_mooncake_peers,
+    report_after_drafting,
+)
 from vllm_ascend_spec.upstream.latent_attention import give_mla_graphs_their_own_rows
 from vllm_ascend_spec.upstream.layers import indexers_built_as, replace_unquantized_methods
 from vllm_ascend_spec.upstream.predictions import (
@@ -47,6 +52,7 @@ from vllm_ascend_spec.upstream.process import (
     watch_logged_failures,
 )
 from vllm_ascend_spec.upstream.ranks import added_to_dp_exchange
+from vllm_ascend_spec.upstream.reloading import after_collective_rpc, settle_reloaded_layer
 from vllm_ascend_spec.upstream.routes import (
     accept_predictions,
     read_predictions,

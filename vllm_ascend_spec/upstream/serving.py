@@ -77,8 +77,8 @@ def check_media(check: Callable[["ModelConfig"], None]) -> None:
 
 
 @functools.cache
-def check_sleep(check: Callable[[], None]) -> None:
-    """Runs `check` before any call that would ask the workers to release their memory.
+def check_sleep(check: Callable[["ModelConfig"], None]) -> None:
+    """Runs `check(model_config)` before any call that would release the workers' memory.
 
     A worker's own refusal comes too late: the engine has paused and dropped its requests by then,
     and it stays paused.
@@ -92,12 +92,12 @@ def check_sleep(check: Callable[[], None]) -> None:
         @functools.wraps(sleep)
         def checked_sleep(self: Any, level: int = 1, *args: Any, **kwargs: Any) -> Any:
             if level:  # Level 0 only pauses.
-                check()
+                check(self.model_config)
             return sleep(self, level, *args, **kwargs)
 
         @functools.wraps(release)
         def checked_release(self: Any, *args: Any, **kwargs: Any) -> Any:
-            check()
+            check(self.model_config)
             return release(self, *args, **kwargs)
 
         engine.sleep, engine.release_kv_cache_memory = checked_sleep, checked_release

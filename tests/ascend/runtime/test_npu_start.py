@@ -22,8 +22,8 @@ TARGET, CPU = "small-vocabulary", torch.device("cpu")
 OWN, SHARED, EXPAND = npu_process.ALLOCATOR, "PYTORCH_ALLOC_CONF", "expandable_segments:True"
 
 
-def prepared(environ, graphs=True, npu_in_use=False):
-    return environ, list(npu_process.prepare(environ, graphs, npu_in_use))
+def prepared(environ, graphs=True, npu_in_use=False, sleeps=False):
+    return environ, list(npu_process.prepare(environ, graphs, npu_in_use, sleeps))
 
 
 @pytest.mark.parametrize(
@@ -56,6 +56,14 @@ def test_the_allocator_expands_unless_torch_npu_would_refuse(given, right):
     assert prepared(dict(given)) == (right or given, [])
 
 
+def test_sleep_mode_has_no_expandable_segments():
+    assert npu_process.ALLOCATOR not in prepared({}, sleeps=True)[0]
+    given = {npu_process.ALLOCATOR: "expandable_segments:True,base_addr_aligned_kb:16"}
+    environ, (warning,) = prepared(given, sleeps=True)
+    assert environ[npu_process.ALLOCATOR] == "base_addr_aligned_kb:16"
+    assert "--enable-sleep-mode" in warning
+
+
 def test_an_allocator_that_cannot_capture_is_refused_only_with_graphs():
     given = {OWN: f"pin_memory_{EXPAND}"}
     with pytest.raises(ValueError, match="--enforce-eager"):
@@ -68,7 +76,7 @@ def test_the_engines_arguments_prepare_the_process_for_their_graphs(monkeypatch)
 
     asked = []
     monkeypatch.setattr(
-        runtime.current(), "prepare_process", lambda graphs: asked.append(graphs) or []
+        runtime.current(), "prepare_process", lambda graphs, sleeps: asked.append(graphs) or []
     )
     for eager in (False, True):
         EngineArgs(tiny(TARGET), enforce_eager=eager).create_engine_config()

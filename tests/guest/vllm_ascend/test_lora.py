@@ -84,14 +84,15 @@ def test_adapters_reply_as_without_us_while_the_length_changes(tmp_path):
     assert not any("ascend_spec" in line for line in lines)
 
 
-def test_a_reply_drafts_for_another_adapter_only_under_its_own_salt(tmp_path):
+def test_a_reply_drafts_only_under_its_own_adapter_and_salt(tmp_path):
     spec = {"method": "suffix", "num_speculative_tokens": 3, "adaptive_length": False}
     spec |= {"suffix_decoding_corpus_tokens": 1024}
     folder = adapter(tmp_path)
     with on_vllm_ascend(checkpoints.target("qwen3"), spec, **LORA) as engine:
-        first, same_salt, other_salt, no_salt, no_salt_again = (
+        first, other_adapter, other_salt, no_salt, no_salt_again, same = (
             engine.run(generate, folder, [name], salt)[0]
-            for name, salt in (("a", "x"), ("b", "x"), ("b", "y"), ("a", None), ("a", None))
+            for name, salt in zip("abaaaa", ("x", "x", "y", None, None, "x"), strict=True)
         )
     assert first.accepted == other_salt.accepted == no_salt.accepted == no_salt_again.accepted
-    assert same_salt.accepted > first.accepted + 8 and same_salt.tokens == first.tokens
+    assert other_adapter.accepted == first.accepted and other_adapter.tokens == first.tokens
+    assert same.accepted > first.accepted + 8 and same.tokens == first.tokens

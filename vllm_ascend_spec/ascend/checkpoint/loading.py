@@ -1,6 +1,8 @@
 """Accounts for a checkpoint in the worker that loads it, and keeps its spare tensors from vLLM."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
@@ -32,23 +34,32 @@ def load_accounted(
     spec = config.speculative_config if model_config.runner_type == "draft" else None
     if spec is not None and method_of(spec) not in METHODS:
         return load(stream)  # Only the package that added a method knows what its drafter reads.
-    checkpoint = Checkpoint(model_config, spec)
     modelslim.add_biases(model)
+    loaded = load(accounted(Checkpoint(model_config, spec), load_config, stream))
+    # A drafter is exempt: a head borrows parameters, and does not report which ones it loaded.
+    if spec is None and loaded is not None:
+        _check_parameters(model_config, model, loaded)
+    return loaded
+
+
+def accounted(checkpoint: Checkpoint, load_config: LoadConfig, stream: Stream) -> Stream:
+    """Checks the checkpoint at once, if its headers can be read. Returns what is not spare."""
     if weights := checkpoint.read(load_config):
         spare = checkpoint.account_for(weights)
         stream = _with_unlisted(stream, weights)
     else:
         spare = set()
         stream = _accounted_at_its_end(stream, checkpoint)
-    loaded = load(
+    return (
         (new_name, tensor)
         for name, tensor in stream
         if name not in spare and (new_name := checkpoint.name_to_load(name))
     )
-    # A drafter is exempt: a head borrows parameters, and does not report which ones it loaded.
-    if spec is None and loaded is not None:
-        _check_parameters(model_config, model, loaded)
-    return loaded
+
+
+def unaccounted_load(model: Any) -> Load:
+    """Returns the `load_weights` of the model's class, for tensors that are not a whole file's."""
+    return partial(type(model).load_weights, model)
 
 
 def _with_unlisted(stream: Stream, weights: Weights) -> Iterator[tuple[str, Tensor]]:

@@ -16,12 +16,25 @@ from vllm_ascend_spec.ascend.graphs.shapes import GraphShape
 from vllm_ascend_spec.speculation.captured import CapturedBatch
 from vllm_ascend_spec.speculation.tensors import spread
 
+# These fields of `BatchReqState` and of `InputBatch` describe requests that are in their prompts.
+_PREFILL_FIELDS = (
+    "num_computed_prefill_tokens_np",
+    "is_prefilling_np",
+    "prefill_runs_as_decode_np",
+    "max_seq_len_np",
+)
+
+
+def _reordered(values: np.ndarray | None, order: np.ndarray) -> np.ndarray | None:
+    return None if values is None else values[order]
+
 
 class PaddedBatch:
     def __init__(self, runner: GPUModelRunner, shapes: list[GraphShape]) -> None:
         self._states = runner.req_states
         self._buffers = runner.input_buffers
         self._block_tables = runner.block_tables
+        self._adapters = runner.lora_manager.products if runner.lora_config else None
         self._requests = max(shape.requests for shape in shapes)
         self._tokens = max(shape.tokens for shape in shapes)
         options: dict[str, Any] = {"dtype": torch.int64, "device": runner.device}
@@ -68,9 +81,17 @@ class PaddedBatch:
         self._row_steps.copy_(step)
         torch.index_select(indices, 0, request, out=self._row_slots)
         torch.mul(cached_lens[request] + step, is_used, out=buffers.positions[tokens])
-        inputs = torch.cat([states.last_sampled_tokens, states.draft_tokens], dim=1)
-        buffers.input_ids[tokens] = inputs[self._row_slots, step] * is_used
+        # A request's first row is its last known token: the one sampled, or the end of its prompt.
+        known = states.all_token_ids.gpu
+        last = known[indices, cached_lens.clamp(max=known.shape[1] - 1)]
+        last = last.where(
+            cached_lens < states.prefill_len.gpu[indices], states.last_sampled_tokens[indices, 0]
+        )
+        inputs = torch.cat([last[:, None], states.draft_tokens[indices]], dim=1)
+        buffers.input_ids[tokens] = inputs[request, step] * is_used
         buffers.is_padding[tokens] = ~is_used
+        if self._adapters:
+            self._adapters.spread_over(self._row_slots)
 
         for table in self._block_tables.gather_block_tables(
             indices, self._requests, num_computed_tokens=computed
@@ -92,6 +113,9 @@ class PaddedBatch:
         slots, rows = state.idx_mapping_np[order], state.num_scheduled_tokens[order]
         ids = [state.req_ids[index] for index in order.tolist()]
         fields = self._fields(ids, slots, rows, self.upload(slots, rows), computed[order])
+        if state.has_prefill:  # Prompt logprobs and pipeline stages need to know.
+            fields |= {name: _reordered(getattr(state, name), order) for name in _PREFILL_FIELDS}
+            fields["has_prefill"] = True
         return InputBatch(**fields, has_structured_output_reqs=is_structured)
 
     def padded(self, shape: GraphShape, kv_len: int) -> CapturedBatch:

@@ -35,6 +35,7 @@ from vllm_ascend_spec.ascend.graphs.padded_batch import PaddedBatch
 from vllm_ascend_spec.ascend.graphs.shapes import GraphShape, GraphShapes
 from vllm_ascend_spec.ascend.graphs.source_graphs import SourceGraph, SourceGraphs
 from vllm_ascend_spec.ascend.graphs.verification import Verification, VerificationGraphs
+from vllm_ascend_spec.ascend.transfer.settings import EXAMPLE, connector_of
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.captured import CapturedProposer
 from vllm_ascend_spec.speculation.lookup.source import DraftSource
@@ -98,6 +99,8 @@ class StepGraphs(ModelCudaGraphManager):
         self._runner = runner
         self.shapes = GraphShapes(config)
         self._ceiling = config.num_speculative_tokens
+        # The example connector loads a prompt's KV cache only within an eager forward pass.
+        self._takes_last_prompt_tokens = connector_of(config) != EXAMPLE
         self._proposer = runner.speculator
         if not isinstance(self._proposer, CapturedProposer) or not self._proposer.takes_graphs:
             self._proposer = None
@@ -276,12 +279,26 @@ class StepGraphs(ModelCudaGraphManager):
         with self._step(shape, graph.width, self._ceiling, attends=False) as step:
             self._sources.run(graph, step)
 
+    def prefilled_rows(self, state: BatchReqState) -> int:
+        """Returns the rows of prompts that keep a step off the graphs.
+
+        A request with only its last prompt token left, as each is when it arrives at a decode node,
+        runs as a decode.
+        """
+        if not state.has_prefill:
+            return 0
+        is_prefill = state.is_prefilling_np
+        if self._takes_last_prompt_tokens:
+            computed = state.num_computed_prefill_tokens_np
+            is_prefill = is_prefill & ((computed == 0) | (computed + 1 < state.prefill_len_np))
+        return int(state.num_scheduled_tokens[is_prefill].sum())
+
     def choose(self, state: BatchReqState | None) -> None:
         """Sets `target` to the graph for a step's requests, if they all decode and one fits."""
         self.target = None
         self._state = state
         self._width = self.shapes.widths[0]
-        if state is not None and not state.has_prefill:
+        if state is not None and not self.prefilled_rows(state):
             rows = state.num_scheduled_tokens
             computed = self._runner.req_states.num_computed_tokens_np[state.idx_mapping_np]
             # The width leaves room for the draft steps too, so that it serves the whole step.

@@ -81,7 +81,8 @@ class AscendGemmaRMSNorm(_Norm, GemmaRMSNorm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.weight.dummy_weight_value = 1.0
-        self.weight.weight_loader = lambda weight, values: weight.data.copy_(values.float() + 1)
+        # On a reload, vLLM passes the parameter by the name `param`.
+        self.weight.weight_loader = lambda param, values: param.data.copy_(values.float() + 1)
 
 
 def _swiglu(self: SiluAndMul, x: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner import moe_runner
 
+from vllm_ascend_spec.ascend.layers.packing import claim_for_packing
 from vllm_ascend_spec.ascend.ops.operators.choose_experts import choose_experts
 from vllm_ascend_spec.ascend.ops.operators.grouped_matmul import grouped_matmul, pack_experts
 from vllm_ascend_spec.ascend.ops.operators.mix_experts import mix_experts
@@ -74,6 +75,8 @@ class Experts(Routing, UnquantizedFusedMoEMethod):
     """The method for experts that are not quantized."""
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        if not claim_for_packing(layer.w13_weight):
+            return
         self._gate_up_size = layer.w13_weight.shape[1]
         for weight in (layer.w13_weight, layer.w2_weight):
             weight.data = pack_experts(weight.data)

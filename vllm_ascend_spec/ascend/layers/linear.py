@@ -9,6 +9,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from vllm_ascend_spec import upstream
+from vllm_ascend_spec.ascend.layers.packing import claim_for_packing, in_place_of
 from vllm_ascend_spec.ascend.ops.operators.linear import linear, pack_weight
 
 
@@ -17,7 +18,11 @@ class _LinearMethod(UnquantizedLinearMethod):
 
     def __init__(self, layer: LinearBase) -> None:
         self._output_size = len(layer.weight)
-        layer.weight.data = pack_weight(layer.weight.data)
+        self.process_weights_after_loading(layer)
+
+    def process_weights_after_loading(self, layer: LinearBase) -> None:
+        if claim_for_packing(layer.weight):
+            layer.weight.data = pack_weight(layer.weight.data)
 
     def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return linear(x, layer.weight, self._output_size, bias)
@@ -27,9 +32,13 @@ class _EmbeddingMethod(UnquantizedEmbeddingMethod):
     """The method of an embedding or an output head."""
 
     def __init__(self, layer: VocabParallelEmbedding) -> None:
+        self._packed: Tensor | None = None
+        self.process_weights_after_loading(layer)
+
+    def process_weights_after_loading(self, layer: VocabParallelEmbedding) -> None:
         # The layer's own weight stays unpacked, since an embedding may share it.
-        if isinstance(layer, ParallelLMHead):
-            self._packed = pack_weight(layer.weight.data)
+        if isinstance(layer, ParallelLMHead) and not layer.weight.is_meta:
+            self._packed = in_place_of(self._packed, pack_weight(layer.weight.data))
 
     def apply(self, layer: ParallelLMHead, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return linear(x, self._packed, layer.weight.shape[0], bias)

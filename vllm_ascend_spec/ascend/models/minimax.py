@@ -1,5 +1,7 @@
 """MiniMax-M2, which normalizes its queries, and its keys, across all heads at once."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
@@ -46,3 +48,7 @@ class MiniMaxM2(MiniMaxM2ForCausalLM):
         config.update({key: value for key, value in defaults.items() if not hasattr(config, key)})
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         upstream.replace_layer_class(self, MiniMaxM2Attention, _Attention)
+        for parameter in self.parameters():
+            # A reload reads each loader's name, and those of the norms above have none.
+            if isinstance(loader := getattr(parameter, "weight_loader", None), partial):
+                vars(loader)["__name__"] = loader.func.__name__

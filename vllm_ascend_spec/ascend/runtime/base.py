@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from vllm_ascend_spec.ascend.runtime.graph import Graph
+from vllm_ascend_spec.ascend.runtime.releasable import ReleasablePool
 
 # The name under `torch` that vLLM calls -> its name in `Device.runtime`.
 RUNTIME_NAMES = {
@@ -19,6 +20,7 @@ RUNTIME_NAMES = {
     "cuda.set_stream": "set_stream",
     "cuda.stream": "stream",
     "cuda.graph_pool_handle": "graph_pool_handle",
+    "accelerator.current_device_index": "current_device",
     "accelerator.empty_cache": "empty_cache",
     "accelerator.get_memory_info": "mem_get_info",
     "accelerator.memory_reserved": "memory_reserved",
@@ -42,6 +44,8 @@ class Device(ABC):
     default_kv_cache_bytes: int | None = None  # None means all the memory that profiling leaves
     default_state_bytes = 12 * 2**30  # the budget of recurrent states without --max-num-seqs
     can_pin_memory: bool
+    mooncake_protocol: str  # the transport of KV transfer, unless the user names one
+    mooncake_installation: str  # a sentence on how to install Mooncake for this device
     cache_bytes = 0  # the size of the L2 cache, which the inputs of a timed operator must exceed
 
     @property
@@ -70,7 +74,7 @@ class Device(ABC):
         names = {theirs: getattr(self.runtime, ours) for theirs, ours in RUNTIME_NAMES.items()}
         return names | {"cuda.CUDAGraph": self.graph_class, "cuda.graph": Graph.capture_and_replay}
 
-    def prepare_process(self, captures_graphs: bool) -> list[str]:
+    def prepare_process(self, captures_graphs: bool, sleeps: bool) -> list[str]:
         """Sets up the environment before the workers start, and returns warnings for the user."""
         return []
 
@@ -82,9 +86,16 @@ class Device(ABC):
     def claim(self, index: int) -> torch.device:
         """Binds this process to the device with this index, and returns that device."""
 
+    def bind_thread(self, index: int) -> None:  # noqa: B027
+        """Makes the device with this index the calling thread's, and runs nothing on it."""
+
     @abstractmethod
     def start_serving(self, local_workers: int) -> None:
         """Runs in the worker's thread once the weights are loaded."""
+
+    @abstractmethod
+    def releasable_pool(self) -> ReleasablePool:
+        """Returns a new pool on the claimed device, for memory that sleep gives back."""
 
     @abstractmethod
     def compute_units(self) -> int:

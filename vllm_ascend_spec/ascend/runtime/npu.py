@@ -1,11 +1,13 @@
 """The Ascend NPU, through torch_npu."""
 
 import os
+import sys
 
 import torch
 
 from vllm_ascend_spec.ascend.runtime import driver, npu_process
 from vllm_ascend_spec.ascend.runtime.base import Device
+from vllm_ascend_spec.ascend.runtime.npu_memory import NpuPool
 
 _FRACTAL_NZ = 29  # CANN's number for the format
 
@@ -37,6 +39,8 @@ class NpuDevice(Device):
     ray_resource = "NPU"
     runtime_variables = npu_process.VARIABLES
     can_pin_memory = True
+    mooncake_protocol = "ascend"
+    mooncake_installation = "Install this package's extra `mooncake-npu`."
     cache_bytes = 192 * 2**20  # the largest L2 cache of an A2 or A3
 
     def __init__(self) -> None:
@@ -50,9 +54,9 @@ class NpuDevice(Device):
         self.runtime = torch_npu.npu
         self.weak_ref = torch_npu._C._weak_ref_tensor
 
-    def prepare_process(self, captures_graphs: bool) -> list[str]:
+    def prepare_process(self, captures_graphs: bool, sleeps: bool) -> list[str]:
         notes = list(
-            npu_process.prepare(os.environ, captures_graphs, self.runtime.is_initialized())
+            npu_process.prepare(os.environ, captures_graphs, self.runtime.is_initialized(), sleeps)
         )
         warning = driver.warning_for_graphs() if captures_graphs else None
         return [*notes, warning] if warning else notes
@@ -73,8 +77,14 @@ class NpuDevice(Device):
         require_operator_package(device)
         return device
 
+    def bind_thread(self, index: int) -> None:
+        self.runtime.set_device(index)
+
     def start_serving(self, local_workers: int) -> None:
         self.runtime.empty_cache()
+
+    def releasable_pool(self) -> NpuPool:
+        return NpuPool(sys.modules["torch_npu"])
 
     def compute_units(self) -> int:
         return self.runtime.get_device_properties(self.runtime.current_device()).vector_core_num

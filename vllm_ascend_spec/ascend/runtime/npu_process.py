@@ -6,6 +6,7 @@ TASK_QUEUE = "TASK_QUEUE_ENABLE"
 ALLOCATOR = "PYTORCH_NPU_ALLOC_CONF"
 _GENERIC_ALLOCATOR = "PYTORCH_ALLOC_CONF"  # torch-npu raises if both this and ALLOCATOR are set
 _START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+_EXPANDABLE = "expandable_segments:True"
 VARIABLES = (TASK_QUEUE, ALLOCATOR, _GENERIC_ALLOCATOR)
 # With one of these allocator options the user has either decided about expandable segments, or set
 # something that torch-npu cannot combine with them.
@@ -13,7 +14,7 @@ _DECIDING_OPTIONS = {"expandable_segments", "max_split_size_mb", "garbage_collec
 
 
 def prepare(
-    environ: MutableMapping[str, str], captures_graphs: bool, npu_in_use: bool
+    environ: MutableMapping[str, str], captures_graphs: bool, npu_in_use: bool, sleeps: bool
 ) -> Iterator[str]:
     """Changes `environ`, and yields a warning wherever that overrules the user."""
     if captures_graphs and environ.get(TASK_QUEUE, "").strip() == "2":
@@ -25,11 +26,13 @@ def prepare(
             "This process has used the NPU and cannot fork, so the engine is spawned. A script "
             "must then start it under `if __name__ == '__main__':`."
         )
-    _configure_allocator(environ, captures_graphs)
+    yield from _configure_allocator(environ, captures_graphs, sleeps)
 
 
-def _configure_allocator(environ: MutableMapping[str, str], captures_graphs: bool) -> None:
-    """Turns on expandable segments, unless the user's options rule that out."""
+def _configure_allocator(
+    environ: MutableMapping[str, str], captures_graphs: bool, sleeps: bool
+) -> Iterator[str]:
+    """Turns on expandable segments, unless the user's options or sleep mode rule that out."""
     name = _GENERIC_ALLOCATOR if _GENERIC_ALLOCATOR in environ else ALLOCATOR
     options = [option for option in environ.get(name, "").replace(" ", "").split(",") if option]
     if captures_graphs and "pin_memory_expandable_segments:True" in options:
@@ -37,6 +40,11 @@ def _configure_allocator(environ: MutableMapping[str, str], captures_graphs: boo
             f"{name} has pin_memory_expandable_segments:True, under which torch-npu cannot "
             "capture graphs. Remove it, or pass --enforce-eager."
         )
+    if sleeps:  # torch-npu's pools with an allocator of their own have no expandable segments.
+        if _EXPANDABLE in options:
+            environ[name] = ",".join(option for option in options if option != _EXPANDABLE)
+            yield f"--enable-sleep-mode cannot have {_EXPANDABLE}, so it is dropped from {name}."
+        return
     # A step's temporaries change size with the draft length, and would fragment fixed segments.
     if not _DECIDING_OPTIONS & {option.partition(":")[0] for option in options}:
-        environ[name] = ",".join([*options, "expandable_segments:True"])
+        environ[name] = ",".join([*options, _EXPANDABLE])

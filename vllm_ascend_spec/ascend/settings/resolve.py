@@ -10,6 +10,7 @@ from vllm_ascend_spec.ascend.attention.table import PAGED, kind_of
 from vllm_ascend_spec.ascend.checkpoint import accounting
 from vllm_ascend_spec.ascend.limits import MAX_DRAFT_TOKENS
 from vllm_ascend_spec.ascend.settings import block_heads, checks, formats, mtp
+from vllm_ascend_spec.ascend.transfer import settings as transfer
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.backend import CreateSpeculativeConfig, Settings
 from vllm_ascend_spec.speculation.catalog import (
@@ -45,6 +46,7 @@ def create_speculative_config(
 
     It also runs without speculation, as the last hook that sees which flags the user has set.
     """
+    transfer.resolve_args(args)
     attention = kind_of(target)
     if attention is not PAGED:  # Its hooks read sizes from the config, which must be sound.
         refusals.check_model(target, is_drafter=False)
@@ -123,6 +125,7 @@ def _find_weights(
             weights = None  # A weight of an MTP layer may be named like an EAGLE head's.
         if settings.get("method") != Method.MTP:
             kind_of(config).check_as_draft_model(settings["model"])
+            transfer.keep_drafter_whole(settings, args, target)
         block_heads.refuse_variants(settings, config)
         drafters.prepare(settings, config, weights, parallel)
         sources.complete_length(settings, drafters.stated_length(settings, config))

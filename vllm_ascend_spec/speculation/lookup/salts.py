@@ -2,7 +2,7 @@
 
 While the speculator reads a salted request's history, each token is *marked* with the salt's
 number. So no match can cross salts, whichever kernels do the matching. A reply with no salt is not
-kept at all, unless the operator has set `share_replies`.
+kept at all, unless the operator has set `share_replies`. A LoRA adapter counts as part of the salt.
 """
 
 from collections.abc import Callable, Hashable, Iterable
@@ -46,7 +46,9 @@ class SaltedHistory:
         self._salts.pop(slot, None)
         # A request that our scheduler has not seen, such as one of warm-up's, gets a salt of its
         # own. So warm-up loads the kernels that keep a reply, and still nothing is shared.
-        salt = self._plan.cache_salts.get(data.req_id, ("request", data.req_id))
+        salt: Hashable = self._plan.cache_salts.get(data.req_id, ("request", data.req_id))
+        if (adapter := data.lora_request) and (salt or self._keeps_unsalted):
+            salt = (salt, adapter.lora_name, adapter.lora_path)  # as in vLLM's prefix cache
         if self._speculator.has_corpus and salt:
             if salt not in self._numbers and len(self._numbers) >= self.marks.max_number:
                 # A number can be reused only once the corpus has forgotten its replies.

@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from vllm_ascend_spec.speculation.backend import EarlyExit, LaterStepGraphs, cur
 from vllm_ascend_spec.speculation.captured import CapturedBatch, CapturedProposer
 from vllm_ascend_spec.speculation.config import drafter_context_limit
 from vllm_ascend_spec.speculation.methods.confidence import Confidence
-from vllm_ascend_spec.speculation.methods.listed_vocabulary import ListedVocabulary
+from vllm_ascend_spec.speculation.methods.listed_vocabulary import ListedVocabulary, cut_head
 from vllm_ascend_spec.speculation.methods.parallel import DraftParallelism
 from vllm_ascend_spec.speculation.proposer import NO_DRAFT, Step
 from vllm_ascend_spec.speculation.protocol import UNPLANNED, StepPlan
@@ -65,7 +66,8 @@ class Drafter(CapturedProposer):
         with self.parallelism.scope():
             super().load_model(target_model)
             if tokens := self.spec_config.draft_vocabulary:
-                self.listed = ListedVocabulary(self.model, tokens, self.vocab_size)
+                with_rows = partial(cut_head, target_model)
+                self.listed = ListedVocabulary(self.model, tokens, self.vocab_size, with_rows)
                 logger.info("The drafter scores %d listed tokens.", len(self.listed.tokens))
         current_backend().prepare_drafter(self.vllm_config, self.model)
         if self.context_limit or self.own_vocab_size < self.vocab_size:

@@ -11,9 +11,12 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
 )
+from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+
+from vllm_ascend_spec.speculation.methods.borrowed import Source, source_of
 
 
-def _with_rows(head: ParallelLMHead, rows: Tensor) -> nn.Module:
+def cut_head(target: nn.Module, head: ParallelLMHead, rows: Tensor) -> nn.Module:
     """Returns a new LM head that has only these rows of `head`.
 
     The old head stays intact, since it may be the target's or be tied to an embedding. If it is
@@ -22,7 +25,12 @@ def _with_rows(head: ParallelLMHead, rows: Tensor) -> nn.Module:
     weight = VocabParallelEmbedding.forward(head, rows.to(head.weight.device))
     with torch.device(weight.device):
         cut = ParallelLMHead(*weight.shape, params_dtype=weight.dtype, disable_tp=head.tp_size == 1)
-    cut.weight_loader(cut.weight, weight)
+        cut.weight_loader(cut.weight, weight)
+        if source := source_of(head, target):
+            Source(source.layer, rows).note_in(cut)
+        else:  # A reload brings the whole of the drafter's own head.
+            cut.weight.weight_loader = lambda param, whole: cut.weight_loader(param, whole[rows])
+            record_metadata_for_reloading(cut)
     return cut
 
 
@@ -38,7 +46,7 @@ class ListedVocabulary:
         model: Any,
         listed: Sequence[int],
         vocab_size: int,
-        with_rows: Callable[[ParallelLMHead, Tensor], nn.Module] = _with_rows,
+        with_rows: Callable[[ParallelLMHead, Tensor], nn.Module],
     ) -> None:
         # DFlash2 has a second one for its candidates, which follows the size of the head.
         processor = next(each for each in model.modules() if isinstance(each, LogitsProcessor))

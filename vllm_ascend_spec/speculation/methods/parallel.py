@@ -10,6 +10,7 @@ from vllm.distributed import parallel_state
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from vllm_ascend_spec import upstream
+from vllm_ascend_spec.speculation.methods.borrowed import Source
 
 
 class DraftParallelism:
@@ -36,6 +37,7 @@ class DraftParallelism:
         with torch.device(rows.device):
             copy = type(layer)(*rows.shape, params_dtype=rows.dtype, disable_tp=True)
         copy.weight_loader(copy.weight, rows)
+        Source(layer).note_in(copy)
         return copy
 
 

@@ -4,7 +4,7 @@ While it skips, the target goes on filling blocks in which the drafter's layers 
 a request drafts again, a KV catch-up reads its tokens from the first that is missing.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.request import Request
@@ -36,21 +36,24 @@ class DrafterCache:
         self.first_missing.pop(request_id, None)
         self._marked_to.pop(request_id, None)
 
+    def mark_complete(self, block_ids: Iterable[int]) -> None:
+        self._incomplete_blocks.difference_update(block_ids)
+
     def plan(
-        self, requests: list[Request], ends: list[int], lengths: list[int], new: set[str]
+        self, requests: list[Request], ends: list[int], needs_drafter: list[bool], new: set[str]
     ) -> dict[str, int]:
-        """Marks the blocks of a step that computes each request up to its end, and then drafts its
-        length. Returns the step's `StepPlan.catch_up_from`."""
-        skips_forward = not any(lengths)
+        """Marks the blocks of a step that computes each request up to its end. Returns the step's
+        `StepPlan.catch_up_from`."""
+        skips_forward = not any(needs_drafter)
         size = self._block_size
         catch_up_from: dict[str, int] = {}
         first_missing, marked_to = self.first_missing, self._marked_to
-        for request, end, length in zip(requests, ends, lengths, strict=True):
+        for request, end, is_needed in zip(requests, ends, needs_drafter, strict=True):
             req_id = request.request_id
             if req_id in new:  # It is admitted again, as this very step may write its prefix.
                 self.admit(request)
             behind = req_id in first_missing
-            skips = skips_forward or (behind and not length)
+            skips = skips_forward or (behind and not is_needed)
             if skips == behind and end <= marked_to[req_id]:
                 continue  # Its state is the same, and it has entered no new block.
             marked_to[req_id] = -(-end // size) * size
@@ -66,7 +69,7 @@ class DrafterCache:
             ):
                 start = catch_up_from[req_id] = gap
             first_missing.pop(req_id, None)
-            self._incomplete_blocks.difference_update(self._block_ids(req_id, start, end))
+            self.mark_complete(self._block_ids(req_id, start, end))
         # A KV catch-up fills a shared prefix for the requests that stay behind as well.
         for request in requests if catch_up_from else ():
             if (missing := first_missing.get(request.request_id)) is not None:

@@ -7,7 +7,7 @@ The loops here run for every request in every step, so they do as little as they
 """
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from vllm.config import VllmConfig
@@ -60,6 +60,12 @@ class _Step:
     undrafted: list[Reason] = field(default_factory=list)
 
 
+def _joins_as_a_decode(request: Request) -> bool:
+    """Tells whether only a new request's last token is left to compute, as on a decode node. It
+    then runs in a decode graph."""
+    return 0 < request.num_computed_tokens == request.num_tokens - 1
+
+
 class Planner:
     def __init__(
         self,
@@ -93,6 +99,8 @@ class Planner:
         self._drafter_cache = (
             DrafterCache(block_size, blocks_of) if self._shapes.can_skip_forward else None
         )
+        transfer = vllm_config.kv_transfer_config
+        self._sends_kv_cache = transfer is not None and transfer.is_kv_producer
         # Where rows are cheap, or the workers cut them, a burst of matches needs no decision.
         self._bursts_are_news = (
             self._shapes.rows_are_expensive and not self._shapes.trims_missing_rows
@@ -105,6 +113,13 @@ class Planner:
         """Sets the tuner aside and drafts k tokens a step, or with None goes back to tuning."""
         self.adaptive = self._learns and k is None
         self.ceiling = self._longest_allowed = self._max_k if k is None else k
+
+    def forget_acceptance(self) -> None:
+        """Drops what was learnt of acceptance, also of the requests that are still running."""
+        self.tuner.forget_acceptance()
+        for plan in self.plans.values():
+            plan.acceptance = Acceptance()
+            plan.params = None  # Its other sources are then set up anew.
 
     def steer(self, ceiling: int) -> None:
         """Sets the ceiling. Where only some lengths have graphs, drafts keep to those."""
@@ -128,7 +143,7 @@ class Planner:
             plan = self.plans.get(req_id) or self.plans.setdefault(req_id, RequestPlan())
             end = request.num_computed_tokens + count
             if req_id in new:
-                prefilled += 0 if self._joins_as_a_decode(request) else count
+                prefilled += 0 if _joins_as_a_decode(request) else count
             elif request.is_prefill_chunk:
                 prefilled += count
             else:
@@ -183,9 +198,12 @@ class Planner:
         catch_up_from: dict[str, int] = {}
         caught_up = 0
         if self._drafter_cache:
-            method_lengths = [plan.method_length for plan in plans]
-            skips_drafter = not any(method_lengths)
-            catch_up_from = self._drafter_cache.plan(requests, ends, method_lengths, new)
+            needs_drafter = [
+                plan.method_length > 0 or self._is_to_be_sent(request)
+                for request, plan in zip(requests, plans, strict=True)
+            ]
+            skips_drafter = not any(needs_drafter)
+            catch_up_from = self._drafter_cache.plan(requests, ends, needs_drafter, new)
             for req_id, start in catch_up_from.items():
                 caught_up += known[req_id].num_computed_tokens - start
                 self.plans[req_id].missed_tokens = 0
@@ -229,11 +247,15 @@ class Planner:
             max_k=self._longest_allowed,
         )
 
-    def _joins_as_a_decode(self, request: Request) -> bool:
-        """Tells whether a new request runs in a decode graph, as on a decode node. On vLLM's graphs
-        it does if only its last token is left to compute."""
-        is_last = 0 < request.num_computed_tokens == request.num_tokens - 1
-        return is_last and not self._capabilities.pads_uneven_batches
+    def _is_to_be_sent(self, request: Request) -> bool:
+        """Tells whether a connector may send the KV cache that this step computes. The decode node
+        could not know if the drafter's part were missing, and would draft from nothing."""
+        return self._sends_kv_cache and request.num_computed_tokens < request.num_prompt_tokens
+
+    def note_received(self, block_ids: Iterable[int]) -> None:
+        """Takes the KV blocks that have come from a prefill node."""
+        if self._drafter_cache:
+            self._drafter_cache.mark_complete(block_ids)
 
     def _count_missed_tokens(
         self, cache: DrafterCache, requests: list[Request], plans: list[RequestPlan], new: set[str]

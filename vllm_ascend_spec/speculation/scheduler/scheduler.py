@@ -127,6 +127,12 @@ class SpeculationMixin(_SchedulerBase):
         if self.planner.is_uneven:
             self._cut_drafts(scheduler_output.num_scheduled_tokens)
 
+    def _update_waiting_for_remote_kv(self, request: "Request") -> None:
+        # What has arrived is not yet hashed, unlike a prefix that this node had in its own cache.
+        groups = self._blocks_of(request.request_id)
+        self.planner.note_received(b.block_id for g in groups for b in g if b.block_hash is None)
+        super()._update_waiting_for_remote_kv(request)
+
     def should_schedule(self) -> bool:
         """Waits for the step in flight if it may end every reply, where a needless step after it
         would hold up its output. This is one of the CPU's short cuts, like trimming."""

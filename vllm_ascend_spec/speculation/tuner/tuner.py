@@ -72,13 +72,9 @@ class LengthTuner:
 
         self.costs = StepCosts(steps_overlap)
         self.traffic = Traffic()
-        self.records = SourceRecords(shapes.has_a_drafter)
         self._prices = NO_PRICES
         self._search_is_dear = False
-        self._fruitless_steps = 0  # Since a draft token was last accepted.
-        self.method_acceptance = PooledAcceptance()
-        self._lookup_acceptance = PooledAcceptance()
-        self._lookup_offers = 0  # This includes the offers of predictions.
+        self.forget_acceptance()
         self._unread: list[Outcome] = []
         steps_to_time = 5 if steps_overlap else 3
         self._ramp = Ramp(steps_to_time)
@@ -92,6 +88,15 @@ class LengthTuner:
         self.decisions = 0
         self._steps = self._decided_at = self._decision_due = 0
         self._batch_size = 0
+
+    def forget_acceptance(self) -> None:
+        """Starts again from the first guesses at acceptance. What steps cost is kept."""
+        self.records = SourceRecords(self.shapes.has_a_drafter)
+        self.method_acceptance = PooledAcceptance()
+        self._lookup_acceptance = PooledAcceptance()
+        self._lookup_offers = 0  # This includes the offers of predictions.
+        self._fruitless_steps = 0  # Since a draft token was last accepted.
+        self._decision_due = 0
 
     def start_from(self, timings: Sequence[Timing]) -> None:
         """Takes in the steps that were timed at start-up, if any were."""

@@ -21,6 +21,7 @@ from vllm_ascend_spec.ascend.attention.latent.caches import (
 )
 from vllm_ascend_spec.ascend.attention.latent.kind import INT8
 from vllm_ascend_spec.ascend.attention.paged.metadata import AscendMetadata
+from vllm_ascend_spec.ascend.layers.packing import claim_for_packing, in_place_of
 from vllm_ascend_spec.ascend.limits import LATENT_ROPE_SIZE, LATENT_SIZE
 from vllm_ascend_spec.ascend.ops.operators.head_matmul import head_matmul, pack_heads
 from vllm_ascend_spec.ascend.ops.operators.latent_attention import attend_to_latents
@@ -40,11 +41,16 @@ class _Absorbed(UnquantizedLinearMethod):
     def __init__(self, key_size: int, value_size: int) -> None:
         super().__init__()
         self._sizes = [key_size, value_size]
+        self._into_latents: Tensor | None = None
+        self._into_values: Tensor | None = None
 
     def process_weights_after_loading(self, layer: LinearBase) -> None:
+        if not claim_for_packing(layer.weight):
+            return
         by_head = layer.weight.data.unflatten(0, (-1, sum(self._sizes)))
         for_keys, for_values = by_head.split(self._sizes, dim=1)
-        self._into_latents, self._into_values = pack_heads(for_keys.mT), pack_heads(for_values)
+        self._into_latents = in_place_of(self._into_latents, pack_heads(for_keys.mT))
+        self._into_values = in_place_of(self._into_values, pack_heads(for_values))
         layer.weight.data = layer.weight.new_empty(0, LATENT_SIZE)
 
     def as_latents(self, query: Tensor) -> Tensor:
@@ -96,6 +102,11 @@ class LatentAttentionLayer(MultiHeadLatentAttentionWrapper):
             self.ropes = RowCache(
                 f"{prefix}.ropes", LATENT_ROPE_SIZE, dtype, needs_zeroing=is_dense
             )
+
+    def use_projections_of(self, attention: nn.Module) -> None:
+        """Takes the projections from their owner again, where LoRA has wrapped them."""
+        for name in ("fused_qkv_a_proj", "kv_a_proj_with_mqa", "q_b_proj", "q_proj", "o_proj"):
+            setattr(self._mla_modules, name, getattr(attention, name, None))
 
     def forward(
         self, positions: Tensor, hidden_states: Tensor, llama_4_scaling: None = None

@@ -1,6 +1,5 @@
 """The gated delta net layer of Qwen3.5 and Qwen3-Next, and the model state that drives it."""
 
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from vllm_ascend_spec.ascend.attention.recurrent.gating import (
 )
 from vllm_ascend_spec.ascend.attention.recurrent.sizes import StateSizes, num_cached_states
 from vllm_ascend_spec.ascend.attention.recurrent.state import LayerState, RecurrentStep
+from vllm_ascend_spec.ascend.layers.packing import in_place_of
 
 _STEP_KEY = "recurrent step"  # the key of the `RecurrentStep` in the attention metadata
 
@@ -33,6 +33,8 @@ def _sizes(vllm_config: VllmConfig) -> StateSizes:
 
 class GatedDeltaNet(QwenGatedDeltaNetAttention):
     """vLLM's layer, with its weights and their sharding, but with our state and forward pass."""
+
+    _gate_weights: Any = None  # the `GateWeights`, once the layer is loaded
 
     def __init__(
         self, config: PretrainedConfig, vllm_config: VllmConfig, *args: Any, **kwargs: Any
@@ -52,14 +54,17 @@ class GatedDeltaNet(QwenGatedDeltaNetAttention):
     def get_kv_cache_config(self, vllm_config: VllmConfig) -> None:
         """Returns None, because the layer keeps nothing in vLLM's paged cache."""
 
-    @cached_property
-    def _gate_weights(self) -> GateWeights:
+    def process_weights_after_loading(self) -> None:
+        if self.conv1d.weight.is_meta or self.A_log.is_meta:  # A reload has not reached them.
+            return
+        old = self._gate_weights
         taps = self.conv1d.weight[:, 0].T.float().contiguous()
-        return GateWeights(
-            taps=taps,
-            decay_rate=-self.A_log.float().exp(),
-            decay_bias=self.dt_bias.float(),
-            l2_weight=taps.new_full((self.head_k_dim,), self.head_k_dim**-0.5),
+        l2_weight = taps.new_full((self.head_k_dim,), self.head_k_dim**-0.5)
+        self._gate_weights = GateWeights(
+            taps=in_place_of(old and old.taps, taps),
+            decay_rate=in_place_of(old and old.decay_rate, -self.A_log.float().exp()),
+            decay_bias=in_place_of(old and old.decay_bias, self.dt_bias.float()),
+            l2_weight=in_place_of(old and old.l2_weight, l2_weight),
             max_strength=self.beta_scale,
         )
 

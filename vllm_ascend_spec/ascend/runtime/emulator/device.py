@@ -13,6 +13,7 @@ import torch
 from vllm_ascend_spec import environment, upstream
 from vllm_ascend_spec.ascend.runtime.base import Device
 from vllm_ascend_spec.ascend.runtime.emulator import audit, graph, memory, torch_api
+from vllm_ascend_spec.ascend.runtime.emulator.releasable import CpuPool
 
 
 @cache
@@ -52,6 +53,8 @@ class CpuDevice(Device):
     runtime = torch_api
     default_kv_cache_bytes = default_state_bytes = 2 * 2**30
     can_pin_memory = False
+    mooncake_protocol = "tcp"
+    mooncake_installation = "Install this package's extra `mooncake`, and Debian's libibverbs1."
 
     def __init__(self) -> None:
         native()
@@ -73,6 +76,9 @@ class CpuDevice(Device):
         # vLLM limits torch to one thread for serving, but here the CPU's cores run the model.
         if "OMP_NUM_THREADS" not in os.environ or "VLLM_OMP_NUM_THREADS_SET_BY_VLLM" in os.environ:
             torch.set_num_threads(max(1, _usable_cores() // local_workers))
+
+    def releasable_pool(self) -> CpuPool:
+        return CpuPool()
 
     def compute_units(self) -> int:
         return torch.get_num_threads()

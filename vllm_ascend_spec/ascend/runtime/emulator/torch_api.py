@@ -30,6 +30,7 @@ __all__ = [
     "Event",
     "NPUGraph",
     "Stream",
+    "current_device",
     "current_stream",
     "empty_cache",
     "graph",
@@ -49,6 +50,10 @@ __all__ = [
 stream = nullcontext
 graph_pool_handle = Pool
 set_stream = empty_cache = reset_peak_memory_stats = nothing
+
+
+def current_device() -> int:
+    return 0
 
 
 def current_stream(device: Any = None) -> Stream:

@@ -1,0 +1,1 @@
+"""KV transfer between a prefill node and a decode node, through vLLM's own connectors."""
