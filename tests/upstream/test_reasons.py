@@ -582,6 +582,15 @@ def test_vllms_engine_raises_a_failure_again_after_it_has_logged_it():
     assert re.search(r"failed to start.*?raise( e)?\n", source, re.DOTALL)
 
 
+@reason_for("read_hidden_states_with")
+def test_the_connector_of_hidden_states_indexes_around_a_slice_and_always_pins():
+    from vllm.distributed.kv_transfer.kv_connector.v1 import example_hidden_states_connector
+
+    source = inspect.getsource(example_hidden_states_connector)
+    assert "kv_cache[slot_mapping // block_size, :, slot_mapping % block_size]" in source
+    assert "pin_memory=True" in source
+
+
 def test_every_reach_has_its_test():
     assert {name for name, _ in inspect.getmembers(upstream, callable)} == TESTED
 

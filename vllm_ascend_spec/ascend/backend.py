@@ -15,6 +15,7 @@ from vllm_ascend_spec.ascend.checkpoint import accounting
 from vllm_ascend_spec.ascend.families import FAMILIES
 from vllm_ascend_spec.ascend.graphs.shapes import captures_whole_steps
 from vllm_ascend_spec.ascend.graphs.step_model import step_model
+from vllm_ascend_spec.ascend.hidden_states import settings as hidden_states
 from vllm_ascend_spec.ascend.limits import MAX_DRAFT_TOKENS
 from vllm_ascend_spec.ascend.ops import choice, forms
 from vllm_ascend_spec.ascend.quantization import rotation
@@ -52,6 +53,7 @@ class AscendBackend(Backend):
         models.register()
         quantization.register()
         register_int8_cache()
+        hidden_states.register()
         failures.record_failures()
 
     def register_method(self, name: str, method: Method) -> None:
@@ -94,18 +96,32 @@ class AscendBackend(Backend):
         upstream.check_media(attention.check_media)
         upstream.check_sleep(_check_sleep)
 
-    def scheduler_class(self, config: VllmConfig) -> str:
+    def scheduler_class(self, config: VllmConfig) -> str | None:
+        if self.reason_to_stand_aside(config):
+            return None
         kind = attention.kind_of(config.model_config)
         return kind.speculation_scheduler(config) or names.scheduler_name(config)
 
     def reason_to_fix_length(self, config: VllmConfig) -> str | None:
         return names.SEVERAL_SCHEDULERS if names.has_several_schedulers(config) else None
 
+    def reason_to_stand_aside(self, config: VllmConfig) -> str | None:
+        return f"{hidden_states.METHOD} drafts nothing" if hidden_states.is_on(config) else None
+
     def finish_config(self, config: VllmConfig) -> None:
         """Nothing is left to do: the worker logs the outcome, once it has chosen its kernels."""
 
     def capabilities(self, config: VllmConfig) -> Capabilities:
         has_our_kernels = choice.verifies_with_ours()
+        if aside := self.reason_to_stand_aside(config):
+            return Capabilities(
+                no_predictions_reason="guest",  # This label stands for vLLM's own scheduler.
+                applies_salts=False,
+                no_lookup_reason=aside,
+                no_longer_lookup_reason=aside,
+                has_our_kernels=has_our_kernels,
+                accepts_missing_tokens=True,
+            )
         no_lookup_reason = reason_for_no_drafter(config)
         if not has_our_kernels:
             no_lookup_reason = WHY_UNUSED["reference_kernels"]

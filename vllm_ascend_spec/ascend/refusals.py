@@ -13,6 +13,7 @@ from vllm_ascend_spec.ascend.attention.latent.kind import INT8
 from vllm_ascend_spec.ascend.attention.latent.sharing import is_sparse
 from vllm_ascend_spec.ascend.attention.table import kind_of
 from vllm_ascend_spec.ascend.families import FAMILIES, GUEST_MODE, SERVED
+from vllm_ascend_spec.ascend.hidden_states import settings as hidden_states
 from vllm_ascend_spec.ascend.limits import (
     BLOCK_SIZES,
     LARGEST_HEAD_SIZE,
@@ -195,7 +196,9 @@ _MODEL_REFUSALS: list[Refusal["ModelConfig"]] = [
 def has_draft_weights(config: "VllmConfig") -> bool:
     """Tells whether there is a drafter with a `ModelConfig` other than the target's."""
     spec = config.speculative_config
-    return spec is not None and spec.draft_model_config not in (None, config.model_config)
+    if spec is None or hidden_states.is_on(config):
+        return False
+    return spec.draft_model_config not in (None, config.model_config)
 
 
 def check(config: "VllmConfig") -> None:

@@ -26,6 +26,7 @@ from vllm_ascend_spec.upstream.executor import (
     after_the_workers_warm_up,
     before_the_scheduler_is_built,
 )
+from vllm_ascend_spec.upstream.hidden_states import read_hidden_states_with
 from vllm_ascend_spec.upstream.kernels import (
     allow_lookup_speculators_without_triton,
     around_interpreted_launches,

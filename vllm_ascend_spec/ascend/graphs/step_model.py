@@ -5,6 +5,7 @@ from vllm.config.compilation import decode_cudagraph_capture_shapes
 
 from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.ascend.graphs.shapes import GraphShapes, captures_whole_steps
+from vllm_ascend_spec.ascend.hidden_states import settings as hidden_states
 from vllm_ascend_spec.speculation.config import spec_config
 from vllm_ascend_spec.speculation.scheduler.step_shapes import (
     EvenGraphShapes,
@@ -46,7 +47,9 @@ class WholeStepShapes(StepShapes):
 
 def trims_missing_rows(config: VllmConfig) -> bool:
     """Tells whether the workers use ascend/trimming.py. In a pipeline, only the last stage would
-    know enough."""
+    know enough, and vLLM's own scheduler would not hear of the trimmed rows."""
+    if hidden_states.is_on(config):
+        return False
     is_pipelined = config.parallel_config.pipeline_parallel_size > 1
     return runtime.current().optimizes_for_cpu and not is_pipelined
 

@@ -8,6 +8,7 @@ from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig
 from vllm_ascend_spec.ascend import refusals, runtime
 from vllm_ascend_spec.ascend.attention.table import PAGED, kind_of
 from vllm_ascend_spec.ascend.checkpoint import accounting
+from vllm_ascend_spec.ascend.hidden_states import settings as hidden_states
 from vllm_ascend_spec.ascend.limits import MAX_DRAFT_TOKENS
 from vllm_ascend_spec.ascend.settings import block_heads, checks, formats, mtp
 from vllm_ascend_spec.ascend.transfer import settings as transfer
@@ -80,8 +81,11 @@ def _resolve_speculation(
             "keys act only where it has the device: see docs/guest.md.",
             ", ".join(map(str, args.additional_config)),
         )
+    hidden_states.check_connector(args, settings)
     if settings is None:
         return None
+    if settings.get("method") == hidden_states.METHOD:
+        return hidden_states.resolve(args, create, settings, target, target_format, parallel)
 
     if settings.get("method") in mtp.SPELLINGS:
         settings["method"] = Method.MTP.value

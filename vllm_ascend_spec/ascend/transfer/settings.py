@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from vllm.config import KVTransferConfig, ModelConfig, VllmConfig
 
 from vllm_ascend_spec.ascend import runtime
-from vllm_ascend_spec.ascend.families import GUEST_MODE, family_of
+from vllm_ascend_spec.ascend.families import GUEST_MODE, is_recurrent
+from vllm_ascend_spec.ascend.hidden_states import settings as hidden_states
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.backend import Settings
 from vllm_ascend_spec.speculation.settings.refusal import Refusal, problems_in, raise_first
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 MOONCAKE = "MooncakeConnector"
 EXAMPLE = "ExampleConnector"  # It keeps each prompt's KV cache in files.
-_SERVED = (MOONCAKE, EXAMPLE)
+_SERVED = (MOONCAKE, EXAMPLE, hidden_states.CONNECTOR)
 SAME_SIZE_REMEDY = "Give both nodes the same --tensor-parallel-size."
 WHOLE_DRAFTER_REMEDY = "Set draft_tensor_parallel_size to 1 on both nodes."
 
@@ -114,8 +115,8 @@ def _mooncake_problems(config: VllmConfig) -> Iterator[str]:
 
 def problems(config: VllmConfig) -> Iterator[str]:
     """Yields each reason why the configured connector cannot serve."""
-    connector, family = connector_of(config), family_of(config.model_config)
-    if connector and family and family.recurrent:
+    connector = connector_of(config)
+    if connector in (MOONCAKE, EXAMPLE) and is_recurrent(config.model_config):
         yield (
             f"vllm-ascend-spec cannot transfer the recurrent state of {config.model_config.model}, "
             f"which is not in the KV cache. Drop --kv-transfer-config. {GUEST_MODE}"
