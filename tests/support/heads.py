@@ -17,6 +17,7 @@ class Shape(NamedTuple):
     epsilon: float = 1e-5
     theta: float = 1e5
     norm_before_residual: bool = False  # of EAGLE-3's state, as `speculators` may train it
+    norm_output: bool = False  # EAGLE-3's next state is the final norm's output
 
 
 SMOL = Shape()
@@ -54,6 +55,13 @@ def eagle(w, features, next_embeddings, shape=SMOL):
     return _decoder_layer(w, "layers.0.", x, x, shape)
 
 
+def eagle3_input(w, states, shape=SMOL):
+    """The first state at each place, from the target's layers side by side."""
+    if "input_norm.weight" in w:
+        states = _norm(states, w["input_norm.weight"], shape.epsilon)
+    return linear(states, w["fc.weight"])
+
+
 def eagle3(w, states, next_embeddings, shape=SMOL):
     """The next state at each place, and its logits over the draft vocabulary."""
     embeddings = _norm(next_embeddings, w["midlayer.input_layernorm.weight"], shape.epsilon)
@@ -63,7 +71,8 @@ def eagle3(w, states, next_embeddings, shape=SMOL):
         normed if shape.norm_before_residual else states,
     )
     states = _decoder_layer(w, "midlayer.", x, residual, shape)
-    return states, linear(_norm(states, w["norm.weight"], shape.epsilon), w["lm_head.weight"])
+    normed = _norm(states, w["norm.weight"], shape.epsilon)
+    return normed if shape.norm_output else states, linear(normed, w["lm_head.weight"])
 
 
 def mtp(w, states, next_embeddings, shape=SMOL):

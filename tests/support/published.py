@@ -27,7 +27,7 @@ WITH_MTP += [name for name in LATENT if name not in KIMIS]
 HEADS = {
     "authors-eagle": "eagle",
     **{f"{name}-eagle3": "eagle3" for name in ("authors", "angelslim", "specforge")},
-    **{f"{name}-eagle3": "eagle3" for name in ("modelopt", "speculators")},
+    **{f"{name}-eagle3": "eagle3" for name in ("modelopt", "speculators", "speculators-0.9")},
     **{f"{name}-dflash": "dflash" for name in ("z-lab", "z-lab-sliding", "deepspec")},
     **{f"{name}-dspark": "dspark" for name in ("specforge", "deepspec", "speculators")},
     **{f"{name}-mlp": "mlp_speculator" for name in ("ibm", "ibm-tied")},
@@ -179,6 +179,7 @@ def _head_weights(config):
         for name in (f"layers.0.self_attn.{part}_proj.weight" for part in "qkv"):
             w[name] = 0.06 * torch.randn(len(w[name]), 256)
         w["layers.0.hidden_norm.weight"] = w["hidden_norm.weight"]
+        w["input_norm.weight"] = 1 + 0.2 * torch.randn(3 * 128)
     return w | {name.replace("layers.0.", "midlayer."): each for name, each in w.items()}
 
 

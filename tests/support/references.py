@@ -97,9 +97,8 @@ def _head_shape(config):
         return None
     head = sizes.get("head_dim") or sizes["hidden_size"] // sizes["num_attention_heads"]
     theta = sizes.get("rope_parameters", sizes).get("rope_theta", 10_000)
-    return heads.Shape(
-        head, sizes["rms_norm_eps"], theta, config.get("norm_before_residual", False)
-    )
+    norms = {key: config.get(key, False) for key in ("norm_before_residual", "norm_output")}
+    return heads.Shape(head, sizes["rms_norm_eps"], theta, **norms)
 
 
 def _by_head(method, folder, target, text, length, count, listed):
@@ -114,7 +113,7 @@ def _by_head(method, folder, target, text, length, count, listed):
         layers = config.get("eagle_aux_hidden_state_layer_ids", heads.AUX_LAYERS)
         if nested := config.get("eagle_config", {}).get("eagle_aux_hidden_state_layer_ids"):
             layers = [layer + 1 for layer in nested]
-        state = torch.cat([states[layer] for layer in layers], -1) @ w["fc.weight"].T
+        state = heads.eagle3_input(w, torch.cat([states[layer] for layer in layers], -1), shape)
     for stage in range(count):
         if method == "mlp_speculator":
             usual = {"tie_weights": False, "scale_input": False}
