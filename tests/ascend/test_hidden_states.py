@@ -2,25 +2,16 @@
 
 import pytest
 import torch
-from vllm.distributed.kv_transfer.kv_connector.v1.example_hidden_states_connector import (
-    load_hidden_states,
-)
+from vllm.config import KVTransferConfig
 
-from tests.support import inside, published, recurrent, references
+from tests.support import published, recurrent, references
 from tests.support.checkpoints import tiny
 from tests.support.engines import Engine
+from tests.support.hidden_states import CONNECTOR, LAYERS, METHOD, connector, files_of, spec
 from tests.support.rotated import rotated
 from tests.support.settings import NGRAM, assert_refused
 
-METHOD = "extract_hidden_states"
-CONNECTOR = {"kv_connector": "ExampleHiddenStatesConnector", "kv_role": "kv_producer"}
-LAYERS = [0, 1, 2]  # The embedding, and the output of each of a tiny model's layers.
 SHORT, LONG = [7, 8, 9], [n * 7 % 500 + 3 for n in range(300)]
-
-
-def spec(layers=LAYERS, **others):
-    config = {"hf_config": {"eagle_aux_hidden_state_layer_ids": layers}}
-    return {"method": METHOD, "num_speculative_tokens": 1, "draft_model_config": config} | others
 
 
 def expected_states(folder, tokens):
@@ -33,19 +24,10 @@ def expected_states(folder, tokens):
     return torch.stack([states[layer][0] for layer in LAYERS], dim=1)
 
 
-def finish_saving(llm):
-    """The connector saves in the step after a request's last, which `LLM` does not wait for."""
-    while inside.scheduler(llm).has_requests():
-        llm.llm_engine.step()
-    inside.drain(llm)
-
-
 def saved(engine, folder, prompts, **params):
     """Returns the run, once each request's file has been compared with transformers' states."""
     run = engine.generate(prompts, **params)
-    engine.run(finish_saving)
-    for prompt, output in zip(prompts, run.outputs, strict=True):
-        file = load_hidden_states(output.kv_transfer_params["hidden_states_path"])
+    for prompt, file in zip(prompts, files_of(engine, run), strict=True):
         tokens = file["token_ids"].tolist()
         assert tokens[: len(prompt)] == prompt
         expected = expected_states(folder, tokens)
@@ -73,8 +55,7 @@ def saved(engine, folder, prompts, **params):
 )
 def test_the_saved_states_are_those_of_transformers(target, options, tmp_path):
     folder = target()
-    connector = CONNECTOR | {"kv_connector_extra_config": {"shared_storage_path": str(tmp_path)}}
-    options = options | {"kv_transfer_config": connector, "max_num_batched_tokens": 112}
+    options = options | {"kv_transfer_config": connector(tmp_path), "max_num_batched_tokens": 112}
     with Engine(folder, spec(), **options) as engine:
         saved(engine, folder, [SHORT, LONG], max_tokens=1)  # The long one takes three chunks.
 
@@ -104,8 +85,6 @@ def test_the_saved_states_are_those_of_transformers(target, options, tmp_path):
     ],
 )
 def test_what_would_save_wrong_states_or_none_is_refused(ask, settings, options, words):
-    from vllm.config import KVTransferConfig
-
     options = {"kv_transfer_config": KVTransferConfig(**CONNECTOR)} | options
     model = options.pop("model", lambda: tiny("llama"))()
     assert_refused(ask(settings, model=model, **options), words)

@@ -24,6 +24,8 @@ OUR_OPTIONS[GRAMMAR_DRAFTS] = bool
 # It holds the number of draft tokens in one block.
 DRAFT_TOKENS_PER_BLOCK = "drafts_a_block"
 DFLASH2 = "DFlash2DraftModel"  # The architecture of DFlash2's heads, whose method is `dflash`.
+# vLLM counts this as a method, but it only saves a head's training data, so it is no `Method`.
+EXTRACT_HIDDEN_STATES = "extract_hidden_states"
 # The values of `rejection_sample_method` that preserve the target's distribution.
 LOSSLESS_RULES = ("standard", "block")
 # The keys of --speculative-config that a method with weights reads.

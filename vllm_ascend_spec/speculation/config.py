@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 
 from vllm.config import SpeculativeConfig, VllmConfig
 
-from vllm_ascend_spec.speculation.catalog import Record, method_of, record_of
+from vllm_ascend_spec.speculation.catalog import EXTRACT_HIDDEN_STATES, Record, method_of, record_of
 from vllm_ascend_spec.speculation.corpus.index import Corpus
 from vllm_ascend_spec.speculation.tuner.steps import Timing
 from vllm_ascend_spec.upstream import carriers
@@ -69,6 +69,8 @@ class SpecConfig:
         carriers.attach(spec, self)
 
     def describe_length(self) -> str:
+        if self.method == EXTRACT_HIDDEN_STATES:
+            return "no draft tokens"
         bound = "up to" if self.length_control is LengthControl.TUNED else "exactly"
         length = f"{bound} {self.max_k} draft tokens a step"
         if self.outdrafts_the_drafter:

@@ -28,8 +28,8 @@ def read_hidden_states_with(
     connector = example_hidden_states_connector.ExampleHiddenStatesConnector
     submit, empty_like = connector._submit_async_write, torch.empty_like
 
-    def unpinned(like: "Tensor", **options: Any) -> "Tensor":
-        return empty_like(like, **options | {"pin_memory": False})
+    def unpinned(like: "Tensor", pin_memory: bool = False, **options: Any) -> "Tensor":
+        return empty_like(like, **options)
 
     def submit_unpinned(*args: Any) -> None:
         with temporarily(torch, empty_like=unpinned):

@@ -13,13 +13,14 @@ from vllm_ascend_spec.ascend.families import is_recurrent
 from vllm_ascend_spec.ascend.quantization import rotation
 from vllm_ascend_spec.ascend.quantization.formats.base import QuantFormat
 from vllm_ascend_spec.speculation.backend import CreateSpeculativeConfig, Settings
+from vllm_ascend_spec.speculation.catalog import EXTRACT_HIDDEN_STATES
 from vllm_ascend_spec.speculation.methods.eagle.config import LAYERS
 from vllm_ascend_spec.speculation.settings.refusal import Refusal, problems_in, raise_first
 
 if TYPE_CHECKING:
     from vllm.engine.arg_utils import EngineArgs
 
-METHOD = "extract_hidden_states"
+METHOD = EXTRACT_HIDDEN_STATES
 CONNECTOR = "ExampleHiddenStatesConnector"
 _KEYS = {"method", "num_speculative_tokens", "draft_model_config"}
 
@@ -97,14 +98,14 @@ _REFUSALS: list[Refusal[_Asked]] = [
     Refusal(
         when=lambda a: is_recurrent(a.target),
         cause=lambda a: (
-            f"{a.target.model} has recurrent layers, whose state needs our scheduler, and {METHOD} "
-            "runs under vLLM's."
+            f"{a.target.model} has recurrent layers, beside whose state and prefix cache {METHOD} "
+            "is untried."
         ),
         remedy="Draft with the model's MTP layer, or take its states on another platform.",
     ),
     Refusal(
         when=lambda a: a.parallel.pipeline_parallel_size > 1,
-        cause=f"{METHOD} cannot run in a pipeline, whose earlier stages have no cache of states.",
+        cause=f"{METHOD} cannot run in a pipeline, where only the last stage has the states.",
         remedy="Use --tensor-parallel-size instead.",
     ),
     Refusal(
