@@ -103,34 +103,47 @@ def engines(model, spec=None, prefill=None, decode=None, **options):
         yield Engines(first, second, route)
 
 
-def arrive_one_by_one(llm, prompts, params, steps_apart):
-    """Adds a request every few steps. Returns the replies, and how many steps were of each kind."""
-    engine, runner, tally, replies = llm.llm_engine, inside.runner(llm), Counter(), {}
-    sample = runner.sample_tokens
+def count_steps(runner):
+    """Returns a tally of the runner's steps by kind, until `del runner.sample_tokens`."""
+    tally, sample = Counter(), runner.sample_tokens
 
     def noting(*args):
         batch = runner.execute_model_state.input_batch
         output = sample(*args)
         launches = runner.step_counts[-1].launches
         tally["steps"] += 1
-        tally["joined a batch"] += batch.has_prefill and not batch.is_prefilling_np.all()
+        tally["joined a batch"] += int(batch.has_prefill and not batch.is_prefilling_np.all())
+        # The inputs, the target, verification and drafting, with no model run outside a graph
         tally["on graphs"] += launches["graph"] >= 4 and not any("linear" in n for n in launches)
         tally["waits"] += len(runner.step_counts[-1].waits)
         return output
 
     runner.sample_tokens = noting
-    try:
-        sent = 0
-        while sent < len(prompts) or engine.has_unfinished_requests():
-            is_due = tally["steps"] >= sent * steps_apart or not engine.has_unfinished_requests()
-            if sent < len(prompts) and is_due:
-                prompt = {"prompt_token_ids": prompts[sent]}
-                engine.add_request(f"a{sent}", prompt, SamplingParams(**params[sent]))
-                sent += 1
-            replies |= {each.request_id: each.outputs[0].token_ids for each in engine.step()}
-        inside.drain(llm)
-    finally:
-        del runner.sample_tokens
+    return tally
+
+
+class CountsSteps:
+    """A server's worker extension for `count_steps`."""
+
+    def count_steps(self):
+        self.tally = count_steps(self.model_runner)
+
+    def counted_steps(self):
+        return dict(self.tally)
+
+
+def arrive_one_by_one(llm, prompts, params, steps_apart):
+    """Adds a request every few steps. Returns the replies, and how many steps were of each kind."""
+    engine, tally, replies, sent = llm.llm_engine, count_steps(inside.runner(llm)), {}, 0
+    while sent < len(prompts) or engine.has_unfinished_requests():
+        is_due = tally["steps"] >= sent * steps_apart or not engine.has_unfinished_requests()
+        if sent < len(prompts) and is_due:
+            prompt = {"prompt_token_ids": prompts[sent]}
+            engine.add_request(f"a{sent}", prompt, SamplingParams(**params[sent]))
+            sent += 1
+        replies |= {each.request_id: each.outputs[0].token_ids for each in engine.step()}
+    inside.drain(llm)
+    del inside.runner(llm).sample_tokens
     return [list(replies[f"a{index}"]) for index in range(len(prompts))], tally
 
 

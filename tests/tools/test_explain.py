@@ -54,7 +54,13 @@ def test_an_engine_has_the_graphs_and_features_that_were_explained(
 
 def test_every_refusal_is_listed_from_each_stage_of_start_up(explain, model):
     spec = NGRAM | {"num_speculative_tokens": 20, "suffix_decoding_max_tree_depth": 8}
-    flags = ["--enable-lora", "--block-size", "48", "--enable-auto-tool-choice"]
+    flags = [
+        "--enable-lora",
+        "--fully-sharded-loras",
+        "--block-size",
+        "48",
+        "--enable-auto-tool-choice",
+    ]
     flags += ["--max-num-seqs", "4"]
     answer = explain(model, *flags, speculative_config=spec, hf_overrides={"head_dim": 40})
     causes = ["--tool-call-parser", "no effect", "at most 15", "head size 40", "LoRA", "is 48"]
@@ -67,7 +73,7 @@ def test_every_refusal_is_listed_from_each_stage_of_start_up(explain, model):
 @slow
 def test_a_refusal_that_ends_start_up_hides_none_of_the_other_flags(explain, model):
     spec = MTP | {"num_speculative_tokens": 20}
-    found = explain(model, "--enable-lora", speculative_config=spec).json
+    found = explain(model, "--enable-lora", "--fully-sharded-loras", speculative_config=spec).json
     assert len(found["refusals"]) == 3 and "more may follow" in str(found["not_checked"])
     assert all(map(str.__contains__, found["refusals"], ["at most 15", "no MTP layer", "LoRA"]))
 

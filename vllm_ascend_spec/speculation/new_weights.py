@@ -23,9 +23,11 @@ def _take_announcement(worker: Any) -> bool:
 
 def after_call(engine: "EngineCore", method: object) -> None:
     """Runs between two steps, after a client has called a method of the workers."""
+    if not hasattr(engine, "scheduler"):  # The engine also calls its workers while it starts.
+        return
     planner = getattr(engine.scheduler, "planner", None)
     drops_prefixes = current_backend().manages_weights
-    if not (planner or drops_prefixes):
+    if not (drops_prefixes or (planner and planner.adaptive)):
         return
     has_new_weights = any(engine.model_executor.collective_rpc(_take_announcement))
     if has_new_weights and planner:

@@ -145,7 +145,9 @@ def test_a_drafter_for_another_model_is_refused_with_both_names(ask, tmp_path):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"enable_lora": True}, "LoRA"),
+        ({"enable_lora": True, "fully_sharded_loras": True}, "fully sharded LoRA"),
+        ({"enable_lora": True, "lora_dtype": "float16"}, "--lora-dtype"),
+        ({"weight_transfer_config": {"backend": "nccl"}}, "--weight-transfer-config"),
         ({"kv_cache_dtype": "fp8"}, "quantized KV cache"),
         ({"block_size": 16}, "--block-size"),
         ({"cpu_offload_gb": 1}, "offloading"),
