@@ -2,9 +2,12 @@
 
 import ctypes
 import mmap
+from copy import copy
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from vllm import SamplingParams
+from vllm.lora.request import LoRARequest
 from vllm.outputs import CompletionOutput
 
 from vllm_ascend_spec.tools.bench.load import Bench
@@ -28,6 +31,13 @@ class TableBench(Bench):
         """Gives an idle engine's KV cache back to the system. It then reads as zeros, as at
         start-up, and only the blocks that requests use take memory again."""
         self._llm.collective_rpc(_release_kv_cache)
+
+    def use_adapter(self, folder: str) -> None:
+        """Loads a LoRA adapter, and gives it to every timed request."""
+        request = LoRARequest("adapter", 1, folder)
+        self._engine.add_lora(request)
+        self._engine = copy(self._engine)  # `LLM` passes an adapter of its own, or None.
+        self._engine.add_request = partial(self._engine.add_request, lora_request=request)
 
     def replies(self, prompts: list[list[int]], params: list[dict[str, Any]]) -> list[list[int]]:
         """Returns the greedy replies to the prompts, decoded in one batch and untimed."""

@@ -53,7 +53,10 @@ class PausedEngine(EngineProcess):
         super().__init__(partial(forking.fork, **QUIET))
         try:
             self.hold(_new_bench)
-            self.start(setup.model, _FLAGS, MOST_REQUESTS, setup.spec, False)
+            flags = [*_FLAGS, "--enable-lora"] if setup.adapter else _FLAGS
+            self.start(setup.model, flags, MOST_REQUESTS, setup.spec, False)
+            if setup.adapter:
+                self.use_adapter(setup.adapter)
             self.release_kv_cache()
         except BaseException:
             self.close()
@@ -102,8 +105,9 @@ class Pool:
         if len(self._running) == _MOST_ENGINES:
             self.close(next(iter(self._running)))
         began = time.monotonic()
-        model, spec = self._setup_of(name)
-        engine = self._running[name] = PausedEngine(Setup(model, spec and spec | settings))
+        setup = self._setup_of(name)
+        setup = setup._replace(spec=setup.spec and setup.spec | settings)
+        engine = self._running[name] = PausedEngine(setup)
         # A process's first request pays for imports and for memory that is touched the first time.
         engine.replies([[1, 2, 3]], [{"max_tokens": 2}])
         self._log(f"started {name} in {time.monotonic() - began:.0f} s")

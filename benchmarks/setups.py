@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tests.support import checkpoints
+from tests.support import adapters, checkpoints
 from tests.support.checkpoints import smol
 from tests.support.quantized import quantized
 from tools.fetch_models import fetch
@@ -17,6 +17,7 @@ NGRAM = SUFFIX | {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max"
 class Setup(NamedTuple):
     model: str
     spec: dict[str, Any] | None = None
+    adapter: str | None = None  # the folder of a LoRA adapter that every request uses
 
 
 def _w8a8(size: str) -> str:
@@ -38,6 +39,13 @@ def _useless_drafter() -> str:
     return checkpoints.cached_folder("useless", build)
 
 
+def _adapter(size: str) -> str:
+    def build(folder: Path) -> None:
+        adapters.random(smol(size), folder, rank=16, strength=0.02)
+
+    return checkpoints.cached_folder(f"adapter-{size}", build, adapters.__file__)
+
+
 def setup_of(target: str, name: str) -> Setup:
     """Returns the named set-up, with SmolLM2 of the size `target`. It may build a checkpoint."""
     setups: dict[str, Callable[[], Setup]] = {
@@ -52,6 +60,7 @@ def setup_of(target: str, name: str) -> Setup:
         "W8A8 plain": lambda: Setup(_w8a8(target)),
         "W8A8 drafter": lambda: Setup(_w8a8(target), _drafter(_w8a8("135M"))),
         "W8A8 lookup": lambda: Setup(_w8a8(target), SUFFIX),
+        "adapter": lambda: Setup(smol(target), adapter=_adapter(target)),
         "360M plain": lambda: Setup(smol("360M")),
         "360M suffix": lambda: Setup(smol("360M"), SUFFIX),
         "Granite plain": lambda: Setup(fetch("granite")),

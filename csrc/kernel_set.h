@@ -24,6 +24,7 @@ const Kernels kKernels{
     .panel_width = kPanel,
     .pack = pack,
     .linear = linear,
+    .add_linear = add_linear,
     .grouped_matmul = grouped_matmul,
     .mix_experts = mix_experts,
     .attention = attention,

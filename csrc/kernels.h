@@ -144,6 +144,7 @@ struct Kernels {
   int64_t panel_width;
   void (*pack)(const Matrix& weight, void* packed);
   void (*linear)(const Matrix& x, const void* packed, const void* bias, const Matrix& out);
+  void (*add_linear)(const Matrix& x, const void* packed, const Matrix& out);
   void (*grouped_matmul)(const Matrix& x, const void* packed, const int64_t* ends, int64_t experts,
                          const Matrix& out);
   void (*mix_experts)(const Matrix& rows, const int32_t* places, const float* weights, int64_t k,

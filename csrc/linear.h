@@ -42,7 +42,7 @@ struct Tile {
   const Term* panels;
   const T* bias;
   T* out;
-  int64_t depth, out_stride, columns_left;
+  int64_t depth, bias_stride, out_stride, columns_left;
   int64_t prefetch, prefetch_step;  // in bytes
 };
 
@@ -81,7 +81,7 @@ void multiply_tile(const Tile<T, Term>& tile) {
   for (int r = 0; r < kRows; ++r)
     for (int64_t c = 0; c < columns; c += kLanes) {
       Floats values = load(results[r] + c);
-      if (tile.bias) values += load_some(tile.bias + c, columns - c);
+      if (tile.bias) values += load_some(tile.bias + r * tile.bias_stride + c, columns - c);
       store_some(tile.out + r * tile.out_stride + c, values, columns - c);
     }
 }
@@ -114,10 +114,11 @@ void interleave(const Matrix& x, int64_t first_row, int64_t rows, int64_t depth,
   }
 }
 
-// Each thread of a team calls this, and takes its share of the panels.
+// Each thread of a team calls this, and takes its share of the panels. With a `bias_stride`, each
+// row has a bias of its own.
 template <class T, class Term>
 void linear_rows(const Matrix& x, int64_t first_row, int64_t rows, int64_t depth,
-                 const Term* packed, const T* bias, const Matrix& out) {
+                 const Term* packed, const T* bias, const Matrix& out, int64_t bias_stride = 0) {
   const int64_t panels = ceil_div(out.columns, kPanel), width = ceil_div(depth, kLanes) * kLanes;
   // Two half-empty tiles would both wait for their sums. So a few rows, alone or after one full
   // tile, make a thin tile that spans a group of panels. Otherwise the tiles share the rows evenly.
@@ -139,11 +140,13 @@ void linear_rows(const Matrix& x, int64_t first_row, int64_t rows, int64_t depth
     // Several tiles reread this panel from the cache while they share fetching the next.
     const int64_t ahead = tiles > 1 ? panel_bytes + t * panel_bytes / tiles
                                     : prefetch_bytes<Term>(rows) / (whole_group ? group : 1);
+    const int64_t row = first_row + tile_start(t);
     const Tile<T, Term> tile{inputs + tile_start(t) * width,
                              panel,
-                             bias ? bias + p * kPanel : nullptr,
-                             row_of<T>(out, first_row + tile_start(t)) + p * kPanel,
+                             bias ? bias + row * bias_stride + p * kPanel : nullptr,
+                             row_of<T>(out, row) + p * kPanel,
                              depth,
+                             bias_stride,
                              out.stride,
                              out.columns - p * kPanel,
                              ahead,
@@ -173,5 +176,15 @@ inline void linear(const Matrix& x, const void* packed, const void* bias, const 
     for (int64_t row = 0; row < x.rows; row += kRowsAtOnce)
       linear_rows(x, row, std::min(kRowsAtOnce, x.rows - row), depth,
                   static_cast<const Term*>(packed), static_cast<const T*>(bias), out);
+  });
+}
+
+// Adds the product to what `out` holds.
+inline void add_linear(const Matrix& x, const void* packed, const Matrix& out) {
+  with_terms(x, [&]<class T, class Term>(T, Term, int64_t depth) {
+#pragma omp parallel if (worth_threads(x, out))
+    for (int64_t row = 0; row < x.rows; row += kRowsAtOnce)
+      linear_rows(x, row, std::min(kRowsAtOnce, x.rows - row), depth,
+                  static_cast<const Term*>(packed), row_of<T>(out, 0), out, out.stride);
   });
 }

@@ -31,15 +31,39 @@ Tensor pack(const Tensor& weight) {
   return packed;
 }
 
+void expect_panels(const Tensor& packed, int64_t outputs, int64_t inputs, Type type,
+                   const char* name) {
+  const int64_t width = kernels->panel_width;
+  expect(packed, {(outputs + width - 1) / width, inputs, width}, type, name);
+}
+
 Tensor linear(const Tensor& x, const Tensor& packed, int64_t outputs, const OptionalTensor& bias) {
   const Matrix inputs = matrix(x, "x");
-  const int64_t width = kernels->panel_width;
   REQUIRE(outputs >= 0, "outputs must not be negative");
-  expect(packed, {(outputs + width - 1) / width, inputs.columns, width}, x.type(), "packed");
+  expect_panels(packed, outputs, inputs.columns, x.type(), "packed");
   if (bias) expect(*bias, {outputs}, x.type(), "bias");
   Tensor out = Tensor::empty({inputs.rows, outputs}, x.type());
   kernels->linear(inputs, packed.data(), bias ? bias->data() : nullptr, matrix(out, "out"));
   return out;
+}
+
+void add_adapters(const Tensor& y, const Tensor& x, const Tensor& a, const Tensor& b,
+                  const Tensor& is_other, int64_t rank) {
+  const Matrix out = matrix(y, "y"), inputs = matrix(x, "x");
+  REQUIRE(inputs.rows == out.rows && x.type() == y.type(), "x must have the rows and type of y");
+  REQUIRE(is_other.dim() == 2, "is_other must have 2 dimensions");
+  REQUIRE(rank > 0, "rank must be positive");
+  const int64_t adapters = is_other.size(1), columns = adapters * rank;
+  expect(is_other, {out.rows, adapters}, types().boolean, "is_other");
+  expect_panels(a, columns, inputs.columns, y.type(), "a");
+  expect_panels(b, out.columns, columns, y.type(), "b");
+  const int64_t bytes = rank * y.type().bytes;
+  std::vector<char> values(is_other.numel() * bytes);
+  const Matrix inner{values.data(), out.dtype, out.rows, columns, columns};
+  kernels->linear(inputs, a.data(), nullptr, inner);
+  for (int64_t i = 0; i < is_other.numel(); ++i)
+    if (is_other.data<bool>()[i]) std::memset(values.data() + i * bytes, 0, bytes);
+  kernels->add_linear(inner, b.data(), out);
 }
 
 Tensor rms_norm(const Tensor& x, const Tensor& gamma, double epsilon) {
@@ -177,6 +201,8 @@ void define_operators() {
   library.define<pack>("pack(Tensor weight) -> Tensor");
   library.define_recordable<linear>(
       "linear(Tensor x, Tensor packed, int outputs, Tensor? bias) -> Tensor");
+  library.define_recordable<add_adapters>(
+      "add_adapters(Tensor(a!) y, Tensor x, Tensor a, Tensor b, Tensor is_other, int rank) -> ()");
   library.define_recordable<rms_norm>("rms_norm(Tensor x, Tensor gamma, float epsilon) -> Tensor");
   library.define_recordable<add_rms_norm>(
       "add_rms_norm(Tensor x, Tensor residual, Tensor gamma, float epsilon) -> (Tensor, Tensor)");

@@ -23,7 +23,7 @@ def claim_for_packing(weight: Tensor) -> bool:
 
 def in_place_of(old: Tensor | None, new: Tensor) -> Tensor:
     """Returns `new` the first time, and afterwards `old` with the new values."""
-    if old is None:
+    if old is None or old is new:
         return new
     with torch.inference_mode():  # `old` may have been made in that mode.
         return old.copy_(new)

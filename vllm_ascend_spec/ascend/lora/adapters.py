@@ -1,6 +1,7 @@
 """Chooses the layers that take adapters, and refuses an adapter that would be applied in part."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -56,11 +57,19 @@ class Adapters(LRUCacheWorkerLoRAManager):
         for layer in self._adapter_manager.modules.values():
             fuse_factors(layer)
             self.products = layer.punica_wrapper  # All layers share it.
+        upstream.decorate(self._adapter_manager, "activate_adapter", self._activate)
         for parent in model.modules():
             for child in parent.children():
                 if isinstance(child, LatentAttentionLayer):
                     child.use_projections_of(parent)
         return model
+
+    def _activate(self, activate: Callable[[int], bool], adapter_id: int) -> bool:
+        if is_new := activate(adapter_id):
+            for layer in self._adapter_manager.modules.values():
+                layer.lora_a_stacked.pack()
+                layer.lora_b_stacked.pack()
+        return is_new
 
     def _is_wanted(self, name: str) -> bool:
         return is_in_target_modules(name, self.lora_config.target_modules, self._packed_names)

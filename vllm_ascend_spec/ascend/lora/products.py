@@ -1,9 +1,4 @@
-"""Applies all of a layer's adapters in two plain matrix products, whose shapes never change.
-
-The first multiplies each row by every adapter's A. The columns of the other adapters are then
-zeroed, and the second product adds every adapter's B. So a graph serves any mix of adapters, and
-nothing is sorted, gathered or read back.
-"""
+"""Lays out a layer's adapters for `add_adapters`, and tells it which one each row takes."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -15,19 +10,28 @@ from vllm.config import LoRAConfig
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.utils.torch_utils import async_tensor_h2d
 
+from vllm_ascend_spec.ascend.layers.packing import in_place_of
+from vllm_ascend_spec.ascend.ops.operators.add_adapters import add_adapters
+from vllm_ascend_spec.ascend.ops.operators.linear import pack_weight
+
 NO_ADAPTER = -1
 
 
 class Factors(tuple[Tensor, ...]):
     """vLLM's tensor for each projection of a fused layer, as views of one matrix for all."""
 
-    matrix: Tensor
+    matrix: Tensor  # [outputs, inputs]
+    packed: Tensor  # On an NPU, it is the matrix itself.
 
     @classmethod
     def of(cls, matrix: Tensor, views: Sequence[Tensor]) -> Self:
         factors = cls(views)
-        factors.matrix = matrix
+        factors.matrix, factors.packed = matrix, pack_weight(matrix)
         return factors
+
+    def pack(self) -> None:
+        """Runs once vLLM has written an adapter into the views."""
+        in_place_of(self.packed, pack_weight(self.matrix))
 
 
 def fuse_factors(layer: BaseLinearLayerWithLoRA) -> None:
@@ -54,15 +58,15 @@ class AdapterProducts:
         self, max_tokens: int, max_batches: int, device: torch.device, lora_config: LoRAConfig
     ) -> None:
         self._places = np.arange(lora_config.max_loras, dtype=np.int32)
-        # [tokens, adapters, 1]; true wherever an adapter is not the row's own
-        self._is_other = torch.ones(max_tokens, len(self._places), 1, device=device).bool()
+        # [tokens, adapters]; true wherever an adapter is not the row's own
+        self._is_other = torch.ones(max_tokens, len(self._places), device=device).bool()
         # [slots, adapters]; the same for each request, and what the host has last uploaded of it
-        self._by_slot = self._is_other[:1, :, 0].repeat(max_batches, 1)
+        self._by_slot = self._is_other[:1].repeat(max_batches, 1)
         self._uploaded = np.full(max_batches, NO_ADAPTER)
 
     def assign_rows(self, places: np.ndarray) -> None:
         """Takes [tokens] of each row's adapter, for an eager step."""
-        is_other = places[:, None, None] != self._places[:, None]
+        is_other = places[:, None] != self._places
         async_tensor_h2d(is_other, out=self._is_other[: len(places)])
 
     def assign_requests(self, slots: np.ndarray, places: np.ndarray) -> None:
@@ -73,12 +77,10 @@ class AdapterProducts:
 
     def spread_over(self, row_slots: Tensor) -> None:
         """Gives each row its request's adapter, on the device. The inputs graph holds this."""
-        torch.index_select(self._by_slot, 0, row_slots, out=self._is_other[: len(row_slots), :, 0])
+        torch.index_select(self._by_slot, 0, row_slots, out=self._is_other[: len(row_slots)])
 
     def add_lora_linear(self, y: Tensor, x: Tensor, a: Factors, b: Factors, *_: Any) -> Tensor:
         """Adds each row's adapter to `y` [tokens, outputs]. vLLM has folded the scale into B."""
-        is_other = self._is_other[: len(x)]
-        inner = torch.mm(x, a.matrix.T)
-        # Another adapter's columns may have overflowed, and a product with zero would keep the NaN.
-        inner.view(*is_other.shape[:2], -1).masked_fill_(is_other, 0)
-        return y.addmm_(inner, b.matrix.T)
+        rank = len(a.matrix) // len(self._places)  # of all the layer's projections together
+        add_adapters(y, x, a.packed, b.packed, self._is_other[: len(x)], rank)
+        return y

@@ -25,6 +25,10 @@ latent_heads = st.sampled_from([1, 2, 16, 32])
 SPARSE = {"query_lens": query_lens, "count": st.integers(1, 300)}
 SHAPES = {
     "linear": {"rows": st.integers(1, 17) | st.just(200), "inputs": sizes, "outputs": sizes},
+    "add_adapters": {
+        "rows": st.integers(1, 17) | st.just(200),
+        **dict.fromkeys(["inputs", "outputs", "rank"], sizes),
+    },
     "rms_norm": {"rows": sizes, "size": sizes},
     "add_rms_norm": {"rows": sizes, "size": sizes},
     "swiglu": {"rows": sizes, "size": sizes},
@@ -288,6 +292,10 @@ def valid_calls():
         "write_rows": [cache[0].clone(), ids, x],
         "int4_grouped_matmul": [int8.clone(), *int4, two, torch.ones(2).long(), dtype],
         "linear": [x, OPS.pack(torch.ones(40, 64)), 40, torch.ones(40)],
+        "add_adapters": [
+            *(torch.ones(2, 65), x, OPS.pack(torch.ones(16, 64)), OPS.pack(torch.ones(65, 16))),
+            *(torch.eye(2).bool(), 8),
+        ],
         "attention": [x.view(1, 2, 1, 64), cache, cache, table, mask, [2], 1.0, 9, [5]],
         "write_kv": [x[:, None], x[:, None], cache[:, :, None], cache[:, :, None], ids],
         "rms_norm": [x, x[0], 1e-5],
@@ -335,8 +343,10 @@ def tensors_in(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-# The one that is left out overwrites its input, so a second call would differ.
-@pytest.mark.parametrize("name", sorted(valid_calls().keys() - {"int4_grouped_matmul"}))
+OVERWRITE_AN_INPUT = {"int4_grouped_matmul", "add_adapters"}  # So a second call would differ.
+
+
+@pytest.mark.parametrize("name", sorted(valid_calls().keys() - OVERWRITE_AN_INPUT))
 def test_a_recorded_call_works_on_what_its_tensors_hold_when_it_runs(name):
     torch.manual_seed(0)
     arguments = valid_calls()[name]

@@ -67,7 +67,7 @@ _SUPPORT_TABLE = {
     "index_put": Support("nn:index/index_put_v2", "bilfh"),  # int64 only up to 100 indices
     "index_select": Support("nn:index/gather_v3", "builfh"),
     "layer_norm native_layer_norm": Support("nn:norm/layer_norm_v4", "f"),
-    "linear mm addmm": Support("nn:matmul/mat_mul_v3", "fh"),
+    "linear": Support("nn:matmul/mat_mul_v3", "fh"),
     "log": Support("math/log", "f"),
     "log1p": Support("math/log1p", "f"),
     "log_softmax": Support("nn:activation/log_softmax_v2", "f"),
