@@ -155,6 +155,19 @@ def test_a_request_that_joins_with_one_token_left_keeps_the_step_on_a_graph(asyn
             assert engine.run(graphs_as_a_request_joins, length) == ([(2, length + 1)], expected)
 
 
+def test_the_tuner_learns_acceptance_afresh_after_an_update_of_the_weights():
+    def offers(llm):
+        return inside.scheduler(llm).planner.tuner.method_acceptance.offers
+
+    with guest(tuned("eagle")) as engine:
+        engine.run(inside.dictate_steps, [2])
+        engine.generate(TINY_PROMPTS[:1], max_tokens=16, ignore_eos=True)
+        engine.run(lambda llm: llm.collective_rpc("check_health"))
+        assert engine.run(offers)
+        engine.run(lambda llm: llm.apply_model(lambda model: len(model.load_weights([]))))
+        assert not engine.run(offers)
+
+
 class Extension:
     def init_worker_extension(self):
         self.greeting = "hello"

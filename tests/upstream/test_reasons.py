@@ -19,8 +19,19 @@ import pytest
 import torch
 from vllm.config import CacheConfig, VllmConfig
 
-from tests.support import ablation, copies, inside, published, tiny_heads, vendor
+from tests.support import (
+    ablation,
+    copies,
+    inside,
+    published,
+    references,
+    split,
+    tiny_heads,
+    trainer,
+    vendor,
+)
 from tests.support.checkpoints import tiny
+from tests.support.drafting import GREEDY, PROMPTS
 from tests.support.engines import Engine, EngineError
 from tests.support.forking import user_environment
 from tests.support.guests import guest
@@ -29,6 +40,7 @@ from tests.support.servers import SMALL, free_port, serving
 from tests.support.vendor_engine import checkpoints as vendor_checkpoints
 from tests.support.vendor_engine import on_vllm_ascend
 from vllm_ascend_spec import upstream
+from vllm_ascend_spec.upstream.reloading import Reloaded
 
 TARGET, NGRAM = "small-vocabulary", tiny_heads.spec("ngram")
 TESTED = {"vllm_version_problem"}  # which reaches for nothing
@@ -286,6 +298,58 @@ def test_vllm_stays_paused_when_a_worker_cannot_sleep():
         with pytest.raises(EngineError):
             engine.run(lambda llm: llm.sleep())
         assert engine.run(lambda llm: llm.llm_engine.engine_core.engine_core.is_scheduler_paused())
+
+
+@slow
+@reason_for("after_collective_rpc")
+def test_vllm_serves_the_old_weights_prefixes_after_a_reload(tmp_path):
+    prompts, start = [list(range(200))], without("after_collective_rpc")
+    with Engine(tiny(TARGET), enforce_eager=True, before_start=start) as engine:
+        engine.generate(prompts, max_tokens=1)
+        engine.run(trainer.reload, trainer.trained_further(tiny(TARGET), tmp_path / "new"))
+        assert engine.generate(prompts, max_tokens=1).outputs[0].num_cached_tokens
+
+
+@slow
+@reason_for("settle_reloaded_layer")
+def test_vllm_overwrites_the_rest_of_a_layer_that_was_sent_in_part():
+    def leave_out():
+        upstream.settle_reloaded_layer = lambda layer: Reloaded.WHOLE
+
+    with Engine(tiny(TARGET), enforce_eager=True, before_start=leave_out) as engine:
+        before = engine.generate(PROMPTS, **GREEDY).tokens
+        engine.run(trainer.send_in_buckets, tiny(TARGET), only="q_proj")  # the same weights
+        assert engine.generate(PROMPTS, **GREEDY).tokens != before
+
+
+@slow
+@reason_for("check_mooncake_peers")
+def test_mooncakes_connector_splits_our_blocks_wrongly_between_unequal_ranks():
+    start = {"before_start": without("check_mooncake_peers")}
+    with split.engines(tiny(TARGET), None, TWO_RANKS | start, enforce_eager=True) as nodes:
+        run = nodes.generate(PROMPTS, **GREEDY)
+    assert [reason for _, _, reason, _ in run.endings] == ["length", "length"]
+    assert run.tokens != references.greedy(tiny(TARGET), PROMPTS, GREEDY["max_tokens"])
+
+
+@reason_for("align_mooncake_regions")
+def test_mooncakes_connector_registers_memory_wherever_it_starts():
+    from vllm.distributed.kv_transfer.kv_connector.v1.mooncake import mooncake_connector
+
+    regions = mooncake_connector.MooncakeConnectorWorker._memory_regions
+    assert "align" not in inspect.getsource(regions)
+    worker = SimpleNamespace(_memory_regions=lambda starts, lengths: (starts, lengths))
+    upstream.align_mooncake_regions(SimpleNamespace(connector_worker=worker), 16)
+    assert worker._memory_regions([20, 64], [13, 16]) == ([16, 64], [32, 16])
+
+
+@reason_for("report_after_drafting")
+def test_vllm_records_a_steps_end_before_the_drafter_runs():
+    """tests/ascend/transfer/test_engines.py checks the order that the reach brings about."""
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    source = inspect.getsource(GPUModelRunner.sample_tokens)
+    assert source.index("AsyncOutput(") < source.index("speculator.propose(")
 
 
 def vllm_command_without(name, folder):

@@ -59,7 +59,13 @@ class AscendBackend(Backend):
     def register_method(self, name: str, method: Method) -> None:
         upstream.replace_builtin_method(name, config_class_of(method))
 
-    def create_engine_config(self, create: Callable[[], VllmConfig]) -> VllmConfig:
+    def create_engine_config(
+        self, args: "EngineArgs", create: Callable[[], VllmConfig]
+    ) -> VllmConfig:
+        if args.data_parallel_size == 1 and args.data_parallel_rank == 0:
+            # vllm-ascend's launch scripts give every engine a rank. vLLM refuses one for a lone
+            # engine, where it can mean nothing else.
+            args.data_parallel_rank = None
         with failures.without_traceback(), refusals.naming_missing_packages():
             config = create()
             accounting.check_target(config)

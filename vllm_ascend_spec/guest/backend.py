@@ -63,7 +63,9 @@ class GuestBackend(Backend):
         if method.record.drafts_for_a_guest:
             register_speculative_method(GUEST_PREFIX + name, config_class_of(method))
 
-    def create_engine_config(self, create: Callable[[], VllmConfig]) -> VllmConfig:
+    def create_engine_config(
+        self, args: "EngineArgs", create: Callable[[], VllmConfig]
+    ) -> VllmConfig:
         return create()
 
     def create_speculative_config(

@@ -97,7 +97,9 @@ class Backend(ABC):
     # In the user's process, in this order, while the configuration is resolved.
 
     @abstractmethod
-    def create_engine_config(self, create: Callable[[], VllmConfig]) -> VllmConfig:
+    def create_engine_config(
+        self, args: "EngineArgs", create: Callable[[], VllmConfig]
+    ) -> VllmConfig:
         """Calls `create`, which is vLLM's own and in turn calls the next method."""
 
     @abstractmethod

@@ -94,6 +94,11 @@ def _complaints(llm):
     logging.getLogger("vllm").addHandler(handler)
 
 
+def _held_after_idling(llm):
+    split.idle(llm)
+    return split.held_blocks(llm)
+
+
 MISMATCHES = {
     "no drafter": ({"spec": None}, {}, "Give both nodes the same drafter"),
     "block size": ({"block_size": 256}, {}, "the same model, --block-size"),
@@ -112,7 +117,8 @@ def test_a_mismatch_fails_the_request_and_is_named(name):
         run = nodes.generate(PROMPTS, **GREEDY)
         assert [reason for _, _, reason, _ in run.endings] == ["error", "error"]
         assert words in nodes.decode.run(lambda llm: llm.complaints[0])
-        assert nodes.decode.run(split.held_blocks) == 0
+        # It keeps the blocks until every rank of the prefill node has answered.
+        split.eventually(lambda: not nodes.decode.run(_held_after_idling))
         assert nodes.decode.generate(PROMPTS, **GREEDY).tokens == references.greedy(
             model, PROMPTS, 24
         )

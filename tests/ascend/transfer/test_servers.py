@@ -102,7 +102,11 @@ def test_a_prefill_server_that_is_killed_in_mid_transfer(policy):
 
 
 @slow
-@pytest.mark.parametrize("parallel", [[], ["--data-parallel-size=2"]], ids=["one rank", "two"])
+@pytest.mark.parametrize(
+    "parallel",
+    [["--data-parallel-size=1", "--data-parallel-rank=0"], ["--data-parallel-size=2"]],
+    ids=["one rank", "two"],
+)
 def test_a_decode_servers_steps_are_on_graphs_while_requests_keep_arriving(parallel):
     model, spec, _, _ = CASES["mtp"]()
     prompts = [[(3 * place + n) % 509 for place in range(5 + 7 * n)] for n in range(24)]

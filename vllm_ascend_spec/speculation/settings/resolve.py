@@ -78,7 +78,7 @@ def _create_engine_config(args: "EngineArgs", original: Callable[[], VllmConfig]
         args.hf_overrides = overrides.normalize(args.hf_overrides)
         return original()
 
-    config = current_backend().create_engine_config(create)
+    config = current_backend().create_engine_config(args, create)
     if config.speculative_config is not None:
         with without_traceback():
             _complete_spec_config(config, args.speculative_config)

@@ -45,6 +45,17 @@ _OUR_ENGINE = (
 )
 # Each engine has this long to start and generate. A first start compiles kernels for minutes.
 _DEADLINE_SECONDS = 900
+_SMALL_ENGINE: dict[str, Any] = {
+    "skip_tokenizer_init": True,
+    "block_size": 128,
+    "compilation_config": {"decode_cudagraph_capture_request_sizes": [4]},
+    "max_model_len": 256,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 512,
+    "num_gpu_blocks_override": 16,
+    "disable_log_stats": False,
+    "use_tqdm_on_load": False,
+}
 _RANDOM_WEIGHTS = {"draft_load_config": {"load_format": "dummy"}}
 _REMEDY = "Do not serve. Report this with `check --json`."
 
@@ -65,17 +76,9 @@ def _generate(folder: str, spec: dict[str, Any], eager: bool, devices: int) -> O
     llm = LLM(
         folder,
         speculative_config=spec | {"num_speculative_tokens": _MAX_K},
-        skip_tokenizer_init=True,
         enforce_eager=eager,
         tensor_parallel_size=devices,
-        block_size=128,
-        compilation_config={"decode_cudagraph_capture_request_sizes": [4]},
-        max_model_len=256,
-        max_num_seqs=4,
-        max_num_batched_tokens=512,
-        num_gpu_blocks_override=16,
-        disable_log_stats=False,
-        use_tqdm_on_load=False,
+        **_SMALL_ENGINE,
     )
     scheduler = llm.llm_engine.engine_core.engine_core.scheduler
     tunes = length_control(llm.llm_engine.vllm_config) is LengthControl.TUNED
@@ -110,6 +113,24 @@ def _generate(folder: str, spec: dict[str, Any], eager: bool, devices: int) -> O
     modes = _SAMPLING_MODES.items() if compares else ()
     unlike = [name for name, mode in modes if tokens(**mode) != tokens(**mode, logprobs=0)]
     return Outcome(replies, acceptance, drafted, unlike)
+
+
+def _replies_across_sleep(folder: str) -> list[list[list[int]]]:
+    """Returns the replies at first, after sleep at level 1, and after level 2 and a reload."""
+    from vllm import LLM, SamplingParams
+
+    llm = LLM(folder, enable_sleep_mode=True, **_SMALL_ENGINE)
+    params = SamplingParams(temperature=0, max_tokens=_MAX_TOKENS, ignore_eos=True)
+    found = []
+    for level in (0, 1, 2):
+        if level:
+            llm.sleep(level)
+            llm.wake_up()
+        if level == 2:
+            llm.collective_rpc("reload_weights")
+        outputs = llm.generate([{"prompt_token_ids": p} for p in _PROMPTS], params, use_tqdm=False)
+        found.append([list(output.outputs[0].token_ids) for output in outputs])
+    return found
 
 
 class _GenerationChecks:
@@ -196,6 +217,13 @@ class _GenerationChecks:
         require(max(gaps) <= _ROUNDING, f"logprobs differ by {max(gaps):.2f}")
         return f"logprobs differ by {max(gaps):.1g}"
 
+    def sleep(self, architecture: str) -> str:
+        folder = self._target(architecture).name_or_path
+        first, *later = run_isolated(self._launch, _DEADLINE_SECONDS, _replies_across_sleep, folder)
+        for level, replies in enumerate(later, 1):
+            require(replies == first, f"replies changed after sleep at level {level}")
+        return "the same tokens on the same graphs, after both levels"
+
 
 def _method_for(architecture: str) -> Method:
     if architecture in MTP_LAYERS:
@@ -224,6 +252,8 @@ def findings(environment: Mapping[str, str], on_two_devices: bool) -> Iterator[F
             )
         if not runtime.is_active():  # For a guest, the models and the methods are the platform's.
             return
+        remedy = "Serve without --enable-sleep-mode. Report this with `check --json`."
+        yield attempt("sleep and reload", remedy, partial(checks.sleep, first))
         cases = {
             f"family {each.name}": partial(checks.lossless, name, _method_for(name))
             for name, each in FAMILIES.items()
