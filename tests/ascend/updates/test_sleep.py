@@ -1,6 +1,8 @@
 """Sleep gives the memory back. In rehearsal it returns full of NaN, so nothing in it may count."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -16,6 +18,7 @@ slow = pytest.mark.slow
 SHORT = GREEDY | {"max_tokens": 12}
 SMALL = {"max_num_seqs": 2, "enable_sleep_mode": True} | FEW_GRAPHS
 MTP = tiny_heads.spec("mtp")
+PAGE = Path(__file__).parents[3] / "docs/reloading.md"
 TARGET = "small-vocabulary"
 LONG = [[(7 * place) % 509 for place in range(300)]]  # Its first two blocks are cached.
 
@@ -110,6 +113,14 @@ def test_nothing_touches_memory_that_is_released(engine):
         engine.run(lambda llm: inside.runner(llm)._dummy_run(1))
     call("wake_up", tags=["kv_cache"])
     assert engine.generate(PROMPTS, **SHORT).tokens == references.greedy(tiny(TARGET), PROMPTS, 12)
+
+
+def test_the_manuals_calls(tmp_path):
+    (block,) = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+    new = trainer.trained_further(tiny(TARGET), tmp_path / "new")
+    with Engine(tiny(TARGET), tiny_heads.spec("ngram"), **SMALL) as engine:
+        engine.run(lambda llm: exec(block, {"llm": llm, "checkpoint": new}))
+        assert engine.generate(PROMPTS, **SHORT).tokens == references.greedy(new, PROMPTS, 12)
 
 
 def test_a_server_sleeps_and_takes_new_weights_over_its_routes(tmp_path):
