@@ -13,6 +13,7 @@ from vllm.config import VllmConfig
 from vllm_ascend_spec.guest import models
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.config import LengthControl, length_control, spec_config
+from vllm_ascend_spec.speculation.ranks import from_all_ranks
 
 if TYPE_CHECKING:
     from vllm.v1.executor import Executor
@@ -27,14 +28,10 @@ def is_needed(config: VllmConfig) -> bool:
 
 def probe(config: VllmConfig, device: torch.device) -> None:
     """Runs in every worker, before anything has been built for a changing length."""
-    from vllm.distributed import get_world_group
-
     if not is_needed(config):
         return
     # Machines may differ in their kernels, and ranks that share experts must all decide alike.
-    world = get_world_group()
-    faults: list[str | None] = [None] * world.world_size
-    torch.distributed.all_gather_object(faults, _fault(config, device), group=world.cpu_group)
+    faults = from_all_ranks(_fault(config, device))
     if reason := next(filter(None, faults), None):
         _fix_length(config, reason)
         logger.warning_once("vllm-ascend-spec: %s", spec_config(config).describe_length())

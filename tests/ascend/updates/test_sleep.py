@@ -80,7 +80,7 @@ def test_other_ways_to_run(name, options):
 
 
 def pages_of_the_cache(llm):
-    """Whether they can be read and written, and whether they are resident, as the kernel sees it."""
+    """Their permissions, and whether they are resident, as the kernel sees them."""
     caches = inside.runner(llm).kv_caches_by_layer.values()
     middles = {s.data_ptr() + s.nbytes() // 2 for s in (each.untyped_storage() for each in caches)}
     found = []

@@ -176,18 +176,15 @@ def failing_to_start(*flags, **variables):
     return result.stdout
 
 
-KV_TRANSFER = '--kv-transfer-config={"kv_connector": "ExampleConnector", "kv_role": "kv_both"}'
-
-
 @pytest.mark.parametrize(
     ("flags", "variables", "words"),
     [
         (
-            ["--enable-lora", KV_TRANSFER, "--block-size=16"],
+            ["--enable-prompt-embeds", "--kv-offloading-size=1", "--block-size=16"],
             {"VLLM_USE_RUST_FRONTEND": "1"},
             [
-                "cannot serve LoRA (--enable-lora). Start without it.",
-                "(--kv-transfer-config). Start without it.",
+                "cannot serve prompt embeddings (--enable-prompt-embeds). Start without it.",
+                "(--kv-offloading-size). Start without it.",
                 "(VLLM_USE_RUST_FRONTEND). Start without it.",
                 "--block-size is 16",
                 "guest mode",

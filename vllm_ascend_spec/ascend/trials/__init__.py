@@ -5,24 +5,7 @@ chooses between the two forms of each job in ops/forms.py. All ranks must come t
 since each samples for itself, and two implementations may round differently.
 """
 
-from typing import TypeVar
-
-import torch
-from vllm.distributed import get_world_group
-
-Report = TypeVar("Report")
 _LONGEST_CAUSE = 400  # characters kept from the end of an error's text
-
-
-def from_all_ranks(own: Report) -> list[Report]:
-    """Returns every rank's report, in the order of the ranks."""
-    if not torch.distributed.is_initialized():  # as in `check`
-        return [own]
-    world = get_world_group()
-    reports = [own] * world.world_size
-    if world.world_size > 1:
-        torch.distributed.all_gather_object(reports, own, world.cpu_group)
-    return reports
 
 
 def cause_of(error: Exception) -> str:

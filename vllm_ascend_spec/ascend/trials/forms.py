@@ -16,10 +16,11 @@ from vllm_ascend_spec import environment
 from vllm_ascend_spec.ascend import runtime
 from vllm_ascend_spec.ascend.ops import forms
 from vllm_ascend_spec.ascend.ops.forms import Job
-from vllm_ascend_spec.ascend.trials import cause_of, from_all_ranks, stopwatch
+from vllm_ascend_spec.ascend.trials import cause_of, stopwatch
 from vllm_ascend_spec.ascend.trials.form_samples import SAMPLES, Sample
 from vllm_ascend_spec.ascend.trials.model_sizes import ModelSizes
 from vllm_ascend_spec.logs import logger
+from vllm_ascend_spec.speculation.ranks import from_all_ranks
 
 _CALLS = 8  # that are timed together
 _ROUNDS = 5  # The forms take turns, and each one's shortest time counts.

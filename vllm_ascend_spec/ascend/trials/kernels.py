@@ -25,12 +25,13 @@ from vllm_ascend_spec.ascend.ops.fallbacks.table import FALLBACKS
 from vllm_ascend_spec.ascend.ops.kernel import Body, Kernel
 from vllm_ascend_spec.ascend.ops.verify import Rule, torch_body
 from vllm_ascend_spec.ascend.ops.verify.sample_inputs import mixed_batch
-from vllm_ascend_spec.ascend.trials import cause_of, from_all_ranks
+from vllm_ascend_spec.ascend.trials import cause_of
 from vllm_ascend_spec.ascend.trials.comparison import OnDevice, assert_same
 from vllm_ascend_spec.ascend.trials.model_sizes import ModelSizes
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.catalog import Method
 from vllm_ascend_spec.speculation.config import spec_config
+from vllm_ascend_spec.speculation.ranks import from_all_ranks
 
 # It takes the device, and raises AssertionError for a wrong result.
 Trial = Callable[[torch.device], None]

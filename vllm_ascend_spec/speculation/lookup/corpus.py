@@ -10,6 +10,7 @@ from vllm_ascend_spec.speculation.corpus.index import MAX_MATCH, Corpus
 from vllm_ascend_spec.speculation.corpus.search import NO_TOKEN, CorpusSearch
 from vllm_ascend_spec.speculation.lookup.source import Candidates, DraftSource
 from vllm_ascend_spec.speculation.proposer import Step
+from vllm_ascend_spec.speculation.ranks import from_all_ranks
 from vllm_ascend_spec.speculation.tensors import read
 from vllm_ascend_spec.speculation.tuner.sources import Source
 from vllm_ascend_spec.upstream.carriers import SaltMarks
@@ -17,11 +18,7 @@ from vllm_ascend_spec.upstream.carriers import SaltMarks
 
 def _check_that_ranks_agree(corpus: Corpus) -> None:
     """Under --nnodes each machine reads its own files, and its ranks would verify other drafts."""
-    group = get_tp_group()
-    if group.world_size == 1:
-        return
-    digests = [hashlib.sha256(corpus.packed_tokens).digest()] * group.world_size
-    torch.distributed.all_gather_object(digests, digests[0], group.cpu_group)
+    digests = from_all_ranks(hashlib.sha256(corpus.packed_tokens).digest(), get_tp_group())
     if len(set(digests)) > 1:
         raise ValueError(
             "The tensor-parallel ranks have read different corpora. Give every machine the same "

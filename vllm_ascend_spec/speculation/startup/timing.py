@@ -21,6 +21,7 @@ from vllm_ascend_spec import environment, upstream
 from vllm_ascend_spec.logs import logger
 from vllm_ascend_spec.speculation.backend import current_backend
 from vllm_ascend_spec.speculation.config import LengthControl, length_control, spec_config
+from vllm_ascend_spec.speculation.ranks import from_all_ranks
 from vllm_ascend_spec.speculation.scheduler.lengths import (
     batch_lengths,
     ceilings_by_batch_size,
@@ -104,8 +105,7 @@ def _time(worker: "Worker", trials: Mapping[Trial, Work]) -> list[Timing] | str:
     except Exception as error:  # The server must start all the same.
         obstacle = f"preparing them raised {error!r:.200}"
     # Ranks may differ in their KV caches, and pipeline stages in their layers.
-    reports = [(obstacle, runnable)] * world.world_size
-    torch.distributed.all_gather_object(reports, reports[0], group=world.cpu_group)
+    reports = from_all_ranks((obstacle, runnable))
     if obstacle := next((obstacle for obstacle, _ in reports if obstacle), None):
         return obstacle
     assert batch is not None
