@@ -92,12 +92,16 @@ class AscendRunner(GPUModelRunner):
         return self.lora_manager.create_lora_manager(model, vllm_config)
 
     def _set_active_loras(
-        self, logit_ids: Any, token_ids: tuple[int, ...], requests: set[LoRARequest], *args: Any
+        self,
+        prompt_lora_mapping: tuple[int, ...],
+        token_lora_mapping: tuple[int, ...],
+        lora_requests: set[LoRARequest],
+        *args: Any,
     ) -> None:
         if not self._graphs:  # On graphs, `prepare_inputs` has done it.
             adapters = self.lora_manager
-            adapters.set_active_adapters(requests, mapping=None)
-            adapters.products.assign_rows(adapters.places_of(np.array(token_ids)))
+            adapters.set_active_adapters(lora_requests, mapping=None)
+            adapters.products.assign_rows(adapters.places_of(np.array(token_lora_mapping)))
 
     def _assign_adapters(self, state: BatchReqState) -> None:
         """Tells the device each request's adapter, from which the inputs graph maps the rows."""

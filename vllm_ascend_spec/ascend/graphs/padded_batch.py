@@ -113,7 +113,7 @@ class PaddedBatch:
         slots, rows = state.idx_mapping_np[order], state.num_scheduled_tokens[order]
         ids = [state.req_ids[index] for index in order.tolist()]
         fields = self._fields(ids, slots, rows, self.upload(slots, rows), computed[order])
-        if state.has_prefill:  # Prompt logprobs and pipeline stages need to know.
+        if state.has_prefill:  # Prompt logprobs and pipeline stages read these fields.
             fields |= {name: _reordered(getattr(state, name), order) for name in _PREFILL_FIELDS}
             fields["has_prefill"] = True
         return InputBatch(**fields, has_structured_output_reqs=is_structured)

@@ -20,7 +20,7 @@ from vllm_ascend_spec.ascend.attention.latent.layer import LatentAttentionLayer
 from vllm_ascend_spec.ascend.families import GUEST_MODE
 from vllm_ascend_spec.ascend.lora.products import NO_ADAPTER, AdapterProducts, fuse_factors
 
-# A pattern of layers' names -> what these layers are, which take no adapter.
+# The layers that take no adapter: a pattern of their names -> their description in the error.
 _UNADAPTED = {
     # The routed experts run as one operator, and ranks may exchange the rows of the whole block.
     r"\.(experts|shared_experts?|shared_expert_gate|gate|router)(\.|$)": "experts or their router",

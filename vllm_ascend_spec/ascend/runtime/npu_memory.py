@@ -10,6 +10,7 @@ from ctypes import byref, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 import numpy as np
+from vllm.utils.math_utils import round_up
 
 from vllm_ascend_spec.ascend.runtime.releasable import ReleasablePool, Span
 from vllm_ascend_spec.logs import logger
@@ -60,7 +61,7 @@ class Segments:
         self._call(
             "aclrtMemGetAllocationGranularity", properties, _SMALLEST_GRANULARITY, byref(page)
         )
-        size = -(-size // page.value) * page.value
+        size = round_up(size, page.value)
         anywhere = c_size_t(0), None, c_uint64(0)  # No alignment, preferred address or flag.
         self._call("aclrtReserveMemAddress", byref(start), c_size_t(size), *anywhere)
         assert start.value is not None
@@ -113,7 +114,7 @@ class NpuPool(ReleasablePool):
         addresses = (ctypes.cast(each, c_void_p).value for each in self._functions)
         self._allocator = torch_npu._C._npu_customAllocator(*addresses)
         self._pool = self._npu.MemPool(self._allocator)
-        # The pool must outlive the interpreter, or its end would call Python after Python's.
+        # Never freed: at exit, torch would call these Python callbacks after the interpreter ends.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def _allocate(self, size: int, device: int, stream: int) -> int | None:

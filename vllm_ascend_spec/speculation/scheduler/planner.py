@@ -253,7 +253,7 @@ class Planner:
         return self._sends_kv_cache and request.num_computed_tokens < request.num_prompt_tokens
 
     def note_received(self, block_ids: Iterable[int]) -> None:
-        """Takes the KV blocks that have come from a prefill node."""
+        """Records that these blocks came from a prefill node, with the drafter's KV cache."""
         if self._drafter_cache:
             self._drafter_cache.mark_complete(block_ids)
 
